@@ -1,11 +1,14 @@
 """Times click-through training from a text file, beside PyTorch with its data in memory."""
 
+import argparse
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import torch
@@ -53,27 +56,43 @@ def ours(folder: Path) -> float:
     return float(json.loads((folder / "report.json").read_text())["train"]["examples_per_s"])
 
 
-def theirs(folder: Path, peer: str) -> float:
-    command = [sys.executable, peers.__file__, peer, str(folder / "data.pt")]
+def theirs(folder: Path, python: str, peer: str, threads: int) -> float:
+    command = [python, "-W", "ignore", peers.__file__, peer, str(folder / "data.pt"), str(threads)]
     return float(subprocess.check_output(command, env=os.environ | TUNED_FOR_PYTORCH))
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--torchrec",
+        metavar="PYTHON",
+        help="also time TorchRec, in an environment that has it and the torch that it needs",
+    )
+    torchrec = parser.parse_args().torchrec
+    # Each counts with its better number of threads.
+    contenders = {
+        "EmbeddingBag(sparse=True), Adagrad": [(sys.executable, "bag", n) for n in (1, 2)],
+        "hand-tuned, two lock-free processes": [(sys.executable, "lock-free", 1)],
+    }
+    if torchrec:
+        contenders["TorchRec's fused tables"] = [(torchrec, "torchrec", n) for n in (1, 2)]
+
     print("measuring click-through training", file=sys.stderr)
+    tugline: list[float] = []
+    measured: dict[tuple[str, str, int], list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_data(folder)
-        rounds = [
-            (ours(folder), *(theirs(folder, peer) for peer in ("1", "2", "lock-free")))
-            for _ in range(ROUNDS)
-        ]
-    tugline, one_thread, two_threads, lock_free = zip(*rounds, strict=True)
+        for _ in range(ROUNDS):
+            tugline.append(ours(folder))
+            for way in itertools.chain(*contenders.values()):
+                measured[way].append(theirs(folder, *way))
+    best = {
+        label: max((measured[way] for way in ways), key=statistics.median)
+        for label, ways in contenders.items()
+    }
     table = Table("", "examples a second", "tugline's multiple", "range", title=cpu_name())
-    for label, rates in {
-        "tugline, from text": tugline,
-        "EmbeddingBag(sparse=True), Adagrad": max(one_thread, two_threads, key=statistics.median),
-        "hand-tuned, two lock-free processes": lock_free,
-    }.items():
+    for label, rates in ({"tugline, from text": tugline} | best).items():
         ratios = sorted(a / b for a, b in zip(tugline, rates, strict=True))
         figures = f"{statistics.median(rates):,.0f}", f"{statistics.median(ratios):.2f}"
         table.add_row(label, *figures, f"{ratios[0]:.2f}-{ratios[-1]:.2f}")

@@ -67,6 +67,30 @@ def embedding_bag(data: Data, threads: int) -> float:
     return examples_a_second(step, data)
 
 
+def torchrec(data: Data, threads: int) -> float:
+    """The fused tables that TorchRec runs on a CPU, called without its wrappers."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fused
+
+    torch.set_num_threads(threads)
+    per_slot = KEYS // SLOTS
+    tables = fused.SplitTableBatchedEmbeddingBagsCodegen(
+        [(per_slot, DIM, fused.EmbeddingLocation.HOST, fused.ComputeDevice.CPU)] * SLOTS,
+        optimizer=fused.OptimType.EXACT_ADAGRAD,
+        learning_rate=ROW_LR,
+    )
+    head = mlp()
+    optimizer = torch.optim.Adam(head.parameters(), DENSE_LR, fused=True)
+    offsets = torch.arange(SLOTS * BATCH + 1)
+
+    def step(rows: Tensor, labels: Tensor) -> None:
+        logits = head(tables(rows.t().flatten(), offsets[: rows.numel() + 1]))
+        F.binary_cross_entropy_with_logits(logits[:, 0], labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return examples_a_second(step, ((data[0] - 1) % per_slot, data[1]))
+
+
 def _lock_free_half(rows: Tensor, sums: Tensor, head: nn.Module, data: Data, rates: Any) -> None:
     torch.set_num_threads(1)
     optimizer = torch.optim.Adam(head.parameters(), DENSE_LR, fused=True)
@@ -106,4 +130,7 @@ def lock_free(data: Data) -> float:
 if __name__ == "__main__":
     torch.set_num_threads(1)
     peer, loaded = sys.argv[1], torch.load(sys.argv[2])
-    print(lock_free(loaded) if peer == "lock-free" else embedding_bag(loaded, int(peer)))
+    if peer == "lock-free":
+        print(lock_free(loaded))
+    else:
+        print({"bag": embedding_bag, "torchrec": torchrec}[peer](loaded, int(sys.argv[3])))

@@ -59,6 +59,12 @@ class PassBuilder {
     uint32_t position : 24;
   };
 
+  /// The distinct rows that a batch wants from one owner, with room for more.
+  struct Wanted {
+    std::vector<uint32_t> rows;
+    uint32_t count = 0;
+  };
+
   Wish wish_for(uint64_t key, int slot) {
     const uint32_t owner = part_of_key(key, limits_.workers);
     KeyIndex::Entry& entry = index_.find(key);
@@ -69,12 +75,13 @@ class PassBuilder {
       entry.number = static_cast<uint32_t>(part.keys.size());
       ++pass_.keys;
     }
-    // A position from an earlier batch holds another row by now, or none.
-    std::vector<uint32_t>& wanted = wanted_[owner];
-    if (entry.position >= wanted.size() || wanted[entry.position] != entry.number - 1) {
-      entry.position = static_cast<uint32_t>(wanted.size());
-      wanted.push_back(entry.number - 1);
-    }
+    // A position from an earlier batch holds another row by now, or none. Whether it does is a toss
+    // of a coin, so there is no branch on it.
+    auto& [rows, count] = wanted_[owner];
+    rows[count] = entry.number - 1;
+    const uint32_t earlier = std::min(entry.position, count);
+    entry.position = earlier + (count - earlier) * uint32_t{rows[earlier] != rows[count]};
+    count += uint32_t{entry.position == count};
     return {owner, entry.position};
   }
 
@@ -92,8 +99,9 @@ class PassBuilder {
 
       const Examples& chunk = *batch[i].chunk;
       const uint32_t* offsets = batch[i].offsets();
-      for (int slot = 0; slot < chunk.slots; ++slot)
-        counts_.push_back(offsets[slot + 1] - offsets[slot]);
+      counts_.resize(counts_.size() + chunk.slots);
+      std::transform(offsets + 1, offsets + 1 + chunk.slots, offsets, counts_.end() - chunk.slots,
+                     std::minus());
       keys_.insert(keys_.end(), chunk.keys.begin() + offsets[0],
                    chunk.keys.begin() + offsets[chunk.slots]);
     }
@@ -105,6 +113,7 @@ class PassBuilder {
   void make_wishes(int slots) {
     index_.make_room(pass_.keys + keys_.size());
     wishes_.resize(keys_.size());
+    for (Wanted& wanted : wanted_) wanted.rows.resize(keys_.size());
     size_t next = 0;
     int slot = 0;
     for (const uint32_t count : counts_) {
@@ -123,13 +132,13 @@ class PassBuilder {
     WorkerPass& part = pass_.workers[worker];
     std::vector<uint32_t> first_of(limits_.workers + 1);
     for (int owner = 0; owner < limits_.workers; ++owner) {
-      std::vector<uint32_t>& wanted = wanted_[owner];
+      const auto wanted =
+          std::span(wanted_[owner].rows).first(std::exchange(wanted_[owner].count, 0));
       WorkerPass& server = pass_.workers[owner];
       first_of[owner + 1] = first_of[owner] + static_cast<uint32_t>(wanted.size());
       part.steps[step + WorkerPass::kFields + owner] = std::ssize(wanted);
       server.steps[step + WorkerPass::kFields + limits_.workers + worker] = std::ssize(wanted);
       server.served.append(wanted);
-      wanted.clear();
     }
     std::ranges::transform(wishes_, part.positions.extend(wishes_.size()),
                            [&](Wish wish) { return first_of[wish.owner] + wish.position; });
@@ -158,7 +167,7 @@ class PassBuilder {
   Pass pass_;
   KeyIndex index_;
   // Of one worker's batch. `wanted_` is by owner.
-  std::vector<std::vector<uint32_t>> wanted_;
+  std::vector<Wanted> wanted_;
   std::vector<uint64_t> keys_;
   std::vector<Wish> wishes_;
   std::vector<uint32_t> counts_;

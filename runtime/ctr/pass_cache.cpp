@@ -5,6 +5,7 @@
 
 #include <numeric>
 
+#include "runtime/ctr/bag_math.h"
 #include "runtime/sparse/rows.h"
 
 namespace tugline {
@@ -19,15 +20,12 @@ int64_t total(const std::vector<int64_t>& counts) {
   return std::reduce(counts.begin(), counts.end());
 }
 
-/// A show-click row is pushed a show and perhaps a click for each use, and the step downhill for
-/// one example.
 void count_shows(const PassStep& step, int64_t slots, float* gradients) {
   const Bags& bags = step.bags;
   for (int64_t bag = 0; bag < step.examples * slots; ++bag, gradients += bags.width) {
-    for (int i = 2; i < bags.width; ++i) gradients[i] *= -static_cast<float>(step.global_examples);
-    gradients[0] =
-        bags.takes_mean && !bags.counts.empty() ? static_cast<float>(bags.counts[bag]) : 1;
-    gradients[1] = gradients[0] * step.labels[bag / slots];
+    const uint32_t shows = bags.takes_mean && !bags.counts.empty() ? bags.counts[bag] : 1;
+    count_show(gradients, bags.width, static_cast<float>(shows), step.labels[bag / slots],
+               static_cast<float>(step.global_examples));
   }
 }
 

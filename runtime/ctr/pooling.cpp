@@ -1,30 +1,12 @@
 #include "runtime/ctr/pooling.h"
 
 #include <algorithm>
-#include <type_traits>
+
+#include "runtime/ctr/bag_math.h"
+#include "runtime/sparse/usual_widths.h"
 
 namespace tugline {
 namespace {
-
-/// A loop over a few floats is unrolled and vectorised only if its length is a constant.
-template <class Work>
-void with_width(int width, const Work& work) {
-  switch (width) {
-    case 8:
-      return work(std::integral_constant<size_t, 8>());
-    case 9:
-      return work(std::integral_constant<size_t, 9>());
-    case 16:
-      return work(std::integral_constant<size_t, 16>());
-    default:
-      return work(static_cast<size_t>(width));
-  }
-}
-
-template <class Width>
-void add_scaled(float* __restrict sum, const float* __restrict term, float scale, Width width) {
-  for (size_t i = 0; i < width; ++i) sum[i] += scale * term[i];
-}
 
 /// Calls `visit(bag, row, scale)` for each key.
 template <class Visit>
@@ -36,7 +18,7 @@ void for_each_key(const Bags& bags, const Visit& visit) {
   const uint32_t* position = bags.positions.data();
   for (size_t bag = 0; bag < bags.counts.size(); ++bag) {
     const uint32_t count = bags.counts[bag];
-    const float scale = bags.takes_mean && count > 0 ? 1 / static_cast<float>(count) : 1;
+    const float scale = share_in_bag(count, bags.takes_mean);
     for (const uint32_t* end = position + count; position != end; ++position)
       visit(bag, *position, scale);
   }
@@ -73,7 +55,7 @@ void GradientMerger::merge(std::span<const uint32_t> indices, const float* gradi
         place = static_cast<uint32_t>(indices_.size());
         indices_.push_back(indices[i]);
       }
-      add_scaled(&gradients_[place * width], gradients + i * width, 1, width);
+      add_scaled(&gradients_[size_t{place} * width], gradients + i * width, 1, width);
     }
   });
   for (const uint32_t index : indices_) merged_at_[index] = kAbsent;

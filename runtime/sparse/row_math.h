@@ -3,11 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
-#ifdef __CUDACC__
-#define TUGLINE_HOST_DEVICE __host__ __device__
-#else
-#define TUGLINE_HOST_DEVICE
-#endif
+#include "runtime/base/host_device.h"
 
 /// The arithmetic of one row, for a CPU loop or a GPU thread. Each optimiser is a rule with the
 /// same static members. `dim` is an argument of its own, so that a loop can make it a constant.

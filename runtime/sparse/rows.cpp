@@ -2,9 +2,9 @@
 
 #include <cstring>
 #include <type_traits>
-#include <utility>
 
 #include "runtime/sparse/prefetch.h"
+#include "runtime/sparse/usual_widths.h"
 
 namespace tugline {
 namespace {
@@ -29,15 +29,8 @@ auto with_rule(const pb::TableOptions& options, const Work& work) {
 /// Calls `work(rule, dim)`, with `dim` as a constant if it is a usual one.
 template <class Work>
 void with_rule_and_dim(const pb::TableOptions& options, const Work& work) {
-  with_rule(options, [&](auto rule) {
-    const auto among = [&]<int... kDims>(std::integer_sequence<int, kDims...>) {
-      return (
-          (options.dim() == kDims && (work(rule, std::integral_constant<int, kDims>()), true)) ||
-          ...);
-    };
-    // Some models keep a wide weight beside the vector.
-    if (!among(std::integer_sequence<int, 1, 4, 8, 9, 16, 17>())) work(rule, options.dim());
-  });
+  with_rule(options,
+            [&](auto rule) { with_width(options.dim(), [&](auto dim) { work(rule, dim); }); });
 }
 
 }  // namespace

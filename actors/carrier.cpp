@@ -77,6 +77,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
         if (worker().attempt() != command.ticket() || worker().has_committed(command.ticket()))
           return;
         throw Error(pb::Failure::CANCELLED, "cancelled");
+      case pb::Command::kStage:
       case pb::Command::ACTION_NOT_SET:
         throw Error(pb::Failure::INTERNAL, "received a command that this version does not know");
     }

@@ -20,7 +20,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     return {
         [this](int32_t rank, pb::Envelope& envelope, ParcelPtr& parcel) {
           const uint64_t ticket = ticket_of(envelope);
-          const bool is_letter = envelope.has_note();
+          const bool is_letter = envelope.has_letter();
           envelope.set_sender(station_.rank);
           try {
             rank == station_.rank ? deliver(envelope, std::move(parcel))
@@ -93,10 +93,10 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   }
 
   void deliver(pb::Envelope& envelope, ParcelPtr parcel) {
-    if (envelope.has_note()) {
-      // Any other is for a rendezvous that is over, and did without it.
-      if (envelope.note().key() != PostOffice::kNoteKey) return;
-      const auto letter = Letter{envelope.note().value()}.as<pb::Letter>();
+    // It is for a rendezvous that is over, and did without it.
+    if (envelope.has_note()) return;
+    if (envelope.has_letter()) {
+      const auto letter = Letter{envelope.letter()}.as<pb::Letter>();
       return station_.post.deliver(envelope.sender(), letter, std::move(parcel));
     }
     if (envelope.profiling() != pb::Envelope::UNCHANGED)

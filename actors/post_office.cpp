@@ -53,8 +53,7 @@ std::string PostOffice::interface_ip() const {
 
 void PostOffice::send(int rank, const pb::Letter& letter, ParcelPtr parcel) {
   pb::Envelope envelope;
-  envelope.mutable_note()->set_key(kNoteKey);
-  envelope.mutable_note()->set_value(letter.SerializeAsString());
+  envelope.set_letter(letter.SerializeAsString());
   envelope.mutable_attachment()->set_one_off(!letter.recurs());
   const std::scoped_lock lock(mutex_);
   if (bus_) caf::anon_send(bus_, int32_t{rank}, std::move(envelope), std::move(parcel));

@@ -13,9 +13,6 @@ namespace tugline {
 /// A rank's end of the post: it sends letters by the bus, and owns the rank's residents.
 class PostOffice final : public Post {
  public:
-  /// The key of a note that holds a letter.
-  static constexpr const char* kNoteKey = "letter";
-
   explicit PostOffice(System& system) : system_(system) {}
 
   void open(MessageBus bus, std::string interface_ip);

@@ -1,10 +1,12 @@
 set(click_through bindings/data.cpp bindings/site.cpp bindings/table.cpp bindings/trainer.cpp)
+set(serving bindings/export.cpp)
 pybind11_add_module(
   _core NO_EXTRAS bindings/fleet.cpp bindings/messages.cpp bindings/module.cpp bindings/pipeline.cpp
-  bindings/program.cpp bindings/tensors.cpp ${click_through})
+  bindings/program.cpp bindings/tensors.cpp ${click_through} ${serving})
 target_link_libraries(_core PRIVATE tugline_actors ${TORCH_DIR}/lib/libtorch_python.so)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_source_files_properties(${click_through} PROPERTIES UNITY_GROUP click_through)
+set_source_files_properties(${serving} PROPERTIES UNITY_GROUP serving)
 compile_together(_core)
 
 add_custom_target(product DEPENDS _core tugline-node)

@@ -31,6 +31,8 @@ add_library(
   fleet/linked_graph.cpp
   fleet/router.cpp
   fleet/task_node.cpp
+  freezing/freeze.cpp
+  kernels/collectives.cpp
   kernels/guard.cpp
   kernels/library.cpp
   kernels/matmul.cpp
@@ -66,6 +68,7 @@ add_library(
   program/optimizer_ops.cpp
   program/partition.cpp
   program/program.cpp
+  program/program_checks.cpp
   program/program_file.cpp
   program/program_writer.cpp
   program/prune.cpp
@@ -83,6 +86,8 @@ add_library(
   schedule/simulation.cpp
   schedule/topology.cpp
   schedule/validation.cpp
+  serving/export_file.cpp
+  sharding/shard.cpp
   sparse/pages.cpp
   sparse/row_store.cpp
   sparse/rows.cpp

@@ -49,14 +49,8 @@ std::vector<std::string> dense_parameters(const pb::DenseModel& model) {
 std::vector<at::Tensor> run_once(Executor& executor, RandomStream random,
                                  const std::atomic<bool>& stop) {
   constexpr size_t kMaxFeeds = 4;
-  const std::vector ones(kMaxFeeds, at::ones({}, at::kFloat));
-  std::span<const at::Tensor> feeds = ones;
-  Frame frame;
-  executor.open(frame, feeds);
-  executor.run(0, frame, random, stop);
-  std::vector<at::Tensor> fetched;
-  executor.fetch(frame, fetched);
-  return fetched;
+  return executor.run_once(std::vector(kMaxFeeds, at::ones({}, at::kFloat)), std::move(random),
+                           stop);
 }
 
 DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<std::string>& names,

@@ -27,13 +27,7 @@ constexpr std::chrono::seconds kWorkerDialPatience{30};
 std::unique_ptr<Executor> compile_model(pb::Program program, State& state) {
   prune(program);
   fuse_accumulation(program);
-  pb::RankProgram whole;
-  *whole.mutable_variables() = program.variables();
-  *whole.add_bodies()->mutable_ops() = program.ops();
-  *whole.mutable_feeds() = program.feeds();
-  *whole.mutable_fetches() = program.fetches();
-  *whole.mutable_extensions() = program.extensions();
-  plan_frees(whole);
+  pb::RankProgram whole = with_frees(as_one_body(program));
   choose_matmul(whole, onednn_products_for_this_cpu());
   return std::make_unique<Executor>(std::move(whole), state);
 }

@@ -3,6 +3,7 @@
 #include <ATen/ops/scalar_tensor.h>
 #include <torch/library.h>
 
+#include "runtime/kernels/collectives.h"
 #include "runtime/kernels/guard.h"
 #include "runtime/kernels/matmul.h"
 #include "runtime/kernels/optimizers.h"
@@ -21,6 +22,8 @@ void register_kernels() {
     ops->def("size(Tensor tensor, int dim) -> Tensor", [](const at::Tensor& tensor, int64_t dim) {
       return at::scalar_tensor(tensor.size(dim), at::kLong);
     });
+    ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
+    ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
     ops->def("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor", &onednn_product);
     ops->def(
         "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposed, bool onednn) "

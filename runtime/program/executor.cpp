@@ -152,6 +152,16 @@ void Executor::release(int64_t task, Frame& frame) const {
   for (const int variable : body_of(task).frees()) frame[variable].reset();
 }
 
+std::vector<at::Tensor> Executor::run_once(std::span<const at::Tensor> feeds, RandomStream random,
+                                           const std::atomic<bool>& stop) {
+  Frame frame;
+  open(frame, feeds);
+  run(0, frame, random, stop);
+  std::vector<at::Tensor> fetched;
+  fetch(frame, fetched);
+  return fetched;
+}
+
 void Executor::fetch(Frame& frame, std::vector<at::Tensor>& fetched) const {
   for (const int variable : program_.fetches()) {
     fetched.push_back(bindings_.slots[variable].in(frame));

@@ -50,6 +50,10 @@ class Executor {
   /// Appends the program's fetches.
   void fetch(Frame& frame, std::vector<at::Tensor>& fetched) const;
 
+  /// For a program of one body: runs that in a frame of its own, and returns the fetches.
+  std::vector<at::Tensor> run_once(std::span<const at::Tensor> feeds, RandomStream random,
+                                   const std::atomic<bool>& stop);
+
   /// The entries of the state that must be put back if a run fails.
   const std::vector<at::Tensor*>& written_state() const { return written_state_; }
 

@@ -71,9 +71,20 @@ void plan_frees(pb::RankProgram& program, const Topology& topology) {
   }
 }
 
-void plan_frees(pb::RankProgram& program) {
+pb::RankProgram as_one_body(const pb::Program& program) {
+  pb::RankProgram whole;
+  *whole.mutable_variables() = program.variables();
+  *whole.add_bodies()->mutable_ops() = program.ops();
+  *whole.mutable_feeds() = program.feeds();
+  *whole.mutable_fetches() = program.fetches();
+  *whole.mutable_extensions() = program.extensions();
+  return whole;
+}
+
+pb::RankProgram with_frees(pb::RankProgram program) {
   const std::set<int> frees = freeable(program.bodies(0), program);
   program.mutable_bodies(0)->mutable_frees()->Assign(frees.begin(), frees.end());
+  return program;
 }
 
 }  // namespace tugline

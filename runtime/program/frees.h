@@ -14,7 +14,10 @@ std::set<int> variables_of(const pb::Body& body);
 /// others must all precede it in the graph. What a loop uses is freed by its Cond.
 void plan_frees(pb::RankProgram& program, const Topology& topology);
 
+/// All its ops as task 0.
+pb::RankProgram as_one_body(const pb::Program& program);
+
 /// For a program of one body, which runs once.
-void plan_frees(pb::RankProgram& program);
+pb::RankProgram with_frees(pb::RankProgram program);
 
 }  // namespace tugline

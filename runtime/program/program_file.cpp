@@ -1,16 +1,14 @@
 #include "runtime/program/program_file.h"
 
-#include <boost/crc.hpp>
 #include <boost/endian/arithmetic.hpp>
 
 #include <algorithm>
 #include <cstring>
-#include <set>
 
+#include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
-#include "runtime/program/ops.h"
-#include "runtime/tensor/dtype.h"
+#include "runtime/program/program_checks.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {
@@ -27,46 +25,8 @@ struct Prelude {
   boost::endian::little_uint64_t head_bytes;
 };
 
-uint32_t crc_of(std::string_view bytes) {
-  boost::crc_32_type crc;
-  crc.process_bytes(bytes.data(), bytes.size());
-  return crc.checksum();
-}
-
-void refuse_python(const Ops& ops) {
-  for (const pb::Op& op : ops) {
-    if (is_python_op(op.type())) {
-      throw Error(pb::Failure::CONFIG, "the op at ", op.source(),
-                  " runs Python, and a program file holds none");
-    }
-    for (const pb::Block& block : op.blocks()) refuse_python(block.ops());
-  }
-}
-
 void require(bool holds) {
   if (!holds) throw Error(pb::Failure::CONFIG, "its contents are not a valid program");
-}
-
-/// All that the rest of the runtime takes on trust.
-void validate(pb::Program& program) {
-  auto checked = [&](int index) {
-    require(index >= 0 && index < program.variables_size());
-    return index;
-  };
-  auto is_negative = [](int64_t number) { return number < 0; };
-  std::set<std::string> names;
-  for (const pb::Variable& variable : program.variables()) {
-    checked(variable.storage());
-    checked(variable.parameter());
-    parse_dtype(variable.dtype());
-    require(names.insert(variable.name()).second && variable.offset() >= 0 &&
-            std::ranges::none_of(variable.sizes(), is_negative) &&
-            std::ranges::none_of(variable.strides(), is_negative) &&
-            (variable.strides().empty() || variable.strides_size() == variable.sizes_size()));
-  }
-  for (pb::Op& op : *program.mutable_ops()) renumber(op, checked);
-  std::ranges::for_each(program.feeds(), checked);
-  std::ranges::for_each(program.fetches(), checked);
 }
 
 Program parse(std::string bytes, const pb::Extensions& extensions) {
@@ -78,12 +38,12 @@ Program parse(std::string bytes, const pb::Extensions& extensions) {
                 ", and this tugline reads up to ", kVersion, "; upgrade it");
   }
   if (bytes.size() < sizeof prelude || prelude.head_bytes > bytes.size() - sizeof prelude ||
-      prelude.crc != crc_of(std::string_view(bytes).substr(sizeof prelude))) {
+      prelude.crc != crc32_of(std::string_view(bytes).substr(sizeof prelude))) {
     throw Error(pb::Failure::CONFIG, "it is cut short or damaged");
   }
   pb::SavedProgram saved;
   require(saved.ParseFromString(bytes.substr(sizeof prelude, prelude.head_bytes)));
-  validate(*saved.mutable_program());
+  check_program(*saved.mutable_program());
   *saved.mutable_program()->mutable_extensions() = extensions;
 
   const auto payload =
@@ -117,7 +77,7 @@ std::string serialise(const Program& program) {
   bytes.resize(bytes.size() + writer.payload_size());
   writer.write_payload(std::as_writable_bytes(std::span(bytes)).last(writer.payload_size()).data());
   std::ranges::copy(kMagic, prelude.magic.begin());
-  prelude.crc = crc_of(std::string_view(bytes).substr(sizeof prelude));
+  prelude.crc = crc32_of(std::string_view(bytes).substr(sizeof prelude));
   std::memcpy(bytes.data(), &prelude, sizeof prelude);
   return bytes;
 }

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <string>
+
+#include "messages/serving.pb.h"
+
+/// The file program.pb of an exported folder. Both throw CONFIG errors.
+namespace tugline {
+
+inline constexpr const char* kExportFileName = "program.pb";
+
+/// It refuses Python ops, and names no libraries, so that opening a model loads no code.
+std::string to_export_file(pb::ExportedModel model);
+pb::ExportedModel from_export_file(const std::string& bytes);
+
+/// All of its programs: the variants', and then the decoder's.
+std::vector<pb::Program*> programs_of(pb::ExportedModel& model);
+
+}  // namespace tugline

@@ -189,7 +189,7 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
   *part.mutable_extensions() = description_->extensions();
   part.mutable_written_state()->Assign(flow.written_buffers.begin(), flow.written_buffers.end());
   *part.add_bodies()->mutable_ops() = description_->ops();
-  plan_frees(part);
+  part = with_frees(std::move(part));
   const std::vector<int> fetches(part.fetches().begin(), part.fetches().end());
   std::vector<at::Tensor> fetched =
       execute(std::move(part), state, feeds, scope.random(description_->seed()));

@@ -4,6 +4,8 @@ add_library(
   compute_loop.cpp
   conductor.cpp
   coordinator.cpp
+  dist_model.cpp
+  dist_model_config.cpp
   fleet_executor.cpp
   heart.cpp
   interceptor.cpp
@@ -15,12 +17,15 @@ add_library(
   peer_fleet.cpp
   pipeline.cpp
   post_office.cpp
+  serving_rank.cpp
   station.cpp
-  system.cpp)
+  system.cpp
+  verdicts.cpp)
 target_link_libraries(tugline_actors PUBLIC tugline_runtime PRIVATE caf)
 # These open tensors, and the rest are actors: torch's headers and CAF's stay apart.
 set_source_files_properties(conductor.cpp fleet_executor.cpp local_fleet.cpp peer_fleet.cpp
-                            pipeline.cpp PROPERTIES UNITY_GROUP callers)
+                            pipeline.cpp dist_model.cpp dist_model_config.cpp serving_rank.cpp
+                            verdicts.cpp PROPERTIES UNITY_GROUP callers)
 compile_together(tugline_actors)
 
 add_executable(tugline-node node_main.cpp)

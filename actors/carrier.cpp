@@ -20,6 +20,10 @@ class CarrierActor final : public ComputeActor<Carrier> {
         [this](FinishedAtom, uint64_t attempt) {
           if (attempt == worker().attempt() && --busy_sinks_ == 0) sinks_are_done();
         },
+        [this](AdmitAtom, int32_t scope) { start_sources(scope); },
+        [this](caf::close_atom) {
+          if (worker().attempt() != 0) sinks_are_done();
+        },
     };
   }
 
@@ -58,6 +62,9 @@ class CarrierActor final : public ComputeActor<Carrier> {
       case pb::Command::kLoad:
         worker().load(command.load());
         return answer();
+      case pb::Command::kStage:
+        worker().serve(command.stage(), *parcel, station_.rank, station_.group);
+        return answer();
       case pb::Command::kFetch:
         return answer_over_bus(worker().fetch(command.fetch()));
       case pb::Command::kRun:
@@ -77,7 +84,6 @@ class CarrierActor final : public ComputeActor<Carrier> {
         if (worker().attempt() != command.ticket() || worker().has_committed(command.ticket()))
           return;
         throw Error(pb::Failure::CANCELLED, "cancelled");
-      case pb::Command::kStage:
       case pb::Command::ACTION_NOT_SET:
         throw Error(pb::Failure::INTERNAL, "received a command that this version does not know");
     }
@@ -90,6 +96,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
     try {
       station_.links = station_.mesh.connect(plan, station_.loop.doorbell(), station_.stopping);
       worker().join_replicas(plan, station_.links);
+      station_.group.join(plan, station_.links);
     } catch (const std::exception& error) {
       // The peers that wait for this rank could obey no abort.
       pb::Failure failure = to_failure(error);
@@ -104,6 +111,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   void install_graph(const pb::TaskGraph& graph) {
     dismiss_interceptors();
+    stands_ = graph.stands();
     for (const pb::Task& task : graph.tasks()) {
       station_.tasks[task.id()] = {task.name().empty() ? label(task) : task.name(), task.rank()};
     }
@@ -138,15 +146,20 @@ class CarrierActor final : public ComputeActor<Carrier> {
     worker().begin(station_.ticket, run, *feeds);
     lingers_ = run.lingers();
     busy_sinks_ = sinks_;
+    if (!stands_) start_sources(0);
+    send(station_.bus, PollAtom::value);
+    if (sinks_ == 0) sinks_are_done();
+  }
+
+  void start_sources(int scope) {
     for (const int64_t source : sources_) {
       pb::TaskMessage message;
       message.set_target(source);
       message.set_signal(pb::START);
+      message.set_scope(scope);
       message.set_attempt(station_.ticket);
       send(station_.tasks.at(source).interceptor, std::move(message), ParcelPtr());
     }
-    send(station_.bus, PollAtom::value);
-    if (sinks_ == 0) sinks_are_done();
   }
 
   void sinks_are_done() { answer_over_bus(lingers_ ? nullptr : worker().finish()); }
@@ -180,6 +193,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
   int sinks_ = 0;
   int busy_sinks_ = 0;
   bool lingers_ = false;
+  bool stands_ = false;
 };
 
 }  // namespace

@@ -33,6 +33,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
  private:
   Worker& worker() const { return *station_.worker; }
+  Scopes& scopes() const { return worker().scopes(); }
   const std::string& task_name() const { return station_.tasks.at(task_.id()).name; }
 
   /// Where the task's body works when its token is for `scope`.
@@ -58,7 +59,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void receive(const pb::TaskMessage& message, const ParcelPtr& parcel) {
     if (parcel)
-      worker().receive(task_.id(), message.source(), body_scope(message.scope()), *parcel);
+      scopes().receive(task_.id(), message.source(), body_scope(message.scope()), *parcel);
     rule_->on(message.source(), message.signal(), message.scope(), effects_);
     emit(true);
     advance(false);
@@ -70,7 +71,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       if (credit_wait_) end_credit_wait(firing->scope);
       const int scope = body_scope(firing->scope);
       bool condition = false;
-      if (firing->runs_ops && worker().has_ops(task_.id(), scope)) {
+      if (firing->runs_ops && scopes().has_ops(task_.id(), scope)) {
         if (!std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
         condition = run(scope, firing->scope);
       }
@@ -95,10 +96,10 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   /// Returns a Cond's condition.
   bool run(int scope, int micro_step) {
     log::line(log::Level::kTrace, station_.rank, task_name(), "fires in scope ", micro_step);
-    if (task_.type() == pb::Task::COND) return worker().condition(task_.id(), scope);
+    if (task_.type() == pb::Task::COND) return scopes().condition(task_.id(), scope);
     Tracer& tracer = station_.tracer;
     const int64_t begin = tracer.is_on() ? Tracer::now_ns() : 0;
-    worker().run(task_.id(), scope);
+    scopes().run(task_.id(), scope);
     if (tracer.is_on()) tracer.add(pb::TraceEvent::TASK, task_name(), "", micro_step, begin);
     return false;
   }
@@ -120,7 +121,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       if (notice.is_token() && task_.commits()) worker().commit();
       deliver(notice, with_tensors);
     }
-    for (const int scope : effects_.done_scopes) worker().release(task_.id(), body_scope(scope));
+    for (const int scope : effects_.done_scopes) scopes().release(task_.id(), body_scope(scope));
     if (effects_.finished) send(station_.carrier, FinishedAtom::value, attempt_);
     effects_.clear();
   }
@@ -137,7 +138,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
     if (target.interceptor) return send(target.interceptor, std::move(message), ParcelPtr());
     ParcelPtr parcel;
     if (with_tensors && notice.is_token()) {
-      parcel = worker().pack(task_.id(), notice.target, body_scope(notice.scope));
+      parcel = scopes().pack(task_.id(), notice.target, body_scope(notice.scope));
     }
     pb::Envelope envelope;
     *envelope.mutable_task() = std::move(message);

@@ -78,6 +78,15 @@ class Job::Impl {
     throw Error(*result.failure);
   }
 
+  Orders to_all(const pb::Command& command) const {
+    Orders orders;
+    for (int rank = 0; rank < options_.ranks; ++rank) orders.push_back({rank, command, nullptr});
+    return orders;
+  }
+
+  void admit(int scope) { caf::anon_send(station_->carrier, AdmitAtom::value, int32_t{scope}); }
+  void end_standing_run() { caf::anon_send(station_->carrier, caf::close_atom::value); }
+
   void throw_if_interrupted() {
     if (interruption_) std::rethrow_exception(std::exchange(interruption_, nullptr));
   }
@@ -127,18 +136,13 @@ class Job::Impl {
     for (Order& order : orders) {
       pb::Connect& plan = *order.command.mutable_connect();
       plan = std::move(plans[order.rank]);
+      plan.set_group_size(options_.group_size);
       plan.set_timeout_seconds(options_.timeout.count());
     }
     // Rank 0's compute thread sets libtorch's default for the whole process as it sets its own.
     const int callers_threads = kernel_threads();
     execute(std::move(orders));
     set_kernel_threads(callers_threads);
-  }
-
-  Orders to_all(const pb::Command& command) const {
-    Orders orders;
-    for (int rank = 0; rank < options_.ranks; ++rank) orders.push_back({rank, command, nullptr});
-    return orders;
   }
 
   RoundResult run_round(Orders orders) {
@@ -222,6 +226,12 @@ void Job::close() {
 const std::vector<pb::Join>& Job::nodes() const { return impl_->nodes(); }
 
 std::vector<ParcelPtr> Job::execute(Orders orders) { return impl_->execute(std::move(orders)); }
+
+Orders Job::to_all(const pb::Command& command) const { return impl_->to_all(command); }
+
+void Job::admit(int scope) { impl_->admit(scope); }
+
+void Job::end_standing_run() { impl_->end_standing_run(); }
 
 bool Job::has_ended() const { return impl_->has_ended(); }
 

@@ -23,6 +23,8 @@ struct JobOptions {
   int ranks = 1;
   /// The ranks are so many copies of one pipeline, one after another.
   int replicas = 1;
+  /// So many neighbouring ranks share each stage.
+  int group_size = 1;
   /// For each rank's kernels. With 0, the ranks of a machine share out its cores.
   int threads = 0;
   /// The silence after which a node counts as lost.
@@ -70,6 +72,12 @@ class Job {
   /// An interruption cancels a run that has not committed, and is thrown once that is undone. Any
   /// other round is completed, and leaves it for `throw_if_interrupted`. A second one is fatal.
   std::vector<ParcelPtr> execute(Orders orders);
+
+  Orders to_all(const pb::Command& command) const;
+
+  /// From any thread, while `execute` waits for a standing run: starts a scope, or ends the run.
+  void admit(int scope);
+  void end_standing_run();
 
   void throw_if_interrupted();
   bool has_ended() const;

@@ -61,6 +61,7 @@ class Member::Impl {
   }
 
   void visit(const std::function<void(Worker&)>& work) { station_.visit(work); }
+  Post& post_office() { return station_.post; }
 
   std::pair<pb::Verdict, ParcelPtr> ask(pb::Request request, ParcelPtr feeds) {
     if (feeds) visit([&](Worker&) { station_.staged_feeds = std::move(feeds); });
@@ -135,6 +136,8 @@ Member::~Member() {
 void Member::serve() { impl_->serve(); }
 
 void Member::visit(const std::function<void(Worker&)>& work) { impl_->visit(work); }
+
+Post& Member::post_office() { return impl_->post_office(); }
 
 std::pair<pb::Verdict, ParcelPtr> Member::ask(pb::Request request, ParcelPtr feeds) {
   return impl_->ask(std::move(request), std::move(feeds));

@@ -39,8 +39,9 @@ class Member {
   /// rank is refused or the job fails.
   void serve();
 
-  /// As `Job::visit`.
+  /// As the `Job`'s.
   void visit(const std::function<void(Worker&)>& work);
+  Post& post_office();
 
   /// Waits for rank 0's verdict. If a run comes of the request, `feeds` are this rank's.
   /// Throws once the job is over. An interruption ends the job.

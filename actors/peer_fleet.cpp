@@ -1,6 +1,7 @@
 #include "actors/conductor.h"
 #include "actors/fleet.h"
 #include "actors/member.h"
+#include "actors/verdicts.h"
 #include "runtime/base/error.h"
 
 namespace tugline {
@@ -83,36 +84,30 @@ class Leader final : public PeerFleet<Job> {
   Job* job() override { return conductor_ ? &conductor_->job() : nullptr; }
 
  private:
-  /// By rank.
-  using Answers = std::vector<std::pair<pb::Verdict, ParcelPtr>>;
-
   Job& host() override { return (conductor_ ? *conductor_ : conductor_.emplace(options_)).job(); }
 
   std::pair<pb::Verdict, ParcelPtr> call(pb::Request request, ParcelPtr feeds) override {
     std::vector<pb::Request> requests = host().gather();
     requests.at(0) = std::move(request);
-    Answers answers(requests.size());
+    Verdicts answers(requests.size());
     try {
       check_agreement(requests);
       requests[0].has_init() ? init_all(requests, answers) : run_all(requests, feeds, answers);
     } catch (const Error& error) {
-      refuse_all(error.failure());
+      refuse_callers(host(), error.failure());
       throw;
     } catch (...) {
-      refuse_all(Error(pb::Failure::CANCELLED, "the call was interrupted on rank 0").failure());
+      refuse_callers(host(),
+                     Error(pb::Failure::CANCELLED, "the call was interrupted on rank 0").failure());
       throw;
     }
-    tell(answers);
+    tell_callers(host(), answers);
     host().throw_if_interrupted();
     return std::move(answers[0]);
   }
 
   static void check_agreement(const std::vector<pb::Request>& requests) {
-    for (int rank = 0; rank < std::ssize(requests); ++rank) {
-      if (!requests[rank].has_failure()) continue;
-      const pb::Failure& failure = requests[rank].failure();
-      throw Error(failure.kind(), "rank ", rank, ": ", failure.message());
-    }
+    std::ranges::for_each(requests, refuse_if_failed);
     auto described = [](const pb::Request& request) {
       return cat(request.has_init() ? "init" : "run", "('", request.carrier(), "')");
     };
@@ -123,7 +118,7 @@ class Leader final : public PeerFleet<Job> {
     }
   }
 
-  void init_all(const std::vector<pb::Request>& requests, Answers& answers) {
+  void init_all(const std::vector<pb::Request>& requests, Verdicts& answers) {
     std::vector<pb::CarrierSpec> specs(requests.size());
     std::ranges::transform(requests, specs.begin(), &pb::Request::init);
     auto graph = std::make_unique<LinkedGraph>(specs, options_.ranks);
@@ -132,7 +127,8 @@ class Leader final : public PeerFleet<Job> {
     conductor_->add(requests[0].carrier(), std::move(graph));
   }
 
-  void run_all(const std::vector<pb::Request>& requests, const ParcelPtr& feeds, Answers& answers) {
+  void run_all(const std::vector<pb::Request>& requests, const ParcelPtr& feeds,
+               Verdicts& answers) {
     std::vector<std::vector<std::string>> fetches;
     fetches.reserve(requests.size());
     for (const pb::Request& request : requests)
@@ -165,25 +161,6 @@ class Leader final : public PeerFleet<Job> {
     Orders orders;
     for (auto& [rank, order] : stores) orders.push_back(std::move(order));
     host().execute(std::move(orders));
-  }
-
-  void refuse_all(const pb::Failure& failure) {
-    pb::Verdict verdict;
-    *verdict.mutable_failure() = failure;
-    // A fatal failure has reached them already.
-    if (!failure.fatal() && !host().has_ended()) tell(Answers(options_.ranks, {verdict, nullptr}));
-  }
-
-  void tell(const Answers& answers) {
-    Orders verdicts;
-    Orders releases;
-    for (int rank = 1; rank < std::ssize(answers); ++rank) {
-      verdicts.emplace_back(Order{rank, {}, answers[rank].second})
-          .command.set_verdict(answers[rank].first.SerializeAsString());
-      releases.emplace_back(Order{rank, {}, nullptr}).command.mutable_release();
-    }
-    host().execute(std::move(verdicts));
-    host().post(std::move(releases));
   }
 
   std::optional<Conductor> conductor_;

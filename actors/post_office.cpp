@@ -46,6 +46,11 @@ void PostOffice::open(MessageBus bus, std::string interface_ip) {
   interface_ip_ = std::move(interface_ip);
 }
 
+void PostOffice::employ(pb::Addressee::Kind kind, ResidentMaker make) {
+  const std::scoped_lock lock(mutex_);
+  makers_[kind] = std::move(make);
+}
+
 std::string PostOffice::interface_ip() const {
   const std::scoped_lock lock(mutex_);
   return interface_ip_;
@@ -79,7 +84,9 @@ void PostOffice::deliver(int sender, const pb::Letter& letter, ParcelPtr parcel)
   if (letter.has_to()) {
     Home& home = homes_[{letter.to().kind(), letter.to().id()}];
     if (!home.resident) {
-      home.resident = make_resident(letter.to().kind(), *this);
+      const auto maker = makers_.find(letter.to().kind());
+      home.resident =
+          maker != makers_.end() ? maker->second() : make_resident(letter.to().kind(), *this);
       home.actor = system_.actors().spawn<caf::detached>(resident_actor, this, home.resident.get());
     }
     return caf::anon_send(home.actor, int32_t{sender}, letter, std::move(parcel));

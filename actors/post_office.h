@@ -24,6 +24,7 @@ class PostOffice final : public Post {
   void dismiss_residents();
 
   std::future<Letter> ask(const pb::Addressee& to, Letter request) override;
+  void employ(pb::Addressee::Kind kind, ResidentMaker make) override;
   const std::atomic<bool>& stopping() const override { return stopping_; }
   std::string interface_ip() const override;
 
@@ -43,6 +44,7 @@ class PostOffice final : public Post {
   std::string interface_ip_;
   uint64_t last_number_ = 0;
   std::unordered_map<uint64_t, std::promise<Letter>> awaited_;
+  std::map<int, ResidentMaker> makers_;
   /// By kind and id.
   std::map<std::pair<int, int>, Home> homes_;
   std::optional<pb::Failure> ending_;

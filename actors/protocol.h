@@ -75,6 +75,9 @@ using PollAtom = caf::atom_constant<caf::atom("poll")>;
 /// A Sink has seen the last token of an attempt.
 using FinishedAtom = caf::atom_constant<caf::atom("finished")>;
 
+/// In a standing run, the scope with this number has been given a call.
+using AdmitAtom = caf::atom_constant<caf::atom("admit")>;
+
 using Interceptor =
     caf::typed_actor<caf::reacts_to<pb::TaskMessage, ParcelPtr>, caf::reacts_to<TurnAtom>>;
 
@@ -85,10 +88,12 @@ using MessageBus =
 /// The number is the sender's rank.
 using ResidentActor = caf::typed_actor<caf::reacts_to<int32_t, pb::Letter, ParcelPtr>>;
 
-/// A carrier as other processes see it.
+/// A carrier as other processes see it. In its own, `close_atom` ends a standing run.
 using RemoteCarrier = caf::typed_actor<caf::reacts_to<pb::Command>>;
-using Carrier = RemoteCarrier::extend<caf::reacts_to<pb::Command, ParcelPtr>,
-                                      caf::reacts_to<FinishedAtom, uint64_t>>;
+using Carrier =
+    RemoteCarrier::extend<caf::reacts_to<pb::Command, ParcelPtr>,
+                          caf::reacts_to<FinishedAtom, uint64_t>,
+                          caf::reacts_to<AdmitAtom, int32_t>, caf::reacts_to<caf::close_atom>>;
 
 /// The coordinator as other processes see it. The pointer is the node's carrier. The sender
 /// of a `Join` is sent a `pb::Failure` if its node is refused, or the job fails.

@@ -15,6 +15,7 @@ Station::Station(System& system, RemoteCoordinator coordinator, Terms terms)
 
 Station::~Station() {
   stopping = true;
+  group.interrupt();
   post.dismiss_residents();
   system.stop(bus.address());
   system.stop(carrier.address());

@@ -11,6 +11,7 @@
 #include "runtime/base/log.h"
 #include "runtime/node/tracer.h"
 #include "runtime/node/worker.h"
+#include "runtime/serving/stage_group.h"
 #include "runtime/transport/mesh.h"
 
 namespace tugline {
@@ -35,6 +36,7 @@ struct Station {
   const RemoteCoordinator coordinator;
   Mesh mesh;
   std::atomic<bool> stopping = false;
+  StageGroup group{stopping};
   Inbox inbox;
   PostOffice post{system};
 

@@ -5,10 +5,10 @@ add_library(
   base/log.cpp
   collective/bucket.cpp
   collective/gloo.cpp
+  collective/job_groups.cpp
   collective/link_rendezvous.cpp
   collective/notice_board.cpp
   collective/reducer.cpp
-  collective/replica_group.cpp
   collective/thread_group.cpp
   ctr/dense_optimizer.cpp
   ctr/dense_sync.cpp
@@ -84,9 +84,21 @@ add_library(
   schedule/pipeline_graph.cpp
   schedule/replica_graph.cpp
   schedule/simulation.cpp
+  schedule/standing_rules.cpp
   schedule/topology.cpp
   schedule/validation.cpp
+  serving/call.cpp
+  serving/desk.cpp
+  serving/desk_letters.cpp
   serving/export_file.cpp
+  serving/graph.cpp
+  serving/model_source.cpp
+  serving/plan.cpp
+  serving/sampling.cpp
+  serving/signature.cpp
+  serving/stage.cpp
+  serving/stage_group.cpp
+  serving/stage_parts.cpp
   sharding/shard.cpp
   sparse/pages.cpp
   sparse/row_store.cpp
@@ -98,6 +110,7 @@ add_library(
   tensor/label.cpp
   tensor/layout.cpp
   tensor/parcel.cpp
+  tensor/safetensors.cpp
   tensor/selected_rows.cpp
   tensor/stored.cpp
   transport/address.cpp

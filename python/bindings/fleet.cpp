@@ -10,7 +10,7 @@ namespace tugline {
 namespace {
 
 using ExecutorPtr = std::unique_ptr<FleetExecutor, DeleteWithoutGil>;
-using Scopes = std::vector<std::shared_ptr<Scope>>;
+using MicroScopes = std::vector<std::shared_ptr<Scope>>;
 
 pb::FleetDescriptor to_descriptor(const py::object& given) {
   if (py::isinstance<py::dict>(given)) return to_message<pb::FleetDescriptor>(given);
@@ -77,7 +77,7 @@ void bind_fleet(py::module_& module) {
           [](FleetExecutor& self, const std::string& carrier, const std::optional<Program>& program,
              const std::shared_ptr<Scope>& scope, int micro_steps,
              const std::vector<TaskNode>& nodes, const std::map<int64_t, int>& ranks,
-             const Names& root_variables, const Scopes& micro_scopes) {
+             const Names& root_variables, const MicroScopes& micro_scopes) {
             self.init(carrier, program, scope, c10::kCPU, micro_steps, nodes, ranks, root_variables,
                       micro_scopes);
           },

@@ -69,6 +69,7 @@ PYBIND11_MODULE(_core, module) {
   tugline::bind_program(module);
   tugline::bind_fleet(module);
   tugline::bind_export(module);
+  tugline::bind_serving(module);
   tugline::bind_data(module);
   tugline::bind_site(module);
   tugline::bind_trainer(module);

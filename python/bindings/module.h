@@ -45,6 +45,7 @@ void bind_fleet(py::module_& module);
 void bind_site(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_export(py::module_& module);
+void bind_serving(py::module_& module);
 void bind_data(py::module_& module);
 
 }  // namespace tugline

@@ -2,6 +2,8 @@
 
 from tugline._cluster import Cluster
 from tugline._ctr_predict import Predictor
+from tugline._dist_model import DistModel
+from tugline._dist_model_config import DistModelConfig
 from tugline._errors import (
     CaptureError,
     CheckpointError,
@@ -16,6 +18,7 @@ from tugline._pipeline import Pipeline
 from tugline._program import Program, capture, split_program
 from tugline._pylayer import static_pylayer
 from tugline._scope import Scope
+from tugline._served_tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
 from tugline._sparse_embedding import SparseEmbedding
 from tugline._sparse_table import SparseTable
 from tugline._task_node import TaskNode
@@ -26,6 +29,11 @@ __all__ = [
     "Cluster",
     "ConfigError",
     "DataError",
+    "DistModel",
+    "DistModelConfig",
+    "DistModelDataBuf",
+    "DistModelDataType",
+    "DistModelTensor",
     "Error",
     "FleetExecutor",
     "NodeError",

@@ -17,12 +17,13 @@ from tugline import _ctr_job, _ctr_predict, _graph_job, _launched, _pipeline_job
 from tugline._blocks import Message
 from tugline._cluster import Cluster
 from tugline._ctr_setup import set_up
-from tugline._display import show_plan
+from tugline._display import show_plan, show_serving_plan
 from tugline._errors import ConfigError, DataError, Error
 from tugline._graph_files import dot_file, graph_file
 from tugline._graph_tables import without_ends
 from tugline._job_file import AnyJob, CtrJob, GraphJob, Job, read_job
 from tugline._launchers import find_launch
+from tugline._native import core
 from tugline._node import become_node
 
 _JOB_FAILED = 1
@@ -44,7 +45,7 @@ app = typer.Typer(
 
 @app.callback()
 def tugline() -> None:
-    """Train unmodified PyTorch models across processes and hosts: pipelines and click-through.
+    """Train and serve unmodified PyTorch models across processes and hosts.
 
     Exit status: 0 done, 1 the job failed, 2 a bad job file, flag or data file.
     """
@@ -85,7 +86,7 @@ def run(
         else:
             with _opened(job_file, arg) as job:
                 if isinstance(job, CtrJob):
-                    _refuse_for_ctr(trace=trace)
+                    _refuse('kind = "ctr"', trace=trace)
                     figures = _ctr_job.run(job, _console())
                 elif _has_own_programs(job):
                     figures = _graph_job.run(job, _console(), trace)
@@ -123,7 +124,9 @@ def node(
 
 @app.command()
 def plan(
-    job_file: JobFile,
+    job_file: Annotated[
+        Path, typer.Argument(metavar="JOB.toml|MODEL_DIR", help="A job, or an exported model.")
+    ],
     arg: Args = None,
     graph: Annotated[
         Path | None,
@@ -132,12 +135,26 @@ def plan(
     dot: Annotated[
         Path | None, typer.Option(metavar="OUT.dot", help="Write its graph for Graphviz.")
     ] = None,
+    pp: Annotated[
+        int | None,
+        typer.Option("--pp", "--pp-degree", min=1, max=256, help="An exported model's stages."),
+    ] = None,
+    mp: Annotated[
+        int | None,
+        typer.Option("--mp", "--mp-degree", min=1, max=256, help="The ranks that share each."),
+    ] = None,
 ) -> None:
-    """Show a job's stages, memory, cuts and expected bubble."""
+    """Show a job's stages, memory, cuts and expected bubble, or how a model would be served."""
+    if os.path.isdir(job_file):  # noqa: PTH112, since it never raises.
+        _refuse("an exported model", arg=arg, graph=graph, dot=dot)
+        with _exit_status(job_file):
+            forecast = core.forecast_serving(os.fsencode(job_file), pp or 1, mp or 1)
+        return show_serving_plan(_console(), forecast, mp or 1)
+    _refuse("a job file", pp=pp, mp=mp)
     graph, dot = _outputs(job_file, graph=graph, dot=dot)
     with _opened(job_file, arg) as job:
         if isinstance(job, CtrJob):
-            _refuse_for_ctr(graph=graph, dot=dot)
+            _refuse('kind = "ctr"', graph=graph, dot=dot)
             _ctr_job.show_plan(_console(), job, set_up(job))
             return
         folder = Path.cwd()
@@ -185,10 +202,10 @@ def predict(
     typer.echo(f"wrote {rows:,} prediction{'s' * (rows != 1)} to {output}", err=True)
 
 
-def _refuse_for_ctr(**flags: Path | None) -> None:
-    for flag, path in flags.items():
-        if path is not None:
-            raise typer.BadParameter('it is not for kind = "ctr"', param_hint=f"--{flag}")
+def _refuse(subject: str, **flags: object) -> None:
+    for flag, value in flags.items():
+        if value is not None:
+            raise typer.BadParameter(f"it is not for {subject}", param_hint=f"--{flag}")
 
 
 def _has_own_programs(job: Job) -> TypeGuard[GraphJob]:

@@ -1,5 +1,6 @@
 """What the commands show: a plan, and a progress bar or, off a terminal, plain lines."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from types import TracebackType
@@ -68,6 +69,36 @@ def show_plan(console: Console, forecast: Message) -> None:
         console.print(f"replicas: {replicas}, on {in_all} ranks; these figures are the first one's")
     console.print(f"micro-batches: {forecast['graph']['micro_steps']}")
     console.print(f"expected bubble: {forecast['bubble']:.1%}")
+
+
+def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> None:
+    stages = _table(["ranks", "runs"], ["ops", "weights on each", "all-reduces", "all-gathers"])
+    for index, stage in enumerate(forecast["stages"]):
+        first, last = index * mp_degree, (index + 1) * mp_degree - 1
+        stages.add_row(
+            f"{first}-{last}" if last > first else str(first),
+            " to ".join(dict.fromkeys([stage["first_module"], stage["last_module"]])),
+            str(stage["ops"]),
+            filesize.decimal(stage["weight_bytes"]),
+            str(stage["all_reduces"]),
+            str(stage["all_gathers"]),
+        )
+    console.print(stages, "")
+
+    if mp_degree > 1:
+        # The layers of a stack share a row.
+        alike: dict[tuple[str, str], list[int]] = {}
+        for weight in forecast["weights"]:
+            fate = f"by {weight['kind'].lower()}"
+            if weight["kind"] == "REPLICATED":
+                fate = ": ".join(filter(None, ["replicated", weight["reason"]]))
+            name = re.sub(r"(?<=\.)\d+(?=\.)", "*", weight["name"])
+            alike.setdefault((name, fate), []).append(weight["bytes"])
+        weights = _table(["weight", "sharded"], ["count", "size"])
+        for (name, fate), sizes in alike.items():
+            weights.add_row(name, fate, str(len(sizes)), filesize.decimal(sum(sizes)))
+        console.print(weights, "")
+    console.print(f"cache for generate: {'yes' if forecast['has_decoder'] else 'no'}")
 
 
 def show_fetched(console: Console, fetched: Mapping[str, Sequence[Tensor | None]]) -> None:

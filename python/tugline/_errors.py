@@ -53,6 +53,10 @@ class CheckpointError(Error):
     """Saving or loading failed. What was saved before is whole, and training can go on."""
 
 
+class TimeLimitError(Error, TimeoutError):
+    """A call has had the time that it was given. Callers catch it as a TimeoutError."""
+
+
 for _error in (Error, ConfigError, CaptureError, DataError, OpError, NodeError, CheckpointError):
     _error.__module__ = "tugline"
 
@@ -73,7 +77,14 @@ def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
     """The error for a `Failure` of messages/cluster.proto. The extension calls this."""
     if kind == "NODE":
         return NodeError(message, rank, host)
-    return {"CONFIG": ConfigError, "CAPTURE": CaptureError, "OP": OpError}.get(kind, Error)(message)
+    kinds: dict[str, type[Error]] = {
+        "CONFIG": ConfigError,
+        "CAPTURE": CaptureError,
+        "OP": OpError,
+        "TIMEOUT": TimeLimitError,
+        "CHECKPOINT": CheckpointError,
+    }
+    return kinds.get(kind, Error)(message)
 
 
 def data_error(

@@ -22,8 +22,6 @@
 namespace tugline {
 namespace {
 
-constexpr std::chrono::seconds kWorkerDialPatience{30};
-
 std::unique_ptr<Executor> compile_model(pb::Program program, State& state) {
   prune(program);
   fuse_accumulation(program);
@@ -86,7 +84,7 @@ class DeviceWorker final : public Resident {
         std::ranges::count(ranks, ranks[0]) == ranks.size()
             ? join_thread_group(setup_.group(), setup_.index(), ranks.size())
             : connect_gloo(rendezvous, setup_.index(), ranks.size(), post_.interface_ip(),
-                           kWorkerDialPatience);
+                           kGlooDialPatience);
     const std::scoped_lock lock(group_mutex_);
     group_ = std::move(group);
   }

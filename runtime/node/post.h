@@ -33,6 +33,9 @@ struct Letter {
   bool recurs = false;
 };
 
+class Resident;
+using ResidentMaker = std::function<std::unique_ptr<Resident>()>;
+
 /// Any thread but a compute thread may use it. The letters of one thread to one resident keep their
 /// order.
 class Post {
@@ -44,6 +47,9 @@ class Post {
 
   /// The future throws what the resident has thrown, or the job's failure. It never hangs.
   virtual std::future<Letter> ask(const pb::Addressee& to, Letter request) = 0;
+
+  /// Says how to make this rank's residents of a kind that needs more than the post.
+  virtual void employ(pb::Addressee::Kind kind, ResidentMaker make) = 0;
 
   /// Set once the job is over. Long work looks at it.
   virtual const std::atomic<bool>& stopping() const = 0;

@@ -3,10 +3,11 @@
 #include <map>
 
 #include "runtime/base/error.h"
-#include "runtime/collective/replica_group.h"
+#include "runtime/collective/job_groups.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/program/executor.h"
 #include "runtime/program/rewrites.h"
+#include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/stored.h"
 
@@ -22,9 +23,52 @@ struct OpenScope {
   RandomStream random;
 };
 
+class RunScopes final : public Scopes {
+ public:
+  RunScopes(std::vector<OpenScope>& scopes, const GradientListener& listener,
+            const std::atomic<bool>& stop)
+      : scopes_(scopes), listener_(listener), stop_(stop) {}
+
+  void receive(int64_t task, int64_t peer, int scope, const Parcel& parcel) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->receive(task, peer, parcel, open.values);
+  }
+
+  bool has_ops(int64_t task, int scope) const override {
+    return scopes_.at(scope).executor->has_ops(task);
+  }
+
+  void run(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->run(task, open.values, open.random, stop_, listener_);
+  }
+
+  bool condition(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    return open.executor->condition(task, open.values);
+  }
+
+  ParcelPtr pack(int64_t task, int64_t peer, int scope) const override {
+    OpenScope& open = scopes_.at(scope);
+    return open.executor->pack(task, peer, open.values);
+  }
+
+  void release(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->release(task, open.values);
+  }
+
+ private:
+  std::vector<OpenScope>& scopes_;
+  const GradientListener& listener_;
+  const std::atomic<bool>& stop_;
+};
+
 }  // namespace
 
 struct Worker::Contents {
+  explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, tell_reducer, stop) {}
+
   // Declared first so that it dies last, after the tensors that return to it.
   BufferPool pool;
   State state;
@@ -35,10 +79,12 @@ struct Worker::Contents {
   // Only with replicas. Its thread ends before the state goes.
   std::unique_ptr<Reducer> reducer;
   GradientListener tell_reducer;
+  RunScopes run_scopes;
+  std::unique_ptr<Scopes> stage;
 };
 
 Worker::Worker(const std::atomic<bool>& stop)
-    : contents_(std::make_unique<Contents>()), stop_(stop) {}
+    : contents_(std::make_unique<Contents>(stop)), stop_(stop) {}
 
 Worker::~Worker() = default;
 
@@ -141,33 +187,10 @@ void Worker::abort(const pb::Abort& failed) {
 
 int Worker::minibatch_scope() const { return static_cast<int>(contents_->scopes.size()) - 1; }
 
-void Worker::receive(int64_t task, int64_t peer, int scope, const Parcel& parcel) {
-  OpenScope& open = contents_->scopes.at(scope);
-  open.executor->receive(task, peer, parcel, open.values);
-}
+Scopes& Worker::scopes() { return contents_->stage ? *contents_->stage : contents_->run_scopes; }
 
-bool Worker::has_ops(int64_t task, int scope) const {
-  return contents_->scopes.at(scope).executor->has_ops(task);
-}
-
-void Worker::run(int64_t task, int scope) {
-  OpenScope& open = contents_->scopes.at(scope);
-  open.executor->run(task, open.values, open.random, stop_, contents_->tell_reducer);
-}
-
-bool Worker::condition(int64_t task, int scope) const {
-  OpenScope& open = contents_->scopes.at(scope);
-  return open.executor->condition(task, open.values);
-}
-
-ParcelPtr Worker::pack(int64_t task, int64_t peer, int scope) const {
-  OpenScope& open = contents_->scopes.at(scope);
-  return open.executor->pack(task, peer, open.values);
-}
-
-void Worker::release(int64_t task, int scope) {
-  OpenScope& open = contents_->scopes.at(scope);
-  open.executor->release(task, open.values);
+void Worker::serve(const std::string& plan, const Parcel& given, int rank, StageGroup& group) {
+  contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, desk});
 }
 
 }  // namespace tugline

@@ -6,11 +6,15 @@
 #include <memory>
 
 #include "messages/cluster.pb.h"
+#include "runtime/node/scopes.h"
 #include "runtime/node/tracer.h"
 #include "runtime/tensor/parcel_fwd.h"
 #include "runtime/transport/link.h"
 
 namespace tugline {
+
+class Desk;
+class StageGroup;
 
 /// What one rank holds: its state, its programs and the scopes of the current run.
 /// The carrier and its interceptors share it. It is made, used and destroyed on the compute thread.
@@ -58,13 +62,13 @@ class Worker {
   /// The run's last scope, which belongs to no micro-step.
   int minibatch_scope() const;
 
-  // As the `Executor`'s, on the scope's program and values.
-  void receive(int64_t task, int64_t peer, int scope, const Parcel& parcel);
-  bool has_ops(int64_t task, int scope) const;
-  void run(int64_t task, int scope);
-  bool condition(int64_t task, int scope) const;
-  ParcelPtr pack(int64_t task, int64_t peer, int scope) const;
-  void release(int64_t task, int scope);
+  /// What the interceptors work on: the run's scopes, or a served model's stage.
+  Scopes& scopes();
+  /// Takes up a `pb::StagePlan`. `group` must outlive the worker.
+  void serve(const std::string& plan, const Parcel& given, int rank, StageGroup& group);
+
+  /// Of a served model, on rank 0.
+  std::shared_ptr<Desk> desk;
 
  private:
   struct Contents;

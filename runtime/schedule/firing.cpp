@@ -144,6 +144,10 @@ TurnKey TurnKey::of(const pb::Task& task, int listed, int scope) {
 }
 
 std::unique_ptr<FiringRule> FiringRule::make(const pb::Task& task, const pb::TaskGraph& graph) {
+  if (graph.stands()) {
+    std::unique_ptr<FiringRule> rule = make_standing_rule(task, graph);
+    return rule ? std::move(rule) : std::make_unique<Compute>(task, graph);
+  }
   if (task.type() == pb::Task::SOURCE) return std::make_unique<Source>(task, graph);
   if (task.type() == pb::Task::SINK) return std::make_unique<Sink>(task, graph);
   if (task.type() == pb::Task::START) return std::make_unique<Start>(task, graph);

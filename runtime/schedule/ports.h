@@ -102,5 +102,7 @@ class WiredRule : public FiringRule {
 };
 
 std::unique_ptr<FiringRule> make_cond_rule(const pb::Task& task, const pb::TaskGraph& graph);
+/// Null for a task that is a Compute there.
+std::unique_ptr<FiringRule> make_standing_rule(const pb::Task& task, const pb::TaskGraph& graph);
 
 }  // namespace tugline

@@ -54,6 +54,7 @@ pb::TaskGraph local_graph(const pb::TaskGraph& graph, int rank) {
   }
   pb::TaskGraph local;
   local.set_micro_steps(graph.micro_steps());
+  local.set_stands(graph.stands());
   std::set<int64_t> ends;
   for (const pb::Edge& edge : graph.edges()) {
     if (!own.contains(edge.source()) && !own.contains(edge.target())) continue;

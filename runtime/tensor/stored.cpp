@@ -1,5 +1,6 @@
 #include "runtime/tensor/stored.h"
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <fcntl.h>
@@ -27,6 +28,8 @@ class StoredBytes {
     if (file_.get() < 0) fail(std::generic_category().message(errno));
   }
 
+  void seek(int64_t bytes) { offset_ = static_cast<off_t>(stored_.offset()) + bytes; }
+
   /// Fills a contiguous tensor with the next bytes.
   const at::Tensor& fill(const at::Tensor& tensor) {
     auto* next = static_cast<char*>(tensor.mutable_data_ptr());
@@ -53,9 +56,38 @@ class StoredBytes {
   FileDescriptor file_;
 };
 
+/// It reads the slice's own bytes and no others, a run at a time.
+at::Tensor read_slice(const pb::StoredTensor& stored) {
+  const pb::Slice& slice = stored.slice();
+  std::vector<int64_t> sizes(stored.sizes().begin(), stored.sizes().end());
+  const int64_t height = std::exchange(sizes.at(slice.dim()), 0);
+  for (const pb::Slice::Range& range : slice.ranges())
+    sizes[slice.dim()] += range.end() - range.begin();
+  const at::Tensor tensor = at::empty(sizes, parse_dtype(stored.stored_dtype()));
+  const int64_t outer = c10::multiply_integers(sizes.begin(), sizes.begin() + slice.dim());
+  const int64_t inner = c10::multiply_integers(sizes.begin() + slice.dim() + 1, sizes.end());
+  const at::Tensor flat = tensor.view(-1);
+  StoredBytes bytes(stored);
+  for (int64_t row = 0, filled = 0; row < outer; ++row) {
+    for (const pb::Slice::Range& range : slice.ranges()) {
+      bytes.seek((row * height + range.begin()) * inner * tensor.element_size());
+      filled += bytes.fill(flat.narrow(0, filled, (range.end() - range.begin()) * inner)).numel();
+    }
+  }
+  return tensor.to(parse_dtype(stored.dtype()));
+}
+
 }  // namespace
 
+at::Tensor slice_of(const at::Tensor& whole, const pb::Slice& slice) {
+  std::vector<at::Tensor> parts;
+  for (const pb::Slice::Range& range : slice.ranges())
+    parts.push_back(whole.slice(slice.dim(), range.begin(), range.end()));
+  return at::cat(parts, slice.dim()).contiguous();
+}
+
 at::Tensor read_stored(const pb::StoredTensor& stored) {
+  if (stored.has_slice()) return read_slice(stored);
   const c10::IntArrayRef sizes(stored.sizes().data(), stored.sizes().size());
   const c10::IntArrayRef strides(stored.strides().data(), stored.strides().size());
   const c10::ScalarType stored_dtype = parse_dtype(stored.stored_dtype());

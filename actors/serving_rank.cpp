@@ -1,0 +1,200 @@
+#include "actors/serving_rank.h"
+
+#include <thread>
+
+#include "actors/member.h"
+#include "actors/verdicts.h"
+#include "runtime/node/kernel_settings.h"
+#include "runtime/node/worker.h"
+#include "runtime/serving/desk_letters.h"
+#include "runtime/serving/export_file.h"
+#include "runtime/serving/model_source.h"
+#include "runtime/serving/plan.h"
+
+namespace tugline {
+namespace {
+
+/// Calls `is_over`, which waits a little, until that holds or `limit` has passed.
+template <class Condition>
+void wait_until(const JobOptions& options, std::chrono::duration<double> limit,
+                const Condition& is_over) {
+  const auto began = std::chrono::steady_clock::now();
+  while (!is_over() && std::chrono::steady_clock::now() - began < limit) {
+    if (options.check_interrupt) options.check_interrupt();
+  }
+}
+
+constexpr auto kNoTimeLimit = std::chrono::duration<double>::max();
+
+pb::ExportedModel model_of(const DistModelConfig& config) {
+  if (config.program_desc) return as_exported(*config.program_desc);
+  pb::ExportedModel model = read_exported(config.model_dir);
+  for (pb::Program* program : programs_of(model))
+    *program->mutable_extensions() = config.extensions;
+  return model;
+}
+
+/// Rank 0. A thread of its own waits for the standing run, and so learns why that has ended.
+class LeadingRank final : public ServingRank {
+ public:
+  explicit LeadingRank(const DistModelConfig& config) : config_(config) {
+    const bool has_peers = config.job.ranks_are_callers;
+    // Without peers, who must hear of it, a bad model is refused before any process starts.
+    if (!has_peers) make_plan();
+    JobOptions options = config.job;
+    options.check_interrupt = [this] { check_interrupt(); };
+    job_.emplace(std::move(options));
+    const std::vector<pb::Request> requests =
+        has_peers ? job_->gather() : std::vector<pb::Request>();
+    try {
+      if (has_peers) make_plan();
+      install(requests);
+    } catch (const Error& error) {
+      if (has_peers) refuse_callers(*job_, error.failure());
+      throw;
+    }
+    if (has_peers) tell_callers(*job_, Verdicts(requests.size()));
+    stand();
+  }
+  LeadingRank(const LeadingRank&) = delete;
+  LeadingRank& operator=(const LeadingRank&) = delete;
+
+  ~LeadingRank() override {
+    is_abandoned_ = true;
+    if (keeper_.joinable()) keeper_.join();
+  }
+
+  std::shared_ptr<Counter> counter() override { return desk_; }
+  std::vector<pb::Join> nodes() const override { return job_->nodes(); }
+
+  void close() override {
+    wait_until(config_.job, config_.job.patience,
+               [&] { return desk_->await_departures(kInterruptInterval); });
+    desk_->close(closed());
+    wait_until(config_.job, kNoTimeLimit,
+               [&] { return desk_->await_emptiness(kInterruptInterval); });
+    job_->end_standing_run();
+    keeper_.join();
+  }
+
+ private:
+  static pb::Failure closed() {
+    return Error(pb::Failure::CONFIG, "the model is closed").failure();
+  }
+
+  void check_interrupt() const {
+    if (is_abandoned_) throw Error(closed());
+    if (!is_standing_ && config_.job.check_interrupt) config_.job.check_interrupt();
+  }
+
+  void make_plan() {
+    pb::ExportedModel model = model_of(config_);
+    plan_ = plan_serving(model, config_.layout());
+    for (pb::Program* program : programs_of(model)) program->Clear();
+    desk_ = std::make_shared<Desk>(std::move(model), config_.max_in_flight + config_.max_queue,
+                                   config_.job.ranks_are_callers ? config_.job.ranks : 1);
+  }
+
+  void install(const std::vector<pb::Request>& requests) {
+    std::vector<pb::RankTerms> terms{terms_of(config_)};
+    for (size_t rank = 1; rank < requests.size(); ++rank) {
+      refuse_if_failed(requests[rank]);
+      terms.push_back(Letter{requests[rank].terms()}.as<pb::RankTerms>());
+    }
+    const std::vector<int> rings = agree_on_rings(terms);
+    job_->visit([&](Worker& worker) { worker.desk = desk_; });
+    job_->post_office().employ(pb::Addressee::DESK_CLERK,
+                               [desk = desk_] { return make_desk_clerk(desk); });
+
+    Orders orders;
+    for (pb::StagePlan& plan : std::exchange(plan_.ranks, {})) {
+      const auto rank = static_cast<int>(orders.size());
+      plan.set_ring_id(rings[rank / config_.mp_degree]);
+      plan.set_folder(terms[requests.empty() ? 0 : rank].folder());
+      Order& order = orders.emplace_back(Order{rank, {}, make_parcel({})});
+      order.command.set_stage(plan.SerializeAsString());
+      for (int i = 0; i < plan.weights_size() && config_.program_desc; ++i)
+        order.parcel->tensors.push_back(weight_from(*config_.scope, plan.weights(i)));
+    }
+    job_->execute(std::move(orders));
+    pb::Command command;
+    *command.mutable_install()->mutable_graph() = serving_graph(config_.layout());
+    job_->execute(job_->to_all(command));
+    job_->throw_if_interrupted();
+  }
+
+  void stand() {
+    pb::Command command;
+    command.mutable_run()->set_lingers(true);
+    *command.mutable_run()->mutable_settings() = current_kernel_settings();
+    Orders orders = job_->to_all(command);
+    for (Order& order : orders) order.parcel = make_parcel({});
+    is_standing_ = true;
+    keeper_ = std::thread([this, orders = std::move(orders)]() mutable {
+      try {
+        job_->execute(std::move(orders));
+        desk_->end(closed());
+      } catch (const std::exception& error) {
+        desk_->end(to_failure(error));
+      }
+    });
+    for (bool has_begun = false; !has_begun && !desk_->has_ended(); std::this_thread::yield())
+      job_->visit([&](const Worker& worker) { has_begun = worker.attempt() != 0; });
+    desk_->begin([this](int scope) { job_->admit(scope); });
+  }
+
+  DistModelConfig config_;
+  ServingPlan plan_;
+  std::shared_ptr<Desk> desk_;
+  std::atomic<bool> is_standing_ = false;
+  std::atomic<bool> is_abandoned_ = false;
+  std::optional<Job> job_;
+  std::thread keeper_;
+};
+
+/// Any other rank, where each has a caller.
+class FollowingRank final : public ServingRank, public std::enable_shared_from_this<FollowingRank> {
+ public:
+  explicit FollowingRank(const DistModelConfig& config)
+      : options_(config.job),
+        member_({.rank = config.local_rank,
+                 .advertise = config.trainer_endpoints.at(*config.local_rank)},
+                config.job),
+        counter_(member_.post_office(), *config.local_rank, config.job.ranks) {
+    pb::Request request;
+    request.set_terms(terms_of(config).SerializeAsString());
+    const pb::Verdict verdict = member_.ask(std::move(request), nullptr).first;
+    if (verdict.has_failure()) throw Error(verdict.failure());
+  }
+
+  std::shared_ptr<Counter> counter() override { return {shared_from_this(), &counter_}; }
+  std::vector<pb::Join> nodes() const override { return {}; }
+
+  /// Its stage serves the other ranks' calls until rank 0 ends the job.
+  void close() override {
+    const std::atomic<bool>& is_over = member_.post_office().stopping();
+    try {
+      counter_.depart();
+    } catch (const Error&) {
+      return;
+    }
+    wait_until(options_, kNoTimeLimit, [&] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(10));
+      return is_over.load();
+    });
+  }
+
+ private:
+  JobOptions options_;
+  Member member_;
+  FarCounter counter_;
+};
+
+}  // namespace
+
+std::shared_ptr<ServingRank> open_serving_rank(const DistModelConfig& config) {
+  if (config.local_rank == 0) return std::make_shared<LeadingRank>(config);
+  return std::make_shared<FollowingRank>(config);
+}
+
+}  // namespace tugline

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "messages/serving.pb.h"
+#include "runtime/tensor/parcel.h"
+
+namespace tugline {
+
+/// What goes round the stages once.
+struct Lap {
+  pb::Waybill waybill;
+  std::vector<at::Tensor> tensors = {};
+};
+
+/// What a call has to show so far.
+struct Answer {
+  std::vector<int64_t> tokens;
+  /// With labels. They may lie in another rank's memory: copy what you keep.
+  ParcelPtr outputs;
+  std::optional<pb::Failure> failure;
+  bool is_done = false;
+};
+
+/// One call of a served model: it says what to compute next, and makes its answer from the results.
+class Call {
+ public:
+  Call() = default;
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  /// None once it has nothing left on the stages. `answer.is_done` may be set before that.
+  virtual std::optional<Lap> next_lap() = 0;
+  virtual void take(std::vector<at::Tensor> results) = 0;
+
+  Answer answer;
+};
+
+/// Both throw CONFIG errors, and `model` must outlive them. Ops may change `inputs`.
+std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const Parcel& inputs);
+std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation);
+
+}  // namespace tugline

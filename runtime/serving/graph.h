@@ -1,0 +1,36 @@
+#pragma once
+
+#include "messages/task.pb.h"
+
+namespace tugline {
+
+/// Each rank's stage is the task with that rank for its id. The others are on rank 0.
+enum ServingTask : int64_t {
+  kServingSource = -1,
+  kServingSink = -2,
+  kServingStart = 1 << 16,
+  kServingCond,
+  kServingTail,
+};
+
+inline bool is_stage(int64_t task) { return task >= 0 && task < kServingStart; }
+
+struct ServingLayout {
+  int ranks() const { return pp_degree * mp_degree; }
+
+  int pp_degree = 1;
+  int mp_degree = 1;
+  /// The calls that go round the stages at once, and those that may wait for that.
+  int max_in_flight = 1;
+  int max_queue = 0;
+};
+
+/// The standing graph that every call goes round: a run once, and a sequence once for each token.
+///
+///     source -> start -> cond -> stage 0 -> ... -> last stage -> tail -> cond -> sink
+///
+/// Rank j of a stage feeds rank j of the next. All take their tokens in the Cond's order, so the
+/// ranks of a stage come to the same collectives.
+pb::TaskGraph serving_graph(const ServingLayout& layout);
+
+}  // namespace tugline

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <functional>
+#include <memory>
+#include <optional>
+
+#include "messages/cluster.pb.h"
+#include "runtime/transport/link.h"
+
+namespace tugline {
+
+class Communicator;
+
+/// A rank's end of the ring of those that share its stage. It may be alone in that.
+class StageGroup {
+ public:
+  explicit StageGroup(const std::atomic<bool>& stop);
+  StageGroup(const StageGroup&) = delete;
+  StageGroup& operator=(const StageGroup&) = delete;
+  ~StageGroup();
+
+  /// Waits for the others, if there are any.
+  void join(const pb::Connect& plan, const Links& links);
+
+  /// Does `work`, whose collective ops then use the group. If that fails on all ranks alike, as for
+  /// bad input, it returns the failure. Otherwise they are out of step, and it throws a fatal one.
+  std::optional<pb::Failure> run(int ring_id, const std::function<void()>& work);
+
+  /// From any thread, once `stop` is set: ends a collective that waits.
+  void interrupt();
+
+ private:
+  bool have_all_failed_after(int64_t collectives);
+
+  const std::atomic<bool>& stop_;
+  pb::Connect plan_;
+  std::unique_ptr<Communicator> group_;
+  std::atomic<bool> is_busy_ = false;
+};
+
+}  // namespace tugline

@@ -11,6 +11,7 @@ from tugline._errors import (
     NodeError,
     OpError,
 )
+from tugline._export import export
 from tugline._fleet import FleetExecutor
 from tugline._pipeline import Pipeline
 from tugline._program import Program, capture, split_program
@@ -38,6 +39,7 @@ __all__ = [
     "SparseTable",
     "TaskNode",
     "capture",
+    "export",
     "split_program",
     "static_pylayer",
 ]

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from tugline._free_sizes import Domain, FreeSizes
 
 LossFn = Callable[[Any, Any], Any]
+# Each feed's variable and stand-in.
+Feeds = list[tuple[int, Tensor]]
 
 
 @dataclass
@@ -80,6 +82,8 @@ class Subject:
     beside_loss: Callable[[], dict[str, Tensor]] = dict
     # Whoever runs the program will feed it the rows of its SparseEmbeddings.
     may_look_up: bool = False
+    # Declares the feeds itself, in place of those of a piece.
+    make_feeds: Callable[[Recorder, fake_tensor.FakeTensorMode], Feeds] | None = None
 
 
 def capture(subject: Subject) -> Capture:
@@ -107,14 +111,14 @@ def _capture(subject: Subject) -> Capture:
         with side_effects.refuse_python_randomness(), _recording(recorder, subject.model) as mode:
             feeds, free_sizes = _feeds(recorder, subject, mode)
             calls = LookupRecorder(recorder, [index for index, _ in feeds])
-            with Composites() if free_sizes else nullcontext():
+            with Composites() if recorder.table.sizes else nullcontext():
                 program = _record(recorder, subject, feeds, context, attributes, calls)
         lookups = calls.finish()
         domain = free_sizes.domain() if free_sizes else None
     except Error:
         raise
     except Exception as error:
-        raise _explain(error, subject.loss_fn) from error
+        raise explain(error, subject.loss_fn) from error
     finally:
         attributes.restore()
     state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
@@ -125,7 +129,9 @@ def _capture(subject: Subject) -> Capture:
 
 def _feeds(
     recorder: Recorder, subject: Subject, mode: fake_tensor.FakeTensorMode
-) -> tuple[list[tuple[int, Tensor]], "FreeSizes | None"]:
+) -> tuple[Feeds, "FreeSizes | None"]:
+    if subject.make_feeds:
+        return subject.make_feeds(recorder, mode), None
     examples = _first_piece(subject)
     if not subject.free or subject.rows is None:
         return [recorder.table.new_feed(path, example) for path, example in examples.items()], None
@@ -150,7 +156,7 @@ def _feeds(
 def _record(
     recorder: Recorder,
     subject: Subject,
-    feeds: list[tuple[int, Tensor]],
+    feeds: Feeds,
     context: Context,
     attributes: side_effects.ModuleAttributes,
     lookups: LookupRecorder,
@@ -252,7 +258,7 @@ def _recording(recorder: Recorder, model: nn.Module) -> Iterator[fake_tensor.Fak
         yield mode
 
 
-def _explain(error: Exception, loss_fn: LossFn) -> CaptureError:
+def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
     place = location(reversed(list(traceback.walk_tb(error.__traceback__))))
     kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if isinstance(error, UnsupportedError):

@@ -1,14 +1,12 @@
 """The folder that holds a trained click-through model. docs/click-through.md has its layout."""
 
 import base64
-import fcntl
 import hashlib
 import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +19,7 @@ from tugline._blocks import Message, inner_ops
 from tugline._callback import OP_TYPE
 from tugline._ctr_tables import ModelTable
 from tugline._errors import CheckpointError, ConfigError
+from tugline._files import locked, sync
 from tugline._native import core
 from tugline._sparse_table import SparseTable
 
@@ -146,15 +145,15 @@ def write_model(
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with locked(folder):
             old = {int(m[1]): p for p in folder.iterdir() if (m := _FILES.fullmatch(p.name))}
             files = folder / f"tugline-save-{max(old, default=0) + 1}"
             head = {"format": _FORMAT, "version": _VERSION, "files": files.name, "sha256": sums}
             text = json.dumps(head | manifest.model_dump(), indent=2) + "\n"
             _write_files(files, contents | {_MANIFEST: text.encode()}, save_table)
-            _sync(folder)
+            sync(folder)
             (files / _MANIFEST).replace(folder / _MANIFEST)
-            _sync(folder)
+            sync(folder)
             for path in old.values():
                 shutil.rmtree(path, ignore_errors=True)
     except OSError as error:
@@ -169,8 +168,8 @@ def _write_files(
         save_table(files / _TABLE)
         for name, data in contents.items():
             (files / name).write_bytes(data)
-            _sync(files / name)
-        _sync(files)
+            sync(files / name)
+        sync(files)
     except BaseException:
         shutil.rmtree(files, ignore_errors=True)
         raise
@@ -204,25 +203,3 @@ def _encoded(data: bytes) -> dict[str, str]:
 
 def _decoded(entries: dict[str, Any]) -> Any:
     return base64.b64decode(entries["base64"]) if "base64" in entries else entries
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    with _opened(folder) as descriptor:
-        with suppress(OSError):  # Not every file system has locks.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-
-
-def _sync(path: Path) -> None:
-    with _opened(path) as descriptor:
-        os.fsync(descriptor)

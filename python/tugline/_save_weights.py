@@ -2,7 +2,6 @@
 
 import copy
 import json
-import os
 import re
 import shutil
 import tempfile
@@ -16,6 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from tugline._errors import CheckpointError, ConfigError
+from tugline._files import sync
 from tugline._weight_files import INDEX_FILE, SINGLE_FILE
 
 # A shard is held in memory, so shards are small unless that would make too many.
@@ -41,7 +41,7 @@ def save_weights(
         for key, tensor in tensors.items()
     }
     sizes = {key: tensor.numel() * dtypes[key].itemsize for key, tensor in tensors.items()}
-    shards = _shards(sizes)
+    shards = shards_of(sizes)
 
     def own_copy(key: str) -> Tensor:
         value = value_of(tensors[key]).detach()
@@ -53,7 +53,7 @@ def save_weights(
         draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=folder))
         try:
             for name, keys in shards.items():
-                _write_shard(draft / name, {key: own_copy(key) for key in keys})
+                write_shard(draft / name, {key: own_copy(key) for key in keys})
             if not trainable_only:
                 _write_configuration(model, dtype, draft)
             index = _write_index(draft, f"{draft.name}/", shards, sizes)
@@ -65,7 +65,7 @@ def save_weights(
             raise
         # The new shards take over from inside the draft, because the old ones have their names.
         index.replace(folder / INDEX_FILE)
-        _sync(folder)
+        sync(folder)
         _move_in(draft, shards, sizes)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"cannot save the weights in {folder}: {error}") from None
@@ -88,7 +88,7 @@ def _tensors_to_save(model: nn.Module, trainable_only: bool) -> dict[str, Tensor
     return dict(first.values())
 
 
-def _shards(sizes: dict[str, int]) -> dict[str, list[str]]:
+def shards_of(sizes: dict[str, int]) -> dict[str, list[str]]:
     """The keys in each file."""
     limit = max(_SHARD_BYTES, sum(sizes.values()) // _MANY_SHARDS)
     shards: list[list[str]] = []
@@ -102,7 +102,7 @@ def _shards(sizes: dict[str, int]) -> dict[str, list[str]]:
     return {f"model-{i:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards, 1)}
 
 
-def _write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     # The library may write through a private file; this one has the mode that the umask gives.
     path.touch()
     mode = path.stat().st_mode
@@ -111,7 +111,7 @@ def _write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
     except KeyError as error:
         raise ConfigError(f"a safetensors file cannot hold the dtype {error}") from None
     path.chmod(mode)
-    _sync(path)
+    sync(path)
 
 
 def _write_configuration(model: nn.Module, dtype: torch.dtype | None, draft: Path) -> None:
@@ -131,8 +131,8 @@ def _write_index(
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
     path = draft / INDEX_FILE
     path.write_text(json.dumps(index, indent=2) + "\n")
-    _sync(path)
-    _sync(draft)
+    sync(path)
+    sync(draft)
     return path
 
 
@@ -143,23 +143,15 @@ def _move_in(draft: Path, shards: dict[str, list[str]], sizes: dict[str, int]) -
             old.unlink()
     for new in list(draft.iterdir()):
         if new.name not in shards:
-            _sync(new)
+            sync(new)
             new.replace(folder / new.name)
             continue
         try:
             (folder / new.name).hardlink_to(new)
         except OSError:  # Not every file system has links.
-            _sync(shutil.copyfile(new, folder / new.name))
+            sync(shutil.copyfile(new, folder / new.name))
     _write_index(draft, "", shards, sizes).replace(folder / INDEX_FILE)
-    _sync(folder)
+    sync(folder)
     # Also the drafts of saves that were killed.
     for stale in list(folder.glob(f"{_DRAFT_PREFIX}*")):
         shutil.rmtree(stale, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -53,9 +53,17 @@ class ModuleAttributes:
                 v for table, before in tables for k, v in table.items() if v is not before.get(k)
             ]
             if any(isinstance(leaf, FakeTensor | SymInt | SymFloat) for leaf in tree_leaves(kept)):
-                for table, before in tables:
-                    table.clear()
-                    table.update(before)
+                _put_back(tables)
+
+    def restore_all(self) -> None:
+        for tables in self._saved:
+            _put_back(tables)
+
+
+def _put_back(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
+    for table, before in tables:
+        table.clear()
+        table.update(before)
 
 
 def record_rebinding(recorder: Recorder, state: Tensor, new: Tensor) -> None:

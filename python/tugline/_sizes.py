@@ -92,6 +92,8 @@ class Sizes:
         self._tensors: dict[Any, Tensor] = {}
         # The ids of the stand-ins that were computed from sizes.
         self.arithmetic: set[int] = set()
+        # Whether floats that follow from free sizes may differ from Python's in their last bits.
+        self.may_round = False
 
     @property
     def symbols(self) -> ShapeEnv:
@@ -154,16 +156,18 @@ class Sizes:
         return number.node.pytype(expression)
 
     def variable(self, number: SymInt | SymFloat | SymBool) -> Message:
-        if isinstance(number, SymFloat) and number.node.expr.free_symbols & self._given.keys():
+        must_be_exact = isinstance(number, SymFloat) and not self.may_round
+        if must_be_exact and number.node.expr.free_symbols & self._given.keys():
             raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
-        return {"variable": self._recorder.table.variable(self._compute(number.node.expr))}
+        return {"variable": self._recorder.table.variable(self.compute(number.node.expr))}
 
     def guard_assumptions(self) -> None:
         assumed, self._symbols.assumed = self._symbols.assumed, []
         for condition, place in assumed:
-            append_guard(self._recorder, self._compute(condition), b"\1", _ASSUMED_A_SIZE, place)
+            append_guard(self._recorder, self.compute(condition), b"\1", _ASSUMED_A_SIZE, place)
 
-    def _compute(self, expression: Any) -> Tensor:
+    def compute(self, expression: Any) -> Tensor:
+        """Adds the ops that find its value."""
         if expression in self._tensors:
             return self._tensors[expression]
         if expression.is_Integer:
@@ -176,7 +180,7 @@ class Sizes:
                 f"it computes {expression} from sizes that depend on the data. Compute that with "
                 "tensors, as from mask.sum()"
             )
-        operands = [self._compute(operand) for operand in expression.args]
+        operands = [self.compute(operand) for operand in expression.args]
         if name in _CASTS or name == "IntTrueDiv":
             dtype = _CASTS.get(name, torch.float64)
             operands = [self._call(aten._to_copy.default, x, dtype=dtype) for x in operands]

@@ -18,6 +18,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from tugline._errors import CheckpointError, ConfigError
+from tugline._files import sync
 from tugline._native import core
 from tugline._table_options import table_keywords
 
@@ -53,7 +54,7 @@ def save_table(table: core.Table, keywords: Mapping[str, Any], folder: Path) -> 
             manifest = {"format": _FORMAT, "version": _VERSION, "options": dict(keywords)}
             manifest |= {"rows": sum(p.rows for p in pieces), "pieces": list(map(asdict, pieces))}
             _write(draft, json.dumps(manifest, indent=2).encode() + b"\n")
-            _sync(folder)
+            sync(folder)
         except BaseException:
             with suppress(OSError):
                 for path in list(folder.glob(f"{stem}*")):
@@ -62,7 +63,7 @@ def save_table(table: core.Table, keywords: Mapping[str, Any], folder: Path) -> 
                     folder.rmdir()
             raise
         draft.replace(folder / MANIFEST)
-        _sync(folder)
+        sync(folder)
     except OSError as error:
         raise CheckpointError(f"cannot save the table in {folder}: {error}") from None
     # Also what saves that were killed have left.
@@ -95,14 +96,6 @@ def _write(path: Path, data: bytes) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
-
-
-def _sync(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 class SavedTable:

@@ -1,0 +1,192 @@
+"""Captures one step of generation, for a model that takes and returns `past_key_values`."""
+
+import bisect
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from enum import Enum
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tugline._blocks import Message
+from tugline._errors import CaptureError, Error
+from tugline._export_check import agree, run_trace
+from tugline._export_model import Forward, Tensors
+from tugline._export_symbols import Symbols
+from tugline._export_trace import Trace, trace
+from tugline._export_variants import table_of_positions
+
+_CACHE = "past_key_values"
+_LEFT_OUT = ("attention_mask", "position_ids")
+# How many tokens are cached, and how many are new, in the example.
+_PAST, _NEW = 3, 2
+# The new tokens of each step, in the sequences that are checked.
+_CHECKED_STEPS = ((1, 1, 1, 3, 1), (4, 1))
+_NO_LIMIT = 1 << 30
+_MAX_DEPTH = 8
+
+
+def decoder_of(forward: Forward) -> tuple[Message, Trace] | None:
+    """The `Decoder` of messages/serving.proto. It leaves a note if the cache is of no use."""
+    names = [name for name in forward.example if name not in _LEFT_OUT]
+    if _CACHE not in inspect.signature(forward.model.forward).parameters or len(names) != 1:
+        return None
+    ids = forward.example[names[0]]
+    if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
+        return None
+    model = _LanguageModel(forward, names[0])
+    try:
+        logits, cache = model.run(ids[:1, [0] * _PAST].long())
+        if not isinstance(logits, Tensor) or logits.dim() != 3 or cache is None:
+            return None
+        generator = torch.Generator().manual_seed(0)
+        length = max(map(sum, _CHECKED_STEPS))
+        return _capture(model, torch.randint(logits.shape[2], (1, length), generator=generator))
+    except Error as error:
+        forward.notes.append(f"the export will generate without a key-value cache: {error}")
+        return None
+
+
+class _LanguageModel:
+    def __init__(self, forward: Forward, ids_name: str) -> None:
+        self.forward = forward
+        self._ids_name = ids_name
+        self._parameters = inspect.signature(forward.model.forward).parameters
+
+    def __call__(self, ids: Tensor, cache: object = None) -> tuple[Any, Any]:
+        """The logits and the cache. With a cache, the last token's logits will do."""
+        wishes = {"use_cache": True, "logits_to_keep": int(cache is not None)}
+        known = self._parameters.keys() | self.forward.baked.keys()
+        options = self.forward.baked | {k: v for k, v in wishes.items() if k in known}
+        result = self.forward.model(**options | {self._ids_name: ids, _CACHE: cache})
+        if isinstance(result, Mapping):
+            return result.get("logits"), result.get(_CACHE)
+        if type(result) in (tuple, list) and len(result) > 1:
+            return result[0], result[1]
+        return getattr(result, "logits", None), getattr(result, _CACHE, None)
+
+    def run(self, ids: Tensor) -> tuple[Any, Any]:
+        return self.forward.eagerly(lambda: self(ids))
+
+
+def _capture(model: _LanguageModel, tokens: Tensor) -> tuple[Message, Trace]:
+    cache = model.run(tokens[:, :_PAST])[1]
+    leaves = _leaves(cache)
+    growing, counters = _what_grows(leaves, _leaves(model.run(tokens[:, : _PAST + 1])[1]))
+
+    def step(feeds: Tensors, symbols: Symbols) -> Tensors:
+        swaps = feeds | dict.fromkeys(counters, symbols.numbers["past"])
+        logits, grown = model(feeds["new"], _copy(cache, "cache", swaps.get))
+        after = _leaves(grown)
+        return {"logits": logits[:, -1]} | {path: after[path] for path in growing}
+
+    inputs = {"past": tokens[:, :_PAST], "new": tokens[:, _PAST : _PAST + _NEW]}
+    inputs = {k: t.contiguous() for k, t in (inputs | {p: leaves[p] for p in growing}).items()}
+    names = {("past", 1): "past", ("new", 1): "new"} | dict.fromkeys(growing.items(), "past")
+    traced = trace(model.forward, step, inputs, names)
+    if traced.symbols.pinned:
+        raise CaptureError("the model takes a length as a Python number, as len() does")
+    if traced.reads:
+        raise CaptureError(f"the model reads a value in Python at {traced.reads[0]}")
+    max_length = _max_length(model, traced, tokens)
+    empty = [leaves[path].narrow(dim, 0, 0).contiguous() for path, dim in growing.items()]
+    _check(model, traced, tokens[:, : max_length or None], empty)
+    decoder = {"program": traced.program, "growing_dims": list(growing.values())}
+    return decoder | {"max_length": max_length}, traced
+
+
+def _what_grows(short: dict[str, Any], long: dict[str, Any]) -> tuple[dict[str, int], list[str]]:
+    """Compares two caches. Gives the tensors' dimensions, and the numbers, that count tokens."""
+    growing, counters = {}, []
+    if short.keys() != long.keys():
+        raise CaptureError("the cache has other parts for another length")
+    for path, value in short.items():
+        other = long[path]
+        if isinstance(value, Tensor):
+            pairs = list(zip(value.shape, other.shape, strict=False))
+            changed = [pair for pair in pairs if pair[0] != pair[1]]
+            if changed == [(_PAST, _PAST + 1)]:
+                growing[path] = pairs.index(changed[0])
+            elif not torch.equal(value, other):
+                raise CaptureError(f"{path} does not grow with the tokens")
+        elif (value, other) == (_PAST, _PAST + 1):
+            counters.append(path)
+        elif value != other:
+            raise CaptureError(f"{path} changes with the tokens, and is not their number")
+    if not growing:
+        raise CaptureError("no tensor was found in the cache")
+    return growing, counters
+
+
+def _max_length(model: _LanguageModel, traced: Trace, tokens: Tensor) -> int:
+    symbols = traced.symbols
+
+    def fits(length: int) -> bool:
+        return all(
+            symbols.allow(point)
+            and all(point[name] <= (most or length) for name, (_, most) in symbols.bounds.items())
+            for point in ({"past": length - 2, "new": 2}, {"past": 2, "new": length - 2})
+        )
+
+    def is_refused(length: int) -> bool:
+        try:
+            model.run(tokens[:, [0] * length])
+        except CaptureError:
+            return True
+        return False
+
+    positions = table_of_positions(model.forward, traced)
+    positions = positions if positions and is_refused(positions + 1) else 0
+    lengths = range(_PAST + _NEW, positions or _NO_LIMIT)
+    most = lengths.start + bisect.bisect_left(lengths, True, key=lambda n: not fits(n + 1))
+    if most >= lengths.stop:
+        return positions
+    stated = getattr(getattr(model.forward.model, "config", None), "max_position_embeddings", None)
+    if most < stated if isinstance(stated, int) else not is_refused(most + 1):
+        raise CaptureError(f"its cache works in another way beyond {most} tokens, as a window does")
+    return most
+
+
+def _check(model: _LanguageModel, traced: Trace, tokens: Tensor, empty: list[Tensor]) -> None:
+    expected = model.run(tokens)[0]
+    for steps in _CHECKED_STEPS:
+        cache, past = empty, 0
+        for new in steps:
+            if past + new > tokens.shape[1]:
+                break
+            feeds = [tokens[:, :past].clone(), tokens[:, past : past + new].clone(), *cache]
+            logits, *cache = run_trace(traced, model.forward.weights, feeds)
+            past += new
+            if not agree(traced, logits, expected[:, past - 1]):
+                raise CaptureError(f"with it, the logits after {past} tokens are not the model's")
+
+
+def _leaves(cache: object) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    _copy(cache, "cache", found.setdefault)
+    return found
+
+
+def _copy(value: Any, path: str, swap: Callable[[str, Any], Any], depth: int = 0) -> Any:
+    """Copies containers and objects, with `swap(path, leaf)` for each tensor and number."""
+    if isinstance(value, Tensor | int | float):
+        return swap(path, value)
+    if depth > _MAX_DEPTH or callable(value) or isinstance(value, ModuleType | Enum):
+        return value
+
+    def inner(key: object, item: Any) -> Any:
+        return _copy(item, f"{path}.{key}", swap, depth + 1)
+
+    if isinstance(value, tuple | list):
+        items = [inner(index, item) for index, item in enumerate(value)]
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if not isinstance(value, dict) and not hasattr(value, "__dict__"):
+        return value
+    twin = copy.copy(value)
+    table = twin if isinstance(twin, dict) else vars(twin)
+    for key, item in list(table.items()):
+        table[key] = inner(key, item)
+    return twin

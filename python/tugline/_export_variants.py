@@ -1,0 +1,286 @@
+"""Finds the programs that together serve a model's sizes, and checks them against PyTorch.
+
+torch takes a free size for 2 or more, without a guard. So one general program is captured and tried
+at other sizes, and where it is wrong, or stops short of what the model takes, another is added.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+from tugline._blocks import Message
+from tugline._errors import CaptureError, Error
+from tugline._export_check import agree, run_trace
+from tugline._export_model import Forward, Tensors
+from tugline._export_sizes import InputSizes, Point
+from tugline._export_symbols import SIZES_REFUSED
+from tugline._export_trace import VALUES_REFUSED, Trace, spec, trace
+
+_MAX_VARIANTS = 12
+# Each mix of sizes of 1 is tried for so many free sizes.
+_MAX_MIXED = 4
+# Sizes beyond a bound are not tried where that would take long.
+_MAX_TRIED_SIZE = 1025
+
+
+@dataclass
+class _Variant:
+    trace: Trace
+    # The least and the most of each free size.
+    ranges: dict[str, tuple[int, int | None]]
+    checked: list[Point] = field(default_factory=list)
+
+    def admits(self, point: Point) -> bool:
+        return all(
+            least <= point[name] <= (most or point[name])
+            for name, (least, most) in self.ranges.items()
+        )
+
+
+def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
+    """An `ExportedModel` without decoder and files, and the traces of its variants."""
+    expected = forward.run(forward.example)
+    sizes = InputSizes(forward)
+    search = _Search(forward, sizes, expected)
+    general = search.find_general()
+    variants = search.variants
+
+    names = sizes.names(search.free)
+    inputs = []
+    for key, tensor in forward.example.items():
+        dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
+        inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
+    if not sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
+        forward.notes.append("all sizes stay as in the example: the model failed on others")
+    for variant in variants:
+        symbols = variant.trace.symbols
+        forward.notes += [
+            f"the model reads a value of its inputs in Python at {place}, so requests on which it "
+            "would take another path are refused. Write torch.where or torch.cond there"
+            for place in variant.trace.reads
+        ]
+        if variant is general and symbols.conditions:
+            conditions = " and ".join(map(symbols.text, symbols.conditions))
+            forward.notes.append(f"the export serves only sizes with {conditions}")
+    exported = {
+        "inputs": inputs,
+        "outputs": _outputs(general, variants),
+        "variants": [{"program": v.trace.program, "ranges": _ranges(v)} for v in variants],
+    }
+    return exported, [variant.trace for variant in variants]
+
+
+class _Search:
+    def __init__(self, forward: Forward, sizes: InputSizes, expected: Tensors) -> None:
+        self._forward = forward
+        self._sizes = sizes
+        self._example_outputs = expected
+        self.free = list(sizes.dims)
+        self.variants: list[_Variant] = []
+
+    def find_general(self) -> _Variant:
+        """Frees as many sizes as it can."""
+        try:
+            return self._cover()
+        except CaptureError as error:
+            if not self.free:
+                raise
+            reason = error
+        names, self.free = self.free, []
+        # What fails even so is no matter of sizes.
+        general = self._cover()
+        for name in names if len(names) > 1 else ():
+            before = self.free, self.variants
+            try:
+                self.free = [*self.free, name]
+                general = self._cover()
+            except CaptureError as error:
+                reason, (self.free, self.variants) = error, before
+        for name in names:
+            if name not in self.free and name in self._sizes.given:
+                self._note_fixed(name, str(reason))
+        return general
+
+    def _note_fixed(self, name: str, reason: str) -> None:
+        key, dim = self._sizes.dims[name][0]
+        self._forward.notes.append(
+            f"dimension {dim} of {key} stays {self._sizes.given[name]}, as in the example: {reason}"
+        )
+
+    def _cover(self) -> _Variant:
+        general = self._capture_general()
+        self.variants = [general]
+        points = self._points() + self._beyond(general)
+        abandoned: list[Point] = []
+        while todo := [p for p in points if p not in abandoned and not self._is_checked(p)]:
+            point = todo[0]
+            server = self._server(point)
+            expected = self._expected(point)
+            fault = "the model fails" if expected is None else "no program takes them"
+            if server and expected is not None:
+                if not (fault := self._fault(server, point, expected)):
+                    continue
+            is_refused = fault.startswith((SIZES_REFUSED, VALUES_REFUSED))
+            ones = [name for name in self.free if point[name] == 1]
+            if server and not ones and expected is not None:
+                if not is_refused or point == self._at(self._sizes.given):
+                    raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
+            elif expected is not None and (added := self._add(point, expected, general)):
+                points += [each for each in self._beyond(added) if each not in points]
+                continue
+            elif server and not is_refused:
+                for name in ones:
+                    if server.ranges[name][1] != 1:
+                        server.ranges[name] = 2, server.ranges[name][1]
+                if ones and self._server(point) is not server:
+                    continue
+            if expected is not None and point == self._at(self._sizes.given):
+                raise CaptureError(f"it cannot be captured for the sizes {point}")
+            if expected is not None and not is_refused:
+                self._forward.notes.append(f"the export does not serve sizes such as {point}")
+            abandoned.append(point)
+        return general
+
+    def _capture_general(self) -> _Variant:
+        general = self._capture(self._at(self._sizes.base), may_tie=True)
+        symbols = general.trace.symbols
+        if symbols.pinned:
+            for name in symbols.pinned:
+                self._note_fixed(name, "the model takes it as a Python number, as len() does")
+            self.free = [name for name in self.free if name not in symbols.pinned]
+            return self._capture_general()
+        for name, first in symbols.same_as.items():
+            self._sizes.merge(name, first)
+            self.free.remove(name)
+            del general.ranges[name]
+        self._bound_by_positions(general)
+        return general
+
+    def _bound_by_positions(self, variant: _Variant) -> None:
+        """A lookup past the end of a table of positions would say less."""
+        most = table_of_positions(self._forward, variant.trace)
+        least, bound = variant.ranges.get("sequence", (1, 1))
+        if most and bound is None:
+            inputs = self._sizes.inputs(self._at(self._sizes.other) | {"sequence": most + 1})
+            if "position_ids" not in inputs and self._forward.attempt(inputs) is None:
+                variant.ranges["sequence"] = least, most
+
+    def _capture(self, point: Point, may_tie: bool = False) -> _Variant:
+        names = self._sizes.names(name for name in point if point[name] > 1)
+        inputs = self._sizes.inputs(point)
+        traced = trace(self._forward, lambda feeds, _: self._forward(feeds), inputs, names, may_tie)
+        ranges: dict[str, tuple[int, int | None]] = {name: (n, n) for name, n in point.items()}
+        for name, (least, most) in traced.symbols.bounds.items():
+            if name not in traced.symbols.pinned:
+                ranges[name] = 1 if least <= 2 else least, most
+        return _Variant(traced, ranges)
+
+    def _add(self, point: Point, expected: Tensors, general: _Variant) -> _Variant | None:
+        if len(self.variants) >= _MAX_VARIANTS:
+            return None
+        try:
+            variant = self._capture(point)
+        except CaptureError:
+            return None
+        kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
+        if kinds[0] != kinds[1] or self._fault(variant, point, expected):
+            return None
+        self._bound_by_positions(variant)
+        # One for sizes of 1 takes them over from those before it.
+        self.variants.insert(0 if self._server(point) else len(self.variants), variant)
+        return variant
+
+    def _at(self, point: Point) -> Point:
+        return {name: point[name] for name in self.free}
+
+    def _points(self) -> list[Point]:
+        sizes = self._sizes
+        other = self._at(sizes.other)
+        points = [other, self._at(sizes.base), dict.fromkeys(other, 2), *self._with_ones(other)]
+        points.append(self._at(sizes.given))
+        return [point for index, point in enumerate(points) if point not in points[:index]]
+
+    def _with_ones(self, point: Point) -> list[Point]:
+        count = len(point)
+        counts = range(1, count + 1) if count <= _MAX_MIXED else (1, count)
+        mixes = (mix for n in counts for mix in itertools.combinations(point, n))
+        return [point | dict.fromkeys(mix, 1) for mix in mixes]
+
+    def _beyond(self, variant: _Variant) -> list[Point]:
+        """The sizes just outside its ranges, and those of 1 within them."""
+        inside = {name: least for name, (least, _) in variant.ranges.items()}
+        small = {
+            name: size
+            if variant.admits(inside | {name: size})
+            else variant.trace.symbols.point.get(name, 1)
+            for name, size in self._at(self._sizes.other).items()
+        }
+        points = [point for point in self._with_ones(small) if variant.admits(point)]
+        for name, (least, most) in variant.ranges.items():
+            outside = (least - 1, (most or 0) + 1) if least != most else ()
+            points += [small | {name: size} for size in outside if 1 < size <= _MAX_TRIED_SIZE]
+        return points
+
+    def _server(self, point: Point) -> _Variant | None:
+        return next((variant for variant in self.variants if variant.admits(point)), None)
+
+    def _is_checked(self, point: Point) -> bool:
+        server = self._server(point)
+        return server is not None and point in server.checked
+
+    def _expected(self, point: Point) -> Tensors | None:
+        if point == self._at(self._sizes.given):
+            return self._example_outputs
+        return self._forward.attempt(self._sizes.inputs(point))
+
+    def _fault(self, variant: _Variant, point: Point, expected: Tensors) -> str:
+        feeds = list(self._sizes.inputs(point).values())
+        try:
+            actual = run_trace(variant.trace, self._forward.weights, feeds)
+        except Error as error:
+            return next((r for r in (SIZES_REFUSED, VALUES_REFUSED) if r in str(error)), str(error))
+        if list(expected) != [output["name"] for output in variant.trace.outputs]:
+            return "the model has other outputs there"
+        for (name, wanted), got in zip(expected.items(), actual, strict=True):
+            if not agree(variant.trace, got, wanted):
+                return f"{name} differs from PyTorch's"
+        variant.checked.append(point)
+        return ""
+
+
+def table_of_positions(forward: Forward, traced: Trace) -> int:
+    """The length that the model's config allows, if an embedding has that many rows. Else 0."""
+    most = getattr(getattr(forward.model, "config", None), "max_position_embeddings", None)
+    variables = traced.program["variables"]
+    tables = [op["arguments"][0] for op in traced.program["ops"] if op["type"] == "aten::embedding"]
+    rows = [variables[table["variable"]]["sizes"][0] for table in tables]
+    # Some keep two rows for padding.
+    return most if isinstance(most, int) and any(most <= n <= most + 2 for n in rows) else 0
+
+
+def _ranges(variant: _Variant) -> list[Message]:
+    return [
+        {"free": name, "least": least} | ({} if most is None else {"most": most})
+        for name, (least, most) in variant.ranges.items()
+        if (least, most) != (1, None)
+    ]
+
+
+def _outputs(general: _Variant, variants: list[_Variant]) -> list[Message]:
+    """Those of the general variant, without the sizes that another one contradicts."""
+
+    def holds(size: Message, dim: int, index: int, variant: _Variant) -> bool:
+        sizes = variant.trace.outputs[index]["sizes"]
+        least, most = variant.ranges.get(size.get("free", ""), (0, None))
+        fitting = [size, {"fixed": least}] if least == most else [size]
+        return len(sizes) == len(general.trace.outputs[index]["sizes"]) and sizes[dim] in fitting
+
+    return [
+        output
+        | {
+            "sizes": [
+                size if all(holds(size, dim, index, variant) for variant in variants) else {}
+                for dim, size in enumerate(output["sizes"])
+            ]
+        }
+        for index, output in enumerate(general.trace.outputs)
+    ]

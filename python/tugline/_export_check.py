@@ -24,9 +24,8 @@ def run_trace(trace: Trace, weights: Weights, feeds: list[Tensor]) -> list[Tenso
     program = trace.program
     variables = program["variables"]
     state = {i: trace.state[v["name"]] for i, v in enumerate(variables) if v.get("kind") == "STATE"}
-    parts = list(
-        _parts(program["ops"], {i: t.nbytes for i, t in state.items() if weights.fills(t)})
-    )
+    stored = {index: tensor.nbytes for index, tensor in state.items() if weights.fills(tensor)}
+    parts = list(_parts(program["ops"], stored))
     live = dict(zip(program["feeds"], feeds, strict=True))
     for number, ops in enumerate(parts):
         later = set(program["fetches"]).union(*map(blocks.read_by, parts[number + 1 :]))

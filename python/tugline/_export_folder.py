@@ -35,9 +35,9 @@ def write_folder(
             try:
                 for name, keys in shards.items():
                     # Copies, because the library refuses tensors that share memory.
-                    write_shard(
-                        folder / name, {k: value_of(state[k]).detach().clone() for k in keys}
-                    )
+                    tensors = {key: value_of(state[key]).detach().clone() for key in keys}
+                    write_shard(folder / name, tensors)
+                    del tensors
                 draft.write_bytes(contents)
                 sync(draft)
                 sync(folder)

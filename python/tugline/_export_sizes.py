@@ -113,9 +113,8 @@ class InputSizes:
             old, rows, count = self._example[name], len(tensors[values]), len(tensors[name])
             if (rows, count) != (len(self._example[values]), len(old)):
                 has_end = int(old[-1]) == len(self._example[values])
-                tensors[name] = (torch.arange(count) * rows // max(count - has_end, 1)).to(
-                    old.dtype
-                )
+                bags = max(count - has_end, 1)
+                tensors[name] = torch.arange(count, dtype=old.dtype) * rows // bags
         return tensors
 
 

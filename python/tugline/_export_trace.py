@@ -157,9 +157,8 @@ def _forget_this_machine(program: Message) -> None:
     """Its folders, and the lines of source that guards quote."""
     for op in _all(program["ops"]):
         op["source"] = PurePath(op["source"]).name
-        if op["type"] == _GUARD and not (text := op["arguments"][2]["text"]).startswith(
-            SIZES_REFUSED
-        ):
+        text = op["arguments"][2]["text"] if op["type"] == _GUARD else ""
+        if text and not text.startswith(SIZES_REFUSED):
             place = PurePath(found[1]).name if (found := _COMPLAINT.match(text)) else op["source"]
             op["arguments"][2]["text"] = (
                 f"{VALUES_REFUSED}: its Python code read one at {place}, and only the path that "

@@ -22,7 +22,7 @@ _MAX_MIXED = 4
 _MAX_TRIED_SIZE = 1025
 
 
-@dataclass
+@dataclass(eq=False)
 class _Variant:
     trace: Trace
     # The least and the most of each free size.
@@ -109,36 +109,37 @@ class _Search:
     def _cover(self) -> _Variant:
         general = self._capture_general()
         self.variants = [general]
-        points = self._points() + self._beyond(general)
-        abandoned: list[Point] = []
-        while todo := [p for p in points if p not in abandoned and not self._is_checked(p)]:
-            point = todo[0]
-            server = self._server(point)
-            expected = self._expected(point)
-            fault = "the model fails" if expected is None else "no program takes them"
-            if server and expected is not None:
-                if not (fault := self._fault(server, point, expected)):
-                    continue
-            is_refused = fault.startswith((SIZES_REFUSED, VALUES_REFUSED))
-            ones = [name for name in self.free if point[name] == 1]
-            if server and not ones and expected is not None:
-                if not is_refused or point == self._at(self._sizes.given):
-                    raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
-            elif expected is not None and (added := self._add(point, expected, general)):
-                points += [each for each in self._beyond(added) if each not in points]
-                continue
-            elif server and not is_refused:
-                for name in ones:
-                    if server.ranges[name][1] != 1:
-                        server.ranges[name] = 2, server.ranges[name][1]
-                if ones and self._server(point) is not server:
-                    continue
-            if expected is not None and point == self._at(self._sizes.given):
-                raise CaptureError(f"it cannot be captured for the sizes {point}")
-            if expected is not None and not is_refused:
-                self._forward.notes.append(f"the export does not serve sizes such as {point}")
-            abandoned.append(point)
+        points = self._points()
+        unserved: list[Point] = []
+        while todo := [p for p in points if p not in unserved and not self._is_checked(p)]:
+            if not self._serve(todo[0], general):
+                unserved.append(todo[0])
+            points += [p for v in self.variants for p in self._beyond(v) if p not in points]
+        if (given := self._at(self._sizes.given)) in unserved:
+            raise CaptureError(f"no program was found for the example's sizes, {given}")
         return general
+
+    def _serve(self, point: Point, general: _Variant) -> bool:
+        """Checks a point, and adds or narrows a variant if need be. False if it stays unserved."""
+        server, expected = self._server(point), self._expected(point)
+        ones = [name for name in self.free if point[name] == 1]
+        if expected is not None:
+            fault = self._fault(server, point, expected) if server else "no program takes them"
+            if not fault or ((ones or not server) and self._add(point, expected, general)):
+                return True
+            if fault in (SIZES_REFUSED, VALUES_REFUSED):
+                return False
+            if server and not ones:
+                raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
+            self._forward.notes.append(f"the export does not serve sizes such as {point}: {fault}")
+        if server is None:
+            return False
+        free_ones = [name for name in ones if server.ranges[name][1] != 1]
+        server.ranges |= {name: (2, server.ranges[name][1]) for name in free_ones}
+        if not free_ones and ones and expected is not None:
+            self.variants.remove(server)
+        # Another variant may have come into line, and must be checked too.
+        return self._server(point) not in (None, server)
 
     def _capture_general(self) -> _Variant:
         general = self._capture(self._at(self._sizes.base), may_tie=True)
@@ -207,13 +208,9 @@ class _Search:
 
     def _beyond(self, variant: _Variant) -> list[Point]:
         """The sizes just outside its ranges, and those of 1 within them."""
-        inside = {name: least for name, (least, _) in variant.ranges.items()}
-        small = {
-            name: size
-            if variant.admits(inside | {name: size})
-            else variant.trace.symbols.point.get(name, 1)
-            for name, size in self._at(self._sizes.other).items()
-        }
+        small = self._at(self._sizes.other)
+        for name, (least, most) in variant.ranges.items():
+            small[name] = min(max(small[name], least), most or small[name] + least)
         points = [point for point in self._with_ones(small) if variant.admits(point)]
         for name, (least, most) in variant.ranges.items():
             outside = (least - 1, (most or 0) + 1) if least != most else ()

@@ -1,4 +1,4 @@
-"""Captures one step of generation, for a model that takes and returns `past_key_values`."""
+"""Captures one step of generation, for a model that takes and returns a key-value cache."""
 
 import bisect
 import copy
@@ -19,7 +19,8 @@ from tugline._export_symbols import Symbols
 from tugline._export_trace import Trace, trace
 from tugline._export_variants import table_of_positions
 
-_CACHE = "past_key_values"
+# transformers has had both.
+_CACHE_NAMES = ("past_key_values", "cache")
 _LEFT_OUT = ("attention_mask", "position_ids")
 # How many tokens are cached, and how many are new, in the example.
 _PAST, _NEW = 3, 2
@@ -32,12 +33,14 @@ _MAX_DEPTH = 8
 def decoder_of(forward: Forward) -> tuple[Message, Trace] | None:
     """The `Decoder` of messages/serving.proto. It leaves a note if the cache is of no use."""
     names = [name for name in forward.example if name not in _LEFT_OUT]
-    if _CACHE not in inspect.signature(forward.model.forward).parameters or len(names) != 1:
+    parameters = inspect.signature(forward.model.forward).parameters
+    cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
+    if cache_name is None or len(names) != 1:
         return None
     ids = forward.example[names[0]]
     if ids.dim() != 2 or ids.dtype not in (torch.int32, torch.int64):
         return None
-    model = _LanguageModel(forward, names[0])
+    model = _LanguageModel(forward, names[0], cache_name)
     try:
         logits, cache = model.run(ids[:1, [0] * _PAST].long())
         if not isinstance(logits, Tensor) or logits.dim() != 3 or cache is None:
@@ -51,9 +54,10 @@ def decoder_of(forward: Forward) -> tuple[Message, Trace] | None:
 
 
 class _LanguageModel:
-    def __init__(self, forward: Forward, ids_name: str) -> None:
+    def __init__(self, forward: Forward, ids_name: str, cache_name: str) -> None:
         self.forward = forward
         self._ids_name = ids_name
+        self._cache_name = cache_name
         self._parameters = inspect.signature(forward.model.forward).parameters
 
     def __call__(self, ids: Tensor, cache: object = None) -> tuple[Any, Any]:
@@ -61,12 +65,12 @@ class _LanguageModel:
         wishes = {"use_cache": True, "logits_to_keep": int(cache is not None)}
         known = self._parameters.keys() | self.forward.baked.keys()
         options = self.forward.baked | {k: v for k, v in wishes.items() if k in known}
-        result = self.forward.model(**options | {self._ids_name: ids, _CACHE: cache})
+        result = self.forward.model(**options | {self._ids_name: ids, self._cache_name: cache})
         if isinstance(result, Mapping):
-            return result.get("logits"), result.get(_CACHE)
+            return result.get("logits"), result.get(self._cache_name)
         if type(result) in (tuple, list) and len(result) > 1:
             return result[0], result[1]
-        return getattr(result, "logits", None), getattr(result, _CACHE, None)
+        return getattr(result, "logits", None), getattr(result, self._cache_name, None)
 
     def run(self, ids: Tensor) -> tuple[Any, Any]:
         return self.forward.eagerly(lambda: self(ids))

@@ -96,7 +96,12 @@ class InputSizes:
         return [group]
 
     def _takes(self, sizes: dict[Dim, int]) -> bool:
-        return self._forward.attempt(self._resized(self._trial | sizes)) is not None
+        tensors = self._resized(self._trial | sizes)
+        if self._forward.attempt(tensors) is None:
+            return False
+        # A model may not even look at a mask that hides nothing.
+        masks = {name: _with_a_gap(t) for name, t in tensors.items() if "mask" in name}
+        return not masks or self._forward.attempt(tensors | masks) is not None
 
     def _name(self, part: list[Dim]) -> str:
         name, dim = part[0]
@@ -121,6 +126,14 @@ class InputSizes:
 def _subsets(dims: list[Dim]) -> list[list[Dim]]:
     subsets = (list(s) for n in range(1, len(dims)) for s in itertools.combinations(dims, n))
     return list(itertools.islice(subsets, _MAX_SUBSETS))
+
+
+def _with_a_gap(mask: Tensor) -> Tensor:
+    if mask.dim() != 2 or mask.shape[1] < 2 or mask.min() != mask.max():
+        return mask
+    mask = mask.clone()
+    mask[:, -1] = mask[:, -1] == 0
+    return mask
 
 
 def _ragged_pairs(example: Tensors) -> dict[str, str]:

@@ -35,6 +35,26 @@ class _Variant:
             for name, (least, most) in self.ranges.items()
         )
 
+    def absorb(self, other: "_Variant") -> bool:
+        """Takes over the next range of one size, if the ops are the same there. torch bounds a size
+        also where it only chooses among the kernels of one op.
+        """
+        differing = [name for name in self.ranges if self.ranges[name] != other.ranges[name]]
+        if len(differing) != 1 or _essence(self.trace) != _essence(other.trace):
+            return False
+        low, high = sorted((v.ranges[differing[0]] for v in (self, other)), key=lambda r: r[0])
+        if low[1] != high[0] - 1:
+            return False
+        self.ranges[differing[0]] = low[0], high[1]
+        return True
+
+
+def _essence(traced: Trace) -> object:
+    """A program without the example's values for its free sizes."""
+    variables = traced.program["variables"]
+    fixed = [v if v["strides"] else v | {"sizes": len(v["sizes"])} for v in variables]
+    return traced.program | {"variables": fixed}, traced.outputs
+
 
 def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
     """An `ExportedModel` without decoder and files, and the traces of its variants."""
@@ -175,20 +195,22 @@ class _Search:
                 ranges[name] = 1 if least <= 2 else least, most
         return _Variant(traced, ranges)
 
-    def _add(self, point: Point, expected: Tensors, general: _Variant) -> _Variant | None:
+    def _add(self, point: Point, expected: Tensors, general: _Variant) -> bool:
         if len(self.variants) >= _MAX_VARIANTS:
-            return None
+            return False
         try:
             variant = self._capture(point)
         except CaptureError:
-            return None
+            return False
         kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
         if kinds[0] != kinds[1] or self._fault(variant, point, expected):
-            return None
+            return False
         self._bound_by_positions(variant)
+        if not self._server(point) and any(each.absorb(variant) for each in self.variants):
+            return True
         # One for sizes of 1 takes them over from those before it.
         self.variants.insert(0 if self._server(point) else len(self.variants), variant)
-        return variant
+        return True
 
     def _at(self, point: Point) -> Point:
         return {name: point[name] for name in self.free}

@@ -109,7 +109,7 @@ def test_a_transformer_serves_other_sizes_and_padding(build, shape, most, tmp_pa
     model.eval()
     for sizes in [(1, 1), (1, 9), (6, 1), (7, 7), (2, 32)]:
         inputs = padded(*sizes)
-        expected = {k: v for k, v in model(**inputs).items() if k != "past_key_values"}
+        expected = {k: v for k, v in model(**inputs).items() if torch.is_tensor(v)}
         torch.testing.assert_close(folder.run(**inputs), expected, rtol=1e-4, atol=1e-4)
 
     assert ("decoder" in folder.model) == (build is not bert)

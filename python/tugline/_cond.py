@@ -1,5 +1,6 @@
 """Records torch.cond as an op with a block for each branch, and its gradient as another."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -22,21 +23,29 @@ from tugline._python_calls import tensors_in
 from tugline._recorder import Recorder
 
 
-def intercept() -> None:
-    """torch.cond would hand its branches to the compiler, whose kernels we cannot record."""
+def _recording() -> Callable[..., Any] | None:
+    recorder = Recorder.current()
+    return None if recorder is None else functools.partial(_record, recorder)
+
+
+def intercept(substitute: Callable[[], Callable[..., Any] | None] = _recording) -> None:
+    """torch.cond would hand its branches to the compiler, whose kernels we cannot record.
+
+    `substitute` gives what the calling thread runs in its place, if anything.
+    """
     cond, compile_and_call = torch.cond, getattr(higher_order, "_hop_compile_and_call", None)
 
     def record_or_compile(wrapper: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
-        if (recorder := Recorder.current()) is None:
+        if (instead := substitute()) is None:
             return compile_and_call(wrapper, args, kwargs)  # type: ignore[misc]
         if wrapper.__name__ != "_cond_op_wrapper":
             raise UnsupportedError("of torch's control-flow operators only torch.cond is supported")
-        return _record(recorder, *args)
+        return instead(*args)
 
     def record_or_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-        if (recorder := Recorder.current()) is None or not isinstance(pred, Tensor):
+        if (instead := substitute()) is None or not isinstance(pred, Tensor):
             return cond(pred, true_fn, false_fn, operands)
-        return _record(recorder, pred, true_fn, false_fn, operands)
+        return instead(pred, true_fn, false_fn, operands)
 
     if compile_and_call is not None:
         patches.replace(higher_order, "_hop_compile_and_call", record_or_compile)

@@ -48,7 +48,7 @@ def export(
     with prepared(model, stored):
         forward = Forward(model, inputs, fn, stored)
         exported, traces = variants_of(forward)
-        if fn is None and (found := decoder_of(forward)):
+        if fn is None and (found := decoder_of(forward, exported)):
             exported["decoder"] = found[0]
             traces.append(found[1])
         # Before the folder changes, because a caller may have made errors of warnings.

@@ -1,6 +1,5 @@
 """Captures one step of generation, for a model that takes and returns a key-value cache."""
 
-import bisect
 import copy
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,7 +16,6 @@ from tugline._export_check import agree, run_trace
 from tugline._export_model import Forward, Tensors
 from tugline._export_symbols import Symbols
 from tugline._export_trace import Trace, trace
-from tugline._export_variants import table_of_positions
 
 # transformers has had both.
 _CACHE_NAMES = ("past_key_values", "cache")
@@ -30,7 +28,7 @@ _NO_LIMIT = 1 << 30
 _MAX_DEPTH = 8
 
 
-def decoder_of(forward: Forward) -> tuple[Message, Trace] | None:
+def decoder_of(forward: Forward, exported: Message) -> tuple[Message, Trace] | None:
     """The `Decoder` of messages/serving.proto. It leaves a note if the cache is of no use."""
     names = [name for name in forward.example if name not in _LEFT_OUT]
     parameters = inspect.signature(forward.model.forward).parameters
@@ -47,7 +45,8 @@ def decoder_of(forward: Forward) -> tuple[Message, Trace] | None:
             return None
         generator = torch.Generator().manual_seed(0)
         length = max(map(sum, _CHECKED_STEPS))
-        return _capture(model, torch.randint(logits.shape[2], (1, length), generator=generator))
+        tokens = torch.randint(logits.shape[2], (1, length), generator=generator)
+        return _capture(model, tokens, _longest_sequence(exported))
     except Error as error:
         forward.notes.append(f"the export will generate without a key-value cache: {error}")
         return None
@@ -76,7 +75,16 @@ class _LanguageModel:
         return self.forward.eagerly(lambda: self(ids))
 
 
-def _capture(model: _LanguageModel, tokens: Tensor) -> tuple[Message, Trace]:
+def _longest_sequence(exported: Message) -> int:
+    """That any of the variants takes."""
+    limits = [
+        next((r.get("most") for r in variant["ranges"] if r["free"] == "sequence"), None)
+        for variant in exported["variants"]
+    ]
+    return max(limit or _NO_LIMIT for limit in limits)
+
+
+def _capture(model: _LanguageModel, tokens: Tensor, longest: int) -> tuple[Message, Trace]:
     cache = model.run(tokens[:, :_PAST])[1]
     leaves = _leaves(cache)
     growing, counters = _what_grows(leaves, _leaves(model.run(tokens[:, : _PAST + 1])[1]))
@@ -95,7 +103,7 @@ def _capture(model: _LanguageModel, tokens: Tensor) -> tuple[Message, Trace]:
         raise CaptureError("the model takes a length as a Python number, as len() does")
     if traced.reads:
         raise CaptureError(f"the model reads a value in Python at {traced.reads[0]}")
-    max_length = _max_length(model, traced, tokens)
+    max_length = _max_length(traced, longest)
     empty = [leaves[path].narrow(dim, 0, 0).contiguous() for path, dim in growing.items()]
     _check(model, traced, tokens[:, : max_length or None], empty)
     decoder = {"program": traced.program, "growing_dims": list(growing.values())}
@@ -125,33 +133,14 @@ def _what_grows(short: dict[str, Any], long: dict[str, Any]) -> tuple[dict[str, 
     return growing, counters
 
 
-def _max_length(model: _LanguageModel, traced: Trace, tokens: Tensor) -> int:
+def _max_length(traced: Trace, longest: int) -> int:
+    """A cache must not make generation end earlier than it would without one."""
     symbols = traced.symbols
-
-    def fits(length: int) -> bool:
-        return all(
-            symbols.allow(point)
-            and all(point[name] <= (most or length) for name, (_, most) in symbols.bounds.items())
-            for point in ({"past": length - 2, "new": 2}, {"past": 2, "new": length - 2})
-        )
-
-    def is_refused(length: int) -> bool:
-        try:
-            model.run(tokens[:, [0] * length])
-        except CaptureError:
-            return True
-        return False
-
-    positions = table_of_positions(model.forward, traced)
-    positions = positions if positions and is_refused(positions + 1) else 0
-    lengths = range(_PAST + _NEW, positions or _NO_LIMIT)
-    most = lengths.start + bisect.bisect_left(lengths, True, key=lambda n: not fits(n + 1))
-    if most >= lengths.stop:
-        return positions
-    stated = getattr(getattr(model.forward.model, "config", None), "max_position_embeddings", None)
-    if most < stated if isinstance(stated, int) else not is_refused(most + 1):
-        raise CaptureError(f"its cache works in another way beyond {most} tokens, as a window does")
-    return most
+    for point in ({"past": longest - 2, "new": 2}, {"past": 2, "new": longest - 2}):
+        is_within = all(point[k] <= (most or longest) for k, (_, most) in symbols.bounds.items())
+        if not (is_within and symbols.allow(point)):
+            raise CaptureError("it works in another way for long sequences, as a window does")
+    return 0 if longest == _NO_LIMIT else longest
 
 
 def _check(model: _LanguageModel, traced: Trace, tokens: Tensor, empty: list[Tensor]) -> None:

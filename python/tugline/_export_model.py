@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -9,10 +10,11 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import BaseTorchFunctionMode
+from torch.backends import mha
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tugline import _cond, _patches
 from tugline._capture import explain
 from tugline._context import Context, Watcher
 from tugline._errors import CaptureError, ConfigError, Error, UnsupportedError
@@ -39,6 +41,9 @@ def prepared(model: nn.Module, weights: Weights) -> Iterator[None]:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         model.eval()
+        # That of torch.nn's transformers, which makes nested tensors by the values of a mask.
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for name, tensor in Watcher(model, None).look({}).tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise ConfigError(f"{name} is of a lazy module; call the model once to make it")
@@ -65,6 +70,8 @@ class Forward:
         self.notes: list[str] = []
         # The inputs that it changes in place.
         self.overwritten: set[str] = set()
+        # Where an error points if it has no better place.
+        self.entry = fn or model.forward
         self._fn = fn
         self._takes_dict = fn is not None and _takes_dict(fn, inputs)
         self._watcher = Watcher(model, fn)
@@ -100,19 +107,20 @@ class Forward:
         attributes = ModuleAttributes(self._context.modules)
         try:
             with (
+                _patches.undone_afterwards(),
                 warnings.catch_warnings(action="ignore"),
                 torch.no_grad(),
                 torch.random.fork_rng(devices=[]),
                 python_randomness_put_back(),
-                # As in a capture, torch.nn's transformers then take their ordinary path.
-                BaseTorchFunctionMode(),
                 _Shield(self._context.tensors, self.weights),
             ):
+                thread = threading.get_ident()
+                _cond.intercept(lambda: _branch if threading.get_ident() == thread else None)
                 return function()
         except Error:
             raise
         except Exception as error:
-            raise explain(error, self._fn or self.model.forward) from error
+            raise explain(error, self.entry) from error
         finally:
             attributes.restore_all()
 
@@ -146,6 +154,10 @@ class _Shield(TorchDispatchMode):
                 raise UnsupportedError(CHANGES_STATE.format(name))
         args, kwargs = tree_map_only(Tensor, self._weights.initial_value, (args, kwargs))
         return op(*args, **kwargs)
+
+
+def _branch(predicate: Tensor, true_fn: Any, false_fn: Any, operands: Any) -> Any:
+    return (true_fn if predicate else false_fn)(*operands)
 
 
 def _memory(tensor: Tensor) -> int:

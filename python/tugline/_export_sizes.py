@@ -39,6 +39,12 @@ class InputSizes:
             # Sizes that are equal by chance would let the model assume that they are.
             rivals = {self._size(each[0]) for each in groups[: groups.index(group)]} | {1}
             self.base[name] = (self.other if self.given[name] in rivals else self.given)[name]
+        # Offsets that have one entry more than another size, with the name of that size.
+        self.follows: dict[str, str] = {}
+        self._find_offsets_with_an_end()
+
+    def linked(self, point: Point) -> Point:
+        return point | {k: point[v] + 1 for k, v in self.follows.items() if {k, v} <= point.keys()}
 
     def inputs(self, point: Point) -> Tensors:
         """The example, cut or repeated. Sizes that are not named stay."""
@@ -76,7 +82,7 @@ class InputSizes:
                 continue
             tried.append(guess)
             size = self._size(guess[0])
-            taken = {size, *self._trial.values()}
+            taken = {*self._trial.values(), *(n for t in self._example.values() for n in t.shape)}
             small = next(n for n in (3, 5, 7, *range(9, 11 + len(taken))) if n not in taken)
             for other in dict.fromkeys((small, 2 * size, size // 2)):
                 if other > 1 and self._takes(dict.fromkeys(guess, other)):
@@ -95,6 +101,22 @@ class InputSizes:
                 return sorted([part, *self._parts(rest)], key=lambda p: group.index(p[0]))
         return [group]
 
+    def _find_offsets_with_an_end(self) -> None:
+        """Beside an input with a row for each bag, neither can change by itself."""
+        stuck = [(k, 0) for k, t in self._example.items() if t.dim() and (k, 0) not in self._trial]
+        ends = [dim for dim in stuck if dim[0] in self._values_of]
+        count = max(map(self._size, ends), default=0)
+        ends = [dim for dim in ends if self._size(dim) == count]
+        rows = [dim for dim in stuck if self._size(dim) == count - 1]
+        other = count + 1
+        if rows and self._takes(dict.fromkeys(rows, other) | dict.fromkeys(ends, other + 1)):
+            for dims, extra in ((rows, 0), (ends, 1)):
+                name = self._name(dims)
+                self.dims[name], self.given[name] = dims, count - 1 + extra
+                self.base[name] = self.other[name] = other + extra
+            leader, follower = list(self.dims)[-2:]
+            self.follows[follower] = leader
+
     def _takes(self, sizes: dict[Dim, int]) -> bool:
         tensors = self._resized(self._trial | sizes)
         if self._forward.attempt(tensors) is None:
@@ -105,7 +127,8 @@ class InputSizes:
 
     def _name(self, part: list[Dim]) -> str:
         name, dim = part[0]
-        is_ragged = all(each in self._values_of.values() for each, _ in part)
+        is_ragged = any(key in self._values_of.values() for key, _ in part)
+        is_ragged &= not any(key in self._values_of for key, _ in part)
         usual = {0: None if is_ragged else "batch", 1: "sequence"}.get(dim)
         return usual if usual and usual not in self.dims else f"{name}.{dim}"
 
@@ -117,9 +140,10 @@ class InputSizes:
         for name, values in self._values_of.items():
             old, rows, count = self._example[name], len(tensors[values]), len(tensors[name])
             if (rows, count) != (len(self._example[values]), len(old)):
-                has_end = int(old[-1]) == len(self._example[values])
-                bags = max(count - has_end, 1)
-                tensors[name] = torch.arange(count, dtype=old.dtype) * rows // bags
+                # No larger than the example's, in case they are ids that merely look like offsets.
+                tensors[name] = old[torch.arange(count) * len(old) // count].clamp(max=rows)
+                if count > 1 and old[-1] == len(self._example[values]):
+                    tensors[name][-1] = rows
         return tensors
 
 

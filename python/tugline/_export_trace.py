@@ -63,6 +63,7 @@ def trace(
             outputs.extend(spec(n, t, [*map(symbols.size_of, t.shape)]) for n, t in results.items())
         return list(results.values())
 
+    vars(call)["__wrapped__"] = forward.entry
     subject = Subject(
         forward.model,
         call,

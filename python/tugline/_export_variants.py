@@ -7,6 +7,8 @@ at other sizes, and where it is wrong, or stops short of what the model takes, a
 import itertools
 from dataclasses import dataclass, field
 
+import torch
+
 from tugline._blocks import Message
 from tugline._errors import CaptureError, Error
 from tugline._export_check import agree, run_trace
@@ -28,6 +30,8 @@ class _Variant:
     # The least and the most of each free size.
     ranges: dict[str, tuple[int, int | None]]
     checked: list[Point] = field(default_factory=list)
+    # The model itself takes no longer sequence.
+    is_at_limit: bool = False
 
     def admits(self, point: Point) -> bool:
         return all(
@@ -69,8 +73,8 @@ def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
     for key, tensor in forward.example.items():
         dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
         inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
-    if not sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
-        forward.notes.append("all sizes stay as in the example: the model failed on others")
+    if "batch" not in sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
+        forward.notes.append("the batch size stays as in the example: the model failed on others")
     for variant in variants:
         symbols = variant.trace.symbols
         forward.notes += [
@@ -78,8 +82,9 @@ def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
             "would take another path are refused. Write torch.where or torch.cond there"
             for place in variant.trace.reads
         ]
-        if variant is general and symbols.conditions:
-            conditions = " and ".join(map(symbols.text, symbols.conditions))
+        texts = map(symbols.text, symbols.conditions)
+        conditions = " and ".join(t for t in texts if not any(name in t for name in sizes.follows))
+        if variant is general and conditions:
             forward.notes.append(f"the export serves only sizes with {conditions}")
     exported = {
         "inputs": inputs,
@@ -134,7 +139,8 @@ class _Search:
         while todo := [p for p in points if p not in unserved and not self._is_checked(p)]:
             if not self._serve(todo[0], general):
                 unserved.append(todo[0])
-            points += [p for v in self.variants for p in self._beyond(v) if p not in points]
+            more = (self._sizes.linked(p) for v in self.variants for p in self._beyond(v))
+            points += [point for point in more if point not in points]
         if (given := self._at(self._sizes.given)) in unserved:
             raise CaptureError(f"no program was found for the example's sizes, {given}")
         return general
@@ -145,20 +151,20 @@ class _Search:
         ones = [name for name in self.free if point[name] == 1]
         if expected is not None:
             fault = self._fault(server, point, expected) if server else "no program takes them"
-            if not fault or ((ones or not server) and self._add(point, expected, general)):
+            if not fault:
                 return True
-            if fault in (SIZES_REFUSED, VALUES_REFUSED):
-                return False
             if server and not ones:
+                if fault in (SIZES_REFUSED, VALUES_REFUSED):
+                    return False
                 raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
-            self._forward.notes.append(f"the export does not serve sizes such as {point}: {fault}")
-        if server is None:
-            return False
-        free_ones = [name for name in ones if server.ranges[name][1] != 1]
-        server.ranges |= {name: (2, server.ranges[name][1]) for name in free_ones}
-        if not free_ones and ones and expected is not None:
-            self.variants.remove(server)
-        # Another variant may have come into line, and must be checked too.
+            if not self._add(point, expected, general):
+                self._forward.notes.append(f"the export does not serve the sizes {point}: {fault}")
+        if server and ones:
+            # Also where another has taken over, because that one's other ranges may be narrower.
+            free_ones = [name for name in ones if server.ranges[name][1] != 1]
+            server.ranges |= {name: (2, server.ranges[name][1]) for name in free_ones}
+            if not free_ones and expected is not None and self._server(point) is server:
+                self.variants.remove(server)
         return self._server(point) not in (None, server)
 
     def _capture_general(self) -> _Variant:
@@ -166,7 +172,9 @@ class _Search:
         symbols = general.trace.symbols
         if symbols.pinned:
             for name in symbols.pinned:
-                self._note_fixed(name, "the model takes it as a Python number, as len() does")
+                self._note_fixed(
+                    name, "the model or torch takes it as a plain number, as len() does"
+                )
             self.free = [name for name in self.free if name not in symbols.pinned]
             return self._capture_general()
         for name, first in symbols.same_as.items():
@@ -178,12 +186,16 @@ class _Search:
 
     def _bound_by_positions(self, variant: _Variant) -> None:
         """A lookup past the end of a table of positions would say less."""
-        most = table_of_positions(self._forward, variant.trace)
+        most = _table_of_positions(self._forward, variant.trace)
         least, bound = variant.ranges.get("sequence", (1, 1))
         if most and bound is None:
             inputs = self._sizes.inputs(self._at(self._sizes.other) | {"sequence": most + 1})
-            if "position_ids" not in inputs and self._forward.attempt(inputs) is None:
+            if "position_ids" in inputs:
+                given = inputs["position_ids"]
+                inputs["position_ids"] = torch.arange(given.shape[-1]).to(given).expand_as(given)
+            if self._forward.attempt(inputs) is None:
                 variant.ranges["sequence"] = least, most
+                variant.is_at_limit = True
 
     def _capture(self, point: Point, may_tie: bool = False) -> _Variant:
         names = self._sizes.names(name for name in point if point[name] > 1)
@@ -202,10 +214,14 @@ class _Search:
             variant = self._capture(point)
         except CaptureError:
             return False
-        kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
-        if kinds[0] != kinds[1] or self._fault(variant, point, expected):
-            return False
         self._bound_by_positions(variant)
+        kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
+        if (
+            kinds[0] != kinds[1]
+            or not variant.admits(point)
+            or self._fault(variant, point, expected)
+        ):
+            return False
         if not self._server(point) and any(each.absorb(variant) for each in self.variants):
             return True
         # One for sizes of 1 takes them over from those before it.
@@ -219,8 +235,7 @@ class _Search:
         sizes = self._sizes
         other = self._at(sizes.other)
         points = [other, self._at(sizes.base), dict.fromkeys(other, 2), *self._with_ones(other)]
-        points.append(self._at(sizes.given))
-        return [point for index, point in enumerate(points) if point not in points[:index]]
+        return [sizes.linked(point) for point in (*points, self._at(sizes.given))]
 
     def _with_ones(self, point: Point) -> list[Point]:
         count = len(point)
@@ -235,7 +250,8 @@ class _Search:
             small[name] = min(max(small[name], least), most or small[name] + least)
         points = [point for point in self._with_ones(small) if variant.admits(point)]
         for name, (least, most) in variant.ranges.items():
-            outside = (least - 1, (most or 0) + 1) if least != most else ()
+            is_last = most in (None, 1) or (name == "sequence" and variant.is_at_limit)
+            outside = [least - 1] + ([] if is_last else [(most or 0) + 1])
             points += [small | {name: size} for size in outside if 1 < size <= _MAX_TRIED_SIZE]
         return points
 
@@ -252,6 +268,9 @@ class _Search:
         return self._forward.attempt(self._sizes.inputs(point))
 
     def _fault(self, variant: _Variant, point: Point, expected: Tensors) -> str:
+        has_branches = any("blocks" in op for op in variant.trace.program["ops"])
+        if has_branches and any(point[name] == 1 for name in variant.trace.symbols.bounds):
+            return "a branch that was not taken may be wrong there"
         feeds = list(self._sizes.inputs(point).values())
         try:
             actual = run_trace(variant.trace, self._forward.weights, feeds)
@@ -266,7 +285,7 @@ class _Search:
         return ""
 
 
-def table_of_positions(forward: Forward, traced: Trace) -> int:
+def _table_of_positions(forward: Forward, traced: Trace) -> int:
     """The length that the model's config allows, if an embedding has that many rows. Else 0."""
     most = getattr(getattr(forward.model, "config", None), "max_position_embeddings", None)
     variables = traced.program["variables"]

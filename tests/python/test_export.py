@@ -204,6 +204,32 @@ def test_values_and_offsets_have_sizes_of_their_own(offsets, tmp_path):
         torch.testing.assert_close(folder.run(**inputs)["output"], model(**inputs))
 
 
+def test_offsets_with_an_end_go_with_the_rows_of_another_input(tmp_path):
+    def fn(bags, values, offsets, dense):
+        return bags(values, offsets) + dense
+
+    def inputs(offsets):
+        dense = torch.randn(len(offsets) - 1, 4)
+        return {
+            "values": torch.arange(offsets[-1]),
+            "offsets": torch.tensor(offsets),
+            "dense": dense,
+        }
+
+    model = nn.EmbeddingBag(10, 4, include_last_offset=True)
+    folder = exported(model, inputs([0, 2, 5]), tmp_path, fn=fn)
+
+    for given in map(inputs, ([0, 1], [0, 4], [0, 0, 1], [0, 3, 3, 4, 6, 9])):
+        torch.testing.assert_close(folder.run(**given)["output"], fn(model, **given))
+
+
+def test_ids_that_look_like_offsets_keep_the_batch_free(tmp_path):
+    example = {"x": torch.randn(4, 3), "task": torch.tensor([0, 0, 1, 1])}
+    folder = exported(nn.Embedding(2, 3), example, tmp_path, fn=lambda m, x, task: x + m(task))
+
+    assert folder.sizes("inputs") == {"x": ["batch", 3], "task": ["batch"]}
+
+
 def test_outputs_keep_their_names(tmp_path):
     pair = collections.namedtuple("pair", "low high")
     result = dataclasses.make_dataclass("result", ["same", "pair", "rest"])
@@ -230,6 +256,9 @@ def test_outputs_keep_their_names(tmp_path):
         lambda x: x.squeeze().sum(-1),
         lambda x: x[:, :8] * x.shape[1] ** -0.5,
         lambda x: x[x > 0].sum(),
+        lambda x: torch.cond(
+            x.sum() > 0, lambda y: y + 1 if y.shape[0] > 1 else y + 2, lambda y: -y, (x,)
+        ),
     ],
 )
 def test_code_that_looks_at_sizes_is_right_at_each(fn, tmp_path):
@@ -248,7 +277,7 @@ def test_lengths_that_are_equal_by_chance_stay_apart(tmp_path):
 
 
 def test_a_size_that_python_takes_stays_fixed_with_a_warning(tmp_path):
-    with pytest.warns(UserWarning, match="dimension 1 of x stays 6.*Python number"):
+    with pytest.warns(UserWarning, match="dimension 1 of x stays 6.*plain number"):
         folder = function(lambda x: sum(x.unbind(1)), tmp_path, x=torch.randn(4, 6))
 
     assert folder.sizes("inputs") == {"x": ["batch", 6]}

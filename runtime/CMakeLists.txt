@@ -38,6 +38,7 @@ add_library(
   kernels/matmul.cpp
   kernels/optimizers.cpp
   kernels/patches.cpp
+  kernels/shares.cpp
   node/child_process.cpp
   node/kernel_settings.cpp
   node/roster.cpp
@@ -99,7 +100,14 @@ add_library(
   serving/stage.cpp
   serving/stage_group.cpp
   serving/stage_parts.cpp
+  sharding/axes.cpp
+  sharding/graph.cpp
+  sharding/plan.cpp
+  sharding/propagate.cpp
+  sharding/rewrite.cpp
   sharding/shard.cpp
+  sharding/sizes.cpp
+  sharding/split.cpp
   sparse/pages.cpp
   sparse/row_store.cpp
   sparse/rows.cpp

@@ -5,12 +5,10 @@
 #include <vector>
 
 #include "runtime/collective/communicator.h"
+#include "runtime/kernels/collective_names.h"
 
 /// The ops by which the ranks that share a stage combine their shares.
 namespace tugline {
-
-inline constexpr const char* kAllReduceOp = "tugline::all_reduce";
-inline constexpr const char* kAllGatherOp = "tugline::all_gather";
 
 /// While it lives, this thread's collective ops use `group`, which may be null if there are none.
 class ThreadsGroup {

@@ -8,6 +8,7 @@
 #include "runtime/kernels/matmul.h"
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/patches.h"
+#include "runtime/kernels/shares.h"
 
 namespace tugline {
 
@@ -24,6 +25,8 @@ void register_kernels() {
     });
     ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
+    ops->def("own_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)", &own_ids);
+    ops->def("take_share(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_share);
     ops->def("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor", &onednn_product);
     ops->def(
         "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposed, bool onednn) "

@@ -87,6 +87,11 @@ std::optional<Source> Graph::source_of(int index, Split split) const {
   return source;
 }
 
+int64_t Graph::width(int op, int label) const {
+  const Operand& weight = axes[op]->inputs[axes[op]->kind == Axes::Kind::kLookup ? 0 : 1];
+  return variable(weight.variable).sizes(weight.dim_of(label));
+}
+
 std::string Graph::describe(int op) const {
   std::string_view name = plain_name(program.ops(op));
   for (const std::string_view prefix : {"native_", "_unsafe", "_"}) {

@@ -35,6 +35,9 @@ class Graph {
   /// None if the variable does not come from one weight, or one tensor of the cache.
   std::optional<Source> source_of(int index, Split split) const;
 
+  /// The size of the dimension with that label in the weight of a product or lookup.
+  int64_t width(int op, int label) const;
+
   /// Such as "layer_norm in 'blocks.0.norm'".
   std::string describe(int op) const;
 

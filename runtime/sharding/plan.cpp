@@ -51,13 +51,14 @@ class Judge {
   bool is_output_head(int start) const {
     const Axes& axes = *graph_.axes[start];
     if (axes.kind != Axes::Kind::kProduct || graph_.leads_to_product[axes.outputs[0].variable] ||
-        plain_name(graph_.program.ops(start)) == "convolution" || width(start, kGiven) < degree_) {
+        plain_name(graph_.program.ops(start)) == "convolution" ||
+        graph_.width(start, kGiven) < degree_) {
       return false;
     }
     const bool is_tied = std::ranges::any_of(steps_, [&](const auto& step) {
       return is_lookup(step.first) && weight_of(step.first) == weight_of(start);
     });
-    return is_tied || width(start, kGiven) > width(start, kSummed) ||
+    return is_tied || graph_.width(start, kGiven) > graph_.width(start, kSummed) ||
            byte_count(graph_.variable(weight_of(start))) >= kLargeBytes;
   }
 
@@ -67,8 +68,8 @@ class Judge {
     if (!region.fault.empty()) return Refusal{first, region.fault};
     if (region.units < degree_) {
       // Without the few heads of keys and values, those of the queries may be enough.
-      const int narrowest =
-          std::ranges::min(region.starts, {}, [&](int start) { return width(start, kGiven); });
+      const int narrowest = std::ranges::min(
+          region.starts, {}, [&](int start) { return graph_.width(start, kGiven); });
       return Refusal{narrowest,
                      cat("it divides into only ", region.units,
                          " (heads, groups or features), and there are ", degree_, " ranks")};
@@ -88,12 +89,12 @@ class Judge {
 
   bool is_bottleneck(const Region& region) const {
     const int first = region.starts.front();
-    const int64_t least = kBottleneck * width(first, kGiven);
-    if (region.starts.size() > 1 || width(first, kSummed) < least) return false;
+    const int64_t least = kBottleneck * graph_.width(first, kGiven);
+    if (region.starts.size() > 1 || graph_.width(first, kSummed) < least) return false;
     return std::ranges::any_of(steps_, [&](const auto& entry) {
       const auto& [op, step] = entry;
       return step.start == first && step.ending == Step::Ending::kAllReduce &&
-             width(op, kGiven) >= least;
+             graph_.width(op, kGiven) >= least;
     });
   }
 
@@ -145,11 +146,6 @@ class Judge {
   }
 
   bool is_lookup(int op) const { return graph_.axes[op]->kind == Axes::Kind::kLookup; }
-
-  int64_t width(int op, int label) const {
-    const Operand& weight = graph_.axes[op]->inputs[is_lookup(op) ? 0 : 1];
-    return graph_.variable(weight.variable).sizes(weight.dim_of(label));
-  }
 
   std::string name_of(int root) const {
     return graph_.is_weight(root) ? graph_.variable(root).name() : "the cache";

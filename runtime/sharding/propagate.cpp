@@ -21,7 +21,9 @@ class Propagation {
     for (op_ = 0; op_ < graph_.program.ops_size(); ++op_) visit();
     const auto& fetches = graph_.program.fetches();
     for (int i = 0; i < fetches.size() - graph_.cache_size; ++i) {
-      if (splits_[fetches[i]]) fail(*splits_[fetches[i]], "its result is an output of the model");
+      if (splits_[fetches[i]])
+        fail(*splits_[fetches[i]],
+             "its result reaches the model's output with no second product to pair with");
     }
     for (auto& [first, region] : regions_) {
       std::ranges::sort(region.starts);
@@ -63,8 +65,21 @@ class Propagation {
     if (lead == nullptr || is_blocked || graph_.program.ops(op_).type() == "tugline::size") return;
     const Split split = *splits_[lead->variable];
     if (axes->kind == Kind::kLookup || !carry(*axes, lead->labels[split.dim], split, *lead)) {
-      needs_whole(split);
+      needs_whole(narrowest_split(*axes));
     }
+  }
+
+  /// Of splits that do not agree, the one to give up.
+  const Split& narrowest_split(const Axes& axes) const {
+    const Split* narrowest = nullptr;
+    for (const Operand& input : axes.inputs) {
+      const std::optional<Split>& split = splits_[input.variable];
+      if (split && (narrowest == nullptr ||
+                    graph_.width(split->start, kGiven) < graph_.width(narrowest->start, kGiven))) {
+        narrowest = &*split;
+      }
+    }
+    return *narrowest;
   }
 
   /// Splits a product by the features that its weight gives, or a table by its rows.
@@ -174,8 +189,7 @@ class Propagation {
 
   /// Guesses that the product at `start` is several fused ones. The next trial checks that.
   void suggest_cuts(int start, const std::vector<Range>& ranges, int64_t size) {
-    const Operand& result = graph_.axes[start]->outputs[0];
-    const int64_t width = graph_.variable(result.variable).sizes(result.dim_of(kGiven));
+    const int64_t width = graph_.width(start, kGiven);
     std::set<int64_t>& cuts = attempts_[start].cuts;
     for (const auto& [begin, end] : ranges) {
       for (const int64_t at : {begin, end}) {

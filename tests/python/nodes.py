@@ -1,9 +1,11 @@
 """Nodes that start apart from the job, as on other hosts."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -39,6 +41,14 @@ class Processes(ExitStack):
     def node(self, address, *flags, host=None, **environment):
         """What `tugline node` becomes, which is up sooner. A `host` makes it use TCP."""
         return self.start(NODE_PROGRAM, "--join", address, *flags, TUGLINE_HOST=host, **environment)
+
+
+def stop(pid):
+    """Returns when all of its threads have stopped."""
+    os.kill(pid, signal.SIGSTOP)
+    threads = Path(f"/proc/{pid}/task")
+    while any("T (stopped)" not in each.read_text() for each in threads.glob("*/status")):
+        time.sleep(0.005)
 
 
 def ending(process, timeout=60):

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import tugline
-from nodes import TUGLINE, ending, free_port
+from nodes import TUGLINE, ending, free_port, stop
 from served import ask, assert_close, serve
 from tugline import ConfigError, DistModelTensor, NodeError, OpError
 
@@ -108,7 +108,7 @@ def test_a_call_overtakes_none_but_begins_before_the_last_has_ended(deep):
     """With the last stage stopped, rank 0 still works on a second call."""
     _, folder = deep
     with serve(folder, 2) as served, ThreadPoolExecutor(2) as threads:
-        os.kill(served.nodes[1].pid, signal.SIGSTOP)
+        stop(served.nodes[1].pid)
         try:
             used = []
             calls = []
@@ -134,7 +134,7 @@ def test_a_call_overtakes_none_but_begins_before_the_last_has_ended(deep):
 def test_every_waiting_caller_hears_of_a_lost_rank(deep, pp, mp, how, cause):
     served = serve(deep[1], pp, mp, timeout=2, max_in_flight=2, max_queue=1)
     with served, ThreadPoolExecutor(6) as threads:
-        os.kill(served.nodes[1].pid, signal.SIGSTOP)
+        stop(served.nodes[1].pid)
         calls = [threads.submit(ask, served, **request(3)) for _ in range(6)]
         time.sleep(0.2)
         os.kill(served.nodes[1].pid, how)
@@ -150,7 +150,7 @@ def test_closing_answers_the_runs_in_flight_and_refuses_the_rest(deep):
         ask(served, **request(1))
     with served, ThreadPoolExecutor(2) as threads:
         last = served.nodes[1].pid
-        os.kill(last, signal.SIGSTOP)
+        stop(last)
         first = threads.submit(ask, served, **request(2))
         time.sleep(0.5)
         second = threads.submit(ask, served, **request(2))

@@ -164,14 +164,15 @@ def _ragged_pairs(example: Tensors) -> dict[str, str]:
     """For each input that looks like offsets, the nearest one that it may point into."""
     names = list(example)
     pairs = {}
+    named = [name for name in names if "offset" in name]
     for index, name in enumerate(names):
-        if _rises_from_zero(example[name]):
+        if name in (named or names) and _rises_from_zero(example[name]):
             others = [*reversed(names[:index]), *names[index + 1 :]]
             fits = [n for n in others if example[n].dim() and len(example[n]) >= example[name][-1]]
             if fits:
                 pairs[name] = min(fits, key=lambda n: _rises_from_zero(example[n]))
-    # Values may rise from zero too. They come first, unless the names say otherwise.
-    for name in sorted(pairs, key=lambda name: "offset" in name):
+    # Values may rise from zero too. They come first.
+    for name in list(pairs):
         if pairs.get(pairs[name]) == name:
             del pairs[name]
     return pairs

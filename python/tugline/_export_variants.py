@@ -171,10 +171,8 @@ class _Search:
         general = self._capture(self._at(self._sizes.base), may_tie=True)
         symbols = general.trace.symbols
         if symbols.pinned:
-            for name in symbols.pinned:
-                self._note_fixed(
-                    name, "the model or torch takes it as a plain number, as len() does"
-                )
+            for name in sorted(symbols.pinned):
+                self._note_fixed(name, "it is taken as a plain number, as len() takes it")
             self.free = [name for name in self.free if name not in symbols.pinned]
             return self._capture_general()
         for name, first in symbols.same_as.items():
@@ -216,11 +214,8 @@ class _Search:
             return False
         self._bound_by_positions(variant)
         kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
-        if (
-            kinds[0] != kinds[1]
-            or not variant.admits(point)
-            or self._fault(variant, point, expected)
-        ):
+        fits = kinds[0] == kinds[1] and variant.admits(point)
+        if not fits or self._fault(variant, point, expected):
             return False
         if not self._server(point) and any(each.absorb(variant) for each in self.variants):
             return True

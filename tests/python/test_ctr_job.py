@@ -329,7 +329,7 @@ def test_a_save_replaces_only_the_model_and_a_failed_one_nothing(monkeypatch):
     def fail(path):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(_ctr_folder, "_sync", fail)
+    monkeypatch.setattr(_ctr_folder, "sync", fail)
     result = attempt()
     assert (result.exit_code, "the disk is full" in result.output) == (1, True)
     np.testing.assert_array_equal(predict(), before)

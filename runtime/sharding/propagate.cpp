@@ -131,7 +131,14 @@ class Propagation {
       if (!wanted || (held && (held->dim != wanted->dim || held->pieces != wanted->pieces))) {
         return false;
       }
-      if (!held) step.needs.push_back({i, *wanted, graph_.source_of(input.variable, *wanted)});
+      if (held) continue;
+      std::optional<Source> source = graph_.source_of(input.variable, *wanted);
+      // A slice is contiguous, and the result of a plain op has the layout of its inputs.
+      if (source && axes.kind == Kind::kPlain && graph_.is_weight(source->root) &&
+          !is_contiguous(graph_.variable(source->root))) {
+        source.reset();
+      }
+      step.needs.push_back({i, *wanted, std::move(source)});
     }
     if (label == kSummed) {
       // A sum of products of two activations is no reason to communicate.

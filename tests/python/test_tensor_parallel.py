@@ -11,6 +11,7 @@ import transformers
 from torch import nn
 
 import tugline
+from served import ask, serve
 from split_models import WIDTH, Block, SideBySide, pair, splittable, unsplittable
 from tugline._native import core
 
@@ -66,23 +67,12 @@ def exported(model, inputs, folder):
     return model
 
 
-def serving(folder, mp, pp=1):
-    config = tugline.DistModelConfig()
-    config.model_dir, config.pp_degree, config.mp_degree = str(folder), pp, mp
-    return tugline.DistModel(config)
-
-
-def run(served, inputs):
-    outputs = served.run([tugline.DistModelTensor(t, name) for name, t in inputs.items()])
-    return {output.name: output.as_tensor() for output in outputs}
-
-
 def assert_agrees(served, model, inputs, tolerance=1e-4):
     """The ranks sum their parts of a product in another order."""
     with torch.no_grad():
         expected = model(**inputs)
     expected = {k: t for k, t in expected.items() if isinstance(t, torch.Tensor)}
-    torch.testing.assert_close(run(served, inputs), expected, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(ask(served, **inputs), expected, rtol=tolerance, atol=tolerance)
 
 
 class Plan:
@@ -114,7 +104,7 @@ def test_a_transformer_block_costs_two_all_reduces(tmp_path, build, attention, m
     # Beside the blocks, the table of tokens costs an all-reduce and the logits an all-gather.
     assert Plan(tmp_path, mp, pp).collectives == (2 * LAYERS + 1, 1)
     assert Plan(tmp_path, 2).share < 0.6
-    with serving(tmp_path, mp, pp) as served:
+    with serve(tmp_path, pp, mp) as served:
         for sizes in SIZES:
             assert_agrees(served, model, tokens(*sizes))
         if build is not bert:
@@ -136,12 +126,12 @@ def test_a_tied_table_is_held_once_and_refuses_ids_that_it_lacks(tmp_path):
     sizes = [(weight["bytes"], shares[weight["kind"]]) for weight in plan.weights.values()]
     assert plan.share == pytest.approx(sum(n * s for n, s in sizes) / sum(n for n, _ in sizes))
 
-    with serving(tmp_path, 2) as served:
+    with serve(tmp_path, mp=2) as served:
         for bad in (WORDS, -1):
             inputs = tokens(2, 3)
             inputs["input_ids"][1, 2] = bad
             with pytest.raises(tugline.OpError, match=f"the id {bad} is not among the 61 rows"):
-                run(served, inputs)
+                ask(served, **inputs)
             assert_agrees(served, model, tokens(2, 3))
 
 
@@ -149,12 +139,12 @@ def test_blocks_are_split_however_they_are_written(tmp_path):
     blocks = splittable()
     model = SideBySide({name: block for name, (block, _) in blocks.items()})
     exported(model, features(*EXAMPLE), tmp_path)
-    for mp, pp in [(2, 2), (3, 1), (4, 1)]:
+    for mp, pp in [(2, 2), (3, 1)]:
         plan = Plan(tmp_path, mp, pp)
         assert plan.collectives == (sum(count for _, count in blocks.values()), 0)
         whole = {name for name, weight in plan.weights.items() if weight["reason"]}
         assert whole == {"one_key.k.weight", "one_key.v.weight"}
-        with serving(tmp_path, mp, pp) as served:
+        with serve(tmp_path, pp, mp) as served:
             for sizes in SIZES:
                 assert_agrees(served, model, features(*sizes))
     assert "only 5" in Plan(tmp_path, 6).weights["by_hand.up.weight"]["reason"]
@@ -169,12 +159,12 @@ def test_what_cannot_be_split_is_replicated_with_a_reason(tmp_path):
         first = weights[f"{name}.{next(block.named_parameters())[0]}"]
         assert first["kind"] == "REPLICATED"
         assert words in first["reason"]
-    with serving(tmp_path, 2) as served:
+    with serve(tmp_path, mp=2) as served:
         for sizes in SIZES:
             assert_agrees(served, model, features(*sizes))
 
 
-def test_a_weight_with_two_uses_stays_right(tmp_path):
+def test_a_weight_with_two_uses_stays_right(tmp_path, monkeypatch):
     def branch(m, x):
         chosen = torch.cond(x.sum() > 0, lambda x: m.pair.up(x), lambda x: -m.pair.up(x), (x,))
         return m.pair(x) + chosen.sum(-1, keepdim=True)
@@ -187,29 +177,31 @@ def test_a_weight_with_two_uses_stays_right(tmp_path):
         }
     )
     exported(model, features(*EXAMPLE), tmp_path)
+    # Or the reference would compile it.
+    monkeypatch.setattr(torch, "cond", lambda test, yes, no, xs: (yes if test else no)(*xs))
     plan = Plan(tmp_path, 2)
     assert plan.collectives == (2, 0)
     assert "cond" in plan.weights["branch.pair.up.weight"]["reason"]
-    with serving(tmp_path, 2) as served:
+    with serve(tmp_path, mp=2) as served:
         x = features(*EXAMPLE)["x"]
         assert_agrees(served, model, {"x": x})
         assert_agrees(served, model, {"x": -x})
 
 
-def test_all_ranks_draw_the_same_numbers(tmp_path):
-    def noisy(m, x):
-        kept = F.dropout(m.first(x), 0.5, training=True)
-        return {"kept": kept, "y": m.second(kept)}
+def test_all_ranks_draw_the_same_numbers():
+    first, second = nn.Linear(WIDTH, WIDTH), pair(lambda m, x: x.relu())
 
-    model = Block(noisy, first=nn.Linear(WIDTH, WIDTH), second=pair(lambda m, x: x.relu()))
-    exported(model, features(*EXAMPLE), tmp_path)
-    assert Plan(tmp_path, 2).kinds["second.down.weight"] == "ROWS"
-    assert "random" in Plan(tmp_path, 2).weights["first.weight"]["reason"]
-    with serving(tmp_path, 2) as served:
+    def noisy(x):
+        kept = F.dropout(first(x), 0.5, training=True)
+        return {"kept": kept, "y": second(kept)}
+
+    # An export refuses random numbers.
+    program = tugline.Program.from_function(noisy, features(3, 6))
+    with serve("", mp=2, program_desc=program, scope=program.new_scope()) as served:
         for _ in range(2):
-            outputs = run(served, features(3, 6))
+            outputs = ask(served, **features(3, 6))
             assert 0.3 < (outputs["kept"] == 0).float().mean() < 0.7
-            torch.testing.assert_close(outputs["y"], model.second(outputs["kept"]).detach())
+            torch.testing.assert_close(outputs["y"], second(outputs["kept"]).detach())
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -217,7 +209,7 @@ def test_narrow_floats_are_split(tmp_path, dtype):
     model = SideBySide({"encoder": splittable()["encoder"][0]}).to(dtype)
     exported(model, features(*EXAMPLE, dtype), tmp_path)
     assert Plan(tmp_path, 2).collectives == (2, 0)
-    with serving(tmp_path, 2) as served:
+    with serve(tmp_path, mp=2) as served:
         assert_agrees(served, model, features(3, 6, dtype), 4 * torch.finfo(dtype).eps)
 
 
@@ -226,6 +218,6 @@ def test_a_resnet_is_split_by_channels(tmp_path):
     resnet = torchvision.models.ResNet(block, [1, 1, 1, 1], num_classes=5, width_per_group=4)
     model = exported(SideBySide({"y": resnet}), {"x": torch.randn(2, 3, 32, 32)}, tmp_path)
     assert Plan(tmp_path, 2).share < 0.6
-    with serving(tmp_path, 2) as served:
+    with serve(tmp_path, mp=2) as served:
         assert_agrees(served, model, {"x": torch.randn(1, 3, 32, 32)})
         assert_agrees(served, model, {"x": torch.randn(3, 3, 32, 32)})

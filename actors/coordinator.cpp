@@ -25,6 +25,8 @@ class CoordinatorActor final : public Coordinator::base {
         roster_(options.ranks, options.timeout),
         patience_(options.starts_nodes() ? kStartTimeout : options.patience),
         is_cluster_(!options.starts_nodes() && !options.ranks_are_callers),
+        restarts_(options.restarts),
+        saves_on_sigterm_(options.saves_on_sigterm),
         seats_(options.ranks),
         on_failure_(std::move(on_failure)) {}
 
@@ -95,6 +97,7 @@ class CoordinatorActor final : public Coordinator::base {
       if (fatal_) throw Error(*fatal_);
       const int rank = roster_.join(node);
       monitor(seat.carrier);
+      if (seat.heart) caf::anon_send(seat.heart, PolicyAtom::value, restarts_, saves_on_sigterm_);
       seats_[rank] = std::move(seat);
       if (rank > 0)
         tell(cat(whereabouts(node), " has joined, with ", resources_of(node), "; ",
@@ -225,6 +228,8 @@ class CoordinatorActor final : public Coordinator::base {
   Roster roster_;
   std::chrono::duration<double> patience_;
   bool is_cluster_;
+  bool restarts_;
+  bool saves_on_sigterm_;
   /// By rank.
   std::vector<Seat> seats_;
   std::function<void(const pb::Failure&)> on_failure_;

@@ -1,6 +1,7 @@
 #include "actors/heart.h"
 
 #include "runtime/node/roster.h"
+#include "runtime/node/termination.h"
 
 namespace tugline {
 
@@ -33,16 +34,19 @@ std::optional<pb::Failure> Heart::beat() {
   self_->send(station_.coordinator, node_, carrier);
 
   bool is_over = false;
+  bool restarts = false;
   std::optional<pb::Failure> failure;
   auto fail = [&](const pb::Failure& cause) {
     station_.end(cause);
     if (!failure) failure = cause;
-    is_over |= !is_child_;
+    // Rank 0 has stopped listening by the time it leaves, so a new dial reaches the next job.
+    is_over |= !is_child_ && !is_recalled_;
   };
   int unanswered = 0;
   for (auto next_beat = Clock::now(); !is_over;) {
     if (Clock::now() >= next_beat) {
       next_beat = Clock::now() + kHeartbeatInterval;
+      terminate_if_overdue();
       pb::Heartbeat beat;
       beat.set_sent_ns(Tracer::now_ns());
       self_->send(station_.coordinator, std::move(beat), carrier);
@@ -57,7 +61,14 @@ std::optional<pb::Failure> Heart::beat() {
           timeout_ = std::chrono::duration<double>(answer.timeout_seconds());
           station_.tracer.compare_clocks(answer);
         },
-        [&](const pb::Failure& cause) { fail(cause); },
+        [&](const pb::Failure& cause) {
+          is_recalled_ = restarts && cause.fatal() && !is_child_ && !is_terminating();
+          fail(cause);
+        },
+        [&](PolicyAtom, bool job_restarts, bool saves_on_sigterm) {
+          restarts = job_restarts;
+          if (saves_on_sigterm) defer_termination();
+        },
         [&](const caf::down_msg& down) {
           const pb::Failure left = coordinator_lost("has left the job");
           down.reason == caf::exit_reason::user_shutdown ? station_.end(left) : fail(left);

@@ -24,6 +24,9 @@ class Heart {
   /// Blocks until the job is over for this node. None if it has ended in order.
   std::optional<pb::Failure> await_end() { return ended_.get(); }
 
+  /// After `await_end`: the job has failed, and rank 0 will open another.
+  bool is_recalled() const { return is_recalled_; }
+
  private:
   std::optional<pb::Failure> beat();
   pb::Failure coordinator_lost(const std::string& cause) const;
@@ -33,6 +36,7 @@ class Heart {
   std::string address_;
   bool is_child_;
   std::chrono::duration<double> timeout_;
+  bool is_recalled_ = false;
   caf::scoped_actor self_;
   std::future<std::optional<pb::Failure>> ended_;
 };

@@ -233,6 +233,12 @@ void Job::admit(int scope) { impl_->admit(scope); }
 
 void Job::end_standing_run() { impl_->end_standing_run(); }
 
+void Job::throw_first_cause() {
+  Orders nothing(1);
+  nothing[0].command.mutable_install();
+  execute(std::move(nothing));
+}
+
 bool Job::has_ended() const { return impl_->has_ended(); }
 
 void Job::post(Orders orders) { impl_->post(std::move(orders)); }

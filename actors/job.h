@@ -38,6 +38,10 @@ struct JobOptions {
   /// They are not nodes but callers, each with its rank. Their secret may be the user's file's.
   bool ranks_are_callers = false;
   bool tls = false;
+  /// If it fails, another job will take its place, so a cluster's nodes must dial again.
+  bool restarts = false;
+  /// Rank 0 saves on SIGTERM, so the nodes must outlive that signal.
+  bool saves_on_sigterm = false;
   /// That of the torch that Python has found. All ranks must have the same.
   std::string torch_version = {};
   /// Called now and then during a wait. It throws to interrupt, as Python does on Ctrl-C.
@@ -78,6 +82,9 @@ class Job {
   /// From any thread, while `execute` waits for a standing run: starts a scope, or ends the run.
   void admit(int scope);
   void end_standing_run();
+
+  /// For a failure that came by the post: throws the job's own account of its end, if it has one.
+  void throw_first_cause();
 
   void throw_if_interrupted();
   bool has_ended() const;

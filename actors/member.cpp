@@ -56,8 +56,11 @@ class Member::Impl {
         node_(introduce(application)),
         heart_(station_, node_, options_.address, application.is_child, options_.timeout) {}
 
-  void serve() {
-    if (const auto failure = heart_.await_end()) throw Error(*failure);
+  bool serve() {
+    const std::optional<pb::Failure> failure = heart_.await_end();
+    if (failure && !heart_.is_recalled()) throw Error(*failure);
+    if (failure) log::announce(cat(failure->message(), "; waiting for the job to restart"));
+    return failure.has_value();
   }
 
   void visit(const std::function<void(Worker&)>& work) { station_.visit(work); }
@@ -133,7 +136,7 @@ Member::~Member() {
   if (getpid() != process_) static_cast<void>(impl_.release());
 }
 
-void Member::serve() { impl_->serve(); }
+bool Member::serve() { return impl_->serve(); }
 
 void Member::visit(const std::function<void(Worker&)>& work) { impl_->visit(work); }
 

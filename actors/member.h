@@ -35,9 +35,9 @@ class Member {
   /// Leaves the job, whose other ranks then fail their next call.
   ~Member();
 
-  /// For a rank without a caller of its own. Returns when the job ends in order, and throws if the
-  /// rank is refused or the job fails.
-  void serve();
+  /// For a rank without a caller of its own. Returns when the job ends in order, or fails and
+  /// will be restarted, which gives true. Throws if the rank is refused or the job fails for good.
+  bool serve();
 
   /// As the `Job`'s.
   void visit(const std::function<void(Worker&)>& work);

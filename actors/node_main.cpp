@@ -13,6 +13,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
 #include "runtime/node/child_process.h"
+#include "runtime/node/termination.h"
 #include "runtime/program/embedded_python.h"
 
 namespace tugline {
@@ -61,9 +62,10 @@ void serve(Flags flags) {
                                 .advertise = flags["--advertise"],
                                 .is_child = parent.has_value()};
   try {
-    Member(application, options).serve();
     // A launcher starts its tasks once, and rank 0's script may open one job after another.
-    while (application.launcher_rank) Member(application, options).serve();
+    while (Member(application, options).serve() ||
+           (application.launcher_rank && !is_terminating())) {
+    }
   } catch (const Dismissed&) {
     return;
   }

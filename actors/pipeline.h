@@ -14,12 +14,19 @@ class Pipeline {
  public:
   Pipeline(pb::PipelineOptions options, JobOptions job_options);
 
-  const std::vector<pb::Join>& nodes() const { return job_.nodes(); }
+  const std::vector<pb::Join>& nodes() const { return job().nodes(); }
   uint64_t steps_done() const { return steps_done_; }
+  uint64_t seed() const { return planner_.seed(); }
+  /// Together with the state, these two decide what the next step does.
+  void resume(uint64_t steps_done, uint64_t seed);
 
-  void close() { job_.close(); }
-  void begin_trace(const std::string& path) { job_.begin_trace(path); }
-  void end_trace() { job_.end_trace(); }
+  void close() { job_.reset(); }
+  /// After a node is lost, in a job that `restarts`: opens a new job with the same programs and no
+  /// state. `again` is its own `restarts`.
+  void restart(bool again);
+
+  void begin_trace(const std::string& path) { job().begin_trace(path); }
+  void end_trace();
   pb::Forecast forecast() const { return planner_.forecast(); }
 
   /// Its state must be stored before a step uses it.
@@ -27,12 +34,18 @@ class Pipeline {
   void drop_program(int id);
   void set_optimizer(pb::Optimizer optimizer);
 
-  /// The owners keep copies.
+  /// The owners keep copies. An undefined tensor makes the state empty, as it was at first.
   void store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors);
   /// The owners read these from their files.
   void load(const pb::Load& load);
   /// Good until the next call: copy what you keep. What was never set is undefined or empty.
   std::vector<at::Tensor> fetch(const std::vector<std::string>& names, int replica);
+
+  /// Has the owners copy that state. It waits only for that.
+  void take_snapshot(const std::vector<std::string>& names);
+  /// As `fetch`, from the copy. Another thread may call this during all but `take_snapshot`,
+  /// `restart` and `close`, and what it gives is good until one of those.
+  std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
 
   /// Programs without a backward pass change no weight. Only a step that `trains` is counted.
   StepResult step(const std::vector<Piece>& pieces, const Batches& batches,
@@ -41,8 +54,16 @@ class Pipeline {
  private:
   std::vector<ParcelPtr> execute(Orders orders);
 
+  Job& job() const;
+  std::vector<ParcelPtr> ask_snapshot_keepers(const Orders& orders);
+
   Planner planner_;
-  Job job_;
+  JobOptions job_options_;
+  std::unique_ptr<Job> job_;
+  /// Only if the job restarts: by program, the orders that install it.
+  std::map<int, Orders> installs_;
+  /// By name.
+  std::map<std::string, int> snapshot_ranks_;
   uint64_t steps_done_ = 0;
 };
 

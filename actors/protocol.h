@@ -78,6 +78,9 @@ using FinishedAtom = caf::atom_constant<caf::atom("finished")>;
 /// In a standing run, the scope with this number has been given a call.
 using AdmitAtom = caf::atom_constant<caf::atom("admit")>;
 
+/// To a node's heart, with the job's `restarts` and `saves_on_sigterm`.
+using PolicyAtom = caf::atom_constant<caf::atom("policy")>;
+
 using Interceptor =
     caf::typed_actor<caf::reacts_to<pb::TaskMessage, ParcelPtr>, caf::reacts_to<TurnAtom>>;
 

@@ -29,9 +29,7 @@ class Site {
  private:
   void throw_first_cause() {
     const std::scoped_lock lock(mutex_);
-    Orders nothing(1);
-    nothing[0].command.mutable_install();
-    job_.execute(std::move(nothing));
+    job_.throw_first_cause();
   }
 
   std::mutex mutex_;

@@ -1,6 +1,7 @@
 #include "actors/station.h"
 
 #include "runtime/base/text.h"
+#include "runtime/checkpoint/snapshot.h"
 
 namespace tugline {
 
@@ -11,6 +12,13 @@ Station::Station(System& system, RemoteCoordinator coordinator, Terms terms)
       loop(system.actors()) {
   bus = spawn_message_bus(*this);
   carrier = spawn_carrier(*this);
+  post.employ(pb::Addressee::SNAPSHOT_KEEPER, [this] {
+    return make_snapshot_keeper([this](const pb::StateNames& names) {
+      ParcelPtr live;
+      visit([&](const Worker& own) { live = own.fetch(names); });
+      return live;
+    });
+  });
 }
 
 Station::~Station() {

@@ -3,6 +3,7 @@ add_library(
   base/error.cpp
   base/files.cpp
   base/log.cpp
+  checkpoint/snapshot.cpp
   collective/bucket.cpp
   collective/gloo.cpp
   collective/job_groups.cpp
@@ -43,6 +44,7 @@ add_library(
   node/kernel_settings.cpp
   node/roster.cpp
   node/seating.cpp
+  node/termination.cpp
   node/trace_file.cpp
   node/worker.cpp
   pipeline/choose_layout.cpp
@@ -148,6 +150,7 @@ set_source_files_properties(
 # So that torch's ProcessGroupGloo.hpp parses.
 target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
+set_source_files_properties(checkpoint/snapshot.cpp PROPERTIES UNITY_GROUP all_node)
 # spdlog's fmt must not meet torch's.
 set_source_files_properties(base/log.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(

@@ -34,6 +34,8 @@ JobOptions to_job_options(const py::dict& fields) {
           .address = fields["address"].cast<std::string>(),
           .patience = std::chrono::duration<double>(fields["join_timeout"].cast<double>()),
           .tls = fields["tls"].cast<bool>(),
+          .restarts = fields["restarts"].cast<bool>(),
+          .saves_on_sigterm = fields["saves_on_sigterm"].cast<bool>(),
           .torch_version = fields["torch_version"].cast<std::string>(),
           .check_interrupt = check_signals};
 }

@@ -138,6 +138,14 @@ void bind_pipeline(py::module_& module) {
   py::class_<Pipeline, PipelinePtr>(module, "Pipeline")
       .def(py::init(&open_pipeline))
       .def_property_readonly("steps_done", &Pipeline::steps_done)
+      .def_property_readonly("seed", &Pipeline::seed)
+      .def("resume", &Pipeline::resume)
+      .def("restart", &Pipeline::restart, ReleasesGil())
+      .def("take_snapshot", &Pipeline::take_snapshot, ReleasesGil())
+      .def("read_snapshot",
+           [](Pipeline& self, const Names& names) {
+             return to_list(without_gil([&] { return self.read_snapshot(names); }));
+           })
       .def("nodes", [](const Pipeline& self) { return to_list(self.nodes()); })
       .def("forecast", [](const Pipeline& self) { return to_dict(self.forecast()); })
       .def("begin_trace", &Pipeline::begin_trace)
@@ -158,6 +166,12 @@ void bind_pipeline(py::module_& module) {
              const std::vector<at::Tensor> tensors = to_tensors(objects);
              without_gil([&] { self.store(names, tensors); });
            })
+      .def(
+          "forget",
+          [](Pipeline& self, const Names& names) {
+            self.store(names, std::vector<at::Tensor>(names.size()));
+          },
+          ReleasesGil())
       .def("load",
            [](Pipeline& self, const py::dict& fields) {
              const auto load = to_message<pb::Load>(fields);

@@ -18,6 +18,7 @@ from tugline._fleet import FleetExecutor
 from tugline._pipeline import Pipeline
 from tugline._program import Program, capture, split_program
 from tugline._pylayer import static_pylayer
+from tugline._recovery import Recovery
 from tugline._scope import Scope
 from tugline._served_tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
 from tugline._sparse_embedding import SparseEmbedding
@@ -42,6 +43,7 @@ __all__ = [
     "Pipeline",
     "Predictor",
     "Program",
+    "Recovery",
     "Scope",
     "SparseEmbedding",
     "SparseTable",

@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from tugline._display import show_plan, show_serving_plan
 from tugline._errors import ConfigError, DataError, Error
 from tugline._graph_files import dot_file, graph_file
 from tugline._graph_tables import without_ends
+from tugline._job_checkpoints import TerminatedError
 from tugline._job_file import AnyJob, CtrJob, GraphJob, Job, read_job
 from tugline._launchers import find_launch
 from tugline._native import core
@@ -28,6 +30,8 @@ from tugline._node import become_node
 
 _JOB_FAILED = 1
 _BAD_INPUT = 2
+# As a shell reports that signal.
+_TERMINATED = 128 + signal.SIGTERM
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="What to run, and how.")]
 Args = Annotated[
@@ -47,7 +51,8 @@ app = typer.Typer(
 def tugline() -> None:
     """Train and serve unmodified PyTorch models across processes and hosts.
 
-    Exit status: 0 done, 1 the job failed, 2 a bad job file, flag or data file.
+    Exit status: 0 done, 1 the job failed, 2 a bad job file, flag or data file,
+    143 stopped by SIGTERM after a checkpoint.
     """
 
 
@@ -255,6 +260,8 @@ def _exit_status(subject: Path | str) -> Iterator[None]:
         yield
     except Error as error:
         typer.echo(f"tugline: {subject}: {error}", err=True)
+        if isinstance(error, TerminatedError):
+            raise typer.Exit(_TERMINATED) from None
         is_bad_input = isinstance(error, ConfigError | DataError)
         raise typer.Exit(_BAD_INPUT if is_bad_input else _JOB_FAILED) from None
 

@@ -13,6 +13,12 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
 
 
+def obstacle_to_writing(folder: Path) -> Path | None:
+    """The nearest path on the way to it that exists, unless files can be made there."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    return None if os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir() else nearest
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Keeps other writers that lock it waiting."""

@@ -1,6 +1,7 @@
 """What a Pipeline and a FleetExecutor share: both drive a job of ranks."""
 
 import os
+import signal
 import threading
 import weakref
 from collections.abc import Iterator
@@ -80,3 +81,25 @@ def tracing(job: _Job, turn: Turn, path: StrPath) -> Iterator[None]:
     finally:
         with turn:
             job.end_trace()
+
+
+@contextmanager
+def first_interrupt_held() -> Iterator[None]:
+    """For what must not be left half done. A second Ctrl-C is not held."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[tuple[Any, ...]] = []
+
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in held:
+            handler(*arguments)

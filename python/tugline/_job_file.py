@@ -33,6 +33,14 @@ class ClusterTable(_Table):
     tls: Any = None
 
 
+class CheckpointTable(_Table):
+    dir: Text
+    # In steps.
+    every: Count = 50
+    keep: Count = 2
+    restarts: Index = 3
+
+
 class PipelineJob(_Table):
     kind: Literal["pipeline"]
     entry: Text
@@ -53,6 +61,7 @@ class PipelineJob(_Table):
     threads: Any = None
     weights: Any = None
     cluster: ClusterTable | None = None
+    checkpoint: CheckpointTable | None = None
     timeout: Any = None
 
 
@@ -101,6 +110,7 @@ class GraphJob(_Table):
     timeout: float | None = Field(default=None, gt=0)
     fetch: list[Text] = []
     pipeline: PipelineTable | None = None
+    checkpoint: CheckpointTable | None = None
     cluster: ClusterTable | None = None
     args: dict[str, Any] = {}
     task: list[TaskTable] = Field(min_length=1)
@@ -137,6 +147,7 @@ _TABLES: dict[str, type[BaseModel]] = {
     **_CTR_TABLES,
     "pipeline": PipelineTable,
     "cluster": ClusterTable,
+    "checkpoint": CheckpointTable,
 }
 
 
@@ -153,6 +164,8 @@ def read_job(path: Path) -> AnyJob:
         first = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
         raise ConfigError(_describe(first, schema, table)) from None
     cluster_of(job)
+    if isinstance(job, GraphJob) and job.checkpoint is not None and job.pipeline is None:
+        raise ConfigError("[checkpoint] is only for a graph that has a [pipeline] table")
     return job
 
 
@@ -229,6 +242,8 @@ def _describe(problem: Any, job_schema: type[AnyJob], table: dict[str, Any]) -> 
             hint = "; it belongs above the first [table]"
         elif job_schema is GraphJob and not place and key in _keys_of(PipelineTable):
             hint = "; it belongs in [pipeline]"
+        elif key in _keys_of(CheckpointTable) and not _ctr_tables_with(key):
+            hint = "; it belongs in [checkpoint]"
         elif key in _keys_of(ClusterTable):
             hint = "; it belongs in [cluster]"
         elif job_schema is CtrJob and (homes := _ctr_tables_with(key)):

@@ -3,8 +3,7 @@
 import functools
 import pickle
 from collections import defaultdict
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import cloudpickle
 import torch
@@ -12,10 +11,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tugline._callback import as_kernel
+from tugline._optimizer import Entries, Held, entries_of
 from tugline._packed import pack, unpack
 from tugline._shipping import Unpacked
-
-Entries = dict[str, Any]
 
 
 @dataclass
@@ -26,16 +24,6 @@ class Recipe:
     kind: bytes
     attributes: Entries
     groups: list[Entries]
-
-
-@dataclass
-class Held:
-    """What a stage keeps for one parameter."""
-
-    state: Entries = field(default_factory=dict)
-    # The entries of its group, and of the optimiser itself, that `step` has changed.
-    group: Entries = field(default_factory=dict)
-    attributes: Entries = field(default_factory=dict)
 
 
 def step(
@@ -85,10 +73,6 @@ def attributes_of(optimizer: Optimizer) -> Entries:
         if name not in ("state", "param_groups", "step", "_opt_called", "_zero_grad_profile_name")
         and not (name.startswith("_optimizer_") and name.endswith("_hooks"))
     }
-
-
-def entries_of(group: Entries) -> Entries:
-    return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
 def _pickles(entries: Entries) -> dict[str, bytes]:

@@ -12,6 +12,7 @@ from torch import nn
 from tugline._checks import absolute_path, flag, one_of, positive, whole_number
 from tugline._errors import ConfigError, suggestion
 from tugline._ranks import job_options, launched_size
+from tugline._recovery import Recovery
 
 MAX_STAGES = 64
 # Each has a link to every other.
@@ -38,6 +39,7 @@ class Settings:
     planner: dict[str, Any]
     job: dict[str, object]
     weights: Path | None
+    recovery: Recovery | None
 
     @property
     def may_divide(self) -> bool:
@@ -62,6 +64,7 @@ def pipeline_settings(
     weights: object = None,
     cluster: object = None,
     replicas: object = 1,
+    recovery: object = None,
 ) -> Settings:
     """`edited` is a `TaskGraph`, less its micro-steps, that takes the place of the schedule."""
     if not isinstance(model, nn.Module):
@@ -93,7 +96,10 @@ def pipeline_settings(
     elif paths is not None:
         _check_split_fits(paths, ranks, schedule == "interleaved")
     files = None if weights is None else absolute_path("weights", weights)
-    return Settings(pieces, planner, job_options(ranks * copies, threads, timeout, cluster), files)
+    if not isinstance(recovery, Recovery | None):
+        raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
+    job = job_options(ranks * copies, threads, timeout, cluster)
+    return Settings(pieces, planner, job, files, recovery)
 
 
 def _launched_stages(replicas: int) -> int | None:

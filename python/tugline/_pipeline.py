@@ -1,5 +1,6 @@
 """`tugline.Pipeline`."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -14,13 +15,18 @@ from tugline import _checks as checks
 from tugline import _options as options
 from tugline._batch import Batch
 from tugline._capture import LossFn
+from tugline._checkpoint import Checkpoints, Saving
+from tugline._checkpoint_files import MANIFEST, check_writable, newest_in
 from tugline._cluster import Cluster
-from tugline._errors import ConfigError, Error
+from tugline._errors import CheckpointError, ConfigError, Error
 from tugline._evaluation import Evaluation
 from tugline._job import Node, StrPath, Turn, closer_of, tracing
+from tugline._journal import JournaledStages
+from tugline._keeper import Keeper
 from tugline._native import core
 from tugline._programs import Pieces, Programs, Purpose, training_purpose
 from tugline._python_optimizer import for_stages
+from tugline._recovery import Recovery
 from tugline._save_weights import save_weights
 from tugline._state import StateMirror
 from tugline._table_steps import TableSteps
@@ -61,6 +67,7 @@ class Pipeline:
         weights: A safetensors file or folder. Each stage reads from it its own part of what is
             on the meta device; get the result with `save_weights`.
         cluster: Wait for nodes that join, on this host or others, and start none.
+        recovery: Save checkpoints as it goes, and go on from the last when a node is lost.
         timeout: The seconds of silence after which a node counts as lost.
 
     Raises:
@@ -88,6 +95,7 @@ class Pipeline:
         threads: int | None = None,
         weights: StrPath | None = None,
         cluster: Cluster | None = None,
+        recovery: Recovery | None = None,
         timeout: float = 30.0,
     ) -> None:
         settings = options.pipeline_settings(
@@ -105,8 +113,11 @@ class Pipeline:
             weights=weights,
             cluster=cluster,
             replicas=replicas,
+            recovery=recovery,
         )
         self._open(model, loss_fn, optimizer, settings)
+        # The caller's scheduler sets them, by the steps that it is told of.
+        self._resume(sets_hyperparameters=False)
 
     @classmethod
     def _with_settings(
@@ -126,12 +137,17 @@ class Pipeline:
         self._optimizer = for_stages(optimizer, settings.may_divide)
         self._micro_batches = settings.micro_batches
         self._weights = Weights(model, settings.weights)
-        self._core = core.Pipeline(settings.planner, settings.job)
+        recovery = settings.recovery
+        self._core = (
+            core.Pipeline(settings.planner, settings.job)
+            if recovery is None
+            else JournaledStages(settings.planner, settings.job, recovery.restarts)
+        )
         self._turn = Turn()
         self._end_nodes = closer_of(self, self._core, self._turn)
         for watch in watchers:
             watch(self._core)
-        self._nodes = [Node(rank, *node) for rank, node in enumerate(self._core.nodes())]
+        self._nodes = self._core.nodes()
         self._state = StateMirror(self._core, self._optimizer, self._weights)
         self._metrics: dict[str, float] = {}
         self._steps = TableSteps(self._core, self._state)
@@ -149,11 +165,29 @@ class Pipeline:
 
         self._programs = programs_for(loss_fn, training_purpose(settings))
         self._evaluation = Evaluation(model, loss_fn, programs_for)
+        self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
+        self._keeper: Keeper | None = None
+        if recovery is not None and isinstance(self._core, JournaledStages):
+            self._keeper = Keeper(recovery, self._checkpoints, self._core)
+
+    def _resume(self, sets_hyperparameters: bool) -> None:
+        if self._keeper is None:
+            return
+        try:
+            check_writable(self._keeper.root)
+            if (folder := newest_in(self._keeper.root)) is not None:
+                self._checkpoints.load(folder, sets_hyperparameters)
+                self._keeper.saved_step = self.steps_done
+        except BaseException:
+            self._end_nodes()
+            raise
 
     @property
     def nodes(self) -> list[Node]:
         """The processes in rank order, each with `rank`, `host` and `pid`."""
-        return list(self._nodes)
+        if self._keeper is not None:
+            self._nodes = self._keeper.stages.latest_nodes
+        return [Node(rank, *node) for rank, node in enumerate(self._nodes)]
 
     @property
     def steps_done(self) -> int:
@@ -175,10 +209,13 @@ class Pipeline:
             ConfigError: The batch, or a change to the model or the optimizer, cannot be used.
             CaptureError: The model or the loss cannot be recorded.
             OpError: A kernel failed. The step is undone, as it is after Ctrl-C.
-            NodeError: A node is lost. Only `close` can follow.
+            NodeError: A node is lost, and no `recovery` has replaced it. Only `close` can follow.
+            CheckpointError: The last periodic checkpoint was not written. This step was not made.
         """
         with self._turn:
             self._check_open()
+            if self._keeper is not None:
+                self._keeper.before_step()
             batches = self._cut(batch, micro_batches)
             hyperparameters = self._optimizer.hyperparameters()
             loss, self._metrics, _ = self._programs.run(
@@ -186,6 +223,8 @@ class Pipeline:
                 lambda pieces: self._steps.step(pieces, _tensors(batches), hyperparameters, True),
             )
             self._optimizer.mark_stepped()
+            if self._keeper is not None and self._keeper.is_automatic:
+                self._keeper.after_step()
             return loss
 
     def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
@@ -237,6 +276,41 @@ class Pipeline:
                     state[key] = copies[id(entry)]
             return state
 
+    def save(self, dir: StrPath, extra: Any = None) -> None:
+        """Writes a checkpoint that opens under any layout, a few tensors at a time.
+
+        One that is in the folder stays whole until the new one is, and other files are left alone.
+
+        Args:
+            dir: The folder, on this host. It is made if need be.
+            extra: A nest of plain values and tensors, such as a scheduler's state.
+
+        Raises:
+            CheckpointError: The folder cannot be written, or `extra` is not plain.
+        """
+        with self._turn:
+            self._check_open()
+            folder = checks.absolute_path("dir", dir)
+            if self._keeper is not None:
+                self._keeper.settle()
+            Saving(self._checkpoints, extra, snapshots=False).write(folder)
+
+    def load(self, dir: StrPath) -> Any:
+        """Goes on from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
+
+        Raises:
+            CheckpointError: It is damaged, or of another model. Nothing has changed.
+        """
+        with self._turn:
+            self._check_open()
+            folder = checks.absolute_path("dir", dir)
+            if not os.path.lexists(folder / MANIFEST):
+                folder = newest_in(folder) or folder
+            if self._keeper is None:
+                return self._checkpoints.load(folder)
+            self._keeper.settle()
+            return self._checkpoints.load(folder, begin=self._keeper.forget_all)
+
     def save_weights(
         self, dir: StrPath, dtype: torch.dtype | None = None, trainable_only: bool = False
     ) -> None:
@@ -277,13 +351,24 @@ class Pipeline:
             # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
             failure = None
             try:
+                unsaved = self._save_last()
                 self._state.write_back()
             except Error as error:
-                failure = error
+                failure, unsaved = error, None
             self._end_nodes.detach()
             self._core.close()
         if failure is not None:
             warnings.warn(f"nothing was written back to the model: {failure}", stacklevel=2)
+        if unsaved is not None:
+            warnings.warn(f"the last checkpoint was not saved: {unsaved}", stacklevel=2)
+
+    def _save_last(self) -> CheckpointError | None:
+        try:
+            if self._keeper is not None:
+                self._keeper.finish()
+        except CheckpointError as error:
+            return error
+        return None
 
     def __enter__(self) -> Self:
         return self

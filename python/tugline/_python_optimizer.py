@@ -2,21 +2,19 @@
 
 import inspect
 import pickle
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_map_only
 
 from tugline._blocks import Message
 from tugline._callback import OP_TYPE
 from tugline._custom_ops import extensions_for
 from tugline._errors import ConfigError
-from tugline._native import core
-from tugline._optimizer import NativeOptimizer, StageOptimizer, native_kind
-from tugline._optimizer_step import Held, Recipe, attributes_of, entries_of, step
+from tugline._optimizer import Held, NativeOptimizer, StageOptimizer, entries_of, native_kind
+from tugline._optimizer_step import Recipe, attributes_of, step
 from tugline._packed import pack, unpack
 from tugline._shipping import Packer
 
@@ -39,6 +37,7 @@ class _PythonOptimizer(StageOptimizer):
     def __init__(self, optimizer: Optimizer, is_divided: bool) -> None:
         super().__init__(optimizer)
         kind, packer = type(optimizer), Packer()
+        self.family, self._entries = kind.__name__, [_ENTRY]
         try:
             # LBFGS, for one, needs a closure.
             inspect.signature(kind.step).bind(optimizer)
@@ -77,24 +76,15 @@ class _PythonOptimizer(StageOptimizer):
     def fields(self) -> dict[str, Any]:
         return {"kind": "PYTHON", "extensions": extensions_for({OP_TYPE})}
 
-    def write_back(self, pipeline: core.Pipeline, parameters: Mapping[str, Tensor]) -> None:
-        values = pipeline.fetch([core.optimizer_state_name(name, _ENTRY) for name in parameters])
-        groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
-        for parameter, value in zip(parameters.values(), values, strict=True):
-            held: Held | None = None if value is None else _own_copy(value)
-            if held is None:
-                continue
-            if held.state:
-                self._optimizer.state[parameter] = held.state
-            groups[id(parameter)].update(held.group)
-            vars(self._optimizer).update(held.attributes)
+    def held_in(self, values: Sequence[Tensor | None]) -> Held:
+        return (None if values[0] is None else unpack(values[0])) or Held()
 
     def _hyperparameters(self) -> Tensor:
         groups = [entries_of(group) for group in self._optimizer.param_groups]
         return pack(Recipe(self._kind, attributes_of(self._optimizer), groups))
 
-    def _for_stages(self, state: dict[str, Any]) -> dict[str, Tensor]:
-        return {_ENTRY: pack(Held(dict(state)))} if state else {}
+    def _tensors_of(self, held: Held) -> dict[str, Tensor]:
+        return {_ENTRY: pack(held)} if any(vars(held).values()) else {}
 
     def _survives(self, sparse: bool) -> bool:
         try:
@@ -132,11 +122,3 @@ class _PythonOptimizer(StageOptimizer):
                 with torch.random.fork_rng([]):
                     step(parameters[own], gradients[own], states[own], groups[own], pack(recipe))
         return [pickle.dumps(parameter.tolist()) for parameter in parameters]
-
-
-def _own_copy(packed: Tensor) -> Any:
-    """With no memory in common among its tensors, as `torch.save` expects."""
-    held = unpack(packed)
-    return held and Held(
-        *tree_map_only(Tensor, Tensor.clone, (held.state, held.group, held.attributes))
-    )

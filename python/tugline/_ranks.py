@@ -52,5 +52,7 @@ def job_options(
         "address": address,
         "join_timeout": float(cluster.join_timeout),
         "tls": cluster.tls,
+        "restarts": False,
+        "saves_on_sigterm": False,
         "torch_version": str(torch.__version__),
     }

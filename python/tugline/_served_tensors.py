@@ -82,6 +82,8 @@ class DistModelDataBuf:
 
     def __init__(self, data: int | Sequence[float] | Array = 0) -> None:
         self._is_borrowed = False
+        self._memory: NDArray[np.uint8]
+        self._length: int
         if isinstance(data, Integral):
             self._memory = np.zeros(checks.whole_number("the size", data, 0), np.uint8)
             self._length = len(self._memory)

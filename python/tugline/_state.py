@@ -1,6 +1,6 @@
 """Keeps the caller's tensors and the stages' copies of them in step."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -8,17 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from tugline._context import Context
-from tugline._errors import ConfigError
+from tugline._errors import CheckpointError, ConfigError
 from tugline._native import core
 from tugline._optimizer import StageOptimizer
 from tugline._weights import Weights
 
 # A write through `.data` or NumPy leaves no trace, so small tensors are also compared by value.
-_MAX_COMPARED_ELEMENTS = 4096
+MAX_COMPARED_ELEMENTS = 4096
+_BYTES_IN_A_MESSAGE = 256 << 20
 
 
 @dataclass(slots=True)
-class _Sent:
+class Sent:
     """A tensor of the caller's, as it was when a stage took a copy."""
 
     tensor: Tensor
@@ -27,8 +28,8 @@ class _Sent:
     contents: bytes | None
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "_Sent":
-        is_small = tensor.numel() <= _MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
+    def of(cls, tensor: Tensor) -> "Sent":
+        is_small = tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
         contents = _bytes(tensor) if is_small and not tensor.is_meta else None
         return cls(tensor, _version(tensor), tensor.data_ptr(), contents)
 
@@ -53,8 +54,10 @@ class StateMirror:
         self._stages = stages
         self._weights = weights
         self._optimizer = optimizer
-        self._sent: dict[str, _Sent] = {}
-        self._changing: dict[str, Tensor] = {}
+        self._sent: dict[str, Sent] = {}
+        self.changing: dict[str, Tensor] = {}
+        # A checkpoint's values for tensors that no capture has met yet.
+        self.awaited: dict[str, Tensor] = {}
         # Tensors that ops use and no walk finds, by id.
         self._unlisted: dict[int, tuple[str, Tensor]] = {}
         self._names: dict[int, str] = {}
@@ -70,7 +73,7 @@ class StateMirror:
         self._found = context.tensors
         self._names = {id(tensor): name for name, tensor in context.tensors.items()}
         self._names.update((key, name) for key, (name, _) in self._unlisted.items())
-        self._names.update((id(tensor), name) for name, tensor in self._changing.items())
+        self._names.update((id(tensor), name) for name, tensor in self.changing.items())
 
     def refresh(self, context: Context) -> None:
         """Makes the caller's changes take effect, or raises."""
@@ -80,7 +83,7 @@ class StateMirror:
             tensor = context.tensors.get(name, sent.tensor)
             if sent.matches(tensor):
                 continue
-            if name in self._changing:
+            if name in self.changing:
                 raise ConfigError(
                     f"{name} was changed or replaced while the pipeline trains its own copy of it; "
                     "do that before the first step, or close the pipeline and open a new one"
@@ -109,19 +112,47 @@ class StateMirror:
     def adopt(self, planned: core.Planned, tensors: dict[str, Tensor]) -> None:
         """Sends what a new program needs and the stages lack."""
         used = {name: tensors[name] for name in planned.state}
-        refuse_shared_memory(used, {*planned.changing, *self._changing})
+        refuse_shared_memory(used, {*planned.changing, *self.changing})
+        for name in used.keys() & self.awaited.keys():
+            if used[name].shape != self.awaited[name].shape:
+                raise CheckpointError(f"{name} had another shape when the checkpoint was saved")
+            self._overwrite(used[name], self.awaited.pop(name))
+            self._sent.pop(name, None)
         self._send({name: tensor for name, tensor in used.items() if name not in self._sent})
-        newly_changing = {n: used[n] for n in planned.changing if n not in self._changing}
+        newly_changing = {n: used[n] for n in planned.changing if n not in self.changing}
         carried_in: dict[str, Tensor] = {}
         for name, tensor in newly_changing.items():
             carried_in |= self._optimizer.state_of(name, tensor)
         self._store(carried_in)
-        self._changing |= newly_changing
+        self.changing |= newly_changing
+
+    def sent_tensors(self) -> dict[str, Tensor]:
+        return {name: sent.tensor for name, sent in self._sent.items()}
+
+    def reload(self, values: list[tuple[Tensor, Tensor]], awaited: dict[str, Tensor]) -> None:
+        """Gives the caller's tensors those values, and the stages all of the caller's state."""
+        assert self._stages is not None
+        for tensor, value in values:
+            self._overwrite(tensor, value)
+        self.awaited = awaited
+        self._send(self.sent_tensors())
+        self._stages.forget(
+            [n for name in self.changing for n in self._optimizer.state_names(name)]
+        )
+        for name, tensor in self.changing.items():
+            self._store(self._optimizer.state_of(name, tensor))
+
+    def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
+        if tensor.is_meta:
+            self._weights.refill(tensor, value)
+        elif not (0 in tensor.stride() and torch.equal(tensor, value)):
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.detach().copy_(value)
 
     def reader(self) -> Callable[[Tensor], Tensor]:
         """Gives a tensor's value now, which is good until the next call to the stages."""
         on_stages = {id(s.tensor): name for name, s in self._sent.items() if s.tensor.is_meta}
-        on_stages |= {id(tensor): name for name, tensor in self._changing.items()}
+        on_stages |= {id(tensor): name for name, tensor in self.changing.items()}
 
         def value_of(tensor: Tensor) -> Tensor:
             if id(tensor) in on_stages:
@@ -143,7 +174,7 @@ class StateMirror:
     def write_back(self) -> None:
         """All or nothing: everything is fetched before anything is written."""
         assert self._stages is not None
-        real = {name: tensor for name, tensor in self._changing.items() if not tensor.is_meta}
+        real = {name: tensor for name, tensor in self.changing.items() if not tensor.is_meta}
         values = self._fetch(list(real))
         self._optimizer.write_back(self._stages, real)
         with torch.no_grad():
@@ -157,15 +188,46 @@ class StateMirror:
         return values
 
     def _store(self, tensors: dict[str, Tensor]) -> None:
-        if tensors and self._stages is not None:
-            self._stages.store(list(tensors), list(tensors.values()))
+        for group in in_groups(tensors.items()):
+            if self._stages is not None:
+                self._stages.store(list(group), list(group.values()))
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
-        self._store({name: tensor for name, tensor in tensors.items() if not tensor.is_meta})
-        stored = [self._weights.describe(name, t) for name, t in tensors.items() if t.is_meta]
+        weights = self._weights
+        at_hand = {name: t for name, t in tensors.items() if not weights.is_in_a_file(t)}
+        self._store(
+            {n: like(t, weights.initial_value(t)) if t.is_meta else t for n, t in at_hand.items()}
+        )
+        stored = [weights.describe(name, t) for name, t in tensors.items() if name not in at_hand]
         if stored and self._stages is not None:
             self._stages.load({"tensors": stored})
-        self._sent.update((name, _Sent.of(tensor)) for name, tensor in tensors.items())
+        self._sent.update((name, Sent.of(tensor)) for name, tensor in tensors.items())
+
+
+def in_groups(
+    tensors: Iterable[tuple[str, Tensor]], most_bytes: int = _BYTES_IN_A_MESSAGE
+) -> Iterator[dict[str, Tensor]]:
+    group: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        group[name] = tensor
+        size += 0 if tensor.is_sparse else tensor.nbytes
+        if size >= most_bytes:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+def like(tensor: Tensor, value: Tensor) -> Tensor:
+    """The value with the tensor's strides, which choose kernels."""
+    if value.stride() == tensor.stride():
+        return value
+    own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=value.dtype, device="cpu")
+    # Where it is expanded, one element stands for all.
+    first = tuple(slice(None) if step else slice(1) for step in tensor.stride())
+    own[first] = value[first]
+    return own
 
 
 def _version(tensor: Tensor) -> int:

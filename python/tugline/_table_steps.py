@@ -1,14 +1,11 @@
 """Runs a pipeline's steps, with pulls before and pushes after those that use sparse tables."""
 
-import signal
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 from torch import Tensor
 
 from tugline._bags import Bags, push_together
+from tugline._errors import ConfigError
+from tugline._job import first_interrupt_held
+from tugline._journal import JournaledStages
 from tugline._lookups import Lookups
 from tugline._native import core
 from tugline._state import StateMirror
@@ -31,6 +28,11 @@ class TableSteps:
         """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
         if not any(program in self.lookups for program, _, _ in pieces):
             return self._pipeline.step(pieces, batches, hyperparameters, trains)
+        if isinstance(self._pipeline, JournaledStages):
+            raise ConfigError(
+                "recovery cannot replay the steps of a SparseEmbedding, whose table it does not "
+                "save; call save on both, and leave recovery out"
+            )
         total_rows = sum(rows for _, rows, _ in pieces)
         feeds = _cut(pieces, batches)
         awaiting: list[tuple[Bags, float]] = []
@@ -47,7 +49,7 @@ class TableSteps:
         apart = [(program, rows, index) for index, (program, rows, _) in enumerate(pieces)]
         if not awaiting:
             return self._pipeline.step(apart, feeds, hyperparameters, trains)
-        with _first_interrupt_held():
+        with first_interrupt_held():
             loss, metrics, gradients = self._pipeline.step(apart, feeds, hyperparameters, trains)
             push_together(
                 (bags, bags.pushes(gradient[0], share))
@@ -63,25 +65,3 @@ def _cut(pieces: list[tuple[int, int, int]], batches: list[list[Tensor]]) -> lis
         first, taken[batch] = taken[batch], taken[batch] + rows
         feeds.append([t[first : first + rows] if t.dim() else t for t in batches[batch]])
     return feeds
-
-
-@contextmanager
-def _first_interrupt_held() -> Iterator[None]:
-    """Or Ctrl-C could fall between a step's commit and its pushes. A second one is not held."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    held: list[tuple[Any, ...]] = []
-
-    def hold(*arguments: Any) -> None:
-        held.append(arguments)
-        signal.signal(signal.SIGINT, handler)
-
-    signal.signal(signal.SIGINT, hold)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        for arguments in held:
-            handler(*arguments)

@@ -15,7 +15,7 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -48,9 +48,9 @@ class Stored:
 
     @property
     def dtype(self) -> torch.dtype:
-        if self.format not in _DTYPES:
+        if self.format not in DTYPES:
             raise ConfigError(f"{self} is quantised, as {self.format}; use weights that are not")
-        return _DTYPES[self.format]
+        return DTYPES[self.format]
 
     def check_unchanged(self) -> None:
         if _stamp(self.path) != self.stamp:
@@ -140,4 +140,9 @@ def _stamp(path: Path) -> tuple[int, ...]:
         raise ConfigError(f"cannot read the weights {path}: {error.strerror}") from None
     except ValueError as error:
         raise ConfigError(f"cannot read the weights {str(path)!r}: {error}") from None
+    return stamp_of(status)
+
+
+def stamp_of(status: os.stat_result) -> tuple[int, ...]:
+    """It changes when the file does."""
     return status.st_ino, status.st_size, status.st_mtime_ns

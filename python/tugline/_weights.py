@@ -29,6 +29,8 @@ class Weights:
         # By id, with the tensor held so that no id is used twice.
         self._sources: dict[int, tuple[Tensor, Stored]] = {}
         self._folders: set[Path] = set()
+        # Values from a checkpoint take their place.
+        self._loaded: dict[int, Tensor] = {}
         tensors = _tensors_by_key(model)
         first_empty = next((key for key, tensor in tensors.items() if tensor.is_meta), None)
         if path is None:
@@ -63,6 +65,13 @@ class Weights:
     def fills(self, tensor: Tensor) -> bool:
         return id(tensor) in self._sources
 
+    def refill(self, tensor: Tensor, value: Tensor) -> None:
+        self._loaded[id(tensor)] = value
+
+    def is_in_a_file(self, tensor: Tensor) -> bool:
+        """Whether its stage can read it, from where `describe` says."""
+        return tensor.is_meta and id(tensor) not in self._loaded
+
     def check_not_in(self, folder: Path) -> None:
         """A tensor is read when it is first needed, so its file must outlast the pipeline."""
         if any(os.path.realpath(each) == os.path.realpath(folder) for each in self._folders):
@@ -74,6 +83,8 @@ class Weights:
         """The tensor itself, unless a file fills it."""
         if not self.fills(tensor):
             return tensor
+        if id(tensor) in self._loaded:
+            return self._loaded[id(tensor)]
         return self._sources[id(tensor)][1].mapped().to(tensor.dtype)
 
     def describe(self, name: str, tensor: Tensor) -> dict[str, Any]:

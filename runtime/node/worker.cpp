@@ -9,6 +9,7 @@
 #include "runtime/program/rewrites.h"
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
+#include "runtime/tensor/selected_rows.h"
 #include "runtime/tensor/stored.h"
 
 namespace tugline {
@@ -107,7 +108,12 @@ void Worker::install(const pb::Install& install) {
 
 void Worker::store(const pb::StateNames& names, const Parcel& parcel) {
   for (int i = 0; i < names.names_size(); ++i) {
-    contents_->state[names.names(i)] = copy_with_layout(parcel.tensors.at(i));
+    at::Tensor& entry = contents_->state[names.names(i)];
+    if (parcel.tensors.at(i).defined()) {
+      entry = copy_with_layout(parcel.tensors[i]);
+    } else if (entry.defined()) {
+      entry = entry.is_sparse() ? no_rows(entry.scalar_type()) : entry.new_empty({0});
+    }
   }
 }
 

@@ -43,6 +43,8 @@ class Planner {
   Planned add_program(pb::Program program, Orders& orders);
   Orders drop_program(int id);
   void set_optimizer(pb::Optimizer optimizer);
+  uint64_t seed() const { return options_.seed(); }
+  void set_seed(uint64_t seed) { options_.set_seed(seed); }
 
   /// Orders to the owners of `names`. Each replica has one. Optimiser state goes with its
   /// parameter.

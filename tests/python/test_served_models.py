@@ -81,7 +81,8 @@ def test_a_sequence_ends_with_an_end_token_or_at_the_models_limit(exported):
         assert list(served.generate(torch.tensor([[5, 6]]))) == expected
         end = expected[4]
         assert (
-            list(served.generate([5, 6], end_token=[WORDS, end])) == expected[: expected.index(end) + 1]
+            list(served.generate([5, 6], end_token=[WORDS, end]))
+            == expected[: expected.index(end) + 1]
         )
         for prompt, count, cause in [
             ([5, 6], 15, "at most 16 tokens, so a prompt of 2 leaves room for 14 new ones, not 15"),

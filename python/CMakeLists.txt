@@ -1,5 +1,5 @@
 set(click_through bindings/data.cpp bindings/site.cpp bindings/table.cpp bindings/trainer.cpp)
-set(serving bindings/export.cpp bindings/serving.cpp)
+set(serving bindings/export.cpp bindings/freezing.cpp bindings/serving.cpp)
 pybind11_add_module(
   _core NO_EXTRAS bindings/fleet.cpp bindings/messages.cpp bindings/module.cpp bindings/pipeline.cpp
   bindings/program.cpp bindings/tensors.cpp ${click_through} ${serving})

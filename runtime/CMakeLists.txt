@@ -31,7 +31,17 @@ add_library(
   fleet/linked_graph.cpp
   fleet/router.cpp
   fleet/task_node.cpp
+  freezing/draft.cpp
+  freezing/fold_batch_norm.cpp
+  freezing/fold_constants.cpp
   freezing/freeze.cpp
+  freezing/fuse_into_products.cpp
+  freezing/merge_repeats.cpp
+  freezing/pack_matrices.cpp
+  freezing/packed_product.cpp
+  freezing/recognise_gelu.cpp
+  freezing/share_work.cpp
+  freezing/tiles.cpp
   kernels/collectives.cpp
   kernels/guard.cpp
   kernels/library.cpp

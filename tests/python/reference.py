@@ -55,6 +55,10 @@ def train_plain(case, dtype):
     return model.state_dict()
 
 
+def names_in(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
 def distance(state, truth):
     return torch.cat([(state[key].double() - truth[key]).flatten() for key in truth]).norm()
 

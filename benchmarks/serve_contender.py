@@ -83,14 +83,14 @@ def take_turn(job: str, answer: Answer, pool: ThreadPoolExecutor, ids: Array, cl
         result = answer(ids)
         return time.perf_counter(), result
 
-    # Where requests overlap, the clock starts once the pipeline is full.
+    # Where requests overlap, the clock runs only while the pipeline is full.
     filling = clients if job == "encode" and clients > 1 else 0
     counted = 2 if job == "encode" else clients
     start = time.perf_counter()
-    ends, results = zip(*pool.map(finish, range(filling + counted)), strict=True)
+    ends, results = zip(*pool.map(finish, range(filling + max(counted, clients))), strict=True)
     times = sorted([start, *ends])
     amount = counted if job == "encode" else sum(result.size for result in results)
-    return amount / (times[-1] - times[filling]), results[-1]
+    return amount / (times[filling + counted] - times[filling]), results[-1]
 
 
 def main(job: str, kind: str, folder: Path) -> None:

@@ -25,7 +25,7 @@ MEASURED = {
     "wide": replace(
         JOBS["mlp"],
         layers=lambda: [nn.Linear(2048, 2048) for _ in range(8)],
-        batch=partial(vectors, 128, 2048),
+        make_batch=partial(vectors, 128, 2048),
         optimizer=torch.optim.AdamW,
         micro_batches=4,
     ),
@@ -39,7 +39,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def measure(job: Job, folder: str) -> list[str]:
-    model, batch = nn.Sequential(*job.layers()), job.batch()
+    model, batch = job.model(), job.make_batch()
     optimizer = job.optimizer(model.parameters())
     # Adam has two moments for each weight.
     state = [weight.detach().clone() for weight in model.parameters() for _ in range(3)]

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import tugline
 
 NAME = "distilbert/distilgpt2"
-prompt = sys.argv[1] if len(sys.argv) > 1 else "A tugboat is a small ship that"
+prompt = sys.argv[1] if len(sys.argv) > 1 else "The old tugboat left the harbour at dawn, and"
 tokenizer = AutoTokenizer.from_pretrained(NAME)
 ids = tokenizer(prompt, return_tensors="pt").input_ids
 

@@ -53,6 +53,14 @@ class InputSizes:
     def names(self, free: Iterable[str]) -> dict[Dim, str]:
         return {dim: name for name in free for dim in self.dims[name]}
 
+    def kind_of_offsets(self, name: str) -> str:
+        """The `Offsets` of an input's `TensorSpec`."""
+        if (values := self._values_of.get(name)) is None:
+            return "NONE"
+        # A coarser level counts the sequences of the next, whose end it cannot be told from.
+        has_end = values in self._values_of or self._example[name][-1] == len(self._example[values])
+        return "WITH_END" if has_end else "WITHOUT_END"
+
     def merge(self, name: str, into: str) -> None:
         self.dims[into] += self.dims.pop(name)
         for point in (self.given, self.base, self.other):

@@ -73,6 +73,7 @@ def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
     for key, tensor in forward.example.items():
         dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
         inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
+        inputs[-1]["offsets"] = sizes.kind_of_offsets(key)
     if "batch" not in sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
         forward.notes.append("the batch size stays as in the example: the model failed on others")
     for variant in variants:

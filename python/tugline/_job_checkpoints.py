@@ -43,7 +43,7 @@ def sigterm_noted() -> Iterator[Termination]:
 
 def fingerprints_of(files: Iterable[Path]) -> dict[str, str]:
     """By their paths from the job's folder. A copy of a file has the same, whatever its dates."""
-    return {_name_of(path): _fingerprint(path) for path in files}
+    return {name_of(path): _fingerprint(path) for path in files}
 
 
 def check_unchanged(folder: Path, then: dict[str, str], now: dict[str, str] | None = None) -> None:
@@ -60,7 +60,7 @@ def check_unchanged(folder: Path, then: dict[str, str], now: dict[str, str] | No
             )
 
 
-def _name_of(path: Path) -> str:
+def name_of(path: Path) -> str:
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 

@@ -18,7 +18,7 @@ from tugline._batch import Batch
 from tugline._checkpoint import extra_in
 from tugline._checkpoint_files import newest_in
 from tugline._errors import CheckpointError
-from tugline._job_checkpoints import check_unchanged, fingerprints_of
+from tugline._job_checkpoints import check_unchanged, fingerprints_of, name_of
 from tugline._plain_values import is_plain
 from tugline._variables import bytes_of
 
@@ -35,10 +35,9 @@ class Place:
 
     def __init__(self, root: Path, args: Mapping[str, Any], outputs: list[Path]) -> None:
         """Call it before the job's entry, which may draw random numbers too."""
-        self._outputs = [root, *outputs, Path(sys.prefix)]
+        self._outputs = [root, *outputs, Path(sys.prefix) / "lib"]
         self._opened: dict[Path, None] = {}
-        # Those that the job writes, and those that have their fingerprints.
-        self._settled: set[Path] = set()
+        self._written: set[Path] = set()
         self._is_watching = False
         self._files: dict[str, str] = {}
         self._drawn = xxhash.xxh3_64()
@@ -87,10 +86,12 @@ class Place:
         self._drawn.update(digest)
 
     def extra(self, scheduler: Any) -> dict[str, Any]:
-        fresh = [path for path in self._opened if path not in self._settled and path.is_file()]
-        self._files = fingerprints_of(fresh[: _MAX_FILES - len(self._files)]) | self._files
-        self._settled.update(self._opened)
-        self._opened.clear()
+        opened, self._opened = self._opened, {}
+        fresh = [path for path in opened if name_of(path) not in self._files and path.is_file()]
+        files = self._files | fingerprints_of(fresh)
+        # What the job writes itself, such as a log, is not its data.
+        written = set(map(name_of, list(self._written)))
+        self._files = {name: mark for name, mark in files.items() if name not in written}
         state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
         return {
             "generators": self._generators,
@@ -101,16 +102,19 @@ class Place:
         }
 
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if not self._is_watching or event != "open" or isinstance(arguments[0], int):
+        if event != "open" or isinstance(arguments[0], int):
             return
         path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100, for its "..".
+        if any(map(path.is_relative_to, self._outputs)):
+            return
         if arguments[2] & os.O_ACCMODE != os.O_RDONLY:
-            self._settled.add(path)
+            if any(map(path.is_relative_to, self._folders)) or path in self._opened:
+                self._written.add(path)
         elif (
-            len(self._opened) + len(self._files) < _MAX_FILES
+            self._is_watching
+            and len(self._opened) + len(self._files) < _MAX_FILES
             and path.suffix not in _NOT_DATA
             and any(map(path.is_relative_to, self._folders))
-            and not any(map(path.is_relative_to, self._outputs))
         ):
             self._opened[path] = None
 

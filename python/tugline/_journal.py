@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -94,6 +94,7 @@ class JournaledStages(core.Pipeline):
 
     def resume(self, steps_done: int, seed: int, /) -> None:
         self._record(partial(super().resume, steps_done, seed))
+        self._base = replace(self._base, steps_done=steps_done)
 
     def load(self, load: dict[str, Any], /) -> None:
         self._record(partial(super().load, load))

@@ -11,6 +11,8 @@
 namespace tugline {
 namespace {
 
+bool holds_offsets(const pb::TensorSpec& spec) { return spec.offsets() != pb::TensorSpec::NONE; }
+
 class InputBinder {
  public:
   explicit InputBinder(const pb::ExportedModel& model)
@@ -70,10 +72,7 @@ class InputBinder {
     for (const bool must_be_own : {true, false}) {
       for (int i = 0; i < model_.inputs_size() && !label.lod().empty(); ++i) {
         const pb::TensorSpec& spec = model_.inputs(i);
-        const bool holds_offsets = spec.sizes_size() == 1 &&
-                                   spec.name().find("offsets") != std::string::npos &&
-                                   (spec.dtype() == "int64" || spec.dtype() == "int32");
-        if (!feeds_[i].defined() && holds_offsets &&
+        if (!feeds_[i].defined() && holds_offsets(spec) &&
             (!must_be_own || spec.name().starts_with(label.name() + "_"))) {
           open.push_back(i);
         }
@@ -87,16 +86,17 @@ class InputBinder {
     }
     for (int level = 0; level < label.lod_size(); ++level) {
       const auto& offsets = label.lod(level).offsets();
-      feeds_[open[level]] = at::tensor(c10::IntArrayRef(offsets.data(), offsets.size()), at::kLong)
-                                .to(parse_dtype(model_.inputs(open[level]).dtype()));
+      const pb::TensorSpec& spec = model_.inputs(open[level]);
+      const size_t count = offsets.size() - (spec.offsets() == pb::TensorSpec::WITHOUT_END ? 1 : 0);
+      feeds_[open[level]] = at::tensor(c10::IntArrayRef(offsets.data(), count), at::kLong)
+                                .to(parse_dtype(spec.dtype()));
     }
   }
 
   void check(const pb::TensorSpec& spec, const at::Tensor& tensor) {
     if (!tensor.defined()) {
-      const bool holds_offsets = spec.name().find("offsets") != std::string::npos;
       refuse("the input '", spec.name(), "' is missing",
-             holds_offsets ? ", and no LoD stands for it" : "");
+             holds_offsets(spec) ? ", and no LoD stands for it" : "");
     }
     bool fits =
         dtype_name(tensor.scalar_type()) == spec.dtype() && tensor.dim() == spec.sizes_size();

@@ -159,7 +159,7 @@ ENTRY = """
 import time, torch
 from torch.utils.data import DataLoader
 
-def build(pause="0"):
+def build(log, pause="0"):
     rows = torch.tensor([[float(n) for n in line.split()] for line in open("rows.txt")])
     layers = torch.nn.Linear(2, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)
     model = torch.nn.Sequential(*layers)
@@ -170,7 +170,7 @@ def build(pause="0"):
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
         "batches": DataLoader(rows, batch_size=4, shuffle=True, num_workers=1),
-        "count": lambda batch: time.sleep(float(pause)) or 1,
+        "count": lambda batch: time.sleep(float(pause)) or open(log, "a").write("."),
     }
 """
 JOB = """
@@ -185,6 +185,8 @@ output = "weights"
 dir = "saved"
 every = 4
 keep = 3
+[args]
+log = "log.txt"
 """
 
 

@@ -162,20 +162,25 @@ def test_closing_answers_the_runs_in_flight_and_refuses_the_rest(deep):
 
 
 class Bags(nn.Module):
-    def __init__(self):
+    def __init__(self, has_end):
         super().__init__()
-        self.bag = nn.EmbeddingBag(WORDS, 4, include_last_offset=True)
+        self.bag = nn.EmbeddingBag(WORDS, 4, include_last_offset=has_end)
 
     def forward(self, ids, offsets):
         return {"pooled": self.bag(ids, offsets), "each": ids * 2}
 
 
-def test_a_lod_reaches_the_model_as_offsets_and_comes_back_with_its_rows(tmp_path):
-    model, ids = Bags().requires_grad_(False), torch.arange(7)
-    tugline.export(model, {"ids": torch.arange(5), "offsets": torch.tensor([0, 2, 5])}, tmp_path)
+@pytest.mark.parametrize("has_end", [True, False])
+def test_a_lod_reaches_the_model_as_offsets_and_comes_back_with_its_rows(tmp_path, has_end):
+    model, ids = Bags(has_end).requires_grad_(False), torch.arange(7)
+    example, offsets = (
+        torch.tensor([0, 2, 5])[: 2 + has_end],
+        torch.tensor([0, 3, 3, 7])[: 3 + has_end],
+    )
+    tugline.export(model, {"ids": torch.arange(5), "offsets": example}, tmp_path)
     with serve(tmp_path) as served:
         pooled, each = served.run([DistModelTensor(ids, "ids", [[0, 3, 3, 7]])])
-        assert_close(pooled.as_tensor(), model(ids, torch.tensor([0, 3, 3, 7]))["pooled"])
+        assert_close(pooled.as_tensor(), model(ids, offsets)["pooled"])
         assert (pooled.lod, each.lod) == ([], [[0, 3, 3, 7]])
         with pytest.raises(ConfigError, match="has 2 levels, and 1 are expected"):
             served.run([DistModelTensor(ids, "ids", [[0, 1], [0, 7]])])

@@ -53,9 +53,15 @@ void bind_table(py::module_& module) {
              self.with_client([&](Client table) { table.push(given.first, given.second); });
            })
       .def("dump",
-           [](const TableHandle& self, int shard, uint64_t first, uint64_t count) {
-             return to_list(
-                 self.with_client([&](Client table) { return table.dump(shard, first, count); }));
+           [](const TableHandle& self, int shard, const py::dict& fields) {
+             const auto wanted = to_message<pb::ShardRequest::Dump>(fields);
+             const DumpedRows dumped =
+                 self.with_client([&](Client table) { return table.dump(shard, wanted); });
+             return py::make_tuple(to_list(dumped.columns), dumped.next);
+           })
+      .def("mark_saved",
+           [](const TableHandle& self) {
+             self.with_client([](Client table) { table.mark_saved(); });
            })
       .def("restore",
            [](const TableHandle& self, const py::list& given) {
@@ -67,8 +73,9 @@ void bind_table(py::module_& module) {
              return to_dict(self.with_client([](Client table) { return table.size(); }));
            })
       .def("shrink",
-           [](const TableHandle& self) {
-             return self.with_client([](Client table) { return table.shrink().evicted(); });
+           [](const TableHandle& self, const py::dict& fields) {
+             const auto rules = to_message<pb::TableOptions>(fields);
+             return self.with_client([&](Client table) { return table.shrink(rules).evicted(); });
            })
       .def("close",
            [](const TableHandle& self) { self.with_client([](Client table) { table.close(); }); });

@@ -78,12 +78,36 @@ void bind_trainer(py::module_& module) {
            [](SitedTrainer& self, const Names& names) {
              return to_list(self.use([&](Trainer& trainer) { return trainer.fetch(names); }));
            })
-      .def("train",
-           [](SitedTrainer& self, ExampleSource& source, uint64_t epoch,
-              const py::function& on_pass) {
-             return self.use(
-                 [&](Trainer& trainer) { return trainer.train(source, epoch, with_gil(on_pass)); });
+      .def("store_in_worker",
+           [](SitedTrainer& self, int worker, const Names& names, const py::list& objects) {
+             const std::vector<at::Tensor> tensors = to_tensors(objects);
+             self.use([&](Trainer& trainer) { trainer.store_in_worker(worker, names, tensors); });
            })
+      .def("fetch_from_worker",
+           [](SitedTrainer& self, int worker, const Names& names) {
+             return to_list(self.use(
+                 [&](Trainer& trainer) { return trainer.fetch_from_worker(worker, names); }));
+           })
+      .def("tally",
+           [](const SitedTrainer& self) {
+             return to_python(at::tensor(self.trainer.tally(), at::kDouble));
+           })
+      .def(
+          "train",
+          [](SitedTrainer& self, ExampleSource& source, uint64_t epoch, const py::function& on_pass,
+             int64_t steps, const py::object& tally) {
+            EpochPlace place{steps};
+            if (!tally.is_none()) {
+              const at::Tensor given = from_python(tally).contiguous();
+              const auto* values = given.const_data_ptr<double>();
+              place.tally.assign(values, values + given.numel());
+            }
+            return self.use([&](Trainer& trainer) {
+              return trainer.train(source, epoch, with_gil(on_pass), place);
+            });
+          },
+          py::arg("source"), py::arg("epoch"), py::arg("on_pass"), py::arg("steps") = 0,
+          py::arg("tally") = py::none())
       .def("predict", [](SitedTrainer& self, ExampleSource& source, const py::function& on_pass) {
         return self.use(
             [&](Trainer& trainer) { return trainer.predict(source, with_gil(on_pass)); });

@@ -163,12 +163,13 @@ class Table:
     def pull(self, keys: Tensor, unknown: str, /) -> Tensor:
         """`unknown` names a `ShardRequest.Pull.Unknown`."""
     def push(self, keys: Tensor, gradients: Tensor, /) -> None: ...
-    def dump(self, shard: int, first: int, count: int, /) -> list[Tensor]:
-        """Keys, whole rows and unseen days."""
+    def dump(self, shard: int, wanted: dict[str, Any], /) -> tuple[list[Tensor], int]:
+        """The answer to a `ShardRequest.Dump`, and the `first` of the next."""
+    def mark_saved(self) -> None: ...
     def restore(self, dumped: list[Tensor], /) -> None: ...
     def size(self) -> dict[str, int]:
         """Its `TableSize`."""
-    def shrink(self) -> int: ...
+    def shrink(self, options: dict[str, Any], /) -> int: ...
     def close(self) -> None: ...
 
 class Examples:
@@ -239,9 +240,19 @@ class Trainer:
         """Weights, buffers, the optimiser's state and, to train, "@hyperparameters"."""
     def fetch(self, names: list[str], /) -> list[Tensor | None]:
         """Copies, after the workers' are merged. What was never set is None or empty."""
+    def store_in_worker(self, worker: int, names: list[str], tensors: list[Tensor], /) -> None: ...
+    def fetch_from_worker(self, worker: int, names: list[str], /) -> list[Tensor | None]: ...
+    def tally(self) -> Tensor:
+        """The running metrics."""
     def train(
-        self, source: ExampleSource, epoch: int, on_pass: Callable[[PassResult], object], /
-    ) -> Scores: ...
+        self,
+        source: ExampleSource,
+        epoch: int,
+        on_pass: Callable[[PassResult], object],
+        steps: int = 0,
+        tally: Tensor | None = None,
+    ) -> Scores:
+        """With `steps` and `tally` it goes on from within the epoch."""
     def predict(self, source: ExampleSource, on_pass: Callable[[PassResult], object], /) -> Scores:
         """In the source's order. It adds and changes no row."""
 

@@ -1,5 +1,7 @@
 """Writes chosen fields and parameters as text, in PaddlePaddle's line formats."""
 
+import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,6 +11,7 @@ from xxhash import xxh64_intdigest
 
 from tugline._ctr_tables import DumpTable
 from tugline._errors import ConfigError, Error, suggestion
+from tugline._files import sync
 from tugline._native import core
 
 _PARAMETERS = "parameters"
@@ -30,15 +33,35 @@ def check_dump(table: DumpTable, state: list[str]) -> None:
 
 
 class Dump:
-    def __init__(self, table: DumpTable, has_test: bool) -> None:
+    def __init__(self, table: DumpTable, has_test: bool, place: dict[str, int] | None) -> None:
+        """With what `settle` gave, it drops the lines that came after, and goes on."""
         self._table = table
         self._folder = Path(table.folder)
         parts = ["train", "test"][: 1 + has_test] if table.fields else []
         self._rows = dict.fromkeys(parts, 0)
+        self._parts = parts + [_PARAMETERS] * bool(table.parameters)
+        place = place or {}
+        self._rows["train"] = place.get("rows", 0)
         with self._reporting(ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            for part in parts + [_PARAMETERS] * bool(table.parameters):
-                self._path(part).write_bytes(b"")
+            for part in self._parts:
+                with self._path(part).open("ab") as file:
+                    size, wanted = os.fstat(file.fileno()).st_size, place.get(part, 0)
+                    if size > wanted:
+                        file.truncate(wanted)
+                if size < wanted:
+                    warnings.warn(
+                        f"{self._path(part)} has lost lines since the checkpoint", stacklevel=1
+                    )
+
+    def settle(self) -> dict[str, int]:
+        """Puts the lines of training on the disk, and returns where they end."""
+        paths = {part: self._path(part) for part in self._parts if part != "test"}
+        with self._reporting(Error):
+            for path in (*filter(Path.is_file, paths.values()), self._folder):
+                sync(path)
+            sizes = {part: path.stat().st_size for part, path in paths.items()}
+        return sizes | {"rows": self._rows["train"]}
 
     def fields(self, part: str, result: core.PassResult) -> None:
         if not self._table.fields:

@@ -5,8 +5,8 @@ import hashlib
 import json
 import os
 import re
-import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -19,18 +19,23 @@ from tugline._blocks import Message, inner_ops
 from tugline._callback import OP_TYPE
 from tugline._ctr_tables import ModelTable
 from tugline._errors import CheckpointError, ConfigError
-from tugline._files import locked, sync
+from tugline._files import checksum_of_json, locked, made_for_now, sync
 from tugline._native import core
 from tugline._sparse_table import SparseTable
+from tugline._table_files import remove_table
 
 _FORMAT = "tugline-ctr"
-_VERSION = 1
+_VERSION = 2
 _MANIFEST = "manifest.json"
 _PROGRAM = "predict.json"
 _DENSE = "dense.safetensors"
 _TABLE = "table"
 # Each save has a new one, and takes effect when the manifest that names it replaces the old.
 _FILES = re.compile(r"tugline-save-(\d+)")
+
+
+class DamagedModelError(CheckpointError, ConfigError):
+    """Callers catch it as either."""
 
 
 class Manifest(BaseModel):
@@ -57,7 +62,7 @@ class SavedModel:
         try:
             return SparseTable._load_on_site(site, shard_ranks, self.table, **overrides)
         except CheckpointError as error:
-            raise ConfigError(f"the model's table is damaged: {error}") from None
+            raise DamagedModelError(f"the model's table is damaged: {error}") from None
 
     def state_of_program(self) -> dict[str, Tensor]:
         """What predicting reads, with the strides that it was captured with."""
@@ -73,15 +78,22 @@ class SavedModel:
 
 def read_model(folder: Path) -> SavedModel:
     head = _head(folder)
+    if head is None and _saves_in(folder):
+        raise DamagedModelError(
+            f"{folder} has no {_MANIFEST} of tugline's: it is missing, cut short or altered"
+        )
     if head is None:
         reason = f"has no {_MANIFEST} of tugline's" if folder.is_dir() else "is not a folder"
         raise ConfigError(f'{folder} {reason}; name the output of a job with kind = "ctr"')
-    if head.get("version") != _VERSION:
-        raise ConfigError(
-            f"{folder} has version {head.get('version')} of the format, and this tugline reads "
-            f"version {_VERSION}; upgrade it"
+    if head.get("version") not in (1, _VERSION):
+        raise DamagedModelError(
+            f"{folder / _MANIFEST} has version {head.get('version')} of the format, and this "
+            f"tugline reads up to version {_VERSION}; upgrade it"
         )
     try:
+        has_checksum = head["version"] > 1 or "xxh3" in head
+        if has_checksum and head.pop("xxh3", None) != checksum_of_json(head):
+            raise ValueError(f"{_MANIFEST} is not as it was saved")
         if not _FILES.fullmatch(head["files"]):
             raise ValueError(f"{_MANIFEST} names the folder {head['files']!r}")
         files = folder / head["files"]
@@ -96,10 +108,10 @@ def read_model(folder: Path) -> SavedModel:
     except ValidationError as error:
         reason = f"{_MANIFEST} has a bad {'.'.join(map(str, error.errors()[0]['loc']))!r}"
     except KeyError as error:
-        reason = f"it lacks the key {error}"
+        reason = f"{_MANIFEST} lacks the key {error}"
     except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
         reason = str(error)
-    raise ConfigError(f"the model in {folder} is damaged: {reason}")
+    raise DamagedModelError(f"the model in {folder} is damaged: {reason}")
 
 
 def check_portable(program: Message) -> None:
@@ -144,18 +156,20 @@ def write_model(
     }
     sums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
-            old = {int(m[1]): p for p in folder.iterdir() if (m := _FILES.fullmatch(p.name))}
-            files = folder / f"tugline-save-{max(old, default=0) + 1}"
+        with made_for_now(folder), locked(folder):
+            files = folder / f"tugline-save-{max(_saves_in(folder), default=0) + 1}"
             head = {"format": _FORMAT, "version": _VERSION, "files": files.name, "sha256": sums}
-            text = json.dumps(head | manifest.model_dump(), indent=2) + "\n"
-            _write_files(files, contents | {_MANIFEST: text.encode()}, save_table)
-            sync(folder)
-            (files / _MANIFEST).replace(folder / _MANIFEST)
-            sync(folder)
-            for path in old.values():
-                shutil.rmtree(path, ignore_errors=True)
+            head |= manifest.model_dump()
+            text = json.dumps(head | {"xxh3": checksum_of_json(head)}, indent=2) + "\n"
+            # What killed saves have left may be what fills the disk.
+            _remove_unused_saves(folder)
+            try:
+                _write_files(files, contents | {_MANIFEST: text.encode()}, save_table)
+                sync(folder)
+                (files / _MANIFEST).replace(folder / _MANIFEST)
+                sync(folder)
+            finally:
+                _remove_unused_saves(folder)
     except OSError as error:
         raise CheckpointError(f"cannot save the model in {folder}: {error}") from None
 
@@ -164,15 +178,30 @@ def _write_files(
     files: Path, contents: dict[str, bytes], save_table: Callable[[Path], object]
 ) -> None:
     files.mkdir()
-    try:
-        save_table(files / _TABLE)
-        for name, data in contents.items():
-            (files / name).write_bytes(data)
-            sync(files / name)
-        sync(files)
-    except BaseException:
-        shutil.rmtree(files, ignore_errors=True)
-        raise
+    save_table(files / _TABLE)
+    for name, data in contents.items():
+        (files / name).write_bytes(data)
+        sync(files / name)
+    sync(files)
+
+
+def _saves_in(folder: Path) -> dict[int, Path]:
+    return {int(m[1]): p for p in folder.glob("tugline-save-*") if (m := _FILES.fullmatch(p.name))}
+
+
+def _remove_unused_saves(folder: Path) -> None:
+    used = (_head(folder) or {}).get("files")
+    for files in _saves_in(folder).values():
+        if files.name != used and not files.is_symlink():
+            remove_table(files / _TABLE)
+            with suppress(OSError):
+                for name in (_PROGRAM, _DENSE, _MANIFEST):
+                    (files / name).unlink(missing_ok=True)
+                files.rmdir()
+
+
+def holds_model(folder: Path) -> bool:
+    return _head(folder) is not None
 
 
 def _head(folder: Path) -> dict[str, Any] | None:

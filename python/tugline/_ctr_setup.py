@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tugline._ctr_capture import Captured, DenseModel, optimizer_state_of
+from tugline._ctr_capture import Captured, DenseModel
 from tugline._ctr_dump import check_dump, outputs_for
 from tugline._ctr_folder import SavedModel, check_portable, check_replaceable, read_model
 from tugline._ctr_models import Sizes, sizes_of
 from tugline._ctr_normalize import Standardize
 from tugline._ctr_site import Layout, layout_of
+from tugline._ctr_state import adopted
 from tugline._ctr_tables import ModelTable
 from tugline._data import Schema, files_of
 from tugline._errors import ConfigError
@@ -37,8 +38,13 @@ def set_up(job: CtrJob) -> Setup:
     output = None if job.output is None else Path(job.output).absolute()
     if output is not None:
         check_replaceable(output)
-        if job.dump and Path(os.path.realpath(job.dump.folder)).is_relative_to(output.resolve()):
-            raise ConfigError("[dump]: folder must be outside the job's output")
+        others = {
+            "[dump]: folder": job.dump and job.dump.folder,
+            "[checkpoint]: dir": job.checkpoint and job.checkpoint.dir,
+        }
+        for key, path in others.items():
+            if path and Path(os.path.realpath(path)).is_relative_to(output.resolve()):
+                raise ConfigError(f"{key} must be outside the job's output")
     train_files = files_of("train", job.data.train)
     test_files = files_of("test", job.data.test) if job.data.test else []
     schema = Schema.infer(job.data, train_files[0])
@@ -56,7 +62,7 @@ def set_up(job: CtrJob) -> Setup:
         model.norm.fit(reader.dense_sample(_SAMPLE_ROWS))
     captured = model.capture(outputs_for(job.dump))
     if earlier is not None:
-        _adopt(captured, earlier, f"init_from = {job.init_from!r}")
+        captured.state = adopted(captured, earlier.tensors, f"init_from = {job.init_from!r}")
     if output is not None:
         try:
             check_portable(captured.message["predict"])
@@ -94,42 +100,19 @@ def _earlier(job: CtrJob, folder: Path, schema: Schema) -> SavedModel:
     try:
         saved = read_model(folder.absolute())
     except ConfigError as error:
-        raise ConfigError(f"init_from: {error}") from None
+        raise type(error)(f"init_from: {error}") from None
     manifest = saved.manifest
-    old = _identity(manifest.model, manifest.table_optimizer)
-    new = _identity(job.model, job.table.optimizer)
+    old = identity_of(manifest.model, manifest.table_optimizer)
+    new = identity_of(job.model, job.table.optimizer)
     changes = [f"{key} is {new[key]!r} and was {old[key]!r}" for key in new if new[key] != old[key]]
     if changes := changes + Schema.from_json(manifest.data).differences(schema):
         raise ConfigError(f"init_from = {job.init_from!r} does not fit: {'; '.join(changes)}")
     return saved
 
 
-def _identity(model: ModelTable, optimizer: str) -> dict[str, object]:
+def identity_of(model: ModelTable, optimizer: str) -> dict[str, object]:
     """The settings that give saved numbers their meaning."""
     keys = model.model_dump(exclude={"scale_datanorm", "sync_stats"})
     # Each day's job may reach the same file by another path.
     keys["entry"] = model.entry and Path(model.entry).name
     return {f"[model] {key}": v for key, v in keys.items()} | {"[table] optimizer": optimizer}
-
-
-def _adopt(captured: Captured, earlier: SavedModel, subject: str) -> None:
-    saved = earlier.tensors
-    for name, tensor in captured.state.items():
-        if name not in saved:
-            raise ConfigError(f"{subject} does not fit: it lacks the model's {name}")
-        if (saved[name].shape, saved[name].dtype) != (tensor.shape, tensor.dtype):
-            raise ConfigError(
-                f"{subject} does not fit: {name} is {tensor.dtype} {list(tensor.shape)} and was "
-                f"{saved[name].dtype} {list(saved[name].shape)}"
-            )
-    if lost := sorted(set(saved) - set(captured.state) - set(optimizer_state_of(captured.state))):
-        raise ConfigError(f"{subject} does not fit: the model lacks its {lost[0]}")
-    # Into the captured tensors, whose strides the programs rely on.
-    captured.state = {name: t.clone().copy_(saved[name]) for name, t in captured.state.items()}
-    for parameter in captured.parameters:
-        like = captured.state[parameter]
-        for name in saved.keys() & optimizer_state_of([parameter]):
-            value = saved[name]
-            captured.state[name] = (
-                like.clone().copy_(value) if value.dim() and value.shape == like.shape else value
-            )

@@ -39,8 +39,9 @@ def layout_of(job: CtrJob) -> Layout:
     return Layout([0] * workers, [0] * shards)
 
 
-def open_site(job: CtrJob, layout: Layout) -> core.Site:
-    return core.Site(job_options(layout.ranks, job.train.threads, job.timeout, cluster_of(job)))
+def site_options(job: CtrJob, layout: Layout) -> dict[str, object]:
+    options = job_options(layout.ranks, job.train.threads, job.timeout, cluster_of(job))
+    return options | {"saves_on_sigterm": job.checkpoint is not None}
 
 
 def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:

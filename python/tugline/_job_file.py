@@ -127,6 +127,7 @@ class CtrJob(_Table):
     model: ModelTable = ModelTable()
     train: TrainTable = TrainTable()
     dump: DumpTable | None = None
+    checkpoint: CheckpointTable | None = None
     cluster: ClusterTable | None = None
     args: dict[str, Any] = {}
 

@@ -17,8 +17,9 @@ from tugline._errors import ConfigError, Error
 from tugline._job import Node, StrPath, Turn, closer_of
 from tugline._native import core
 from tugline._ranks import MAX_THREADS, job_options
+from tugline._saved_table import SavedTable
 from tugline._table_arrays import as_gradients, as_keys
-from tugline._table_files import SavedTable, save_table
+from tugline._table_files import save_table
 from tugline._table_options import MAX_SHARDS, table_keywords, table_options
 
 _TIMEOUT_S = 30.0
@@ -94,7 +95,7 @@ class SparseTable:
         Raises:
             CheckpointError: A file is missing or damaged; the message names it.
         """
-        saved = SavedTable(checks.absolute_path("dir", dir))
+        saved = SavedTable.read(checks.absolute_path("dir", dir))
         keywords = _overridden(saved.keywords, overrides)
         table = cls.__new__(cls)
         table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
@@ -111,7 +112,7 @@ class SparseTable:
     def _load_on_site(
         cls, site: core.Site, shard_ranks: list[int], dir: StrPath, **overrides: Any
     ) -> Self:
-        saved = SavedTable(checks.absolute_path("dir", dir))
+        saved = SavedTable.read(checks.absolute_path("dir", dir))
         table = cls.__new__(cls)
         table._open(site, shard_ranks, _overridden(saved.keywords, overrides), saved, False)
         return table
@@ -125,6 +126,8 @@ class SparseTable:
         owns_site: bool = False,
     ) -> None:
         self._keywords = keywords
+        # What the shards count their changes from.
+        self._base = saved
         self._pid = os.getpid()
         self._turn = Turn()
         holdings = _Holdings(site if owns_site else None)
@@ -185,18 +188,27 @@ class SparseTable:
     def shrink(self) -> int:
         """Ends a day: evicts stale rows, frees their memory, and returns how many they were."""
         with self._using() as table:
-            return table.shrink()
+            return table.shrink(table_options(self._keywords))
 
-    def save(self, dir: StrPath) -> None:
+    def save(self, dir: StrPath, *, delta: bool = False) -> None:
         """Writes the rows and their optimiser's state to a folder, a bounded piece at a time.
 
         A table that is in the folder stays whole until this one is. Other files are left alone.
 
+        With `delta`, only what has changed since the last save or load is written. The files of
+        that one are used again, by hard links if they are in another folder. The save is whole
+        if they are gone or altered, or if the folder would hold twice the table.
+
         Raises:
             CheckpointError: The folder cannot be written.
         """
+        folder, is_delta = checks.absolute_path("dir", dir), checks.flag("delta", delta)
         with self._using() as table:
-            save_table(table, self._keywords, checks.absolute_path("dir", dir))
+            saved = save_table(table, self._keywords, folder, self._base if is_delta else None)
+            # An interruption must not leave a base that the shards do not count from.
+            self._base = None
+            table.mark_saved()
+            self._base = saved
 
     def close(self) -> None:
         """Frees the rows, and ends the nodes. Later calls do nothing."""

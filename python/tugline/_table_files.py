@@ -1,94 +1,155 @@
-"""A sparse table on disk: a manifest and pieces, as docs/tables.md describes them."""
+"""Saves a sparse table, whole or as a delta.
 
-import json
+No file is ever changed. New ones get new names, and replacing the manifest is the whole switch.
+"""
+
 import os
 import re
 import secrets
+import shutil
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import safetensors.numpy
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from tugline._errors import CheckpointError, ConfigError
-from tugline._files import sync
+from tugline._errors import CheckpointError
+from tugline._files import locked, made_for_now, sync
 from tugline._native import core
-from tugline._table_options import table_keywords
+from tugline._saved_table import FORMAT, MANIFEST, PIECE_NAME, Delta, Piece, SavedTable, piece_bytes
+from tugline._weight_files import stamp_of
 
-MANIFEST = "table.json"
-
-_FORMAT = "tugline sparse table"
-_VERSION = 1
 _PIECE_BYTES = 16 << 20
-_PIECE_NAME = re.compile(r"table-[0-9a-f]{8}-\d+\.safetensors")
+# Deltas and their shrinks, each of which makes a load longer.
+_MAX_REPLAYED = 64
 _DRAFT_NAME = re.compile(r"table-[0-9a-f]{8}\.partial")
 
 
-@dataclass(frozen=True)
-class _Piece:
-    file: str
-    rows: int
-    crc32: int
+def save_table(
+    table: core.Table, keywords: dict[str, Any], folder: Path, base: SavedTable | None
+) -> SavedTable:
+    """At every moment the folder holds its old table or the new one. Its other files stay.
 
-
-def save_table(table: core.Table, keywords: Mapping[str, Any], folder: Path) -> None:
-    """At every moment the folder holds its old table or the new one. Its other files stay."""
-    # The new pieces have names of their own, so replacing the manifest is the whole switch.
-    stem = f"table-{secrets.token_hex(4)}"
-    draft = folder / f"{stem}.partial"
+    With a `base`, which must be the table as of its `mark_saved`, it may write only a delta.
+    """
     try:
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            pieces = [
-                _write_piece(folder / f"{stem}-{number:05}.safetensors", *dumped)
-                for number, dumped in enumerate(_dump(table))
-            ]
-            manifest = {"format": _FORMAT, "version": _VERSION, "options": dict(keywords)}
-            manifest |= {"rows": sum(p.rows for p in pieces), "pieces": list(map(asdict, pieces))}
-            _write(draft, json.dumps(manifest, indent=2).encode() + b"\n")
-            sync(folder)
-        except BaseException:
-            with suppress(OSError):
-                for path in list(folder.glob(f"{stem}*")):
-                    path.unlink()
-                if is_new:
-                    folder.rmdir()
-            raise
-        draft.replace(folder / MANIFEST)
-        sync(folder)
+        with made_for_now(folder), locked(folder):
+            _check_replaceable(folder)
+            draft = _Draft(table, SavedTable(folder, keywords, table.size()["rows"], [], []))
+            try:
+                # What killed saves have left may be what fills the disk.
+                _remove_unlisted(folder, draft.stem)
+                if base is not None and _is_worth_a_delta(base, table.size()) and base.is_intact():
+                    draft.write_delta(base)
+                else:
+                    draft.write_whole()
+                return draft.commit()
+            finally:
+                with suppress(OSError):
+                    _remove_unlisted(folder, draft.stem)
     except OSError as error:
         raise CheckpointError(f"cannot save the table in {folder}: {error}") from None
-    # Also what saves that were killed have left.
+
+
+def remove_table(folder: Path) -> None:
+    """As far as it can. The folder stays if it holds other files."""
     with suppress(OSError):
-        for path in list(folder.iterdir()):
-            is_ours = _PIECE_NAME.fullmatch(path.name) or _DRAFT_NAME.fullmatch(path.name)
-            if is_ours and not path.name.startswith(stem):
-                path.unlink()
+        (folder / MANIFEST).unlink(missing_ok=True)
+        for path in _own_files(folder):
+            path.unlink()
+        folder.rmdir()
 
 
-def _dump(table: core.Table) -> Iterator[list[Tensor]]:
-    rows = max(1, _PIECE_BYTES // (12 + 4 * table.widths()[0]))
+class _Draft:
+    def __init__(self, table: core.Table, empty: SavedTable) -> None:
+        self.stem = f"table-{secrets.token_hex(4)}"
+        self._table, self._saved, self._folder = table, empty, empty.folder
+
+    def write_whole(self) -> None:
+        self._saved.pieces = self._write_pieces("ALL")
+
+    def write_delta(self, base: SavedTable) -> None:
+        def reused(pieces: list[Piece]) -> list[Piece]:
+            return [self._reuse(base.folder, piece) for piece in pieces]
+
+        saved = self._saved
+        saved.pieces = reused(base.pieces)
+        saved.deltas = [
+            replace(delta, evicted=reused(delta.evicted), pieces=reused(delta.pieces))
+            for delta in base.deltas
+        ]
+        size = self._table.size()
+        if size["shrinks"] or size["changed_rows"]:
+            evicted, changed = self._write_pieces("EVICTED"), self._write_pieces("CHANGED")
+            saved.deltas.append(Delta(evicted, size["shrinks"], saved.keywords, changed))
+
+    def commit(self) -> SavedTable:
+        path = self._folder / f"{self.stem}.partial"
+        _write(path, self._saved.manifest())
+        sync(self._folder)
+        path.replace(self._folder / MANIFEST)
+        sync(self._folder)
+        return self._saved
+
+    def _write_pieces(self, subject: str) -> list[Piece]:
+        pieces = []
+        for columns in _dump(self._table, subject):
+            path, data = self._next_path(), piece_bytes(columns)
+            _write(path, data)
+            pieces.append(self._noted(Piece(path.name, len(columns[0]), zlib.crc32(data))))
+        return pieces
+
+    def _reuse(self, source: Path, piece: Piece) -> Piece:
+        """By a link, where the file system has those."""
+        if not source.samefile(self._folder):
+            path = self._next_path()
+            try:
+                path.hardlink_to(source / piece.file)
+            except OSError:
+                sync(shutil.copyfile(source / piece.file, path))
+            piece = replace(piece, file=path.name)
+        return self._noted(piece)
+
+    def _next_path(self) -> Path:
+        return self._folder / f"{self.stem}-{len(self._saved.stamps):05}.safetensors"
+
+    def _noted(self, piece: Piece) -> Piece:
+        self._saved.stamps[piece.file] = stamp_of((self._folder / piece.file).stat())
+        return piece
+
+
+def _is_worth_a_delta(base: SavedTable, size: dict[str, int]) -> bool:
+    """So that the files hold less than twice the table."""
+    stored = sum(piece.rows for piece in base.all_pieces()) + size["changed_rows"]
+    replayed = sum(1 + delta.shrinks for delta in base.deltas) + 1 + size["shrinks"]
+    return stored < 2 * size["rows"] and replayed <= _MAX_REPLAYED
+
+
+def _dump(table: core.Table, subject: str) -> Iterator[list[Tensor]]:
+    """Full pieces, however many shards it takes to fill one. `subject` is a `Dump.Subject`."""
+    room = rows = max(1, _PIECE_BYTES // (12 + 4 * table.widths()[0]))
+    parts: list[list[Tensor]] = []
+
+    def joined() -> list[Tensor]:
+        columns = [torch.cat(c) if len(c) > 1 else c[0] for c in zip(*parts, strict=True)]
+        parts.clear()
+        return columns
+
     for shard in range(len(table.place()["shards"])):
         first = 0
-        while len((dumped := table.dump(shard, first, rows))[0]):
-            first += len(dumped[0])
-            yield dumped
-
-
-def _write_piece(path: Path, keys: Tensor, rows: Tensor, days: Tensor) -> _Piece:
-    data = safetensors.numpy.save(
-        {"keys": keys.numpy().view(np.uint64), "rows": rows.numpy(), "unseen_days": days.numpy()}
-    )
-    _write(path, data)
-    return _Piece(path.name, len(keys), zlib.crc32(data))
+        while True:
+            part, first = table.dump(shard, {"subject": subject, "first": first, "count": room})
+            parts.append(part)
+            if room := room - len(part[0]):
+                break
+            yield joined()
+            room = rows
+    if room < rows:
+        yield joined()
 
 
 def _write(path: Path, data: bytes) -> None:
@@ -98,68 +159,30 @@ def _write(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-class SavedTable:
-    """A folder whose manifest has been read and checked."""
+def _own_files(folder: Path) -> list[Path]:
+    names = PIECE_NAME, _DRAFT_NAME
+    return [path for path in folder.iterdir() if any(name.fullmatch(path.name) for name in names)]
 
-    def __init__(self, folder: Path) -> None:
-        self._path = path = folder / MANIFEST
+
+def _check_replaceable(folder: Path) -> None:
+    """A damaged manifest is known by the pieces beside it."""
+    path = folder / MANIFEST
+    if path.exists() and not _own_files(folder):
+        with path.open("rb") as file:
+            if FORMAT.encode() not in file.read(1024):
+                raise CheckpointError(f"cannot save the table in {folder}: {path} is not a table's")
+
+
+def _remove_unlisted(folder: Path, stem: str) -> None:
+    """What a damaged manifest may list stays, unless it has the `stem` of this save."""
+    unlisted = _own_files(folder)
+    if os.path.lexists(folder / MANIFEST):
         try:
-            manifest = json.loads(_read(path))
-            if manifest["format"] != _FORMAT:
-                raise CheckpointError(f"{path} does not describe a sparse table")
-            if manifest["version"] != _VERSION:
-                raise CheckpointError(
-                    f"{path} has format version {manifest['version']!r}, and this tugline reads "
-                    f"version {_VERSION}"
-                )
-            options = dict(manifest["options"])
-            self.keywords = table_keywords(options.pop("dim"), options)
-            if missing := self.keywords.keys() - manifest["options"].keys():
-                raise KeyError(min(missing))
-            self._rows = manifest["rows"]
-            self._pieces = [_Piece(**piece) for piece in manifest["pieces"]]
-            for piece in self._pieces:
-                if not _PIECE_NAME.fullmatch(piece.file):
-                    raise ValueError(f"{piece.file!r} is not the name of a piece")
-        except KeyError as error:
-            raise CheckpointError(f"{path} is damaged: it lacks {error}") from None
-        except (ValueError, TypeError, AttributeError, RecursionError, ConfigError) as error:
-            raise CheckpointError(f"{path} is damaged: {error}") from None
-
-    def restore(self, table: core.Table) -> None:
-        for piece in self._pieces:
-            table.restore(self._read_piece(piece, table.widths()[0]))
-        if (rows := table.size()["rows"]) != self._rows:
-            raise CheckpointError(
-                f"{self._path} is damaged: it counts {self._rows!r} rows, and its pieces hold "
-                f"{rows} distinct keys"
-            )
-
-    def _read_piece(self, piece: _Piece, width: int) -> list[Tensor]:
-        path = self._path.with_name(piece.file)
-        data = _read(path)
-        if zlib.crc32(data) != piece.crc32:
-            raise CheckpointError(f"{path} is damaged: its checksum is not the one in {MANIFEST}")
-        try:
-            arrays = safetensors.numpy.load(data)
-        except (SafetensorError, KeyError) as error:
-            raise CheckpointError(f"{path} is damaged: {error}") from None
-        expected = {
-            "keys": ("uint64", (piece.rows,)),
-            "rows": ("float32", (piece.rows, width)),
-            "unseen_days": ("int32", (piece.rows,)),
-        }
-        found = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
-        if found != expected:
-            raise CheckpointError(f"{path} holds {found}, and {MANIFEST} calls for {expected}")
-        arrays["keys"] = arrays["keys"].view(np.int64)
-        return [
-            torch.from_numpy(np.require(arrays[name], None, ["C", "A", "W"])) for name in expected
-        ]
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+            listed = {piece.file for piece in SavedTable.read(folder).all_pieces()}
+            unlisted = [path for path in unlisted if path.name not in listed]
+        except CheckpointError:
+            # Once the draft has replaced it, a manifest that cannot be read may be this save's.
+            is_ours = stem.encode() in (folder / MANIFEST).read_bytes()
+            unlisted = [path for path in unlisted if path.name.startswith(stem) and not is_ours]
+    for path in unlisted:
+        path.unlink(missing_ok=True)

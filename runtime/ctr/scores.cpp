@@ -25,6 +25,23 @@ void ScoreKeeper::add(std::span<const float> logits, std::span<const float> labe
   }
 }
 
+std::vector<double> ScoreKeeper::tally() const {
+  std::vector<double> tally{static_cast<double>(examples_), loss_, predicted_};
+  tally.insert(tally.end(), negatives_.begin(), negatives_.end());
+  tally.insert(tally.end(), positives_.begin(), positives_.end());
+  return tally;
+}
+
+void ScoreKeeper::resume(std::span<const double> tally) {
+  constexpr size_t kSums = 3;
+  TUGLINE_CHECK(tally.size() == kSums + 2 * negatives_.size(), "the tally has other buckets");
+  examples_ = static_cast<int64_t>(tally[0]);
+  loss_ = tally[1];
+  predicted_ = tally[2];
+  std::ranges::copy(tally.subspan(kSums, negatives_.size()), negatives_.begin());
+  std::ranges::copy(tally.last(positives_.size()), positives_.begin());
+}
+
 Scores ScoreKeeper::scores() const {
   double area = 0;
   double positives = 0;

@@ -25,6 +25,10 @@ class ScoreKeeper {
            std::span<const float> weights);
   Scores scores() const;
 
+  /// All that it has counted, for `resume` in a keeper with as many buckets.
+  std::vector<double> tally() const;
+  void resume(std::span<const double> tally);
+
  private:
   std::vector<double> negatives_;
   std::vector<double> positives_;

@@ -93,14 +93,29 @@ std::vector<Letter> Trainer::await(Answers answers) const {
 }
 
 void Trainer::store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors) {
+  std::vector<pb::Addressee> holders = workers_;
+  holders.insert(holders.end(), setup_.dense_tables().begin(), setup_.dense_tables().end());
+  store_in(holders, names, tensors);
+}
+
+void Trainer::store_in_worker(int worker, const std::vector<std::string>& names,
+                              const std::vector<at::Tensor>& tensors) {
+  store_in({workers_.at(worker)}, names, tensors);
+}
+
+std::vector<at::Tensor> Trainer::fetch_from_worker(int worker,
+                                                   const std::vector<std::string>& names) {
+  return fetch_from(workers_.at(worker), names);
+}
+
+void Trainer::store_in(const std::vector<pb::Addressee>& holders,
+                       const std::vector<std::string>& names,
+                       const std::vector<at::Tensor>& tensors) {
   pb::DenseRequest request;
   request.mutable_store()->mutable_names()->Assign(names.begin(), names.end());
   Answers answers;
-  auto send = [&](const pb::Addressee& to) {
+  for (const pb::Addressee& to : holders)
     answers.push_back(post_.ask(to, Letter::of(request, make_parcel(tensors))));
-  };
-  std::ranges::for_each(workers_, send);
-  std::ranges::for_each(setup_.dense_tables(), send);
   await(std::move(answers));
 }
 
@@ -162,51 +177,72 @@ ExampleStream::Options Trainer::stream_options() const {
   return {workers_.size() * options.batch_size(), options.slots(), options.dense_width()};
 }
 
-Scores Trainer::train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass) {
+Scores Trainer::train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass,
+                      const EpochPlace& place) {
   TUGLINE_CHECK(setup_.model().has_train(), "this model only predicts");
   ExampleStream::Options options = stream_options();
   options.shuffle_window = setup_.options().shuffle_window();
   options.negative_keep_rate = setup_.options().negative_keep_rate();
   options.seed = setup_.options().seed();
   options.epoch = epoch;
-  const Scores scores = run({source, options}, true, on_pass);
+  const Scores scores = run({source, options}, true, on_pass, place);
   merge_dense();
   return scores;
 }
 
 Scores Trainer::predict(ExampleSource& source, const OnPass& on_pass) {
-  return run({source, stream_options()}, false, on_pass);
+  return run({source, stream_options()}, false, on_pass, {});
 }
 
-Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass) {
+/// It depends on the place alone, so that a run that resumes cuts the same passes.
+int64_t Trainer::steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains) const {
+  const int64_t steps = std::min(kStepsInTheFirstPass + steps_before, kMaxStepsInAPass);
+  const int64_t every = trains ? setup_.options().checkpoint_steps() : 0;
+  return every == 0 ? steps : std::min(steps, every - static_cast<int64_t>(first_step) % every);
+}
+
+Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
+                    const EpochPlace& place) {
+  // Drawing the batches again brings the reader and the random numbers to where they were.
+  for (int64_t step = 0; step < place.steps; ++step) {
+    if (check_interrupt_) check_interrupt_();
+    if (stream.next_batch().empty()) {
+      throw Error(pb::Failure::CHECKPOINT, "the data ends after ", step,
+                  " batches, and the checkpoint is at batch ", place.steps, " of its epoch");
+    }
+  }
+  int64_t steps = place.steps;
   const pb::TrainerOptions& options = setup_.options();
   // A row is in a shard's answer and in the cache.
   PassLimits limits{options.worker_ranks_size(), options.batch_size(),
                     2 * sizeof(float) * row_shape(setup_.table().options()).stored,
-                    static_cast<size_t>(options.memory_bytes() / 2), kStepsInTheFirstPass};
+                    static_cast<size_t>(options.memory_bytes() / 2),
+                    steps_in_a_pass(steps, steps_done, trains)};
   std::atomic<bool> stop = false;
   auto begin_building = [&] {
     return std::async(std::launch::async,
                       [&stream, &stop, limits] { return build_pass(stream, limits, stop); });
   };
-  ScoreKeeper keeper(options.auc_buckets());
+  keeper_ = ScoreKeeper(options.auc_buckets());
+  if (!place.tally.empty()) keeper_.resume(place.tally);
   std::future<Pass> next = begin_building();
   try {
     for (Pass pass = next.get(); pass.steps > 0; pass = next.get()) {
-      limits.steps = std::min(2 * limits.steps, kMaxStepsInAPass);
+      steps += pass.steps;
+      limits.steps = steps_in_a_pass(steps, steps_done + pass.steps, trains);
       limits.expected_keys = pass.keys;
       next = begin_building();
       std::vector<at::Tensor> outputs = run_pass(pass, trains);
       const at::Tensor logits = outputs[0].to(at::kFloat).contiguous();
-      keeper.add({logits.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
-      on_pass({keeper.scores(), steps_done, std::move(pass.labels), std::move(pass.ids),
+      keeper_.add({logits.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
+      on_pass({keeper_.scores(), steps_done, std::move(pass.labels), std::move(pass.ids),
                std::move(outputs)});
     }
   } catch (...) {
     stop = true;
     throw;
   }
-  return keeper.scores();
+  return keeper_.scores();
 }
 
 std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {

@@ -24,6 +24,13 @@ struct PassResult {
   std::vector<at::Tensor> outputs;
 };
 
+/// How far an epoch had got at the end of some pass.
+struct EpochPlace {
+  int64_t steps = 0;
+  /// What `Trainer::tally` gave then. At the start it is empty.
+  std::vector<double> tally = {};
+};
+
 /// Leads the workers through passes, and builds each while they train on the one before.
 /// Every call blocks. One thread uses it at a time.
 class Trainer {
@@ -38,9 +45,19 @@ class Trainer {
   /// Copies. What was never set is undefined or empty.
   std::vector<at::Tensor> fetch(const std::vector<std::string>& names);
 
-  /// One epoch. At its end all workers have the same dense weights and buffers.
-  Scores train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass);
+  /// Within an epoch the workers' buffers differ, and under K_STEP all of their state.
+  void store_in_worker(int worker, const std::vector<std::string>& names,
+                       const std::vector<at::Tensor>& tensors);
+  std::vector<at::Tensor> fetch_from_worker(int worker, const std::vector<std::string>& names);
+
+  /// One epoch, from `place` on. At its end all workers have the same dense weights and buffers.
+  /// During `on_pass` the workers rest and all rows are in the table, so it may save them.
+  Scores train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass,
+               const EpochPlace& place = {});
   Scores predict(ExampleSource& source, const OnPass& on_pass);
+
+  /// The running metrics of the latest `train` or `predict`.
+  std::vector<double> tally() const { return keeper_.tally(); }
 
   /// It seeds random ops.
   uint64_t steps_done = 0;
@@ -49,9 +66,12 @@ class Trainer {
   using Answers = std::vector<std::future<Letter>>;
 
   ExampleStream::Options stream_options() const;
-  Scores run(ExampleStream stream, bool trains, const OnPass& on_pass);
+  Scores run(ExampleStream stream, bool trains, const OnPass& on_pass, const EpochPlace& place);
+  int64_t steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains) const;
   std::vector<at::Tensor> run_pass(Pass& pass, bool trains);
   void merge_dense();
+  void store_in(const std::vector<pb::Addressee>& holders, const std::vector<std::string>& names,
+                const std::vector<at::Tensor>& tensors);
   const pb::Addressee& holder_of(const std::string& name) const;
   std::vector<at::Tensor> fetch_from(const pb::Addressee& holder,
                                      const std::vector<std::string>& names);
@@ -63,6 +83,7 @@ class Trainer {
   std::function<void()> check_interrupt_;
   std::vector<pb::Addressee> workers_;
   std::vector<std::string> parameters_;
+  ScoreKeeper keeper_{1};
 };
 
 }  // namespace tugline

@@ -187,14 +187,19 @@ void TableClient::push(const at::Tensor& keys, const at::Tensor& gradients) cons
   exchange(request, sum_by_key(keys_in(keys), rows_in(gradients, keys.numel(), width), width));
 }
 
-std::vector<at::Tensor> TableClient::dump(int shard, uint64_t first, uint64_t count) const {
+DumpedRows TableClient::dump(int shard, const pb::ShardRequest::Dump& wanted) const {
   TUGLINE_CHECK(shard >= 0 && shard < place_.shards_size(), "there is no shard ", shard);
   pb::ShardRequest request;
-  request.mutable_dump()->set_first(first);
-  request.mutable_dump()->set_count(count);
+  *request.mutable_dump() = wanted;
   const Letter answer = post_->ask(place_.shards(shard), Letter::of(request)).get();
   TUGLINE_CHECK(answer.parcel, "a shard sent no rows");
-  return answer.parcel->tensors;
+  return {answer.parcel->tensors, answer.as<pb::TableSize>().next()};
+}
+
+void TableClient::mark_saved() const {
+  pb::ShardRequest request;
+  request.mutable_mark_saved();
+  ask_all(request);
 }
 
 pb::TableSize TableClient::size() const {
@@ -203,9 +208,9 @@ pb::TableSize TableClient::size() const {
   return ask_all(request);
 }
 
-pb::TableSize TableClient::shrink() const {
+pb::TableSize TableClient::shrink(const pb::TableOptions& rules) const {
   pb::ShardRequest request;
-  request.mutable_shrink();
+  *request.mutable_shrink() = rules;
   return ask_all(request);
 }
 
@@ -257,6 +262,8 @@ pb::TableSize TableClient::ask_all(const pb::ShardRequest& request) const {
     total.set_rows(total.rows() + size.rows());
     total.set_bytes(total.bytes() + size.bytes());
     total.set_evicted(total.evicted() + size.evicted());
+    total.set_changed_rows(total.changed_rows() + size.changed_rows());
+    total.set_shrinks(size.shrinks());
   }
   return total;
 }

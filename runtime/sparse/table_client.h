@@ -6,6 +6,7 @@
 
 #include "messages/table.pb.h"
 #include "runtime/node/post.h"
+#include "runtime/sparse/table_parcels.h"
 
 namespace tugline {
 
@@ -35,14 +36,16 @@ class TableClient {
   /// Throws a CONFIG error, and changes nothing, if a sum is not finite.
   void push(const at::Tensor& keys, const at::Tensor& gradients) const;
 
-  /// Keys, whole rows and unseen days of a shard's rows from `first` on: at most `count`.
-  std::vector<at::Tensor> dump(int shard, uint64_t first, uint64_t count) const;
+  DumpedRows dump(int shard, const pb::ShardRequest::Dump& wanted) const;
   /// Puts what `dump` gave, whatever the shards were then.
   void restore(const std::vector<at::Tensor>& dumped) const;
 
+  /// Changes are counted from here on.
+  void mark_saved() const;
+
   pb::TableSize size() const;
   /// Ends a day: decays the counters, and evicts the stale rows.
-  pb::TableSize shrink() const;
+  pb::TableSize shrink(const pb::TableOptions& rules) const;
   /// Frees the rows, on a site that goes on.
   void close() const;
 

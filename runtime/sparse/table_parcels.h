@@ -13,6 +13,12 @@
 /// because a sparse tensor's ids cannot span 64 bits.
 namespace tugline {
 
+/// The answer to a `pb::ShardRequest::Dump`.
+struct DumpedRows {
+  std::vector<at::Tensor> columns;
+  uint64_t next;
+};
+
 inline ParcelPtr table_parcel(const std::string& table, std::vector<at::Tensor> tensors) {
   ParcelPtr parcel = make_parcel(std::move(tensors));
   parcel->labels.resize(parcel->tensors.size());

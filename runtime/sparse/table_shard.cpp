@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "runtime/node/post.h"
+#include "runtime/sparse/change_log.h"
 #include "runtime/sparse/row_store.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/sparse/table_parcels.h"
@@ -25,6 +26,7 @@ class ShardRows {
         store_(shape_.stored) {}
 
   const RowStore& store() const { return store_; }
+  ChangeLog& changes() { return changes_; }
 
   at::Tensor pull(std::span<const uint64_t> keys, const pb::ShardRequest::Pull& request) {
     const int width = request.whole() ? shape_.stored : shape_.visible;
@@ -73,36 +75,52 @@ class ShardRows {
     });
   }
 
-  std::vector<at::Tensor> dump(const pb::ShardRequest::Dump& request) {
-    const size_t first = std::min<size_t>(request.first(), store_.size());
-    const auto count = static_cast<int64_t>(std::min(request.count(), store_.size() - first));
+  DumpedRows dump(const pb::ShardRequest::Dump& request) {
+    if (request.subject() == pb::ShardRequest::Dump::EVICTED) return dump_evicted(request);
+    const bool takes_all = request.subject() == pb::ShardRequest::Dump::ALL;
+    std::vector<RowStore::Number> numbers;
+    size_t next = request.first();
+    for (; next < store_.size() && numbers.size() < request.count(); ++next) {
+      if (takes_all || changes_.has_changed(next))
+        numbers.push_back(static_cast<RowStore::Number>(next));
+    }
+    const int64_t count = std::ssize(numbers);
     std::vector dumped{at::empty({count}, at::kLong), at::empty({count, shape_.stored}, at::kFloat),
                        at::empty({count}, at::kInt)};
     auto* keys = static_cast<uint64_t*>(dumped[0].mutable_data_ptr());
     auto* rows = dumped[1].mutable_data_ptr<float>();
     auto* days = static_cast<uint32_t*>(dumped[2].mutable_data_ptr());
     for (int64_t i = 0; i < count; ++i) {
-      keys[i] = store_.key(first + i);
-      std::copy_n(store_.row(first + i), shape_.stored, rows + i * shape_.stored);
-      days[i] = store_.unseen_days(first + i);
+      keys[i] = store_.key(numbers[i]);
+      std::copy_n(store_.row(numbers[i]), shape_.stored, rows + i * shape_.stored);
+      days[i] = changes_.unseen_days(numbers[i]);
     }
-    return dumped;
+    return {std::move(dumped), next};
   }
 
   /// Returns how many rows it has evicted.
-  size_t shrink() {
+  size_t shrink(const pb::TableOptions& rules) {
     const size_t before = store_.size();
     const bool has_scores = options_.optimizer() == pb::TableOptions::SHOW_CLICK;
-    const auto decay = static_cast<float>(options_.decay());
-    const auto threshold = static_cast<float>(options_.delete_threshold());
-    store_.retain([&](size_t number) {
+    const auto decay = static_cast<float>(rules.decay());
+    const auto threshold = static_cast<float>(rules.delete_threshold());
+    changes_.shrink([&](size_t number) {
       if (has_scores && ShowClickRule::decay(decay, store_.row(number)) < threshold) return false;
-      return store_.unseen_days(number)++ <= options_.delete_after_unseen_days();
+      return changes_.unseen_days(number) <= rules.delete_after_unseen_days();
     });
     return before - store_.size();
   }
 
  private:
+  DumpedRows dump_evicted(const pb::ShardRequest::Dump& request) const {
+    const std::span<const uint64_t> all = changes_.evicted();
+    const size_t first = std::min<size_t>(request.first(), all.size());
+    const auto part = all.subspan(first, std::min<size_t>(request.count(), all.size() - first));
+    const at::Tensor keys = at::empty({std::ssize(part)}, at::kLong);
+    std::ranges::copy(part, static_cast<uint64_t*>(keys.mutable_data_ptr()));
+    return {{keys}, first + part.size()};
+  }
+
   /// As the store's, but new rows have their first values.
   template <class Visit>
   void find_each(std::span<const uint64_t> keys, bool create, const Visit& visit) {
@@ -114,7 +132,7 @@ class ShardRows {
 
   void write(RowStore::Number number, const float* row, uint32_t unseen_days) {
     std::copy_n(row, shape_.stored, store_.row(number));
-    store_.unseen_days(number) = unseen_days;
+    changes_.note_write(number, unseen_days);
   }
 
   pb::TableOptions options_;
@@ -122,6 +140,7 @@ class ShardRows {
   RowSettings settings_;
   RowMaker make_row_;
   RowStore store_;
+  ChangeLog changes_{store_};
 };
 
 class TableShard final : public Resident {
@@ -142,11 +161,17 @@ class TableShard final : public Resident {
       case pb::ShardRequest::kPut:
         rows_->put(keys_in(column(letter, 0)), column(letter, 1), column(letter, 2));
         break;
-      case pb::ShardRequest::kDump:
-        answer = table_parcel(name_, rows_->dump(request.dump()));
+      case pb::ShardRequest::kDump: {
+        DumpedRows dumped = rows_->dump(request.dump());
+        answer = table_parcel(name_, std::move(dumped.columns));
+        size.set_next(dumped.next);
+        break;
+      }
+      case pb::ShardRequest::kMarkSaved:
+        rows_->changes().mark_saved();
         break;
       case pb::ShardRequest::kShrink:
-        size.set_evicted(rows_->shrink());
+        size.set_evicted(rows_->shrink(request.shrink()));
         break;
       case pb::ShardRequest::kClose:
         rows_.reset();
@@ -156,6 +181,8 @@ class TableShard final : public Resident {
     }
     size.set_rows(rows_->store().size());
     size.set_bytes(rows_->store().bytes());
+    size.set_changed_rows(rows_->changes().changed_rows());
+    size.set_shrinks(rows_->changes().shrinks());
     return Letter::of(size, std::move(answer), request.has_pull());
   }
 

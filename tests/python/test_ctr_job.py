@@ -344,7 +344,7 @@ def test_a_model_of_version_1_still_predicts():
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("manifest.json", b'"version": 1', b'"version": 2', "version 2 of the format"),
+        ("manifest.json", b'"version": 1', b'"version": 3', "version 3 of the format"),
         ("manifest.json", b'"slots": 2', b'"slots": "two"', "bad 'slots'"),
         ("manifest.json", b"{", b"", "has no manifest.json"),
         ("*/predict.json", b"aten::", b"eten::", "predict.json is not as it was saved"),

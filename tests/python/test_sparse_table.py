@@ -131,7 +131,7 @@ def test_no_key_is_lost_or_confused_while_the_table_grows():
 def test_multiples_of_the_shard_count_spread_evenly():
     with SparseTable(1, shards=4) as table:
         table.pull(np.arange(40_000) * 4)
-        counts = [len(table._core.dump(shard, 0, 40_000)[0]) for shard in range(4)]
+        counts = [len(table._core.dump(shard, {"count": 40_000})[0][0]) for shard in range(4)]
     assert 9500 < min(counts) <= max(counts) < 10_500
 
 
@@ -207,7 +207,7 @@ def rewrite_manifest(change):
         ("*.json", Path.unlink, "cannot read"),
         ("*.json", lambda path: path.write_text("{"), "damaged"),
         ("*.json", lambda path: path.write_text("[]"), "damaged"),
-        ("*.json", rewrite_manifest(lambda m: m.update(version=2)), "version 2"),
+        ("*.json", rewrite_manifest(lambda m: m.update(version=3)), "version 3"),
         ("*.json", rewrite_manifest(lambda m: m["pieces"].pop()), "counts 6 rows"),
         ("*.json", rewrite_manifest(lambda m: m["options"].pop("seed")), "lacks 'seed'"),
         ("*.json", rewrite_manifest(lambda m: m["options"].update(dim=3)), "calls for"),

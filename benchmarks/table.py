@@ -5,6 +5,7 @@ import json
 import resource
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from typing import Any
@@ -53,6 +54,23 @@ def measure(optimizer: Any, rows: int, clock: str) -> dict[str, float]:
     return figures | {"memory": (peak - before) / (rows * (8 + 4 * STORED[optimizer]))}
 
 
+def time_saves(rows: int) -> None:
+    with tugline.SparseTable(DIM, shards=2) as table, tempfile.TemporaryDirectory() as folder:
+
+        def save(label: str, delta: bool) -> None:
+            began = time.perf_counter()
+            table.save(folder, delta=delta)
+            print(f"save of {rows:,} adagrad rows, {label}: {time.perf_counter() - began:.2f} s")
+
+        for first in range(0, rows, BATCH):
+            table.pull(keys_of(np.arange(first, first + BATCH)))
+        save("whole", delta=False)
+        table.shrink()
+        keys = keys_of(np.arange(0, rows, 100))
+        table.push(keys, np.ones((len(keys), DIM), np.float32))
+        save("delta after a shrink and an update of 1%", delta=True)
+
+
 def best_of(repeats: int, optimizer: str, rows: int, clock: str) -> dict[str, float]:
     """Each run has a process of its own, for the sake of its peak memory."""
     command = [
@@ -99,6 +117,7 @@ def main() -> None:
         small, large = runs.values()
         ratios = "".join(f"{large[phase] / small[phase]:8.1f}" for phase in phases)
         print(f"{'times as long':>22}{ratios}")
+    time_saves(options.rows // 10)
 
 
 if __name__ == "__main__":

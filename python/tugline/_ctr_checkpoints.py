@@ -70,11 +70,12 @@ class Checkpoints:
         self._root = Path(options.dir).absolute()
         self.every = options.every if "every" in options.model_fields_set else _DEFAULT_EVERY
         check_writable(self._root)
-        self._files = fingerprints_of(setup.train_files)
+        self._files: dict[str, str] = {}
         self._settings = _settings_of(job, setup)
 
     def newest(self) -> Saved | None:
         """The one to go on from, if there is one. It is checked against the job."""
+        self._files = fingerprints_of(self._setup.train_files)
         if (folder := newest_in(self._root)) is None:
             return None
         saved = Saved(folder)

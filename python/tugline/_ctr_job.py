@@ -20,7 +20,7 @@ def run(job: CtrJob, console: Console) -> dict[str, Any]:
     """Returns the report's figures."""
     setup = set_up(job)
     show_plan(console, job, setup)
-    checkpoints = job.checkpoint and Checkpoints(job, job.checkpoint, setup)
+    checkpoints = Checkpoints(job, job.checkpoint, setup) if job.checkpoint else None
     restarts_left = restarts = job.checkpoint.restarts if job.checkpoint else 0
     sigterm = Sigterm()
     with sigterm.handled() if checkpoints else nullcontext():

@@ -65,7 +65,7 @@ class Run:
             self._say(f"resuming after step {saved.place.steps}, from {saved.folder}")
         place = self._place
         self._trainer.steps_done = place.steps
-        self._dump = job.dump and Dump(job.dump, bool(setup.test_files), place.dump)
+        self._dump = Dump(job.dump, bool(setup.test_files), place.dump) if job.dump else None
         if place.epochs < job.train.epochs:
             place.ending = None
             self._train(saved.tally if saved else None)

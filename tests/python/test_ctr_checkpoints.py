@@ -270,7 +270,7 @@ def test_days_share_a_dir_and_kept_checkpoints_are_deltas_that_stand_alone(passe
 
 def test_a_model_of_version_2_predicts_and_each_damaged_file_is_named():
     model = Path(shutil.copytree(DATA / "ctr_model_v2", "model"))
-    assert predict(TEST)[:2] == pytest.approx(V2_PREDICTIONS, rel=1e-5)
+    assert predict(TEST)[:2] == pytest.approx([0.395897, 0.385256], rel=1e-5)
     for path in contents_of(model):
         for _ in each_damage(path):
             with pytest.raises(tugline.CheckpointError, match=path.name):

@@ -1,11 +1,8 @@
 """A model on the meta device takes its weights from files, and `save_weights` writes them."""
 
 import json
-import resource
-import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from pathlib import Path
 
 import peft
@@ -17,6 +14,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import tugline
+from crashes import files_limited_to
 from models import MLP, RESNET, TIED, Wired, regression
 from reference import assert_same_bits, pipeline, plain_step, sgd
 from tugline import _save_weights
@@ -347,18 +345,6 @@ def test_a_node_that_cannot_read_its_part_says_so_and_goes_on(mlp_file, monkeypa
         pipe.step(MLP.batches()[0])
 
 
-@contextmanager
-def files_of_at_most(size):
-    before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        signal.signal(signal.SIGXFSZ, handler)
-
-
 def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path):
     model, folder = MLP.model(), tmp_path / "saved"
     with opened(model, None) as pipe:
@@ -367,7 +353,7 @@ def test_a_failed_save_leaves_the_folder_as_it_was(tmp_path):
         names = sorted(folder.iterdir())
         pipe.step(MLP.batches()[0])
         for target in (folder, tmp_path / "new", folder / "notes.txt"):
-            with files_of_at_most(2000), pytest.raises(tugline.CheckpointError, match=target.name):
+            with files_limited_to(2000), pytest.raises(tugline.CheckpointError, match=target.name):
                 pipe.save_weights(target)
         assert (list(tmp_path.iterdir()), sorted(folder.iterdir())) == ([folder], names)
         assert_same_bits(saved_in(folder), MLP.model().state_dict())

@@ -21,7 +21,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tugline._errors import CheckpointError
-from tugline._files import locked, obstacle_to_writing, sync
+from tugline._files import checksum_of_json, locked, made_for_now, obstacle_to_writing, sync
 from tugline._weight_files import DTYPES, stamp_of
 
 MANIFEST = "tugline-manifest.json"
@@ -103,7 +103,7 @@ class Draft:
         ]
         manifest = {"format": _FORMAT, "version": _VERSION, "kind": kind, "files": files}
         manifest["contents"] = contents
-        text = json.dumps(manifest | {"xxh3": _checksum_of(manifest)}, allow_nan=False) + "\n"
+        text = json.dumps(manifest | {"xxh3": checksum_of_json(manifest)}, allow_nan=False) + "\n"
         if len(text) > MAX_MANIFEST_BYTES:
             raise CheckpointError(
                 f"its plain values take more than {MAX_MANIFEST_BYTES >> 20} MB; use tensors"
@@ -123,20 +123,13 @@ class Draft:
 def drafting(folder: Path) -> Iterator[Draft]:
     """Unless the block commits the draft, the folder is left as it was."""
     try:
-        new_folders = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
-        folder.mkdir(parents=True, exist_ok=True)
-        with locked(folder):
+        with made_for_now(folder), locked(folder):
             draft, before = Draft(folder), _manifest_stamp(folder)
             try:
                 _remove_unlisted(folder)
                 yield draft
-                for path in new_folders:
-                    sync(path.parent)
             finally:
                 _remove_unlisted(folder, draft._id if _manifest_stamp(folder) == before else None)
-                for path in new_folders:
-                    with suppress(OSError):
-                        path.rmdir()
     except OSError as error:
         raise CheckpointError(f"cannot save in {folder}: {error.strerror or error}") from None
 
@@ -248,10 +241,6 @@ def _remove_unlisted(folder: Path, only_of: str | None = None) -> None:
             path.unlink(missing_ok=True)
 
 
-def _checksum_of(manifest: dict[str, Any]) -> str:
-    return xxhash.xxh3_64_hexdigest(json.dumps(manifest).encode())
-
-
 def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
@@ -264,7 +253,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             )
         checksum = manifest.pop("xxh3")
         names: Iterable[str] = (file["name"] for file in manifest["files"])
-        if checksum == _checksum_of(manifest) and all(map(_OWN_FILE.fullmatch, names)):
+        if checksum == checksum_of_json(manifest) and all(map(_OWN_FILE.fullmatch, names)):
             return dict(manifest)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None

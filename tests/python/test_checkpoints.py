@@ -2,7 +2,6 @@ import json
 import math
 import os
 import random
-import resource
 import shutil
 import signal
 import sys
@@ -17,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
+from crashes import files_limited_to
 from models import MLP, RESNET, Case, Transformer, Wired, class_loss, mlp, regression, sentences
 from nodes import stop
 from reference import assert_same_bits, names_in, pipeline, plain_step, sgd
@@ -258,15 +258,10 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_and_other_files(tmp_path):
         pipe.save(tmp_path)
         before = names_in(tmp_path)
         pipe.step(MLP.batches(1)[0])
-        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
         # The weights still fit, and the optimiser's state does not.
-        resource.setrlimit(resource.RLIMIT_FSIZE, (8000, limits[1]))
-        try:
-            for folder in (tmp_path, tmp_path / "new" / "deeper"):
-                with pytest.raises(CheckpointError, match=r"cannot save in .*File too large"):
-                    pipe.save(folder)
-        finally:
-            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        for folder in (tmp_path, tmp_path / "new" / "deeper"):
+            with files_limited_to(8000), pytest.raises(CheckpointError, match="File too large"):
+                pipe.save(folder)
         assert (names_in(tmp_path)) == before
         pipe.load(tmp_path)
         assert pipe.steps_done == 0

@@ -1,5 +1,6 @@
 #include "actors/station.h"
 #include "runtime/base/error.h"
+#include "runtime/base/logbook.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/schedule/topology.h"
 
@@ -36,6 +37,11 @@ class CarrierActor final : public ComputeActor<Carrier> {
  private:
   Worker& worker() const { return *station_.worker; }
 
+  template <class... Parts>
+  void note(const Parts&... message) const {
+    log::line(log::Level::kInfo, station_.rank, "carrier", message...);
+  }
+
   void handle(const pb::Command& command, const ParcelPtr& parcel) {
     // An abort comes through CAF, and can overtake the command that it aborts.
     if (command.ticket() < station_.ticket) return;
@@ -57,12 +63,16 @@ class CarrierActor final : public ComputeActor<Carrier> {
         if (command.install().has_graph()) install_graph(command.install().graph());
         return answer();
       case pb::Command::kStore:
+        note("takes ", command.store().names_size(), " tensors from rank 0");
         worker().store(command.store(), *parcel);
         return answer();
       case pb::Command::kLoad:
+        if (const auto& tensors = command.load().tensors(); !tensors.empty())
+          note("loads ", tensors.size(), " tensors, the first from ", tensors[0].path());
         worker().load(command.load());
         return answer();
       case pb::Command::kStage:
+        note("loads its stage of a served model");
         worker().serve(command.stage(), *parcel, station_.rank, station_.group);
         return answer();
       case pb::Command::kFetch:
@@ -105,8 +115,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
     }
     station_.post.open(station_.bus, plan.interface_ip());
     if (!station_.stopping) station_.loop.watch(&station_.links, station_.bus, plan.spin());
-    log::line(log::Level::kInfo, station_.rank, "carrier", "linked to ", plan.nodes_size() - 1,
-              " peers, with ", plan.threads(), " threads");
+    note("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");
   }
 
   void install_graph(const pb::TaskGraph& graph) {
@@ -122,8 +131,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
       if (task.type() == pb::Task::SOURCE) sources_.push_back(task.id());
       if (task.type() == pb::Task::SINK) ++sinks_;
     }
-    log::line(log::Level::kDebug, station_.rank, "carrier", "installed ", local.tasks_size(),
-              " tasks");
+    note("installed ", local.tasks_size(), " tasks");
   }
 
   void dismiss_interceptors() {
@@ -142,7 +150,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   void start(const pb::Run& run, const ParcelPtr& feeds) {
     TUGLINE_CHECK(feeds != nullptr, "a run has no feeds");
-    log::line(log::Level::kDebug, station_.rank, "carrier", "begins step ", run.step());
+    log::line(log::Level::kDebug, station_.rank, "carrier", "begins step ", run.step() + 1);
+    logbook::begin_step(run.step());
     worker().begin(station_.ticket, run, *feeds);
     lingers_ = run.lingers();
     busy_sinks_ = sinks_;

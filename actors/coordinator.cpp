@@ -48,6 +48,11 @@ class CoordinatorActor final : public Coordinator::base {
           beat.set_timeout_seconds(roster_.timeout().count());
           return std::move(beat);
         },
+        [this](LogbookAtom, std::string& ending, std::string& account, bool names_signals,
+               const caf::strong_actor_ptr& carrier) {
+          if (const auto rank = rank_of(carrier))
+            seats_[*rank].news = {std::move(ending), std::move(account), names_signals};
+        },
         [this](const pb::Outcome& outcome) { collect(outcome, nullptr); },
         [this](const pb::Outcome& outcome, ParcelPtr& parcel) {
           collect(outcome, std::move(parcel));
@@ -72,10 +77,17 @@ class CoordinatorActor final : public Coordinator::base {
   }
 
  private:
+  struct News {
+    std::string ending;
+    std::string account;
+    bool names_signals = false;
+  };
+
   struct Seat {
     RemoteCarrier carrier;
     /// Rank 0 has none.
     caf::actor heart;
+    News news = {};
   };
 
   template <class Handle>
@@ -205,9 +217,27 @@ class CoordinatorActor final : public Coordinator::base {
     if (awaited_.empty()) end_round(std::nullopt);
   }
 
+  /// Adds what a lost node has said last, whoever has noticed the loss.
+  pb::Failure explained(pb::Failure failure) const {
+    const int rank = failure.rank();
+    if (failure.kind() != pb::Failure::NODE || rank <= 0 || rank >= std::ssize(seats_))
+      return failure;
+    const News& news = seats_[rank].news;
+    if (!news.ending.empty()) {
+      failure = roster_.lost(rank, news.ending);
+    } else if (news.names_signals && failure.message().find(") is gone") != std::string::npos) {
+      failure.mutable_message()->append(
+          "; it named no signal, so most likely it was killed by SIGKILL, by someone or for lack "
+          "of memory");
+    }
+    failure.mutable_message()->append(news.account);
+    return failure;
+  }
+
   /// The first cause is the one that is kept.
-  void fail(const pb::Failure& failure) {
+  void fail(const pb::Failure& cause) {
     if (fatal_) return;
+    const pb::Failure failure = explained(cause);
     log::line(log::Level::kInfo, 0, "coordinator", failure.message());
     fatal_ = failure;
     on_failure_(failure);

@@ -1,5 +1,7 @@
 #include "actors/heart.h"
 
+#include "runtime/base/last_words.h"
+#include "runtime/base/logbook.h"
 #include "runtime/node/roster.h"
 #include "runtime/node/termination.h"
 
@@ -33,6 +35,15 @@ std::optional<pb::Failure> Heart::beat() {
   self_->monitor(station_.coordinator);
   self_->send(station_.coordinator, node_, carrier);
 
+  // Rank 0 reads the logbook of its own children, and learns from the system how they end.
+  std::optional<last_words::Messenger> messenger;
+  if (!is_child_ && last_words::is_listening()) {
+    messenger.emplace([heart = caf::actor_cast<caf::actor>(self_.address())] {
+      caf::anon_send(heart, LogbookAtom::value);
+    });
+  }
+  std::optional<int64_t> ending_sent_ns;
+
   bool is_over = false;
   bool restarts = false;
   std::optional<pb::Failure> failure;
@@ -47,6 +58,10 @@ std::optional<pb::Failure> Heart::beat() {
     if (Clock::now() >= next_beat) {
       next_beat = Clock::now() + kHeartbeatInterval;
       terminate_if_overdue();
+      if (!is_child_) {
+        self_->send(station_.coordinator, LogbookAtom::value, last_words::ending(),
+                    logbook::account(), last_words::is_listening(), carrier);
+      }
       pb::Heartbeat beat;
       beat.set_sent_ns(Tracer::now_ns());
       self_->send(station_.coordinator, std::move(beat), carrier);
@@ -60,6 +75,11 @@ std::optional<pb::Failure> Heart::beat() {
           unanswered = 0;
           timeout_ = std::chrono::duration<double>(answer.timeout_seconds());
           station_.tracer.compare_clocks(answer);
+          if (ending_sent_ns && answer.sent_ns() >= *ending_sent_ns) last_words::delivered();
+        },
+        [&](LogbookAtom) {
+          next_beat = Clock::now();
+          ending_sent_ns = Tracer::now_ns();
         },
         [&](const pb::Failure& cause) {
           is_recalled_ = restarts && cause.fatal() && !is_child_ && !is_terminating();

@@ -2,6 +2,7 @@
 
 #include "actors/station.h"
 #include "runtime/base/error.h"
+#include "runtime/base/logbook.h"
 #include "runtime/schedule/firing.h"
 
 namespace tugline {
@@ -53,6 +54,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       work();
     } catch (const std::exception& error) {
       effects_.clear();
+      logbook::end_task();
       station_.report(task_name(), attempt, to_failure(error));
     }
   }
@@ -99,7 +101,9 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
     if (task_.type() == pb::Task::COND) return scopes().condition(task_.id(), scope);
     Tracer& tracer = station_.tracer;
     const int64_t begin = tracer.is_on() ? Tracer::now_ns() : 0;
+    logbook::begin_task(task_name(), micro_step);
     scopes().run(task_.id(), scope);
+    logbook::end_task();
     if (tracer.is_on()) tracer.add(pb::TraceEvent::TASK, task_name(), "", micro_step, begin);
     return false;
   }

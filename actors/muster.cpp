@@ -114,7 +114,7 @@ std::optional<pb::Failure> Muster::setback() {
     if (!ending) continue;
     pb::Join node = this_node(options_.torch_version);
     node.set_pid(child.pid());
-    return node_failure(rank, node, *ending + " while the job was starting");
+    return node_failure(rank, node, cat(*ending, " while the job was starting", child.account()));
   }
   return std::nullopt;
 }
@@ -127,8 +127,11 @@ pb::Failure Muster::explain(const pb::Failure& failure, const std::vector<pb::Jo
   if (failure.kind() != pb::Failure::NODE || failure.rank() >= std::ssize(nodes)) return failure;
   const pb::Join& node = nodes[failure.rank()];
   const auto child = std::ranges::find(children_, node.pid(), &ChildProcess::pid);
-  const auto ending = child != children_.end() ? child->ending(kExitPatience) : std::nullopt;
-  return ending ? node_failure(failure.rank(), node, *ending) : failure;
+  if (child == children_.end()) return failure;
+  const auto ending = child->ending(kExitPatience);
+  pb::Failure explained = ending ? node_failure(failure.rank(), node, *ending) : failure;
+  explained.mutable_message()->append(child->account());
+  return explained;
 }
 
 void Muster::await_exits() {

@@ -26,7 +26,7 @@ class Muster {
   /// Closes the port.
   void end();
 
-  /// Adds how a lost node ended, which only its parent can learn.
+  /// Adds how a lost node ended, which only its parent can learn, and its last log lines.
   pb::Failure explain(const pb::Failure& failure, const std::vector<pb::Join>& nodes);
   /// Waits a moment for the nodes to leave by themselves, and so to have heard why.
   void await_exits();

@@ -11,7 +11,9 @@
 
 #include "actors/member.h"
 #include "runtime/base/error.h"
+#include "runtime/base/last_words.h"
 #include "runtime/base/log.h"
+#include "runtime/base/logbook.h"
 #include "runtime/node/child_process.h"
 #include "runtime/node/termination.h"
 #include "runtime/program/embedded_python.h"
@@ -50,6 +52,8 @@ void serve(Flags flags) {
   };
   const std::optional<int> parent = number("--parent");
   if (parent && !die_with_parent(*parent)) return;
+  if (parent) logbook::keep_in(FileDescriptor(kLogbookDescriptor));
+  last_words::listen();
   if (flags.contains("--python")) prefer_python(flags.at("--python"), flags["--libpython"]);
   JobOptions options{.address = flags.at("--join"),
                      .tls = number("--tls") == 1,
@@ -96,6 +100,7 @@ int status_of(const Flags& flags) {
 int main(int argc, char** argv) {
   const int status = tugline::status_of(tugline::parse({argv + 1, argv + argc}));
   std::fflush(nullptr);
+  tugline::last_words::flush();
   // If an op has started Python, the destructors of static objects would call into it.
   std::_Exit(status);
 }

@@ -81,6 +81,10 @@ using AdmitAtom = caf::atom_constant<caf::atom("admit")>;
 /// To a node's heart, with the job's `restarts` and `saves_on_sigterm`.
 using PolicyAtom = caf::atom_constant<caf::atom("policy")>;
 
+/// From a node that rank 0 has not started: how it is ending, if it is; what its logbook tells;
+/// and whether it would name any signal that can be caught. To its own heart: it is ending.
+using LogbookAtom = caf::atom_constant<caf::atom("logbook")>;
+
 using Interceptor =
     caf::typed_actor<caf::reacts_to<pb::TaskMessage, ParcelPtr>, caf::reacts_to<TurnAtom>>;
 
@@ -100,10 +104,11 @@ using Carrier =
 
 /// The coordinator as other processes see it. The pointer is the node's carrier. The sender
 /// of a `Join` is sent a `pb::Failure` if its node is refused, or the job fails.
-using RemoteCoordinator =
-    caf::typed_actor<caf::reacts_to<pb::Join, caf::strong_actor_ptr>,
-                     caf::replies_to<pb::Heartbeat, caf::strong_actor_ptr>::with<pb::Heartbeat>,
-                     caf::reacts_to<pb::Outcome>, caf::reacts_to<pb::Request>>;
+using RemoteCoordinator = caf::typed_actor<
+    caf::reacts_to<pb::Join, caf::strong_actor_ptr>,
+    caf::replies_to<pb::Heartbeat, caf::strong_actor_ptr>::with<pb::Heartbeat>,
+    caf::reacts_to<LogbookAtom, std::string, std::string, bool, caf::strong_actor_ptr>,
+    caf::reacts_to<pb::Outcome>, caf::reacts_to<pb::Request>>;
 using Coordinator =
     RemoteCoordinator::extend<caf::reacts_to<pb::Outcome, ParcelPtr>, caf::reacts_to<RoundPtr>,
                               caf::reacts_to<MessageBus>, caf::reacts_to<pb::Cancel>,

@@ -2,7 +2,9 @@ add_library(
   tugline_runtime SHARED
   base/error.cpp
   base/files.cpp
+  base/last_words.cpp
   base/log.cpp
+  base/logbook.cpp
   checkpoint/snapshot.cpp
   collective/bucket.cpp
   collective/gloo.cpp
@@ -162,7 +164,7 @@ target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 set_source_files_properties(checkpoint/snapshot.cpp PROPERTIES UNITY_GROUP all_node)
 # spdlog's fmt must not meet torch's.
-set_source_files_properties(base/log.cpp PROPERTIES UNITY_GROUP log)
+set_source_files_properties(base/last_words.cpp base/log.cpp base/logbook.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(
   program/choose_matmul.cpp program/convolve_by_product.cpp program/cost.cpp program/forecast.cpp
   program/fuse_accumulation.cpp program/partition.cpp program/prune.cpp program/recompute.cpp

@@ -9,6 +9,9 @@
 #include <cstdlib>
 #include <memory>
 
+#include "runtime/base/last_words.h"
+#include "runtime/base/logbook.h"
+
 namespace tugline::log {
 namespace {
 
@@ -37,19 +40,24 @@ spdlog::logger& logger() {
   return *instance;
 }
 
-}  // namespace
-
-bool enabled(Level level) {
+bool is_shown(Level level) {
   return logger().should_log(static_cast<spdlog::level::level_enum>(level));
 }
 
+}  // namespace
+
+bool enabled(Level level) { return level >= Level::kInfo || is_shown(level); }
+
 void write(Level level, int rank, std::string_view actor, const std::string& message) {
+  // What is shown reaches a node's logbook by way of standard error.
+  if (!is_shown(level) || !last_words::is_listening())
+    logbook::add(cat("[", actor, "] ", message, "\n"));
   logger().log(static_cast<spdlog::level::level_enum>(level), "[rank {}] [{}] {}",
                rank == kNoRank ? "?" : std::to_string(rank), actor, message);
 }
 
 void announce(const std::string& message) {
-  if (enabled(Level::kWarning)) std::fputs(cat("tugline: ", message, "\n").c_str(), stderr);
+  if (is_shown(Level::kWarning)) std::fputs(cat("tugline: ", message, "\n").c_str(), stderr);
 }
 
 }  // namespace tugline::log

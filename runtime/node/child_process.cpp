@@ -14,6 +14,8 @@
 #include <thread>
 
 #include "runtime/base/error.h"
+#include "runtime/base/last_words.h"
+#include "runtime/base/logbook.h"
 
 namespace tugline {
 namespace {
@@ -35,17 +37,15 @@ void add_inherited(std::vector<std::string>& settings) {
   }
 }
 
-std::string describe_ending(int status) {
-  if (WIFEXITED(status)) return cat("exited with status ", WEXITSTATUS(status));
-  const char* name = sigabbrev_np(WTERMSIG(status));
-  const std::string signal = name != nullptr ? cat("SIG", name) : cat("signal ", WTERMSIG(status));
-  const bool maybe_memory = WTERMSIG(status) == SIGKILL;
-  return cat("was killed by ", signal, maybe_memory ? ", by someone or for lack of memory" : "");
+bool is_stopped(pid_t child) {
+  siginfo_t state{};
+  return waitid(P_PID, child, &state, WSTOPPED | WNOHANG | WNOWAIT) == 0 && state.si_pid == child;
 }
 
 }  // namespace
 
-ChildProcess::ChildProcess(std::vector<std::string> command, std::vector<std::string> settings) {
+ChildProcess::ChildProcess(std::vector<std::string> command, std::vector<std::string> settings)
+    : logbook_(logbook::make_file()) {
   add_inherited(settings);
   const std::vector<char*> arguments = pointers_to(command);
   const std::vector<char*> environment = pointers_to(settings);
@@ -58,8 +58,9 @@ ChildProcess::ChildProcess(std::vector<std::string> command, std::vector<std::st
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
+  posix_spawn_file_actions_adddup2(&actions, logbook_.get(), kLogbookDescriptor);
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-  posix_spawn_file_actions_addclosefrom_np(&actions, STDERR_FILENO + 1);
+  posix_spawn_file_actions_addclosefrom_np(&actions, kLogbookDescriptor + 1);
 
   const int error =
       posix_spawn(&pid_, arguments[0], &actions, &attributes, arguments.data(), environment.data());
@@ -79,17 +80,19 @@ ChildProcess::~ChildProcess() {
 std::optional<std::string> ChildProcess::ending(std::chrono::milliseconds patience) {
   const auto deadline = std::chrono::steady_clock::now() + patience;
   if (!ending_) reap(WNOHANG);
-  while (!ending_ && std::chrono::steady_clock::now() < deadline) {
+  while (!ending_ && std::chrono::steady_clock::now() < deadline && !is_stopped(pid_)) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     reap(WNOHANG);
   }
   return ending_;
 }
 
+std::string ChildProcess::account() const { return logbook::account_in(logbook_); }
+
 void ChildProcess::reap(int flags) {
   int status = 0;
   const pid_t reaped = waitpid(pid_, &status, flags);
-  if (reaped == pid_) ending_ = describe_ending(status);
+  if (reaped == pid_) ending_ = last_words::describe_ending(status);
   // Someone else in this process has waited for it.
   if (reaped < 0 && errno != EINTR) ending_ = "has ended";
 }

@@ -7,10 +7,15 @@
 #include <string>
 #include <vector>
 
+#include "runtime/base/file_descriptor.h"
+
 namespace tugline {
 
+/// Where a `ChildProcess` finds the file for its logbook.
+inline constexpr int kLogbookDescriptor = 3;
+
 /// A process in a session of its own, out of reach of the terminal's Ctrl-C. It inherits only
-/// standard output and error. Destruction kills and reaps it.
+/// standard output and error, and its logbook. Destruction kills and reaps it.
 class ChildProcess {
  public:
   /// `settings` are "NAME=value" entries that override the inherited environment.
@@ -21,12 +26,16 @@ class ChildProcess {
 
   pid_t pid() const { return pid_; }
 
-  /// How it ended, such as "was killed by SIGKILL"; none if it still runs after `patience`.
+  /// How it ended, such as "was killed by SIGKILL"; none if it is stopped, or still runs after
+  /// `patience`.
   std::optional<std::string> ending(std::chrono::milliseconds patience = {});
+  /// What its logbook tells.
+  std::string account() const;
 
  private:
   void reap(int flags);
 
+  FileDescriptor logbook_;
   pid_t pid_ = -1;
   std::optional<std::string> ending_;
 };

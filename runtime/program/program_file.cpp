@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <fstream>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
@@ -16,6 +17,8 @@ namespace {
 
 constexpr std::string_view kMagic = "tugline program\n";
 constexpr uint32_t kVersion = 1;
+// Without the weights.
+constexpr uint64_t kMaxProgramBytes = uint64_t{256} << 20;
 
 struct Prelude {
   std::array<char, kMagic.size()> magic;
@@ -29,7 +32,8 @@ void require(bool holds) {
   if (!holds) throw Error(pb::Failure::CONFIG, "its contents are not a valid program");
 }
 
-Program parse(std::string bytes, const pb::Extensions& extensions) {
+/// `bytes` may be only the file's first.
+Prelude prelude_of(std::string_view bytes) {
   Prelude prelude{};
   if (!bytes.starts_with(kMagic)) throw Error(pb::Failure::CONFIG, "it is not a program file");
   std::memcpy(&prelude, bytes.data(), std::min(sizeof prelude, bytes.size()));
@@ -37,6 +41,22 @@ Program parse(std::string bytes, const pb::Extensions& extensions) {
     throw Error(pb::Failure::CONFIG, "it has format version ", prelude.version,
                 ", and this tugline reads up to ", kVersion, "; upgrade it");
   }
+  if (prelude.head_bytes > kMaxProgramBytes) {
+    throw Error(pb::Failure::CONFIG, "it is damaged, or its ops are over the limit of ",
+                kMaxProgramBytes >> 20, " MiB");
+  }
+  return prelude;
+}
+
+/// So that a large file of another kind is refused before it is read.
+void check_prelude(const std::filesystem::path& path) {
+  std::array<char, sizeof(Prelude)> first{};
+  if (is_regular_file(path) && std::ifstream(path).read(first.data(), first.size()))
+    prelude_of({first.data(), first.size()});
+}
+
+Program parse(std::string bytes, const pb::Extensions& extensions) {
+  const Prelude prelude = prelude_of(bytes);
   if (bytes.size() < sizeof prelude || prelude.head_bytes > bytes.size() - sizeof prelude ||
       prelude.crc != crc32_of(std::string_view(bytes).substr(sizeof prelude))) {
     throw Error(pb::Failure::CONFIG, "it is cut short or damaged");
@@ -74,6 +94,9 @@ std::string serialise(const Program& program) {
   std::string bytes = std::string(sizeof(Prelude), '\0') + saved.SerializeAsString();
   Prelude prelude{
       .magic = {}, .version = kVersion, .crc = 0, .head_bytes = bytes.size() - sizeof(Prelude)};
+  if (prelude.head_bytes > kMaxProgramBytes)
+    throw Error(pb::Failure::CONFIG, "its ops are over the limit of ", kMaxProgramBytes >> 20,
+                " MiB");
   bytes.resize(bytes.size() + writer.payload_size());
   writer.write_payload(std::as_writable_bytes(std::span(bytes)).last(writer.payload_size()).data());
   std::ranges::copy(kMagic, prelude.magic.begin());
@@ -94,6 +117,7 @@ void save_program(const Program& program, const std::filesystem::path& path) {
 
 Program load_program(const std::filesystem::path& path, const pb::Extensions& extensions) {
   try {
+    check_prelude(path);
     return parse(read_file(path), extensions);
   } catch (const std::exception& error) {
     throw Error(pb::Failure::CONFIG, "cannot load ", path.string(), ": ", brief_message(error));

@@ -11,6 +11,9 @@
 namespace tugline {
 namespace {
 
+// Its weights are in other files.
+constexpr uintmax_t kMaxExportBytes = uintmax_t{1024} << 20;
+
 pb::TensorSpec spec_of(const pb::Variable& variable) {
   pb::TensorSpec spec;
   spec.set_name(variable.name());
@@ -24,6 +27,9 @@ pb::TensorSpec spec_of(const pb::Variable& variable) {
 pb::ExportedModel read_exported(const std::filesystem::path& folder) {
   const std::filesystem::path path = folder / kExportFileName;
   try {
+    std::error_code problem;
+    if (const auto bytes = file_size(path, problem); !problem && bytes > kMaxExportBytes)
+      throw Error(pb::Failure::CONFIG, "it is over the limit of ", kMaxExportBytes >> 20, " MiB");
     return from_export_file(read_file(path));
   } catch (const std::exception& error) {
     std::error_code ignored;

@@ -70,7 +70,11 @@ std::map<std::string, pb::StoredTensor> list_safetensors(const std::filesystem::
     if (!file) throw std::system_error(errno, std::generic_category());
     boost::endian::little_uint64_t header_bytes = 0;
     file.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes);
-    require_sound(file && header_bytes <= std::min(file_bytes, kMaxSafetensorsHeader));
+    require_sound(file && header_bytes <= file_bytes);
+    if (header_bytes > kMaxSafetensorsHeader) {
+      throw Error(pb::Failure::CONFIG, "its header is over the limit of ",
+                  kMaxSafetensorsHeader / 1'000'000, " MB");
+    }
     std::string text(header_bytes, '\0');
     file.read(text.data(), std::ssize(text));
     google::protobuf::Struct header;

@@ -5,6 +5,7 @@ add_executable(
   tugline_tests
   buffer_pool_test.cpp
   communicator_test.cpp
+  concurrency_test.cpp
   deadlock_test.cpp
   executor_test.cpp
   firing_test.cpp

@@ -1,0 +1,247 @@
+// Our queues, each under several threads at once. `./dev tsan` watches these.
+
+#include <ATen/ops/full.h>
+#include <gtest/gtest.h>
+
+#include <condition_variable>
+#include <deque>
+#include <future>
+#include <semaphore>
+#include <thread>
+
+#include "runtime/base/error.h"
+#include "runtime/base/logbook.h"
+#include "runtime/collective/reducer.h"
+#include "runtime/collective/thread_group.h"
+#include "runtime/serving/desk.h"
+#include "runtime/transport/memory_link.h"
+#include "runtime/transport/payload_pool.h"
+
+namespace tugline {
+namespace {
+
+void on_threads(int count, const std::function<void(int)>& work) {
+  std::vector<std::future<void>> threads;
+  threads.reserve(count);
+  for (int i = 0; i < count; ++i) threads.push_back(std::async(std::launch::async, work, i));
+  for (auto& thread : threads) thread.get();
+}
+
+template <class Item>
+class HandOver {
+ public:
+  void put(Item item) {
+    const std::scoped_lock lock(mutex_);
+    items_.push_back(std::move(item));
+    changed_.notify_one();
+  }
+
+  Item take() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [&] { return !items_.empty(); });
+    Item item = std::move(items_.front());
+    items_.pop_front();
+    return item;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<Item> items_;
+};
+
+// Both ends use one address here. TSan cannot relate the two mappings that a link has of a ring.
+TEST(Concurrently, ARingKeepsEveryByteWhileBothEndsSleepOnDoorbells) {
+  std::string sent(40 * Ring::kCapacity, '\0');
+  for (size_t i = 0; i < sent.size(); ++i) sent[i] = static_cast<char>(i % 251);
+  const auto ring = std::make_unique<Ring>();
+  const Doorbell has_room;
+  const Doorbell has_bytes;
+  const std::jthread writer([&] {
+    for (std::string_view rest = sent; !rest.empty();) {
+      has_room.sleep_unless([&] { return ring->has_room(); });
+      rest.remove_prefix(ring->write(rest.substr(0, 1 + rest.size() % 5000)));
+      has_bytes.ring();
+    }
+  });
+  std::string received;
+  while (received.size() < sent.size()) {
+    has_bytes.sleep_unless([&] { return ring->has_bytes(); });
+    ring->read(received);
+    has_room.ring();
+  }
+  EXPECT_TRUE(received == sent);
+}
+
+TEST(Concurrently, ADoorbellLosesNoRingOfManyThreads) {
+  constexpr int kRingers = 3;
+  constexpr int kRings = 2000;
+  const Doorbell bell;
+  std::atomic<int> published = 0;
+  int seen = 0;
+  on_threads(kRingers + 1, [&](int thread) {
+    for (int i = 0; thread > 0 && i < kRings; ++i) {
+      ++published;
+      bell.ring();
+    }
+    for (; thread == 0 && seen < kRingers * kRings; seen = published)
+      bell.sleep_unless([&] { return published != seen; });
+  });
+  EXPECT_EQ(seen, kRingers * kRings);
+}
+
+TEST(Concurrently, ALinksBlocksAreLetGoOnAThirdThread) {
+  constexpr int kParcels = 500;
+  auto second = [](const FileDescriptor& file) { return FileDescriptor(dup(file.get())); };
+  const FileDescriptor forth = MemoryLink::make_outbox();
+  const FileDescriptor back = MemoryLink::make_outbox();
+  const Doorbell senders_bell;
+  const Doorbell receivers_bell;
+  MemoryLink sender(second(forth), second(back), second(receivers_bell.file()));
+  MemoryLink receiver(second(back), second(forth), second(senders_bell.file()));
+  std::counting_semaphore<> credits(4);
+  HandOver<ParcelPtr> arrived;
+  on_threads(3, [&](int thread) {
+    for (int i = 0; i < kParcels; ++i) {
+      pb::Envelope envelope;
+      ParcelPtr parcel;
+      if (thread == 0) {
+        credits.acquire();
+        const Parcel sent{{at::full({1000}, i, at::kInt)}};
+        sender.send(envelope, &sent, i % 7 == 0);
+      } else if (thread == 1) {
+        while (!receiver.receive(envelope, parcel))
+          receivers_bell.sleep_unless([&] { return receiver.needs_service(); });
+        arrived.put(std::move(parcel));
+      } else {
+        parcel = arrived.take();
+        credits.release();
+        EXPECT_EQ(std::count(parcel->tensors[0].const_data_ptr<int>(),
+                             parcel->tensors[0].const_data_ptr<int>() + 1000, i),
+                  1000);
+      }
+    }
+  });
+}
+
+TEST(Concurrently, APayloadBufferHasOneHolderAtATime) {
+  constexpr int kBytes = 512;
+  PayloadPool pool;
+  HandOver<std::pair<std::shared_ptr<std::byte>, std::byte>> filled;
+  on_threads(4, [&](int thread) {
+    for (int i = 0; i < 1000; ++i) {
+      const auto mark = static_cast<std::byte>(4 * i + thread);
+      auto buffer = pool.take(kBytes, false);
+      std::fill_n(buffer.get(), kBytes, mark);
+      filled.put({std::move(buffer), mark});
+      const auto [other, its_mark] = filled.take();
+      EXPECT_EQ(std::count(other.get(), other.get() + kBytes, its_mark), kBytes);
+    }
+  });
+}
+
+TEST(Concurrently, AThreadGroupStaysInStep) {
+  on_threads(3, [](int rank) {
+    const auto group = join_thread_group("in step", rank, 3);
+    for (int i = 0; i < 200; ++i) {
+      const at::Tensor values = at::full({9}, i + rank, at::kFloat);
+      group->all_reduce(values);
+      EXPECT_TRUE(values.equal(at::full({9}, 3 * i + 3, at::kFloat)));
+      values.fill_(rank);
+      group->broadcast(values, i % 3);
+      EXPECT_TRUE(group->all_gather(values).equal(at::full({3, 9}, i % 3, at::kFloat)));
+    }
+  });
+}
+
+/// Two buckets, of the gradients "0" and "1", and of "2".
+pb::RankProgram three_gradients() {
+  pb::RankProgram program;
+  for (int i = 0; i < 3; ++i) {
+    pb::Variable& gradient = *program.add_variables();
+    gradient.set_name(cat(i));
+    gradient.set_kind(pb::Variable::GRADIENT);
+    gradient.set_dtype("float32");
+    gradient.add_sizes(8);
+    if (i != 1) program.mutable_reduction()->add_buckets()->set_kind(pb::Bucket::SUM);
+    program.mutable_reduction()->mutable_buckets(i / 2)->add_variables(i);
+  }
+  return program;
+}
+
+TEST(Concurrently, ReducersSumBesideThePassesAndOutliveFailedRuns) {
+  on_threads(2, [](int rank) {
+    State state;
+    const std::atomic<bool> stop = false;
+    HandOver<bool> wakes;
+    Reducer reducer(join_thread_group("reducers", rank, 2), std::chrono::seconds(1), {});
+    reducer.plan(three_gradients(), state);
+    for (int attempt = 1; attempt <= 200; ++attempt) {
+      const bool fails = attempt % 5 == 0;
+      reducer.begin(attempt, {&state["0"], &state["1"], &state["2"]});
+      for (int i = 0; i < (fails ? 1 + rank : 3); ++i) {
+        state[cat(i)] = at::full({8}, attempt * i + rank, at::kFloat);
+        reducer.has_used(&state[cat(i)]);
+      }
+      if (fails) {
+        reducer.abandon(attempt, stop);
+        continue;
+      }
+      while (!reducer.finish([&] { wakes.put(true); })) wakes.take();
+      for (int i = 0; i < 3; ++i)
+        EXPECT_TRUE(state[cat(i)].equal(at::full({8}, 2 * attempt * i + 1, at::kFloat)));
+    }
+  });
+}
+
+TEST(Concurrently, ADeskGivesEachCallerItsOwnAnswerWhileOthersCancel) {
+  pb::ExportedModel model;
+  model.add_inputs()->set_name("x");
+  model.mutable_inputs(0)->set_dtype("int64");
+  model.add_outputs()->set_name("y");
+  model.add_variants();
+  Desk desk(model, 2, 1);
+  HandOver<int> knocks;
+  desk.begin([&](int scope) { knocks.put(scope); });
+  // The graph gives back what it is fed.
+  const std::jthread graph([&] {
+    for (int scope = knocks.take(); scope >= 0; scope = knocks.take()) {
+      for (auto lap = desk.next_lap(scope, std::nullopt); lap;) lap = desk.next_lap(scope, lap);
+      desk.vacate(scope);
+    }
+  });
+  pb::DeskRequest request;
+  request.set_run(true);
+  on_threads(4, [&](int caller) {
+    for (int i = 0; i < 300; ++i) {
+      const ParcelPtr inputs = make_parcel({at::full({}, 4 * i + caller, at::kLong)});
+      inputs->labels.emplace_back().set_name("x");
+      const auto ticket = desk.open(request, inputs);
+      if (i % 3 == 0) continue;
+      Progress progress;
+      while (!progress.news.is_done()) progress = ticket->poll(std::chrono::seconds(1));
+      EXPECT_EQ(progress.outputs->tensors.at(0).item<int64_t>(), 4 * i + caller);
+    }
+  });
+  EXPECT_TRUE(desk.await_emptiness(std::chrono::seconds(30)));
+  knocks.put(-1);
+}
+
+TEST(Concurrently, TheLogbookKeepsItsLatestLinesWhole) {
+  on_threads(3, [](int thread) {
+    for (int i = 0; i < 500; ++i) {
+      logbook::add(cat("thread ", thread, " says ", i, "\n"));
+      logbook::begin_step(6);
+      logbook::begin_task("forward.1", 2);
+      EXPECT_NE(logbook::account().find(" says "), std::string::npos);
+    }
+  });
+  const std::string told = logbook::account();
+  EXPECT_TRUE(
+      told.ends_with(" says 499\n  had begun step 7, and was running forward.1 on micro-batch 2"))
+      << told;
+  EXPECT_LT(told.size(), 500);
+}
+
+}  // namespace
+}  // namespace tugline

@@ -11,6 +11,8 @@ from torch import Tensor
 
 from tugline._errors import ConfigError
 
+_MAX_DEPTH = 64
+
 
 class Axis(NamedTuple):
     """Names a size or a stride of one of a batch's tensors."""
@@ -56,7 +58,7 @@ class Batch:
         """The same nest around other tensors."""
         return _rebuild(self._nest, iter(tensors))
 
-    def _take_apart(self, path: str, nest: Any) -> Hashable:
+    def _take_apart(self, path: str, nest: Any, depth: int = 0) -> Hashable:
         if isinstance(nest, Tensor):
             check_dense_cpu(path, nest)
             if nest.requires_grad:
@@ -71,8 +73,14 @@ class Batch:
                 self._shape += [(Axis(path, dim, True), n) for dim, n in enumerate(nest.stride())]
             return nest.dtype, nest.dim(), is_row_major
         if isinstance(nest, Mapping | tuple | list):
+            if depth == _MAX_DEPTH:
+                raise ConfigError(
+                    f"{path:.40}... is nested deeper than the limit of {_MAX_DEPTH}, "
+                    "or holds itself"
+                )
             items = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
-            return type(nest), *((k, self._take_apart(f"{path}[{k!r}]", v)) for k, v in items)
+            inner = ((k, self._take_apart(f"{path}[{k!r}]", v, depth + 1)) for k, v in items)
+            return type(nest), *inner
         self.other_leaves[path] = nest
         return None
 

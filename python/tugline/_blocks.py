@@ -5,6 +5,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
+# Protobuf reads 100 nested messages, and each block takes two.
+MAX_DEPTH = 32
+
 
 def variables_in(values: Sequence[Message]) -> Iterator[int]:
     for value in values:

@@ -86,7 +86,7 @@ def _whole_lines(path: Path, file: Opened, size: int) -> Generator[Block, None, 
             line += core.count_lines(text)
         rest += piece[end:]
         if len(rest) > MAX_ROW_BYTES:
-            raise data_error(path, line, None, f"the line is over {MAX_ROW_BYTES >> 20} MB long")
+            raise data_error(path, line, None, f"the line is over {MAX_ROW_BYTES >> 20} MiB long")
 
 
 def _utf8_pieces(content: IO[bytes], size: int) -> Iterator[bytes]:

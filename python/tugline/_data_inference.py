@@ -14,7 +14,7 @@ from tugline._data_arrow import parquet_names
 from tugline._data_csv import check_header, csv_layout
 from tugline._data_formats import format_of, read_file, slots_in
 from tugline._data_reading import LIBSVM_SLOT, PADDED_FORMATS, Fields, Reading
-from tugline._data_table import DataTable, Format
+from tugline._data_table import MAX_SLOTS, DataTable, Format
 from tugline._errors import ConfigError, data_error, suggestion
 from tugline._native import core
 
@@ -38,6 +38,11 @@ def infer_fields(table: DataTable, path: Path) -> Fields:
         raise ConfigError("[data]: MultiSlot files do not name their slots; list them in `columns`")
 
     slots = _slots_of(table, form, _names_in(path, form, head, table, fields))
+    if len(slots) > MAX_SLOTS:
+        raise ConfigError(
+            f"[data]: {path} has {len(slots):,} slots, and the limit is {MAX_SLOTS:,}; choose some "
+            "with `sparse`"
+        )
     fields = _with(fields, slots=slots, zero_is_padding=form in PADDED_FORMATS)
     if not slots and not table.dense:
         raise ConfigError(f"[data]: no column of {path} is left to learn from")

@@ -1,11 +1,15 @@
 """The [data] table of a click-through job file."""
 
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
 
 Format = Literal["csv", "parquet", "libsvm", "multislot", "slots"]
+
+# Also of dense columns.
+MAX_SLOTS = 16_384
 
 
 def _listed(value: Any) -> Any:
@@ -58,15 +62,19 @@ class DataTable(BaseModel):
             "multi": list(self.multi),
             "label": [] if self.label is None else [self.label],
         }
+        for key in ("dense", "sparse"):
+            if len(lists[key]) > MAX_SLOTS:
+                raise _conflict(f"`{key}` names more columns than the limit of {MAX_SLOTS:,}")
         for key in ("columns", "dense", "sparse"):
-            for name in lists[key]:
-                if lists[key].count(name) > 1:
+            for name, count in Counter(lists[key]).items():
+                if count > 1:
                     raise _conflict(f"`{key}` names {name!r} twice")
         exclusive = [("label", key) for key in ("dense", "sparse", "multi")]
         exclusive += [("ignore", key) for key in ("dense", "sparse")]
         for first, second in exclusive:
+            taken = set(lists[second])
             for name in lists[first]:
-                if name in lists[second]:
+                if name in taken:
                     raise _conflict(f"{name!r} cannot be in both `{first}` and `{second}`")
         if self.weight is not None and self.weight == self.label:
             raise _conflict(f"{self.label!r} cannot be both the `label` and the `weight`")

@@ -1,7 +1,5 @@
 """Reads and checks a job file."""
 
-import codecs
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,8 +11,8 @@ from tugline._data_table import DataTable
 from tugline._errors import ConfigError, suggestion
 from tugline._options import MAX_SEED, MAX_STAGES
 from tugline._ranks import MAX_THREADS
+from tugline._toml import read_toml
 
-_MAX_BYTES = 1 << 20
 _MAX_INT32 = 2**31 - 1
 
 Count = Annotated[int, Field(ge=1, le=_MAX_INT32)]
@@ -153,10 +151,7 @@ _TABLES: dict[str, type[BaseModel]] = {
 
 
 def read_job(path: Path) -> AnyJob:
-    try:
-        table = tomllib.loads(_read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"this is not valid TOML: {error}") from None
+    table = read_toml(path)
     schema = _schema_of(table)
     try:
         job = schema.model_validate(table)
@@ -184,30 +179,16 @@ def place_of(array: str, index: int, name: object = None) -> str:
     return f"[[{array}]] number {index + 1}" + (f" ({name!r})" if isinstance(name, str) else "")
 
 
-def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"cannot read it: {error.strerror}") from None
-    if len(data) > _MAX_BYTES:
-        raise ConfigError(f"a job file is at most {_MAX_BYTES} bytes, and this is larger")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
 def _schema_of(table: dict[str, Any]) -> type[AnyJob]:
     kinds = " or ".join(f'"{kind}"' for kind in _KINDS)
     if "kind" not in table:
+        for key in table:
+            if hint := suggestion(key, ["kind"]):
+                raise ConfigError(f"unknown key {key!r}{hint}")
         raise ConfigError(f"the key 'kind' is missing; put kind = {kinds} above the first [table]")
     kind = table["kind"]
     if not isinstance(kind, str) or kind not in _KINDS:
-        raise ConfigError(f"kind = {kind!r}: it must be {kinds}")
+        raise ConfigError(f"kind = {kind!r}: it must be {kinds}{suggestion(str(kind), _KINDS)}")
     return _KINDS[kind]
 
 
@@ -258,4 +239,4 @@ def _describe(problem: Any, job_schema: type[AnyJob], table: dict[str, Any]) -> 
         hint = "" if place else "; it belongs above the first [table]"
         return f"{place}the key {key!r} is missing{hint}"
     reason = "it must be a table" if problem["type"] == "model_type" else problem["msg"].lower()
-    return f"{place}{key} = {table[key]!r}: {reason}"
+    return f"{place}{key} = {table[key]!r:.200}: {reason}"

@@ -15,6 +15,8 @@ from tugline._ranks import job_options, launched_size
 from tugline._recovery import Recovery
 
 MAX_STAGES = 64
+# Interleaving gives a rank several parts of the model.
+MAX_CUTS = 1024
 # Each has a link to every other.
 MAX_RANKS = 256
 # Of an edge, in the order of their numbers.
@@ -119,6 +121,8 @@ def _split_paths(model: nn.Module, split: object) -> list[str] | None:
         raise ConfigError(
             f'split must be "auto" or a list of module paths, such as ["layers.6"], not {split!r}'
         )
+    if len(split) > MAX_CUTS:
+        raise ConfigError(f"split names {len(split):,} modules, and the limit is {MAX_CUTS:,}")
     paths = [_module_path(model, path) for path in split]
     for path in split:
         if split.count(path) > 1:

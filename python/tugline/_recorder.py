@@ -104,6 +104,10 @@ class Recorder(TorchDispatchMode):
     @contextmanager
     def block(self, ops: list[Message]) -> Iterator[None]:
         """Records into `ops`. Until `append_blocks` has taken them, record nothing outside."""
+        if len(self._enclosing) == blocks.MAX_DEPTH:
+            raise UnsupportedError(
+                f"cond and static_pylayer are nested deeper than the limit of {blocks.MAX_DEPTH}"
+            )
         self._enclosing.append(self.ops)
         self.ops = ops
         try:

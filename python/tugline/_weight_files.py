@@ -15,6 +15,8 @@ SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _LENGTH_BYTES = 8
+# The format's own limit for a header, and ours for an index.
+_MAX_JSON_BYTES = 100_000_000
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -95,11 +97,14 @@ def stored_tensors(path: Path) -> dict[str, Stored]:
 
 def _indexed(index: Path) -> dict[str, Stored]:
     try:
-        weight_map = json.loads(index.read_bytes())["weight_map"]
+        with index.open("rb") as opened:
+            text = opened.read(_MAX_JSON_BYTES + 1)
+        _check_size(str(index), len(text))
+        weight_map = json.loads(text)["weight_map"]
         files = {key: index.parent / name for key, name in weight_map.items()}
     except OSError as error:
         raise ConfigError(f"cannot read {index}: {error.strerror}") from None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ConfigError(
             f'{index} is damaged: it must be JSON with a "weight_map" from keys to file names'
         ) from None
@@ -116,9 +121,12 @@ def _header(path: Path) -> dict[str, Stored]:
         raise ConfigError(f"cannot read the weights {path}: it is not a regular file")
     try:
         # The library checks the header against the file, but does not tell the offsets.
-        with path.open("rb") as file, safe_open(path, "numpy"):
+        with path.open("rb") as file:
             length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            header = json.loads(file.read(length))
+            if length <= path.stat().st_size:
+                _check_size(f"the header of {path}", length)
+            with safe_open(path, "numpy"):
+                header = json.loads(file.read(length))
     except OSError as error:
         raise ConfigError(f"cannot read the weights {path}: {error.strerror or error}") from None
     except SafetensorError as error:
@@ -131,6 +139,11 @@ def _header(path: Path) -> dict[str, Stored]:
         key: Stored(key, path, stamp, start + at["data_offsets"][0], at["dtype"], (*at["shape"],))
         for key, at in header.items()
     }
+
+
+def _check_size(subject: str, size: int) -> None:
+    if size > _MAX_JSON_BYTES:
+        raise ConfigError(f"{subject} is over the limit of {_MAX_JSON_BYTES // 10**6} MB")
 
 
 def _stamp(path: Path) -> tuple[int, ...]:

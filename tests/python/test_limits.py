@@ -177,8 +177,8 @@ def test_a_program_file(tmp_path):
 def test_the_files_of_an_export(tmp_path, pattern, limit):
     folder = Path(shutil.copytree(DATA / "export_v1", tmp_path / "model"))
     huge_file(next(folder.glob(pattern)), (HUGE // 2).to_bytes(8, "little"))
-    with refused(f"over the limit of {limit}"):
-        serve(folder)
+    with refused(f"over the limit of {limit}"), serve(folder):
+        pass
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "model.safetensors.index.json"])

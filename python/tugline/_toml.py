@@ -3,6 +3,7 @@
 import codecs
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -35,13 +36,22 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise ConfigError(f"this is not valid TOML: {error}") from None
+        raise ConfigError(f"this is not valid TOML: {error}{_lookalike(text, error)}") from None
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except ValueError:
         raise ConfigError(_TOO_LONG) from None
     _check_values(table, 0)
     return table
+
+
+def _lookalike(text: str, error: Exception) -> str:
+    """Word processors and web pages put in spaces and quotes that only look like TOML's."""
+    if place := re.search(r"line (\d+), column (\d+)\)$", str(error)):
+        found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not found.isascii():
+            return f"; it has a {unicodedata.name(found, ascii(found)).lower()} there"
+    return ""
 
 
 def _check_values(value: object, depth: int) -> None:

@@ -52,8 +52,7 @@ struct ProgramBuilder {
     pb::Body& body = *part.add_bodies();
     *body.mutable_ops() = program.ops();
     *part.mutable_fetches() = program.fetches();
-    plan_frees(part);
-    return part;
+    return with_frees(std::move(part));
   }
 
   pb::Program program;

@@ -1,5 +1,6 @@
 """A failure names its cause, and nothing hangs."""
 
+import itertools
 import os
 import signal
 import socket
@@ -12,7 +13,7 @@ import torch
 from torch import nn
 
 import tugline
-from models import MLP, RESNET, TRANSFORMER
+from models import MLP, RESNET, TRANSFORMER, Case
 from reference import Twins, assert_same_bits, pipeline, sgd
 
 pytestmark = pytest.mark.timeout(60)
@@ -52,6 +53,37 @@ def test_a_kernel_error_on_the_first_stage_names_the_module(stages):
         with pytest.raises(tugline.OpError, match=r"rank 0: aten::embedding in module 'embed'"):
             twins.pipe.step((wrong, targets))
         twins.step((ids, targets))
+
+
+class Lookups(nn.Module):
+    """Each stage writes its statistics, and then looks up its own column of the ids."""
+
+    def __init__(self):
+        super().__init__()
+        self.norms = nn.ModuleList(nn.BatchNorm1d(4) for _ in range(3))
+        self.tables = nn.ModuleList(nn.Embedding(5, 4) for _ in range(3))
+
+    def forward(self, x, ids):
+        for stage, (norm, table) in enumerate(zip(self.norms, self.tables, strict=True)):
+            x = norm(x) * table(ids[:, stage])
+        return x
+
+
+def test_a_kernel_error_in_any_stage_and_piece_leaves_parameters_and_buffers():
+    case = Case(
+        Lookups,
+        lambda rows: (torch.randn(rows, 4), torch.randint(5, (rows, 3))),
+        lambda model, batch: model(*batch).tanh().mean(),
+    )
+    x, ids = case.batches()[0]
+    with Twins(case, split=["norms.1", "norms.2"]) as twins:
+        for stage, piece in itertools.product(range(3), range(4)):
+            wrong = ids.clone()
+            wrong[3 * piece, stage] = 5
+            with pytest.raises(tugline.OpError, match=f"rank {stage}: .* 'tables.{stage}'"):
+                twins.pipe.step((x, wrong))
+            twins.check()
+            twins.step((x, ids))
 
 
 def open_mlp(**keywords):

@@ -150,6 +150,11 @@ def test_a_job_file_as_editors_save_it(tmp_path, encoding, line_end):
     assert (saves.dir, saves.every) == ("städte", 5)
 
 
+def test_a_character_that_only_looks_right_is_named(check):
+    assert "line 3, column 8); it has a no-break space" in check(JOB + "steps =\u00a05")
+    assert "left double quotation mark" in check(JOB + "output = \u201cout\u201d")
+
+
 def test_a_line_of_data_without_end(tmp_path, check):
     # 2 GiB, in 2 MB.
     rest = gzip.compress(b"x" * (16 << 20)) * 128

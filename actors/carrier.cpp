@@ -131,7 +131,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
       if (task.type() == pb::Task::SOURCE) sources_.push_back(task.id());
       if (task.type() == pb::Task::SINK) ++sinks_;
     }
-    note("installed ", local.tasks_size(), " tasks");
+    log::line(log::Level::kDebug, station_.rank, "carrier", "installed ", local.tasks_size(),
+              " tasks");
   }
 
   void dismiss_interceptors() {

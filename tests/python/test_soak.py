@@ -63,6 +63,11 @@ def assert_no_growth(what, work, times, pids, spare_mappings=0):
         assert now.shared_mappings <= then.shared_mappings + spare_mappings
 
 
+def batch_at(call):
+    """Its shape changes now and then, which installs another graph."""
+    return BATCHES[call // 25 % 2]
+
+
 def open_mlp(**keywords):
     model = MLP.model()
     return pipeline(model, MLP.loss_fn, sgd(model.parameters()), micro_batches=2, **keywords)
@@ -83,13 +88,13 @@ def test_steps(processes, link):
         processes.node(cluster.listen, host="b")
     with open_mlp(cluster=cluster) as pipe:
         pids = [node.pid for node in pipe.nodes]
-        assert_no_growth(f"steps by {link}", lambda i: pipe.step(BATCHES[i % 2]), CALLS, pids, 8)
+        assert_no_growth(f"steps by {link}", lambda i: pipe.step(batch_at(i)), CALLS, pids, 8)
 
 
 def test_served_calls(exported):
     with serve(exported, pp=2) as served:
         pids = [node.pid for node in served.nodes]
-        assert_no_growth("calls", lambda i: ask(served, input=BATCHES[i % 2][0]), CALLS, pids, 8)
+        assert_no_growth("calls", lambda i: ask(served, input=batch_at(i)[0]), CALLS, pids, 8)
 
 
 def test_pipelines():

@@ -36,6 +36,8 @@ if(SANITIZER STREQUAL tsan)
 else()
   set(flags -fsanitize=address,undefined -fno-sanitize-recover=all)
   unit(tests tests/cpp/*_test.cpp)
+  unit(fuzz_targets tests/fuzz/frames.cpp tests/fuzz/mutation.cpp tests/fuzz/parcels.cpp
+       tests/fuzz/tensors.cpp tests/fuzz/text.cpp)
   unit(tensors runtime/tensor/*.cpp runtime/collective/gloo.cpp)
   unit(transport runtime/transport/*.cpp)
   unit(schedule runtime/schedule/*.cpp runtime/node/roster.cpp runtime/node/seating.cpp)

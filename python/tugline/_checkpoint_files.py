@@ -106,7 +106,7 @@ class Draft:
         text = json.dumps(manifest | {"xxh3": checksum_of_json(manifest)}, allow_nan=False) + "\n"
         if len(text) > MAX_MANIFEST_BYTES:
             raise CheckpointError(
-                f"its plain values take more than {MAX_MANIFEST_BYTES >> 20} MB; use tensors"
+                f"its plain values take more than {MAX_MANIFEST_BYTES >> 20} MiB; use tensors"
             )
         path = self._next_path("manifest", "draft")
         path.write_text(text, "ascii")
@@ -245,6 +245,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
     try:
         with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_MANIFEST_BYTES:
+                raise CheckpointError(f"{path} is over the limit of {MAX_MANIFEST_BYTES >> 20} MiB")
             manifest = json.loads(file.read(MAX_MANIFEST_BYTES))
         if manifest["format"] == _FORMAT and manifest["version"] > _VERSION:
             raise CheckpointError(

@@ -11,7 +11,7 @@ from tugline._ctr_run import Run, counted, is_over, open_table
 from tugline._ctr_setup import Setup, set_up
 from tugline._ctr_sigterm import Sigterm
 from tugline._ctr_site import site_options
-from tugline._errors import NodeError
+from tugline._errors import NodeError, with_remark
 from tugline._job_file import CtrJob
 from tugline._native import core
 
@@ -43,10 +43,9 @@ def run(job: CtrJob, console: Console) -> dict[str, Any]:
                 if not (may_restart and restarts):
                     raise
                 if restarts_left == 0:
-                    message = f"{loss}; all {restarts} restarts are used up"
-                    raise NodeError(message, loss.rank, loss.host) from None
+                    raise with_remark(loss, f"all {restarts} restarts are used up") from None
                 restarts_left -= 1
-                logging.getLogger("tugline").warning("tugline: %s; restarting", loss)
+                logging.getLogger("tugline").warning("tugline: %s", with_remark(loss, "restarting"))
 
 
 def show_plan(console: Console, job: CtrJob, setup: Setup) -> None:

@@ -87,6 +87,12 @@ def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
     return kinds.get(kind, Error)(message)
 
 
+def with_remark(loss: NodeError, remark: str) -> NodeError:
+    """It goes on the first line, before the node's log."""
+    first, line_end, log = str(loss).partition("\n")
+    return NodeError(f"{first}; {remark}{line_end}{log}", loss.rank, loss.host)
+
+
 def data_error(
     file: Path | None, line: int | None, column: str | None, cause: str, unit: str = "line"
 ) -> DataError:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tugline._checkpoint import Refill
-from tugline._errors import NodeError
+from tugline._errors import NodeError, with_remark
 from tugline._native import core
 from tugline._state import MAX_COMPARED_ELEMENTS, Sent
 
@@ -179,9 +179,8 @@ class JournaledStages(core.Pipeline):
             if not sent.matches(sent.tensor):
                 raise _GivenUpError(loss, f"no replay is possible, because {name} has changed")
         self._restarts_left -= 1
-        logging.getLogger("tugline").warning(
-            "tugline: %s; restarting from step %d", loss, self._base.steps_done
-        )
+        news = with_remark(loss, f"restarting from step {self._base.steps_done}")
+        logging.getLogger("tugline").warning("tugline: %s", news)
         self.restart(self._restarts_left > 0)
         self.latest_nodes = self.nodes()
         super().resume(self._base.steps_done, self._base.seed)
@@ -196,7 +195,7 @@ class JournaledStages(core.Pipeline):
 
 class _GivenUpError(Exception):
     def __init__(self, loss: NodeError, reason: str) -> None:
-        self.error = NodeError(f"{loss}; {reason}", loss.rank, loss.host)
+        self.error = with_remark(loss, reason)
 
 
 def _copy(tensor: Tensor) -> Tensor:

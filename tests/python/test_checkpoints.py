@@ -325,4 +325,7 @@ def test_format_version_1_still_opens_and_a_later_one_is_refused(tmp_path):
         (folder / MANIFEST).write_text(json.dumps(manifest | {"version": 2}))
         with pytest.raises(CheckpointError, match=r"format version 2.*upgrade"):
             pipe.load(folder)
+        os.truncate(folder / MANIFEST, 1 << 40)
+        with pytest.raises(CheckpointError, match="over the limit of 64 MiB"):
+            pipe.load(folder)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())

@@ -11,6 +11,7 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 
 # The layers are shared libraries, so that a node that starts Python holds one copy of each.
 add_compile_options(-fno-semantic-interposition)
@@ -45,4 +46,10 @@ if(TUGLINE_DEVELOP)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests/cpp)
+  add_custom_target(gpu_checks)
+endif()
+
+# Loaded on demand, and built on the runtime.
+if(CUDA_MAJOR)
+  add_subdirectory(cuda)
 endif()

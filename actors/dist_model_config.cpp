@@ -4,6 +4,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/device/cuda_library.h"
 #include "runtime/transport/address.h"
 
 namespace tugline {
@@ -41,7 +42,16 @@ void check_numbers(const DistModelConfig& config) {
 void check_place(const DistModelConfig& config) {
   insist(config.place == "CPU" || config.place == "GPU", "place must be 'CPU' or 'GPU', not '",
          config.place, "'");
-  insist(config.place == "CPU", "place is 'GPU'; tugline runs on the CPU");
+  if (config.place == "GPU") {
+    std::string obstacle;
+    try {
+      require_gpu(config.device_id);
+    } catch (const Error& error) {
+      obstacle = cat(" Besides, ", error.what());
+    }
+    throw Error(pb::Failure::CONFIG,
+                "place is 'GPU', and models do not run on a GPU yet; use 'CPU'.", obstacle);
+  }
   insist(config.device_id == 0, "device_id is ", config.device_id,
          ", which names a GPU, and place is 'CPU'");
 }

@@ -10,8 +10,10 @@ add_library(
   collective/gloo.cpp
   collective/job_groups.cpp
   collective/link_rendezvous.cpp
+  collective/nccl.cpp
   collective/notice_board.cpp
   collective/reducer.cpp
+  collective/rings.cpp
   collective/thread_group.cpp
   ctr/dense_optimizer.cpp
   ctr/dense_sync.cpp
@@ -28,6 +30,7 @@ add_library(
   data/cells.cpp
   data/row_builder.cpp
   data/text_formats.cpp
+  device/loader.cpp
   fleet/caller.cpp
   fleet/declared_graph.cpp
   fleet/joined_programs.cpp
@@ -96,6 +99,7 @@ add_library(
   schedule/deadlock.cpp
   schedule/firing.cpp
   schedule/graph_edits.cpp
+  schedule/launch_order.cpp
   schedule/pipeline_graph.cpp
   schedule/replica_graph.cpp
   schedule/simulation.cpp
@@ -159,6 +163,8 @@ set_source_files_properties(kernels/optimizers.cpp PROPERTIES COMPILE_OPTIONS -f
 # So that the loops over a row become vector instructions, and give the same bits on every CPU.
 set_source_files_properties(
   sparse/rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+set_source_files_properties(
+  device/loader.cpp PROPERTIES COMPILE_DEFINITIONS TUGLINE_CUDA_MAJOR=${CUDA_MAJOR})
 # So that torch's ProcessGroupGloo.hpp parses.
 target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

@@ -9,7 +9,9 @@ add_executable(
   deadlock_test.cpp
   executor_test.cpp
   firing_test.cpp
+  gpu_test.cpp
   handshake_test.cpp
+  launch_order_test.cpp
   memory_link_test.cpp
   parcel_test.cpp
   partition_test.cpp

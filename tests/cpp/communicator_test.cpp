@@ -8,7 +8,9 @@
 #include <mutex>
 
 #include "runtime/collective/gloo.h"
+#include "runtime/collective/nccl.h"
 #include "runtime/collective/thread_group.h"
+#include "runtime/device/survey.h"
 
 namespace tugline {
 namespace {
@@ -123,6 +125,60 @@ TEST_P(Group, AnInterruptEndsAWaitForSilentPeers) {
     EXPECT_EQ(waiting.wait_for(std::chrono::milliseconds(100)), std::future_status::timeout);
     group.interrupt();
     EXPECT_ANY_THROW(waiting.get());
+  });
+}
+
+/// Each rank is a thread with a GPU of its own.
+class OnGpus : public testing::Test {
+ protected:
+  using Work = std::function<void(DeviceCommunicator&, const at::TensorOptions&)>;
+
+  static void on_ranks(int size, const Work& work) {
+    if (const auto obstacle = GpuSurvey::take().obstacle(size - 1)) GTEST_SKIP() << *obstacle;
+    Noticeboard board;
+    std::vector<std::future<void>> ranks(size);
+    for (int rank = 0; rank < size; ++rank) {
+      ranks[rank] = std::async(std::launch::async, [&, rank] {
+        const auto group = connect_nccl(board, 0, rank, size, rank);
+        group->wait();
+        work(*group, at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(rank)));
+        group->close();
+      });
+    }
+    for (auto& rank : ranks) rank.get();
+  }
+
+  /// Nothing waits for the group, so only the events put the copies back after its kernels.
+  static void collectives(DeviceCommunicator& group, const at::TensorOptions& gpu) {
+    const int64_t own = group.rank();
+    const int64_t size = group.size();
+    for (const auto dtype : {at::kFloat, at::kLong, at::kBFloat16, at::kHalf, at::kComplexFloat}) {
+      const at::Tensor values = at::full({1 << 22}, own + 1, gpu.dtype(dtype));
+      group.all_reduce(values);
+      EXPECT_TRUE(values.cpu().equal(at::full({1 << 22}, size * (size + 1) / 2, dtype))) << dtype;
+    }
+    const at::Tensor all = group.all_gather(at::arange(2).add(2 * own).to(gpu.device()));
+    EXPECT_TRUE(all.cpu().equal(at::arange(2 * size).view({size, 2})));
+    const std::vector<int64_t> ones(size, 1);
+    const at::Tensor turned = group.all_to_all(all, ones, ones);
+    EXPECT_TRUE(turned.cpu().equal(at::arange(2).add(2 * own).expand({size, 2})));
+    group.broadcast(turned, 0);
+    EXPECT_TRUE(turned.cpu().equal(at::arange(2).expand({size, 2})));
+  }
+};
+
+TEST_F(OnGpus, CollectivesOfOneRankKeepItsValues) { on_ranks(1, collectives); }
+
+TEST_F(OnGpus, CollectivesOfTwoRanksFollowTheCallersStream) { on_ranks(2, collectives); }
+
+TEST_F(OnGpus, ATensorMayBeDroppedAsSoonAsItIsSent) {
+  on_ranks(2, [](DeviceCommunicator& group, const at::TensorOptions& gpu) {
+    for (int i = 0; i < 4; ++i) {
+      const at::Tensor values = at::full({1 << 24}, group.rank() == 0 ? i : -1, gpu);
+      group.rank() == 0 ? group.send(values, 1) : group.receive(values, 0);
+      if (group.rank() == 0) continue;
+      EXPECT_TRUE(values.cpu().equal(at::full({1 << 24}, i)));
+    }
   });
 }
 

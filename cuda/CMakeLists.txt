@@ -1,0 +1,53 @@
+# The last architecture also goes in as PTX, which the driver compiles for newer GPUs.
+set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to compile for")
+set(CMAKE_CUDA_COMPILER ${TUGLINE_NVCC})
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+enable_language(CUDA)
+# Not nvcc's own runtime, but torch's.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)
+
+# nvcc does not take the host compiler's options.
+get_directory_property(host_options COMPILE_OPTIONS)
+set_directory_properties(PROPERTIES COMPILE_OPTIONS "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
+include_directories(${PROJECT_SOURCE_DIR})
+# The toolkit may have an nccl.h of another version.
+include_directories(SYSTEM ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
+add_library(tugline_cuda_nccl OBJECT nccl/group.cpp)
+
+add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp)
+target_link_libraries(
+  tugline_cuda PRIVATE tugline_cuda_nccl tugline_runtime ${TORCH_DIR}/lib/libc10_cuda.so
+                       ${TORCH_NCCL} ${TORCH_CUDART})
+set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
+# The loader looks beside libtugline_runtime.so.
+set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)
+add_dependencies(product tugline_cuda)
+
+# Installed, tugline lies beside torch, and so the same relative paths lead to these.
+set(rpath "$ORIGIN" "$ORIGIN/../torch/lib")
+foreach(library ${TORCH_NCCL} ${TORCH_CUDART})
+  cmake_path(GET library PARENT_PATH folder)
+  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${TORCH_DIR})
+  list(APPEND rpath "$ORIGIN/${folder}")
+endforeach()
+set_target_properties(tugline_cuda PROPERTIES INSTALL_RPATH "${rpath}")
+install(TARGETS tugline_cuda DESTINATION tugline)
+
+if(NOT TUGLINE_DEVELOP)
+  return()
+endif()
+
+# A program that exits with 77 where it finds no GPU.
+function(add_check name source)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE ${ARGN} Threads::Threads)
+  add_dependencies(gpu_checks ${name})
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
+endfunction()
+
+add_check(nccl_check nccl/check.cpp tugline_cuda_nccl ${TORCH_NCCL} ${TORCH_CUDART})
+# It brings its own NCCL, and needs no GPU.
+add_check(nccl_rules_check nccl/rules_check.cpp tugline_cuda_nccl)

@@ -1,0 +1,128 @@
+#include "runtime/schedule/launch_order.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+
+#include "runtime/base/error.h"
+#include "runtime/schedule/simulation.h"
+
+namespace tugline {
+namespace {
+
+void refuse_free_order(const pb::TaskGraph& graph) {
+  if (graph.stands())
+    throw Error(pb::Failure::CONFIG, "a standing graph has no fixed order of transfers");
+  for (const pb::Task& task : graph.tasks()) {
+    if (task.type() != pb::Task::COND) continue;
+    throw Error(pb::Failure::CONFIG, "the graph has no fixed order of transfers, because ",
+                label(task), " loops as often as its data says");
+  }
+}
+
+/// A reduction needs the gradients of all replicas, so each reducing task waits for what any does.
+pb::TaskGraph with_joint_reduction(pb::TaskGraph graph) {
+  std::map<int64_t, std::set<int64_t>> upstreams;
+  for (const pb::Task& task : graph.tasks()) {
+    if (task.reduces()) upstreams.try_emplace(task.id());
+  }
+  std::set<int64_t> all;
+  for (const pb::Edge& edge : graph.edges()) {
+    if (!upstreams.contains(edge.target())) continue;
+    upstreams[edge.target()].insert(edge.source());
+    all.insert(edge.source());
+  }
+  for (const auto& [task, own] : upstreams) {
+    for (const int64_t source : all) {
+      if (!own.contains(source)) add_edge(graph, source, task, -1);
+    }
+  }
+  return graph;
+}
+
+/// Follows a simulation on rules of its own, to learn which tokens each firing sends.
+class TokenTracker {
+ public:
+  explicit TokenTracker(const pb::TaskGraph& graph) {
+    for (const pb::Task& task : graph.tasks()) rules_[task.id()] = FiringRule::make(task, graph);
+    for (const pb::Task& task : graph.tasks()) {
+      if (task.type() == pb::Task::SOURCE) deliver(task.id(), {task.id(), pb::START, 0});
+    }
+  }
+
+  std::vector<Notice> fire(int64_t task) {
+    Effects effects;
+    rules_.at(task)->fired(false, effects);
+    for (const Notice& notice : effects.notices) deliver(task, notice);
+    std::erase_if(effects.notices, [](const Notice& notice) { return !notice.is_token(); });
+    return std::move(effects.notices);
+  }
+
+ private:
+  void deliver(int64_t first_sender, const Notice& first) {
+    for (std::deque mail{std::pair(first_sender, first)}; !mail.empty(); mail.pop_front()) {
+      const auto [sender, notice] = mail.front();
+      Effects effects;
+      rules_.at(notice.target)->on(sender, notice.signal, notice.scope, effects);
+      for (const Notice& next : effects.notices) mail.emplace_back(notice.target, next);
+    }
+  }
+
+  std::map<int64_t, std::unique_ptr<FiringRule>> rules_;
+};
+
+struct TimedLaunch {
+  double time;
+  int rank;
+  Launch launch;
+};
+
+}  // namespace
+
+std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
+                                              const std::set<std::pair<int64_t, int64_t>>& channels,
+                                              const std::vector<double>& seconds) {
+  using enum Launch::Kind;
+  refuse_free_order(graph);
+  std::map<int64_t, int> rank_of;
+  std::set<int64_t> reducing;
+  int ranks = 0;
+  for (const pb::Task& task : graph.tasks()) {
+    rank_of[task.id()] = task.rank();
+    ranks = std::max(ranks, task.rank() + 1);
+    if (task.reduces()) reducing.insert(task.id());
+  }
+
+  const pb::TaskGraph joint = with_joint_reduction(graph);
+  TokenTracker tracker(joint);
+  std::vector<TimedLaunch> sequence;
+  double reduction_time = 0;
+  Simulation simulation(joint, seconds);
+  simulation.run([&](const Simulation::Event& event) {
+    const pb::Task& task = joint.tasks(event.task);
+    // One entry for all ranks, at the time when the last gradient was ready.
+    if (task.reduces()) {
+      for (const int64_t each : std::exchange(reducing, {}))
+        sequence.push_back({reduction_time, rank_of.at(each), {kReduce}});
+    }
+    sequence.push_back({event.begin, task.rank(), {kFire, task.id(), event.firing.scope}});
+    for (const Notice& token : tracker.fire(task.id())) {
+      const int peer = rank_of.at(token.target);
+      if (reducing.contains(token.target)) reduction_time = event.end;
+      if (peer == task.rank() || !channels.contains({task.id(), token.target})) continue;
+      sequence.push_back(
+          {event.end, task.rank(), {kSend, task.id(), token.scope, token.target, peer}});
+      sequence.push_back(
+          {event.end, peer, {kReceive, task.id(), token.scope, token.target, task.rank()}});
+    }
+  });
+  TUGLINE_CHECK(simulation.has_settled(), "the order of a graph that stalls was asked for");
+
+  // Firings were seen as they ended, but a rank starts one before it takes what comes meanwhile.
+  std::ranges::stable_sort(sequence, {}, &TimedLaunch::time);
+  std::vector<std::vector<Launch>> orders(ranks);
+  for (const TimedLaunch& entry : sequence) orders[entry.rank].push_back(entry.launch);
+  return orders;
+}
+
+}  // namespace tugline

@@ -50,6 +50,7 @@ if(TUGLINE_DEVELOP)
 endif()
 
 # Loaded on demand, and built on the runtime.
-if(CUDA_MAJOR)
-  add_subdirectory(cuda)
+add_subdirectory(cuda)
+if(TUGLINE_DEVELOP)
+  add_dependencies(gpu_checks sparse_kernels_on_host)
 endif()

@@ -1,3 +1,10 @@
+if(NOT CUDA_MAJOR)
+  # The sparse kernels' tests also run on the host.
+  set(CMAKE_CUDA_COMPILER "")
+  add_subdirectory(sparse)
+  return()
+endif()
+
 # The last architecture also goes in as PTX, which the driver compiles for newer GPUs.
 set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to compile for")
 set(CMAKE_CUDA_COMPILER ${TUGLINE_NVCC})
@@ -7,9 +14,8 @@ enable_language(CUDA)
 # Not nvcc's own runtime, but torch's.
 set(CMAKE_CUDA_RUNTIME_LIBRARY None)
 
-# nvcc does not take the host compiler's options.
-get_directory_property(host_options COMPILE_OPTIONS)
-set_directory_properties(PROPERTIES COMPILE_OPTIONS "$<$<COMPILE_LANGUAGE:CXX>:${host_options}>")
+add_subdirectory(sparse)
+
 include_directories(${PROJECT_SOURCE_DIR})
 # The toolkit may have an nccl.h of another version.
 include_directories(SYSTEM ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
@@ -18,8 +24,10 @@ add_library(tugline_cuda_nccl OBJECT nccl/group.cpp)
 
 add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp)
 target_link_libraries(
-  tugline_cuda PRIVATE tugline_cuda_nccl tugline_runtime ${TORCH_DIR}/lib/libc10_cuda.so
-                       ${TORCH_NCCL} ${TORCH_CUDART})
+  tugline_cuda PRIVATE tugline_cuda_nccl tugline_cuda_sparse tugline_runtime
+                       ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})
+# As in torch, LD_LIBRARY_PATH must not put a toolkit's copies first.
+target_link_options(tugline_cuda PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
 # The loader looks beside libtugline_runtime.so.
 set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)

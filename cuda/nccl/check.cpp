@@ -1,5 +1,5 @@
 // Runs NcclGroup on this machine's GPUs, with a process for each. It prints a line for each case,
-// and exits with 0 if all that ran passed, 1 if not, and 77 without a GPU. `--bench` adds timings.
+// and exits with 0 if all that ran passed, 1 if not, and 77 without a GPU. `--bench` times it.
 
 #include <sys/mman.h>
 #include <sys/wait.h>
@@ -242,13 +242,16 @@ int run_cases(bool times) {
       std::printf("SKIPPED %s: it needs %s\n", name, ranks == 1 ? "a GPU" : "two GPUs");
     }
   };
-  run("all-reduce, all-gather and broadcast", std::max(gpus, 1), collectives);
-  run("all-to-all with uneven and empty shares", std::max(gpus, 1), uneven_all_to_all);
-  run("an all-reduce replayed from a CUDA graph", std::max(gpus, 1), replay);
-  run("an abort while a peer never connects", 1, abort_while_connecting);
-  run("sends arrive in order", std::max(gpus, 2), relay);
-  run("an abort ends a kernel that waits", 2, abort_a_kernel);
-  if (times) run("the time of an all-reduce", std::max(gpus, 2), time_all_reduce);
+  if (times) {
+    run("the time of an all-reduce", std::max(gpus, 2), time_all_reduce);
+  } else {
+    run("all-reduce, all-gather and broadcast", std::max(gpus, 1), collectives);
+    run("all-to-all with uneven and empty shares", std::max(gpus, 1), uneven_all_to_all);
+    run("an all-reduce replayed from a CUDA graph", std::max(gpus, 1), replay);
+    run("an abort while a peer never connects", 1, abort_while_connecting);
+    run("sends arrive in order", std::max(gpus, 2), relay);
+    run("an abort ends a kernel that waits", 2, abort_a_kernel);
+  }
   if (gpus == 0) return kSkipped;
   return passed ? 0 : 1;
 }

@@ -124,6 +124,8 @@ void NcclGroup::wait() {
   // Not cudaStreamSynchronize, which would not return for as long as an abort takes.
   poll_until([&] {
     const cudaError_t status = cudaStreamQuery(stream_);
+    // Or torch's check after its next launch could take it for an error.
+    if (status == cudaErrorNotReady) cudaGetLastError();
     const std::lock_guard lock(mutex_);
     if (status != cudaSuccess && status != cudaErrorNotReady)
       fail(cat("its stream failed: ", cudaGetErrorString(status)));

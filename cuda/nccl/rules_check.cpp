@@ -61,6 +61,7 @@ ncclResult_t operation(ncclComm* comm, const std::string& call) {
 
 // NOLINTBEGIN(readability-identifier-naming): the names are NCCL's and CUDA's.
 cudaError_t cudaGetDevice(int*) { return cudaSuccess; }
+cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaSetDevice(int) { return cudaSuccess; }
 cudaError_t cudaStreamQuery(cudaStream_t) { return stream_state; }
 const char* cudaGetErrorString(cudaError_t) { return "a fault"; }

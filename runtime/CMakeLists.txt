@@ -163,8 +163,10 @@ set_source_files_properties(kernels/optimizers.cpp PROPERTIES COMPILE_OPTIONS -f
 # So that the loops over a row become vector instructions, and give the same bits on every CPU.
 set_source_files_properties(
   sparse/rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
-set_source_files_properties(
-  device/loader.cpp PROPERTIES COMPILE_DEFINITIONS TUGLINE_CUDA_MAJOR=${CUDA_MAJOR})
+# A definition on the command line would take the loader out of its unit.
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/cuda_major.h
+     CONTENT "#pragma once\n#define TUGLINE_CUDA_MAJOR @CUDA_MAJOR@\n")
+set_source_files_properties(device/loader.cpp PROPERTIES UNITY_GROUP all_base)
 # So that torch's ProcessGroupGloo.hpp parses.
 target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})

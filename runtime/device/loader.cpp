@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <filesystem>
 
+#include "cuda_major.h"
 #include "runtime/base/error.h"
 #include "runtime/device/cuda_library.h"
 #include "runtime/device/survey.h"

@@ -33,8 +33,8 @@ struct Launch {
 /// peer.
 ///
 /// All are cut from one sequence, in which a send and its receive are one entry. So the earliest
-/// entry that has not run is next on each rank that it needs, and no run can stall: neither with a
-/// stream for each communicator, nor if every launch holds up its whole rank.
+/// entry that has not run is next on each rank that it needs, and no run can stall, even if every
+/// launch holds up its whole rank.
 ///
 /// `graph` is checked. `channels` are the pairs of tasks between which tensors cross; other tokens
 /// and all credits stay messages. `seconds`, as for a `Simulation`, must be the same on all ranks.

@@ -19,7 +19,7 @@ from tugline._blocks import Message, inner_ops
 from tugline._callback import OP_TYPE
 from tugline._ctr_tables import ModelTable
 from tugline._errors import CheckpointError, ConfigError
-from tugline._files import checksum_of_json, locked, made_for_now, sync
+from tugline._files import checksum_of_json, locked, made_for_now, obstacle_to_writing, sync
 from tugline._native import core
 from tugline._sparse_table import SparseTable
 from tugline._table_files import remove_table
@@ -128,10 +128,9 @@ def check_portable(program: Message) -> None:
 
 def check_replaceable(folder: Path) -> None:
     try:
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        if (nearest := obstacle_to_writing(folder)) is not None:
             raise ConfigError(f"output leads to {nearest}, which is not a folder to write in")
-        is_other = nearest == folder and _head(folder) is None
+        is_other = os.path.lexists(folder) and _head(folder) is None
         if is_other and not all(_FILES.fullmatch(path.name) for path in folder.iterdir()):
             raise ConfigError(
                 f"output leads to {folder}, which holds files and no click-through model; "

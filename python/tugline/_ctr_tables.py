@@ -2,23 +2,19 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
+from tugline._job_tables import Table, Text
 from tugline._options import MAX_SEED
 from tugline._ranks import MAX_THREADS
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 DumpField = Literal["logits", "label", "prediction", "pooled", "dense"]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class RowsTable(_Table):
+class RowsTable(Table):
     optimizer: Literal["sgd", "adagrad", "adam", "show_click"] = "adagrad"
     lr: _Positive | None = None
     decay: float | None = Field(default=None, gt=0, le=1)
@@ -26,9 +22,9 @@ class RowsTable(_Table):
     delete_after_unseen_days: int | None = Field(default=None, ge=0, le=2**15 - 1)
 
 
-class ModelTable(_Table):
+class ModelTable(Table):
     type: Literal["lr", "dnn", "wide_deep", "deepfm", "dlrm"] = "dnn"
-    entry: _Text | None = None
+    entry: Text | None = None
     dim: int = Field(default=8, ge=1, le=1024)
     hidden: list[Annotated[int, Field(ge=1, le=2**14)]] = [256, 128]
     pooling: Literal["sum", "mean"] = "sum"
@@ -38,7 +34,7 @@ class ModelTable(_Table):
     sync_stats: bool = False
 
 
-class TrainTable(_Table):
+class TrainTable(Table):
     epochs: int = Field(default=1, ge=1, le=2**20)
     batch_size: int = Field(default=512, ge=1, le=2**20)
     workers: int = Field(default=2, ge=1, le=128)
@@ -53,8 +49,8 @@ class TrainTable(_Table):
     threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
 
 
-class DumpTable(_Table):
-    folder: _Text
+class DumpTable(Table):
+    folder: Text
     fields: list[DumpField] = []
     interval: int = Field(default=1, ge=1)
-    parameters: list[_Text] = []
+    parameters: list[Text] = []

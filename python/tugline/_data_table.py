@@ -3,8 +3,10 @@
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic_core import PydanticCustomError
+
+from tugline._job_tables import Table, Text
 
 Format = Literal["csv", "parquet", "libsvm", "multislot", "slots"]
 
@@ -25,16 +27,13 @@ def _format(value: Any) -> Any:
     return "csv" if value == "tsv" else value
 
 
-_Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
-_Patterns = Annotated[list[_Text], BeforeValidator(_listed)]
+_Patterns = Annotated[list[Text], BeforeValidator(_listed)]
 _Name = Annotated[str, BeforeValidator(_name)]
 _Names = Annotated[list[_Name], BeforeValidator(_listed)]
 _Labels = Annotated[list[str | bool | int | float], BeforeValidator(_listed), Field(min_length=1)]
 
 
-class DataTable(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
+class DataTable(Table):
     train: Annotated[_Patterns, Field(min_length=1)]
     test: _Patterns = []
     format: Annotated[Format, BeforeValidator(_format)] | None = None
@@ -46,7 +45,7 @@ class DataTable(BaseModel):
     dense: _Names = []
     sparse: _Names | None = None
     ignore: _Names = []
-    multi: dict[str, _Text] = {}
+    multi: dict[str, Text] = {}
     weight: _Name | None = None
     id: _Name | None = None
     negative_keep_rate: float = Field(default=1.0, gt=0, le=1)

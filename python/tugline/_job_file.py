@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from tugline._cluster import Cluster
 from tugline._ctr_tables import DumpTable, ModelTable, RowsTable, TrainTable
 from tugline._data_table import DataTable
 from tugline._errors import ConfigError, suggestion
+from tugline._job_tables import Table, Text
 from tugline._options import MAX_SEED, MAX_STAGES
 from tugline._ranks import MAX_THREADS
 from tugline._toml import read_toml
@@ -17,21 +18,16 @@ _MAX_INT32 = 2**31 - 1
 
 Count = Annotated[int, Field(ge=1, le=_MAX_INT32)]
 Index = Annotated[int, Field(ge=0, le=_MAX_INT32)]
-Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
-
-
-class ClusterTable(_Table):
+class ClusterTable(Table):
     # `Cluster` has their defaults and checks their values.
     listen: Any = None
     join_timeout: Any = None
     tls: Any = None
 
 
-class CheckpointTable(_Table):
+class CheckpointTable(Table):
     dir: Text
     # In steps.
     every: Count = 50
@@ -39,7 +35,7 @@ class CheckpointTable(_Table):
     restarts: Index = 3
 
 
-class PipelineJob(_Table):
+class PipelineJob(Table):
     kind: Literal["pipeline"]
     entry: Text
     steps: int | None = Field(default=None, ge=1)
@@ -63,7 +59,7 @@ class PipelineJob(_Table):
     timeout: Any = None
 
 
-class TaskTable(_Table):
+class TaskTable(Table):
     id: Index | None = None
     name: Text | None = None
     rank: Index = 0
@@ -79,7 +75,7 @@ class TaskTable(_Table):
     group_size: Count = 1
 
 
-class EdgeTable(_Table):
+class EdgeTable(Table):
     # A task's name or id.
     source: Any = Field(alias="from")
     target: Any = Field(alias="to")
@@ -87,7 +83,7 @@ class EdgeTable(_Table):
     depend: str = "normal"
 
 
-class PipelineTable(_Table):
+class PipelineTable(Table):
     split: Any = None
     numerics: Any = None
     clip_grad_norm: Any = None
@@ -96,7 +92,7 @@ class PipelineTable(_Table):
     output: Text | None = None
 
 
-class GraphJob(_Table):
+class GraphJob(Table):
     kind: Literal["graph"]
     entry: Text | None = None
     folder: Text = "."
@@ -115,7 +111,7 @@ class GraphJob(_Table):
     edge: list[EdgeTable] = []
 
 
-class CtrJob(_Table):
+class CtrJob(Table):
     kind: Literal["ctr"]
     output: Text | None = None
     init_from: Text | None = None
@@ -134,7 +130,7 @@ Job = PipelineJob | GraphJob
 AnyJob = Job | CtrJob
 
 _KINDS: dict[str, type[AnyJob]] = {"pipeline": PipelineJob, "graph": GraphJob, "ctr": CtrJob}
-_ARRAYS: dict[str, type[_Table]] = {"task": TaskTable, "edge": EdgeTable}
+_ARRAYS: dict[str, type[Table]] = {"task": TaskTable, "edge": EdgeTable}
 _CTR_TABLES: dict[str, type[BaseModel]] = {
     "data": DataTable,
     "table": RowsTable,

@@ -48,6 +48,7 @@ class JournaledStages(core.Pipeline):
         self.latest_nodes = self.nodes()
         self._restarts = self._restarts_left = restarts
         self._loss: NodeError | None = None
+        self._steps_at_loss = 0
         self._optimizer: dict[str, Any] | None = None
         self._changing: set[str] = set()
         self._writers: set[int] = set()
@@ -60,6 +61,11 @@ class JournaledStages(core.Pipeline):
         self._borrowed: dict[str, tuple[int, Sent]] = {}
         self._base = Mark(0, 0, self.seed, None)
         self._refill: Refill | None = None
+
+    @property
+    def steps_done(self) -> int:
+        """A replay that was interrupted or given up has not undone any."""
+        return super().steps_done if self._loss is None else self._steps_at_loss
 
     def mark(self) -> Mark:
         calls = self._base.calls + len(self._calls)
@@ -131,7 +137,7 @@ class JournaledStages(core.Pipeline):
     ) -> tuple[float, dict[str, float], list[Tensor]]:
         while self._droppable:
             self._attempt(partial(super().drop_program, self._droppable.pop()))
-        step, before = super().step, self._attempt(lambda: self.steps_done)
+        step, before = super().step, self.steps_done
         copies = [[_copy(tensor) for tensor in batch] for batch in batches]
 
         def again() -> tuple[float, dict[str, float], list[Tensor]]:
@@ -143,7 +149,7 @@ class JournaledStages(core.Pipeline):
             result = self._attempt(lambda: next(attempts, again)())
         finally:
             # Ctrl-C may come after the commit.
-            if self._loss is None and self.steps_done > before:
+            if self.steps_done > before:
                 self._calls.append(again)
         if not trains and any(program in self._writers for program, _, _ in pieces):
             self._calls.append(again)
@@ -168,7 +174,7 @@ class JournaledStages(core.Pipeline):
             except _GivenUpError as given_up:
                 raise given_up.error from None
             except NodeError as loss:
-                self._loss = loss
+                self._steps_at_loss, self._loss = self.steps_done, loss
 
     def _recover(self, loss: NodeError) -> None:
         """If this is interrupted, the next call begins it again."""

@@ -96,6 +96,30 @@ def test_any_call_recovers_and_a_new_pipeline_resumes(tmp_path, make_optimizer):
     assert_same_bits(run(6, Recovery(tmp_path, every=3)), run(6, None))
 
 
+def test_ctrl_c_during_a_replay_loses_no_step(tmp_path):
+    def run(recovery):
+        model, batches = MLP.model(), MLP.batches(4)
+        with pipeline(model, MLP.loss_fn, sgd(model.parameters()), recovery=recovery) as pipe:
+            for batch in batches[:3]:
+                pipe.step(batch)
+            if recovery:
+                interrupts = [KeyboardInterrupt]
+
+                def interrupt_once():
+                    if interrupts:
+                        raise interrupts.pop()
+
+                pipe._core._calls.insert(-1, interrupt_once)
+                kill_a_node()
+                with pytest.raises(KeyboardInterrupt):
+                    pipe.step(batches[3])
+                assert pipe.steps_done == 3
+            pipe.step(batches[3])
+        return model.state_dict()
+
+    assert_same_bits(run(Recovery(tmp_path)), run(None))
+
+
 def test_it_gives_up_when_its_restarts_are_used(tmp_path):
     model, batch = MLP.model(), MLP.batches(1)[0]
     recovery = Recovery(tmp_path, restarts=1)

@@ -28,8 +28,7 @@ target_link_libraries(
                        ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})
 # As in torch, LD_LIBRARY_PATH must not put a toolkit's copies first.
 target_link_options(tugline_cuda PRIVATE LINKER:--disable-new-dtags)
-# Not linted: with both torch's and CUDA's headers, this one unit takes clang-tidy over a minute.
-set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
 # The loader looks beside libtugline_runtime.so.
 set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)
 add_dependencies(product tugline_cuda)
@@ -48,11 +47,10 @@ if(NOT TUGLINE_DEVELOP)
   return()
 endif()
 
-# A program that exits with 77 where it finds no GPU. It is not linted either.
+# A program that exits with 77 where it finds no GPU.
 function(add_check name source)
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE ${ARGN} Threads::Threads)
-  set_target_properties(${name} PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
   add_dependencies(gpu_checks ${name})
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)

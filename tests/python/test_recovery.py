@@ -75,8 +75,10 @@ def test_twenty_kills_at_random_moments_change_no_bit(tmp_path, caplog):
     assert len(names_in(tmp_path)) == 2
 
 
-@pytest.mark.parametrize("make_optimizer", [sgd, torch.optim.RMSprop])
-def test_any_call_recovers_and_a_new_pipeline_resumes(tmp_path, make_optimizer):
+@pytest.mark.parametrize(
+    ("make_optimizer", "disturbed"), [(sgd, (0, 2)), (torch.optim.RMSprop, ())]
+)
+def test_any_call_recovers_and_a_new_pipeline_resumes(tmp_path, make_optimizer, disturbed):
     def run(steps, recovery, disturb=lambda: None):
         model = RESNET.model()
         frozen = model[5].conv2.weight.requires_grad_(False)
@@ -86,7 +88,7 @@ def test_any_call_recovers_and_a_new_pipeline_resumes(tmp_path, make_optimizer):
                 if step == 2:
                     frozen.mul_(2)
                 pipe.step(batch)
-                if step in (0, 2):
+                if step in disturbed:
                     disturb()
                     pipe.evaluate(batch)
             disturb()

@@ -12,7 +12,8 @@ namespace {
 
 void serve(const std::string& node_program, const std::string& folder,
            const std::vector<int64_t>& prompt) {
-  tugline::DistModel model({.model_dir = folder, .pp_degree = 2, .job = {.node_program = node_program}});
+  tugline::DistModel model(
+      {.model_dir = folder, .pp_degree = 2, .job = {.node_program = node_program}});
   model.init();
   for (const auto& output : model.run({{"input_ids", at::tensor(prompt, at::kLong).unsqueeze(0)}}))
     std::cout << output.name << ' ' << output.data.sizes() << '\n';

@@ -146,6 +146,14 @@ class Saving:
             and id(tensor) not in self._names
             and not (tensor.requires_grad and id(tensor) in self._parameters)
         }
+        frozen = {key: sent.tensor for key, sent in self._frozen.items()}
+        self._frozen_files = owner.frozen.files if owner.frozen.hold(frozen) else []
+        # These are written without a copy. A meta tensor cannot change, but seems to in a capture.
+        self._live_frozen = {
+            key: sent
+            for key, sent in self._frozen.items()
+            if not (self._frozen_files or sent.tensor.is_meta)
+        }
 
         def kept(nest: Any) -> Any:
             return tree_map_only(Tensor, lambda t: t.detach().clone(), nest) if snapshots else nest
@@ -257,15 +265,12 @@ class Saving:
                 yield key, value, self._owner.optimizer.held_in(entries) if entries else None
 
     def _write_frozen(self, draft: Draft) -> _Frozen:
-        tensors = {key: sent.tensor for key, sent in self._frozen.items()}
-        if self._owner.frozen.hold(tensors):
-            for file in self._owner.frozen.files:
-                draft.reuse(file)
-        else:
-            for key, tensor in tensors.items():
-                draft.add("frozen", key, self._owner.state.initial_value(tensor))
-            draft.flush()
-        for key, sent in self._frozen.items():
+        for file in self._frozen_files:
+            draft.reuse(file)
+        for key, sent in ({} if self._frozen_files else self._frozen).items():
+            draft.add("frozen", key, self._owner.state.initial_value(sent.tensor))
+        draft.flush()
+        for key, sent in self._live_frozen.items():
             if not sent.matches(sent.tensor):
                 raise CheckpointError(f"{key} was changed while a checkpoint was being written")
         return _Frozen(self._frozen, list(draft.files))

@@ -21,6 +21,7 @@ from models import MLP, RESNET, Case, Transformer, Wired, class_loss, mlp, regre
 from nodes import stop
 from reference import assert_same_bits, names_in, pipeline, plain_step, sgd
 from tugline import CheckpointError
+from tugline._checkpoint import Saving
 
 MANIFEST = "tugline-manifest.json"
 DROPOUT = Case(lambda: Transformer(tied=True, dropout=0.2), sentences, class_loss)
@@ -177,7 +178,14 @@ def test_a_model_on_the_meta_device_loads_without_the_files_staying(tmp_path):
         pipe.load(tmp_path / "saved")
         shutil.rmtree(tmp_path / "saved")
         assert_same_run(train(pipe, batches[2:]), expected)
-        pipe.save(tmp_path / "again")
+    with meta() as pipe:
+        pipe.step(batches[0])
+        # A periodic checkpoint may be written during a capture.
+        saving = Saving(pipe._checkpoints, None, snapshots=True)
+        with pipe._weights.posing_on_cpu():
+            saving.write(tmp_path / "again")
+        pipe.load(tmp_path / "again")
+        assert_same_bits(train(pipe, batches[1:])[1], expected[1])
 
 
 def test_frozen_weights_are_written_once_unless_they_change(tmp_path):

@@ -48,7 +48,7 @@ std::string activity_on(const Page& page) {
     const uint64_t word = page.task[i].load(kRelaxed);
     std::memcpy(&name[i * sizeof word], &word, sizeof word);
   }
-  const std::string step = cat("\n  had begun step ", steps);
+  std::string step = cat("\n  had begun step ", steps);
   if (name[0] == '\0') return step;
   return cat(step, page.is_in_task.load(kRelaxed) ? ", and was running " : ", and last ran ",
              name.data(), " on micro-batch ", page.micro_batch.load(kRelaxed));

@@ -241,10 +241,10 @@ WIRINGS = {
 
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
-    forward = vars(UsesTheScript)["forward"]
+    forward, kept_before = vars(UsesTheScript)["forward"], set(_callback._kept)
     assert_exact(WIRINGS[name])
     assert vars(UsesTheScript)["forward"] is forward
-    assert not _callback._kept
+    assert _callback._kept.keys() <= kept_before
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
-#include "runtime/device/cuda_library.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/transport/address.h"
 
 namespace tugline {

@@ -5,6 +5,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,8 @@ struct JobOptions {
   int group_size = 1;
   /// For each rank's kernels. With 0, the ranks of a machine share out its cores.
   int threads = 0;
+  /// Computes on GPUs. On each machine the first rank takes this one, and the others count on.
+  std::optional<int> gpu = {};
   /// The silence after which a node counts as lost.
   std::chrono::duration<double> timeout{30};
   /// The path of `tugline-node`.

@@ -25,7 +25,7 @@ add_library(tugline_cuda_nccl OBJECT nccl/group.cpp)
 add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp)
 target_link_libraries(
   tugline_cuda PRIVATE tugline_cuda_nccl tugline_cuda_sparse tugline_runtime
-                       ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})
+                       ${TORCH_DIR}/lib/libtorch_cuda.so ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})
 # As in torch, LD_LIBRARY_PATH must not put a toolkit's copies first.
 target_link_options(tugline_cuda PRIVATE LINKER:--disable-new-dtags)
 set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)

@@ -1,12 +1,43 @@
+#include <ATen/cuda/CUDAGraph.h>
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAFunctions.h>
 
 #include "cuda/nccl/communicator.h"
-#include "runtime/device/cuda_library.h"
+#include "runtime/device/gpu_library.h"
 
-extern "C" const tugline::CudaLibrary* tugline_cuda_library() {
-  static constexpr tugline::CudaLibrary kLibrary{
-      .torch_has_found_cuda = [] { return at::detail::getCUDAHooks().isBuilt(); },
-      .new_nccl_id = tugline::new_nccl_id,
-      .open_nccl = tugline::open_nccl};
+namespace tugline {
+namespace {
+
+class CudaGraph final : public DeviceGraph {
+ public:
+  // Other threads, such as the user's and NCCL's watchdog, may go on using the device meanwhile.
+  void begin() override { graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal); }
+  void end() override { graph_.capture_end(); }
+  void replay() override { graph_.replay(); }
+
+ private:
+  at::cuda::CUDAGraph graph_;
+};
+
+std::string uuid_of(int index) {
+  cudaDeviceProp properties;
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, index));
+  return {properties.uuid.bytes, sizeof(properties.uuid.bytes)};
+}
+
+}  // namespace
+}  // namespace tugline
+
+extern "C" const tugline::GpuLibrary* tugline_gpu_library() {
+  using namespace tugline;
+  static constexpr GpuLibrary kLibrary{
+      .type = c10::kCUDA,
+      .torch_has_found_it = [] { return at::detail::getCUDAHooks().isBuilt(); },
+      .count = []() -> int { return c10::cuda::device_count(); },
+      .identity = uuid_of,
+      .new_graph = []() -> std::unique_ptr<DeviceGraph> { return std::make_unique<CudaGraph>(); },
+      .new_nccl_id = new_nccl_id,
+      .open_nccl = open_nccl};
   return &kLibrary;
 }

@@ -6,6 +6,7 @@ add_library(
   base/log.cpp
   base/logbook.cpp
   checkpoint/snapshot.cpp
+  collective/any_device.cpp
   collective/bucket.cpp
   collective/gloo.cpp
   collective/job_groups.cpp
@@ -30,6 +31,7 @@ add_library(
   data/cells.cpp
   data/row_builder.cpp
   data/text_formats.cpp
+  device/gpu.cpp
   device/loader.cpp
   fleet/caller.cpp
   fleet/declared_graph.cpp

@@ -5,7 +5,7 @@
 
 #include "runtime/collective/nccl.h"
 
-/// The functions of `CudaLibrary` that are about NCCL.
+/// The functions of `GpuLibrary` that are about NCCL.
 namespace tugline {
 
 std::string new_nccl_id();

@@ -29,6 +29,7 @@ void check_signals() {
 JobOptions to_job_options(const py::dict& fields) {
   return {.ranks = fields["ranks"].cast<int>(),
           .threads = fields["threads"].cast<int>(),
+          .gpu = fields["gpu"].cast<std::optional<int>>(),
           .timeout = std::chrono::duration<double>(fields["timeout"].cast<double>()),
           .node_program = fields["node_program"].cast<std::string>(),
           .address = fields["address"].cast<std::string>(),

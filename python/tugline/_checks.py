@@ -2,10 +2,13 @@
 
 import math
 import os
+import re
 import reprlib
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from pathlib import Path
+
+import torch
 
 from tugline._errors import ConfigError
 from tugline._source import printable
@@ -67,3 +70,13 @@ def one_of(keyword: str, value: object, choices: Collection[str]) -> str:
     if isinstance(value, str) and value in choices:
         return value
     raise ConfigError(f"{keyword} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def gpu_index(name: str, device: object) -> int | None:
+    """None for the CPU."""
+    spelling = str(device).strip().lower() if isinstance(device, str | torch.device) else ""
+    if spelling in ("cpu", "cpu:0"):
+        return None
+    if match := re.fullmatch(r"(?:cuda|gpu)(?::([0-9]{1,2}))?", spelling):
+        return int(match[1] or 0)
+    raise ConfigError(f'{name} must be "cpu", "cuda" or such as "cuda:1", not {device!r:.60}')

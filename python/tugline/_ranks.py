@@ -29,7 +29,13 @@ def launched_size() -> int | None:
 
 
 def job_options(
-    ranks: int, threads: object, timeout: object, cluster: object = None, *, alone: bool = False
+    ranks: int,
+    threads: object,
+    timeout: object,
+    cluster: object = None,
+    *,
+    alone: bool = False,
+    device: object = "cpu",
 ) -> dict[str, object]:
     """The `JobOptions` of actors/job.h. A job that is `alone` leaves a launcher's ranks free."""
     if not isinstance(cluster, Cluster | None):
@@ -47,6 +53,7 @@ def job_options(
         "threads": 0
         if threads is None
         else checks.whole_number("threads", threads, 1, MAX_THREADS),
+        "gpu": checks.gpu_index("device", device),
         "timeout": checks.seconds("timeout", timeout),
         "node_program": NODE_PROGRAM,
         "address": address,

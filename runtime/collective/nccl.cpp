@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
-#include "runtime/device/cuda_library.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/tensor/label.h"
 #include "runtime/tensor/parcel.h"
 
@@ -13,7 +13,7 @@ namespace tugline {
 
 std::unique_ptr<DeviceCommunicator> connect_nccl(Rendezvous& rendezvous, int ring, int rank,
                                                  int size, int device) {
-  const CudaLibrary& cuda = require_gpu(device);
+  const GpuLibrary& cuda = require_gpu(device);
   const std::string key = cat("nccl/", ring);
   const std::string id = rank == 0 ? cuda.new_nccl_id() : rendezvous.await(key);
   if (rank == 0) rendezvous.publish(key, id);

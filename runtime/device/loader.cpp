@@ -6,7 +6,7 @@
 
 #include "cuda_major.h"
 #include "runtime/base/error.h"
-#include "runtime/device/cuda_library.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/device/survey.h"
 
 namespace tugline {
@@ -66,7 +66,18 @@ void* open_for_good(const std::filesystem::path& library) {
   return handle;
 }
 
-const CudaLibrary& load_cuda_library(const GpuSurvey& survey) {
+const GpuLibrary& open_gpu_library(const std::filesystem::path& path) {
+  auto* entry =
+      reinterpret_cast<const GpuLibrary* (*)()>(dlsym(open_for_good(path), "tugline_gpu_library"));
+  if (entry == nullptr || entry()->version != GpuLibrary::kVersion) {
+    throw Error(pb::Failure::CONFIG, path.string(),
+                " is of another version of tugline; install tugline again");
+  }
+  TUGLINE_CHECK(entry()->torch_has_found_it(), "torch looked for CUDA before it was loaded");
+  return *entry();
+}
+
+const GpuLibrary& load_cuda_library(const GpuSurvey& survey) {
   // First, so that ours binds to the copies that torch has chosen.
   open_for_good(survey.torch_cuda);
   for (const std::string& shared : {cat("libcudart.so.", survey.built_for), cat("libnccl.so.2")}) {
@@ -74,15 +85,7 @@ const CudaLibrary& load_cuda_library(const GpuSurvey& survey) {
     throw Error(pb::Failure::CONFIG, "tugline was built for a torch that loads ", shared,
                 ", and this one does not; build tugline again");
   }
-  const auto path = folder_of("libtugline_runtime.so") / "libtugline_cuda.so";
-  auto* entry = reinterpret_cast<const CudaLibrary* (*)()>(
-      dlsym(open_for_good(path), "tugline_cuda_library"));
-  if (entry == nullptr || entry()->version != CudaLibrary::kVersion) {
-    throw Error(pb::Failure::CONFIG, path.string(),
-                " is of another version of tugline; install tugline again");
-  }
-  TUGLINE_CHECK(entry()->torch_has_found_cuda(), "torch looked for CUDA before it was loaded");
-  return *entry();
+  return open_gpu_library(folder_of("libtugline_runtime.so") / "libtugline_cuda.so");
 }
 
 }  // namespace
@@ -127,11 +130,17 @@ std::optional<std::string> GpuSurvey::obstacle(int index) const {
   return std::nullopt;
 }
 
-const CudaLibrary& require_gpu(int index) {
+const GpuLibrary& require_gpu(int index) {
+  if (const char* stand_in = std::getenv("TUGLINE_GPU_LIBRARY"); stand_in && *stand_in != '\0') {
+    const GpuLibrary& library = open_gpu_library(stand_in);
+    if (index >= 0 && index < library.count()) return library;
+    throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", stand_in, " has ",
+                library.count());
+  }
   const GpuSurvey survey = GpuSurvey::take();
   if (const auto obstacle = survey.obstacle(index))
     throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", *obstacle);
-  static const CudaLibrary& library = load_cuda_library(survey);
+  static const GpuLibrary& library = load_cuda_library(survey);
   return library;
 }
 

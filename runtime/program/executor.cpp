@@ -47,7 +47,7 @@ bool may_change(const pb::Channel& channel, const pb::Body& sender,
 
 }  // namespace
 
-Executor::Executor(pb::RankProgram program, State& state)
+Executor::Executor(pb::RankProgram program, State& state, c10::Device, GraphMaker)
     : program_(std::move(program)),
       constants_(program_.variables_size()),
       bindings_{program_.variables(), program_.extensions(), {}, at::detail::createCPUGenerator()} {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "messages/task.pb.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/program/calls.h"
 #include "runtime/tensor/parcel.h"
 
@@ -22,11 +23,16 @@ class Executor {
  public:
   /// Throws a CAPTURE error for an operator that this process lacks. State that the program names
   /// and `state` lacks is added as an empty tensor, for a kernel or a later store to fill.
-  Executor(pb::RankProgram program, State& state);
+  ///
+  /// On a GPU it only enqueues, on the thread's current stream, and the state must be there too.
+  /// With `new_graph` it replays what repeats; the stream must then not be the default one.
+  Executor(pb::RankProgram program, State& state, c10::Device device = c10::kCPU,
+           GraphMaker new_graph = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
 
-  /// Sizes an empty frame and fills in the feeds, which it takes from the front of `feeds`.
+  /// Sizes an empty frame and fills in the feeds, which it takes from the front of `feeds`. It
+  /// moves those that are on the wrong device.
   void open(Frame& frame, std::span<const at::Tensor>& feeds) const;
 
   /// Takes in what came with a token from `peer`.

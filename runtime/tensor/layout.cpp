@@ -1,7 +1,6 @@
 #include "runtime/tensor/layout.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 
@@ -21,17 +20,15 @@ size_t end_byte(const pb::Variable& variable) {
                                           variable.offset());
 }
 
-c10::Storage new_memory(size_t bytes) {
-  return at::zeros({static_cast<int64_t>(bytes)}, at::kByte).storage();
+c10::Storage new_memory(size_t bytes, const at::Tensor& beside) {
+  return beside.new_zeros({static_cast<int64_t>(bytes)}, at::kByte).storage();
 }
 
 at::Tensor view_on(const c10::Storage& memory, const pb::Variable& variable, const at::Tensor& like,
                    int64_t shift_bytes = 0) {
-  auto view = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(memory), c10::DispatchKeySet(c10::DispatchKey::CPU), like.dtype());
   const int64_t offset = variable.offset() + shift_bytes / like.element_size();
-  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes_of(variable), strides_of(variable),
-                                                    offset);
+  at::Tensor view =
+      view_of_memory(memory, like.dtype(), sizes_of(variable), strides_of(variable), offset);
   view._set_conj(like.is_conj());
   view._set_neg(like.is_neg());
   return view;
@@ -55,10 +52,18 @@ c10::IntArrayRef sizes_of(const pb::Variable& variable) {
   return {variable.sizes().data(), static_cast<size_t>(variable.sizes_size())};
 }
 
+at::Tensor view_of_memory(c10::Storage memory, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,
+                          c10::IntArrayRef strides, int64_t offset) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey({}, c10::kStrided, memory.device()));
+  auto view = at::detail::make_tensor<c10::TensorImpl>(std::move(memory), keys, dtype);
+  view.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return view;
+}
+
 void check_dense(const at::Tensor& tensor, const std::string& name) {
-  if (!tensor.is_cpu() || tensor.layout() != c10::kStrided || tensor.is_nested() ||
+  if (tensor.is_meta() || tensor.layout() != c10::kStrided || tensor.is_nested() ||
       tensor.is_quantized()) {
-    throw Error(pb::Failure::CONFIG, "'", name, "' must be a dense tensor on the CPU");
+    throw Error(pb::Failure::CONFIG, "'", name, "' must be a dense tensor on the CPU or a GPU");
   }
 }
 
@@ -78,7 +83,7 @@ at::Tensor with_captured_layout(const at::Tensor& tensor, const pb::Variable& va
     return must_copy ? tensor.clone() : tensor;
   }
   if (!must_copy && tensor.strides() == strides_of(variable)) return tensor;
-  return filled_from(tensor, view_on(new_memory(end_byte(variable)), variable, tensor));
+  return filled_from(tensor, view_on(new_memory(end_byte(variable), tensor), variable, tensor));
 }
 
 void rejoin(const std::vector<View>& views) {
@@ -102,7 +107,7 @@ void rejoin(const std::vector<View>& views) {
   }
   size_t bytes = 0;
   for (const View& view : views) bytes = std::max(bytes, end_byte(*view.variable));
-  const c10::Storage memory = new_memory(bytes);
+  const c10::Storage memory = new_memory(bytes, *views[0].tensor);
   for (const View& view : views) {
     *view.tensor = filled_from(*view.tensor, view_on(memory, *view.variable, *view.tensor));
   }

@@ -12,7 +12,11 @@ namespace tugline {
 
 c10::IntArrayRef sizes_of(const pb::Variable& variable);
 
-/// Throws a CONFIG error for a tensor that is sparse, nested or on another device.
+/// A tensor on that memory, on whichever device it is. It passes no dispatcher.
+at::Tensor view_of_memory(c10::Storage memory, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,
+                          c10::IntArrayRef strides, int64_t offset);
+
+/// Throws a CONFIG error for a tensor that is sparse, nested or without values.
 void check_dense(const at::Tensor& tensor, const std::string& name);
 
 /// Throws a CONFIG error unless the tensor has the variable's dtype and sizes.

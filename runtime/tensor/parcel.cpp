@@ -1,6 +1,7 @@
 #include "runtime/tensor/parcel.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <c10/util/safe_numerics.h>
 
@@ -14,6 +15,7 @@
 #include "runtime/base/error.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/label.h"
+#include "runtime/tensor/layout.h"
 #include "runtime/tensor/selected_rows.h"
 
 namespace tugline {
@@ -54,10 +56,16 @@ void describe(const at::Tensor& tensor, pb::TensorView& view) {
   view.set_negative(tensor.is_neg());
 }
 
-c10::Storage borrow(std::span<std::byte> bytes, const std::shared_ptr<void>& owner) {
+c10::Storage borrow(std::span<std::byte> bytes, const std::shared_ptr<void>& owner,
+                    c10::Device device) {
   auto release = [](void* held) { delete static_cast<std::shared_ptr<void>*>(held); };
-  c10::DataPtr data(bytes.data(), new std::shared_ptr<void>(owner), release, c10::kCPU);
+  c10::DataPtr data(bytes.data(), new std::shared_ptr<void>(owner), release, device);
   return {c10::Storage::use_byte_size_t(), bytes.size(), std::move(data)};
+}
+
+at::Tensor bytes_in(const c10::Storage& storage, size_t begin, size_t size) {
+  return view_of_memory(storage, caffe2::TypeMeta::Make<uint8_t>(), {static_cast<int64_t>(size)},
+                        {1}, static_cast<int64_t>(begin));
 }
 
 template <class... Parts>
@@ -129,11 +137,9 @@ at::Tensor view_of(const pb::ParcelHeader& header, const std::vector<c10::Storag
   const auto dtype = c10::scalarTypeToTypeMeta(dtype_of(view));
   check_layout(view, header.spans(static_cast<int>(view.span())),
                static_cast<int64_t>(dtype.itemsize()));
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(
-      c10::Storage(storages[view.span()]), c10::DispatchKeySet(c10::DispatchKey::CPU), dtype);
   const c10::IntArrayRef sizes(view.sizes().data(), view.sizes().size());
   const c10::IntArrayRef strides(view.strides().data(), view.strides().size());
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, view.offset());
+  at::Tensor tensor = view_of_memory(storages[view.span()], dtype, sizes, strides, view.offset());
   tensor._set_conj(view.conjugate());
   tensor._set_neg(view.negative());
   return tensor;
@@ -179,7 +185,7 @@ std::vector<std::pair<at::Tensor, pb::TensorView*>> dense_parts(const Parcel& pa
 
 }  // namespace
 
-ParcelWriter::ParcelWriter(const Parcel& parcel) {
+ParcelWriter::ParcelWriter(const Parcel& parcel, size_t alignment) {
   const auto parts = dense_parts(parcel, header_);
   header_.mutable_labels()->Add(parcel.labels.begin(), parcel.labels.end());
   std::vector<ByteRange> ranges;
@@ -211,7 +217,7 @@ ParcelWriter::ParcelWriter(const Parcel& parcel) {
     // Memory that torch only borrows, such as a mapped file, may be misaligned. It arrives aligned.
     const uintptr_t address =
         reinterpret_cast<uintptr_t>(source) / range.widest_element * range.widest_element;
-    const size_t gap = (address - payload_size_) % kPayloadAlignment;
+    const size_t gap = (address - payload_size_) % alignment;
     pb::Span& span = *header_.add_spans();
     span.set_offset(payload_size_ + gap);
     span.set_size(range.end - range.begin);
@@ -246,8 +252,20 @@ std::vector<std::span<const std::byte>> ParcelWriter::pieces() const {
   return pieces;
 }
 
-ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> payload,
-                      const std::shared_ptr<void>& owner) {
+void ParcelWriter::copy_payload(const at::Tensor& payload) const {
+  for (int i = 0; i < header_.spans_size(); ++i) {
+    const pb::Span& span = header_.spans(i);
+    if (span.size() == 0) continue;
+    const size_t begin = span_sources_[i] - static_cast<const std::byte*>(storages_[i].data());
+    bytes_in(payload.storage(), payload.storage_offset() + span.offset(), span.size())
+        .copy_(bytes_in(storages_[i], begin, span.size()), /*non_blocking=*/true);
+  }
+}
+
+namespace {
+
+ParcelPtr read_on(c10::Device device, const pb::ParcelHeader& header, std::span<std::byte> payload,
+                  const std::shared_ptr<void>& owner) {
   std::vector<c10::Storage> storages;
   storages.reserve(header.spans_size());
   size_t end = 0;
@@ -262,7 +280,7 @@ ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> paylo
                   ", before the last one ends at ", end);
     }
     end = span.offset() + span.size();
-    storages.push_back(borrow(payload.subspan(span.offset(), span.size()), owner));
+    storages.push_back(borrow(payload.subspan(span.offset(), span.size()), owner, device));
   }
   std::vector<at::Tensor> tensors;
   tensors.reserve(header.tensors_size());
@@ -280,11 +298,31 @@ ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> paylo
   return parcel;
 }
 
-at::Tensor copy_with_layout(const at::Tensor& tensor) {
-  if (tensor.is_sparse()) return tensor.clone();
-  at::Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options());
-  std::copy_n(static_cast<const std::byte*>(tensor.const_data_ptr()), reach_bytes(tensor),
-              static_cast<std::byte*>(copy.mutable_data_ptr()));
+}  // namespace
+
+ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> payload,
+                      const std::shared_ptr<void>& owner) {
+  return read_on(c10::kCPU, header, payload, owner);
+}
+
+ParcelPtr read_parcel(const pb::ParcelHeader& header, const at::Tensor& payload) {
+  return read_on(payload.device(), header,
+                 {static_cast<std::byte*>(payload.data_ptr()), payload.nbytes()},
+                 std::make_shared<at::Tensor>(payload));
+}
+
+at::Tensor copy_with_layout(const at::Tensor& tensor, std::optional<c10::Device> device) {
+  const c10::TensorOptions options = tensor.options().device(device.value_or(tensor.device()));
+  if (tensor.is_sparse()) return tensor.to(options, /*non_blocking=*/false, /*copy=*/true);
+  at::Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), options);
+  const size_t bytes = reach_bytes(tensor);
+  if (tensor.is_cpu() && copy.is_cpu()) {
+    // Not by a kernel, which may start a team of threads.
+    std::copy_n(static_cast<const std::byte*>(tensor.const_data_ptr()), bytes,
+                static_cast<std::byte*>(copy.mutable_data_ptr()));
+  } else if (bytes > 0) {
+    bytes_in(copy.storage(), 0, bytes).copy_(bytes_in(tensor.storage(), first_byte(tensor), bytes));
+  }
   copy._set_conj(tensor.is_conj());
   copy._set_neg(tensor.is_neg());
   return copy;

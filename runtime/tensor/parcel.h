@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -34,7 +35,7 @@ inline constexpr size_t kPayloadAlignment = 64;
 /// It keeps the tensors' memory alive.
 class ParcelWriter {
  public:
-  explicit ParcelWriter(const Parcel& parcel);
+  explicit ParcelWriter(const Parcel& parcel, size_t alignment = kPayloadAlignment);
 
   const pb::ParcelHeader& header() const& { return header_; }
   pb::ParcelHeader header() && { return std::move(header_); }
@@ -42,6 +43,8 @@ class ParcelWriter {
   void write_payload(std::byte* payload) const;
   /// The same bytes, where they lie. None of the pieces is empty.
   std::vector<std::span<const std::byte>> pieces() const;
+  /// As `write_payload`, into a tensor of bytes. Either side may be on a GPU; it does not wait.
+  void copy_payload(const at::Tensor& payload) const;
 
  private:
   pb::ParcelHeader header_;
@@ -55,7 +58,16 @@ class ParcelWriter {
 ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> payload,
                       const std::shared_ptr<void>& owner);
 
-/// A copy with the same strides, also where they overlap or leave gaps.
-at::Tensor copy_with_layout(const at::Tensor& tensor);
+/// As above, for a payload that is a tensor of bytes on any device.
+ParcelPtr read_parcel(const pb::ParcelHeader& header, const at::Tensor& payload);
+
+/// A copy with the same strides, also where they overlap or leave gaps. By default it is on the
+/// tensor's device.
+at::Tensor copy_with_layout(const at::Tensor& tensor, std::optional<c10::Device> device = {});
+
+/// The tensor itself if it is on that device or undefined, and otherwise such a copy.
+inline at::Tensor moved_to(c10::Device device, const at::Tensor& tensor) {
+  return !tensor.defined() || tensor.device() == device ? tensor : copy_with_layout(tensor, device);
+}
 
 }  // namespace tugline

@@ -23,7 +23,8 @@ at::Tensor selected_rows(const at::Tensor& ids, const at::Tensor& rows, int64_t 
   if (rows.is_conj() || rows.is_neg()) {
     throw Error(pb::Failure::INTERNAL, "selected rows cannot be conjugate or negative");
   }
-  const auto each = ids.accessor<const int64_t, 2>()[0];
+  const at::Tensor readable = ids.cpu();
+  const auto each = readable.accessor<const int64_t, 2>()[0];
   for (int64_t i = 0; i < each.size(0); ++i) {
     if (each[i] >= 0 && each[i] < height && (!coalesced || i == 0 || each[i - 1] < each[i]))
       continue;
@@ -36,8 +37,9 @@ at::Tensor selected_rows(const at::Tensor& ids, const at::Tensor& rows, int64_t 
                                        coalesced);
 }
 
-at::Tensor no_rows(c10::ScalarType dtype) {
-  return selected_rows(at::empty({1, 0}, at::kLong), at::empty({0}, dtype), 0, true);
+at::Tensor no_rows(c10::TensorOptions options) {
+  const at::Tensor rows = at::empty({0}, options.layout(at::kStrided));
+  return selected_rows(rows.new_empty({1, 0}, at::kLong), rows, 0, true);
 }
 
 }  // namespace tugline

@@ -14,6 +14,6 @@ at::Tensor selected_rows(const at::Tensor& ids, const at::Tensor& rows, int64_t 
                          bool coalesced);
 
 /// Of height 0, for a kernel to resize.
-at::Tensor no_rows(c10::ScalarType dtype);
+at::Tensor no_rows(c10::TensorOptions options);
 
 }  // namespace tugline

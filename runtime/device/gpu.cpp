@@ -1,0 +1,120 @@
+#include "runtime/device/gpu.h"
+
+#include <ATen/Context.h>
+#include <ATen/EmptyTensor.h>
+#include <ATen/ops/empty.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <thread>
+
+#include "runtime/base/error.h"
+#include "runtime/tensor/parcel.h"
+
+namespace tugline {
+namespace {
+
+/// From torch's pool, and so never destroyed: a tensor may name it long after.
+c10::Stream stream_on(c10::Device device, bool has_priority) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, has_priority);
+}
+
+/// Not by a call that blocks, which nothing could end if a peer's transfer never came.
+void poll(const std::function<bool()>& is_done, const std::atomic<bool>& stop) {
+  const auto patience = std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
+  while (!is_done()) {
+    if (stop) throw Error(pb::Failure::CANCELLED, "cancelled");
+    if (std::chrono::steady_clock::now() < patience) {
+      std::this_thread::yield();
+    } else {
+      std::this_thread::sleep_for(std::chrono::microseconds(100));
+    }
+  }
+}
+
+}  // namespace
+
+c10::Device device_of(std::optional<int> gpu) {
+  if (!gpu) return c10::kCPU;
+  const c10::DeviceType type = require_gpu(*gpu).type;
+  at::globalContext().lazyInitDevice(type);
+  return {type, static_cast<c10::DeviceIndex>(*gpu)};
+}
+
+Gpu::Gpu(int index)
+    : library_(require_gpu(index)),
+      device_(device_of(index)),
+      compute_(stream_on(device_, false)),
+      transfer_(stream_on(device_, true)),
+      on_compute_stream_(compute_) {}
+
+GraphMaker Gpu::graph_maker() const {
+  const char* setting = std::getenv("TUGLINE_CUDA_GRAPHS");
+  const std::string choice = setting != nullptr && *setting != '\0' ? setting : "1";
+  if (choice != "0" && choice != "1")
+    throw Error(pb::Failure::CONFIG, "TUGLINE_CUDA_GRAPHS is '", choice, "'; use 0 or 1");
+  return choice == "1" ? library_.new_graph : nullptr;
+}
+
+at::Tensor Gpu::pinned_bytes(size_t size) const {
+  return at::detail::empty_generic({static_cast<int64_t>(size)},
+                                   at::globalContext().getPinnedMemoryAllocator(device_.type()),
+                                   c10::DispatchKeySet(c10::DispatchKey::CPU), at::kByte, {});
+}
+
+void Gpu::order(c10::Stream earlier, c10::Stream later) const {
+  c10::Event reached(device_.type());
+  reached.record(earlier);
+  reached.block(later);
+}
+
+at::Tensor Gpu::take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const {
+  // Memory of the compute stream's might still be in use by its kernels.
+  const c10::StreamGuard on_transfer_stream(transfer_);
+  at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
+  bytes.record_stream(compute_);
+  fill(bytes);
+  order(transfer_, compute_);
+  return bytes;
+}
+
+void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) const {
+  order(compute_, transfer_);
+  bytes.record_stream(transfer_);
+  const c10::StreamGuard on_transfer_stream(transfer_);
+  use();
+}
+
+std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors) const {
+  const ParcelWriter writer(Parcel{{tensors.begin(), tensors.end()}}, kGpuAlignment);
+  const at::Tensor pinned = pinned_bytes(writer.payload_size());
+  writer.write_payload(static_cast<std::byte*>(pinned.data_ptr()));
+  // torch's allocator keeps pinned memory from reuse until the copy is done.
+  const at::Tensor bytes = take_in(pinned.nbytes(), [&](const at::Tensor& target) {
+    target.copy_(pinned, /*non_blocking=*/true);
+  });
+  return std::move(read_parcel(writer.header(), bytes)->tensors);
+}
+
+Gpu::Download Gpu::download(const at::Tensor& bytes) const {
+  Download download{pinned_bytes(bytes.nbytes()), c10::Event(device_.type())};
+  give_out(bytes, [&] {
+    download.bytes.copy_(bytes, /*non_blocking=*/true);
+    download.done.record(transfer_);
+  });
+  return download;
+}
+
+std::vector<at::Tensor> Gpu::to_host(std::vector<at::Tensor> tensors,
+                                     const std::atomic<bool>& stop) const {
+  wait(stop);
+  for (at::Tensor& tensor : tensors) tensor = moved_to(c10::kCPU, tensor);
+  return tensors;
+}
+
+void Gpu::wait(const std::atomic<bool>& stop) const {
+  poll([&] { return compute_.query() && transfer_.query(); }, stop);
+}
+
+}  // namespace tugline

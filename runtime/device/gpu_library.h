@@ -1,0 +1,59 @@
+#pragma once
+
+#include <c10/core/DeviceType.h>
+
+#include <memory>
+#include <string>
+
+namespace tugline {
+
+class DeviceCommunicator;
+
+/// Kernels that are recorded once, and then launched with one call on the same addresses.
+class DeviceGraph {
+ public:
+  DeviceGraph() = default;
+  DeviceGraph(const DeviceGraph&) = delete;
+  DeviceGraph& operator=(const DeviceGraph&) = delete;
+  virtual ~DeviceGraph() = default;
+
+  /// Until `end`, what this thread puts on its current stream is recorded and does not run. What it
+  /// allocates is the graph's own memory. A call that would wait for the device throws.
+  virtual void begin() = 0;
+  /// Always ends the recording, and throws if that has failed.
+  virtual void end() = 0;
+  /// On the current stream.
+  virtual void replay() = 0;
+};
+
+using GraphMaker = std::unique_ptr<DeviceGraph> (*)();
+
+/// What a GPU needs beyond libtorch's streams, events and allocators, which serve every kind of
+/// device. libtugline_cuda.so offers it. Nothing links against that: `require_gpu` loads it.
+struct GpuLibrary {
+  /// Goes up with each change to this table, or to a class that crosses it.
+  static constexpr int kVersion = 2;
+
+  int version = kVersion;
+  c10::DeviceType type;
+  /// torch looks for its CUDA half once, and keeps the answer.
+  bool (*torch_has_found_it)();
+  int (*count)();
+  /// The same in every process that sees this GPU, under whatever index.
+  std::string (*identity)(int index);
+  GraphMaker new_graph;
+  /// One rank makes the id, and must live until all have connected.
+  std::string (*new_nccl_id)();
+  /// Starts to connect, and does not wait. The ranks of a group have a device each.
+  std::unique_ptr<DeviceCommunicator> (*open_nccl)(const std::string& id, int rank, int size,
+                                                   int device);
+};
+
+/// Loads torch's CUDA libraries and then ours, for good. Throws a CONFIG error that says what is
+/// missing, unless this process can use the GPU of that index. A process without Python must
+/// call it before anything asks torch about devices.
+///
+/// `TUGLINE_GPU_LIBRARY` names another library to load, such as the tests' simulated GPU.
+const GpuLibrary& require_gpu(int index);
+
+}  // namespace tugline

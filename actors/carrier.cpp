@@ -30,6 +30,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   void on_exit() override {
     dismiss_interceptors();
+    station_.loop.watch(nullptr, nullptr, {}, false);
     station_.worker.reset();
     station_.staged_feeds.reset();
   }
@@ -89,7 +90,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
         return station_.inbox.release();
       case pb::Command::kAbort:
         abort(command.abort());
-        return answer();
+        return when_launched([this] { answer(); });
       case pb::Command::kCancel:
         if (worker().attempt() != command.ticket() || worker().has_committed(command.ticket()))
           return;
@@ -105,8 +106,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
     set_kernel_threads(plan.threads());
     try {
       station_.links = station_.mesh.connect(plan, station_.loop.doorbell(), station_.stopping);
-      worker().join_replicas(plan, station_.links);
-      station_.group.join(plan, station_.links);
+      worker().connect(plan, station_.links, station_.rings, station_.group);
     } catch (const std::exception& error) {
       // The peers that wait for this rank could obey no abort.
       pb::Failure failure = to_failure(error);
@@ -114,7 +114,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
       throw Error(failure);
     }
     station_.post.open(station_.bus, plan.interface_ip());
-    if (!station_.stopping) station_.loop.watch(&station_.links, station_.bus, plan.spin());
+    if (!station_.stopping)
+      station_.loop.watch(&station_.links, station_.launcher(), station_.bus, plan.spin());
     note("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");
   }
 
@@ -172,7 +173,14 @@ class CarrierActor final : public ComputeActor<Carrier> {
     }
   }
 
-  void sinks_are_done() { answer_over_bus(lingers_ ? nullptr : worker().finish()); }
+  void sinks_are_done() {
+    when_launched([this] { answer_over_bus(lingers_ ? nullptr : worker().finish()); });
+  }
+
+  /// On a GPU, transfers that other ranks wait for may be left when this rank's tasks are over.
+  void when_launched(std::function<void()> then) {
+    station_.launcher() != nullptr ? station_.launcher()->when_through(std::move(then)) : then();
+  }
 
   void abort(const pb::Abort& failed) {
     worker().abort(failed);

@@ -49,8 +49,9 @@ void ComputeLoop::run_there(const std::function<void()>& work) {
   done.get();
 }
 
-void ComputeLoop::watch(const Links* links, MessageBus bus, bool spin) {
+void ComputeLoop::watch(const Links* links, const Launcher* launcher, MessageBus bus, bool spin) {
   links_ = links;
+  launcher_ = launcher;
   bus_ = std::move(bus);
   spin_ = spin;
 }
@@ -103,6 +104,7 @@ void ComputeLoop::run_actors() {
 }
 
 bool ComputeLoop::links_need_service() const {
+  if (launcher_ != nullptr && launcher_->needs_service()) return true;
   return links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
            return link && link->needs_service();
          });
@@ -148,9 +150,10 @@ void ComputeLoop::wait_for_work() {
   const bool has_backlog = links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
                              return link && link->must_be_polled();
                            });
+  const bool is_copying = launcher_ != nullptr && launcher_->must_be_polled();
   tell_links(Link::User::kAsleep);
   doorbell_.sleep_unless([this] { return has_work(); },
-                         has_backlog ? std::optional(kBacklogRetry) : std::nullopt);
+                         has_backlog || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
   tell_links(Link::User::kBusy);
 }
 

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "actors/protocol.h"
+#include "runtime/node/launcher.h"
 #include "runtime/schedule/firing.h"
 #include "runtime/transport/doorbell.h"
 #include "runtime/transport/link.h"
@@ -36,8 +37,8 @@ class ComputeLoop final : public caf::execution_unit {
 
   // The rest is for its own actors.
 
-  /// Sends `PollAtom` to the bus when one of the links needs it. Null links end that.
-  void watch(const Links* links, MessageBus bus, bool spin);
+  /// Sends `PollAtom` to the bus when a link or the launcher needs it. Null links end that.
+  void watch(const Links* links, const Launcher* launcher, MessageBus bus, bool spin);
   void request_turn(TurnKey key, Interceptor interceptor);
 
  private:
@@ -57,6 +58,7 @@ class ComputeLoop final : public caf::execution_unit {
   std::deque<caf::resumable*> ready_;
   std::vector<std::pair<TurnKey, Interceptor>> waiting_for_turn_;
   const Links* links_ = nullptr;
+  const Launcher* launcher_ = nullptr;
   MessageBus bus_;
   bool spin_ = false;
 

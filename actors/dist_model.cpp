@@ -28,7 +28,7 @@ ParcelPtr copy_in(const std::vector<DistModelTensor>& inputs) {
     if (!input.data.defined())
       throw Error(pb::Failure::CONFIG, "the input '", input.name, "' has no data");
     check_dense(input.data, input.name);
-    parcel->tensors.push_back(contiguous_copy(input.data.detach()));
+    parcel->tensors.push_back(contiguous_copy(moved_to(c10::kCPU, input.data.detach())));
     pb::Label& label = parcel->labels.emplace_back();
     label.set_name(input.name);
     for (const std::vector<int64_t>& level : input.lod)

@@ -42,16 +42,7 @@ void check_numbers(const DistModelConfig& config) {
 void check_place(const DistModelConfig& config) {
   insist(config.place == "CPU" || config.place == "GPU", "place must be 'CPU' or 'GPU', not '",
          config.place, "'");
-  if (config.place == "GPU") {
-    std::string obstacle;
-    try {
-      require_gpu(config.device_id);
-    } catch (const Error& error) {
-      obstacle = cat(" Besides, ", error.what());
-    }
-    throw Error(pb::Failure::CONFIG,
-                "place is 'GPU', and models do not run on a GPU yet; use 'CPU'.", obstacle);
-  }
+  if (config.place == "GPU") return static_cast<void>(require_gpu(config.device_id));
   insist(config.device_id == 0, "device_id is ", config.device_id,
          ", which names a GPU, and place is 'CPU'");
 }
@@ -94,6 +85,7 @@ DistModelConfig completed(DistModelConfig config) {
   check_place(config);
   check_numbers(config);
   config.job.ranks = config.layout().ranks();
+  if (config.place == "GPU") config.job.gpu = config.device_id;
   config.job.group_size = config.mp_degree;
   if (config.trainer_endpoints.empty()) {
     insist(config.local_rank.value_or(0) == 0 && config.current_endpoint.empty(),

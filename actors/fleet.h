@@ -5,6 +5,7 @@
 #include <string>
 
 #include "actors/job.h"
+#include "runtime/base/error.h"
 #include "runtime/fleet/caller.h"
 #include "runtime/node/worker.h"
 
@@ -22,6 +23,8 @@ class Fleet {
 
   virtual ~Fleet() = default;
 
+  /// Throws a CONFIG error if the ranks have started elsewhere.
+  virtual void settle_on(std::optional<int> gpu) = 0;
   /// Returns the layouts of the ranks that this caller serves.
   virtual Layouts init(const std::string& carrier,
                        const std::function<pb::CarrierSpec()>& declare) = 0;
@@ -30,6 +33,14 @@ class Fleet {
   /// Null except on rank 0, and there until the ranks have started.
   virtual Job* job() = 0;
 };
+
+inline void choose_gpu(JobOptions& options, std::optional<int> gpu, bool has_started) {
+  if (has_started && options.gpu != gpu) {
+    throw Error(pb::Failure::CONFIG, "place must be that of the executor's first init: ",
+                options.gpu ? cat("cuda:", *options.gpu) : "cpu");
+  }
+  options.gpu = gpu;
+}
 
 /// One caller, which starts the other ranks. With no `options.ranks`, the first graph decides.
 std::unique_ptr<Fleet> make_local_fleet(JobOptions options);

@@ -4,6 +4,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include "runtime/base/error.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/transport/address.h"
 
 namespace tugline {
@@ -71,6 +72,19 @@ pb::CarrierSpec carrier_spec(int num_micro_batches, const std::vector<TaskNode>&
   return spec;
 }
 
+namespace {
+
+std::optional<int> gpu_at(c10::Device place) {
+  if (place.is_cpu()) return std::nullopt;
+  if (!place.is_cuda())
+    throw Error(pb::Failure::CONFIG, "place is ", place, "; tugline runs on cpu and cuda");
+  const int index = std::max<int>(place.index(), 0);
+  require_gpu(index);
+  return index;
+}
+
+}  // namespace
+
 FleetExecutor::FleetExecutor(const pb::FleetDescriptor& descriptor, JobOptions options)
     : fleet_(make_fleet(descriptor, std::move(options))) {}
 
@@ -92,8 +106,7 @@ void FleetExecutor::init(const std::string& carrier_id, const std::optional<Prog
   Layouts layouts = fleet().init(carrier_id, [&] {
     if (!scope || std::ranges::count(micro_scope_list, nullptr) > 0)
       throw Error(pb::Failure::CONFIG, "a scope is null");
-    if (!place.is_cpu())
-      throw Error(pb::Failure::CONFIG, "place is ", place, "; tugline runs on the CPU");
+    fleet().settle_on(gpu_at(place));
     if (!micro_scope_list.empty() && std::ssize(micro_scope_list) != num_micro_batches) {
       throw Error(pb::Failure::CONFIG, "micro_scope_list has ", micro_scope_list.size(),
                   " scopes for ", num_micro_batches, " micro-batches");

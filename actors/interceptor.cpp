@@ -69,14 +69,15 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void advance(bool has_turn) {
     while (const auto firing = rule_->ready()) {
+      Launcher* const launcher = station_.launcher();
+      if (launcher != nullptr && !launcher->may_fire(task_.id())) return;
       if (task_.reduces() && !has_reduced()) return;
       if (credit_wait_) end_credit_wait(firing->scope);
       const int scope = body_scope(firing->scope);
-      bool condition = false;
-      if (firing->runs_ops && scopes().has_ops(task_.id(), scope)) {
-        if (!std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
-        condition = run(scope, firing->scope);
-      }
+      const bool has_ops = firing->runs_ops && scopes().has_ops(task_.id(), scope);
+      if (has_ops && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
+      if (launcher != nullptr) launcher->fire(task_.id(), firing->scope);
+      const bool condition = has_ops && run(scope, firing->scope);
       rule_->fired(condition, effects_);
       // What is done once a step is also sent once a step.
       emit(firing->runs_ops || !task_.in_minibatch_scope());

@@ -4,6 +4,7 @@
 #include "actors/muster.h"
 #include "actors/station.h"
 #include "runtime/base/error.h"
+#include "runtime/device/gpu_library.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/node/seating.h"
 #include "runtime/node/trace_file.h"
@@ -34,6 +35,7 @@ class Job::Impl {
   }
 
   void start() {
+    if (options_.gpu) require_gpu(*options_.gpu);
     station_ = std::make_unique<Station>(system_, coordinator_, muster_.terms());
     has_station_ = true;
     join();
@@ -121,6 +123,7 @@ class Job::Impl {
   void join() {
     pb::Join node = this_node(options_.torch_version);
     node.set_rank(0);
+    if (options_.ranks_are_callers && options_.gpu) node.set_gpu(*options_.gpu);
     station_->mesh.introduce(node);
     caf::anon_send(coordinator_, std::move(node),
                    caf::actor_cast<caf::strong_actor_ptr>(station_->carrier));
@@ -132,6 +135,11 @@ class Job::Impl {
     for (int rank = 0; rank < options_.ranks; ++rank)
       plans[rank] = connect_plan(nodes_, rank, options_.threads);
     match_replicas(plans, options_.replicas);
+    try {
+      assign_gpus(plans, options_.ranks_are_callers ? std::nullopt : options_.gpu);
+    } catch (const Error& error) {
+      give_up(error.failure());
+    }
     Orders orders = to_all({});
     for (Order& order : orders) {
       pb::Connect& plan = *order.command.mutable_connect();

@@ -12,6 +12,8 @@ class LocalFleet final : public Fleet {
  public:
   explicit LocalFleet(JobOptions options) : options_(std::move(options)) {}
 
+  void settle_on(std::optional<int> gpu) override { choose_gpu(options_, gpu, job() != nullptr); }
+
   Layouts init(const std::string& carrier,
                const std::function<pb::CarrierSpec()>& declare) override {
     const std::vector specs{declare()};

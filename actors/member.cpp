@@ -84,6 +84,7 @@ class Member::Impl {
   pb::Join introduce(const Application& application) {
     pb::Join node = this_node(options_.torch_version);
     if (application.rank) node.set_rank(*application.rank);
+    if (options_.gpu) node.set_gpu(*options_.gpu);
     if (application.launcher_rank) node.set_launcher_rank(*application.launcher_rank);
     if (application.local_rank) node.set_local_rank(*application.local_rank);
     node.set_coordinator_ip(connection_.peer_ip);

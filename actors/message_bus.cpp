@@ -23,8 +23,9 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
           const bool is_letter = envelope.has_letter();
           envelope.set_sender(station_.rank);
           try {
-            rank == station_.rank ? deliver(envelope, std::move(parcel))
-                                  : transmit(rank, envelope, parcel.get());
+            if (rank == station_.rank) return deliver(envelope, std::move(parcel));
+            if (!is_for_launcher(envelope)) return transmit(rank, envelope, parcel.get());
+            station_.launcher()->send({rank, std::move(envelope), std::move(parcel)});
           } catch (const std::exception& error) {
             pb::Failure failure = to_failure(error);
             // No round would end for it, and its sender would wait for ever.
@@ -36,7 +37,8 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
           try {
             poll();
           } catch (const std::exception& error) {
-            // A frame is lost, and we cannot tell whose.
+            // A frame or a transfer is lost, and we cannot tell whose.
+            station_.loop.watch(&station_.links, nullptr, this, false);
             pb::Failure failure = to_failure(error);
             failure.set_fatal(true);
             station_.report("bus", station_.ticket, std::move(failure));
@@ -46,11 +48,25 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   }
 
   void on_exit() override {
-    station_.loop.watch(nullptr, {}, false);
+    station_.loop.watch(nullptr, nullptr, {}, false);
     early_.clear();
   }
 
  private:
+  bool is_for_launcher(const pb::Envelope& envelope) const {
+    return station_.launcher() != nullptr && envelope.has_task() &&
+           envelope.task().signal() != pb::DATA_IS_USELESS;
+  }
+
+  void advance(Launcher& launcher) {
+    launcher.advance({
+        .transmit = [&](Token& token) { transmit(token.rank, token.envelope, token.parcel.get()); },
+        .deliver = [&](Token& token) { hand_to_task(token.envelope, std::move(token.parcel)); },
+        .wake = [&](int64_t task) { send(station_.tasks.at(task).interceptor, TurnAtom::value); },
+        .halt = [&] { station_.worker->halt(); },
+    });
+  }
+
   void transmit(int rank, pb::Envelope& envelope, const Parcel* parcel) {
     const bool is_weights =
         envelope.has_outcome() || envelope.command().has_store() || envelope.attachment().one_off();
@@ -68,6 +84,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     if (kind == pb::TraceEvent::RECEIVE) std::swap(own, peer);
     uint64_t bytes = 0;
     for (const pb::Span& span : envelope.attachment().header().spans()) bytes += span.size();
+    if (envelope.gpu_attachment().is_direct()) bytes += envelope.gpu_attachment().size();
     station_.tracer.add(kind, *own, *peer, message.scope(), begin_ns, bytes);
   }
 
@@ -84,6 +101,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
         station_.report("bus", station_.ticket, blame(peer, loss));
       }
     }
+    if (station_.launcher() != nullptr) advance(*station_.launcher());
   }
 
   pb::Failure blame(int peer, const Link::Lost& loss) const {
@@ -108,12 +126,20 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
            std::move(*envelope.mutable_outcome()), std::move(parcel));
     } else if (envelope.task().attempt() > station_.ticket) {
       early_.emplace_back(std::move(envelope), std::move(parcel));
-    } else if (envelope.task().attempt() == station_.worker->attempt()) {
-      if (station_.tracer.is_on() && parcel)
-        trace(pb::TraceEvent::RECEIVE, envelope, Tracer::now_ns());
-      const Interceptor& target = station_.tasks.at(envelope.task().target()).interceptor;
-      send(target, std::move(*envelope.mutable_task()), std::move(parcel));
+    } else if (is_for_launcher(envelope)) {
+      const int sender = envelope.sender();
+      station_.launcher()->arrive({sender, std::move(envelope), std::move(parcel)});
+    } else {
+      hand_to_task(envelope, std::move(parcel));
     }
+  }
+
+  void hand_to_task(pb::Envelope& envelope, ParcelPtr parcel) {
+    if (envelope.task().attempt() != station_.worker->attempt()) return;
+    if (station_.tracer.is_on() && parcel)
+      trace(pb::TraceEvent::RECEIVE, envelope, Tracer::now_ns());
+    const Interceptor& target = station_.tasks.at(envelope.task().target()).interceptor;
+    send(target, std::move(*envelope.mutable_task()), std::move(parcel));
   }
 
   Station& station_;

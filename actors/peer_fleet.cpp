@@ -24,10 +24,13 @@ pb::Request request_for(const std::string& carrier, const Prepare& prepare) {
 template <class Host>
 class PeerFleet : public Fleet {
  public:
+  void settle_on(std::optional<int> gpu) override { choose_gpu(options_, gpu, has_called_); }
+
   Layouts init(const std::string& carrier,
                const std::function<pb::CarrierSpec()>& declare) override {
     pb::Request request =
         request_for(carrier, [&](pb::Request& made) { *made.mutable_init() = declare(); });
+    has_called_ = true;
     return {{rank_, call(std::move(request), nullptr).first.layout()}};
   }
 
@@ -57,6 +60,7 @@ class PeerFleet : public Fleet {
 
   int rank_;
   JobOptions options_;
+  bool has_called_ = false;
 };
 
 class Follower final : public PeerFleet<Member> {

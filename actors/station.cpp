@@ -24,6 +24,7 @@ Station::Station(System& system, RemoteCoordinator coordinator, Terms terms)
 Station::~Station() {
   stopping = true;
   group.interrupt();
+  rings.interrupt();
   post.dismiss_residents();
   system.stop(bus.address());
   system.stop(carrier.address());

@@ -9,6 +9,8 @@
 #include "actors/post_office.h"
 #include "actors/system.h"
 #include "runtime/base/log.h"
+#include "runtime/collective/rings.h"
+#include "runtime/node/launcher.h"
 #include "runtime/node/tracer.h"
 #include "runtime/node/worker.h"
 #include "runtime/serving/stage_group.h"
@@ -27,6 +29,9 @@ struct Station {
   /// Halts this rank and tells the coordinator that round `ticket` has failed, and why.
   void report(std::string_view actor, uint64_t ticket, pb::Failure failure);
 
+  /// Null on the CPU.
+  Launcher* launcher() const { return worker ? worker->launcher() : nullptr; }
+
   /// From another thread, between runs: calls `work` on the compute thread.
   void visit(const std::function<void(Worker&)>& work);
   /// From any thread: the job is over. Kernels stop, and the rank's caller learns the cause.
@@ -37,6 +42,7 @@ struct Station {
   Mesh mesh;
   std::atomic<bool> stopping = false;
   StageGroup group{stopping};
+  Rings rings;
   Inbox inbox;
   PostOffice post{system};
 

@@ -56,8 +56,12 @@ add_library(
   kernels/matmul.cpp
   kernels/optimizers.cpp
   kernels/patches.cpp
+  kernels/portable.cpp
   kernels/shares.cpp
   node/child_process.cpp
+  node/gpu_launcher.cpp
+  node/gpu_rank.cpp
+  node/gpu_tokens.cpp
   node/kernel_settings.cpp
   node/roster.cpp
   node/seating.cpp
@@ -84,6 +88,7 @@ add_library(
   program/frees.cpp
   program/fuse_accumulation.cpp
   program/listing.cpp
+  program/operators.cpp
   program/ops.cpp
   program/optimizer_ops.cpp
   program/partition.cpp
@@ -93,6 +98,8 @@ add_library(
   program/program_writer.cpp
   program/prune.cpp
   program/recompute.cpp
+  program/replay.cpp
+  program/retarget.cpp
   program/scope.cpp
   program/seeded_random.cpp
   program/split.cpp
@@ -172,7 +179,7 @@ set_source_files_properties(device/loader.cpp PROPERTIES UNITY_GROUP all_base)
 # So that torch's ProcessGroupGloo.hpp parses.
 target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-set_source_files_properties(checkpoint/snapshot.cpp PROPERTIES UNITY_GROUP all_node)
+set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp PROPERTIES UNITY_GROUP all_node)
 # spdlog's fmt must not meet torch's.
 set_source_files_properties(base/last_words.cpp base/log.cpp base/logbook.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(

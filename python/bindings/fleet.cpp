@@ -75,10 +75,12 @@ void bind_fleet(py::module_& module) {
       .def(
           "init",
           [](FleetExecutor& self, const std::string& carrier, const std::optional<Program>& program,
-             const std::shared_ptr<Scope>& scope, int micro_steps,
+             const std::shared_ptr<Scope>& scope, std::optional<int> gpu, int micro_steps,
              const std::vector<TaskNode>& nodes, const std::map<int64_t, int>& ranks,
              const Names& root_variables, const MicroScopes& micro_scopes) {
-            self.init(carrier, program, scope, c10::kCPU, micro_steps, nodes, ranks, root_variables,
+            const c10::Device place =
+                gpu ? c10::Device(c10::kCUDA, static_cast<c10::DeviceIndex>(*gpu)) : c10::kCPU;
+            self.init(carrier, program, scope, place, micro_steps, nodes, ranks, root_variables,
                       micro_scopes);
           },
           ReleasesGil())

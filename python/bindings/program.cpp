@@ -3,6 +3,7 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
+#include "runtime/device/gpu.h"
 #include "runtime/program/complete.h"
 #include "runtime/program/listing.h"
 #include "runtime/program/optimizer_ops.h"
@@ -98,11 +99,11 @@ void bind_program(py::module_& module) {
       .def(
           "save", [](const Program& self, const std::string& path) { save_program(self, path); },
           ReleasesGil())
-      .def("run",
-           [](const Program& self, Scope& scope, const py::dict& objects, const Names& fetch) {
-             const NamedTensors feed = to_named_tensors(objects);
-             return to_list(without_gil([&] { return self.run(scope, feed, fetch); }));
-           });
+      .def("run", [](const Program& self, Scope& scope, const py::dict& objects, const Names& fetch,
+                     std::optional<int> gpu) {
+        const NamedTensors feed = to_named_tensors(objects);
+        return to_list(without_gil([&] { return self.run(scope, feed, fetch, device_of(gpu)); }));
+      });
 }
 
 }  // namespace tugline

@@ -106,7 +106,10 @@ class Batch:
 
 def check_dense_cpu(name: str, tensor: Tensor) -> None:
     if not tensor.is_cpu:
-        raise ConfigError(f"{name} is on the device {tensor.device}; tugline runs on the CPU")
+        raise ConfigError(
+            f"{name} is on the device {tensor.device}; keep it on the CPU, and pass "
+            'device="cuda" to have tugline move it'
+        )
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ConfigError(
             f"{name} is sparse, nested or quantised; only dense tensors are supported"

@@ -75,7 +75,9 @@ class Program:
     def op_listing(self, index: int, /) -> str: ...
     def initialise(self, scope: Scope, /) -> None: ...
     def save(self, path: bytes, /) -> None: ...
-    def run(self, scope: Scope, feed: dict[str, Tensor], fetch: list[str], /) -> list[Tensor]: ...
+    def run(
+        self, scope: Scope, feed: dict[str, Tensor], fetch: list[str], gpu: int | None, /
+    ) -> list[Tensor]: ...
 
 def step_program(
     capture: dict[str, Any], optimizer: dict[str, Any] | None, state: dict[str, Tensor], /
@@ -134,6 +136,7 @@ class FleetExecutor:
         carrier: str,
         program: Program | None,
         scope: Scope,
+        gpu: int | None,
         micro_steps: int,
         nodes: list[TaskNode],
         task_ranks: dict[int, int],

@@ -76,13 +76,13 @@ class FleetExecutor:
 
         `scope` gets the initial state that it lacks, from `program` and the tasks' programs. After
         each run it holds the current state, and each micro scope its micro-step's named variables.
+        With `place="cuda"` each rank computes on a GPU; the first call decides that for all.
 
         Raises:
             ConfigError: The graph is malformed or would stall. The message says how to mend it.
             NodeError: A rank did not start or join.
         """
-        if place is not None and str(place).lower() not in ("cpu", "cpu:0"):
-            raise ConfigError(f'place must be "cpu", not {place!r}')
+        gpu = None if place is None else checks.gpu_index("place", place)
         if not isinstance(task_id_to_rank, Mapping | None):
             raise ConfigError(f"task_id_to_rank must be a dict, not {task_id_to_rank!r:.40}")
         with self._turn:
@@ -90,6 +90,7 @@ class FleetExecutor:
                 checks.text("carrier_id", carrier_id),
                 None if program is None else native_program(program),
                 native_scope("scope", scope),
+                gpu,
                 checks.int32("num_micro_batches", num_micro_batches),
                 native_nodes(task_nodes),
                 {

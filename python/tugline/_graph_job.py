@@ -51,7 +51,7 @@ def run(job: GraphJob, console: Console, trace: Path | None) -> dict[str, Any]:
     kept: dict[str, list[Tensor]] = {name: [] for name in job.fetch}
     keywords = job.model_dump(exclude_unset=True, include={"threads", "timeout"})
     with FleetExecutor(ranks=rank_count(job), cluster=cluster_of(job), **keywords) as executor:
-        executor.init(_CARRIER, None, inputs.scope, "cpu", job.micro_batches, nodes)
+        executor.init(_CARRIER, None, inputs.scope, job.device, job.micro_batches, nodes)
         show_nodes(console, expected, executor.nodes)
         start = time.perf_counter()
         with (

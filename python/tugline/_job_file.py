@@ -53,6 +53,7 @@ class PipelineJob(Table):
     recompute: Any = None
     seed: Any = None
     threads: Any = None
+    device: Any = None
     weights: Any = None
     cluster: ClusterTable | None = None
     checkpoint: CheckpointTable | None = None
@@ -102,6 +103,7 @@ class GraphJob(Table):
     seed: int | None = Field(default=None, ge=0, le=MAX_SEED)
     threads: int | None = Field(default=None, ge=1, le=MAX_THREADS)
     timeout: float | None = Field(default=None, gt=0)
+    device: Text = "cpu"
     fetch: list[Text] = []
     pipeline: PipelineTable | None = None
     checkpoint: CheckpointTable | None = None

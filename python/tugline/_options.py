@@ -67,6 +67,7 @@ def pipeline_settings(
     cluster: object = None,
     replicas: object = 1,
     recovery: object = None,
+    device: object = "cpu",
 ) -> Settings:
     """`edited` is a `TaskGraph`, less its micro-steps, that takes the place of the schedule."""
     if not isinstance(model, nn.Module):
@@ -100,7 +101,8 @@ def pipeline_settings(
     files = None if weights is None else absolute_path("weights", weights)
     if not isinstance(recovery, Recovery | None):
         raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
-    job = job_options(ranks * copies, threads, timeout, cluster)
+    job = job_options(ranks * copies, threads, timeout, cluster, device=device)
+    planner["on_gpus"] = job["gpu"] is not None
     return Settings(pieces, planner, job, files, recovery)
 
 

@@ -64,6 +64,8 @@ class Pipeline:
         recompute: Keep few activations, and compute the rest again for the backward pass.
         seed: For dropout and other random ops. By default it follows `torch.manual_seed`.
         threads: For each stage's kernels. By default the cores are shared out.
+        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". The model
+            and the batches stay on the CPU: the stages move their own copies.
         weights: A safetensors file or folder. Each stage reads from it its own part of what is
             on the meta device; get the result with `save_weights`.
         cluster: Wait for nodes that join, on this host or others, and start none.
@@ -93,6 +95,7 @@ class Pipeline:
         recompute: bool = False,
         seed: int | None = None,
         threads: int | None = None,
+        device: str | torch.device = "cpu",
         weights: StrPath | None = None,
         cluster: Cluster | None = None,
         recovery: Recovery | None = None,
@@ -114,6 +117,7 @@ class Pipeline:
             cluster=cluster,
             replicas=replicas,
             recovery=recovery,
+            device=device,
         )
         self._open(model, loss_fn, optimizer, settings)
         # The caller's scheduler sets them, by the steps that it is told of.

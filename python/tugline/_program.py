@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -109,17 +110,21 @@ class Program:
         scope: Scope,
         feed: Mapping[str, Tensor] | None = None,
         fetch: Iterable[str] | None = None,
+        *,
+        device: str | torch.device = "cpu",
     ) -> list[Tensor]:
         """Runs the ops with exact numerics and the GIL released, and returns what `fetch` names.
 
-        It changes the state in `scope`, and never a tensor of `feed`.
+        It changes the state in `scope`, and never a tensor of `feed`. The state that it uses moves
+        to `device` and stays there, and the results are there too.
 
         Raises:
             ConfigError: A name is unknown, an input is missing, or a tensor does not fit.
             OpError: A kernel failed.
         """
         tensors = named_tensors("feed", {} if feed is None else feed)
-        return self._core.run(native_scope("scope", scope), tensors, checks.names("fetch", fetch))
+        names, gpu = checks.names("fetch", fetch), checks.gpu_index("device", device)
+        return self._core.run(native_scope("scope", scope), tensors, names, gpu)
 
     @functools.cached_property
     def _ops(self) -> list[Op]:

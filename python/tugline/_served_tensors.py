@@ -54,9 +54,9 @@ def _bytes_of(data: Array, copy: bool) -> NDArray[np.uint8]:
     """Row-major. Without `copy` they are the array's own, and keep it alive."""
     _type_of(data)
     if isinstance(data, Tensor):
-        if not data.is_cpu or data.layout != torch.strided:
+        if data.layout != torch.strided or not (data.is_cpu or (copy and data.is_cuda)):
             raise ConfigError(f"the data must be dense and on the CPU, not on {data.device}")
-        data = data.detach()
+        data = data.detach().cpu()
         data = (data.view(torch.int16) if data.dtype == torch.bfloat16 else data).numpy()
     if copy:
         data = np.array(data, dtype=data.dtype.newbyteorder("="), order="C")

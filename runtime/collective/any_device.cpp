@@ -40,6 +40,7 @@ class AnyDevice final : public Communicator {
     in_place(tensor, [&](const at::Tensor& near) { group_->receive(near, peer); });
   }
 
+  void wait() override { group_->wait(); }
   void interrupt() override { group_->interrupt(); }
 
  private:

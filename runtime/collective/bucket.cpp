@@ -1,5 +1,6 @@
 #include "runtime/collective/bucket.h"
 
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
@@ -23,6 +24,16 @@ at::Tensor flat(const at::Tensor& tensor) {
   return tensor.as_strided({tensor.numel()}, {1});
 }
 
+void sum_on_gpu(Communicator& group, const std::vector<at::Tensor*>& tensors) {
+  std::vector<at::Tensor> parts;
+  std::vector<int64_t> lengths;
+  for (const at::Tensor* tensor : tensors)
+    lengths.push_back(parts.emplace_back(flat(*tensor)).numel());
+  const at::Tensor joined = at::cat(parts);
+  group.all_reduce(joined);
+  at::_foreach_copy_(parts, joined.split_with_sizes(lengths));
+}
+
 /// Every rank's rows, in rank order. `counts` says how many each has.
 at::Tensor gather_rows(Communicator& group, const at::Tensor& rows, const at::Tensor& counts) {
   std::vector<int64_t> sizes = rows.sizes().vec();
@@ -41,7 +52,8 @@ at::Tensor gather_rows(Communicator& group, const at::Tensor& rows, const at::Te
 int64_t copy_from_first(Communicator& group, const std::vector<at::Tensor*>& tensors) {
   const bool is_first = group.rank() == 0;
   Parcel own;
-  for (size_t i = 0; is_first && i < tensors.size(); ++i) own.tensors.push_back(*tensors[i]);
+  for (size_t i = 0; is_first && i < tensors.size(); ++i)
+    own.tensors.push_back(moved_to(c10::kCPU, *tensors[i]));
   const ParcelWriter writer(own);
   const at::Tensor sizes = at::tensor({static_cast<int64_t>(writer.payload_size()),
                                        static_cast<int64_t>(writer.header().ByteSizeLong())});
@@ -64,7 +76,8 @@ int64_t copy_from_first(Communicator& group, const std::vector<at::Tensor*>& ten
                 "the first replica's buffers do not parse");
   const ParcelPtr first =
       read_parcel(header, {payload, static_cast<size_t>(payload_size)}, nullptr);
-  for (size_t i = 0; i < tensors.size(); ++i) *tensors[i] = copy_with_layout(first->tensors.at(i));
+  for (size_t i = 0; i < tensors.size(); ++i)
+    assign_copy(*tensors[i], first->tensors.at(i), tensors[i]->device());
   return payload_size;
 }
 
@@ -108,6 +121,10 @@ int64_t Bucket::sum(Communicator& group, at::Tensor& staging) const {
   const int64_t size = elements_ * static_cast<int64_t>(c10::elementSize(dtype_));
   if (tensors_.size() == 1) {
     group.all_reduce(flat(*tensors_[0]));
+    return size;
+  }
+  if (!tensors_[0]->is_cpu()) {
+    sum_on_gpu(group, tensors_);
     return size;
   }
   if (!staging.defined() || staging.numel() < size) staging = at::empty({size}, at::kByte);

@@ -35,6 +35,9 @@ class Communicator {
   virtual void send(const at::Tensor& tensor, int peer) = 0;
   virtual void receive(const at::Tensor& tensor, int peer) = 0;
 
+  /// Until all calls so far have taken effect. Only those on a GPU return before then.
+  virtual void wait() {}
+
   /// From any thread: the call that waits, and all later ones, throw.
   virtual void interrupt() = 0;
 };

@@ -2,22 +2,52 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
+#include <map>
 #include <memory>
+#include <optional>
 
 #include "messages/cluster.pb.h"
 #include "runtime/collective/reducer.h"
 #include "runtime/transport/link.h"
 
-/// The groups that a job's ranks form as they connect, while their links carry nothing else.
 namespace tugline {
 
-/// Waits for the rank's counterparts in the other replicas.
-std::unique_ptr<Reducer> join_replica_group(const pb::Connect& plan, const Links& links,
-                                            const std::atomic<bool>& stop);
+/// The groups that a job's ranks form as they connect, while their links carry nothing else. All
+/// ranks make the same calls, and each waits for the others of its group.
+///
+/// They are NCCL's if every rank has a GPU to itself, and otherwise Gloo's. On GPUs, both take
+/// tensors from any device.
+class JobGroups {
+ public:
+  /// The ids of their rings.
+  enum Ring { kAll, kReplicas, kStage };
 
-/// Waits for the ranks that share its stage.
-std::unique_ptr<Communicator> join_stage_group(const pb::Connect& plan, const Links& links,
-                                               const std::atomic<bool>& stop);
+  JobGroups(const pb::Connect& plan, const Links& links, std::optional<int> gpu,
+            const std::atomic<bool>& stop);
+
+  /// What opens the NCCL group of all ranks at any later time. Null if there can be none.
+  std::function<std::unique_ptr<Communicator>()> opener_of_all();
+  /// The rank's counterparts in the other replicas.
+  std::unique_ptr<Communicator> replicas();
+  /// The ranks that share its stage.
+  std::unique_ptr<Communicator> stage();
+
+ private:
+  std::vector<Link*> peers(int size, int stride) const;
+  std::unique_ptr<Communicator> join(Ring ring, int size, int stride, const char* others);
+
+  const pb::Connect& plan_;
+  const Links& links_;
+  std::optional<int> gpu_;
+  const std::atomic<bool>& stop_;
+  /// A quick peer's note for the next group may come during the wait for this one's.
+  std::map<std::string, std::string> notes_;
+  bool uses_nccl_ = false;
+};
+
+/// The failure of a rank whose replicas do not answer. The group's own message is to be appended.
+pb::Failure replica_breakdown(const pb::Connect& plan);
 
 /// How long the coordinator may take to learn that a node is lost.
 std::chrono::duration<double> time_to_learn_of_a_loss(const pb::Connect& plan);

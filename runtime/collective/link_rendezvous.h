@@ -14,9 +14,12 @@ namespace tugline {
 /// the time when they are open and carry nothing else yet.
 class LinkRendezvous final : public Rendezvous {
  public:
-  /// `peers` lead to the group's other ranks. Once `stop` is set, a wait throws.
-  LinkRendezvous(std::vector<Link*> peers, const std::atomic<bool>& stop)
-      : peers_(std::move(peers)), stop_(stop) {}
+  using Notes = std::map<std::string, std::string>;
+
+  /// `peers` lead to the group's other ranks. `notes` keeps all that is heard. Once `stop` is set,
+  /// a wait throws.
+  LinkRendezvous(std::vector<Link*> peers, Notes& notes, const std::atomic<bool>& stop)
+      : peers_(std::move(peers)), stop_(stop), notes_(notes) {}
 
   void publish(const std::string& key, const std::string& value) override;
   std::string await(const std::string& key) override;
@@ -24,7 +27,7 @@ class LinkRendezvous final : public Rendezvous {
  private:
   std::vector<Link*> peers_;
   const std::atomic<bool>& stop_;
-  std::map<std::string, std::string> notes_;
+  Notes& notes_;
 };
 
 }  // namespace tugline

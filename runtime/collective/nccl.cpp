@@ -11,13 +11,18 @@
 
 namespace tugline {
 
+std::string agree_on_nccl_id(Rendezvous& rendezvous, int ring, int rank, int device) {
+  const std::string key = cat("nccl/", ring);
+  if (rank != 0) return rendezvous.await(key);
+  std::string id = require_gpu(device).new_nccl_id();
+  rendezvous.publish(key, id);
+  return id;
+}
+
 std::unique_ptr<DeviceCommunicator> connect_nccl(Rendezvous& rendezvous, int ring, int rank,
                                                  int size, int device) {
-  const GpuLibrary& cuda = require_gpu(device);
-  const std::string key = cat("nccl/", ring);
-  const std::string id = rank == 0 ? cuda.new_nccl_id() : rendezvous.await(key);
-  if (rank == 0) rendezvous.publish(key, id);
-  return cuda.open_nccl(id, rank, size, device);
+  const GpuLibrary& library = require_gpu(device);
+  return library.open_nccl(agree_on_nccl_id(rendezvous, ring, rank, device), rank, size, device);
 }
 
 ParcelPtr nccl_id_parcel(const std::string& id) {

@@ -18,10 +18,13 @@ class DeviceCommunicator : public Communicator {
  public:
   /// Until it is connected, and all calls so far have taken effect. A failure leaves their outputs
   /// undefined, so nothing may be committed before this has returned.
-  virtual void wait() = 0;
+  void wait() override = 0;
   /// On all ranks. Without it, the destructor aborts whatever has not arrived yet.
   virtual void close() = 0;
 };
+
+/// Rank 0 makes the id, and publishes it under `ring`.
+std::string agree_on_nccl_id(Rendezvous& rendezvous, int ring, int rank, int device);
 
 /// An NCCL group on the GPU of index `device`, whose id rank 0 publishes under `ring`. It returns
 /// while the ranks connect, so that `interrupt` can end that too, and uses `rendezvous` no longer.

@@ -3,8 +3,12 @@
 #include <utility>
 
 #include "runtime/base/error.h"
+#include "runtime/collective/communicator.h"
 
 namespace tugline {
+
+Rings::Rings() = default;
+Rings::~Rings() { interrupt(); }
 
 Communicator& Rings::add(int ring, std::unique_ptr<Communicator> communicator) {
   const std::lock_guard lock(mutex_);

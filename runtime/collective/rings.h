@@ -4,18 +4,18 @@
 #include <memory>
 #include <mutex>
 
-#include "runtime/collective/communicator.h"
-
 namespace tugline {
+
+class Communicator;
 
 /// A rank's communicators by ring id, which it owns. Any thread may call it.
 class Rings {
  public:
-  Rings() = default;
+  Rings();
   Rings(const Rings&) = delete;
   Rings& operator=(const Rings&) = delete;
   /// Interrupts all before it destroys any: the end of one may wait for the kernels of another.
-  ~Rings() { interrupt(); }
+  ~Rings();
 
   /// These throw CONFIG errors, for an id that is taken and for one that is not.
   Communicator& add(int ring, std::unique_ptr<Communicator> communicator);

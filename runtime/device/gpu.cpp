@@ -70,13 +70,21 @@ void Gpu::order(c10::Stream earlier, c10::Stream later) const {
 }
 
 at::Tensor Gpu::take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const {
+  InFlight arrival = start_to_take_in(size, fill);
+  arrival.done.block(compute_);
+  return std::move(arrival.bytes);
+}
+
+Gpu::InFlight Gpu::start_to_take_in(size_t size,
+                                    const std::function<void(const at::Tensor&)>& fill) const {
   // Memory of the compute stream's might still be in use by its kernels.
   const c10::StreamGuard on_transfer_stream(transfer_);
   at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
   bytes.record_stream(compute_);
   fill(bytes);
-  order(transfer_, compute_);
-  return bytes;
+  InFlight arrival{std::move(bytes), c10::Event(device_.type())};
+  arrival.done.record(transfer_);
+  return arrival;
 }
 
 void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) const {
@@ -97,8 +105,8 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors) const {
   return std::move(read_parcel(writer.header(), bytes)->tensors);
 }
 
-Gpu::Download Gpu::download(const at::Tensor& bytes) const {
-  Download download{pinned_bytes(bytes.nbytes()), c10::Event(device_.type())};
+Gpu::InFlight Gpu::download(const at::Tensor& bytes) const {
+  InFlight download{pinned_bytes(bytes.nbytes()), c10::Event(device_.type())};
   give_out(bytes, [&] {
     download.bytes.copy_(bytes, /*non_blocking=*/true);
     download.done.record(transfer_);

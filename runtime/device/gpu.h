@@ -21,8 +21,8 @@ c10::Device device_of(std::optional<int> gpu);
 /// own, and copies between devices go to a transfer stream. That thread makes and destroys it.
 class Gpu {
  public:
-  /// Bytes that are on their way to the host. They have come when the event has happened.
-  struct Download {
+  /// Bytes that are on their way. They have come when the event has happened.
+  struct InFlight {
     at::Tensor bytes;
     c10::Event done;
   };
@@ -48,6 +48,8 @@ class Gpu {
   /// Calls `fill` with new bytes and the transfer stream current. The compute stream then waits
   /// for those. `fill` does not wait for the kernels that are under way.
   at::Tensor take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
+  /// The same, but whoever uses the bytes must wait for the event.
+  InFlight start_to_take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
   /// Calls `use` with the transfer stream current, behind the kernels so far. `bytes` may then be
   /// dropped at once, but not written.
   void give_out(const at::Tensor& bytes, const std::function<void()>& use) const;
@@ -55,7 +57,7 @@ class Gpu {
   /// Host tensors on the GPU, with their strides and aliasing, by one copy through pinned memory.
   /// It does not wait, and the originals may change at once. Undefined tensors stay so.
   std::vector<at::Tensor> upload(std::span<const at::Tensor> tensors) const;
-  Download download(const at::Tensor& bytes) const;
+  InFlight download(const at::Tensor& bytes) const;
   /// The opposite of `upload`. It waits, and leaves tensors that are on the host as they are.
   std::vector<at::Tensor> to_host(std::vector<at::Tensor> tensors,
                                   const std::atomic<bool>& stop) const;

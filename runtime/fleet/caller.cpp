@@ -30,7 +30,7 @@ at::Tensor Caller::input(const pb::ScopeLayout::Feed& wanted, const NamedTensors
                 step);
   }
   check_fits(tensor, wanted.variable());
-  return with_captured_layout(tensor, wanted.variable(), wanted.written());
+  return with_captured_layout(moved_to(c10::kCPU, tensor), wanted.variable(), wanted.written());
 }
 
 std::map<int, ParcelPtr> Caller::feeds(const std::vector<NamedTensors>& feed) const {

@@ -43,6 +43,15 @@ void register_kernels() {
         "adam_(Tensor(a!) parameter, Tensor gradient, Tensor(b!)[] state, Tensor hyperparameters, "
         "int group, bool fast) -> ()",
         &adam_step);
+    ops->def("zero_gradients_(Tensor(a!)[] gradients, Tensor[] parameters) -> ()", &zero_gradients);
+    ops->def(
+        "sgd_together_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] state, "
+        "Tensor hyperparameters, int group) -> ()",
+        &sgd_step_together);
+    ops->def(
+        "adam_together_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] state, "
+        "Tensor hyperparameters, int group) -> ()",
+        &adam_step_together);
     return ops;
   }();
 }

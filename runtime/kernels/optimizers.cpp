@@ -1,6 +1,8 @@
 #include "runtime/kernels/optimizers.h"
 
 #include <ATen/ScalarOps.h>
+#include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/_fused_adam.h>
 #include <ATen/ops/_fused_adamw.h>
 #include <ATen/ops/_fused_sgd.h>
@@ -12,6 +14,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <map>
 
 #include "runtime/base/error.h"
 
@@ -44,10 +47,12 @@ bool is_unset(const at::Tensor& state, const at::Tensor& parameter) {
 /// The one-pass kernels walk all tensors as flat arrays.
 bool has_one_pass_kernel(const at::Tensor& parameter, at::TensorList others) {
   const auto dtype = parameter.scalar_type();
-  return (dtype == at::kFloat || dtype == at::kDouble) &&
+  const bool is_narrow = dtype == at::kHalf || dtype == at::kBFloat16;
+  return (dtype == at::kFloat || dtype == at::kDouble || (is_narrow && parameter.is_cuda())) &&
          parameter.is_non_overlapping_and_dense() &&
          std::ranges::all_of(others, [&](const at::Tensor& other) {
-           return is_unset(other, parameter) || other.strides() == parameter.strides();
+           return !other.is_sparse() &&
+                  (is_unset(other, parameter) || other.strides() == parameter.strides());
          });
 }
 
@@ -58,18 +63,48 @@ at::Tensor as_real(const at::Tensor& tensor) {
   return tensor.is_complex() ? at::view_as_real(tensor) : tensor;
 }
 
-void fused_adam(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
-                const Adam& adam) {
+/// Parameters that one call of a multi-tensor kernel can step.
+struct Cohort {
+  void add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList own_state) {
+    parameters.push_back(parameter);
+    gradients.push_back(gradient);
+    state.resize(own_state.size());
+    for (size_t i = 0; i < own_state.size(); ++i) state[i].push_back(own_state[i]);
+  }
+
+  std::vector<at::Tensor> parameters;
+  std::vector<at::Tensor> gradients;
+  /// By entry of the schema.
+  std::vector<std::vector<at::Tensor>> state;
+};
+
+void begin_adam(const at::Tensor& parameter, at::TensorList state, const Adam& adam) {
+  if (state[0].numel() == 0) state[0].resize_({}).zero_();
+  for (const at::Tensor& moment : state.slice(1, adam.amsgrad != 0 ? 3 : 2)) {
+    if (is_unset(moment, parameter)) moment.set_(at::zeros_like(parameter));
+  }
+}
+
+void fused_adam(const Cohort& cohort, const Adam& adam) {
+  const auto& [parameters, gradients, state] = cohort;
   const bool amsgrad = adam.amsgrad != 0;
-  const at::TensorList maxima = state.slice(3, amsgrad ? 1 : 0);
+  const at::TensorList maxima = amsgrad ? at::TensorList(state[3]) : at::TensorList();
   if (adam.decoupled_weight_decay != 0) {
-    at::_fused_adamw_(parameter, gradient, state[1], state[2], maxima, state[0], adam.lr,
+    at::_fused_adamw_(parameters, gradients, state[1], state[2], maxima, state[0], adam.lr,
                       adam.beta1, adam.beta2, adam.weight_decay, adam.eps, amsgrad,
                       adam.maximize != 0);
   } else {
-    at::_fused_adam_(parameter, gradient, state[1], state[2], maxima, state[0], adam.lr, adam.beta1,
-                     adam.beta2, adam.weight_decay, adam.eps, amsgrad, adam.maximize != 0);
+    at::_fused_adam_(parameters, gradients, state[1], state[2], maxima, state[0], adam.lr,
+                     adam.beta1, adam.beta2, adam.weight_decay, adam.eps, amsgrad,
+                     adam.maximize != 0);
   }
+}
+
+void fused_sgd(at::TensorList parameters, at::TensorList gradients, at::TensorList velocities,
+               const Sgd& sgd, bool is_first) {
+  at::_fused_sgd_(parameters, gradients, sgd.momentum != 0 ? velocities : at::TensorList(),
+                  sgd.weight_decay, sgd.momentum, sgd.lr, sgd.dampening, sgd.nesterov != 0,
+                  sgd.maximize != 0, is_first);
 }
 
 }  // namespace
@@ -104,10 +139,7 @@ void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tenso
 
   const bool is_dense = !gradient.is_sparse() && !velocity.is_sparse();
   if (is_dense && (sgd.fused != 0 || (fast && has_one_pass_kernel(parameter, state)))) {
-    at::_fused_sgd_(parameter, gradient, state.slice(0, sgd.momentum != 0 ? 1 : 0),
-                    sgd.weight_decay, sgd.momentum, sgd.lr, sgd.dampening, sgd.nesterov != 0,
-                    sgd.maximize != 0, is_first);
-    return;
+    return fused_sgd(parameter, gradient, state, sgd, is_first);
   }
 
   at::Tensor direction = sgd.maximize != 0 ? gradient.neg() : gradient;
@@ -131,14 +163,13 @@ void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tens
                const at::Tensor& hyperparameters, int64_t group, bool fast) {
   const auto adam = row_of<Adam>(hyperparameters, group);
   const at::Tensor& step_count = state[0];
-  if (step_count.numel() == 0) step_count.resize_({}).zero_();
-  for (const at::Tensor& moment : state.slice(1, adam.amsgrad != 0 ? 3 : 2)) {
-    if (is_unset(moment, parameter)) moment.set_(at::zeros_like(parameter));
-  }
+  begin_adam(parameter, state, adam);
   step_count.add_(1);
 
   if (adam.fused != 0 || (fast && has_one_pass_kernel(parameter, state.slice(1)))) {
-    return fused_adam(parameter, gradient, state, adam);
+    Cohort alone;
+    alone.add(parameter, gradient, state);
+    return fused_adam(alone, adam);
   }
 
   at::Tensor direction = adam.maximize != 0 ? gradient.neg() : gradient;
@@ -164,6 +195,57 @@ void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tens
   as_real(parameter).addcdiv_(
       mean, mean_square.sqrt().div_(python_float(correction)).add_(python_float(adam.eps)),
       -step_size);
+}
+
+void zero_gradients(at::TensorList gradients, at::TensorList parameters) {
+  std::map<c10::ScalarType, std::vector<at::Tensor>> by_dtype;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    if (gradients[i].is_sparse() || is_unset(gradients[i], parameters[i])) {
+      zero_gradient(gradients[i], parameters[i]);
+    } else {
+      by_dtype[gradients[i].scalar_type()].push_back(gradients[i]);
+    }
+  }
+  for (const auto& [dtype, alike] : by_dtype) at::_foreach_zero_(alike);
+}
+
+void sgd_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                       const at::Tensor& hyperparameters, int64_t group) {
+  const auto sgd = row_of<Sgd>(hyperparameters, group);
+  std::map<std::pair<c10::ScalarType, bool>, Cohort> cohorts;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i];
+    if (!has_one_pass_kernel(parameter, {gradients[i], state[i]})) {
+      sgd_step(parameter, gradients[i], state[i], hyperparameters, group, false);
+      continue;
+    }
+    const bool is_first = sgd.momentum != 0 && is_unset(state[i], parameter);
+    if (is_first) state[i].set_(at::empty_like(parameter));
+    cohorts[{parameter.scalar_type(), is_first}].add(parameter, gradients[i], state[i]);
+  }
+  for (const auto& [kind, cohort] : cohorts)
+    fused_sgd(cohort.parameters, cohort.gradients, cohort.state[0], sgd, kind.second);
+}
+
+void adam_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                        const at::Tensor& hyperparameters, int64_t group) {
+  const auto adam = row_of<Adam>(hyperparameters, group);
+  const size_t entries = state.size() / parameters.size();
+  std::map<c10::ScalarType, Cohort> cohorts;
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    const at::Tensor& parameter = parameters[i];
+    const at::TensorList own = state.slice(i * entries, entries);
+    if (!has_one_pass_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
+      adam_step(parameter, gradients[i], own, hyperparameters, group, false);
+      continue;
+    }
+    begin_adam(parameter, own, adam);
+    cohorts[parameter.scalar_type()].add(parameter, gradients[i], own);
+  }
+  for (const auto& [dtype, cohort] : cohorts) {
+    at::_foreach_add_(cohort.state[0], 1);
+    fused_adam(cohort, adam);
+  }
 }
 
 }  // namespace tugline

@@ -31,4 +31,12 @@ void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tenso
 void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
                const at::Tensor& hyperparameters, int64_t group, bool fast);
 
+/// The same for many parameters, by libtorch's multi-tensor kernels: a GPU takes longer to launch a
+/// kernel than to run a small one. `state` has that of each parameter in turn.
+void zero_gradients(at::TensorList gradients, at::TensorList parameters);
+void sgd_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                       const at::Tensor& hyperparameters, int64_t group);
+void adam_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                        const at::Tensor& hyperparameters, int64_t group);
+
 }  // namespace tugline

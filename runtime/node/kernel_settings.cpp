@@ -17,6 +17,10 @@ bool allows_bfloat16_products(const at::Context& context) {
          at::Float32Precision::BF16;
 }
 
+bool allows_tf32(const at::Context& context, at::Float32Op op) {
+  return context.float32Precision(at::Float32Backend::CUDA, op) == at::Float32Precision::TF32;
+}
+
 bool flushes_denormals() {
   const volatile float smallest_normal = std::numeric_limits<float>::min();
   return smallest_normal / 2 == 0;
@@ -33,6 +37,9 @@ pb::KernelSettings current_kernel_settings() {
   settings.set_deterministic_warn_only(context.deterministicAlgorithmsWarnOnly());
   settings.set_bfloat16_products(allows_bfloat16_products(context));
   settings.set_flush_denormals(flushes_denormals());
+  settings.set_tf32_products(allows_tf32(context, at::Float32Op::MATMUL));
+  settings.set_tf32_convolutions(allows_tf32(context, at::Float32Op::CONV));
+  settings.set_times_convolutions(context.benchmarkCuDNN());
   return settings;
 }
 
@@ -53,6 +60,15 @@ void apply_kernel_settings(const pb::KernelSettings& settings) {
   }
   if (settings.bfloat16_products() != current.bfloat16_products()) {
     context.setFloat32MatmulPrecision(settings.bfloat16_products() ? "medium" : "highest");
+  }
+  if (settings.tf32_products() != allows_tf32(context, at::Float32Op::MATMUL)) {
+    context.setAllowTF32CuBLAS(settings.tf32_products());
+  }
+  if (settings.tf32_convolutions() != current.tf32_convolutions()) {
+    context.setAllowTF32CuDNN(settings.tf32_convolutions());
+  }
+  if (settings.times_convolutions() != current.times_convolutions()) {
+    context.setBenchmarkCuDNN(settings.times_convolutions());
   }
 }
 

@@ -1,9 +1,11 @@
 #include "runtime/node/seating.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <tuple>
 
+#include "runtime/base/error.h"
 #include "runtime/transport/address.h"
 #include "runtime/transport/identity.h"
 
@@ -62,6 +64,20 @@ pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threa
   plan.set_spin(sharers * plan.threads() <= node.cores_size());
   plan.set_interface_ip(interface_of(nodes, node));
   return plan;
+}
+
+void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first) {
+  std::map<std::string, int> seated;
+  for (pb::Connect& plan : plans) {
+    const pb::Join& node = plan.nodes(plan.rank());
+    const int place = seated[node.kernel()]++;
+    if (node.has_gpu() || first) plan.set_gpu(node.has_gpu() ? node.gpu() : *first + place);
+    plan.set_gpu_wraps(!node.has_gpu() && place > 0);
+    if (plan.has_gpu() == plans[0].has_gpu()) continue;
+    throw Error(pb::Failure::CONFIG, "rank ", plan.has_gpu() ? plan.rank() : 0,
+                " is on a GPU, and rank ", plan.has_gpu() ? 0 : plan.rank(),
+                " on the CPU; give all the same kind of place");
+  }
 }
 
 void match_replicas(std::vector<pb::Connect>& plans, int replicas) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "messages/cluster.pb.h"
@@ -16,6 +17,10 @@ void tell_hosts_apart(std::vector<pb::Join>& nodes);
 
 /// With `threads` of 0, a node shares its cores out with all others that may use any of them.
 pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads);
+
+/// A rank whose caller has chosen a GPU keeps it. Otherwise, if there is a `first`, each machine's
+/// ranks count on from that. Throws a CONFIG error unless all ranks have one, or none.
+void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first);
 
 /// Gives a rank's counterparts in all replicas the fewest threads that any of them has: the number
 /// decides how kernels round, and their updates must agree.

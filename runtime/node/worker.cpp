@@ -4,8 +4,10 @@
 
 #include "runtime/base/error.h"
 #include "runtime/collective/job_groups.h"
+#include "runtime/node/gpu_rank.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/program/executor.h"
+#include "runtime/program/optimizer_ops.h"
 #include "runtime/program/rewrites.h"
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
@@ -70,14 +72,37 @@ class RunScopes final : public Scopes {
 struct Worker::Contents {
   explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, tell_reducer, stop) {}
 
+  c10::Device device() const { return on_gpu ? on_gpu->gpu().device() : c10::kCPU; }
+
+  /// Waits for the GPU, if there is one.
+  ParcelPtr on_host(std::vector<at::Tensor> tensors) const {
+    if (on_gpu) on_gpu->settle();
+    for (at::Tensor& tensor : tensors) tensor = moved_to(c10::kCPU, tensor);
+    return make_parcel(std::move(tensors));
+  }
+
+  /// All in one copy.
+  void upload(std::vector<at::Tensor>& feeds) const {
+    std::vector<at::Tensor> wanted;
+    for (const OpenScope& scope : scopes) {
+      for (const bool is_wanted : scope.executor->feeds_for_gpu())
+        wanted.push_back(is_wanted ? feeds.at(wanted.size()) : at::Tensor());
+    }
+    wanted = on_gpu->gpu().upload(wanted);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i].defined()) feeds[i] = std::move(wanted[i]);
+    }
+  }
+
   // Declared first so that it dies last, after the tensors that return to it.
   BufferPool pool;
+  std::optional<GpuRank> on_gpu;
   State state;
   std::map<int, std::unique_ptr<Executor>> programs;
   std::vector<OpenScope> scopes;
   std::map<at::Tensor*, at::Tensor> saved;
   uint64_t runs = 0;
-  // Only with replicas. Its thread ends before the state goes.
+  // Only with replicas on the CPU. Its thread ends before the state goes.
   std::unique_ptr<Reducer> reducer;
   GradientListener tell_reducer;
   RunScopes run_scopes;
@@ -89,30 +114,43 @@ Worker::Worker(const std::atomic<bool>& stop)
 
 Worker::~Worker() = default;
 
-void Worker::join_replicas(const pb::Connect& plan, const Links& links) {
-  if (plan.replicas() <= 1) return;
-  contents_->reducer = join_replica_group(plan, links, stop_);
-  contents_->tell_reducer = std::bind_front(&Reducer::has_used, contents_->reducer.get());
+void Worker::connect(const pb::Connect& plan, const Links& links, Rings& rings, StageGroup& group) {
+  const std::optional<int> gpu = gpu_in(plan);
+  JobGroups groups(plan, links, gpu, stop_);
+  if (gpu) {
+    launcher_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).launcher();
+  } else if (plan.replicas() > 1) {
+    contents_->reducer = std::make_unique<Reducer>(groups.replicas(), time_to_learn_of_a_loss(plan),
+                                                   replica_breakdown(plan));
+    contents_->tell_reducer = std::bind_front(&Reducer::has_used, contents_->reducer.get());
+  }
+  if (plan.group_size() > 1) group.join(plan, groups.stage());
 }
 
 void Worker::install(const pb::Install& install) {
+  std::optional<GpuRank>& on_gpu = contents_->on_gpu;
   for (const int id : install.dropped_programs()) contents_->programs.erase(id);
   for (const auto& [id, sent] : install.programs()) {
     pb::RankProgram program = sent;
     // Here and not in the planner, because the choice depends on this rank's CPU.
-    if (program.fast()) choose_matmul(program, onednn_products_for_this_cpu());
-    contents_->programs[id] = std::make_unique<Executor>(std::move(program), contents_->state);
-    if (sent.has_reduction()) contents_->reducer->plan(sent, contents_->state);
+    if (program.fast() && !on_gpu) choose_matmul(program, onednn_products_for_this_cpu());
+    contents_->programs[id] =
+        std::make_unique<Executor>(std::move(program), contents_->state, contents_->device(),
+                                   on_gpu ? on_gpu->gpu().graph_maker() : nullptr);
+    if (!sent.has_reduction()) continue;
+    on_gpu ? on_gpu->plan_reduction(sent, contents_->state)
+           : contents_->reducer->plan(sent, contents_->state);
   }
+  if (on_gpu && install.has_graph()) launcher_->install(install.graph());
 }
 
 void Worker::store(const pb::StateNames& names, const Parcel& parcel) {
   for (int i = 0; i < names.names_size(); ++i) {
     at::Tensor& entry = contents_->state[names.names(i)];
     if (parcel.tensors.at(i).defined()) {
-      entry = copy_with_layout(parcel.tensors[i]);
+      assign_copy(entry, parcel.tensors[i], home_of(names.names(i), contents_->device()));
     } else if (entry.defined()) {
-      entry = entry.is_sparse() ? no_rows(entry.scalar_type()) : entry.new_empty({0});
+      entry = entry.is_sparse() ? no_rows(entry.options()) : entry.new_empty({0});
     }
   }
 }
@@ -120,11 +158,12 @@ void Worker::store(const pb::StateNames& names, const Parcel& parcel) {
 void Worker::load(const pb::Load& load) {
   for (const pb::StoredTensor& stored : load.tensors()) {
     if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");
-    contents_->state[stored.name()] = read_stored(stored);
+    contents_->state[stored.name()] = moved_to(contents_->device(), read_stored(stored));
   }
 }
 
 void Worker::adopt(const pb::StateNames& names, const Parcel& parcel) {
+  if (contents_->on_gpu) return store(names, parcel);
   for (int i = 0; i < names.names_size(); ++i)
     contents_->state[names.names(i)] = parcel.tensors.at(i);
 }
@@ -135,18 +174,22 @@ ParcelPtr Worker::fetch(const pb::StateNames& names) const {
     const auto entry = contents_->state.find(name);
     tensors.push_back(entry != contents_->state.end() ? entry->second : at::Tensor());
   }
-  return make_parcel(std::move(tensors));
+  return contents_->on_host(std::move(tensors));
 }
 
 void Worker::begin(uint64_t attempt, const pb::Run& run, const Parcel& feeds) {
   Contents& contents = *contents_;
+  if (launcher_ != nullptr) launcher_->begin(attempt);
   apply_kernel_settings(run.settings());
   contents.scopes.resize(run.programs_size());
-  std::span<const at::Tensor> remaining_feeds = feeds.tensors;
+  for (int i = 0; i < run.programs_size(); ++i)
+    contents.scopes[i].executor = contents.programs.at(run.programs(i)).get();
+  std::vector<at::Tensor> given = feeds.tensors;
+  if (contents.on_gpu) contents.upload(given);
+  std::span<const at::Tensor> remaining_feeds = given;
   const Executor* previous = nullptr;
   for (int i = 0; i < run.programs_size(); ++i) {
     OpenScope& scope = contents.scopes[i];
-    scope.executor = contents.programs.at(run.programs(i)).get();
     scope.random = RandomStream(run.seed(), run.step(), run.pieces().empty() ? i : run.pieces(i));
     scope.executor->open(scope.values, remaining_feeds);
     if (std::exchange(previous, scope.executor) == scope.executor) continue;
@@ -164,6 +207,8 @@ void Worker::begin(uint64_t attempt, const pb::Run& run, const Parcel& feeds) {
 }
 
 bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
+  // The launcher has put the reduction before this firing.
+  if (contents_->on_gpu) return true;
   auto spans = contents_->reducer->finish(std::move(wake));
   if (spans && tracer.is_on()) {
     for (pb::TraceEvent& span : *spans) tracer.add(std::move(span));
@@ -180,12 +225,14 @@ ParcelPtr Worker::finish() {
     scope.values.clear();
   }
   if (++contents_->runs % kRunsBetweenTrims == 0) contents_->pool.trim();
-  return fetched.empty() ? nullptr : make_parcel(std::move(fetched));
+  const ParcelPtr answer = contents_->on_host(std::move(fetched));
+  return answer->tensors.empty() ? nullptr : answer;
 }
 
 void Worker::abort(const pb::Abort& failed) {
   halt();
   if (contents_->reducer && failed.of_run()) contents_->reducer->abandon(failed.attempt(), stop_);
+  if (launcher_ != nullptr && failed.of_run()) launcher_->abandon(failed.attempt());
   contents_->scopes.clear();
   for (auto& [written, before] : contents_->saved) *written = std::move(before);
   contents_->saved.clear();
@@ -196,7 +243,8 @@ int Worker::minibatch_scope() const { return static_cast<int>(contents_->scopes.
 Scopes& Worker::scopes() { return contents_->stage ? *contents_->stage : contents_->run_scopes; }
 
 void Worker::serve(const std::string& plan, const Parcel& given, int rank, StageGroup& group) {
-  contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, desk});
+  const Gpu* gpu = contents_->on_gpu ? &contents_->on_gpu->gpu() : nullptr;
+  contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, desk, gpu});
 }
 
 }  // namespace tugline

@@ -14,6 +14,8 @@
 namespace tugline {
 
 class Desk;
+class Launcher;
+class Rings;
 class StageGroup;
 
 /// What one rank holds: its state, its programs and the scopes of the current run.
@@ -26,17 +28,21 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
-  /// Waits for the rank's counterparts in the other replicas, if there are any.
-  void join_replicas(const pb::Connect& plan, const Links& links);
+  /// Takes up its GPU, if it has one, and waits for the others of its groups. The arguments but
+  /// `plan` must outlive the worker.
+  void connect(const pb::Connect& plan, const Links& links, Rings& rings, StageGroup& group);
+  /// Only on a GPU.
+  Launcher* launcher() const { return launcher_; }
 
   void install(const pb::Install& install);
   /// Keeps copies.
   void store(const pb::StateNames& names, const Parcel& parcel);
   /// Reads state from files.
   void load(const pb::Load& load);
-  /// Works on the tensors themselves.
+  /// Works on the tensors themselves, unless it has a GPU.
   void adopt(const pb::StateNames& names, const Parcel& parcel);
-  /// The live tensors, good until the next command. What was never set is undefined or empty.
+  /// On the host: the live tensors, good until the next command. What was never set is undefined or
+  /// empty.
   ParcelPtr fetch(const pb::StateNames& names) const;
 
   /// Opens the scopes, and saves the state that the run's forward and backward ops will change.
@@ -75,6 +81,7 @@ class Worker {
 
   std::unique_ptr<Contents> contents_;
   const std::atomic<bool>& stop_;
+  Launcher* launcher_ = nullptr;
   uint64_t attempt_ = 0;
   uint64_t committed_attempt_ = 0;
 };

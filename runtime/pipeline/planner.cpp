@@ -91,7 +91,7 @@ Planner::Planned Planner::add_program(pb::Program program, Orders& orders) {
   }
   prune(program);
   if (options_.fast()) {
-    convolve_by_product(program);
+    if (!options_.on_gpus()) convolve_by_product(program);
     fuse_accumulation(program);
   }
   const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);

@@ -8,9 +8,9 @@
 #include <set>
 
 #include "runtime/base/error.h"
-#include "runtime/kernels/library.h"
 #include "runtime/program/constants.h"
-#include "runtime/program/extensions.h"
+#include "runtime/program/operators.h"
+#include "runtime/program/replay.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {
@@ -25,6 +25,10 @@ struct Operand {
   /// Of the number, or of the list's items.
   c10::TypePtr type;
   std::vector<Operand> items;
+
+  bool reads_a_number() const {
+    return kind == Kind::kNumber || std::ranges::any_of(items, &Operand::reads_a_number);
+  }
 
   c10::IValue load(Frame& frame) const {
     if (kind == Kind::kTensor) return slot.in(frame);
@@ -77,28 +81,6 @@ void store(const pb::Value& result, c10::IValue value, const std::vector<Slot>& 
   }
 }
 
-std::string describe(const pb::Op& op) {
-  std::string text = op.type();
-  if (op.role() == pb::FORWARD || op.role() == pb::BACKWARD) {
-    text += op.role() == pb::FORWARD ? " in " : " in the backward pass of ";
-    text += op.module().empty() ? "the top-level code" : cat("module '", op.module(), "'");
-  } else if (!op.module().empty()) {
-    text += cat(" for parameter '", op.module(), "'");
-  }
-  return op.source().empty() ? text : cat(text, " (", op.source(), ")");
-}
-
-c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions& extensions) {
-  register_kernels();
-  const size_t dot = type.find('.');
-  const c10::OperatorName name(type.substr(0, dot),
-                               dot == std::string::npos ? "" : type.substr(dot + 1));
-  if (const auto handle = c10::Dispatcher::singleton().findSchema(name)) return *handle;
-  load_extensions(extensions, type);
-  if (const auto handle = c10::Dispatcher::singleton().findSchema(name)) return *handle;
-  throw Error(pb::Failure::CAPTURE, "libtorch has no such operator");
-}
-
 /// What a block makes and its op does not return.
 std::vector<int> locals_of(const pb::Block& block, const pb::Op& op) {
   const std::vector<int> results = outputs_of(op);
@@ -122,6 +104,11 @@ struct Calls::Call {
   bool takes_generator = false;
   /// The variables for which this is the last use.
   std::vector<int> releases = {};
+  /// On a GPU: it has no kernel for that.
+  bool runs_on_host = false;
+  /// For this call and those after it, so many in all.
+  std::unique_ptr<Replay> replay = {};
+  int replayed = 0;
 };
 
 Calls::Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
@@ -138,6 +125,25 @@ Calls::Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
       if (unplaced.erase(variable) > 0) call->releases.push_back(variable);
     }
   }
+  if (bindings.replay != nullptr) plan_replays(ops);
+}
+
+void Calls::plan_replays(const Ops& ops) {
+  std::vector<bool> is_recordable;
+  is_recordable.reserve(calls_.size());
+  for (const Call& call : calls_) {
+    is_recordable.push_back(call.handle && !call.runs_on_host &&
+                            std::ranges::none_of(call.operands, &Operand::reads_a_number) &&
+                            can_be_recorded(*call.op, *call.handle, bindings_.variables));
+  }
+  ReplaySetting& setting = *bindings_.replay;
+  for (const auto& stretch :
+       stretches_to_replay(ops, is_recordable, bindings_.variables, setting)) {
+    Call& first = calls_[stretch.first];
+    first.replay =
+        std::make_unique<Replay>(ops, stretch, bindings_.variables, bindings_.slots, setting);
+    first.replayed = stretch.second - stretch.first;
+  }
 }
 
 Calls::Calls(Calls&&) noexcept = default;
@@ -148,6 +154,7 @@ Calls::Call Calls::compile(const pb::Op& op) const {
   if (!op.blocks().empty()) return call;
   try {
     call.handle = find_operator(op.type(), bindings_.extensions);
+    call.runs_on_host = !bindings_.device.is_cpu() && needs_the_host(*call.handle);
     const auto& parameters = call.handle->schema().arguments();
     if (std::ssize(parameters) != op.arguments_size()) {
       throw Error(pb::Failure::CAPTURE, "it has ", op.arguments_size(),
@@ -159,7 +166,7 @@ Calls::Call Calls::compile(const pb::Op& op) const {
           call.operands.emplace_back(make_operand(op.arguments(i), type, bindings_.slots));
       if (op.random_ordinal() != 0 &&
           without_optional(type)->kind() == c10::TypeKind::GeneratorType) {
-        operand.literal = bindings_.generator;
+        operand.literal = call.runs_on_host ? bindings_.host_generator : bindings_.generator;
         call.takes_generator = true;
       }
     }
@@ -171,24 +178,41 @@ Calls::Call Calls::compile(const pb::Op& op) const {
 
 void Calls::run(Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
                 const OpListener& listener) {
-  for (Call& call : calls_) {
-    if (stop.load(std::memory_order_relaxed)) throw Error(pb::Failure::CANCELLED, "cancelled");
-    const pb::Op& op = *call.op;
-    size_t block = 0;
-    try {
-      if (!op.aliases().empty()) rejoin_aliases(op, frame);
-      if (call.handle) invoke(call, frame, random);
-      if (call.chooses_block) {
-        block = bindings_.slots.at(op.arguments(0).variable()).in(frame).is_nonzero() ? 0 : 1;
+  for (size_t next = 0; next < calls_.size();) {
+    const std::span<Call> stretch(&calls_[next], std::max(calls_[next].replayed, 1));
+    next += stretch.size();
+    auto run_ops = [&](Frame& in) {
+      for (Call& call : stretch) {
+        run_one(call, in, random, stop);
+        if (listener) listener(*call.op);
       }
-    } catch (const std::exception& error) {
-      stack_.clear();
-      explain(op, frame, error);
+    };
+    if (!stretch[0].replay || listener || !stretch[0].replay->run(frame, run_ops)) {
+      run_ops(frame);
+      continue;
     }
-    if (!call.handle) call.blocks.at(block).run(frame, random, stop);
-    for (const int variable : call.releases) frame[variable].reset();
-    if (listener) listener(op);
+    for (const Call& call : stretch) {
+      for (const int variable : call.releases) frame[variable].reset();
+    }
   }
+}
+
+void Calls::run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop) {
+  if (stop.load(std::memory_order_relaxed)) throw Error(pb::Failure::CANCELLED, "cancelled");
+  const pb::Op& op = *call.op;
+  size_t block = 0;
+  try {
+    if (!op.aliases().empty()) rejoin_aliases(op, frame);
+    if (call.handle) invoke(call, frame, random);
+    if (call.chooses_block) {
+      block = bindings_.slots.at(op.arguments(0).variable()).in(frame).is_nonzero() ? 0 : 1;
+    }
+  } catch (const std::exception& error) {
+    stack_.clear();
+    explain(op, frame, error);
+  }
+  if (!call.handle) call.blocks.at(block).run(frame, random, stop);
+  for (const int variable : call.releases) frame[variable].reset();
 }
 
 void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
@@ -196,17 +220,32 @@ void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
 
   std::optional<BorrowedDefaultGenerator> borrowed;
   if (const int ordinal = call.op->random_ordinal(); call.takes_generator) {
-    bindings_.generator.set_current_seed(random.next_seed(ordinal));
+    (call.runs_on_host ? bindings_.host_generator : bindings_.generator)
+        .set_current_seed(random.next_seed(ordinal));
   } else if (ordinal != 0) {
-    borrowed.emplace(random.next_seed(ordinal));
+    borrowed.emplace(random.next_seed(ordinal), call.runs_on_host ? c10::kCPU : bindings_.device);
   }
-  call.handle->callBoxed(stack_);
+  call.runs_on_host ? call_on_host(*call.handle, stack_, bindings_.device)
+                    : call.handle->callBoxed(stack_);
 
   const auto& results = call.op->results();
   for (int i = 0; i < results.size(); ++i) {
     store(results[i], std::move(stack_.at(i)), bindings_.slots, frame);
   }
   stack_.clear();
+  if (!bindings_.device.is_cpu()) restore_strides(*call.op, frame);
+}
+
+/// A GPU's kernel may lay its result out otherwise than the CPU's, and later views rely on that.
+void Calls::restore_strides(const pb::Op& op, Frame& frame) const {
+  for (const int output : outputs_of(op)) {
+    const pb::Variable& variable = bindings_.variables[output];
+    at::Tensor& tensor = bindings_.slots[output].in(frame);
+    const bool is_new = variable.storage() == output && op.type() != kAssignOp;
+    if (!is_new || !tensor.defined() || tensor.is_sparse() || has_captured_order(tensor, variable))
+      continue;
+    tensor = with_captured_layout(tensor, variable, false);
+  }
 }
 
 void Calls::rejoin_aliases(const pb::Op& op, Frame& frame) const {

@@ -13,13 +13,20 @@
 
 namespace tugline {
 
+class Replay;
+struct ReplaySetting;
+
 /// What the ops of one program are resolved against. It outlives them.
 struct Bindings {
   const Variables& variables;
   const pb::Extensions& extensions;
   /// By variable.
   std::vector<Slot> slots;
+  c10::Device device;
+  /// For ops on the device, and for those that need the host.
   at::Generator generator;
+  at::Generator host_generator;
+  ReplaySetting* replay = nullptr;
 };
 
 /// Hears of each op that has run, but not of those in its blocks.
@@ -43,6 +50,9 @@ class Calls {
   struct Call;
 
   Call compile(const pb::Op& op) const;
+  void plan_replays(const Ops& ops);
+  void run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop);
+  void restore_strides(const pb::Op& op, Frame& frame) const;
   void invoke(const Call& call, Frame& frame, RandomStream& random);
   void rejoin_aliases(const pb::Op& op, Frame& frame) const;
   [[noreturn]] void explain(const pb::Op& op, Frame& frame, const std::exception& error) const;

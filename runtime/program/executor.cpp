@@ -1,6 +1,5 @@
 #include "runtime/program/executor.h"
 
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/empty.h>
 
@@ -9,6 +8,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/program/constants.h"
+#include "runtime/program/replay.h"
+#include "runtime/program/retarget.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/selected_rows.h"
 
@@ -45,22 +46,33 @@ bool may_change(const pb::Channel& channel, const pb::Body& sender,
   return false;
 }
 
+std::unique_ptr<ReplaySetting> replay_setting(const pb::RankProgram& program, GraphMaker maker) {
+  if (maker == nullptr) return nullptr;
+  auto setting = std::make_unique<ReplaySetting>(ReplaySetting{maker});
+  for (const pb::Body& body : program.bodies())
+    add_written_storages(body.ops(), program.variables(), setting->written);
+  return setting;
+}
+
 }  // namespace
 
-Executor::Executor(pb::RankProgram program, State& state, c10::Device, GraphMaker)
+Executor::Executor(pb::RankProgram program, State& state, c10::Device device, GraphMaker new_graph)
     : program_(std::move(program)),
+      on_host_(device.is_cpu() ? std::set<int>() : retarget(program_, device)),
       constants_(program_.variables_size()),
-      bindings_{program_.variables(), program_.extensions(), {}, at::detail::createCPUGenerator()} {
+      replay_(replay_setting(program_, new_graph)),
+      bindings_{program_.variables(),  program_.extensions(),    {},           device,
+                new_generator(device), new_generator(c10::kCPU), replay_.get()} {
   for (int i = 0; i < program_.variables_size(); ++i) {
     const pb::Variable& variable = program_.variables(i);
     Slot& slot = bindings_.slots.emplace_back(Slot{.index = i});
     if (variable.kind() == pb::Variable::CONSTANT) {
-      slot.fixed = &(constants_[i] = to_tensor(variable));
+      slot.fixed = &(constants_[i] = moved_to(device_of(i), to_tensor(variable)));
     } else if (is_persistent(variable)) {
       slot.fixed = &state[variable.name()];
       if (slot.fixed->defined()) continue;
-      const c10::ScalarType dtype = parse_dtype(variable.dtype());
-      *slot.fixed = variable.sparse() ? no_rows(dtype) : at::empty({0}, dtype);
+      const auto options = at::dtype(parse_dtype(variable.dtype())).device(device_of(i));
+      *slot.fixed = variable.sparse() ? no_rows(options) : at::empty({0}, options);
     }
   }
   for (const int variable : program_.written_state()) {
@@ -74,6 +86,18 @@ Executor::Executor(pb::RankProgram program, State& state, c10::Device, GraphMake
     for (const pb::Op& op : body.ops())
       tell_gradients(op, [&](const at::Tensor* gradient) { gradient_uses_.push_back(gradient); });
   }
+}
+
+Executor::~Executor() = default;
+
+c10::Device Executor::device_of(int variable) const {
+  return on_host_.contains(variable) ? c10::kCPU : bindings_.device;
+}
+
+std::vector<bool> Executor::feeds_for_gpu() const {
+  std::vector<bool> flags;
+  for (const int feed : program_.feeds()) flags.push_back(!device_of(feed).is_cpu());
+  return flags;
 }
 
 void Executor::tell_gradients(const pb::Op& op, const GradientListener& listener) const {
@@ -93,7 +117,11 @@ const pb::Body& Executor::body_of(int64_t task) const {
 void Executor::open(Frame& frame, std::span<const at::Tensor>& feeds) const {
   TUGLINE_CHECK(std::ssize(feeds) >= program_.feeds_size(), "a run has too few feeds");
   frame.resize(bindings_.slots.size());
-  for (int i = 0; i < program_.feeds_size(); ++i) frame[program_.feeds(i)] = feeds[i];
+  for (int i = 0; i < program_.feeds_size(); ++i) {
+    const at::Tensor& feed = feeds[i];
+    const bool stays = !feed.defined() || (feed.is_cpu() && feed.dim() == 0);
+    frame[program_.feeds(i)] = stays ? feed : moved_to(device_of(program_.feeds(i)), feed);
+  }
   feeds = feeds.subspan(program_.feeds_size());
 }
 
@@ -132,7 +160,7 @@ bool Executor::condition(int64_t task, Frame& frame) const {
     throw Error(pb::Failure::OP, "a Cond reads '", program_.variables(index).name(),
                 "', which has no value in this micro-batch");
   }
-  return *flags.const_data_ptr<bool>();
+  return *moved_to(c10::kCPU, flags).const_data_ptr<bool>();
 }
 
 ParcelPtr Executor::pack(int64_t task, int64_t peer, Frame& frame) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <set>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -30,9 +31,13 @@ class Executor {
            GraphMaker new_graph = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
+  ~Executor();
+
+  /// For each feed, whether the ops want it on the GPU.
+  std::vector<bool> feeds_for_gpu() const;
 
   /// Sizes an empty frame and fills in the feeds, which it takes from the front of `feeds`. It
-  /// moves those that are on the wrong device.
+  /// moves those that are on the wrong device, unless they have no dimension and may be sizes.
   void open(Frame& frame, std::span<const at::Tensor>& feeds) const;
 
   /// Takes in what came with a token from `peer`.
@@ -75,8 +80,12 @@ class Executor {
   const pb::Body& body_of(int64_t task) const;
   void tell_gradients(const pb::Op& op, const GradientListener& listener) const;
 
+  c10::Device device_of(int variable) const;
+
   pb::RankProgram program_;
+  std::set<int> on_host_;
   std::vector<at::Tensor> constants_;
+  std::unique_ptr<ReplaySetting> replay_;
   Bindings bindings_;
   std::unordered_map<int64_t, CompiledBody> bodies_;
   std::vector<at::Tensor*> written_state_;

@@ -44,6 +44,14 @@ std::vector<int> variables_of(const pb::Op& op) {
   return variables;
 }
 
+void add_written_storages(const Ops& ops, const Variables& variables, std::set<int>& storages) {
+  for (const pb::Op& op : ops) {
+    for (const int changed : changes_of(op)) storages.insert(variables[changed].storage());
+    for (const pb::Block& block : op.blocks())
+      add_written_storages(block.ops(), variables, storages);
+  }
+}
+
 void renumber(pb::Op& op, const std::function<int(int)>& index_of) {
   for (pb::Value& argument : *op.mutable_arguments()) renumber_value(argument, index_of);
   for (pb::Value& result : *op.mutable_results()) renumber_value(result, index_of);

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -29,6 +30,9 @@ std::vector<int> outputs_of(const pb::Op& op);
 std::vector<int> changes_of(const pb::Op& op);
 /// All of the above, perhaps with repeats. What stays inside its blocks is not among them.
 std::vector<int> variables_of(const pb::Op& op);
+
+/// Adds the storages that the ops, and those in their blocks, change in place.
+void add_written_storages(const Ops& ops, const Variables& variables, std::set<int>& storages);
 
 /// Gives each variable of the op, and of its blocks, the index that `index_of` returns for it.
 void renumber(pb::Op& op, const std::function<int(int)>& index_of);

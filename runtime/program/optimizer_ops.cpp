@@ -13,7 +13,48 @@ pb::Op op_for(const pb::Variable& parameter, pb::Role role) {
   return op;
 }
 
+/// The same op for a list of parameters, which has only this one so far.
+std::optional<pb::Op> for_a_list(const pb::Op& single) {
+  static const std::map<std::string, std::string> kTypes{
+      {kZeroGradientOp, "tugline::zero_gradients_"},
+      {schema_of(pb::Optimizer::SGD).op_type, "tugline::sgd_together_"},
+      {schema_of(pb::Optimizer::ADAM).op_type, "tugline::adam_together_"}};
+  const auto type = kTypes.find(single.type());
+  if (type == kTypes.end()) return std::nullopt;
+  pb::Op op = single;
+  op.set_type(type->second);
+  op.clear_module();
+  for (const int i : {0, 1})
+    *op.mutable_arguments(i)->mutable_list()->add_items() = single.arguments(i);
+  if (single.type() != kZeroGradientOp) op.mutable_arguments()->RemoveLast();
+  return op;
+}
+
+bool can_join(const pb::Op& first, const pb::Op& second) {
+  constexpr int kGroup = 4;
+  return first.type() == second.type() &&
+         (first.arguments_size() <= kGroup ||
+          first.arguments(kGroup).integer() == second.arguments(kGroup).integer());
+}
+
 }  // namespace
+
+void step_together(Ops& ops) {
+  std::vector<bool> doomed(ops.size());
+  pb::Op* open = nullptr;
+  for (int i = 0; i < ops.size(); ++i) {
+    std::optional<pb::Op> op = for_a_list(ops[i]);
+    if (!op || open == nullptr || !can_join(*open, *op)) {
+      open = op ? &(ops[i] = std::move(*op)) : nullptr;
+      continue;
+    }
+    for (int a = 0; a < op->arguments_size() && op->arguments(a).has_list(); ++a)
+      open->mutable_arguments(a)->mutable_list()->MergeFrom(op->arguments(a).list());
+    open->mutable_writes()->MergeFrom(op->writes());
+    doomed[i] = true;
+  }
+  erase_ops(ops, doomed);
+}
 
 std::string optimizer_state_name(const std::string& parameter, const std::string& entry) {
   return cat(parameter, "@", entry);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <c10/core/Device.h>
+
 #include <map>
 #include <string>
 
@@ -10,6 +12,11 @@ namespace tugline {
 
 /// The float64 matrix that optimiser ops read, with a row for each parameter group.
 inline constexpr const char* kHyperparameters = "@hyperparameters";
+
+/// Where a rank that computes on `device` keeps the state of that name.
+inline c10::Device home_of(const std::string& name, c10::Device device) {
+  return name == kHyperparameters ? c10::kCPU : device;
+}
 
 /// The name under which `entry` of a parameter's optimiser state is kept.
 std::string optimizer_state_name(const std::string& parameter, const std::string& entry);
@@ -39,5 +46,8 @@ pb::Op zero_gradient_op(VariableTable& table, const pb::Variable& parameter);
 /// The op that steps a parameter of `group`. `fast` allows kernels that round differently.
 pb::Op update_op(VariableTable& table, const pb::Variable& parameter, pb::Optimizer::Kind kind,
                  int group, int hyperparameters, bool fast);
+
+/// Makes one op of each run of the two kinds above, which calls the multi-tensor kernels.
+void step_together(Ops& ops);
 
 }  // namespace tugline

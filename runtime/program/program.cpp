@@ -1,6 +1,7 @@
 #include "runtime/program/program.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
 #include <set>
@@ -9,6 +10,7 @@
 #include "runtime/program/data_flow.h"
 #include "runtime/program/executor.h"
 #include "runtime/program/frees.h"
+#include "runtime/program/optimizer_ops.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/layout.h"
 
@@ -28,8 +30,9 @@ void check_feed(const at::Tensor& tensor, const pb::Variable& variable) {
 
 /// Runs the one body of `part`, and undoes its writes to buffers if that fails.
 std::vector<at::Tensor> execute(pb::RankProgram part, State& state,
-                                std::span<const at::Tensor> feeds, RandomStream& random) {
-  Executor executor(std::move(part), state);
+                                std::span<const at::Tensor> feeds, RandomStream& random,
+                                c10::Device device) {
+  Executor executor(std::move(part), state, device);
   Frame frame;
   executor.open(frame, feeds);
   std::vector<std::pair<at::Tensor, at::Tensor>> saved;
@@ -129,10 +132,12 @@ void Program::initialise(Scope& scope) const {
 }
 
 std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
-                                     const std::vector<std::string>& fetch) const {
+                                     const std::vector<std::string>& fetch,
+                                     c10::Device device) const {
   // The caller's modes were for the capture.
   const c10::InferenceMode ordinary_tensors(false);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+  const c10::DeviceGuard on_device(device);
   const Variables& variables = description_->variables();
   const DataFlow flow(description_->ops(), variables);
 
@@ -177,12 +182,13 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
     part.add_feeds(index);
     const bool is_written =
         flow.changed_storages.contains(variable.storage()) || is_workspace(variable);
-    feeds.push_back(with_captured_layout(tensor, variable, is_written));
+    feeds.push_back(with_captured_layout(moved_to(device, tensor), variable, is_written));
   }
   State state;
   for (const int index : used) {
-    if (is_persistent(variables[index]))
-      state[variables[index].name()] = scope.state_for(variables[index]);
+    const pb::Variable& variable = variables[index];
+    if (is_persistent(variable))
+      state[variable.name()] = scope.state_for(variable, home_of(variable.name(), device));
   }
 
   *part.mutable_variables() = variables;
@@ -192,7 +198,7 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
   part = with_frees(std::move(part));
   const std::vector<int> fetches(part.fetches().begin(), part.fetches().end());
   std::vector<at::Tensor> fetched =
-      execute(std::move(part), state, feeds, scope.random(description_->seed()));
+      execute(std::move(part), state, feeds, scope.random(description_->seed()), device);
 
   for (const int index : flow.writes) {
     // Kernels run below the layer that counts writes, and others go by that count.
@@ -205,7 +211,7 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
     if (is_shared && fetched[i].defined()) fetched[i] = copy_with_layout(fetched[i]);
     if (const pb::Variable& variable = variables[fetches[i]];
         variable.lazy() && !fetched[i].defined()) {
-      fetched[i] = at::empty({0}, parse_dtype(variable.dtype()));
+      fetched[i] = at::empty({0}, at::dtype(parse_dtype(variable.dtype())).device(device));
     }
   }
   return fetched;

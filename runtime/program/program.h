@@ -31,10 +31,13 @@ class Program {
   /// Runs the ops in order on the calling thread, with exact numerics. It changes the state in
   /// `scope`, and never a tensor of `feed`. An input that `feed` lacks is looked up in the scope.
   ///
+  /// The state that it uses moves to `device` and stays there, and the results are there too.
+  ///
   /// Throws a CONFIG error, before any op runs, for a name or a tensor that does not fit. After an
   /// OP error, what forward and backward ops wrote to buffers is undone.
   std::vector<at::Tensor> run(Scope& scope, const NamedTensors& feed,
-                              const std::vector<std::string>& fetch) const;
+                              const std::vector<std::string>& fetch,
+                              c10::Device device = c10::kCPU) const;
 
  private:
   int index_of(const std::string& name, const char* use) const;

@@ -37,7 +37,7 @@ pb::Value ProgramWriter::call(const std::string& type, std::initializer_list<pb:
   set_call(op, type, arguments, {});
   *op.add_results() = variable_value(index);
 
-  Bindings bindings{program_.variables(), program_.extensions(), {}, {}};
+  Bindings bindings{program_.variables(), program_.extensions(), {}, c10::kCPU, {}, {}};
   for (int i = 0; i <= index; ++i) bindings.slots.push_back({.index = i});
   Frame frame = examples_;
   frame.emplace_back();

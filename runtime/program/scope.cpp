@@ -39,7 +39,8 @@ void Scope::set(const std::string& name, const at::Tensor& value) {
   const at::NoGradGuard no_grad;
   const std::scoped_lock lock(mutex_);
   at::Tensor& held = tensors_[resolved(name)];
-  const bool is_itself = held.defined() && held.dtype() == value.dtype() && held.is_set_to(value) &&
+  const bool is_itself = held.defined() && held.device() == value.device() &&
+                         held.dtype() == value.dtype() && held.is_set_to(value) &&
                          held.is_conj() == value.is_conj() && held.is_neg() == value.is_neg();
   if (is_itself) return;
   if (held.defined() && held.dtype() == value.dtype() && held.sizes() == value.sizes() &&
@@ -60,18 +61,18 @@ void Scope::add_synonym(const pb::Synonym& synonym) {
   if (!tensors_.contains(synonym.name())) synonyms_[synonym.name()] = synonym.same_as();
 }
 
-at::Tensor Scope::state_for(const pb::Variable& variable) {
+at::Tensor Scope::state_for(const pb::Variable& variable, c10::Device device) {
   const c10::InferenceMode ordinary_tensors(false);
   const at::NoGradGuard no_grad;
   const std::scoped_lock lock(mutex_);
   const c10::ScalarType dtype = parse_dtype(variable.dtype());
-  at::Tensor tensor = find(variable.name());
-  if (tensor.defined() && variable.lazy() && tensor.numel() == 0) return tensor;
-  if (tensor.defined()) {
-    check_fits(tensor, variable);
-    const at::Tensor laid_out = with_captured_layout(tensor, variable, false);
-    if (laid_out.is_same(tensor)) return tensor;
-    tensor = laid_out;
+  const at::Tensor held = find(variable.name());
+  at::Tensor tensor = held;
+  if (held.defined()) {
+    if (!variable.lazy() || held.numel() > 0) {
+      check_fits(held, variable);
+      tensor = with_captured_layout(held, variable, false);
+    }
   } else if (variable.lazy()) {
     tensor = at::empty({0}, dtype);
   } else if (variable.kind() == pb::Variable::GRADIENT) {
@@ -79,7 +80,8 @@ at::Tensor Scope::state_for(const pb::Variable& variable) {
   } else {
     throw Error(pb::Failure::CONFIG, "the scope has no '", variable.name(), "'");
   }
-  adopt(variable.name(), tensor);
+  tensor = moved_to(device, tensor);
+  if (!tensor.is_same(held)) adopt(variable.name(), tensor);
   return tensor;
 }
 

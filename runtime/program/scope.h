@@ -32,9 +32,10 @@ class Scope {
   void adopt(const std::string& name, at::Tensor tensor);
   void add_synonym(const pb::Synonym& synonym);
 
-  /// The tensor that ops use for a piece of state. It makes a gradient or optimiser state that is
-  /// missing. Throws a CONFIG error for other state that is missing or does not fit.
-  at::Tensor state_for(const pb::Variable& variable);
+  /// The tensor that ops use for a piece of state. It moves that to `device`, and makes a gradient
+  /// or optimiser state that is missing. Throws a CONFIG error for other state that is missing or
+  /// does not fit.
+  at::Tensor state_for(const pb::Variable& variable, c10::Device device = c10::kCPU);
 
   /// Of the programs that have run in this scope, by their seed.
   RandomStream& random(uint64_t seed);

@@ -1,6 +1,7 @@
 #include "runtime/program/seeded_random.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/Context.h>
 
 #include <mutex>
 
@@ -26,8 +27,15 @@ uint64_t RandomStream::next_seed(int ordinal) {
   return earlier_draws == 0 ? first : mix(first + earlier_draws);
 }
 
-BorrowedDefaultGenerator::BorrowedDefaultGenerator(uint64_t seed)
-    : generator_(at::detail::getDefaultCPUGenerator()) {
+at::Generator new_generator(c10::Device device) {
+  if (device.is_cpu()) return at::detail::createCPUGenerator();
+  return at::globalContext()
+      .getAcceleratorHooksInterface(device.type())
+      .getNewGenerator(device.index());
+}
+
+BorrowedDefaultGenerator::BorrowedDefaultGenerator(uint64_t seed, c10::Device device)
+    : generator_(at::globalContext().defaultGenerator(device)) {
   const std::scoped_lock lock(generator_.mutex());
   saved_state_ = generator_.get_state();
   generator_.set_current_seed(seed);

@@ -23,11 +23,13 @@ class RandomStream {
   std::map<int, uint64_t> draws_;
 };
 
+at::Generator new_generator(c10::Device device);
+
 /// Seeds torch's default generator while it lives, for an op that takes no other, and then puts the
 /// state back: on rank 0 that generator is the user's.
 class BorrowedDefaultGenerator {
  public:
-  explicit BorrowedDefaultGenerator(uint64_t seed);
+  BorrowedDefaultGenerator(uint64_t seed, c10::Device device);
   BorrowedDefaultGenerator(const BorrowedDefaultGenerator&) = delete;
   BorrowedDefaultGenerator& operator=(const BorrowedDefaultGenerator&) = delete;
   ~BorrowedDefaultGenerator();

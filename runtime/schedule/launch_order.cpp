@@ -79,6 +79,36 @@ struct TimedLaunch {
 
 }  // namespace
 
+bool has_fixed_order(const pb::TaskGraph& graph) {
+  return !graph.stands() && std::ranges::count(graph.tasks(), pb::Task::COND, &pb::Task::type) == 0;
+}
+
+std::set<std::pair<int64_t, int64_t>> crossing_edges(const pb::TaskGraph& graph) {
+  std::map<int64_t, int> rank_of;
+  for (const pb::Task& task : graph.tasks()) rank_of[task.id()] = task.rank();
+  std::set<std::pair<int64_t, int64_t>> edges;
+  for (const pb::Edge& edge : graph.edges()) {
+    if (rank_of.at(edge.source()) != rank_of.at(edge.target()))
+      edges.emplace(edge.source(), edge.target());
+  }
+  return edges;
+}
+
+std::vector<double> nominal_seconds(const pb::TaskGraph& graph) {
+  std::set<std::string> parts;
+  for (const pb::Task& task : graph.tasks()) parts.insert(task.part());
+  std::vector<double> seconds;
+  for (const pb::Task& task : graph.tasks()) {
+    constexpr std::string_view kBackward = "backward";
+    const std::string& part = task.part();
+    // The gradients of the weights are half of a backward pass.
+    const bool is_whole_backward =
+        part.starts_with(kBackward) && !parts.contains("weights" + part.substr(kBackward.size()));
+    seconds.push_back(task.in_minibatch_scope() ? 0 : is_whole_backward ? 2 : 1);
+  }
+  return seconds;
+}
+
 std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
                                               const std::set<std::pair<int64_t, int64_t>>& channels,
                                               const std::vector<double>& seconds) {

@@ -28,6 +28,15 @@ struct Launch {
   int peer = -1;
 };
 
+/// Whether it neither stands nor loops.
+bool has_fixed_order(const pb::TaskGraph& graph);
+
+/// The ends of all edges between two ranks.
+std::set<std::pair<int64_t, int64_t>> crossing_edges(const pb::TaskGraph& graph);
+
+/// For each task, the time that such a task takes beside a forward pass.
+std::vector<double> nominal_seconds(const pb::TaskGraph& graph);
+
 /// By rank, a fixed order for one run, for a transport that matches by order and not by tag, and
 /// whose send may wait for its receive. A communicator's order is that of the launches for its
 /// peer.

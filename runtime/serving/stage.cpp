@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "runtime/device/gpu.h"
 #include "runtime/freezing/freeze.h"
 #include "runtime/node/post.h"
 #include "runtime/program/executor.h"
@@ -67,9 +68,16 @@ class Stage final : public Scopes {
       parts_.push_back({nullptr, empty_cache_of(part), part.sends_whole_storages()});
       programs.push_back(std::move(*part.mutable_program()));
     }
-    freeze(programs, state_);
-    for (size_t i = 0; i < parts_.size(); ++i)
-      parts_[i].executor = std::make_unique<Executor>(with_frees(std::move(programs[i])), state_);
+    const Gpu* gpu = setting_.gpu;
+    const c10::Device device = gpu != nullptr ? gpu->device() : c10::kCPU;
+    // Its kernels and layouts are the CPU's.
+    if (gpu == nullptr) freeze(programs, state_);
+    for (auto& [name, weight] : state_) weight = moved_to(device, weight);
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      parts_[i].executor =
+          std::make_unique<Executor>(with_frees(std::move(programs[i])), state_, device,
+                                     gpu != nullptr ? gpu->graph_maker() : nullptr);
+    }
     // What was freed on the way has sizes that no call will ask for.
     setting_.pool.trim();
     setting_.pool.trim();
@@ -140,6 +148,9 @@ class Stage final : public Scopes {
     const pb::Waybill& waybill = visit.lap.waybill;
     const Part& part = parts_.at(waybill.part());
     std::vector<at::Tensor>& tensors = visit.lap.tensors;
+    // Later stages get on the host only what belongs there.
+    if (setting_.gpu != nullptr && setting_.group.is_of_first_stage(setting_.rank))
+      tensors = setting_.gpu->upload(tensors);
     std::vector<at::Tensor> cache = std::exchange(visit.cache, {});
     std::ranges::copy(waybill.index() == 0 ? part.empty_cache : cache, std::back_inserter(tensors));
     tensors = part.executor->run_once(tensors, RandomStream(0, waybill.number(), 0), setting_.stop);
@@ -160,11 +171,14 @@ class Stage final : public Scopes {
   /// Leaves only what rank 0 needs.
   void conclude(Lap& lap) const {
     if (!answers_) lap.tensors.clear();
-    if (lap.tensors.empty() || !lap.waybill.has_sampling()) return;
+    if (lap.tensors.empty()) return;
     try {
-      const at::Tensor& logits = lap.tensors.at(lap.waybill.logits());
+      const bool samples = lap.waybill.has_sampling();
+      if (samples) lap.tensors = {lap.tensors.at(lap.waybill.logits())};
+      if (setting_.gpu != nullptr) lap.tensors = setting_.gpu->to_host(lap.tensors, setting_.stop);
+      if (!samples) return;
       lap.tensors = {at::scalar_tensor(
-          choose_token(logits, lap.waybill.sampling(), lap.waybill.index()), at::kLong)};
+          choose_token(lap.tensors[0], lap.waybill.sampling(), lap.waybill.index()), at::kLong)};
     } catch (const std::exception& error) {
       fail(lap, to_failure(error));
     }

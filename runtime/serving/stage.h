@@ -11,6 +11,7 @@ namespace tugline {
 
 class BufferPool;
 class Desk;
+class Gpu;
 
 /// What a stage works with. All of it outlives the stage.
 struct StageSetting {
@@ -20,6 +21,8 @@ struct StageSetting {
   const std::atomic<bool>& stop;
   /// Only on rank 0.
   std::shared_ptr<Desk> desk;
+  /// Null on the CPU.
+  const Gpu* gpu;
 };
 
 /// A rank's tasks of the serving graph, with its weights. A kernel that fails ends only its own

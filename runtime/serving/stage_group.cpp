@@ -14,10 +14,9 @@ namespace tugline {
 StageGroup::StageGroup(const std::atomic<bool>& stop) : stop_(stop) {}
 StageGroup::~StageGroup() = default;
 
-void StageGroup::join(const pb::Connect& plan, const Links& links) {
-  if (plan.group_size() <= 1) return;
+void StageGroup::join(const pb::Connect& plan, std::unique_ptr<Communicator> group) {
   plan_ = plan;
-  group_ = join_stage_group(plan, links, stop_);
+  group_ = std::move(group);
 }
 
 std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void()>& work) {
@@ -26,6 +25,8 @@ std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void
   is_busy_ = group_ != nullptr;
   try {
     work();
+    // On a GPU, a collective that has failed shows only here.
+    if (group_) group_->wait();
   } catch (const std::exception& error) {
     failure = to_failure(error);
   }

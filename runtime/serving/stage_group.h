@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "messages/cluster.pb.h"
-#include "runtime/transport/link.h"
 
 namespace tugline {
 
@@ -21,8 +20,9 @@ class StageGroup {
   StageGroup& operator=(const StageGroup&) = delete;
   ~StageGroup();
 
-  /// Waits for the others, if there are any.
-  void join(const pb::Connect& plan, const Links& links);
+  void join(const pb::Connect& plan, std::unique_ptr<Communicator> group);
+
+  bool is_of_first_stage(int rank) const { return rank < std::max(plan_.group_size(), 1); }
 
   /// Does `work`, whose collective ops then use the group. If that fails on all ranks alike, as for
   /// bad input, it returns the failure. Otherwise they are out of step, and it throws a fatal one.

@@ -77,6 +77,14 @@ void check_fits(const at::Tensor& tensor, const pb::Variable& variable) {
   }
 }
 
+bool has_captured_order(const at::Tensor& tensor, const pb::Variable& variable) {
+  if (variable.strides_size() != tensor.dim() || tensor.sizes() != sizes_of(variable)) return true;
+  for (int dim = 0; dim < tensor.dim() && tensor.numel() > 0; ++dim) {
+    if (tensor.size(dim) > 1 && tensor.stride(dim) != variable.strides(dim)) return false;
+  }
+  return true;
+}
+
 at::Tensor with_captured_layout(const at::Tensor& tensor, const pb::Variable& variable,
                                 bool must_copy) {
   if (variable.strides_size() != tensor.dim() || tensor.sizes() != sizes_of(variable)) {

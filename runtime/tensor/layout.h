@@ -22,6 +22,9 @@ void check_dense(const at::Tensor& tensor, const std::string& name);
 /// Throws a CONFIG error unless the tensor has the variable's dtype and sizes.
 void check_fits(const at::Tensor& tensor, const pb::Variable& variable);
 
+/// Whether it has the variable's strides wherever they matter, or cannot be compared with it.
+bool has_captured_order(const at::Tensor& tensor, const pb::Variable& variable);
+
 /// The tensor with the variable's strides. It is copied if it has others, or if `must_copy`.
 at::Tensor with_captured_layout(const at::Tensor& tensor, const pb::Variable& variable,
                                 bool must_copy);

@@ -232,7 +232,15 @@ ParcelWriter::ParcelWriter(const Parcel& parcel, size_t alignment) {
   }
 }
 
+void ParcelWriter::check_on_host() const {
+  for (const c10::Storage& storage : storages_) {
+    if (storage.device().is_cpu()) continue;
+    throw Error(pb::Failure::CONFIG, "a tensor on ", storage.device(), " must be on the CPU here");
+  }
+}
+
 void ParcelWriter::write_payload(std::byte* payload) const {
+  check_on_host();
   for (int i = 0; i < header_.spans_size(); ++i) {
     const pb::Span& span = header_.spans(i);
     std::copy_n(span_sources_[i], span.size(), payload + span.offset());
@@ -241,6 +249,7 @@ void ParcelWriter::write_payload(std::byte* payload) const {
 
 std::vector<std::span<const std::byte>> ParcelWriter::pieces() const {
   static constexpr std::array<std::byte, kPayloadAlignment> kPadding{};
+  check_on_host();
   std::vector<std::span<const std::byte>> pieces;
   size_t end = 0;
   for (int i = 0; i < header_.spans_size(); ++i) {
@@ -311,18 +320,31 @@ ParcelPtr read_parcel(const pb::ParcelHeader& header, const at::Tensor& payload)
                  std::make_shared<at::Tensor>(payload));
 }
 
+void copy_memory(const at::Tensor& source, const at::Tensor& target) {
+  const size_t bytes = reach_bytes(source);
+  if (source.is_cpu() && target.is_cpu()) {
+    // Not by a kernel, which may start a team of threads.
+    std::copy_n(static_cast<const std::byte*>(source.const_data_ptr()), bytes,
+                static_cast<std::byte*>(target.mutable_data_ptr()));
+  } else if (bytes > 0) {
+    bytes_in(target.storage(), first_byte(target), bytes)
+        .copy_(bytes_in(source.storage(), first_byte(source), bytes));
+  }
+}
+
+void assign_copy(at::Tensor& held, const at::Tensor& value, c10::Device device) {
+  const bool fits = !device.is_cpu() && held.defined() && held.device() == device &&
+                    !held.is_sparse() && !value.is_sparse() && held.dtype() == value.dtype() &&
+                    held.sizes() == value.sizes() && held.strides() == value.strides() &&
+                    held.is_conj() == value.is_conj() && held.is_neg() == value.is_neg();
+  fits ? copy_memory(value, held) : static_cast<void>(held = copy_with_layout(value, device));
+}
+
 at::Tensor copy_with_layout(const at::Tensor& tensor, std::optional<c10::Device> device) {
   const c10::TensorOptions options = tensor.options().device(device.value_or(tensor.device()));
   if (tensor.is_sparse()) return tensor.to(options, /*non_blocking=*/false, /*copy=*/true);
   at::Tensor copy = at::empty_strided(tensor.sizes(), tensor.strides(), options);
-  const size_t bytes = reach_bytes(tensor);
-  if (tensor.is_cpu() && copy.is_cpu()) {
-    // Not by a kernel, which may start a team of threads.
-    std::copy_n(static_cast<const std::byte*>(tensor.const_data_ptr()), bytes,
-                static_cast<std::byte*>(copy.mutable_data_ptr()));
-  } else if (bytes > 0) {
-    bytes_in(copy.storage(), 0, bytes).copy_(bytes_in(tensor.storage(), first_byte(tensor), bytes));
-  }
+  copy_memory(tensor, copy);
   copy._set_conj(tensor.is_conj());
   copy._set_neg(tensor.is_neg());
   return copy;

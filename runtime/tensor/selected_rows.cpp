@@ -7,6 +7,20 @@
 
 namespace tugline {
 
+namespace {
+
+void check_ids(const at::Tensor& ids, int64_t height, bool coalesced) {
+  const auto each = ids.accessor<const int64_t, 2>()[0];
+  for (int64_t i = 0; i < each.size(0); ++i) {
+    if (each[i] >= 0 && each[i] < height && (!coalesced || i == 0 || each[i - 1] < each[i]))
+      continue;
+    throw Error(pb::Failure::INTERNAL, "row ", each[i], " of ", height,
+                " is out of range or order");
+  }
+}
+
+}  // namespace
+
 bool holds_selected_rows(const at::Tensor& tensor) {
   return tensor.is_sparse() && tensor.sparse_dim() == 1;
 }
@@ -23,14 +37,8 @@ at::Tensor selected_rows(const at::Tensor& ids, const at::Tensor& rows, int64_t 
   if (rows.is_conj() || rows.is_neg()) {
     throw Error(pb::Failure::INTERNAL, "selected rows cannot be conjugate or negative");
   }
-  const at::Tensor readable = ids.cpu();
-  const auto each = readable.accessor<const int64_t, 2>()[0];
-  for (int64_t i = 0; i < each.size(0); ++i) {
-    if (each[i] >= 0 && each[i] < height && (!coalesced || i == 0 || each[i - 1] < each[i]))
-      continue;
-    throw Error(pb::Failure::INTERNAL, "row ", each[i], " of ", height,
-                " is out of range or order");
-  }
+  // Those on a GPU may still be on their way.
+  if (ids.is_cpu()) check_ids(ids, height, coalesced);
   std::vector<int64_t> sizes = rows.sizes().vec();
   sizes[0] = height;
   return at::_sparse_coo_tensor_unsafe(ids, rows, sizes, rows.options().layout(at::kSparse),

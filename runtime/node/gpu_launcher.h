@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "runtime/collective/communicator.h"
+#include "runtime/device/gpu.h"
+#include "runtime/node/launcher.h"
+#include "runtime/transport/link.h"
+
+namespace tugline {
+
+/// What a launcher works with. All of it outlives the launcher.
+struct LauncherSetting {
+  int rank;
+  const Gpu& gpu;
+  const Links& links;
+  /// Opens an NCCL group of all ranks, when it is first needed. Null if some share a GPU.
+  std::function<Communicator&()> open_group;
+  /// Reduces all buckets with the replicas. For a run that has failed it only keeps them company.
+  std::function<void(bool has_failed)> reduce;
+};
+
+std::unique_ptr<Launcher> make_launcher(LauncherSetting setting);
+
+}  // namespace tugline

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "runtime/collective/communicator.h"
+#include "runtime/device/gpu.h"
+#include "runtime/node/launcher.h"
+
+/// How the tensors of a token leave one GPU and reach another: all in one payload, laid out as a
+/// parcel is. Tensors on the host, such as sizes, stay in the token and on the host.
+namespace tugline {
+
+struct PackedToken {
+  Token token;
+  /// Undefined if no tensor was on the GPU.
+  at::Tensor payload;
+};
+
+/// Copies on the current stream, so later kernels may write to the originals.
+PackedToken pack(Token token);
+
+/// Starts to take in the payload of a token that has one, and puts its tensors into the token.
+/// They hold their values once the event has happened.
+Gpu::InFlight unpack(Token& token, const Gpu& gpu, Communicator* group);
+
+}  // namespace tugline

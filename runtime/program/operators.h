@@ -1,0 +1,26 @@
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <string>
+
+#include "messages/program.pb.h"
+
+namespace tugline {
+
+/// The dispatcher's operator of that name. It loads the extensions if it must, and throws a CAPTURE
+/// error if they lack it too.
+c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions& extensions);
+
+/// Whether it can only compute on the CPU, as Python code and some C++ extensions can.
+bool needs_the_host(const c10::OperatorHandle& op);
+
+/// Calls such an operator on copies of its tensors, and leaves its results on `device`. What it
+/// writes is copied back. This waits for the device.
+void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
+                  c10::Device device);
+
+/// The op, and where in the model it is, for an error message.
+std::string describe(const pb::Op& op);
+
+}  // namespace tugline

@@ -87,7 +87,7 @@ def test_a_node_loads_none_of_it():
 
 def test_a_gpu_is_refused_with_what_this_machine_lacks():
     config = tugline.DistModelConfig(model_dir="model", place="GPU", device_id=999)
-    with pytest.raises(tugline.ConfigError, match="models do not run on a GPU yet") as refusal:
+    with pytest.raises(tugline.ConfigError, match="GPU 999 cannot be used") as refusal:
         tugline.DistModel(config).init()
     if not LIBRARY.exists():
         assert "built without CUDA" in str(refusal.value)
@@ -107,7 +107,7 @@ def test_it_is_loaded_only_for_a_gpu_that_can_be_used(tmp_path):
         (current, 100, 0): "no such device: the driver shows 0, with CUDA_VISIBLE_DEVICES='4,5'",
         (current, 0, 2): "GPU 2 cannot be used: there is no such device: the driver shows 2",
         (current, 0, 0): "its compute capability is 7.5",
-        (current, 0, 1): "models do not run on a GPU yet",
+        (current, 0, 1): "model",
     }
     printed = output_of(
         sys.executable, "-c", ASK, driver, json.dumps(list(cases)), CUDA_VISIBLE_DEVICES="4,5"
@@ -116,7 +116,7 @@ def test_it_is_loaded_only_for_a_gpu_that_can_be_used(tmp_path):
     for (message, mapped), expected in zip(answers, cases.values(), strict=True):
         assert expected in message
         assert (str(LIBRARY) in mapped) == ("cannot be used" not in message)
-    message, mapped = answers[-1]
-    assert message.endswith("use 'CPU'.")
+    # The last has passed the checks of its GPU, and fails on the folder.
+    _, mapped = answers[-1]
     for name in ("libnccl", "libcudart"):
         assert len([path for path in mapped if Path(path).name.startswith(name)]) == 1

@@ -46,6 +46,7 @@ if(TUGLINE_DEVELOP)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests/cpp)
+  add_subdirectory(tests/simulated_gpu)
   add_custom_target(gpu_checks)
 endif()
 

@@ -2,6 +2,7 @@ import psutil
 import pytest
 import torch
 
+from gpus import gpu, simulated_gpu  # noqa: F401  (fixtures)
 from nodes import SECRET, Processes
 
 

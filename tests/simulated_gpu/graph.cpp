@@ -1,0 +1,75 @@
+#include "tests/simulated_gpu/graph.h"
+
+#include "tests/simulated_gpu/counters.h"
+
+namespace tugline::simulated {
+namespace {
+
+thread_local Recording* threads_recording = nullptr;
+
+class Graph final : public DeviceGraph {
+ public:
+  ~Graph() override {
+    if (lane_ != nullptr && lane_->recording == recording_.get())
+      abort_with("a graph is destroyed while it records");
+  }
+
+  void begin() override {
+    Lane& lane = current_lane(-1);
+    TORCH_CHECK(lane.stream.id() != 0, "simulated GPU: the default stream cannot be recorded");
+    TORCH_CHECK(lane_ == nullptr, "simulated GPU: a graph is recorded twice");
+    TORCH_CHECK(lane.recording == nullptr && threads_recording == nullptr,
+                "simulated GPU: a recording begins inside another");
+    lane_ = &lane;
+    lane.recording = threads_recording = recording_.get();
+  }
+
+  void end() override {
+    TORCH_CHECK(threads_recording == recording_.get(),
+                "simulated GPU: a recording ends that this thread has not begun");
+    lane_->recording = threads_recording = nullptr;
+    TORCH_CHECK(lane_ == &current_lane(-1), "simulated GPU: a recording ends on another stream");
+    TORCH_CHECK(recording_->failure.empty(), recording_->failure);
+    is_complete_ = true;
+    count(kCaptures);
+  }
+
+  void replay() override {
+    TORCH_CHECK(is_complete_, "simulated GPU: a graph is replayed without a good recording");
+    refuse_while_recording("a replay");
+    Lane& lane = current_lane(lane_->stream.device_index());
+    count(kReplays);
+    for (const Launch& work : recording_->launches) {
+      enqueue(lane, work.name, work.touches);
+      work.run();
+    }
+  }
+
+ private:
+  std::shared_ptr<Recording> recording_ = std::make_shared<Recording>();
+  Lane* lane_ = nullptr;
+  bool is_complete_ = false;
+};
+
+}  // namespace
+
+bool launch(Lane& lane, Launch work) {
+  if (lane.recording != nullptr) {
+    lane.recording->launches.push_back(std::move(work));
+    return false;
+  }
+  enqueue(lane, work.name, work.touches);
+  work.run();
+  return true;
+}
+
+void refuse_while_recording(const std::string& what) {
+  if (threads_recording == nullptr) return;
+  const std::string cause = "simulated GPU: " + what + " cannot be recorded in a graph";
+  if (threads_recording->failure.empty()) threads_recording->failure = cause;
+  TORCH_CHECK(false, cause);
+}
+
+std::unique_ptr<DeviceGraph> new_graph() { return std::make_unique<Graph>(); }
+
+}  // namespace tugline::simulated

@@ -50,10 +50,13 @@ add_library(
   freezing/recognise_gelu.cpp
   freezing/share_work.cpp
   freezing/tiles.cpp
+  kernels/attention.cpp
   kernels/collectives.cpp
   kernels/guard.cpp
   kernels/library.cpp
+  kernels/lstm.cpp
   kernels/matmul.cpp
+  kernels/norms.cpp
   kernels/optimizers.cpp
   kernels/patches.cpp
   kernels/portable.cpp

@@ -8,6 +8,7 @@
 #include "runtime/kernels/matmul.h"
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/patches.h"
+#include "runtime/kernels/portable.h"
 #include "runtime/kernels/shares.h"
 
 namespace tugline {
@@ -52,6 +53,7 @@ void register_kernels() {
         "adam_together_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] state, "
         "Tensor hyperparameters, int group) -> ()",
         &adam_step_together);
+    define_portable_twins(*ops);
     return ops;
   }();
 }

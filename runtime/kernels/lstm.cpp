@@ -1,0 +1,149 @@
+#include "runtime/kernels/lstm.h"
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/mul.h>
+#include <ATen/ops/sigmoid_backward.h>
+#include <ATen/ops/tanh_backward.h>
+
+#include "runtime/base/error.h"
+
+namespace tugline {
+namespace {
+
+/// oneDNN's number for the kind of cell.
+constexpr int64_t kLstmMode = 2;
+
+/// Views of the four parts of the last dimension.
+struct LstmGates {
+  explicit LstmGates(const at::Tensor& all) {
+    const std::vector<at::Tensor> parts = all.chunk(4, -1);
+    admit = parts[0];
+    keep = parts[1];
+    candidate = parts[2];
+    emit = parts[3];
+  }
+
+  at::Tensor admit, keep, candidate, emit;
+};
+
+/// Overwrites `sums`.
+LstmGates activate_gates(const at::Tensor& sums) {
+  LstmGates gates(sums);
+  gates.candidate = gates.candidate.tanh();
+  sums.sigmoid_();
+  return gates;
+}
+
+/// In float32, with the steps in the order in which they run. It is its own inverse.
+at::Tensor in_running_order(const at::Tensor& steps, bool reverse) {
+  return (reverse ? steps.flip(0) : steps).to(at::kFloat).contiguous();
+}
+
+/// What the input and the biases add to the gates of all steps.
+at::Tensor input_sums(const at::Tensor& steps, const at::Tensor& weight,
+                      const at::Tensor& input_bias, const at::Tensor& hidden_bias,
+                      bool has_biases) {
+  const at::Tensor sums = steps.matmul(weight.to(at::kFloat).t());
+  return has_biases ? sums.add_(input_bias.to(at::kFloat).add(hidden_bias)) : sums;
+}
+
+}  // namespace
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> lstm_layer(
+    const at::Tensor& input, const at::Tensor& input_weight, const at::Tensor& hidden_weight,
+    const at::Tensor& input_bias, const at::Tensor& hidden_bias, const at::Tensor& first_hidden,
+    const at::Tensor& first_cell, bool reverse, at::IntArrayRef batch_sizes, int64_t mode,
+    int64_t hidden_size, int64_t /*layers*/, bool has_biases, bool /*bidirectional*/,
+    bool /*batch_first*/, bool /*train*/) {
+  TUGLINE_CHECK(mode == kLstmMode && batch_sizes.empty(), "torch gives oneDNN only unpacked LSTMs");
+  const int64_t steps = input.size(0);
+  const int64_t batch = input.size(1);
+  const at::Tensor sums = input_sums(in_running_order(input, reverse), input_weight, input_bias,
+                                     hidden_bias, has_biases);
+  const at::Tensor recurrence = hidden_weight.to(at::kFloat).t();
+  const at::Tensor output = input.new_empty({steps, batch, hidden_size});
+  at::Tensor hidden = first_hidden.reshape({batch, hidden_size});
+  const at::Tensor cell = first_cell.reshape({batch, hidden_size}).to(at::kFloat).clone();
+  for (int64_t step = 0; step < steps; ++step) {
+    const LstmGates gates = activate_gates(sums[step].addmm_(hidden.to(at::kFloat), recurrence));
+    cell.mul_(gates.keep).addcmul_(gates.admit, gates.candidate);
+    hidden = output[reverse ? steps - 1 - step : step];
+    at::mul_out(hidden, gates.emit, cell.tanh());
+  }
+  const auto like = [](const at::Tensor& first, const at::Tensor& last) {
+    return first.new_empty(first.sizes()).copy_(last.reshape(first.sizes()));
+  };
+  return {output, like(first_hidden, hidden), like(first_cell, cell),
+          input.new_empty({0}, input.options().dtype(at::kByte))};
+}
+
+std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
+lstm_layer_backward(const at::Tensor& input, const at::Tensor& input_weight,
+                    const at::Tensor& hidden_weight, const at::Tensor& input_bias,
+                    const at::Tensor& hidden_bias, const at::Tensor& first_hidden,
+                    const at::Tensor& first_cell, const at::Tensor& output,
+                    const at::Tensor& /*last_hidden*/, const at::Tensor& /*last_cell*/,
+                    const std::optional<at::Tensor>& output_gradient,
+                    const std::optional<at::Tensor>& hidden_gradient,
+                    const std::optional<at::Tensor>& cell_gradient, bool reverse, int64_t /*mode*/,
+                    int64_t hidden_size, int64_t /*layers*/, bool has_biases, bool /*train*/,
+                    bool /*bidirectional*/, at::IntArrayRef /*batch_sizes*/, bool /*batch_first*/,
+                    const at::Tensor& /*workspace*/) {
+  const int64_t steps = input.size(0);
+  const int64_t batch = input.size(1);
+  const at::Tensor inputs = in_running_order(input, reverse);
+  const at::Tensor recurrence = hidden_weight.to(at::kFloat);
+
+  // Entry 0 of these is the state before the first step.
+  const at::Tensor hiddens = at::cat({first_hidden.reshape({1, batch, hidden_size}).to(at::kFloat),
+                                      in_running_order(output, reverse)});
+  const at::Tensor cells = hiddens.new_empty(hiddens.sizes());
+  const at::Tensor earlier_hiddens = hiddens.narrow(0, 0, steps).flatten(0, 1);
+  const at::Tensor sums = input_sums(inputs, input_weight, input_bias, hidden_bias, has_biases);
+  sums.flatten(0, 1).addmm_(earlier_hiddens, recurrence.t());
+  const LstmGates gates = activate_gates(sums);
+  cells[0].copy_(first_cell.reshape({batch, hidden_size}));
+  cells.narrow(0, 1, steps).copy_(gates.admit.mul(gates.candidate));
+  for (int64_t step = 0; step < steps; ++step) {
+    cells[step + 1].addcmul_(gates.keep[step], cells[step]);
+  }
+
+  // The slopes of the cell by three gates' sums, and of the hidden state by the fourth's. The loop
+  // turns them into the sums' gradients.
+  const at::Tensor squashed = cells.narrow(0, 1, steps).tanh();
+  const at::Tensor of_sums = at::cat(
+      {at::sigmoid_backward(gates.candidate, gates.admit),
+       at::sigmoid_backward(cells.narrow(0, 0, steps), gates.keep),
+       at::tanh_backward(gates.admit, gates.candidate), at::sigmoid_backward(squashed, gates.emit)},
+      2);
+  const at::Tensor by_gate = of_sums.unflatten(2, {4, hidden_size});
+  const at::Tensor hidden_by_cell = at::tanh_backward(gates.emit, squashed);
+
+  const auto own_copy = [&](const std::optional<at::Tensor>& gradient) {
+    const at::Tensor copy = hiddens.new_zeros({batch, hidden_size});
+    return gradient && gradient->defined() ? copy.copy_(gradient->reshape(copy.sizes())) : copy;
+  };
+  at::Tensor of_hidden = own_copy(hidden_gradient);
+  const at::Tensor of_cell = own_copy(cell_gradient);
+  const at::Tensor of_output = output_gradient.value_or(at::Tensor());
+  for (int64_t step = steps - 1; step >= 0; --step) {
+    if (of_output.defined()) of_hidden.add_(of_output[reverse ? steps - 1 - step : step]);
+    of_cell.addcmul_(of_hidden, hidden_by_cell[step]);
+    by_gate[step].narrow(1, 0, 3).mul_(of_cell.unsqueeze(1));
+    by_gate[step].select(1, 3).mul_(of_hidden);
+    of_cell.mul_(gates.keep[step]);
+    of_hidden = of_sums[step].mm(recurrence);
+  }
+
+  const at::Tensor rows = of_sums.flatten(0, 1);
+  const at::Tensor of_bias = rows.sum(0);
+  return {in_running_order(of_sums.matmul(input_weight.to(at::kFloat)), reverse),
+          rows.t().mm(inputs.flatten(0, 1)),
+          rows.t().mm(earlier_hiddens),
+          of_bias,
+          of_bias.clone(),
+          of_hidden.view(first_hidden.sizes()),
+          of_cell.view(first_cell.sizes())};
+}
+
+}  // namespace tugline

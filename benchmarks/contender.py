@@ -1,4 +1,4 @@
-"""One process of one contender. pipeline.py starts it and asks, a line of JSON at a time."""
+"""One process of one contender. A benchmark starts it and asks, a line of JSON at a time."""
 
 import itertools
 import json
@@ -6,6 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,59 +21,60 @@ from models import JOBS, Job
 Step = Callable[[tuple[Tensor, Tensor]], float]
 
 
-def open_pipeline(job: Job, **keywords: Any) -> tugline.Pipeline:
+def open_pipeline(job: Job, stages: int = 2, **keywords: Any) -> tugline.Pipeline:
     model = job.model()
     return tugline.Pipeline(
         model,
         lambda model, piece: job.loss(model(piece[0]), piece[1]),
         job.optimizer(model.parameters()),
-        stages=2,
+        stages=stages,
         threads=1,
         micro_batches=job.micro_batches,
         **keywords,
     )
 
 
-def tugline_step(job: Job, pids: list[int], numerics: Any) -> Step:
-    pipe = open_pipeline(job, numerics=numerics)
+def tugline_step(job: Job, device: torch.device, pids: list[int], **keywords: Any) -> Step:
+    pipe = open_pipeline(job, device=device.type, **keywords)
     pids[:] = [node.pid for node in pipe.nodes]
     return pipe.step
 
 
-def peer_step(job: Job, schedule: str, cut: int) -> Step:
+def peer_step(job: Job, device: torch.device, schedule: str, cut: int) -> Step:
     rank = dist.get_rank()
-    part = job.model()[cut:] if rank else job.model()[:cut]
+    part = (job.model()[cut:] if rank else job.model()[:cut]).to(device)
     optimizer = job.optimizer(part.parameters())
-    stage = pipelining.PipelineStage(part, rank, 2, torch.device("cpu"))
+    stage = pipelining.PipelineStage(part, rank, 2, device)
     runner = getattr(pipelining, f"Schedule{schedule}")(stage, job.micro_batches, job.loss)
 
     def step(batch: tuple[Tensor, Tensor]) -> float:
         optimizer.zero_grad()
         losses: list[Tensor] = []
         if rank == 0:
-            runner.step(batch[0])
+            runner.step(batch[0].to(device))
         else:
-            runner.step(target=batch[1], losses=losses, return_outputs=False)
+            runner.step(target=batch[1].to(device), losses=losses, return_outputs=False)
         optimizer.step()
         return torch.stack(losses).mean().item() if losses else 0.0
 
     return step
 
 
-def plain_step(job: Job, pieces: int, threads: int) -> Step:
+def plain_step(job: Job, device: torch.device, pieces: int, threads: int) -> Step:
     torch.set_num_threads(threads)
-    model = job.model()
+    model = job.model().to(device)
     optimizer = job.optimizer(model.parameters())
 
     def step(batch: tuple[Tensor, Tensor]) -> float:
         optimizer.zero_grad()
-        total = 0.0
-        for x, y in zip(*(tensor.tensor_split(pieces) for tensor in batch), strict=True):
+        losses = []
+        for x, y in zip(*(tensor.to(device).tensor_split(pieces) for tensor in batch), strict=True):
             loss = job.loss(model(x), y) / pieces
             loss.backward()
-            total += loss.item()
+            losses.append(loss.detach())
         optimizer.step()
-        return total
+        # One read a step, since each makes the host wait for a GPU.
+        return torch.stack(losses).sum().item()
 
     return step
 
@@ -82,31 +84,47 @@ def peak_mebibytes(pid: int) -> float:
     return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
-def main(job_name: str, kind: str, rank: str, rendezvous: str) -> None:
-    job, pids = JOBS[job_name], [os.getpid()]
-    torch.set_num_threads(1)
-    if kind == "peer":
+def join_peers(device: torch.device, rank: int, rendezvous: str) -> None:
+    url = f"file://{rendezvous}"
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", url, rank=rank, world_size=2, device_id=device)
+    else:
         # Keeps Gloo's threads from preempting the one that computes.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-        dist.init_process_group("gloo", f"file://{rendezvous}", rank=int(rank), world_size=2)
+        dist.init_process_group("gloo", url, rank=rank, world_size=2)
+
+
+def synchronise(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str) -> None:
+    job, pids = JOBS[job_name], [os.getpid()]
+    torch.set_num_threads(1)
+    device = torch.device(f"cuda:{rank}" if device_type == "cuda" else device_type)
+    if kind == "peer":
+        join_peers(device, int(rank), rendezvous)
     build: dict[str, Callable[..., Step]] = {
-        "tugline": lambda job, **settings: tugline_step(job, pids, **settings),
+        "tugline": partial(tugline_step, pids=pids),
         "peer": peer_step,
         "plain": plain_step,
     }
-
-    synchronise = dist.barrier if kind == "peer" else lambda: None
     built: dict[str, tuple[Step, Iterator[tuple[Tensor, Tensor]]]] = {}
 
     for line in sys.stdin:
         request = json.loads(line)
         if (key := str(request["settings"])) not in built:
-            built[key] = build[kind](job, **request["settings"]), itertools.cycle(job.batches())
+            step = build[kind](job, device, **request["settings"])
+            built[key] = step, itertools.cycle(job.batches())
         step, batches = built[key]
-        synchronise()
+        synchronise(device)
         start = time.perf_counter()
         losses = [step(next(batches)) for _ in range(request["steps"])]
-        synchronise()
+        synchronise(device)
         seconds = (time.perf_counter() - start) / request["steps"]
         peaks = [peak_mebibytes(pid) for pid in pids]
         print(json.dumps({"seconds": seconds, "loss": losses[-1], "peaks": peaks}), flush=True)

@@ -37,7 +37,8 @@ class Embed(nn.Module):
         self.place = nn.Embedding(length, width)
 
     def forward(self, ids: Tensor) -> Tensor:
-        embedded: Tensor = self.word(ids) + self.place(torch.arange(ids.shape[1]))
+        places = torch.arange(ids.shape[1], device=ids.device)
+        embedded: Tensor = self.word(ids) + self.place(places)
         return embedded
 
 

@@ -45,11 +45,17 @@ class Turn:
 class Contender:
     """One way to train. Its processes are idle between its turns."""
 
-    def __init__(self, processes: Processes, settings: Settings, seconds_per_turn: float) -> None:
+    def __init__(
+        self,
+        processes: Processes,
+        settings: Settings,
+        seconds_per_turn: float,
+        warm_up_steps: int = WARM_UP_STEPS,
+    ) -> None:
         self.settings = settings
         self.turns: list[Turn] = []
         self._processes = processes
-        self.warm_up_loss = self._ask(WARM_UP_STEPS).loss
+        self.warm_up_loss = self._ask(warm_up_steps).loss
         self._steps = max(1, round(seconds_per_turn / self._ask(1).seconds))
 
     def take_turn(self) -> None:
@@ -57,6 +63,14 @@ class Contender:
 
     def median_seconds(self) -> float:
         return statistics.median(turn.seconds for turn in self.turns)
+
+    def speed_beside(self, other: "Contender") -> tuple[str, str]:
+        """The median multiple of the other's speed, and the range."""
+        # Within a round, so that a slow spell of the machine hits both sides of the ratio.
+        pairs = zip(other.turns, self.turns, strict=True)
+        ratios = sorted(theirs.seconds / ours.seconds for theirs, ours in pairs)
+        spread = "" if self is other else f"{ratios[0]:.2f}-{ratios[-1]:.2f}"
+        return f"{statistics.median(ratios):.2f}", spread
 
     def _ask(self, steps: int) -> Turn:
         request = json.dumps({"settings": self.settings, "steps": steps})
@@ -71,13 +85,15 @@ class Contender:
 
 
 @contextmanager
-def start(job: str, kind: str) -> Iterator[Processes]:
+def start(job: str, kind: str, device: str = "cpu") -> Iterator[Processes]:
     environment = os.environ | ({} if kind == "tugline" else TUNED_FOR_PYTORCH)
+    # NCCL would log among the answers.
+    environment.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")
     script = Path(__file__).with_name("contender.py")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
         processes = [
             subprocess.Popen(
-                [sys.executable, script, job, kind, str(rank), f"{folder}/rendezvous"],
+                [sys.executable, script, job, kind, device, str(rank), f"{folder}/rendezvous"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 env=environment,
@@ -97,10 +113,16 @@ def take_turns(contenders: list[Contender], rounds: int) -> None:
             contender.take_turn()
 
 
-def peer_layouts_fastest_first(job: str) -> list[Settings]:
+def check_losses(job: str, contenders: list[Contender], tolerance: float) -> None:
+    losses = [contender.warm_up_loss for contender in contenders]
+    if not all(math.isclose(loss, losses[0], rel_tol=tolerance) for loss in losses):
+        sys.exit(f"{job}: the contenders do not train alike; their losses are {losses}")
+
+
+def peer_layouts_fastest_first(job: str, device: str = "cpu") -> list[Settings]:
     """Tried in other processes than those that are measured, whose peak memory it would raise."""
     layouts = [{"schedule": s, "cut": cut} for s in ("1F1B", "GPipe") for cut in JOBS[job].cuts]
-    with start(job, "peer") as processes:
+    with start(job, "peer", device) as processes:
         contenders = [Contender(processes, each, SECONDS_PER_TUNING_TURN) for each in layouts]
         take_turns(contenders, TUNING_ROUNDS)
     return [each.settings for each in sorted(contenders, key=Contender.median_seconds)]
@@ -116,9 +138,7 @@ def measure(job: str, rounds: int, table: Table) -> None:
     with ExitStack() as stack:
         started = [(stack.enter_context(start(job, kind)), settings) for kind, settings in entries]
         contenders = [Contender(*each, SECONDS_PER_TURN) for each in started]
-        losses = [contender.warm_up_loss for contender in contenders]
-        if not all(math.isclose(loss, losses[0], rel_tol=1e-2) for loss in losses):
-            sys.exit(f"{job}: the contenders do not train alike; their losses are {losses}")
+        check_losses(job, contenders, tolerance=1e-2)
         take_turns(contenders, rounds)
 
     peer = min(contenders[:2], key=Contender.median_seconds)
@@ -130,15 +150,11 @@ def measure(job: str, rounds: int, table: Table) -> None:
         ("tugline, {numerics}", exact),
         ("plain loop (threads: {threads})", plain),
     ):
-        # Within a round, so that a slow spell of the machine hits both sides of the ratio.
-        pairs = zip(peer.turns, contender.turns, strict=True)
-        ratios = sorted(theirs.seconds / ours.seconds for theirs, ours in pairs)
         table.add_row(
             job if contender is peer else "",
             name.format(**contender.settings),
             f"{contender.median_seconds() * 1e3:.1f}",
-            f"{statistics.median(ratios):.2f}",
-            "" if contender is peer else f"{ratios[0]:.2f}-{ratios[-1]:.2f}",
+            *contender.speed_beside(peer),
             " + ".join(f"{peak:.0f}" for peak in contender.turns[-1].peaks),
             end_section=contender is plain,
         )

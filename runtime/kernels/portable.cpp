@@ -36,6 +36,14 @@ const char* portable_twin(const std::string& op_type) {
   return found;
 }
 
+bool is_portable_twin(const std::string& op_type) {
+  bool is_one = false;
+  for_each_twin([&](const char* /*original*/, const char* twin, auto /*kernel*/) {
+    is_one |= op_type == twin;
+  });
+  return is_one;
+}
+
 void define_portable_twins(torch::Library& library) {
   for_each_twin([&](const char* original, const char* twin, auto kernel) {
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(original, "");

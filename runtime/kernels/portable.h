@@ -12,6 +12,7 @@ namespace tugline {
 
 /// The name of an operator with the same arguments and results, or null if none is needed.
 const char* portable_twin(const std::string& op_type);
+bool is_portable_twin(const std::string& op_type);
 
 void define_portable_twins(torch::Library& library);
 

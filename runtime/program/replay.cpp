@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/kernels/portable.h"
 #include "runtime/tensor/layout.h"
 #include "runtime/tensor/parcel.h"
 
@@ -58,8 +59,7 @@ bool can_be_recorded(const pb::Op& op, const c10::OperatorHandle& handle,
                      const Variables& variables) {
   const std::string& name = handle.schema().name();
   // The others of ours read numbers from the host, or talk to other ranks.
-  if (!name.starts_with("aten::") && !name.starts_with("tugline::portable_") &&
-      name != "tugline::add_product_") {
+  if (!name.starts_with("aten::") && !is_portable_twin(name) && name != "tugline::add_product_") {
     return false;
   }
   // A random op has another seed each time. These read sizes or errors back, and have no tag.

@@ -1,3 +1,5 @@
+find_package(GTest REQUIRED)
+
 add_library(
   simulated_gpu SHARED
   copies.cpp
@@ -16,3 +18,12 @@ target_link_libraries(simulated_gpu PRIVATE tugline_runtime ${CMAKE_DL_LIBS})
 target_compile_definitions(simulated_gpu PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(simulated_gpu PRIVATE -O1)
 compile_together(simulated_gpu)
+
+# A program of its own, because the simulator cannot be unloaded.
+add_executable(simulated_gpu_tests simulated_gpu_test.cpp)
+target_link_libraries(simulated_gpu_tests PRIVATE tugline_runtime GTest::gmock_main)
+target_compile_options(simulated_gpu_tests PRIVATE -O0)
+add_dependencies(simulated_gpu_tests simulated_gpu)
+add_test(NAME simulated_gpu_tests COMMAND simulated_gpu_tests)
+# Its death tests fork.
+set_tests_properties(simulated_gpu_tests PROPERTIES TIMEOUT 180 ENVIRONMENT OMP_NUM_THREADS=1)

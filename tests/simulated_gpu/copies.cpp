@@ -1,4 +1,6 @@
+#include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
+#include <ATen/ops/_to_copy_native.h>
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
@@ -92,6 +94,19 @@ at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking
     copy_on_devices(target, source);
   }
   return target;
+}
+
+at::Tensor to_copy(const at::Tensor& source, std::optional<at::ScalarType> dtype,
+                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> pinned, bool non_blocking,
+                   std::optional<c10::MemoryFormat> format) {
+  if (!non_blocking || !device || !device->is_cpu())
+    return at::native::_to_copy(source, dtype, layout, device, pinned, non_blocking, format);
+  const at::Tensor like = at::empty_like(source, dtype, layout, device, false, format);
+  at::Tensor target = at::detail::empty_strided_generic(
+      like.sizes(), like.strides(), pinned_allocator(), c10::DispatchKeySet(c10::DispatchKey::CPU),
+      like.scalar_type());
+  return copy(target, source, non_blocking);
 }
 
 }  // namespace tugline::simulated

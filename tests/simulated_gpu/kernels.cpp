@@ -60,7 +60,16 @@ void check_kernel_exists(const c10::OperatorHandle& op, bool is_sparse) {
 
 bool writes_argument(const c10::OperatorHandle& op, size_t index) {
   const c10::AliasInfo* alias = op.schema().arguments()[index].alias_info();
-  return alias != nullptr && alias->isWrite();
+  return alias != nullptr && (alias->isWrite() || std::ranges::any_of(alias->containedTypes(),
+                                                                      &c10::AliasInfo::isWrite));
+}
+
+/// Whether CUDA's kernel takes a CPU tensor of no dimension as a number.
+bool takes_host_scalars(const c10::OperatorHandle& op) {
+  return op.hasTag(at::Tag::pointwise) || !op.operator_name().name.starts_with("aten::") ||
+         is_one_of(op, {"_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_index_put_impl_", "eq_",
+                        "fill_", "floor_divide", "floor_divide_", "ge_", "gt_", "index_fill_",
+                        "le_", "lt_", "masked_fill_", "mse_loss", "ne_", "where"});
 }
 
 c10::Device common_device(const c10::OperatorHandle& op, const Stack& arguments) {
@@ -78,12 +87,22 @@ c10::Device common_device(const c10::OperatorHandle& op, const Stack& arguments)
     if (argument.isDevice()) meet(current_lane(argument.toDevice().index()).stream.device(), i);
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
       const bool may_be_on_host =
-          argument.isList() ? is_indexing(op) : tensor.dim() == 0 && !writes_argument(op, i);
+          argument.isList()
+              ? is_indexing(op)
+              : tensor.dim() == 0 && !writes_argument(op, i) && takes_host_scalars(op);
       if (!tensor.is_cpu() || !may_be_on_host) meet(tensor.device(), i);
     });
   }
   TORCH_CHECK(common, "simulated GPU: ", op.operator_name(), " got no tensor of the device");
   return *common;
+}
+
+std::optional<c10::Device> first_device(c10::ArrayRef<c10::IValue> arguments) {
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isTensor() && is_on_gpu(argument.toTensor())) return argument.toTensor().device();
+    if (argument.isDevice() && argument.toDevice().type() == kType) return argument.toDevice();
+  }
+  return std::nullopt;
 }
 
 /// Whether CUDA's kernel makes the host wait, mostly to learn a value or a size.
@@ -224,6 +243,8 @@ void run_on_device(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stac
   const bool is_sparse = keys.has(DispatchKey::Sparse);
   check_kernel_exists(op, is_sparse);
   if (serves_any_device(op, is_sparse)) {
+    const c10::OptionalDeviceGuard on_device(
+        first_device(torch::jit::last(*stack, op.schema().arguments().size())));
     op.redispatchBoxed(c10::DispatchKeySet(is_sparse ? DispatchKey::SparseCPU : DispatchKey::CPU),
                        stack);
     return;

@@ -13,5 +13,10 @@ void run_on_device(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                    torch::jit::Stack* stack);
 
 at::Tensor& copy(at::Tensor& target, const at::Tensor& source, bool non_blocking);
+/// `_to_copy`. For a copy that does not block, libtorch's own would ask CUDA for pinned memory.
+at::Tensor to_copy(const at::Tensor& source, std::optional<at::ScalarType> dtype,
+                   std::optional<c10::Layout> layout, std::optional<c10::Device> device,
+                   std::optional<bool> pinned, bool non_blocking,
+                   std::optional<c10::MemoryFormat> format);
 
 }  // namespace tugline::simulated

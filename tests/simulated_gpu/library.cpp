@@ -100,6 +100,7 @@ void register_device() {
   aten.impl("empty.memory_format", empty);
   aten.impl("empty_strided", empty_strided);
   aten.impl("copy_", copy);
+  aten.impl("_to_copy", to_copy);
   aten.impl("record_stream", record_stream);
   // These choose a backend by the device.
   for (const char* name : {"convolution", "_convolution", "convolution_backward"})

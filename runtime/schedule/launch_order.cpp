@@ -88,7 +88,9 @@ std::set<std::pair<int64_t, int64_t>> crossing_edges(const pb::TaskGraph& graph)
   for (const pb::Task& task : graph.tasks()) rank_of[task.id()] = task.rank();
   std::set<std::pair<int64_t, int64_t>> edges;
   for (const pb::Edge& edge : graph.edges()) {
-    if (rank_of.at(edge.source()) != rank_of.at(edge.target()))
+    // Each rank has its own copy of a Source or a Sink that was added for the user.
+    if (std::min(edge.source(), edge.target()) >= 0 &&
+        rank_of.at(edge.source()) != rank_of.at(edge.target()))
       edges.emplace(edge.source(), edge.target());
   }
   return edges;

@@ -225,8 +225,13 @@ void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
   } else if (ordinal != 0) {
     borrowed.emplace(random.next_seed(ordinal), call.runs_on_host ? c10::kCPU : bindings_.device);
   }
-  call.runs_on_host ? call_on_host(*call.handle, stack_, bindings_.device)
-                    : call.handle->callBoxed(stack_);
+  if (call.runs_on_host) {
+    std::vector<at::Tensor> written;
+    for (const int index : call.op->writes()) written.push_back(bindings_.slots[index].in(frame));
+    call_on_host(*call.handle, stack_, written, bindings_.device);
+  } else {
+    call.handle->callBoxed(stack_);
+  }
 
   const auto& results = call.op->results();
   for (int i = 0; i < results.size(); ++i) {

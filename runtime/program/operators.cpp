@@ -51,13 +51,16 @@ bool needs_the_host(const c10::OperatorHandle& op) {
 }
 
 void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
-                  c10::Device device) {
+                  const std::vector<at::Tensor>& also_written, c10::Device device) {
   std::vector<std::pair<at::Tensor, at::Tensor>> written;
   for (size_t i = 0; i < stack.size(); ++i) {
     stack[i] = map_tensors(stack[i], [&](const at::Tensor& tensor) {
       at::Tensor copy = moved_to(c10::kCPU, tensor);
-      if (is_written(op.schema().arguments()[i]) && !copy.is_same(tensor))
-        written.emplace_back(tensor, copy);
+      const bool changes = is_written(op.schema().arguments()[i]) ||
+                           std::ranges::any_of(also_written, [&](const at::Tensor& each) {
+                             return each.is_same(tensor);
+                           });
+      if (changes && !copy.is_same(tensor)) written.emplace_back(tensor, copy);
       return copy;
     });
   }
@@ -69,8 +72,15 @@ void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack
       original.set_(copy_with_layout(copy, device));
     }
   }
-  for (c10::IValue& result : stack)
-    result = map_tensors(result, [&](const at::Tensor& made) { return moved_to(device, made); });
+  auto brought_back = [&](const at::Tensor& made) {
+    // A callback's ticket, which its backward pass knows by the address.
+    if (!made.defined() || (made.dim() == 0 && made.scalar_type() == at::kByte)) return made;
+    for (const auto& [original, copy] : written) {
+      if (made.is_set_to(copy)) return original;
+    }
+    return moved_to(device, made);
+  };
+  for (c10::IValue& result : stack) result = map_tensors(result, brought_back);
 }
 
 std::string describe(const pb::Op& op) {

@@ -16,9 +16,9 @@ c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions&
 bool needs_the_host(const c10::OperatorHandle& op);
 
 /// Calls such an operator on copies of its tensors, and leaves its results on `device`. What it
-/// writes is copied back. This waits for the device.
+/// writes, by its schema or by `also_written`, is copied back. This waits for the device.
 void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
-                  c10::Device device);
+                  const std::vector<at::Tensor>& also_written, c10::Device device);
 
 /// The op, and where in the model it is, for an error message.
 std::string describe(const pb::Op& op);

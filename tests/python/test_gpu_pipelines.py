@@ -14,7 +14,7 @@ from library_models import Recurrent
 from models import MLP, RESNET, TIED, Case, RandomGraph, Wired, class_loss, regression, sentences
 from reference import assert_same_bits, pipeline, plain_step, sgd
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.timeout(120, method="thread")
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,21 @@ def test_python_code_runs_on_the_host(gpu):
         def backward(ctx, gradient):
             return 3 * gradient * ctx.saved_tensors[0] ** 2
 
-    train_both(regression(lambda: Wired(lambda m, x: m.b(Cube.apply(m.a(x))))), stages=1)
+    class Halve(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            x.detach().numpy()[:] /= 2
+            ctx.mark_dirty(x)
+            return x
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient / 2
+
+    def wiring(model, x):
+        return model.c(Halve.apply(model.b(Cube.apply(model.a(x)))))
+
+    train_both(regression(lambda: Wired(wiring)), stages=1)
 
 
 def test_sizes_that_change_stay_on_the_host(simulated_gpu):

@@ -10,7 +10,7 @@ from models import MLP, TIED
 from reference import sgd
 from served import ask, assert_close, serve
 
-pytestmark = pytest.mark.timeout(120)
+pytestmark = pytest.mark.timeout(120, method="thread")
 ZERO = torch.tensor(0)
 
 

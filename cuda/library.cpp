@@ -1,3 +1,5 @@
+#include <ATen/cuda/CUDAContextLight.h>
+#include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAException.h>
@@ -9,15 +11,51 @@
 namespace tugline {
 namespace {
 
+/// Where torch keeps one cuBLAS workspace for each stream, it frees that with any graph of the
+/// stream, though the other graphs still write to it. A workspace that is made during a recording
+/// lies in the graph's own memory, so each recording begins and ends without one.
+void drop_cublas_workspaces() {
+  at::cuda::clearCublasWorkspacesForStream(c10::cuda::getCurrentCUDAStream().stream());
+}
+
+/// A graph keeps its memory, workspaces included, and torch cannot take that back when it runs out.
+void check_room_for_a_graph() {
+  constexpr size_t kReservedPart = 8;
+  size_t free_bytes = 0;
+  size_t total_bytes = 0;
+  C10_CUDA_CHECK(cudaMemGetInfo(&free_bytes, &total_bytes));
+  TORCH_CHECK(free_bytes > total_bytes / kReservedPart, "only ", free_bytes >> 20U, " of ",
+              total_bytes >> 20U, " MiB are free on the GPU");
+}
+
 class CudaGraph final : public DeviceGraph {
  public:
-  // Other threads, such as the user's and NCCL's watchdog, may go on using the device meanwhile.
-  void begin() override { graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal); }
-  void end() override { graph_.capture_end(); }
-  void replay() override { graph_.replay(); }
+  /// torch demands that no replay is under way. If the device has failed, none is.
+  ~CudaGraph() override {
+    if (replayed_.isCreated() && cudaEventSynchronize(replayed_.event()) != cudaSuccess)
+      cudaGetLastError();
+  }
+
+  void begin() override {
+    check_room_for_a_graph();
+    drop_cublas_workspaces();
+    // Other threads, such as the user's and NCCL's watchdog, may go on using the device meanwhile.
+    graph_.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+  }
+
+  void end() override {
+    graph_.capture_end();
+    drop_cublas_workspaces();
+  }
+
+  void replay() override {
+    graph_.replay();
+    replayed_.record();
+  }
 
  private:
   at::cuda::CUDAGraph graph_;
+  at::cuda::CUDAEvent replayed_;
 };
 
 std::string uuid_of(int index) {

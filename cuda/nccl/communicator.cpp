@@ -53,8 +53,6 @@ std::vector<size_t> in_bytes(const std::vector<int64_t>& rows, int64_t row_bytes
 
 class Nccl final : public DeviceCommunicator {
  public:
-  /// The stream is from torch's pool, and so is never destroyed. The allocator records an event on
-  /// it when a tensor is freed, which may be long after the group has gone.
   Nccl(const ncclUniqueId& id, int rank, int size, c10::DeviceIndex device)
       : stream_(c10::cuda::getStreamFromPool(/*isHighPriority=*/true, device)),
         group_(id, rank, size, stream_.stream()) {}
@@ -118,7 +116,9 @@ class Nccl final : public DeviceCommunicator {
   void interrupt() override { group_.abort(); }
 
  private:
-  /// Forks from the caller's stream and joins it again, which a stream capture also follows.
+  /// Forks from the caller's stream and joins it again, so to the allocator it is a kernel of that
+  /// stream. `record_stream` would add nothing, and after a failed kernel the freeing of a recorded
+  /// tensor ends the process.
   void enqueue(std::initializer_list<at::Tensor> tensors, const std::function<void()>& launch) {
     for (const at::Tensor& tensor : tensors) {
       TUGLINE_CHECK(tensor.device() == stream_.device(), "the communicator of ", stream_.device(),
@@ -131,9 +131,6 @@ class Nccl final : public DeviceCommunicator {
     // Also for an output, whose memory the caller's earlier kernels may still be using.
     inputs_ready_.record(callers);
     inputs_ready_.block(stream_);
-    // The allocator hands freed memory straight back to the stream that it was allocated on, and
-    // that need not be the caller's.
-    for (const at::Tensor& tensor : tensors) tensor.record_stream(stream_);
     launch();
     outputs_ready_.record(stream_);
     outputs_ready_.block(callers);

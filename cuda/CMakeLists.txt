@@ -22,7 +22,7 @@ include_directories(SYSTEM ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRE
 
 add_library(tugline_cuda_nccl OBJECT nccl/group.cpp)
 
-add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp)
+add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp sparse/operators.cpp)
 target_link_libraries(
   tugline_cuda PRIVATE tugline_cuda_nccl tugline_cuda_sparse tugline_runtime
                        ${TORCH_DIR}/lib/libtorch_cuda.so ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})

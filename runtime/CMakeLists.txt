@@ -21,11 +21,15 @@ add_library(
   ctr/dense_table.cpp
   ctr/device_worker.cpp
   ctr/example_stream.cpp
+  ctr/gpu_cache.cpp
+  ctr/gpu_room.cpp
   ctr/pass_builder.cpp
   ctr/pass_cache.cpp
   ctr/pooling.cpp
   ctr/scores.cpp
+  ctr/sparse_operators.cpp
   ctr/trainer.cpp
+  ctr/worker_gpu.cpp
   ctr/worker_pass.cpp
   data/arrow_columns.cpp
   data/cells.cpp
@@ -175,6 +179,8 @@ set_source_files_properties(kernels/optimizers.cpp PROPERTIES COMPILE_OPTIONS -f
 # So that the loops over a row become vector instructions, and give the same bits on every CPU.
 set_source_files_properties(
   sparse/rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+# So that it rounds as a GPU's kernels do.
+set_source_files_properties(ctr/pooling.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # A definition on the command line would take the loader out of its unit.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/cuda_major.h
      CONTENT "#pragma once\n#define TUGLINE_CUDA_MAJOR @CUDA_MAJOR@\n")

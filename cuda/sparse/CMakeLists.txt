@@ -15,6 +15,13 @@ if(CMAKE_CUDA_COMPILER)
 endif()
 
 if(TUGLINE_DEVELOP)
+  # For the tests' simulated GPU.
+  add_library(sparse_operators_on_host OBJECT operators.cpp)
+  target_compile_definitions(sparse_operators_on_host PRIVATE TUGLINE_SPARSE_ON_HOST)
+  target_compile_options(sparse_operators_on_host PRIVATE -O1 -ffp-contract=off)
+  target_include_directories(sparse_operators_on_host PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(sparse_operators_on_host PRIVATE libtorch)
+
   add_executable(sparse_kernels_on_host check.cu)
   set_source_files_properties(check.cu PROPERTIES LANGUAGE CXX)
   target_include_directories(sparse_kernels_on_host PRIVATE ${PROJECT_SOURCE_DIR})

@@ -95,7 +95,7 @@ struct Tally {
   static constexpr size_t size(int buckets) { return kSums + 2 * (buckets + size_t{1}); }
 
   int buckets;
-  /// `size(buckets)` long, as `ScoreKeeper::resume` takes them.
+  /// `size(buckets)` long, as `ScoreKeeper::add_tally` takes them.
   double* values;
   /// The number, from 1, of the first example whose logit was NaN. Those join no sum or bucket.
   int64_t* first_nan;

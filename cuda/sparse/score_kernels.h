@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/sparse/ordered_sums.h"
+#include "runtime/ctr/score_math.h"
 
 /// What `ScoreKeeper::add` does, in doubles as there.
 namespace tugline::gpu {
@@ -12,18 +13,7 @@ struct Examples {
   uint32_t count;
 };
 
-struct Prediction {
-  double probability;
-  double loss;
-};
-
 TUGLINE_HOST_DEVICE inline bool is_nan(float value) { return value != value; }
-
-TUGLINE_HOST_DEVICE inline Prediction predict(double logit, bool is_positive) {
-  const double small = exp(-fabs(logit));
-  return {(logit < 0 ? small : 1) / (1 + small),
-          fmax(is_positive ? -logit : logit, 0.0) + log1p(small)};
-}
 
 struct ListBuckets {
   Examples examples;
@@ -36,7 +26,7 @@ struct ListBuckets {
     rows[example] = kNoRow;
     if (is_nan(examples.logits[example])) return;
     const bool is_positive = examples.labels[example] > 0;
-    const double probability = predict(examples.logits[example], is_positive).probability;
+    const double probability = predict_click(examples.logits[example], is_positive).probability;
     rows[example] = static_cast<uint64_t>(probability * buckets) + (is_positive ? buckets + 1 : 0);
   }
 };
@@ -78,8 +68,8 @@ struct StartTotals {
 
   TUGLINE_HOST_DEVICE void operator()(uint32_t example) const {
     const float logit = examples.logits[example];
-    const Prediction prediction =
-        is_nan(logit) ? Prediction{} : predict(logit, examples.labels[example] > 0);
+    const ClickPrediction prediction =
+        is_nan(logit) ? ClickPrediction{} : predict_click(logit, examples.labels[example] > 0);
     totals.loss[example] = examples.weights[example] * prediction.loss;
     totals.predicted[example] = examples.weights[example] * prediction.probability;
     totals.first_nan[example] = is_nan(logit) ? example : kNoRow;

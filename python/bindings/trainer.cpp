@@ -5,6 +5,7 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/site.h"
 #include "python/bindings/tensors.h"
+#include "runtime/device/gpu_library.h"
 
 namespace tugline {
 namespace {
@@ -54,6 +55,7 @@ void bind_results(py::module_& module) {
 
 void bind_trainer(py::module_& module) {
   bind_results(module);
+  module.def("require_gpu", [](int index) { require_gpu(index); });
   py::class_<SitedTrainer>(module, "Trainer")
       .def(py::init([](const SiteHandle& site, const py::dict& table_fields,
                        const py::dict& option_fields, const py::dict& model_fields) {

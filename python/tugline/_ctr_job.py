@@ -10,7 +10,7 @@ from tugline._ctr_checkpoints import Checkpoints
 from tugline._ctr_run import Run, counted, is_over, open_table
 from tugline._ctr_setup import Setup, set_up
 from tugline._ctr_sigterm import Sigterm
-from tugline._ctr_site import site_options
+from tugline._ctr_site import first_gpu, site_options
 from tugline._errors import NodeError, with_remark
 from tugline._job_file import CtrJob
 from tugline._native import core
@@ -18,6 +18,8 @@ from tugline._native import core
 
 def run(job: CtrJob, console: Console) -> dict[str, Any]:
     """Returns the report's figures."""
+    if (gpu := first_gpu(job)) is not None:
+        core.require_gpu(gpu)
     setup = set_up(job)
     show_plan(console, job, setup)
     checkpoints = Checkpoints(job, job.checkpoint, setup) if job.checkpoint else None
@@ -51,12 +53,13 @@ def run(job: CtrJob, console: Console) -> dict[str, Any]:
 def show_plan(console: Console, job: CtrJob, setup: Setup) -> None:
     sizes, layout, model = setup.sizes, setup.layout, setup.model
     weights = sum(model.state[name].numel() for name in model.parameters)
+    mode = job.train.dense_mode + ("" if first_gpu(job) is None else ", on GPUs")
     lines = [
         f"data: {counted(len(setup.train_files), 'file')} to train on, "
         f"{counted(sizes.slots, 'slot')}, {counted(sizes.dense_width, 'dense input')}",
         f"model: {job.model.entry or job.model.type}, {counted(weights, 'dense parameter')}, "
         f"{job.table.optimizer} rows of {counted(sizes.row_width, 'value')}",
-        f"actors: {counted(len(layout.worker_ranks), 'worker')} ({job.train.dense_mode}) and "
+        f"actors: {counted(len(layout.worker_ranks), 'worker')} ({mode}) and "
         f"{counted(len(layout.shard_ranks), 'table shard')} on {counted(layout.ranks, 'rank')}",
     ]
     console.print("\n".join(lines), soft_wrap=True)

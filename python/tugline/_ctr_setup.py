@@ -9,7 +9,7 @@ from tugline._ctr_dump import check_dump, outputs_for
 from tugline._ctr_folder import SavedModel, check_portable, check_replaceable, read_model
 from tugline._ctr_models import Sizes, sizes_of
 from tugline._ctr_normalize import Standardize
-from tugline._ctr_site import Layout, layout_of
+from tugline._ctr_site import Layout, first_gpu, layout_of
 from tugline._ctr_state import adopted
 from tugline._ctr_tables import ModelTable
 from tugline._data import Schema, files_of
@@ -85,6 +85,7 @@ def _refuse_idle_keys(job: CtrJob) -> None:
         ("table", "delete_threshold", counts_clicks, 'the optimizer "show_click"'),
         ("model", "scale_datanorm", is_data_norm, 'normalize = "data_norm"'),
         ("model", "sync_stats", is_data_norm, 'normalize = "data_norm"'),
+        ("train", "gpu_memory_mb", first_gpu(job) is not None, 'device = "cuda"'),
         ("train", "k", job.train.dense_mode == "k_step", 'dense_mode = "k_step"'),
     ]
     for table, key, is_met, need in needs:

@@ -1,10 +1,12 @@
 """Where a click-through job's workers and table shards run."""
 
+import math
 import os
 from collections import Counter
 from dataclasses import dataclass
 
 from tugline._blocks import Message
+from tugline._checks import gpu_index
 from tugline._errors import ConfigError
 from tugline._job_file import CtrJob, cluster_of
 from tugline._native import core
@@ -23,6 +25,10 @@ class Layout:
         return 1 + max(self.worker_ranks + self.shard_ranks)
 
 
+def first_gpu(job: CtrJob) -> int | None:
+    return gpu_index("[train]: device", job.train.device)
+
+
 def layout_of(job: CtrJob) -> Layout:
     workers, shards = job.train.workers, job.train.shards
     if (launched := launched_size()) is not None:
@@ -32,23 +38,26 @@ def layout_of(job: CtrJob) -> Layout:
                 "leave the key out"
             )
         workers = launched
+    spread = Layout(list(range(workers)), [shard % workers for shard in range(shards)])
     if launched is not None or job.cluster is not None:
-        return Layout(list(range(workers)), [shard % workers for shard in range(shards)])
+        return spread
     if job.train.processes:
         return Layout(list(range(workers)), list(range(workers, workers + shards)))
-    return Layout([0] * workers, [0] * shards)
+    # In one process, a thread that allocates may hold up the transfer that another one waits for.
+    return Layout([0] * workers, [0] * shards) if first_gpu(job) is None else spread
 
 
 def site_options(job: CtrJob, layout: Layout) -> dict[str, object]:
-    options = job_options(layout.ranks, job.train.threads, job.timeout, cluster_of(job))
+    options = job_options(layout.ranks, job.train.threads, job.timeout, cluster_of(job), device=job.train.device)
     return options | {"saves_on_sigterm": job.checkpoint is not None}
 
 
 def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:
     """A `TrainerOptions`, less the data's sizes."""
     train, nodes = job.train, site.nodes()
-    on_one_host = max(Counter(nodes[rank][0] for rank in layout.worker_ranks).values())
-    return {
+    hosts = [nodes[rank][0] for rank in layout.worker_ranks]
+    on_one_host = max(Counter(hosts).values())
+    options: Message = {
         "worker_ranks": layout.worker_ranks,
         "batch_size": train.batch_size,
         "mean_pooling": job.model.pooling == "mean",
@@ -61,3 +70,8 @@ def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:
         "threads": train.threads or max(1, len(os.sched_getaffinity(0)) // on_one_host),
         "auc_buckets": _AUC_BUCKETS,
     }
+    if (gpu := first_gpu(job)) is not None:
+        options["first_gpu"] = gpu
+        options["worker_places"] = [hosts[:i].count(host) for i, host in enumerate(hosts)]
+        options["gpu_memory_bytes"] = math.ceil((train.gpu_memory_mb or 0) * 2**20)
+    return options

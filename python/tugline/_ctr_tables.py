@@ -43,6 +43,8 @@ class TrainTable(Table):
     lr: _Positive | None = None
     dense_mode: Literal["sync", "async", "k_step"] = "sync"
     k: int = Field(default=8, ge=1, le=2**31 - 1)
+    device: Text = "cpu"
+    gpu_memory_mb: _Positive | None = Field(default=None, le=2**30)
     processes: bool = False
     memory_mb: _Positive = Field(default=1024, le=2**30)
     shuffle_window: int = Field(default=262144, ge=0, le=2**31 - 1)

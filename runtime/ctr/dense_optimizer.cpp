@@ -1,6 +1,5 @@
 #include "runtime/ctr/dense_optimizer.h"
 
-#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -46,19 +45,12 @@ std::vector<std::string> dense_parameters(const pb::DenseModel& model) {
   return names;
 }
 
-std::vector<at::Tensor> run_once(Executor& executor, RandomStream random,
-                                 const std::atomic<bool>& stop) {
-  constexpr size_t kMaxFeeds = 4;
-  return executor.run_once(std::vector(kMaxFeeds, at::ones({}, at::kFloat)), std::move(random),
-                           stop);
-}
-
 DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<std::string>& names,
-                               int64_t spare, State& state) {
+                               int64_t spare, State& state, const DensePlace& place) {
   const auto gradients = gradients_of(model.train());
   int64_t elements = 0;
   for (const std::string& name : names) elements += element_count(*gradients.at(name));
-  flat_ = at::zeros({elements + spare}, at::kFloat);
+  flat_ = at::zeros({elements + spare}, at::dtype(at::kFloat).device(place.device));
 
   pb::RankProgram update;
   VariableTable table(*update.mutable_variables());
@@ -80,7 +72,7 @@ DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<st
         update_op(table, model.train().variables(gradient.parameter()), model.optimizer().kind(),
                   group_of(model.optimizer(), name), hyperparameters, true);
   }
-  update_ = std::make_unique<Executor>(std::move(update), state);
+  update_ = std::make_unique<Executor>(std::move(update), state, place.device, place.new_graph);
 }
 
 std::vector<at::Tensor> DenseOptimizer::weights() const {
@@ -91,7 +83,7 @@ std::vector<at::Tensor> DenseOptimizer::weights() const {
 
 void DenseOptimizer::step() {
   const std::atomic<bool> never = false;
-  run_once(*update_, {}, never);
+  update_->run_once({}, {}, never);
 }
 
 }  // namespace tugline

@@ -15,16 +15,18 @@ std::vector<std::string> dense_parameters(const pb::DenseModel& model);
 /// Which of so many dense tables holds the parameter with that index.
 inline size_t dense_table_of(size_t parameter, size_t tables) { return parameter % tables; }
 
-/// Runs a program of one body whose feeds are all 1, and returns its fetches.
-std::vector<at::Tensor> run_once(Executor& executor, RandomStream random,
-                                 const std::atomic<bool>& stop);
+/// Where a model's programs run, as `Executor` takes it.
+struct DensePlace {
+  c10::Device device = c10::kCPU;
+  GraphMaker new_graph = nullptr;
+};
 
 /// Steps some of a model's dense parameters. `state` must outlive it.
 class DenseOptimizer {
  public:
   /// It puts their gradients into `state`, as views of one tensor that has `spare` elements more.
   DenseOptimizer(const pb::DenseModel& model, const std::vector<std::string>& names, int64_t spare,
-                 State& state);
+                 State& state, const DensePlace& place = {});
 
   const at::Tensor& flat_gradients() const { return flat_; }
   const std::vector<at::Tensor>& gradients() const { return gradients_; }

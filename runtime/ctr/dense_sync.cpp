@@ -16,14 +16,14 @@ int64_t summed_elements(const pb::DenseModel& model) {
 
 }  // namespace
 
-DenseSync::DenseSync(const pb::DenseRequest::Open& setup, State& state, Communicator& group,
+DenseSync::DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place, Communicator& group,
                      Post& post)
     : setup_(setup),
       state_(state),
       group_(group),
       post_(post),
       optimizer_(setup.model(), dense_parameters(setup.model()), summed_elements(setup.model()),
-                 state) {}
+                 state, place) {}
 
 void DenseSync::apply(uint64_t step, bool has_examples) {
   const pb::TrainerOptions& options = setup_.options();
@@ -47,9 +47,13 @@ void DenseSync::step_together(bool has_examples) {
     summed.emplace_back(own, flat.narrow(0, end, own.numel()).view(own.sizes()));
     if (has_examples) summed.back().second.copy_(own);
   }
-  group_.all_reduce(flat);
+  sum_over_workers();
   for (const auto& [own, sum] : summed) own.copy_(sum);
   optimizer_.step();
+}
+
+void DenseSync::sum_over_workers() {
+  if (group_.size() > 1) group_.all_reduce(optimizer_.flat_gradients());
 }
 
 void DenseSync::push() {
@@ -57,7 +61,7 @@ void DenseSync::push() {
   settle();
   std::vector<std::vector<at::Tensor>> shares(setup_.dense_tables_size());
   for (size_t i = 0; i < optimizer_.gradients().size(); ++i) {
-    shares[dense_table_of(i, shares.size())].push_back(optimizer_.gradients()[i].clone());
+    shares[dense_table_of(i, shares.size())].push_back(optimizer_.gradients()[i].to(at::kCPU, /*non_blocking=*/false, /*copy=*/true));
   }
   pb::DenseRequest request;
   request.set_push(true);
@@ -83,7 +87,7 @@ void DenseSync::average_weights() {
   // The gradients are spent, and lie side by side.
   const std::vector<at::Tensor> weights = optimizer_.weights();
   for (size_t i = 0; i < weights.size(); ++i) optimizer_.gradients()[i].copy_(weights[i]);
-  group_.all_reduce(optimizer_.flat_gradients());
+  sum_over_workers();
   optimizer_.flat_gradients().div_(group_.size());
   for (size_t i = 0; i < weights.size(); ++i) weights[i].copy_(optimizer_.gradients()[i]);
 }

@@ -12,7 +12,7 @@ namespace tugline {
 /// What becomes of one worker's dense gradients, in each dense mode. Its arguments must outlive it.
 class DenseSync {
  public:
-  DenseSync(const pb::DenseRequest::Open& setup, State& state, Communicator& group, Post& post);
+  DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place, Communicator& group, Post& post);
 
   void zero_gradients() { optimizer_.flat_gradients().zero_(); }
   /// All workers call it in every step, also one that has had no examples.
@@ -22,6 +22,7 @@ class DenseSync {
 
  private:
   void step_together(bool has_examples);
+  void sum_over_workers();
   void push();
   void average_weights();
 

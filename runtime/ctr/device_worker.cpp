@@ -2,16 +2,18 @@
 
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/zeros.h>
 
 #include <mutex>
 #include <optional>
 
+#include "runtime/collective/any_device.h"
 #include "runtime/collective/gloo.h"
 #include "runtime/collective/notice_board.h"
 #include "runtime/collective/thread_group.h"
 #include "runtime/ctr/dense_sync.h"
-#include "runtime/ctr/pass_cache.h"
+#include "runtime/ctr/gpu_cache.h"
 #include "runtime/ctr/state_letters.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/program/frees.h"
@@ -22,12 +24,12 @@
 namespace tugline {
 namespace {
 
-std::unique_ptr<Executor> compile_model(pb::Program program, State& state) {
+std::unique_ptr<Executor> compile_model(pb::Program program, State& state, const DensePlace& place) {
   prune(program);
   fuse_accumulation(program);
   pb::RankProgram whole = with_frees(as_one_body(program));
-  choose_matmul(whole, onednn_products_for_this_cpu());
-  return std::make_unique<Executor>(std::move(whole), state);
+  if (place.device.is_cpu()) choose_matmul(whole, onednn_products_for_this_cpu());
+  return std::make_unique<Executor>(std::move(whole), state, place.device, place.new_graph);
 }
 
 /// Repeats its first `rows` rows until it is full.
@@ -38,6 +40,15 @@ void fill_up(const at::Tensor& batch, int64_t rows) {
   }
 }
 
+Letter help(const pb::DenseRequest& request, const ParcelPtr& parcel) {
+  if (request.has_abort()) {
+    WorkerGpu::find(request.abort())->abort();
+  } else {
+    WorkerGpu::find(request.stage())->stage(request.stage().number(), parcel);
+  }
+  return {};
+}
+
 class DeviceWorker final : public Resident {
  public:
   explicit DeviceWorker(Post& post) : post_(post) {}
@@ -45,14 +56,15 @@ class DeviceWorker final : public Resident {
   Letter serve(const Letter& letter) override {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto request = letter.as<pb::DenseRequest>();
-    if (request.has_store()) return store_state(state_, request.store(), *letter.parcel);
+    if (request.has_stage() || request.has_abort()) return help(request, letter.parcel);
+    if (request.has_store()) return store_state(state_, request.store(), *letter.parcel, place_.device);
     if (request.has_fetch()) return fetch_state(state_, request.fetch());
     if (request.has_open()) return open(request.open());
     try {
-      return {.parcel = make_parcel(run_pass(request.pass(), view_of_pass(*letter.parcel)))};
+      return {.parcel = make_parcel(gpu_ ? run_on_gpu(request.pass()) : run_on_host(request.pass(), view_of_pass(*letter.parcel)))};
     } catch (...) {
       // The others would wait for this one's next step.
-      if (options().worker_ranks_size() > 1) interrupt();
+      if (options().worker_ranks_size() > 1) stop_group();
       throw;
     }
   }
@@ -64,44 +76,96 @@ class DeviceWorker final : public Resident {
 
  private:
   const pb::TrainerOptions& options() const { return setup_.options(); }
+  at::TensorOptions floats() const { return at::dtype(at::kFloat).device(place_.device); }
+
+  void stop_group() {
+    interrupt();
+    if (!gpu_) return;
+    pb::DenseRequest request;
+    request.mutable_abort()->set_group(setup_.group());
+    for (int worker = 0; worker < options().worker_ranks_size(); ++worker) {
+      request.mutable_abort()->set_worker(worker);
+      post_.ask(helper_of(options(), worker, WorkerHelper::kStopper), Letter::of(request));
+    }
+  }
 
   Letter open(const pb::DenseRequest::Open& setup) {
     TUGLINE_CHECK(group_ == nullptr, "a site has one trainer");
     setup_ = setup;
     set_kernel_threads(std::max(options().threads(), 1));
+    if (options().has_first_gpu()) {
+      gpu_ = WorkerGpu::open(setup_);
+      place_ = {gpu_->gpu().device(), gpu_->gpu().graph_maker()};
+    }
     join_group();
-    predict_ = compile_model(setup_.model().predict(), state_);
-    if (!setup_.model().has_train()) return {};
-    train_ = compile_model(setup_.model().train(), state_);
-    dense_.emplace(setup_, state_, *group_, post_);
-    return {};
+    make_inputs();
+    predict_ = compile_model(setup_.model().predict(), state_, place_);
+    if (setup_.model().has_train()) {
+      train_ = compile_model(setup_.model().train(), state_, place_);
+      dense_.emplace(setup_, state_, place_, *group_, post_);
+    }
+    return gpu_ ? Letter::of(gpu_->report()) : Letter{};
+  }
+
+  /// Once, since a graph runs on fixed addresses.
+  void make_inputs() {
+    const int64_t batch = options().batch_size();
+    const int width = row_shape(setup_.table().options()).visible;
+    for (const char* name : {"@pooled", "@pooled@GRAD"})
+      state_[name] = at::zeros({batch, options().slots(), width}, floats());
+    state_["@dense"] = at::zeros({batch, options().dense_width()}, floats());
+    for (const char* name : {"@labels", "@weights"}) state_[name] = at::zeros({batch}, floats());
   }
 
   void join_group() {
     const auto& ranks = options().worker_ranks();
+    const int own = setup_.index();
     BoardRendezvous rendezvous(post_, setup_.group());
-    std::unique_ptr<Communicator> group =
-        std::ranges::count(ranks, ranks[0]) == ranks.size()
-            ? join_thread_group(setup_.group(), setup_.index(), ranks.size())
-            : connect_gloo(rendezvous, setup_.index(), ranks.size(), post_.interface_ip(),
-                           kGlooDialPatience);
-    const std::scoped_lock lock(group_mutex_);
-    group_ = std::move(group);
+    std::shared_ptr<Communicator> group = gpu_ ? gpu_->connect(rendezvous, own, ranks.size()) : nullptr;
+    if (!group) {
+      std::unique_ptr<Communicator> on_host = std::ranges::count(ranks, ranks[0]) == ranks.size()
+                  ? join_thread_group(setup_.group(), own, ranks.size())
+                  : connect_gloo(rendezvous, own, ranks.size(), post_.interface_ip(),
+                                 kGlooDialPatience);
+      group = gpu_ ? for_any_device(std::move(on_host), c10::kCPU) : std::move(on_host);
+    }
+    {
+      const std::scoped_lock lock(group_mutex_);
+      group_ = std::move(group);
+    }
+    if (gpu_) gpu_->wait(post_.stopping());
+  }
+
+  std::vector<at::Tensor> run_on_host(const pb::DenseRequest::Pass& pass,
+                                      const WorkerPassView& part) {
+    const TableClient table(post_, setup_.table());
+    HostCache cache(part, table, *group_, pass.trains());
+    const BufferPool pool;
+    std::vector<at::Tensor> outputs = run_steps(pass, part, cache);
+    if (pass.trains()) cache.write_back();
+    return outputs;
+  }
+
+  std::vector<at::Tensor> run_on_gpu(const pb::DenseRequest::Pass& pass) {
+    const TableClient table(post_, setup_.table());
+    const StagedPass part = gpu_->take(pass.staged());
+    GpuCache cache(*gpu_, part, table, *group_, pass.trains(), post_.stopping());
+    std::vector<at::Tensor> results = run_steps(pass, part.host, cache);
+    const auto [tally, first_nan] = cache.tally(results[0], options().auc_buckets());
+    results.insert(results.end(), {tally, first_nan});
+    for (at::Tensor& result : results) result = gpu_->download(result);
+    gpu_->wait(post_.stopping());
+    if (pass.trains()) cache.write_back();
+    return results;
   }
 
   /// Returns the model's outputs.
-  std::vector<at::Tensor> run_pass(const pb::DenseRequest::Pass& pass, WorkerPassView rest) {
-    const TableClient table(post_, setup_.table());
-    PassCache cache(rest, table, *group_, pass.trains());
-    const BufferPool pool;
-    const int width = row_shape(setup_.table().options()).visible;
-    const int64_t batch = options().batch_size();
-    const at::Tensor pooled = state_["@pooled"] =
-        at::zeros({batch, options().slots(), width}, at::kFloat);
-    const at::Tensor gradients = state_["@pooled@GRAD"] = pooled.clone();
-    state_["@dense"] = at::zeros({batch, options().dense_width()}, at::kFloat);
-    for (const char* name : {"@labels", "@weights"}) state_[name] = at::zeros({batch}, at::kFloat);
-
+  std::vector<at::Tensor> run_steps(const pb::DenseRequest::Pass& pass, WorkerPassView rest,
+                                    PassCache& cache) {
+    const at::Tensor pooled = state_.at("@pooled");
+    const at::Tensor gradients = state_.at("@pooled@GRAD");
+    const ModelInputs inputs{state_.at("@dense"), state_.at("@labels"), state_.at("@weights")};
+    const auto width = static_cast<int>(pooled.size(2));
     std::vector<std::vector<at::Tensor>> outputs(setup_.model().outputs_size());
     for (uint64_t number = pass.first_step(); !rest.steps.empty(); ++number) {
       const PassStep step = PassStep::take(rest, options(), width);
@@ -110,15 +174,15 @@ class DeviceWorker final : public Resident {
         dense_->zero_gradients();
         gradients.zero_();
       }
-      if (step.examples > 0) run_model(pass.trains() ? *train_ : *predict_, step, number, outputs);
+      if (step.examples > 0) {
+cache.fill(step, inputs);
+run_model(pass.trains() ? *train_ : *predict_, step, number, outputs);
+}
       if (!pass.trains()) continue;
       cache.push(step, gradients);
       dense_->apply(number, step.examples > 0);
     }
-    if (pass.trains()) {
-      dense_->settle();
-      cache.write_back();
-    }
+    if (pass.trains()) dense_->settle();
     std::vector<at::Tensor> joined;
     joined.reserve(outputs.size());
     for (const auto& parts : outputs)
@@ -128,19 +192,15 @@ class DeviceWorker final : public Resident {
 
   void run_model(Executor& program, const PassStep& step, uint64_t number,
                  std::vector<std::vector<at::Tensor>>& outputs) {
-    auto fill = [&](const char* name, std::span<const float> values) {
-      std::ranges::copy(values, state_.at(name).mutable_data_ptr<float>());
-    };
-    fill("@dense", step.dense);
-    fill("@labels", step.labels);
-    fill("@weights", step.weights);
     if (step.examples < options().batch_size()) {
       for (const char* name : {"@pooled", "@dense", "@labels"})
         fill_up(state_.at(name), step.examples);
       state_.at("@weights").slice(0, step.examples).zero_();
     }
+    // All of its feeds are 1.
+    constexpr size_t kMaxFeeds = 4;
     const std::vector<at::Tensor> fetched =
-        run_once(program, RandomStream(options().seed(), number, setup_.index()), post_.stopping());
+        program.run_once(std::vector(kMaxFeeds, at::ones({}, floats())), RandomStream(options().seed(), number, setup_.index()), post_.stopping());
     for (size_t i = 0; i < outputs.size(); ++i) {
       // A copy, because it may be part of the state.
       outputs[i].push_back(
@@ -150,9 +210,11 @@ class DeviceWorker final : public Resident {
 
   Post& post_;
   pb::DenseRequest::Open setup_;
+  std::shared_ptr<WorkerGpu> gpu_;
+  DensePlace place_;
   State state_;
   std::mutex group_mutex_;
-  std::unique_ptr<Communicator> group_;
+  std::shared_ptr<Communicator> group_;
   std::unique_ptr<Executor> train_;
   std::unique_ptr<Executor> predict_;
   std::optional<DenseSync> dense_;

@@ -38,6 +38,8 @@ class ExampleStream {
 
   /// Good until the next call. Only the last is short, and then they are empty.
   std::span<const ExampleRef> next_batch();
+  /// The batch that it has just given will be the next again.
+  void put_back(std::span<const ExampleRef> batch) { taken_ -= batch.size(); }
 
  private:
   void fill_window();

@@ -1,6 +1,7 @@
 #include "runtime/ctr/pass_builder.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "runtime/base/error.h"
 #include "runtime/ctr/key_index.h"
@@ -15,12 +16,19 @@ constexpr size_t kExamplesFetchedAhead = 4;
 constexpr size_t kKeysFetchedAhead = 24;
 constexpr size_t kMaxKeysInABatch = size_t{1} << 24;
 
+size_t bytes_in_part(WorkerPass& part) {
+  size_t bytes = 0;
+  part.for_each([&](const auto& array) { bytes += std::span(array).size_bytes(); });
+  return bytes;
+}
+
 class PassBuilder {
  public:
   explicit PassBuilder(const PassLimits& limits)
       : limits_(limits),
         pass_{std::vector<WorkerPass>(limits.workers)},
         index_(limits.expected_keys),
+        parts_(limits.workers),
         wanted_(limits.workers) {}
 
   void add(std::span<const ExampleRef> batch) {
@@ -39,14 +47,33 @@ class PassBuilder {
       add_values(own, pass_.workers[worker], total_weight > 0 ? 1 / total_weight : 0);
     }
     ++pass_.steps;
+    if (limits_.gpu) measure_parts(step);
+  }
+
+  /// Also if all of its keys are new, and belong to one worker. There is always room for a first.
+  bool has_room_for(std::span<const ExampleRef> batch) const {
+    if (!limits_.gpu || pass_.steps == 0) return true;
+    const Examples& chunk = *batch[0].chunk;
+    int64_t keys = 0;
+    for (const ExampleRef& example : batch)
+      keys += example.offsets()[chunk.slots] - example.offsets()[0];
+    // A label and two weights come with each example, and two indices with each key.
+    const int64_t values = int64_t{limits_.batch_size} * (chunk.slots + chunk.dense_width + 3) +
+                           2 * keys;
+    const int64_t fields = WorkerPass::kFields + 2 * int64_t{limits_.workers};
+    const int64_t bytes = values * int64_t{sizeof(float)} + fields * int64_t{sizeof(int64_t)};
+    return std::ranges::all_of(parts_, [&](const PartSizes& part) {
+      return limits_.gpu->bytes_of({part.rows + keys, part.examples + limits_.batch_size,
+                                    part.step_bytes + bytes, std::max(part.keys, keys),
+                                    std::max(part.wanted, keys), std::max(part.served, keys)}) <=
+             limits_.gpu->bytes;
+    });
   }
 
   bool is_full() {
     size_t bytes = pass_.keys * (limits_.bytes_for_a_row + KeyIndex::kMostBytesForAKey) +
                    2 * pass_.labels.size() * sizeof(float);
-    for (WorkerPass& part : pass_.workers) {
-      part.for_each([&](const auto& array) { bytes += std::span(array).size_bytes(); });
-    }
+    for (WorkerPass& part : pass_.workers) bytes += bytes_in_part(part);
     return bytes >= limits_.bytes || pass_.steps >= limits_.steps;
   }
 
@@ -64,6 +91,28 @@ class PassBuilder {
     std::vector<uint32_t> rows;
     uint32_t count = 0;
   };
+
+  void measure_parts(size_t step) {
+    for (int worker = 0; worker < limits_.workers; ++worker) {
+      WorkerPass& part = pass_.workers[worker];
+      PartSizes& sizes = parts_[worker];
+      const int64_t* wanted = &part.steps[step + WorkerPass::kFields];
+      const int64_t* served = wanted + limits_.workers;
+      sizes.rows = std::ssize(part.keys);
+      sizes.examples = std::ssize(part.labels);
+      sizes.step_bytes = static_cast<int64_t>(bytes_in_part(part) - std::span(part.keys).size_bytes() -
+                                              std::span(part.slots).size_bytes());
+      sizes.keys = std::max(sizes.keys, part.steps[step + WorkerPass::kKeys]);
+      sizes.wanted = std::max(sizes.wanted, std::reduce(wanted, served));
+      sizes.served = std::max(sizes.served, std::reduce(served, served + limits_.workers));
+      if (pass_.steps > 1) continue;
+      if (const int64_t bytes = limits_.gpu->bytes_of(sizes); bytes > limits_.gpu->bytes) {
+        throw Error(pb::Failure::CONFIG, "one batch takes ", bytes, " bytes on the GPU of worker ",
+                    worker, ", and a pass has room for ", limits_.gpu->bytes,
+                    "; lower batch_size, or raise gpu_memory_mb if it is set");
+      }
+    }
+  }
 
   Wish wish_for(uint64_t key, int slot) {
     const uint32_t owner = part_of_key(key, limits_.workers);
@@ -157,6 +206,7 @@ class PassBuilder {
       part.dense.append(dense);
       part.labels.push_back(example.label());
       part.weights.push_back(static_cast<float>(example.weight * scale));
+      if (limits_.gpu) part.score_weights.push_back(example.weight);
       pass_.labels.push_back(example.label());
       pass_.weights.push_back(example.weight);
       if (!chunk.ids.empty()) pass_.ids.push_back(chunk.ids[example.row]);
@@ -166,6 +216,8 @@ class PassBuilder {
   const PassLimits& limits_;
   Pass pass_;
   KeyIndex index_;
+  /// By worker, and only for GPUs.
+  std::vector<PartSizes> parts_;
   // Of one worker's batch. `wanted_` is by owner.
   std::vector<Wanted> wanted_;
   std::vector<uint64_t> keys_;
@@ -181,6 +233,10 @@ Pass build_pass(ExampleStream& stream, const PassLimits& limits, const std::atom
     if (stop) return {};
     const std::span<const ExampleRef> batch = stream.next_batch();
     if (batch.empty()) break;
+    if (!builder.has_room_for(batch)) {
+      stream.put_back(batch);
+      break;
+    }
     builder.add(batch);
   }
   return std::move(builder).take();

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +21,25 @@ struct Pass {
   std::vector<float> labels = {};
   std::vector<float> weights = {};
   std::vector<std::string> ids = {};
+  /// The number under which its parts have gone to the workers' GPUs.
+  uint64_t staged = 0;
+};
+
+/// Of one worker's part of a pass.
+struct PartSizes {
+  int64_t rows = 0;
+  int64_t examples = 0;
+  int64_t step_bytes = 0;
+  /// These three are the most in any one step.
+  int64_t keys = 0;
+  int64_t wanted = 0;
+  int64_t served = 0;
+};
+
+/// What a worker's part of a pass may take on its GPU.
+struct GpuRoom {
+  int64_t bytes;
+  std::function<int64_t(const PartSizes&)> bytes_of;
 };
 
 struct PassLimits {
@@ -32,9 +53,12 @@ struct PassLimits {
   int64_t steps;
   /// A guess, which spares some growing.
   size_t expected_keys = 0;
+  /// A pass ends before the batch that might not fit.
+  std::optional<GpuRoom> gpu = {};
 };
 
 /// It has no steps once the stream has ended, or `stop` is set.
+/// Throws a CONFIG error if one batch alone does not fit a GPU.
 Pass build_pass(ExampleStream& stream, const PassLimits& limits, const std::atomic<bool>& stop);
 
 }  // namespace tugline

@@ -16,10 +16,6 @@ std::span<const T> take_front(std::span<const T>& rest, int64_t count) {
   return std::exchange(rest, rest.subspan(count)).first(count);
 }
 
-int64_t total(const std::vector<int64_t>& counts) {
-  return std::reduce(counts.begin(), counts.end());
-}
-
 void count_shows(const PassStep& step, int64_t slots, float* gradients) {
   const Bags& bags = step.bags;
   for (int64_t bag = 0; bag < step.examples * slots; ++bag, gradients += bags.width) {
@@ -50,38 +46,48 @@ PassStep PassStep::take(WorkerPassView& rest, const pb::TrainerOptions& options,
           .dense = take_front(rest.dense, examples * options.dense_width())};
 }
 
-PassCache::PassCache(const WorkerPassView& pass, const TableClient& table, Communicator& group,
+PassCache::PassCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers,
                      bool trains)
-    : table_(table),
-      group_(group),
-      options_(table.place().options()),
-      width_(row_shape(options_).visible),
-      slots_(pass.slots),
-      keys_(at::empty({std::ssize(pass.keys)}, at::kLong)),
-      merger_(trains ? pass.keys.size() : 0, width_) {
-  std::ranges::copy(pass.keys, static_cast<uint64_t*>(keys_.mutable_data_ptr()));
-  rows_ = table.take_rows(keys_, trains);
+    : table(source),
+      group(workers),
+      options(table.place().options()),
+      width(row_shape(options).visible),
+      keys(at::empty({std::ssize(pass.keys)}, at::kLong)) {
+  std::ranges::copy(pass.keys, static_cast<uint64_t*>(keys.mutable_data_ptr()));
+  rows = table.take_rows(keys, trains);
 }
 
-void PassCache::pull(const PassStep& step, const at::Tensor& pooled) {
-  const at::Tensor served = at::empty({std::ssize(step.served), width_}, at::kFloat);
-  read_rows(options_, rows_.const_data_ptr<float>(), step.served, served.mutable_data_ptr<float>());
-  const at::Tensor wanted = group_.all_to_all(served, step.served_to, step.wanted_from);
+HostCache::HostCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers,
+                     bool trains)
+    : PassCache(pass, source, workers, trains),
+      slots_(pass.slots),
+      merger_(trains ? pass.keys.size() : 0, width) {}
+
+void HostCache::pull(const PassStep& step, const at::Tensor& pooled) {
+  const at::Tensor served = at::empty({std::ssize(step.served), width}, at::kFloat);
+  read_rows(options, rows.const_data_ptr<float>(), step.served, served.mutable_data_ptr<float>());
+  const at::Tensor wanted = group.all_to_all(served, step.served_to, step.wanted_from);
   pool(step.bags, wanted.const_data_ptr<float>(), pooled.mutable_data_ptr<float>());
 }
 
-void PassCache::push(const PassStep& step, const at::Tensor& gradients) {
-  if (options_.optimizer() == pb::TableOptions::SHOW_CLICK)
+void HostCache::fill(const PassStep& step, const ModelInputs& inputs) const {
+  std::ranges::copy(step.dense, inputs.dense.mutable_data_ptr<float>());
+  std::ranges::copy(step.labels, inputs.labels.mutable_data_ptr<float>());
+  std::ranges::copy(step.weights, inputs.weights.mutable_data_ptr<float>());
+}
+
+void HostCache::push(const PassStep& step, const at::Tensor& gradients) {
+  if (options.optimizer() == pb::TableOptions::SHOW_CLICK)
     count_shows(step, gradients.size(1), gradients.mutable_data_ptr<float>());
-  const at::Tensor own = at::zeros({total(step.wanted_from), width_}, at::kFloat);
+  const at::Tensor own = at::zeros({step.wanted(), width}, at::kFloat);
   unpool(step.bags, gradients.const_data_ptr<float>(), own.mutable_data_ptr<float>());
   merger_.merge(step.served,
-                group_.all_to_all(own, step.wanted_from, step.served_to).const_data_ptr<float>());
-  update_rows(options_, rows_.mutable_data_ptr<float>(),
-              static_cast<const uint64_t*>(keys_.const_data_ptr()), slots_.data(),
+                group.all_to_all(own, step.wanted_from, step.served_to).const_data_ptr<float>());
+  update_rows(options, rows.mutable_data_ptr<float>(),
+              static_cast<const uint64_t*>(keys.const_data_ptr()), slots_.data(),
               merger_.indices(), merger_.gradients());
 }
 
-void PassCache::write_back() const { table_.put_rows(keys_, rows_); }
+void HostCache::write_back() const { table.put_rows(keys, rows); }
 
 }  // namespace tugline

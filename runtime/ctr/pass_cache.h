@@ -2,6 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <numeric>
 #include <vector>
 
 #include "messages/ctr.pb.h"
@@ -17,6 +18,8 @@ struct PassStep {
   /// Takes it from the front of `rest`.
   static PassStep take(WorkerPassView& rest, const pb::TrainerOptions& options, int width);
 
+  int64_t wanted() const { return std::reduce(wanted_from.begin(), wanted_from.end()); }
+
   int64_t examples;
   int64_t global_examples;
   /// By worker.
@@ -29,26 +32,51 @@ struct PassStep {
   std::span<const float> dense;
 };
 
+/// The dense model's state that a step fills, but for the pooled rows.
+struct ModelInputs {
+  at::Tensor dense;
+  at::Tensor labels;
+  at::Tensor weights;
+};
+
 /// The rows that one worker owns during a pass. All workers make the same calls.
 class PassCache {
  public:
-  /// Takes them from the table. All three must outlive it.
-  PassCache(const WorkerPassView& pass, const TableClient& table, Communicator& group, bool trains);
+  PassCache(const PassCache&) = delete;
+  PassCache& operator=(const PassCache&) = delete;
+  virtual ~PassCache() = default;
 
   /// Fills the step's rows of `pooled`, which is [batch, slots, width].
-  void pull(const PassStep& step, const at::Tensor& pooled);
+  virtual void pull(const PassStep& step, const at::Tensor& pooled) = 0;
+  /// Fills the step's rows of each.
+  virtual void fill(const PassStep& step, const ModelInputs& inputs) const = 0;
   /// Updates each row of the global batch once. It may change `gradients`, which is like `pooled`.
-  void push(const PassStep& step, const at::Tensor& gradients);
-  void write_back() const;
+  virtual void push(const PassStep& step, const at::Tensor& gradients) = 0;
+  virtual void write_back() const = 0;
+
+ protected:
+  /// Takes the rows from the table. All three must outlive it.
+  PassCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers, bool trains);
+
+  const TableClient& table;
+  Communicator& group;
+  const pb::TableOptions& options;
+  int width;
+  at::Tensor keys;
+  at::Tensor rows;
+};
+
+class HostCache final : public PassCache {
+ public:
+  HostCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers, bool trains);
+
+  void pull(const PassStep& step, const at::Tensor& pooled) override;
+  void fill(const PassStep& step, const ModelInputs& inputs) const override;
+  void push(const PassStep& step, const at::Tensor& gradients) override;
+  void write_back() const override;
 
  private:
-  const TableClient& table_;
-  Communicator& group_;
-  const pb::TableOptions& options_;
-  int width_;
   std::span<const int32_t> slots_;
-  at::Tensor keys_;
-  at::Tensor rows_;
   GradientMerger merger_;
 };
 

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "runtime/base/error.h"
+#include "runtime/ctr/score_math.h"
 
 namespace tugline {
 
@@ -17,10 +18,9 @@ void ScoreKeeper::add(std::span<const float> logits, std::span<const float> labe
                   " of this run; if it has diverged, lower the learning rates");
     }
     const bool is_positive = labels[i] > 0;
-    const double small = std::exp(-std::abs(logit));
-    const double probability = (logit < 0 ? small : 1) / (1 + small);
+    const auto [probability, loss] = predict_click(logit, is_positive);
     (is_positive ? positives_ : negatives_)[static_cast<size_t>(probability * top)] += weights[i];
-    loss_ += weights[i] * (std::max(is_positive ? -logit : logit, 0.0) + std::log1p(small));
+    loss_ += weights[i] * loss;
     predicted_ += weights[i] * probability;
   }
 }
@@ -32,14 +32,15 @@ std::vector<double> ScoreKeeper::tally() const {
   return tally;
 }
 
-void ScoreKeeper::resume(std::span<const double> tally) {
-  constexpr size_t kSums = 3;
+void ScoreKeeper::add_tally(std::span<const double> tally) {
   TUGLINE_CHECK(tally.size() == kSums + 2 * negatives_.size(), "the tally has other buckets");
-  examples_ = static_cast<int64_t>(tally[0]);
-  loss_ = tally[1];
-  predicted_ = tally[2];
-  std::ranges::copy(tally.subspan(kSums, negatives_.size()), negatives_.begin());
-  std::ranges::copy(tally.last(positives_.size()), positives_.begin());
+  examples_ += static_cast<int64_t>(tally[0]);
+  loss_ += tally[1];
+  predicted_ += tally[2];
+  for (size_t bucket = 0; bucket < negatives_.size(); ++bucket) {
+    negatives_[bucket] += tally[kSums + bucket];
+    positives_[bucket] += tally[kSums + negatives_.size() + bucket];
+  }
 }
 
 Scores ScoreKeeper::scores() const {

@@ -25,11 +25,14 @@ class ScoreKeeper {
            std::span<const float> weights);
   Scores scores() const;
 
-  /// All that it has counted, for `resume` in a keeper with as many buckets.
+  /// All that it has counted, for `add_tally` in a keeper with as many buckets.
   std::vector<double> tally() const;
-  void resume(std::span<const double> tally);
+  void add_tally(std::span<const double> tally);
+  static int64_t tally_size(int buckets) { return kSums + 2 * (buckets + int64_t{1}); }
 
  private:
+  static constexpr int kSums = 3;
+
   std::vector<double> negatives_;
   std::vector<double> positives_;
   int64_t examples_ = 0;

@@ -2,15 +2,19 @@
 
 #include "messages/cluster.pb.h"
 #include "runtime/node/post.h"
+#include "runtime/program/optimizer_ops.h"
 #include "runtime/tensor/frame.h"
 #include "runtime/tensor/parcel.h"
 
-/// How the residents that hold dense state take it in and hand it out: always as copies.
+/// How the residents that hold dense state take it in and hand it out: always as copies,
+/// which travel on the host.
 namespace tugline {
 
-inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel) {
-  for (int i = 0; i < names.names_size(); ++i)
-    state[names.names(i)] = copy_with_layout(parcel.tensors.at(i));
+inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel, c10::Device device = c10::kCPU) {
+  for (int i = 0; i < names.names_size(); ++i) {
+    const std::string& name = names.names(i);
+    state[name] = copy_with_layout(parcel.tensors.at(i), name == kHyperparameters ? c10::Device(c10::kCPU) : device);
+  }
   return {};
 }
 
@@ -19,7 +23,7 @@ inline Letter fetch_state(const State& state, const pb::StateNames& names) {
   for (const std::string& name : names.names()) {
     const auto found = state.find(name);
     copies.push_back(found != state.end() && found->second.defined()
-                         ? copy_with_layout(found->second)
+                         ? copy_with_layout(found->second, c10::kCPU)
                          : at::Tensor());
   }
   return {.parcel = make_parcel(std::move(copies))};

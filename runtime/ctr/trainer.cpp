@@ -6,6 +6,8 @@
 #include <set>
 
 #include "runtime/ctr/dense_optimizer.h"
+#include "runtime/ctr/gpu_room.h"
+#include "runtime/ctr/worker_gpu.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/transport/handshake.h"
@@ -70,17 +72,29 @@ Trainer::Trainer(Post& post, const pb::TablePlace& table, const pb::TrainerOptio
   };
   std::ranges::for_each(workers_, open);
   std::ranges::for_each(setup_.dense_tables(), open);
-  await(std::move(answers));
+  const std::vector<Letter> letters = await(std::move(answers), /*ends_at_a_failure=*/true);
   set_kernel_threads(callers_threads);
+  if (!options.has_first_gpu()) return;
+  std::vector<pb::GpuReport> reports(workers);
+  for (int i = 0; i < workers; ++i) reports[i] = letters[i].as<pb::GpuReport>();
+  gpu_room_ = room_for_a_pass(setup_, reports);
 }
 
-std::vector<Letter> Trainer::await(Answers answers) const {
+std::vector<Letter> Trainer::await(Answers answers, bool ends_at_a_failure) const {
   constexpr std::chrono::milliseconds kInterval{50};
+  std::vector<std::shared_future<Letter>> shared(std::make_move_iterator(answers.begin()),
+                                                 std::make_move_iterator(answers.end()));
+  auto throw_any_failure = [&] {
+    for (const std::shared_future<Letter>& answer : shared) {
+      if (answer.wait_for(std::chrono::seconds(0)) == std::future_status::ready) answer.get();
+    }
+  };
   std::vector<Letter> letters;
   std::optional<pb::Failure> cause;
-  for (std::future<Letter>& answer : answers) {
+  for (const std::shared_future<Letter>& answer : shared) {
     while (answer.wait_for(kInterval) == std::future_status::timeout) {
       if (check_interrupt_) check_interrupt_();
+      if (ends_at_a_failure) throw_any_failure();
     }
     try {
       letters.push_back(answer.get());
@@ -218,13 +232,18 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
                     2 * sizeof(float) * row_shape(setup_.table().options()).stored,
                     static_cast<size_t>(options.memory_bytes() / 2),
                     steps_in_a_pass(steps, steps_done, trains)};
+  limits.gpu = gpu_room_;
   std::atomic<bool> stop = false;
   auto begin_building = [&] {
     return std::async(std::launch::async,
-                      [&stream, &stop, limits] { return build_pass(stream, limits, stop); });
+                      [this, &stream, &stop, limits] {
+Pass pass = build_pass(stream, limits, stop);
+if (gpu_room_ && pass.steps > 0) stage(pass);
+return pass;
+});
   };
   keeper_ = ScoreKeeper(options.auc_buckets());
-  if (!place.tally.empty()) keeper_.resume(place.tally);
+  if (!place.tally.empty()) keeper_.add_tally(place.tally);
   std::future<Pass> next = begin_building();
   try {
     for (Pass pass = next.get(); pass.steps > 0; pass = next.get()) {
@@ -233,8 +252,6 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
       limits.expected_keys = pass.keys;
       next = begin_building();
       std::vector<at::Tensor> outputs = run_pass(pass, trains);
-      const at::Tensor logits = outputs[0].to(at::kFloat).contiguous();
-      keeper_.add({logits.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
       on_pass({keeper_.scores(), steps_done, std::move(pass.labels), std::move(pass.ids),
                std::move(outputs)});
     }
@@ -245,14 +262,45 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
   return keeper_.scores();
 }
 
+/// On the builder's thread, while the pass before trains.
+void Trainer::stage(Pass& pass) {
+  pb::DenseRequest request;
+  request.mutable_stage()->set_group(setup_.group());
+  request.mutable_stage()->set_number(pass.staged = ++passes_staged_);
+  Answers answers;
+  for (const pb::Addressee& worker : workers_) {
+    request.mutable_stage()->set_worker(worker.id());
+    answers.push_back(
+        post_.ask(helper_of(setup_.options(), worker.id(), WorkerHelper::kStager),
+                  Letter::of(request, to_parcel(std::move(pass.workers[worker.id()])))));
+  }
+  for (std::future<Letter>& answer : answers) answer.get();
+}
+
+void Trainer::count_scores(const Pass& pass, const at::Tensor& logits,
+                           const std::vector<Letter>& answers) {
+  auto met_nan = [](const Letter& answer) { return answer.parcel->tensors.back().item<bool>(); };
+  // The keeper throws for a NaN, and knows its place among all workers' examples.
+  if (!gpu_room_ || std::ranges::any_of(answers, met_nan)) {
+    const at::Tensor floats = logits.to(at::kFloat).contiguous();
+    keeper_.add({floats.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
+    return;
+  }
+  for (const Letter& answer : answers) {
+    const at::Tensor& tally = answer.parcel->tensors.at(setup_.model().outputs_size());
+    keeper_.add_tally({tally.const_data_ptr<double>(), static_cast<size_t>(tally.numel())});
+  }
+}
+
 std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
   pb::DenseRequest request;
   request.mutable_pass()->set_trains(trains);
   request.mutable_pass()->set_first_step(steps_done);
+  request.mutable_pass()->set_staged(pass.staged);
   Answers answers;
   for (size_t i = 0; i < workers_.size(); ++i) {
-    answers.push_back(
-        post_.ask(workers_[i], Letter::of(request, to_parcel(std::move(pass.workers[i])))));
+    ParcelPtr part = gpu_room_ ? nullptr : to_parcel(std::move(pass.workers[i]));
+    answers.push_back(post_.ask(workers_[i], Letter::of(request, std::move(part))));
   }
   const std::vector<Letter> letters = await(std::move(answers));
   if (trains) steps_done += pass.steps;
@@ -270,6 +318,7 @@ std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
     }
     outputs.push_back(at::cat(parts));
   }
+  count_scores(pass, outputs[0], letters);
   return outputs;
 }
 

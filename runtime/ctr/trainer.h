@@ -68,7 +68,10 @@ class Trainer {
   ExampleStream::Options stream_options() const;
   Scores run(ExampleStream stream, bool trains, const OnPass& on_pass, const EpochPlace& place);
   int64_t steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains) const;
+  void stage(Pass& pass);
+  /// Counts its scores, and returns the model's outputs.
   std::vector<at::Tensor> run_pass(Pass& pass, bool trains);
+  void count_scores(const Pass& pass, const at::Tensor& logits, const std::vector<Letter>& answers);
   void merge_dense();
   void store_in(const std::vector<pb::Addressee>& holders, const std::vector<std::string>& names,
                 const std::vector<at::Tensor>& tensors);
@@ -76,7 +79,8 @@ class Trainer {
   std::vector<at::Tensor> fetch_from(const pb::Addressee& holder,
                                      const std::vector<std::string>& names);
   /// Waits for all, and throws the failure that is likeliest to be the cause of the others.
-  std::vector<Letter> await(Answers answers) const;
+  /// A worker that fails before it has joined its group cannot stop the others' wait for it.
+  std::vector<Letter> await(Answers answers, bool ends_at_a_failure = false) const;
 
   Post& post_;
   pb::DenseRequest::Open setup_;
@@ -84,6 +88,9 @@ class Trainer {
   std::vector<pb::Addressee> workers_;
   std::vector<std::string> parameters_;
   ScoreKeeper keeper_{1};
+  /// If the workers are on GPUs.
+  std::optional<GpuRoom> gpu_room_;
+  uint64_t passes_staged_ = 0;
 };
 
 }  // namespace tugline

@@ -9,10 +9,10 @@ namespace tugline {
 ParcelPtr to_parcel(WorkerPass pass) {
   const auto owner = std::make_shared<WorkerPass>(std::move(pass));
   std::vector<at::Tensor> tensors;
-  owner->for_each([&](auto& array) {
-    const auto bytes = static_cast<int64_t>(std::span(array).size_bytes());
-    tensors.push_back(at::from_blob(
-        array.data(), {bytes}, [owner](void*) {}, at::kByte));
+  owner->for_each([&]<class T>(PagedArray<T>& array) {
+    const at::ScalarType integer = sizeof(T) == sizeof(int64_t) ? at::kLong : at::kInt;
+    tensors.push_back(at::from_blob(array.data(), {static_cast<int64_t>(array.size())}, [owner](void*) {},
+                                    std::is_same_v<T, float> ? at::kFloat : integer));
   });
   return make_parcel(std::move(tensors));
 }
@@ -21,8 +21,8 @@ WorkerPassView view_of_pass(const Parcel& parcel) {
   WorkerPassView view;
   size_t next = 0;
   view.for_each([&]<class T>(std::span<const T>& array) {
-    const at::Tensor& bytes = parcel.tensors.at(next++);
-    array = {static_cast<const T*>(bytes.const_data_ptr()), bytes.nbytes() / sizeof(T)};
+    const at::Tensor& values = parcel.tensors.at(next++);
+    array = {static_cast<const T*>(values.const_data_ptr()), values.nbytes() / sizeof(T)};
   });
   return view;
 }

@@ -22,7 +22,7 @@ struct BasicWorkerPass {
   template <class Visit>
   void for_each(const Visit& visit) {
     visit(keys), visit(slots), visit(steps), visit(served), visit(positions), visit(counts);
-    visit(labels), visit(weights), visit(dense);
+    visit(labels), visit(weights), visit(dense), visit(score_weights);
   }
 
   /// Of its cache.
@@ -41,6 +41,8 @@ struct BasicWorkerPass {
   /// Those of a global batch add up to 1.
   Array<float> weights;
   Array<float> dense;
+  /// The weights as they were read. Only a worker on a GPU has them, and counts its own scores.
+  Array<float> score_weights;
 };
 
 template <class T>

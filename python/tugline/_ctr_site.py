@@ -48,7 +48,9 @@ def layout_of(job: CtrJob) -> Layout:
 
 
 def site_options(job: CtrJob, layout: Layout) -> dict[str, object]:
-    options = job_options(layout.ranks, job.train.threads, job.timeout, cluster_of(job), device=job.train.device)
+    options = job_options(
+        layout.ranks, job.train.threads, job.timeout, cluster_of(job), device=job.train.device
+    )
     return options | {"saves_on_sigterm": job.checkpoint is not None}
 
 

@@ -13,7 +13,7 @@ namespace tugline {
 inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel, c10::Device device = c10::kCPU) {
   for (int i = 0; i < names.names_size(); ++i) {
     const std::string& name = names.names(i);
-    state[name] = copy_with_layout(parcel.tensors.at(i), name == kHyperparameters ? c10::Device(c10::kCPU) : device);
+    assign_copy(state[name], parcel.tensors.at(i), home_of(name, device));
   }
   return {};
 }

@@ -10,7 +10,8 @@ namespace tugline {
 
 /// A communicator of tensors on one GPU. A call does not wait for the device: it takes effect after
 /// what is on the caller's current stream, and before what is put there next. To overlap a transfer
-/// with kernels, make one other stream current for all groups. A tensor may be dropped at once.
+/// with kernels, make one other stream current for all groups. To torch's allocator it is a kernel
+/// of the current stream.
 ///
 /// Sends meet receives in the order of the calls, and each holds up all behind it until they have
 /// met. Two ranks that both send first are stuck: `launch_order` gives an order that is safe.

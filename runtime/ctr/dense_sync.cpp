@@ -16,8 +16,8 @@ int64_t summed_elements(const pb::DenseModel& model) {
 
 }  // namespace
 
-DenseSync::DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place, Communicator& group,
-                     Post& post)
+DenseSync::DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place,
+                     Communicator& group, Post& post)
     : setup_(setup),
       state_(state),
       group_(group),
@@ -61,7 +61,8 @@ void DenseSync::push() {
   settle();
   std::vector<std::vector<at::Tensor>> shares(setup_.dense_tables_size());
   for (size_t i = 0; i < optimizer_.gradients().size(); ++i) {
-    shares[dense_table_of(i, shares.size())].push_back(optimizer_.gradients()[i].to(at::kCPU, /*non_blocking=*/false, /*copy=*/true));
+    shares[dense_table_of(i, shares.size())].push_back(
+        optimizer_.gradients()[i].to(at::kCPU, /*non_blocking=*/false, /*copy=*/true));
   }
   pb::DenseRequest request;
   request.set_push(true);

@@ -12,7 +12,8 @@ namespace tugline {
 /// What becomes of one worker's dense gradients, in each dense mode. Its arguments must outlive it.
 class DenseSync {
  public:
-  DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place, Communicator& group, Post& post);
+  DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place,
+            Communicator& group, Post& post);
 
   void zero_gradients() { optimizer_.flat_gradients().zero_(); }
   /// All workers call it in every step, also one that has had no examples.

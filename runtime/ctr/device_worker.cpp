@@ -24,7 +24,8 @@
 namespace tugline {
 namespace {
 
-std::unique_ptr<Executor> compile_model(pb::Program program, State& state, const DensePlace& place) {
+std::unique_ptr<Executor> compile_model(pb::Program program, State& state,
+                                        const DensePlace& place) {
   prune(program);
   fuse_accumulation(program);
   pb::RankProgram whole = with_frees(as_one_body(program));
@@ -57,11 +58,14 @@ class DeviceWorker final : public Resident {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto request = letter.as<pb::DenseRequest>();
     if (request.has_stage() || request.has_abort()) return help(request, letter.parcel);
-    if (request.has_store()) return store_state(state_, request.store(), *letter.parcel, place_.device);
+    if (request.has_store())
+      return store_state(state_, request.store(), *letter.parcel, place_.device);
     if (request.has_fetch()) return fetch_state(state_, request.fetch());
     if (request.has_open()) return open(request.open());
     try {
-      return {.parcel = make_parcel(gpu_ ? run_on_gpu(request.pass()) : run_on_host(request.pass(), view_of_pass(*letter.parcel)))};
+      return {.parcel =
+                  make_parcel(gpu_ ? run_on_gpu(request.pass())
+                                   : run_on_host(request.pass(), view_of_pass(*letter.parcel)))};
     } catch (...) {
       // The others would wait for this one's next step.
       if (options().worker_ranks_size() > 1) stop_group();
@@ -121,12 +125,14 @@ class DeviceWorker final : public Resident {
     const auto& ranks = options().worker_ranks();
     const int own = setup_.index();
     BoardRendezvous rendezvous(post_, setup_.group());
-    std::shared_ptr<Communicator> group = gpu_ ? gpu_->connect(rendezvous, own, ranks.size()) : nullptr;
+    std::shared_ptr<Communicator> group =
+        gpu_ ? gpu_->connect(rendezvous, own, ranks.size()) : nullptr;
     if (!group) {
-      std::unique_ptr<Communicator> on_host = std::ranges::count(ranks, ranks[0]) == ranks.size()
-                  ? join_thread_group(setup_.group(), own, ranks.size())
-                  : connect_gloo(rendezvous, own, ranks.size(), post_.interface_ip(),
-                                 kGlooDialPatience);
+      std::unique_ptr<Communicator> on_host =
+          std::ranges::count(ranks, ranks[0]) == ranks.size()
+              ? join_thread_group(setup_.group(), own, ranks.size())
+              : connect_gloo(rendezvous, own, ranks.size(), post_.interface_ip(),
+                             kGlooDialPatience);
       group = gpu_ ? for_any_device(std::move(on_host), c10::kCPU) : std::move(on_host);
     }
     {
@@ -175,9 +181,9 @@ class DeviceWorker final : public Resident {
         gradients.zero_();
       }
       if (step.examples > 0) {
-cache.fill(step, inputs);
-run_model(pass.trains() ? *train_ : *predict_, step, number, outputs);
-}
+        cache.fill(step, inputs);
+        run_model(pass.trains() ? *train_ : *predict_, step, number, outputs);
+      }
       if (!pass.trains()) continue;
       cache.push(step, gradients);
       dense_->apply(number, step.examples > 0);
@@ -200,7 +206,8 @@ run_model(pass.trains() ? *train_ : *predict_, step, number, outputs);
     // All of its feeds are 1.
     constexpr size_t kMaxFeeds = 4;
     const std::vector<at::Tensor> fetched =
-        program.run_once(std::vector(kMaxFeeds, at::ones({}, floats())), RandomStream(options().seed(), number, setup_.index()), post_.stopping());
+        program.run_once(std::vector(kMaxFeeds, at::ones({}, floats())),
+                         RandomStream(options().seed(), number, setup_.index()), post_.stopping());
     for (size_t i = 0; i < outputs.size(); ++i) {
       // A copy, because it may be part of the state.
       outputs[i].push_back(

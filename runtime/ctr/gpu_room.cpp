@@ -64,10 +64,10 @@ GpuRoom room_for_a_pass(const pb::DenseRequest::Open& setup,
                    bags = int64_t{options.batch_size()} * options.slots(),
                    output_bytes = kept_output_bytes(setup)](const PartSizes& part) {
     // The keys only size the scratch memory, which the scores of all examples also use.
-    return call_sparse("pass_bytes", {device, sparse_optimizer(table), table.dim(), part.rows,
-                                      part.step_bytes + part.examples * output_bytes,
-                                      std::max(part.keys, part.examples), bags, part.wanted,
-                                      part.served})
+    return call_sparse("pass_bytes",
+                       {device, sparse_optimizer(table), table.dim(), part.rows,
+                        part.step_bytes + part.examples * output_bytes,
+                        std::max(part.keys, part.examples), bags, part.wanted, part.served})
         .toInt();
   };
   return {room / 2, bytes_of};

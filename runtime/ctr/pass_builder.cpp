@@ -58,8 +58,8 @@ class PassBuilder {
     for (const ExampleRef& example : batch)
       keys += example.offsets()[chunk.slots] - example.offsets()[0];
     // A label and two weights come with each example, and two indices with each key.
-    const int64_t values = int64_t{limits_.batch_size} * (chunk.slots + chunk.dense_width + 3) +
-                           2 * keys;
+    const int64_t values =
+        int64_t{limits_.batch_size} * (chunk.slots + chunk.dense_width + 3) + 2 * keys;
     const int64_t fields = WorkerPass::kFields + 2 * int64_t{limits_.workers};
     const int64_t bytes = values * int64_t{sizeof(float)} + fields * int64_t{sizeof(int64_t)};
     return std::ranges::all_of(parts_, [&](const PartSizes& part) {
@@ -100,8 +100,9 @@ class PassBuilder {
       const int64_t* served = wanted + limits_.workers;
       sizes.rows = std::ssize(part.keys);
       sizes.examples = std::ssize(part.labels);
-      sizes.step_bytes = static_cast<int64_t>(bytes_in_part(part) - std::span(part.keys).size_bytes() -
-                                              std::span(part.slots).size_bytes());
+      sizes.step_bytes =
+          static_cast<int64_t>(bytes_in_part(part) - std::span(part.keys).size_bytes() -
+                               std::span(part.slots).size_bytes());
       sizes.keys = std::max(sizes.keys, part.steps[step + WorkerPass::kKeys]);
       sizes.wanted = std::max(sizes.wanted, std::reduce(wanted, served));
       sizes.served = std::max(sizes.served, std::reduce(served, served + limits_.workers));

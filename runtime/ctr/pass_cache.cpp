@@ -84,8 +84,8 @@ void HostCache::push(const PassStep& step, const at::Tensor& gradients) {
   merger_.merge(step.served,
                 group.all_to_all(own, step.wanted_from, step.served_to).const_data_ptr<float>());
   update_rows(options, rows.mutable_data_ptr<float>(),
-              static_cast<const uint64_t*>(keys.const_data_ptr()), slots_.data(),
-              merger_.indices(), merger_.gradients());
+              static_cast<const uint64_t*>(keys.const_data_ptr()), slots_.data(), merger_.indices(),
+              merger_.gradients());
 }
 
 void HostCache::write_back() const { table.put_rows(keys, rows); }

@@ -56,7 +56,8 @@ class PassCache {
 
  protected:
   /// Takes the rows from the table. All three must outlive it.
-  PassCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers, bool trains);
+  PassCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers,
+            bool trains);
 
   const TableClient& table;
   Communicator& group;
@@ -68,7 +69,8 @@ class PassCache {
 
 class HostCache final : public PassCache {
  public:
-  HostCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers, bool trains);
+  HostCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers,
+            bool trains);
 
   void pull(const PassStep& step, const at::Tensor& pooled) override;
   void fill(const PassStep& step, const ModelInputs& inputs) const override;

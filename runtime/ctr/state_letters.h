@@ -10,7 +10,8 @@
 /// which travel on the host.
 namespace tugline {
 
-inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel, c10::Device device = c10::kCPU) {
+inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel,
+                          c10::Device device = c10::kCPU) {
   for (int i = 0; i < names.names_size(); ++i) {
     const std::string& name = names.names(i);
     assign_copy(state[name], parcel.tensors.at(i), home_of(name, device));

@@ -235,12 +235,11 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
   limits.gpu = gpu_room_;
   std::atomic<bool> stop = false;
   auto begin_building = [&] {
-    return std::async(std::launch::async,
-                      [this, &stream, &stop, limits] {
-Pass pass = build_pass(stream, limits, stop);
-if (gpu_room_ && pass.steps > 0) stage(pass);
-return pass;
-});
+    return std::async(std::launch::async, [this, &stream, &stop, limits] {
+      Pass pass = build_pass(stream, limits, stop);
+      if (gpu_room_ && pass.steps > 0) stage(pass);
+      return pass;
+    });
   };
   keeper_ = ScoreKeeper(options.auc_buckets());
   if (!place.tally.empty()) keeper_.add_tally(place.tally);

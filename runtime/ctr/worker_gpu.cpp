@@ -102,9 +102,8 @@ StagedPass WorkerGpu::take(uint64_t number) {
   arrivals_.erase(arrivals_.begin(), arrivals_.upper_bound(number));
   lock.unlock();
   arrival.done.block(gpu().compute_stream());
-  arrival.pass.device.for_each([&](const at::Tensor& array) {
-    if (array.numel() > 0) array.record_stream(gpu().compute_stream());
-  });
+  arrival.pass.device.for_each(
+      [&](const at::Tensor& array) { keep_for(gpu().compute_stream(), array); });
   return std::move(arrival.pass);
 }
 

@@ -11,8 +11,9 @@ ParcelPtr to_parcel(WorkerPass pass) {
   std::vector<at::Tensor> tensors;
   owner->for_each([&]<class T>(PagedArray<T>& array) {
     const at::ScalarType integer = sizeof(T) == sizeof(int64_t) ? at::kLong : at::kInt;
-    tensors.push_back(at::from_blob(array.data(), {static_cast<int64_t>(array.size())}, [owner](void*) {},
-                                    std::is_same_v<T, float> ? at::kFloat : integer));
+    tensors.push_back(at::from_blob(
+        array.data(), {static_cast<int64_t>(array.size())}, [owner](void*) {},
+        std::is_same_v<T, float> ? at::kFloat : integer));
   });
   return make_parcel(std::move(tensors));
 }

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "runtime/base/error.h"
+#include "runtime/base/log.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {
@@ -33,7 +34,34 @@ void poll(const std::function<bool()>& is_done, const std::atomic<bool>& stop) {
   }
 }
 
+/// Freeing memory that names another stream records an event, which throws once a kernel has
+/// failed. In a tensor's destructor that would end the process, before `wait` could name the
+/// failure.
+void free_also_after_a_failure(void* context) {
+  const std::unique_ptr<c10::DataPtr> memory(static_cast<c10::DataPtr*>(context));
+  const c10::DeleterFnPtr free = memory->get_deleter();
+  try {
+    free(memory->release_context());
+  } catch (const c10::Error& error) {
+    log::line(log::Level::kInfo, log::kNoRank, "gpu", "cannot free: ", brief_message(error));
+  }
+}
+
 }  // namespace
+
+void keep_for(c10::Stream stream, const at::Tensor& tensor) {
+  if (tensor.numel() == 0) return;
+  c10::DataPtr& memory = tensor.storage().mutable_data_ptr();
+  // torch's allocator ignores memory whose deleter is not its own.
+  if (auto* wrapped = memory.cast_context<c10::DataPtr>(free_also_after_a_failure)) {
+    const std::unique_ptr<c10::DataPtr> own(wrapped);
+    memory.release_context();
+    memory = std::move(*own);
+  }
+  tensor.record_stream(stream);
+  auto* own = new c10::DataPtr(std::move(memory));
+  memory = c10::DataPtr(own->get(), own, free_also_after_a_failure, own->device());
+}
 
 c10::Device device_of(std::optional<int> gpu) {
   if (!gpu) return c10::kCPU;
@@ -80,7 +108,7 @@ Gpu::InFlight Gpu::start_to_take_in(size_t size,
   // Memory of the compute stream's might still be in use by its kernels.
   const c10::StreamGuard on_transfer_stream(transfer_);
   at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
-  bytes.record_stream(compute_);
+  keep_for(compute_, bytes);
   fill(bytes);
   InFlight arrival{std::move(bytes), c10::Event(device_.type())};
   arrival.done.record(transfer_);
@@ -89,7 +117,7 @@ Gpu::InFlight Gpu::start_to_take_in(size_t size,
 
 void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) const {
   order(compute_, transfer_);
-  bytes.record_stream(transfer_);
+  keep_for(transfer_, bytes);
   const c10::StreamGuard on_transfer_stream(transfer_);
   use();
 }

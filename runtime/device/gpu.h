@@ -17,6 +17,10 @@ namespace tugline {
 /// The device of that GPU, or the CPU for none. Throws as `require_gpu` does.
 c10::Device device_of(std::optional<int> gpu);
 
+/// As `record_stream`: once the tensor is freed, its memory is not reused before `stream` has done
+/// what is on it then. No other thread may be using the tensor.
+void keep_for(c10::Stream stream, const at::Tensor& tensor);
+
 /// One thread's use of a GPU. While it lives, the thread's kernels go to a compute stream of its
 /// own, and copies between devices go to a transfer stream. That thread makes and destroys it.
 class Gpu {

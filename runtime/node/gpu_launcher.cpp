@@ -19,6 +19,10 @@ class GpuLauncher final : public Launcher {
   void install(const pb::TaskGraph& graph) override {
     order_.clear();
     ordered_edges_.clear();
+    step_tasks_.clear();
+    for (const pb::Task& task : graph.tasks()) {
+      if (task.in_minibatch_scope()) step_tasks_.insert(task.id());
+    }
     if (has_fixed_order(graph)) {
       auto orders = launch_order(graph, crossing_edges(graph), nominal_seconds(graph));
       if (setting_.rank < std::ssize(orders)) order_ = std::move(orders[setting_.rank]);
@@ -53,7 +57,7 @@ class GpuLauncher final : public Launcher {
   }
 
   void fire(int64_t task, int scope) override {
-    const auto [first, last] = awaited_.equal_range({task, scope});
+    const auto [first, last] = awaited_.equal_range(firing(task, scope));
     for (auto each = first; each != last; ++each) each->second.block(gpu().compute_stream());
     awaited_.erase(first, last);
     if (!order_.empty()) step();
@@ -117,6 +121,11 @@ class GpuLauncher final : public Launcher {
 
   static Edge edge_of(const Token& token) {
     return {token.envelope.task().source(), token.envelope.task().target()};
+  }
+
+  /// A task of the whole step has one scope, whichever its tokens name.
+  std::pair<int64_t, int> firing(int64_t task, int scope) const {
+    return {task, step_tasks_.contains(task) ? 0 : scope};
   }
 
   const Gpu& gpu() const { return setting_.gpu; }
@@ -223,7 +232,7 @@ class GpuLauncher final : public Launcher {
     if (token.envelope.has_gpu_attachment()) {
       Gpu::InFlight payload = unpack(token, gpu(), group_);
       const pb::TaskMessage& message = token.envelope.task();
-      awaited_.emplace(std::pair(message.target(), message.scope()), std::move(payload.done));
+      awaited_.emplace(firing(message.target(), message.scope()), std::move(payload.done));
     }
     if (!is_abandoned_) outlets.deliver(token);
   }
@@ -233,6 +242,7 @@ class GpuLauncher final : public Launcher {
   /// Empty for a graph that has none.
   std::vector<Launch> order_;
   std::set<Edge> ordered_edges_;
+  std::set<int64_t> step_tasks_;
 
   uint64_t attempt_ = 0;
   size_t next_ = 0;

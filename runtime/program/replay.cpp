@@ -63,10 +63,14 @@ bool can_be_recorded(const pb::Op& op, const c10::OperatorHandle& handle,
     return false;
   }
   // A random op has another seed each time. These read sizes or errors back, and have no tag.
-  constexpr std::array kWaitForTheDevice{"ctc_loss", "_linalg_",       "linalg_eig",    "histc",
-                                         "bincount", "masked_scatter", "_embedding_bag"};
+  constexpr std::array kWaitForTheDevice{"ctc_loss",          "_linalg_",       "linalg_eig",
+                                         "linalg_matrix_exp", "histc",          "bincount",
+                                         "masked_scatter",    "_embedding_bag", "embedding_renorm"};
+  const bool fills_from_a_tensor =
+      name.find("masked_fill") != std::string::npos && handle.schema().overload_name() == "Tensor";
   if (op.random_ordinal() != 0 || !op.aliases().empty() ||
-      handle.hasTag(at::Tag::data_dependent_output) || name == "aten::scalar_tensor" ||
+      handle.hasTag(at::Tag::data_dependent_output) || fills_from_a_tensor ||
+      name == "aten::scalar_tensor" ||
       std::ranges::any_of(kWaitForTheDevice,
                           [&](const char* part) { return name.find(part) != std::string::npos; })) {
     return false;
@@ -99,12 +103,20 @@ std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
       return !setting.written.contains(storage) && !addresses_by_offset(op);
     });
   };
+  auto computes = [&](const pb::Op& op) {
+    return !op.writes().empty() || std::ranges::any_of(outputs_of(op), [&](int output) {
+      return variables[output].storage() == output;
+    });
+  };
   for (int begin = 0, end = 0; end <= ops.size(); ++end) {
     if (end < ops.size() && is_recordable[end] && suits(ops[end])) {
       for (const int output : outputs_of(ops[end])) made_inside.insert(output);
       continue;
     }
-    if (end - begin >= kShortestStretch) stretches.emplace_back(begin, end);
+    // Views launch nothing, and torch warns of an empty graph.
+    if (end - begin >= kShortestStretch &&
+        std::any_of(ops.begin() + begin, ops.begin() + end, computes))
+      stretches.emplace_back(begin, end);
     begin = end + 1;
     made_inside.clear();
   }

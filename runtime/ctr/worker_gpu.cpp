@@ -73,7 +73,7 @@ void WorkerGpu::stage(uint64_t number, const ParcelPtr& parcel) {
   if (!stagers_) stagers_.emplace(own_->device().index());
   const Gpu& gpu = *stagers_;
   Arrival arrival{{parcel, view_of_pass(*parcel), {}}, c10::Event(gpu.device().type())};
-  const std::vector<at::Tensor> arrays = gpu.upload(parcel->tensors);
+  const std::vector<at::Tensor> arrays = gpu.upload(parcel->tensors, own_->compute_stream());
   size_t next = 0;
   arrival.pass.device.for_each([&](at::Tensor& array) { array = arrays.at(next++); });
   arrival.done.record(gpu.transfer_stream());
@@ -102,8 +102,6 @@ StagedPass WorkerGpu::take(uint64_t number) {
   arrivals_.erase(arrivals_.begin(), arrivals_.upper_bound(number));
   lock.unlock();
   arrival.done.block(gpu().compute_stream());
-  arrival.pass.device.for_each(
-      [&](const at::Tensor& array) { keep_for(gpu().compute_stream(), array); });
   return std::move(arrival.pass);
 }
 

@@ -47,8 +47,8 @@ void free_also_after_a_failure(void* context) {
   }
 }
 
-}  // namespace
-
+/// As `record_stream`: once the tensor is freed, its memory is not reused before `stream` has done
+/// what is on it then. It must own its memory, as the tensors of a parcel do not.
 void keep_for(c10::Stream stream, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   c10::DataPtr& memory = tensor.storage().mutable_data_ptr();
@@ -62,6 +62,8 @@ void keep_for(c10::Stream stream, const at::Tensor& tensor) {
   auto* own = new c10::DataPtr(std::move(memory));
   memory = c10::DataPtr(own->get(), own, free_also_after_a_failure, own->device());
 }
+
+}  // namespace
 
 c10::Device device_of(std::optional<int> gpu) {
   if (!gpu) return c10::kCPU;
@@ -122,7 +124,8 @@ void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) co
   use();
 }
 
-std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors) const {
+std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
+                                    std::optional<c10::Stream> reader) const {
   const ParcelWriter writer(Parcel{{tensors.begin(), tensors.end()}}, kGpuAlignment);
   const at::Tensor pinned = pinned_bytes(writer.payload_size());
   writer.write_payload(static_cast<std::byte*>(pinned.data_ptr()));
@@ -130,6 +133,7 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors) const {
   const at::Tensor bytes = take_in(pinned.nbytes(), [&](const at::Tensor& target) {
     target.copy_(pinned, /*non_blocking=*/true);
   });
+  if (reader) keep_for(*reader, bytes);
   return std::move(read_parcel(writer.header(), bytes)->tensors);
 }
 

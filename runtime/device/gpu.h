@@ -17,10 +17,6 @@ namespace tugline {
 /// The device of that GPU, or the CPU for none. Throws as `require_gpu` does.
 c10::Device device_of(std::optional<int> gpu);
 
-/// As `record_stream`: once the tensor is freed, its memory is not reused before `stream` has done
-/// what is on it then. No other thread may be using the tensor.
-void keep_for(c10::Stream stream, const at::Tensor& tensor);
-
 /// One thread's use of a GPU. While it lives, the thread's kernels go to a compute stream of its
 /// own, and copies between devices go to a transfer stream. That thread makes and destroys it.
 class Gpu {
@@ -60,7 +56,9 @@ class Gpu {
 
   /// Host tensors on the GPU, with their strides and aliasing, by one copy through pinned memory.
   /// It does not wait, and the originals may change at once. Undefined tensors stay so.
-  std::vector<at::Tensor> upload(std::span<const at::Tensor> tensors) const;
+  /// Their memory is not reused before the compute stream, and `reader`, are done with it.
+  std::vector<at::Tensor> upload(std::span<const at::Tensor> tensors,
+                                 std::optional<c10::Stream> reader = std::nullopt) const;
   InFlight download(const at::Tensor& bytes) const;
   /// The opposite of `upload`. It waits, and leaves tensors that are on the host as they are.
   std::vector<at::Tensor> to_host(std::vector<at::Tensor> tensors,

@@ -57,7 +57,7 @@ class GpuLauncher final : public Launcher {
   }
 
   void fire(int64_t task, int scope) override {
-    const auto [first, last] = awaited_.equal_range(firing(task, scope));
+    const auto [first, last] = awaited_.equal_range({task, scope});
     for (auto each = first; each != last; ++each) each->second.block(gpu().compute_stream());
     awaited_.erase(first, last);
     if (!order_.empty()) step();
@@ -121,11 +121,6 @@ class GpuLauncher final : public Launcher {
 
   static Edge edge_of(const Token& token) {
     return {token.envelope.task().source(), token.envelope.task().target()};
-  }
-
-  /// A task of the whole step has one scope, whichever its tokens name.
-  std::pair<int64_t, int> firing(int64_t task, int scope) const {
-    return {task, step_tasks_.contains(task) ? 0 : scope};
   }
 
   const Gpu& gpu() const { return setting_.gpu; }
@@ -211,7 +206,8 @@ class GpuLauncher final : public Launcher {
   bool can_transmit() const {
     if (leaving_.empty()) return false;
     const Leaving& first = leaving_.front();
-    // The peer cannot receive before it has all of the envelope, and the send may wait for that.
+    // The peer cannot receive before it has all of the envelope, and the send may wait for
+    // that.
     if (first.is_told) return !setting_.links.at(first.token.rank)->must_be_polled();
     return !first.downloaded || first.downloaded->query();
   }
@@ -222,7 +218,9 @@ class GpuLauncher final : public Launcher {
       outlets.transmit(first.token);
       if (first.payload.defined()) return;
     } else {
-      gpu().give_out(first.payload, [&] { group_->send(first.payload, first.token.rank); });
+      setting_.with_peers([&] {
+        gpu().give_out(first.payload, [&] { group_->send(first.payload, first.token.rank); });
+      });
     }
     leaving_.pop_front();
   }
@@ -230,9 +228,15 @@ class GpuLauncher final : public Launcher {
   void take_in(Token& token, const Outlets& outlets) {
     if (token.envelope.is_void() && !std::exchange(is_abandoned_, true)) outlets.halt();
     if (token.envelope.has_gpu_attachment()) {
-      Gpu::InFlight payload = unpack(token, gpu(), group_);
       const pb::TaskMessage& message = token.envelope.task();
-      awaited_.emplace(firing(message.target(), message.scope()), std::move(payload.done));
+      auto receive = [&] {
+        c10::Event done = unpack(token, gpu(), group_).done;
+        // Several tasks of a rank may be sent the same variable of the step, and each then
+        // reads the copy that came last.
+        if (step_tasks_.contains(message.target())) return done.block(gpu().compute_stream());
+        awaited_.emplace(std::pair(message.target(), message.scope()), std::move(done));
+      };
+      token.envelope.gpu_attachment().is_direct() ? setting_.with_peers(receive) : receive();
     }
     if (!is_abandoned_) outlets.deliver(token);
   }

@@ -19,6 +19,8 @@ struct LauncherSetting {
   std::function<Communicator&()> open_group;
   /// Reduces all buckets with the replicas. For a run that has failed it only keeps them company.
   std::function<void(bool has_failed)> reduce;
+  /// Does work that fails if a peer is lost, and then reports the loss and not its symptom.
+  std::function<void(const std::function<void()>&)> with_peers;
 };
 
 std::unique_ptr<Launcher> make_launcher(LauncherSetting setting);

@@ -21,8 +21,12 @@ std::optional<int> gpu_in(const pb::Connect& plan) {
 GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups,
                  Rings& rings, const std::atomic<bool>& stop)
     : gpu_(gpu), plan_(plan), stop_(stop) {
-  LauncherSetting setting{plan.rank(), gpu_, links, nullptr,
-                          std::bind_front(&GpuRank::reduce, this)};
+  LauncherSetting setting{plan.rank(),
+                          gpu_,
+                          links,
+                          nullptr,
+                          std::bind_front(&GpuRank::reduce, this),
+                          std::bind_front(&GpuRank::with_peers, this)};
   if (auto open = groups.opener_of_all()) {
     setting.open_group = [this, &rings, open]() -> Communicator& {
       return *groups_.emplace_back(&rings.add(JobGroups::kAll, open()));

@@ -15,8 +15,8 @@ from rich.table import Table
 from torch import nn
 
 import tugline
+from contest import cpu_name
 from models import JOBS, Job, vectors
-from pipeline import cpu_name
 
 ROUNDS, EVERY = 7, 4
 

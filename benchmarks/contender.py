@@ -14,11 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import pipelining
+from torch.nn.parallel import DistributedDataParallel
 
 import tugline
 from models import JOBS, Job
 
 Step = Callable[[tuple[Tensor, Tensor]], float]
+# The kinds that run as two ranks of torch.distributed.
+IN_PAIRS = ("peer", "ddp")
 
 
 def open_pipeline(job: Job, stages: int = 2, **keywords: Any) -> tugline.Pipeline:
@@ -42,7 +45,7 @@ def tugline_step(job: Job, device: torch.device, pids: list[int], **keywords: An
 
 def peer_step(job: Job, device: torch.device, schedule: str, cut: int) -> Step:
     rank = dist.get_rank()
-    part = (job.model()[cut:] if rank else job.model()[:cut]).to(device)
+    part = (job.sequence()[cut:] if rank else job.sequence()[:cut]).to(device)
     optimizer = job.optimizer(part.parameters())
     stage = pipelining.PipelineStage(part, rank, 2, device)
     runner = getattr(pipelining, f"Schedule{schedule}")(stage, job.micro_batches, job.loss)
@@ -60,16 +63,39 @@ def peer_step(job: Job, device: torch.device, schedule: str, cut: int) -> Step:
     return step
 
 
-def plain_step(job: Job, device: torch.device, pieces: int, threads: int) -> Step:
+def data_parallel_step(job: Job, device: torch.device) -> Step:
+    """Each rank takes its half of the batch at once."""
+    model = DistributedDataParallel(job.model().to(device), gradient_as_bucket_view=True)
+    optimizer = job.optimizer(model.parameters())
+
+    def step(batch: tuple[Tensor, Tensor]) -> float:
+        x, y = (tensor.chunk(2)[dist.get_rank()].to(device) for tensor in batch)
+        optimizer.zero_grad()
+        loss = job.loss(model(x), y)
+        loss.backward()
+        optimizer.step()
+        return loss.item()
+
+    return step
+
+
+def plain_step(
+    job: Job, device: torch.device, pieces: int, threads: int, compiles: bool = False
+) -> Step:
     torch.set_num_threads(threads)
     model = job.model().to(device)
     optimizer = job.optimizer(model.parameters())
+
+    def eager_loss(x: Tensor, y: Tensor) -> Tensor:
+        return job.loss(model(x), y) / pieces
+
+    loss_of = torch.compile(eager_loss) if compiles else eager_loss
 
     def step(batch: tuple[Tensor, Tensor]) -> float:
         optimizer.zero_grad()
         losses = []
         for x, y in zip(*(tensor.to(device).tensor_split(pieces) for tensor in batch), strict=True):
-            loss = job.loss(model(x), y) / pieces
+            loss = loss_of(x, y)
             loss.backward()
             losses.append(loss.detach())
         optimizer.step()
@@ -106,17 +132,19 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
     job, pids = JOBS[job_name], [os.getpid()]
     torch.set_num_threads(1)
     device = torch.device(f"cuda:{rank}" if device_type == "cuda" else device_type)
-    if kind == "peer":
+    if kind in IN_PAIRS:
         join_peers(device, int(rank), rendezvous)
     build: dict[str, Callable[..., Step]] = {
         "tugline": partial(tugline_step, pids=pids),
         "peer": peer_step,
+        "ddp": data_parallel_step,
         "plain": plain_step,
     }
     built: dict[str, tuple[Step, Iterator[tuple[Tensor, Tensor]]]] = {}
 
     for line in sys.stdin:
         request = json.loads(line)
+        asked = time.perf_counter()
         if (key := str(request["settings"])) not in built:
             step = build[kind](job, device, **request["settings"])
             built[key] = step, itertools.cycle(job.batches())
@@ -127,8 +155,9 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
         synchronise(device)
         seconds = (time.perf_counter() - start) / request["steps"]
         peaks = [peak_mebibytes(pid) for pid in pids]
-        print(json.dumps({"seconds": seconds, "loss": losses[-1], "peaks": peaks}), flush=True)
-    if kind == "peer":
+        answer = {"seconds": seconds, "loss": losses[-1], "peaks": peaks}
+        print(json.dumps(answer | {"in_all": time.perf_counter() - asked}), flush=True)
+    if kind in IN_PAIRS:
         dist.destroy_process_group()
 
 

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 import ctr_peers as peers
-from pipeline import TUNED_FOR_PYTORCH, cpu_name
+from contest import TUNED_FOR_PYTORCH, cpu_name
 
 ROUNDS = 3
 EXAMPLES = 2_000_000

@@ -17,8 +17,8 @@ from rich.console import Console
 from rich.table import Table
 
 import tugline
+from contest import cpu_name
 from cut_models import CASES, Batch, Case
-from pipeline import cpu_name
 from tugline._capture import Capture, Subject, capture
 from tugline._native import core
 

@@ -8,8 +8,7 @@ import torch
 from rich.console import Console
 from rich.table import Table
 
-from models import JOBS
-from pipeline import (
+from contest import (
     SECONDS_PER_TURN,
     Contender,
     Settings,
@@ -19,6 +18,7 @@ from pipeline import (
     start,
     take_turns,
 )
+from models import JOBS
 
 JOB = "gpt-mini"
 SKIPPED = 77

@@ -15,9 +15,9 @@ from rich.table import Table
 
 import tugline
 from contender import open_pipeline
+from contest import cpu_name
 from models import JOBS
 from namespaces import Network
-from pipeline import cpu_name
 
 JOB = JOBS["gpt-mini"]
 DELAY = 0.002

@@ -18,8 +18,8 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
+from contest import TUNED_FOR_PYTORCH, cpu_name
 from hosts import start_node
-from pipeline import TUNED_FOR_PYTORCH, cpu_name
 from tugline import Cluster, FleetExecutor, Program, Scope, TaskNode
 
 ROUNDS = 15

@@ -1,4 +1,4 @@
-"""The benchmark's jobs. Each model is a Sequential, because the peer needs it split by hand."""
+"""The benchmark's jobs. Each has a Sequential, because the peer needs it split by hand."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -20,10 +20,16 @@ class Job:
     micro_batches: int
     # The layers before which the peer tries a cut.
     cuts: tuple[int, ...]
+    # The model as its library has it, for all who need not split it.
+    unsplit: Callable[[], nn.Module] | None = None
 
-    def model(self) -> nn.Sequential:
+    def sequence(self) -> nn.Sequential:
         torch.manual_seed(0)
         return nn.Sequential(*self.layers())
+
+    def model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return self.unsplit() if self.unsplit else self.sequence()
 
     def batches(self) -> list[tuple[Tensor, Tensor]]:
         torch.manual_seed(1)
@@ -31,10 +37,9 @@ class Job:
 
 
 class Embed(nn.Module):
-    def __init__(self, words: int, length: int, width: int) -> None:
+    def __init__(self, word: nn.Embedding, place: nn.Embedding) -> None:
         super().__init__()
-        self.word = nn.Embedding(words, width)
-        self.place = nn.Embedding(length, width)
+        self.word, self.place = word, place
 
     def forward(self, ids: Tensor) -> Tensor:
         places = torch.arange(ids.shape[1], device=ids.device)
@@ -84,9 +89,33 @@ def mlp() -> list[nn.Module]:
     return [nn.Sequential(linear, nn.ReLU()) for linear in linears]
 
 
-def gpt_mini() -> list[nn.Module]:
+def gpt_mini(layers: int = 4) -> list[nn.Module]:
     head = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 1024, bias=False))
-    return [Embed(1024, 64, 256), *(Decoder(256, heads=4) for _ in range(4)), head]
+    embed = Embed(nn.Embedding(1024, 256), nn.Embedding(64, 256))
+    return [embed, *(Decoder(256, heads=4) for _ in range(layers)), head]
+
+
+class DistilGpt2(nn.Module):
+    """transformers' model of that size, with random weights and without dropout."""
+
+    def __init__(self) -> None:
+        from transformers import GPT2Config, GPT2LMHeadModel
+
+        super().__init__()
+        config = GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
+        self.gpt = GPT2LMHeadModel(config)
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.gpt(ids).logits
+        return logits
+
+
+def untied_distilgpt2() -> list[nn.Module]:
+    """The peer would train a weight that two stages share as two, so the head gets its own."""
+    gpt = DistilGpt2().gpt
+    gpt.lm_head.weight = nn.Parameter(gpt.lm_head.weight.detach().clone())
+    body = gpt.transformer
+    return [Embed(body.wte, body.wpe), *body.h, nn.Sequential(body.ln_f, gpt.lm_head)]
 
 
 def resnet18() -> list[nn.Module]:
@@ -99,8 +128,8 @@ def vectors(rows: int, width: int) -> tuple[Tensor, Tensor]:
     return torch.randn(rows, width), torch.rand(rows, width)
 
 
-def tokens() -> tuple[Tensor, Tensor]:
-    return torch.randint(1024, (16, 64)), torch.randint(1024, (16, 64))
+def tokens(words: int = 1024, rows: int = 16, length: int = 64) -> tuple[Tensor, Tensor]:
+    return torch.randint(words, (rows, length)), torch.randint(words, (rows, length))
 
 
 def images() -> tuple[Tensor, Tensor]:
@@ -138,5 +167,14 @@ JOBS = {
         partial(SGD, lr=0.001, momentum=0.9),
         micro_batches=8,
         cuts=(5, 6, 7),
+    ),
+    "distilgpt2": Job(
+        untied_distilgpt2,
+        partial(tokens, 50257, 8, 128),
+        token_loss,
+        partial(AdamW, lr=1e-5),
+        micro_batches=8,
+        cuts=(6, 7),
+        unsplit=DistilGpt2,
     ),
 }

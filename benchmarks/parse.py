@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from rich.console import Console
 from rich.table import Table
 
-from pipeline import cpu_name
+from contest import cpu_name
 from tugline._data import Schema
 from tugline._data_table import DataTable
 

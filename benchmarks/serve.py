@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 
 import serve_contender
 import tugline
-from pipeline import TUNED_FOR_PYTORCH, cpu_name
+from contest import TUNED_FOR_PYTORCH, cpu_name
 from serve_contender import MODELS, load
 from serve_onnx import export_onnx
 

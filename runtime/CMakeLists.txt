@@ -37,6 +37,18 @@ add_library(
   data/text_formats.cpp
   device/gpu.cpp
   device/loader.cpp
+  fast/choose_matmul.cpp
+  fast/convolve_by_product.cpp
+  fast/drop_unit_factors.cpp
+  fast/fold_transposes.cpp
+  fast/formula.cpp
+  fast/fuse_accumulation.cpp
+  fast/fuse_cross_entropy.cpp
+  fast/fuse_elementwise.cpp
+  fast/make_fast.cpp
+  fast/sources.cpp
+  fast/split_gradient_sums.cpp
+  fast/substitute_kernels.cpp
   fleet/caller.cpp
   fleet/declared_graph.cpp
   fleet/joined_programs.cpp
@@ -52,19 +64,26 @@ add_library(
   freezing/pack_matrices.cpp
   freezing/packed_product.cpp
   freezing/recognise_gelu.cpp
-  freezing/share_work.cpp
   freezing/tiles.cpp
   kernels/attention.cpp
+  kernels/batch_norm.cpp
   kernels/collectives.cpp
+  kernels/elementwise.cpp
+  kernels/fast_library.cpp
   kernels/guard.cpp
   kernels/library.cpp
+  kernels/losses.cpp
   kernels/lstm.cpp
   kernels/matmul.cpp
+  kernels/max_pool.cpp
   kernels/norms.cpp
   kernels/optimizers.cpp
   kernels/patches.cpp
   kernels/portable.cpp
+  kernels/row_sums.cpp
+  kernels/share_work.cpp
   kernels/shares.cpp
+  kernels/short_attention.cpp
   node/child_process.cpp
   node/gpu_launcher.cpp
   node/gpu_rank.cpp
@@ -82,10 +101,8 @@ add_library(
   pipeline/step_program.cpp
   pipeline/step_result.cpp
   program/calls.cpp
-  program/choose_matmul.cpp
   program/complete.cpp
   program/constants.cpp
-  program/convolve_by_product.cpp
   program/cost.cpp
   program/data_flow.cpp
   program/embedded_python.cpp
@@ -93,7 +110,6 @@ add_library(
   program/extensions.cpp
   program/forecast.cpp
   program/frees.cpp
-  program/fuse_accumulation.cpp
   program/listing.cpp
   program/operators.cpp
   program/ops.cpp
@@ -168,7 +184,15 @@ add_library(
   transport/shared_memory.cpp
   transport/tcp_link.cpp
   transport/tls.cpp
-  transport/wire.cpp)
+  transport/wire.cpp
+  vector/kernels.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(tugline_runtime PRIVATE vector/avx2.cpp vector/avx512.cpp)
+endif()
+# Each has a width of its own.
+set_source_files_properties(
+  vector/avx2.cpp vector/avx512.cpp vector/kernels.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-ffp-contract=fast;-Wno-psabi")
 target_include_directories(tugline_runtime PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(
   tugline_runtime
@@ -192,8 +216,7 @@ set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp PROPERTIES UN
 # spdlog's fmt must not meet torch's.
 set_source_files_properties(base/last_words.cpp base/log.cpp base/logbook.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(
-  program/choose_matmul.cpp program/convolve_by_product.cpp program/cost.cpp program/forecast.cpp
-  program/fuse_accumulation.cpp program/partition.cpp program/prune.cpp program/recompute.cpp
-  program/split_backward.cpp
+  program/cost.cpp program/forecast.cpp program/partition.cpp program/prune.cpp
+  program/recompute.cpp program/split_backward.cpp
   PROPERTIES UNITY_GROUP planning)
 compile_together(tugline_runtime)

@@ -15,6 +15,7 @@
 #include "runtime/ctr/dense_sync.h"
 #include "runtime/ctr/gpu_cache.h"
 #include "runtime/ctr/state_letters.h"
+#include "runtime/fast/passes.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/program/frees.h"
 #include "runtime/program/rewrites.h"
@@ -27,9 +28,9 @@ namespace {
 std::unique_ptr<Executor> compile_model(pb::Program program, State& state,
                                         const DensePlace& place) {
   prune(program);
-  fuse_accumulation(program);
+  make_fast(program, {.on_gpus = !place.device.is_cpu()});
   pb::RankProgram whole = with_frees(as_one_body(program));
-  if (place.device.is_cpu()) choose_matmul(whole, onednn_products_for_this_cpu());
+  if (place.device.is_cpu()) choose_matmul(whole, matmul_for_this_cpu());
   return std::make_unique<Executor>(std::move(whole), state, place.device, place.new_graph);
 }
 

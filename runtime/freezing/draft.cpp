@@ -161,14 +161,4 @@ void Drafts::settle() {
   release_unread();
 }
 
-bool is_literal(const pb::Value& value, double number) {
-  return (value.has_real() && value.real() == number) ||
-         (value.has_integer() && static_cast<double>(value.integer()) == number);
-}
-
-void recast(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments) {
-  op.set_type(type);
-  op.mutable_arguments()->Assign(arguments.begin(), arguments.end());
-}
-
 }  // namespace tugline

@@ -89,10 +89,4 @@ class Drafts {
   int stored_ = 0;
 };
 
-/// Whether it is a literal that equals `number`.
-bool is_literal(const pb::Value& value, double number);
-
-/// Gives an op another operator and arguments. It keeps its results.
-void recast(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments);
-
 }  // namespace tugline

@@ -3,9 +3,9 @@
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
+#include "runtime/fast/passes.h"
 #include "runtime/freezing/packed_product.h"
 #include "runtime/freezing/passes.h"
-#include "runtime/program/rewrites.h"
 
 namespace tugline {
 namespace {
@@ -36,7 +36,7 @@ void freeze(std::vector<pb::RankProgram>& programs, State& state) {
     drafts.settle();
   }
   for (pb::RankProgram& program : programs) {
-    choose_matmul(program, onednn_products_for_this_cpu());
+    choose_matmul(program, matmul_for_this_cpu());
     // An executor would put them back into the state.
     for (pb::Variable& variable : *program.mutable_variables()) {
       if (is_persistent(variable) && !state.contains(variable.name()) && !variable.lazy()) {

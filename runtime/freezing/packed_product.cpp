@@ -8,9 +8,9 @@
 #include <memory>
 #include <string_view>
 
-#include "runtime/freezing/lanes.h"
-#include "runtime/freezing/share_work.h"
+#include "runtime/kernels/share_work.h"
 #include "runtime/sparse/pages.h"
+#include "runtime/vector/kernels.h"
 
 namespace tugline {
 namespace {
@@ -54,9 +54,8 @@ void multiply_in_tiles(const Product& product, int64_t rows) {
 }  // namespace
 
 bool is_worth_packing(const at::Tensor& matrix) {
-  return lanes::are_supported() && matmul_setting() != "blas" &&
-         matrix.scalar_type() == at::kFloat && matrix.size(0) > 0 &&
-         matrix.size(1) >= kStripColumns;
+  return vector::are_fast() && matmul_setting() != "blas" && matrix.scalar_type() == at::kFloat &&
+         matrix.size(0) > 0 && matrix.size(1) >= kStripColumns;
 }
 
 at::Tensor pack_matrix(const at::Tensor& matrix) {

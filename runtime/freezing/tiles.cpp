@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/freezing/lanes.h"
+#include "runtime/vector/lanes.h"
 
 namespace tugline {
 namespace {
 
-static_assert(kStripColumns == 2 * lanes::kCount);
+namespace lanes = vector::avx2;
+
+static_assert(kStripColumns == 2 * lanes::kLanes);
 
 // So much of a panel, and of the tile's rows, stays in the second-level cache.
 constexpr int64_t kDepthAtOnce = 768;
@@ -38,8 +40,8 @@ TUGLINE_ON_LANES void finish_as(const Product& product, const Tile& tile) {
   const auto [top, bottom, left, right] = tile;
   for (int64_t row = top; row < bottom; ++row) {
     int64_t column = left;
-    for (; column + lanes::kCount <= right; column += lanes::kCount) {
-      finish_lanes<kActivation>(p, row, column, lanes::kCount);
+    for (; column + lanes::kLanes <= right; column += lanes::kLanes) {
+      finish_lanes<kActivation>(p, row, column, lanes::kLanes);
     }
     if (column < right) finish_lanes<kActivation>(p, row, column, right - column);
   }
@@ -58,13 +60,13 @@ TUGLINE_INLINE_ON_LANES void put_strip(float* target, lanes::Floats low, lanes::
                                        int64_t count, bool adds) {
   if (count >= kStripColumns) {
     lanes::store(target, adds ? low + lanes::load(target) : low);
-    target += lanes::kCount;
+    target += lanes::kLanes;
     lanes::store(target, adds ? high + lanes::load(target) : high);
     return;
   }
   std::array<float, kStripColumns> both{};
   lanes::store(both.data(), low);
-  lanes::store(both.data() + lanes::kCount, high);
+  lanes::store(both.data() + lanes::kLanes, high);
   for (int64_t i = 0; i < count; ++i) target[i] = adds ? target[i] + both[i] : both[i];
 }
 
@@ -84,7 +86,7 @@ TUGLINE_ON_LANES void multiply_one_row(const Product& p, const Tile& tile) {
       for (int64_t i = 0; i < kStrips; ++i) {
         const float* line = strips[i] + k * p.width;
         sums[2 * i] += row[k] * lanes::load(line);
-        sums[2 * i + 1] += row[k] * lanes::load(line + lanes::kCount);
+        sums[2 * i + 1] += row[k] * lanes::load(line + lanes::kLanes);
       }
     }
 #pragma GCC unroll 6
@@ -101,7 +103,7 @@ TUGLINE_INLINE_ON_LANES void add_outer_product(std::array<lanes::Floats, 2 * kRo
                                                const float* column, int64_t stride,
                                                const float* line) {
   const lanes::Floats low = lanes::load(line);
-  const lanes::Floats high = lanes::load(line + lanes::kCount);
+  const lanes::Floats high = lanes::load(line + lanes::kLanes);
 #pragma GCC unroll 6
   for (int64_t i = 0; i < kRows; ++i) {
     sums[2 * i] += column[i * stride] * low;

@@ -38,7 +38,7 @@ struct Tile {
   int64_t right;
 };
 
-/// Only where `lanes::are_supported()`.
+/// Only where `vector::are_fast()`.
 void compute_tile(const Product& product, const Tile& tile);
 
 }  // namespace tugline

@@ -4,10 +4,9 @@
 #include <torch/library.h>
 
 #include "runtime/kernels/collectives.h"
+#include "runtime/kernels/fast_library.h"
 #include "runtime/kernels/guard.h"
-#include "runtime/kernels/matmul.h"
 #include "runtime/kernels/optimizers.h"
-#include "runtime/kernels/patches.h"
 #include "runtime/kernels/portable.h"
 #include "runtime/kernels/shares.h"
 
@@ -28,13 +27,7 @@ void register_kernels() {
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
     ops->def("own_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)", &own_ids);
     ops->def("take_share(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_share);
-    ops->def("onednn_product(Tensor left, Tensor right, Tensor? bias) -> Tensor", &onednn_product);
-    ops->def(
-        "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposed, bool onednn) "
-        "-> ()",
-        &add_product);
-    ops->def("patches(Tensor images, int[8] window) -> Tensor", &patches);
-    ops->def("fold_patches(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &fold_patches);
+    define_fast_kernels(*ops);
     ops->def("zero_gradient_(Tensor(a!) gradient, Tensor parameter) -> ()", &zero_gradient);
     ops->def(
         "sgd_(Tensor(a!) parameter, Tensor gradient, Tensor(b!)[] state, Tensor hyperparameters, "

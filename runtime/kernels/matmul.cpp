@@ -4,6 +4,9 @@
 
 #include <array>
 
+#include "runtime/kernels/floats.h"
+#include "runtime/vector/kernels.h"
+
 namespace tugline {
 namespace {
 
@@ -12,10 +15,6 @@ const std::optional<c10::OperatorHandle>& onednn_linear() {
       c10::Dispatcher::singleton().findSchema({"mkldnn::_linear_pointwise", ""});
   return handle;
 }
-
-}  // namespace
-
-bool has_onednn_product() { return onednn_linear().has_value(); }
 
 at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
                           const std::optional<at::Tensor>& bias) {
@@ -31,15 +30,98 @@ at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
   return std::move(stack.front()).toTensor();
 }
 
+at::Tensor by_libtorch(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                       const at::Tensor& right, MatmulKernel kernel) {
+  if (kernel == MatmulKernel::kOnednn) return onednn_product(left, right, bias);
+  return bias ? bias->addmm(left, right) : left.mm(right);
+}
+
+struct Factor {
+  const at::Tensor& given;
+  bool is_transposed;
+
+  int64_t rows() const { return given.size(is_transposed ? 1 : 0); }
+  int64_t columns() const { return given.size(is_transposed ? 0 : 1); }
+  at::Tensor tensor() const { return is_transposed ? given.t() : given; }
+
+  vector::Matrix matrix() const {
+    const vector::Matrix as_given{floats_of(given), given.stride(0), given.stride(1)};
+    return is_transposed ? as_given.transposed() : as_given;
+  }
+};
+
+/// libtorch has the words for factors that do not fit, and the result for empty ones.
+bool suits_own_kernel(const Factor& left, const Factor& right, MatmulKernel kernel) {
+  auto is_plain = [](const at::Tensor& factor) {
+    return factor.layout() == at::kStrided && factor.dim() == 2 && factor.numel() > 0 &&
+           !factor.is_neg();
+  };
+  return kernel == MatmulKernel::kOwn && is_plain(left.given) && is_plain(right.given) &&
+         left.columns() == right.rows();
+}
+
+/// Threads share the longer side, in whole panels.
+void multiply(const Factor& left, const Factor& right, const at::Tensor& result, bool adds,
+              const float* bias) {
+  constexpr int64_t kUnit = 32;
+  const vector::Multiplication whole{left.rows(),
+                                     left.columns(),
+                                     right.columns(),
+                                     left.matrix(),
+                                     right.matrix(),
+                                     {result.mutable_data_ptr<float>(), right.columns(), 1},
+                                     adds,
+                                     bias};
+  const bool by_rows = whole.rows > whole.columns;
+  const int64_t side = std::max(whole.rows, whole.columns);
+  const int64_t cost = std::min(whole.rows, whole.columns) * whole.depth * kUnit / 16;
+  share_ranges((side + kUnit - 1) / kUnit, cost, [&](int64_t begin, int64_t end) {
+    vector::Multiplication part = whole;
+    const int64_t row = by_rows ? begin * kUnit : 0;
+    const int64_t column = by_rows ? 0 : begin * kUnit;
+    (by_rows ? part.rows : part.columns) = std::min(side, end * kUnit) - begin * kUnit;
+    part.left = whole.left.from(row, 0);
+    part.right = whole.right.from(0, column);
+    part.result = whole.result.from(row, column);
+    if (bias != nullptr) part.bias = bias + column;
+    vector::kernels().multiply(part);
+  });
+}
+
+}  // namespace
+
+bool has_onednn_product() { return onednn_linear().has_value(); }
+
+at::Tensor product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                   const at::Tensor& right, bool transposes_left, bool transposes_right,
+                   int64_t kernel) {
+  const Factor a{left, transposes_left};
+  const Factor b{right, transposes_right};
+  const auto chosen = static_cast<MatmulKernel>(kernel);
+  if (!suits_own_kernel(a, b, chosen) ||
+      (bias && (bias->numel() != b.columns() || !bias->is_contiguous() || bias->is_neg()))) {
+    return by_libtorch(bias, a.tensor(), b.tensor(), chosen);
+  }
+  at::Tensor result = new_floats({a.rows(), b.columns()});
+  multiply(a, b, result, false, bias ? floats_of(*bias) : nullptr);
+  return result;
+}
+
 void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
-                 bool transposed, bool onednn) {
-  if (transposed) return add_product(sum, right.t(), left.t(), false, onednn);
-  const std::array sizes{left.size(0), right.size(1)};
+                 bool transposes_left, bool transposes_right, int64_t kernel) {
+  const Factor a{left, transposes_left};
+  const Factor b{right, transposes_right};
+  const auto chosen = static_cast<MatmulKernel>(kernel);
+  if (suits_own_kernel(a, b, chosen) && sum.is_contiguous() &&
+      sum.numel() == a.rows() * b.columns()) {
+    return multiply(a, b, sum, true, nullptr);
+  }
+  const std::array sizes{a.rows(), b.columns()};
   const at::Tensor matrix = sum.sizes() == sizes ? sum : sum.view(sizes);
-  if (onednn) {
-    matrix.add_(onednn_product(left, right, std::nullopt));
+  if (chosen == MatmulKernel::kOnednn) {
+    matrix.add_(onednn_product(a.tensor(), b.tensor(), std::nullopt));
   } else {
-    matrix.addmm_(left, right);
+    matrix.addmm_(a.tensor(), b.tensor());
   }
 }
 

@@ -4,17 +4,21 @@
 
 #include <optional>
 
+#include "runtime/kernels/matmul_kernel.h"
+
 namespace tugline {
 
 /// Whether this libtorch was built with oneDNN.
 bool has_onednn_product();
 
-/// `left @ right + bias` for float32 matrices, by oneDNN.
-at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
-                          const std::optional<at::Tensor>& bias);
+/// `left @ right`, plus a bias of one row. Either factor may be given transposed. `kernel` is a
+/// `MatmulKernel`, and all but BLAS need float32 on the CPU.
+at::Tensor product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                   const at::Tensor& right, bool transposes_left, bool transposes_right,
+                   int64_t kernel);
 
-/// `sum += left @ right`, or the transpose of that product. A contiguous sum may have any shape.
+/// The same, added to `sum`. If that is contiguous, it may have any shape.
 void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
-                 bool transposed, bool onednn);
+                 bool transposes_left, bool transposes_right, int64_t kernel);
 
 }  // namespace tugline

@@ -4,11 +4,11 @@
 
 #include "runtime/base/error.h"
 #include "runtime/collective/job_groups.h"
+#include "runtime/fast/passes.h"
 #include "runtime/node/gpu_rank.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/program/executor.h"
 #include "runtime/program/optimizer_ops.h"
-#include "runtime/program/rewrites.h"
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/selected_rows.h"
@@ -133,7 +133,7 @@ void Worker::install(const pb::Install& install) {
   for (const auto& [id, sent] : install.programs()) {
     pb::RankProgram program = sent;
     // Here and not in the planner, because the choice depends on this rank's CPU.
-    if (program.fast() && !on_gpu) choose_matmul(program, onednn_products_for_this_cpu());
+    if (program.fast() && !on_gpu) choose_matmul(program, matmul_for_this_cpu());
     contents_->programs[id] =
         std::make_unique<Executor>(std::move(program), contents_->state, contents_->device(),
                                    on_gpu ? on_gpu->gpu().graph_maker() : nullptr);

@@ -4,7 +4,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/program/frees.h"
-#include "runtime/program/ops.h"
+#include "runtime/program/optimizer_ops.h"
 #include "runtime/program/rewrites.h"
 
 namespace tugline {
@@ -14,18 +14,19 @@ namespace {
 /// backward passes in reverse.
 class Placer {
  public:
-  Placer(const pb::Program& program, const Cuts& cuts, const Layout& layout, Owners& owners)
-      : program_(program),
+  Placer(pb::Program program, const Cuts& cuts, const Layout& layout, Owners& owners)
+      : program_(std::move(program)),
         cuts_(cuts),
         layout_(layout),
         owners_(owners),
         stages_(layout.stages()),
         bodies_(2 * cuts.size() + 2),
-        defined_in_(program.variables_size()),
-        storages_(program.variables_size()) {}
+        defined_in_(program_.variables_size()),
+        storages_(program_.variables_size()) {}
 
   Placement run() && {
     assign_owners();
+    assign_partial_sums();
     assign_ops();
     for (int segment = 0; segment < std::ssize(bodies_); ++segment) {
       for (const pb::Op& op : bodies_[segment].ops()) {
@@ -95,13 +96,35 @@ class Placer {
     }
   }
 
+  /// The owner adds to the gradient itself, and each later stage to a sum of its own.
+  void assign_partial_sums() {
+    VariableTable table(*program_.mutable_variables());
+    for (pb::Op& op : *program_.mutable_ops()) {
+      if (op.writes().empty() || !is_partial_sum(variable(op.writes(0)))) continue;
+      const int partial = op.writes(0);
+      const pb::Variable& parameter = state_behind(partial);
+      const int stage = stage_at(cuts_, op.position());
+      int sum = add_gradient(table, parameter);
+      if (stage != owners_.at(parameter.name())) {
+        sum = add_sum_of_stage(table, parameter, stage);
+        program_.mutable_variables(sum)->set_parameter(variable(partial).parameter());
+        sums_of_stages_.insert(sum);
+        placement_.needs.partial_sums[parameter.name()].insert(stage);
+        placement_.needs.dependencies.sharing_stages.insert(stage);
+      }
+      renumber(op, [&](int index) { return index == partial ? sum : index; });
+    }
+    defined_in_.resize(program_.variables_size());
+    storages_.resize(program_.variables_size());
+  }
+
   void assign_ops() {
     for (const pb::Op& op : program_.ops()) {
       int stage = stage_at(cuts_, op.position());
       for (const int written : op.writes()) {
         if (variable(written).kind() != pb::Variable::GRADIENT) continue;
         const pb::Variable& parameter = state_behind(written);
-        stage = owners_.at(parameter.name());
+        if (!sums_of_stages_.contains(written)) stage = owners_.at(parameter.name());
         if (!placement_.needs.trained.emplace(parameter.name(), parameter).second)
           std::erase(placement_.needs.completed, parameter.name());
         placement_.needs.completed.push_back(parameter.name());
@@ -226,7 +249,7 @@ class Placer {
     weights.mutable_ops()->Swap(&deferred);
   }
 
-  const pb::Program& program_;
+  pb::Program program_;
   const Cuts& cuts_;
   const Layout& layout_;
   Owners& owners_;
@@ -240,6 +263,7 @@ class Placer {
   /// The (variable, rank) pairs for which the final value is already on its way.
   std::set<std::pair<int, int>> delivered_;
   std::set<int> written_state_;
+  std::set<int> sums_of_stages_;
   Placement placement_;
 };
 
@@ -257,6 +281,8 @@ void StepNeeds::merge(const StepNeeds& other) {
         pb::Failure::CONFIG, "'", name,
         "' gets a sparse gradient from only some of the step's pieces; make it with sparse=False");
   }
+  for (const auto& [name, stages] : other.partial_sums)
+    partial_sums[name].insert(stages.begin(), stages.end());
   written.insert(other.written.begin(), other.written.end());
   for (const auto& [name, use] : other.shared) {
     auto& [state, readers] = shared[name];

@@ -19,6 +19,8 @@ struct StepNeeds {
   std::map<std::string, pb::Variable> trained;
   /// Their names, in the order in which a backward pass completes their gradients.
   std::vector<std::string> completed;
+  /// Those of them whose gradients other stages than the owner also sum, with these stages.
+  std::map<std::string, std::set<int>> partial_sums;
   /// State that the program changes in place.
   std::set<std::string> written;
   /// Other state, with the stages that read it and do not own it.

@@ -4,6 +4,7 @@
 #include <ATen/ops/scalar_tensor.h>
 
 #include "runtime/base/error.h"
+#include "runtime/fast/passes.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/pipeline/choose_layout.h"
 #include "runtime/pipeline/replicas.h"
@@ -25,6 +26,13 @@ constexpr int kIdleProgram = -1;
 
 bool has_count(const std::vector<std::string>& fetch_names) {
   return std::ranges::count(fetch_names, "loss_sum") > 0;
+}
+
+/// Replicas reduce a gradient before the commit, and an edited graph may lack the tasks for this.
+bool sums_apart(const pb::PipelineOptions& options) {
+  auto shares = [](const pb::Task& task) { return task.part().starts_with("share."); };
+  return options.replicas() == 1 &&
+         (!options.has_edited() || std::ranges::any_of(options.edited().tasks(), shares));
 }
 
 void drop_idle(Orders& orders) {
@@ -90,10 +98,7 @@ Planner::Planned Planner::add_program(pb::Program program, Orders& orders) {
                                                             names.begin())));
   }
   prune(program);
-  if (options_.fast()) {
-    if (!options_.on_gpus()) convolve_by_product(program);
-    fuse_accumulation(program);
-  }
+  if (options_.fast()) make_fast(program, {options_.on_gpus(), sums_apart(options_)});
   const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);
   Placement placement =
       place(program, cuts_for(program, options_, layout, owners_), layout, owners_);

@@ -37,6 +37,7 @@ class StepWriter {
     *common_.mutable_extensions() = optimizer_.extensions();
     common_.add_feeds(hyperparameters);
     share_state();
+    add_up_partial_sums();
     if (needs_.counts) divide_by_count();
     const std::optional<int> norm = layout_.clips ? clip() : std::nullopt;
     for (int group = 0; group < optimizer_.groups_size(); ++group) {
@@ -162,6 +163,31 @@ class StepWriter {
       const int state = table_.add(name, pb::Variable::STATE, use.first);
       for (const int reader : use.second)
         send(state, owners_.at(name), Phase::kPrepare, reader, Phase::kPrepare);
+    }
+  }
+
+  void add_up_partial_sums() {
+    const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
+    for (const auto& [name, stages] : needs_.partial_sums) {
+      const pb::Variable& parameter = needs_.trained.at(name);
+      const pb::Value sizes = integers_value({parameter.sizes().begin(), parameter.sizes().end()});
+      const int gradient = add_gradient(table_, parameter);
+      const int owner = owners_.at(name);
+      for (const int stage : stages) {
+        const int sum = add_sum_of_stage(table_, parameter, stage);
+        pb::Body& prepare = body(stage, Phase::kPrepare);
+        call(prepare, "aten::resize_", {variable_value(sum), sizes, {}}, {sum});
+        call(prepare, "aten::zero_", {variable_value(sum)}, {sum});
+        // The owner would keep state that it is sent, and with it the link's memory.
+        const int sent = table_.add(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
+        common_.mutable_variables(sent)->set_storage(sum);
+        *call(body(stage, Phase::kShare), "aten::alias", {variable_value(sum)}).add_results() =
+            variable_value(sent);
+        send(sent, stage, Phase::kShare, owner, phase);
+        needs_.dependencies.channels.emplace(task_id(stage, Phase::kShare), task_id(owner, phase));
+        call(body(owner, phase), "aten::add_.Tensor",
+             {variable_value(gradient), variable_value(sent), integer_value(1)}, {gradient});
+      }
     }
   }
 

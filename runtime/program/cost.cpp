@@ -4,6 +4,8 @@
 #include <map>
 #include <string_view>
 
+#include "runtime/kernels/matmul_kernel.h"
+
 namespace tugline {
 namespace {
 
@@ -20,11 +22,16 @@ constexpr double kConvolutionBackwardSlowdown = 1.2;
 // more for a matrix that does not stay in the cache.
 constexpr double kProductPasses = 2;
 constexpr double kUncachedProductPasses = 4;
+constexpr double kExposedShare = 0.5;
 constexpr int64_t kCachedBytes = int64_t{4} << 20;
 // Adam's update and the zeroing of the gradient. SGD with momentum takes a little less.
 constexpr double kUpdatePasses = 7;
 // The generator makes one number at a time.
 constexpr double kRandomNanoseconds = 7;
+
+bool is_our_product(const pb::Op& op) {
+  return op.type() == kProductOp || op.type() == kAddProductOp;
+}
 
 /// The sizes of an op's tensors, for counting its arithmetic.
 class Shapes {
@@ -32,7 +39,9 @@ class Shapes {
   Shapes(const pb::Op& op, const Variables& variables) : op_(op), variables_(variables) {}
 
   /// `argument[left] @ argument[left + 1]`, with any batch dimensions.
-  double product(int left) const { return elements(argument(left)) * size(argument(left + 1), -1); }
+  double product(int left, bool transposes_right = false) const {
+    return elements(argument(left)) * size(argument(left + 1), transposes_right ? -2 : -1);
+  }
 
   /// Each element on the side with the weight's first dimension meets one filter.
   double convolution(const pb::Value& filtered, int weight) const {
@@ -75,8 +84,11 @@ double multiply_adds(const pb::Op& op, const Variables& variables) {
   const Shapes shapes(op, variables);
   const std::string_view type = op.type();
   if (type == "aten::mm" || type == "aten::bmm") return shapes.product(0);
-  if (type == "aten::addmm" || type == "aten::baddbmm" || type == "tugline::add_product_") {
-    return shapes.product(1);
+  if (type == "aten::addmm" || type == "aten::baddbmm") return shapes.product(1);
+  if (is_our_product(op))
+    return shapes.product(1, op.arguments(ProductArgument::kTransposesRight).boolean());
+  if (type.starts_with("tugline::short_attention")) {
+    return type.ends_with("backward") ? 4 * shapes.attention(1) : 1.5 * shapes.attention(0);
   }
   if (type == "aten::convolution") {
     const bool transposed = op.arguments(6).boolean();
@@ -115,7 +127,10 @@ double element_nanoseconds(const pb::Op& op) {
       {"aten::silu", 0.7},
       {"aten::silu_backward", 0.7},
       {"aten::tanh", 3},
+      {"tugline::cross_entropy", 0.4},
+      {"tugline::elementwise", 0.4},
       {"tugline::fold_patches", 1},
+      {"tugline::max_pool", 2},
   };
   if (op.random_ordinal() != 0) return kRandomNanoseconds;
   std::string_view name = std::string_view(op.type()).substr(0, op.type().find('.'));
@@ -153,6 +168,13 @@ double bytes_touched(const pb::Op& op, const Variables& variables) {
   const std::string_view type = op.type();
   if (type == "aten::embedding" || type == "aten::index_select" || type == "aten::index.Tensor") {
     return 2 * static_cast<double>(bytes);
+  }
+  if (type == "tugline::add_to_rows_")
+    return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
+  if (is_our_product(op)) {
+    // Its factors are fetched while it multiplies.
+    for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
+    return kExposedShare * static_cast<double>(bytes);
   }
   if (type == "aten::mm" || type == "aten::addmm") return product_bytes(op, variables);
   if (type.starts_with("aten::mkldnn_rnn_layer")) return Shapes(op, variables).recurrence_bytes();

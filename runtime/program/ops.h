@@ -73,4 +73,10 @@ pb::Value boolean_value(bool flag);
 void set_call(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments,
               std::initializer_list<int> writes);
 
+/// Whether it is a literal that equals `number`.
+bool is_literal(const pb::Value& value, double number);
+
+/// Gives an op another operator and arguments. It keeps its results.
+void recast(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments);
+
 }  // namespace tugline

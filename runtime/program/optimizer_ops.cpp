@@ -6,6 +6,8 @@
 namespace tugline {
 namespace {
 
+constexpr std::string_view kPartial = "@PART";
+
 pb::Op op_for(const pb::Variable& parameter, pb::Role role) {
   pb::Op op;
   op.set_role(role);
@@ -92,6 +94,22 @@ int add_gradient(VariableTable& table, const pb::Variable& parameter) {
   like.set_sparse(parameter.has_sparse_gradient());
   return table.add(parameter.name() + (like.sparse() ? "@SPARSE_GRAD" : "@GRAD"),
                    pb::Variable::GRADIENT, like);
+}
+
+int add_partial_sum(pb::Program& program, int gradient) {
+  const int index = program.variables_size();
+  pb::Variable& partial = *program.add_variables() = program.variables(gradient);
+  partial.mutable_name()->append(kPartial);
+  partial.set_storage(index);
+  return index;
+}
+
+bool is_partial_sum(const pb::Variable& variable) {
+  return variable.kind() == pb::Variable::GRADIENT && variable.name().ends_with(kPartial);
+}
+
+int add_sum_of_stage(VariableTable& table, const pb::Variable& parameter, int stage) {
+  return table.add(cat(parameter.name(), "@GRAD", stage), pb::Variable::GRADIENT, parameter);
 }
 
 pb::Op zero_gradient_op(VariableTable& table, const pb::Variable& parameter) {

@@ -40,6 +40,14 @@ int add_hyperparameters(VariableTable& table, const pb::Optimizer& optimizer);
 /// The sum of a parameter's gradients.
 int add_gradient(VariableTable& table, const pb::Variable& parameter);
 
+/// Adds the variable that stands for a part of that gradient. Each stage that writes it has its
+/// own, and the parts are added up once a step.
+int add_partial_sum(pb::Program& program, int gradient);
+bool is_partial_sum(const pb::Variable& variable);
+
+/// That part of a parameter's gradient, for a stage that does not own it.
+int add_sum_of_stage(VariableTable& table, const pb::Variable& parameter, int stage);
+
 /// The op that starts the sum of a parameter's gradients.
 pb::Op zero_gradient_op(VariableTable& table, const pb::Variable& parameter);
 

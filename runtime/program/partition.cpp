@@ -6,7 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/program/cost.h"
-#include "runtime/program/ops.h"
+#include "runtime/program/optimizer_ops.h"
 
 namespace tugline {
 namespace {
@@ -70,10 +70,12 @@ std::vector<double> cumulative_work(const pb::Program& program, int micro_batche
     for (const int written : op.writes()) {
       const pb::Variable& gradient = program.variables(written);
       if (gradient.kind() != pb::Variable::GRADIENT) continue;
-      position = std::min({position, reach[written].first, reach[gradient.parameter()].first});
+      const int first =
+          std::min({position, reach[written].first, reach[gradient.parameter()].first});
+      if (!is_partial_sum(gradient)) position = first;
       if (updated[written]) continue;
       updated[written] = true;
-      work[position + 1] += update_seconds(byte_count(gradient)) / std::max(micro_batches, 1);
+      work[first + 1] += update_seconds(byte_count(gradient)) / std::max(micro_batches, 1);
     }
     work[position + 1] += op_seconds(op, program.variables());
   }
@@ -91,7 +93,8 @@ std::vector<double> cut_costs(const pb::Program& program, double total_work) {
   const std::vector<Reach> reach = reach_of_variables(program);
   for (int i = 0; i < program.variables_size(); ++i) {
     const pb::Variable& variable = program.variables(i);
-    if (reach[i].last < 0 || variable.kind() == pb::Variable::CONSTANT) continue;
+    if (reach[i].last < 0 || variable.kind() == pb::Variable::CONSTANT || is_partial_sum(variable))
+      continue;
     double cost = crossing_seconds(byte_count(variable));
     if (variable.kind() == pb::Variable::STATE) {
       // Stages that share a written buffer take turns. State that is only read crosses once a step.

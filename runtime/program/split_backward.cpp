@@ -61,11 +61,18 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
   };
 
   std::vector<bool> stays(ops.size());
-  for (int i = ops.size() - 1; i >= 0; --i) {
-    stays[i] = must_stay(ops[i]);
-    if (!stays[i]) continue;
-    need(inputs_of(ops[i]));
-    for (const int index : ops[i].writes()) written_storages.insert(variables[index].storage());
+  // If two tasks added to one gradient, timing would decide the order. So when an op that writes
+  // one must stay, another round keeps the later ones too.
+  for (bool goes_on = true; goes_on;) {
+    const size_t known = needed.size();
+    written_storages = changing;
+    for (int i = ops.size() - 1; i >= 0; --i) {
+      stays[i] = stays[i] || must_stay(ops[i]);
+      if (!stays[i]) continue;
+      need(inputs_of(ops[i]));
+      for (const int index : ops[i].writes()) written_storages.insert(variables[index].storage());
+    }
+    goes_on = needed.size() > known;
   }
 
   Ops deferred;

@@ -85,7 +85,7 @@ pb::TaskGraph apply_edits(const pb::TaskGraph& generated, const pb::TaskGraph& e
       throw Error(pb::Failure::CONFIG, label(task), " runs '", task.part(),
                   "', which is no part of this step; the parts are prepare, forward, backward, "
                   "weights and update, each with a stage as in 'forward.0', and 'commit.0'; "
-                  "clipping adds measure and 'clip.0'");
+                  "clipping adds measure and 'clip.0', and a shared weight may add share");
     }
     if (made.name().empty()) made.set_name(cat("task ", task.id()));
     ids[task.id()] = made.id();

@@ -9,13 +9,13 @@
 namespace tugline {
 namespace {
 
-constexpr std::array kPhaseNames{"prepare", "forward", "backward", "weights",
-                                 "commit",  "measure", "clip",     "update"};
+constexpr std::array kPhaseNames{"prepare", "forward", "backward", "weights", "commit",
+                                 "share",   "measure", "clip",     "update"};
 constexpr auto kPhases = static_cast<int64_t>(kPhaseNames.size());
 
 int stage_of(int64_t task) { return static_cast<int>(task / kPhases); }
 
-void add_tasks(pb::TaskGraph& graph, const Layout& layout) {
+void add_tasks(pb::TaskGraph& graph, const Layout& layout, const Dependencies& dependencies) {
   auto add = [&](int stage, Phase phase, int priority) -> pb::Task& {
     pb::Task& task = *graph.add_tasks();
     task.set_id(task_id(stage, phase));
@@ -45,6 +45,7 @@ void add_tasks(pb::TaskGraph& graph, const Layout& layout) {
   commit.set_type(pb::Task::AMPLIFIER);
   commit.set_send_down_per_steps(graph.micro_steps());
   commit.set_commits(true);
+  for (const int stage : dependencies.sharing_stages) add(stage, Phase::kShare, 0);
   if (layout.clips) {
     for (int stage = 0; stage < layout.stages(); ++stage) add(stage, Phase::kMeasure, 0);
     add(0, Phase::kClip, 0);
@@ -82,19 +83,22 @@ Layout Layout::of(pb::Schedule schedule, int ranks, int stages) {
 void Dependencies::merge(const Dependencies& other) {
   channels.insert(other.channels.begin(), other.channels.end());
   serial_stages.insert(other.serial_stages.begin(), other.serial_stages.end());
+  sharing_stages.insert(other.sharing_stages.begin(), other.sharing_stages.end());
 }
 
 pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
                              const Dependencies& dependencies) {
   pb::TaskGraph graph;
   graph.set_micro_steps(micro_batches);
-  add_tasks(graph, layout);
+  add_tasks(graph, layout, dependencies);
 
   std::set<std::pair<int64_t, int64_t>> edges = dependencies.channels;
   auto connect = [&](int from_stage, Phase from, int to_stage, Phase to) {
     edges.emplace(task_id(from_stage, from), task_id(to_stage, to));
   };
   connect(0, Phase::kBackward, 0, Phase::kCommit);
+  for (const int stage : dependencies.sharing_stages)
+    connect(0, Phase::kCommit, stage, Phase::kShare);
   for (int stage = 0; stage < layout.stages(); ++stage) {
     connect(stage, Phase::kPrepare, stage, Phase::kForward);
     connect(stage, Phase::kForward, stage, Phase::kBackward);

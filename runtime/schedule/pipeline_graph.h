@@ -21,6 +21,8 @@ enum class Phase {
   /// Only of stage 0: turns the tokens of all finished micro-batches into one, which lets every
   /// stage update.
   kCommit,
+  /// Once a step: hands the owner of a shared weight what this stage has summed of its gradient.
+  kShare,
   /// With clipping, once a step: the norms of a stage's gradients, and on stage 0 their total.
   kMeasure,
   kClip,
@@ -56,6 +58,8 @@ struct Dependencies {
   /// Stages that may hold only one micro-batch at a time, to keep a buffer's reads and writes in
   /// the order of the plain loop.
   std::set<int> serial_stages;
+  /// The stages that have a task to share their sums.
+  std::set<int> sharing_stages;
 
   void merge(const Dependencies& other);
 };

@@ -41,10 +41,10 @@ else()
   unit(tensors runtime/tensor/*.cpp runtime/collective/gloo.cpp)
   unit(transport runtime/transport/*.cpp)
   unit(schedule runtime/schedule/*.cpp runtime/node/roster.cpp runtime/node/seating.cpp)
-  unit(planning runtime/pipeline/placement.cpp runtime/program/choose_matmul.cpp
-       runtime/program/convolve_by_product.cpp runtime/program/cost.cpp
-       runtime/program/fuse_accumulation.cpp runtime/program/partition.cpp
-       runtime/program/prune.cpp runtime/program/recompute.cpp runtime/program/split_backward.cpp)
+  unit(planning runtime/pipeline/placement.cpp runtime/program/cost.cpp
+       runtime/program/partition.cpp runtime/program/prune.cpp runtime/program/recompute.cpp
+       runtime/program/split_backward.cpp)
+  unit(fast runtime/fast/*.cpp)
   unit(programs runtime/program/calls.cpp runtime/program/constants.cpp
        runtime/program/data_flow.cpp runtime/program/executor.cpp runtime/program/frees.cpp
        runtime/program/ops.cpp runtime/program/seeded_random.cpp)

@@ -1,4 +1,4 @@
-#include "runtime/freezing/share_work.h"
+#include "runtime/kernels/share_work.h"
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>

@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "runtime/program/ops.h"
-#include "runtime/program/rewrites.h"
+#include "runtime/fast/passes.h"
+#include "runtime/fast/sources.h"
 
 namespace tugline {
 namespace {
@@ -89,13 +89,8 @@ class Lowering {
 
   pb::Value window() const {
     const pb::Variable& weight = variable(argument(kWeight));
-    Sizes window{weight.sizes(2), weight.sizes(3)};
-    for (const Argument which : {kStride, kPadding, kDilation}) {
-      // One number stands for both axes.
-      const auto& numbers = argument(which).list().items();
-      window.insert(window.end(), {numbers.begin()->integer(), numbers.rbegin()->integer()});
-    }
-    return integers_value(window);
+    return window_value({integers_value({weight.sizes(2), weight.sizes(3)}), argument(kStride),
+                         argument(kPadding), argument(kDilation)});
   }
 
   pb::Value input_patches() {
@@ -114,11 +109,7 @@ class Lowering {
   }
 
   pb::Value make(const char* type, std::initializer_list<pb::Value> arguments, const Sizes& sizes) {
-    pb::Value result = variable_value(program_.variables_size());
-    pb::Variable& made = *program_.add_variables();
-    made.set_dtype("float32");
-    made.mutable_sizes()->Assign(sizes.begin(), sizes.end());
-    made.set_storage(result.variable());
+    pb::Value result = add_float_variable(program_, sizes);
     call(type, arguments, result);
     return result;
   }

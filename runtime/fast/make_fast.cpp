@@ -1,0 +1,23 @@
+#include "runtime/fast/passes.h"
+#include "runtime/program/rewrites.h"
+#include "runtime/vector/kernels.h"
+
+namespace tugline {
+
+void make_fast(pb::Program& program, FastOptions options) {
+  std::vector<void (*)(pb::Program&)> passes;
+  if (!options.on_gpus) passes.push_back(convolve_by_product);
+  if (options.sums_apart) passes.push_back(split_gradient_sums);
+  passes.push_back(fuse_accumulation);
+  if (!options.on_gpus) passes.insert(passes.end(), {fold_transposes, drop_unit_factors});
+  if (!options.on_gpus && vector::are_fast()) {
+    passes.insert(passes.end(),
+                  {accumulate_rows, fuse_cross_entropy, substitute_kernels, fuse_elementwise});
+  }
+  for (const auto pass : passes) {
+    pass(program);
+    prune(program);
+  }
+}
+
+}  // namespace tugline

@@ -1,0 +1,64 @@
+#include "runtime/kernels/fast_library.h"
+
+#include <torch/library.h>
+
+#include "runtime/kernels/batch_norm.h"
+#include "runtime/kernels/elementwise.h"
+#include "runtime/kernels/losses.h"
+#include "runtime/kernels/matmul.h"
+#include "runtime/kernels/max_pool.h"
+#include "runtime/kernels/patches.h"
+#include "runtime/kernels/row_sums.h"
+#include "runtime/kernels/short_attention.h"
+
+namespace tugline {
+
+void define_fast_kernels(torch::Library& library) {
+  library.def(
+      "product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
+      "bool transposes_right, int kernel) -> Tensor",
+      &product);
+  library.def(
+      "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposes_left, "
+      "bool transposes_right, int kernel) -> ()",
+      &add_product);
+  library.def("add_all_rows_(Tensor(a!) sum, Tensor rows) -> ()", &add_all_rows);
+  library.def("add_to_rows_(Tensor(a!) table, Tensor rows, Tensor indices, int padding) -> ()",
+              &add_to_rows);
+  library.def("patches(Tensor images, int[8] window) -> Tensor", &patches);
+  library.def("fold_patches(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &fold_patches);
+  library.def(
+      "elementwise(Tensor[] inputs, float[] constants, int[] steps, int[] outputs) -> Tensor[]",
+      &elementwise);
+  library.def(
+      "cross_entropy(Tensor logits, Tensor target, int reduction, int ignored) "
+      "-> (Tensor, Tensor, Tensor)",
+      &cross_entropy);
+  library.def(
+      "cross_entropy_backward(Tensor gradient, Tensor logits, Tensor target, int reduction, "
+      "int ignored, Tensor count, Tensor scales) -> Tensor",
+      &cross_entropy_backward);
+  library.def("mean_squared_error(Tensor x, Tensor target) -> Tensor", &mean_squared_error);
+  library.def("mean_squared_error_backward(Tensor gradient, Tensor x, Tensor target) -> Tensor",
+              &mean_squared_error_backward);
+  library.def(
+      "short_attention(Tensor query, Tensor key, Tensor value, bool is_causal, Tensor? mask, "
+      "float? scale, int[] strides) -> (Tensor, Tensor)",
+      &short_attention);
+  library.def(
+      "short_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, "
+      "Tensor output, Tensor log_sums, bool is_causal, Tensor? mask, float? scale, int[] strides) "
+      "-> (Tensor, Tensor, Tensor)",
+      &short_attention_backward);
+  library.def(
+      "batch_norm(Tensor images, Tensor? weight, Tensor? bias, Tensor(a!)? running_mean, "
+      "Tensor(b!)? running_variance, float momentum, float epsilon) -> (Tensor, Tensor, Tensor)",
+      &normalize_batch);
+  library.def(
+      "batch_norm_backward(Tensor gradient, Tensor images, Tensor? weight, Tensor mean, "
+      "Tensor inverse_deviation) -> (Tensor, Tensor, Tensor)",
+      &normalize_batch_backward);
+  library.def("max_pool(Tensor images, int[8] window) -> (Tensor, Tensor)", &max_pool);
+}
+
+}  // namespace tugline

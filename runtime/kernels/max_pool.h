@@ -1,0 +1,13 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <tuple>
+
+namespace tugline {
+
+/// `aten::max_pool2d_with_indices` of float32 images in row-major order, to the bit. The window is
+/// as for `patches`.
+std::tuple<at::Tensor, at::Tensor> max_pool(const at::Tensor& images, c10::IntArrayRef window);
+
+}  // namespace tugline

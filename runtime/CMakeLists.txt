@@ -45,6 +45,7 @@ add_library(
   fast/fuse_accumulation.cpp
   fast/fuse_cross_entropy.cpp
   fast/fuse_elementwise.cpp
+  fast/fuse_rectifiers.cpp
   fast/make_fast.cpp
   fast/sources.cpp
   fast/split_gradient_sums.cpp

@@ -11,8 +11,8 @@ void make_fast(pb::Program& program, FastOptions options) {
   passes.push_back(fuse_accumulation);
   if (!options.on_gpus) passes.insert(passes.end(), {fold_transposes, drop_unit_factors});
   if (!options.on_gpus && vector::are_fast()) {
-    passes.insert(passes.end(),
-                  {accumulate_rows, fuse_cross_entropy, substitute_kernels, fuse_elementwise});
+    passes.insert(passes.end(), {accumulate_rows, fuse_cross_entropy, substitute_kernels,
+                                 fuse_rectifiers, fuse_elementwise});
   }
   for (const auto pass : passes) {
     pass(program);

@@ -34,6 +34,9 @@ void accumulate_rows(pb::Program& program);
 /// Makes `tugline::product` of the float32 products, and has them read transposed factors in place.
 void fold_transposes(pb::Program& program);
 
+/// Has such a product apply the ReLU that follows it, or the gradient of one.
+void fuse_rectifiers(pb::Program& program);
+
 /// Drops the 1 that a backward pass starts from.
 void drop_unit_factors(pb::Program& program);
 

@@ -59,7 +59,7 @@ bool Sources::adds_to_gradient(const pb::Op& op) const {
 }
 
 bool make_product(pb::Op& op, const Variables& variables) {
-  const bool is_ours = op.type() == kProductOp || op.type() == kAddProductOp;
+  const bool is_ours = is_our_product(op.type());
   const bool has_bias = op.type() == "aten::addmm";
   if (!is_ours && !has_bias && op.type() != "aten::mm") return false;
   const int first = is_ours || has_bias ? 1 : 0;

@@ -52,7 +52,7 @@ class Sources {
 };
 
 /// Makes `tugline::product` of an `mm` or an `addmm` that it can stand for. Returns whether the op
-/// is now that or `tugline::add_product_`, of dense float32 factors.
+/// is now one of our products, of dense float32 factors.
 bool make_product(pb::Op& op, const Variables& variables);
 
 /// The eight numbers of kernels/window.h, from lists of one or two: the size, stride, padding and

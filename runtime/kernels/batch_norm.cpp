@@ -1,5 +1,6 @@
 #include "runtime/kernels/batch_norm.h"
 
+#include <array>
 #include <cmath>
 
 #include "runtime/kernels/floats.h"
@@ -19,9 +20,27 @@ void for_each_channel(const at::Tensor& images,
   });
 }
 
-float& entry_of(const at::Tensor& vector, int64_t index) {
-  return vector.data_ptr<float>()[index * vector.stride(0)];
-}
+/// A number for each channel, or else the same one for all.
+class PerChannel {
+ public:
+  explicit PerChannel(const std::optional<at::Tensor>& tensor, float otherwise = 0)
+      : data_(tensor ? tensor->data_ptr<float>() : nullptr),
+        stride_(tensor ? tensor->stride(0) : 0),
+        otherwise_(otherwise) {}
+
+  float operator[](int64_t channel) const {
+    return data_ != nullptr ? data_[channel * stride_] : otherwise_;
+  }
+
+  void set(int64_t channel, double value) const {
+    if (data_ != nullptr) data_[channel * stride_] = static_cast<float>(value);
+  }
+
+ private:
+  float* data_;
+  int64_t stride_;
+  float otherwise_;
+};
 
 }  // namespace
 
@@ -35,31 +54,30 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
   at::Tensor inverse_deviations = new_floats({dense.size(1)});
   const vector::Kernels& loops = vector::kernels();
   const float* x = floats_of(dense);
+  float* normalized = result.mutable_data_ptr<float>();
+  const PerChannel weights(weight, 1);
+  const PerChannel biases(bias);
+  const std::array kept{PerChannel(means), PerChannel(inverse_deviations)};
+  const std::array running{PerChannel(running_mean), PerChannel(running_variance)};
   for_each_channel(dense, [&](int64_t channel, const vector::Planes& planes) {
-    auto follow = [&](const std::optional<at::Tensor>& running, double latest) {
-      if (!running) return;
-      float& entry = entry_of(*running, channel);
-      entry = static_cast<float>(momentum * latest + (1 - momentum) * entry);
-    };
     const auto count = static_cast<double>(planes.count * planes.size);
     // The second pass is around the first one's mean, so that nothing cancels.
     const auto rough = static_cast<float>(loops.moments(planes, x, 0, x, 0).sum / count);
     const auto [sum, squares] = loops.moments(planes, x, rough, x, rough);
     const double mean = rough + sum / count;
     const double spread = std::max(squares - sum * sum / count, 0.0);
-    const auto inverse_deviation = static_cast<float>(1 / std::sqrt(spread / count + epsilon));
-    entry_of(means, channel) = static_cast<float>(mean);
-    entry_of(inverse_deviations, channel) = inverse_deviation;
-    follow(running_mean, mean);
-    follow(running_variance, spread / (count - 1));
+    kept[0].set(channel, mean);
+    kept[1].set(channel, 1 / std::sqrt(spread / count + epsilon));
+    running[0].set(channel, momentum * mean + (1 - momentum) * running[0][channel]);
+    running[1].set(channel, momentum * spread / (count - 1) + (1 - momentum) * running[1][channel]);
     loops.mix(planes,
               {.x = x,
-               .centre = static_cast<float>(mean),
-               .x_factor = inverse_deviation * (weight ? entry_of(*weight, channel) : 1),
+               .centre = kept[0][channel],
+               .x_factor = kept[1][channel] * weights[channel],
                .y = x,
                .y_factor = 0,
-               .offset = bias ? entry_of(*bias, channel) : 0},
-              result.mutable_data_ptr<float>());
+               .offset = biases[channel]},
+              normalized);
   });
   return {result, means, inverse_deviations};
 }
@@ -73,23 +91,29 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch_backward(
   at::Tensor of_weight = new_floats({dense.size(1)});
   at::Tensor of_bias = new_floats({dense.size(1)});
   const vector::Kernels& loops = vector::kernels();
+  const float* x = floats_of(dense);
+  const float* given = floats_of(of_result);
+  float* made = of_images.mutable_data_ptr<float>();
+  const PerChannel weights(weight, 1);
+  const PerChannel means(mean);
+  const PerChannel scales(inverse_deviation);
+  const PerChannel of_weights(of_weight);
+  const PerChannel of_biases(of_bias);
   for_each_channel(dense, [&](int64_t channel, const vector::Planes& planes) {
     const auto count = static_cast<double>(planes.count * planes.size);
-    const float centre = entry_of(mean, channel);
-    const double scale = entry_of(inverse_deviation, channel);
-    const double factor = scale * (weight ? entry_of(*weight, channel) : 1);
-    const auto [sum, along] =
-        loops.moments(planes, floats_of(of_result), 0, floats_of(dense), centre);
-    entry_of(of_weight, channel) = static_cast<float>(along * scale);
-    entry_of(of_bias, channel) = static_cast<float>(sum);
+    const double scale = scales[channel];
+    const double factor = scale * weights[channel];
+    const auto [sum, along] = loops.moments(planes, given, 0, x, means[channel]);
+    of_weights.set(channel, along * scale);
+    of_biases.set(channel, sum);
     loops.mix(planes,
-              {.x = floats_of(dense),
-               .centre = centre,
+              {.x = x,
+               .centre = means[channel],
                .x_factor = static_cast<float>(-along * scale * scale / count * factor),
-               .y = floats_of(of_result),
+               .y = given,
                .y_factor = static_cast<float>(factor),
                .offset = static_cast<float>(-sum / count * factor)},
-              of_images.mutable_data_ptr<float>());
+              made);
   });
   return {of_images, of_weight, of_bias};
 }

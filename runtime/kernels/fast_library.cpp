@@ -19,6 +19,10 @@ void define_fast_kernels(torch::Library& library) {
       "bool transposes_right, int kernel) -> Tensor",
       &product);
   library.def(
+      "rectified_product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
+      "bool transposes_right, int kernel, Tensor? gate) -> Tensor",
+      &rectified_product);
+  library.def(
       "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel) -> ()",
       &add_product);

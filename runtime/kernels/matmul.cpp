@@ -76,15 +76,10 @@ void multiply(const Factor& left, const Factor& right, const at::Tensor& result,
   const int64_t side = std::max(whole.rows, whole.columns);
   const int64_t cost = std::min(whole.rows, whole.columns) * whole.depth * kUnit / 16;
   share_ranges((side + kUnit - 1) / kUnit, cost, [&](int64_t begin, int64_t end) {
-    vector::Multiplication part = whole;
-    const int64_t row = by_rows ? begin * kUnit : 0;
-    const int64_t column = by_rows ? 0 : begin * kUnit;
-    (by_rows ? part.rows : part.columns) = std::min(side, end * kUnit) - begin * kUnit;
-    part.left = whole.left.from(row, 0);
-    part.right = whole.right.from(0, column);
-    part.result = whole.result.from(row, column);
-    if (bias != nullptr) part.bias = bias + column;
-    vector::kernels().multiply(part);
+    const int64_t first = begin * kUnit;
+    const int64_t count = (end - begin) * kUnit;
+    vector::kernels().multiply(by_rows ? whole.part(first, count, 0, whole.columns)
+                                       : whole.part(0, whole.rows, first, count));
   });
 }
 
@@ -104,6 +99,19 @@ at::Tensor product(const std::optional<at::Tensor>& bias, const at::Tensor& left
   }
   at::Tensor result = new_floats({a.rows(), b.columns()});
   multiply(a, b, result, false, bias ? floats_of(*bias) : nullptr);
+  return result;
+}
+
+at::Tensor rectified_product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                             const at::Tensor& right, bool transposes_left, bool transposes_right,
+                             int64_t kernel, const std::optional<at::Tensor>& gate) {
+  at::Tensor result = product(bias, left, right, transposes_left, transposes_right, kernel);
+  const at::Tensor dense_gate = gate ? gate->contiguous() : result;
+  float* values = result.mutable_data_ptr<float>();
+  share_ranges(result.numel(), 1, [&](int64_t begin, int64_t end) {
+    vector::kernels().apply(vector::Operation::kReluGradient, values + begin,
+                            floats_of(dense_gate) + begin, values + begin, end - begin);
+  });
   return result;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace tugline {
 
@@ -8,6 +9,13 @@ namespace tugline {
 inline constexpr const char* kProductOp = "tugline::product";
 /// `sum += left @ right`, with the same arguments but for the sum in place of the bias.
 inline constexpr const char* kAddProductOp = "tugline::add_product_";
+
+/// A product and a ReLU or its gradient, with one more argument.
+inline constexpr const char* kRectifiedProductOp = "tugline::rectified_product";
+
+inline bool is_our_product(const std::string& op_type) {
+  return op_type == kProductOp || op_type == kAddProductOp || op_type == kRectifiedProductOp;
+}
 
 struct ProductArgument {
   enum : uint8_t { kAddend, kLeft, kRight, kTransposesLeft, kTransposesRight, kKernel };

@@ -1,5 +1,7 @@
 #include "runtime/pipeline/choose_layout.h"
 
+#include <array>
+
 #include "runtime/base/error.h"
 #include "runtime/program/forecast.h"
 #include "runtime/schedule/graph_edits.h"
@@ -59,11 +61,13 @@ Layout choose_layout(const pb::Program& program, const pb::PipelineOptions& opti
 
   // GPipe is no candidate: it has the bubble of 1F1B, and needs more memory.
   Layout best = layout_for(pb::ONE_F_ONE_B, options);
-  // The other two hold more activations, which recomputation is there to avoid.
+  // The others hold more activations, which recomputation is there to avoid.
   if (options.ranks() == 1 || options.recompute()) return best;
   double best_seconds = step_seconds(program, options, best);
-  for (const pb::Schedule schedule : {pb::ZERO_BUBBLE, pb::INTERLEAVED}) {
-    Layout layout = layout_for(schedule, options);
+  std::array others{layout_for(pb::ZERO_BUBBLE, options), layout_for(pb::ZERO_BUBBLE, options),
+                    layout_for(pb::INTERLEAVED, options)};
+  others[1].runs_ahead = true;
+  for (Layout& layout : others) {
     const double seconds = step_seconds(program, options, layout);
     if (seconds > best_seconds * (1 - kWorthwhileGain)) continue;
     best = std::move(layout);

@@ -17,7 +17,7 @@ constexpr double kCrossingBytesPerSecond = 10e9;
 constexpr double kConvolutionPasses = 4;
 // Attention works in small blocks, and takes exponentials between its products.
 constexpr double kAttentionSlowdown = 1.5;
-constexpr double kConvolutionBackwardSlowdown = 1.2;
+constexpr double kConvolutionBackwardSlowdown = 1.05;
 // A product packs its factors into panels, and goes over its result more than once. That costs
 // more for a matrix that does not stay in the cache.
 constexpr double kProductPasses = 2;
@@ -28,10 +28,6 @@ constexpr int64_t kCachedBytes = int64_t{4} << 20;
 constexpr double kUpdatePasses = 7;
 // The generator makes one number at a time.
 constexpr double kRandomNanoseconds = 7;
-
-bool is_our_product(const pb::Op& op) {
-  return op.type() == kProductOp || op.type() == kAddProductOp;
-}
 
 /// The sizes of an op's tensors, for counting its arithmetic.
 class Shapes {
@@ -85,7 +81,7 @@ double multiply_adds(const pb::Op& op, const Variables& variables) {
   const std::string_view type = op.type();
   if (type == "aten::mm" || type == "aten::bmm") return shapes.product(0);
   if (type == "aten::addmm" || type == "aten::baddbmm") return shapes.product(1);
-  if (is_our_product(op))
+  if (is_our_product(op.type()))
     return shapes.product(1, op.arguments(ProductArgument::kTransposesRight).boolean());
   if (type.starts_with("tugline::short_attention")) {
     return type.ends_with("backward") ? 4 * shapes.attention(1) : 1.5 * shapes.attention(0);
@@ -127,10 +123,12 @@ double element_nanoseconds(const pb::Op& op) {
       {"aten::silu", 0.7},
       {"aten::silu_backward", 0.7},
       {"aten::tanh", 3},
+      {"tugline::batch_norm", 0.5},
       {"tugline::cross_entropy", 0.4},
       {"tugline::elementwise", 0.4},
       {"tugline::fold_patches", 1},
-      {"tugline::max_pool", 2},
+      {"tugline::max_pool", 3},
+      {"tugline::patches", 4},
   };
   if (op.random_ordinal() != 0) return kRandomNanoseconds;
   std::string_view name = std::string_view(op.type()).substr(0, op.type().find('.'));
@@ -171,7 +169,7 @@ double bytes_touched(const pb::Op& op, const Variables& variables) {
   }
   if (type == "tugline::add_to_rows_")
     return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
-  if (is_our_product(op)) {
+  if (is_our_product(op.type())) {
     // Its factors are fetched while it multiplies.
     for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
     return kExposedShare * static_cast<double>(bytes);

@@ -57,7 +57,8 @@ void add_tasks(pb::TaskGraph& graph, const Layout& layout, const Dependencies& d
 int window(const Layout& layout, int stage, int micro_batches) {
   if (layout.schedule == pb::GPIPE) return micro_batches;
   const int stages_left = layout.stages() - stage;
-  if (stages_left <= layout.ranks) return stages_left;
+  if (stages_left <= layout.ranks)
+    return stages_left + (layout.runs_ahead && stages_left > 1 ? 1 : 0);
   // An earlier stage of its rank, which works in whole rounds.
   return (stages_left + layout.ranks - 1) / layout.ranks * layout.ranks;
 }

@@ -47,6 +47,8 @@ struct Layout {
   std::vector<int> rank_of;
   /// The stages that have a task for the gradients of their weights.
   std::set<int> deferring;
+  /// Each stage but the last may hold one more micro-batch, to have work while the first returns.
+  bool runs_ahead = false;
   bool clips = false;
   bool recomputes = false;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 /// The float32 loops of "fast" numerics, for one thread. They know nothing of tensors. Each is
@@ -33,6 +34,18 @@ struct Multiplication {
   Result result;
   bool adds = false;
   const float* bias = nullptr;
+
+  /// What makes at most so many rows and columns of the result, from these on.
+  Multiplication part(int64_t row, int64_t height, int64_t column, int64_t width) const {
+    return {std::min(height, rows - row),
+            depth,
+            std::min(width, columns - column),
+            left.from(row, 0),
+            right.from(0, column),
+            result.from(row, column),
+            adds,
+            bias != nullptr ? bias + column : nullptr};
+  }
 };
 
 /// One head of scaled dot-product attention. All rows are dense, and no size is 0.

@@ -21,16 +21,18 @@ inline constexpr int64_t kLineFloats = 16;
 /// in the second.
 inline constexpr int64_t kMostDepth = 256;
 inline constexpr int64_t kBlockFloats = 48 * 1024;
+/// So much of the result stays in the last-level cache from one block of the depth to the next.
 inline constexpr int64_t kMostRows = 1032;
+inline constexpr int64_t kMostColumns = 2048;
 /// Not a power of two, or a strip's rows would compete for the same sets of the cache.
 inline constexpr int64_t kLeftPitch = kMostDepth + kLineFloats;
 /// Up to here the copy of the left factor shares the second-level cache, and blocks are narrow.
 inline constexpr int64_t kCachedRows = 288;
-inline constexpr int64_t kNarrowColumns = 64;
-inline constexpr int64_t kFewRows = 24;
+inline constexpr int64_t kNarrowColumns = 128;
+inline constexpr int64_t kFewRows = 12;
 inline constexpr int64_t kDepthInPlace = 64;
 inline constexpr int64_t kWidthInPlace = 256;
-inline constexpr int64_t kDepthPerFetch = 8;
+inline constexpr int64_t kDepthPerFetch = 16;
 
 constexpr int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -154,7 +156,8 @@ TUGLINE_ON_LANES void multiply_strip(const Strip& given, Fetcher& shared_fetcher
     int64_t depth = strip.depth;
     for (; depth >= kDepthPerFetch; depth -= kDepthPerFetch) {
       fetcher.step();
-#pragma GCC unroll 8
+      // Unrolled further, GCC spills sums to memory.
+#pragma GCC unroll 2
       for (int64_t k = 0; k < kDepthPerFetch; ++k, right += strip.right_pitch)
         add_outer_product<kRows>(sums, left++, right);
     }
@@ -281,12 +284,10 @@ inline void multiply(const Multiplication& product) {
   }
   if (product.rows <= kFewRows && can_multiply_by_dots(product)) return multiply_by_dots(product);
   const int64_t height = even_part(product.rows, kMostRows, kTileRows);
+  const int64_t width = even_part(product.columns, kMostColumns, kNarrowColumns);
   for (int64_t row = 0; row < product.rows; row += height) {
-    Multiplication part = product;
-    part.rows = std::min(height, product.rows - row);
-    part.left = product.left.from(row, 0);
-    part.result = product.result.from(row, 0);
-    multiply_by_copies(part);
+    for (int64_t column = 0; column < product.columns; column += width)
+      multiply_by_copies(product.part(row, height, column, width));
   }
 }
 

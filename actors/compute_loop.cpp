@@ -11,8 +11,8 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// Waking a sleeping core takes tens of microseconds: after this long, that no longer matters.
-constexpr std::chrono::microseconds kSpinTime{1000};
+// It spans the Python between two steps. A thread that sleeps then may wake on its peer's core.
+constexpr std::chrono::microseconds kSpinTime{5000};
 constexpr std::chrono::microseconds kBacklogRetry{100};
 
 thread_local const ComputeLoop* this_threads_loop = nullptr;

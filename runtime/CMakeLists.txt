@@ -39,7 +39,6 @@ add_library(
   device/loader.cpp
   fast/choose_matmul.cpp
   fast/convolve_by_product.cpp
-  fast/drop_unit_factors.cpp
   fast/fold_transposes.cpp
   fast/formula.cpp
   fast/fuse_accumulation.cpp
@@ -47,9 +46,9 @@ add_library(
   fast/fuse_elementwise.cpp
   fast/fuse_rectifiers.cpp
   fast/make_fast.cpp
-  fast/sources.cpp
   fast/split_gradient_sums.cpp
   fast/substitute_kernels.cpp
+  fast/writing.cpp
   fleet/caller.cpp
   fleet/declared_graph.cpp
   fleet/joined_programs.cpp
@@ -101,6 +100,7 @@ add_library(
   pipeline/replicas.cpp
   pipeline/step_program.cpp
   pipeline/step_result.cpp
+  program/bypass_identities.cpp
   program/calls.cpp
   program/complete.cpp
   program/constants.cpp
@@ -126,6 +126,7 @@ add_library(
   program/retarget.cpp
   program/scope.cpp
   program/seeded_random.cpp
+  program/sources.cpp
   program/split.cpp
   program/split_backward.cpp
   schedule/cond_rule.cpp
@@ -218,6 +219,6 @@ set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp PROPERTIES UN
 set_source_files_properties(base/last_words.cpp base/log.cpp base/logbook.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(
   program/cost.cpp program/forecast.cpp program/partition.cpp program/prune.cpp
-  program/recompute.cpp program/split_backward.cpp
+  program/bypass_identities.cpp program/recompute.cpp program/sources.cpp program/split_backward.cpp
   PROPERTIES UNITY_GROUP planning)
 compile_together(tugline_runtime)

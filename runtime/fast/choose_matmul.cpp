@@ -3,7 +3,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/fast/writing.h"
 #include "runtime/kernels/matmul.h"
 #include "runtime/vector/kernels.h"
 

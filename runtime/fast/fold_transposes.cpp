@@ -1,5 +1,6 @@
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/fast/writing.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 

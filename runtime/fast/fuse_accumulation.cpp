@@ -2,7 +2,7 @@
 #include <vector>
 
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 namespace {

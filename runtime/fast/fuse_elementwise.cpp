@@ -3,7 +3,7 @@
 
 #include "runtime/fast/formula.h"
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 namespace {

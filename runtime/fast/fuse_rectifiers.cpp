@@ -1,5 +1,5 @@
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 

@@ -37,9 +37,6 @@ void fold_transposes(pb::Program& program);
 /// Has such a product apply the ReLU that follows it, or the gradient of one.
 void fuse_rectifiers(pb::Program& program);
 
-/// Drops the 1 that a backward pass starts from.
-void drop_unit_factors(pb::Program& program);
-
 /// Makes one op of a log-softmax and its negative log-likelihood, and one of their gradients.
 void fuse_cross_entropy(pb::Program& program);
 

@@ -2,8 +2,8 @@
 #include <map>
 
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
 #include "runtime/program/optimizer_ops.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 namespace {

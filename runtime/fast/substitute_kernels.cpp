@@ -1,7 +1,8 @@
 #include <algorithm>
 
 #include "runtime/fast/passes.h"
-#include "runtime/fast/sources.h"
+#include "runtime/fast/writing.h"
+#include "runtime/program/sources.h"
 
 namespace tugline {
 namespace {

@@ -1,25 +1,14 @@
 #include "runtime/kernels/max_pool.h"
 
-#include <bit>
-#include <cmath>
+#include <array>
 #include <limits>
+#include <vector>
 
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/window.h"
+#include "runtime/vector/kernels.h"
 
 namespace tugline {
-namespace {
-
-/// Integers that are ordered as their floats are, with NaN the greatest. To compare those needs no
-/// branch, and branches on pixels cannot be predicted.
-int32_t rank_of_pixel(float pixel) {
-  const auto bits = std::bit_cast<int32_t>(pixel);
-  const int32_t size = bits & std::numeric_limits<int32_t>::max();
-  const int32_t sign = bits >> 31;
-  return std::isnan(pixel) ? std::numeric_limits<int32_t>::max() : (size ^ sign) - sign;
-}
-
-}  // namespace
 
 std::tuple<at::Tensor, at::Tensor> max_pool(const at::Tensor& images, c10::IntArrayRef window) {
   const at::Tensor dense = images.contiguous();
@@ -29,27 +18,38 @@ std::tuple<at::Tensor, at::Tensor> max_pool(const at::Tensor& images, c10::IntAr
   at::Tensor maxima = new_floats(sizes);
   at::Tensor indices = at::detail::empty_cpu(sizes, at::kLong);
   const int64_t pixels = y.pixels * x.pixels;
+  const int64_t pitch = x.pixels + 2 * x.padding;
+  // For each offset in the padded image, the same step in the image itself.
+  std::vector<int32_t> offsets;
+  std::vector<int64_t> steps(y.taps * pitch);
+  for (int64_t row = 0; row < y.taps; ++row) {
+    for (int64_t column = 0; column < x.taps; ++column)
+      steps[offsets.emplace_back(static_cast<int32_t>(row * pitch + column))] =
+          row * x.pixels + column;
+  }
   share_ranges(sizes[0] * sizes[1], pixels, [&](int64_t begin, int64_t end) {
-    // The high half ranks a pixel. The low half makes the first of equal ones win, or the last NaN.
-    std::vector<int64_t> keys(pixels);
-    constexpr int64_t kLow = std::numeric_limits<uint32_t>::max();
+    std::vector<float> padded((y.pixels + 2 * y.padding) * pitch + vector::kMostLanes,
+                              -std::numeric_limits<float>::infinity());
+    // A row is pooled at every pixel, which needs no shuffles, and then the strides pick from it.
+    std::vector<float> row_maxima(pitch + vector::kMostLanes);
+    std::vector<int32_t> winners(row_maxima.size());
     float* maximum = maxima.mutable_data_ptr<float>() + begin * y.places * x.places;
     int64_t* index = indices.mutable_data_ptr<int64_t>() + begin * y.places * x.places;
     for (int64_t plane = begin; plane < end; ++plane) {
       const float* image = floats_of(dense) + plane * pixels;
-      for (int64_t i = 0; i < pixels; ++i)
-        keys[i] = rank_of_pixel(image[i]) * (kLow + 1) + (std::isnan(image[i]) ? i : kLow - i);
+      for (int64_t row = 0; row < y.pixels; ++row)
+        std::copy_n(image + row * x.pixels, x.pixels,
+                    &padded[(row + y.padding) * pitch + x.padding]);
       for (int64_t row = 0; row < y.places; ++row) {
-        const auto [top, bottom] = y.span(row);
-        for (int64_t column = 0; column < x.places; ++column) {
-          const auto [left, right] = x.span(column);
-          int64_t best = keys[top * x.pixels + left];
-          for (int64_t i = top; i < bottom; ++i) {
-            for (int64_t j = left; j < right; ++j) best = std::max(best, keys[i * x.pixels + j]);
-          }
-          const bool is_nan = best >> 32 == std::numeric_limits<int32_t>::max();
-          *index = is_nan ? best & kLow : kLow - (best & kLow);
-          *maximum++ = image[*index++];
+        vector::kernels().pool(&padded[row * y.stride * pitch], offsets,
+                               (x.places - 1) * x.stride + 1, row_maxima.data(), winners.data());
+        const int64_t top = row * y.stride - y.padding;
+        for (int64_t at = 0; at < x.places * x.stride; at += x.stride) {
+          const int64_t left = at - x.padding;
+          *maximum++ = row_maxima[at];
+          *index++ = winners[at] >= 0
+                         ? top * x.pixels + left + steps[winners[at]]
+                         : std::max<int64_t>(top, 0) * x.pixels + std::max<int64_t>(left, 0);
         }
       }
     }

@@ -2,9 +2,6 @@
 
 #include <c10/util/ArrayRef.h>
 
-#include <algorithm>
-#include <utility>
-
 namespace tugline {
 
 /// How a window moves along one axis of images. A window is eight numbers: its size, stride,
@@ -22,12 +19,6 @@ struct WindowAxis {
   int64_t pixel(int64_t place, int64_t tap) const {
     const int64_t index = place * stride - padding + tap * dilation;
     return index < pixels ? index : -1;
-  }
-
-  /// The pixels that it covers, if it is not dilated.
-  std::pair<int64_t, int64_t> span(int64_t place) const {
-    const int64_t first = place * stride - padding;
-    return {std::max<int64_t>(first, 0), std::min(first + taps, pixels)};
   }
 
   int64_t pixels, taps, stride, padding, dilation, places;

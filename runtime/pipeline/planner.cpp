@@ -98,6 +98,8 @@ Planner::Planned Planner::add_program(pb::Program program, Orders& orders) {
                                                             names.begin())));
   }
   prune(program);
+  bypass_identities(program);
+  prune(program);
   if (options_.fast()) make_fast(program, {options_.on_gpus(), sums_apart(options_)});
   const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);
   Placement placement =

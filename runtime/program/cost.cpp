@@ -127,7 +127,7 @@ double element_nanoseconds(const pb::Op& op) {
       {"tugline::cross_entropy", 0.4},
       {"tugline::elementwise", 0.4},
       {"tugline::fold_patches", 1},
-      {"tugline::max_pool", 3},
+      {"tugline::max_pool", 1},
       {"tugline::patches", 4},
   };
   if (op.random_ordinal() != 0) return kRandomNanoseconds;

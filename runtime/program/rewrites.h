@@ -12,6 +12,10 @@ namespace tugline {
 /// It keeps every bit.
 void prune(pb::Program& program);
 
+/// Has ops read what a transpose of a transpose, or a product with the 1 that a backward pass
+/// starts from, is equal to. It keeps every bit, and leaves those ops to `prune`.
+void bypass_identities(pb::Program& program);
+
 /// Removes from a backward body, and returns, the ops that only lead to gradients of weights: no
 /// other stage waits for those. Running them later keeps every bit. `changing` holds the
 /// storages that other bodies may write in the meantime, and `read_later` what they read of it.

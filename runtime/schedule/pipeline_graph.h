@@ -61,7 +61,7 @@ struct Dependencies {
   /// the order of the plain loop.
   std::set<int> serial_stages;
   /// The stages that have a task to share their sums.
-  std::set<int> sharing_stages;
+  std::set<int> sharing_stages = {};
 
   void merge(const Dependencies& other);
 };

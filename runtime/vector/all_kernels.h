@@ -8,7 +8,8 @@
 
 namespace tugline::vector::TUGLINE_LANES_NAME {
 
-inline constexpr Kernels kKernels{kLanes,    &multiply, &attend,       &attend_backward, &apply,
-                                  &add_rows, &maximum,  &exponentiate, &moments,         &mix};
+inline constexpr Kernels kKernels{kLanes,   &multiply, &attend,  &attend_backward,
+                                  &apply,   &add_rows, &maximum, &exponentiate,
+                                  &moments, &mix,      &pool};
 
 }  // namespace tugline::vector::TUGLINE_LANES_NAME

@@ -9,15 +9,20 @@ namespace tugline::vector {
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
 
-const Kernels& kernels() {
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> all{&baseline::kKernels};
 #ifdef __x86_64__
-  // NOLINTBEGIN(readability-implicit-bool-conversion): GCC's builtin gives an int.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    all.push_back(&avx2_kernels());
   if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
-    return avx512_kernels();
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) return avx2_kernels();
-    // NOLINTEND(readability-implicit-bool-conversion)
+    all.push_back(&avx512_kernels());
 #endif
-  return baseline::kKernels;
+  return all;
+}
+
+const Kernels& kernels() {
+  static const Kernels& widest = *runnable_kernels().back();
+  return widest;
 }
 
 }  // namespace tugline::vector

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <span>
+#include <vector>
 
 /// The float32 loops of "fast" numerics, for one thread. They know nothing of tensors. Each is
 /// written once, in the compiler's portable vectors, and compiled for several widths.
@@ -128,9 +130,18 @@ struct Kernels {
   Moments (*moments)(const Planes& planes, const float* a, float a_centre, const float* b,
                      float b_centre);
   void (*mix)(const Planes& planes, const Mixture& mixture, float* result);
+  /// For each of `count` places, the greatest of the pixels at those offsets from it, and that
+  /// offset. The first of equal ones wins, or the last NaN, and -1 stands for minus infinity. It
+  /// reads and writes whole vectors.
+  void (*pool)(const float* pixels, std::span<const int32_t> offsets, int64_t count, float* maxima,
+               int32_t* winners);
 };
 
-/// The widest that this CPU can run.
+inline constexpr int64_t kMostLanes = 16;
+
+/// Those that this CPU can run, from narrow to wide.
+std::vector<const Kernels*> runnable_kernels();
+/// The widest of them.
 const Kernels& kernels();
 
 /// Whether they beat libtorch's here. Other CPUs run them only for a plan that was made elsewhere.

@@ -18,11 +18,15 @@ add_executable(
   rewrites_test.cpp
   roster_test.cpp
   schedule_test.cpp
+  sixteen_lanes.cpp
   tcp_link_test.cpp
+  vector_test.cpp
   wire_test.cpp)
 target_link_libraries(tugline_tests PRIVATE tugline_runtime GTest::gmock_main)
 gtest_discover_tests(tugline_tests DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
 include(../fuzz/sources.cmake)
 target_sources(tugline_tests PRIVATE ${fuzz_sources})
 set_source_files_properties(${fuzz_sources} PROPERTIES UNITY_GROUP all_)
+set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+                                                         COMPILE_OPTIONS "-O1;-Wno-psabi")
 compile_together(tugline_tests)

@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "runtime/fast/passes.h"
 #include "tests/cpp/program_builder.h"
 
 // These say where each rewrite applies. tests/python compares its results with plain PyTorch's.
@@ -59,16 +60,26 @@ TEST_F(Rewrites, AProductIsFusedIntoItsGradientUnlessSomethingElseReadsIt) {
   EXPECT_TRUE(program.ops(0).arguments(3).boolean());
 }
 
-TEST_F(Rewrites, OnednnGetsOnlyProductsThatAreLargeAndNotThin) {
+TEST_F(Rewrites, ProductsGetTheChosenKernel) {
   product(128, 256, 1024);
-  product(32, 64, 64);
-  product(8, 4096, 4096);
   pb::RankProgram part = on_one_rank();
-  choose_matmul(part, OnednnProducts::kNone);
-  EXPECT_THAT(types_of(part.bodies(0).ops()), testing::Each("aten::mm"));
-  choose_matmul(part, OnednnProducts::kLarge);
-  EXPECT_THAT(types_of(part.bodies(0).ops()),
-              ElementsAre("tugline::onednn_product", "aten::mm", "aten::mm"));
+  choose_matmul(part, MatmulKernel::kBlas);
+  EXPECT_THAT(types_of(part.bodies(0).ops()), ElementsAre("aten::mm"));
+  choose_matmul(part, MatmulKernel::kOwn);
+  EXPECT_THAT(types_of(part.bodies(0).ops()), ElementsAre(kProductOp));
+  EXPECT_EQ(part.bodies(0).ops(0).arguments(ProductArgument::kKernel).integer(),
+            static_cast<int>(MatmulKernel::kOwn));
+}
+
+TEST_F(Rewrites, AGradientThatOneOpMustWriteAtOnceIsNotDeferredAtAll) {
+  const pb::Value x = variable(pb::Variable::FEED, {4});
+  const pb::Value y = variable(pb::Variable::FEED, {4});
+  const pb::Value gradient = variable(pb::Variable::GRADIENT, {4});
+  add_to(gradient, y);
+  add_to(y, x);
+  add_to(gradient, x);
+  pb::Body backward = on_one_rank().bodies(0);
+  EXPECT_THAT(take_weight_gradients(backward, program.variables(), {}, {}), testing::IsEmpty());
 }
 
 TEST_F(Rewrites, OnlyAConvolutionWithFewPixelsBecomesAProduct) {

@@ -45,6 +45,9 @@ else()
        runtime/program/partition.cpp runtime/program/prune.cpp runtime/program/recompute.cpp
        runtime/program/split_backward.cpp)
   unit(fast runtime/fast/*.cpp)
+  foreach(source runtime/vector/avx2.cpp runtime/vector/kernels.cpp tests/cpp/sixteen_lanes.cpp)
+    target_sources(sanitized_tests PRIVATE ${root}/${source})
+  endforeach()
   unit(programs runtime/program/calls.cpp runtime/program/constants.cpp
        runtime/program/data_flow.cpp runtime/program/executor.cpp runtime/program/frees.cpp
        runtime/program/ops.cpp runtime/program/seeded_random.cpp)

@@ -1,0 +1,12 @@
+// AVX-512's tiles and loops, in instructions that any CPU has.
+#define TUGLINE_LANES 16
+#define TUGLINE_LANES_NAME sixteen
+#define TUGLINE_LANES_TARGET "sse2"
+
+#include "runtime/vector/all_kernels.h"
+
+namespace tugline::vector {
+
+const Kernels& sixteen_lanes() { return sixteen::kKernels; }
+
+}  // namespace tugline::vector

@@ -98,8 +98,11 @@ pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
     edges.emplace(task_id(from_stage, from), task_id(to_stage, to));
   };
   connect(0, Phase::kBackward, 0, Phase::kCommit);
-  for (const int stage : dependencies.sharing_stages)
+  for (const int stage : dependencies.sharing_stages) {
     connect(0, Phase::kCommit, stage, Phase::kShare);
+    // A rank's run is over when its updates are.
+    connect(stage, Phase::kShare, stage, Phase::kUpdate);
+  }
   for (int stage = 0; stage < layout.stages(); ++stage) {
     connect(stage, Phase::kPrepare, stage, Phase::kForward);
     connect(stage, Phase::kForward, stage, Phase::kBackward);

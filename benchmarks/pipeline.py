@@ -54,7 +54,7 @@ def operations_in_a_step(job: str) -> int:
     model = JOBS[job].model()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         JOBS[job].loss(model(x), y).backward()
-    return pieces * counter.get_total_flops()
+    return pieces * int(counter.get_total_flops())
 
 
 def run_heat(job: str, entries: list[Entry], rounds: int) -> list[Contender]:

@@ -5,6 +5,7 @@ import statistics
 import time
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from itertools import pairwise
 
 import torch
 from rich.console import Console
@@ -40,7 +41,7 @@ def seconds_of(job: Job, stages: int = 2) -> tuple[float, float]:
             pipe.step(batch)
             times.append(time.perf_counter())
     return times[1] - times[0], statistics.median(
-        later - earlier for earlier, later in zip(times[1:], times[2:], strict=False)
+        later - earlier for earlier, later in pairwise(times[1:])
     )
 
 
@@ -67,7 +68,7 @@ class Network:
 
 
 def pipeline_seconds(stages: int, pieces: int, work: float, hop: float) -> float:
-    """1F1B. A stage's forward pass of a piece takes a third of `work`, and its backward the rest."""
+    """Under 1F1B. A piece's forward pass takes a third of a stage's `work` on it."""
 
     @cache
     def order(stage: int) -> list[tuple[bool, int]]:

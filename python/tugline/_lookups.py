@@ -47,7 +47,7 @@ class Lookups:
     def bags(self, piece: list[Tensor], value_of: Callable[[str, Tensor], Tensor]) -> list[Bags]:
         feed = dict(zip(self._feeds, piece, strict=True))
         feed |= {name: value_of(name, tensor) for name, tensor in self._state.items()}
-        values = iter(self._keys.run(core.Scope(None), feed, self._outputs))
+        values = iter(self._keys.run(core.Scope(None), feed, self._outputs, None))
         found = []
         for call in self.calls:
             keys, offsets, clicks = (None if i is None else next(values) for i in call.inputs)

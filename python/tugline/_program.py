@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 

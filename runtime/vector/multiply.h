@@ -272,7 +272,9 @@ inline void multiply_by_copies(const Multiplication& p) {
   const int64_t most_depth = std::min(p.depth, even_part(p.depth, kMostDepth, kDepthPerFetch));
   const int64_t widest = kBlockFloats / most_depth / kPanelColumns * kPanelColumns;
   const bool is_narrow = p.rows <= kCachedRows && 2 * p.depth > kMostDepth;
-  const int64_t width = is_narrow ? kNarrowColumns : even_part(p.columns, widest, kPanelColumns);
+  // Few rows are soon through a block, and then wait less for a smaller one.
+  const int64_t narrow = p.rows <= 2 * kFewRows ? kNarrowColumns / 2 : kNarrowColumns;
+  const int64_t width = is_narrow ? narrow : even_part(p.columns, widest, kPanelColumns);
   multiply_by_blocks(p, most_depth, width, false);
 }
 

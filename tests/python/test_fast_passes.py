@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tugline
-from models import TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
+from models import RESNET, TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
 from reference import assert_same_bits, pipeline, sgd, train_in_a_pipeline, train_plain
 from tugline._native import core
 
@@ -177,6 +177,14 @@ def test_a_tied_weights_gradient_crosses_once_a_step(schedule):
         names = [task["name"] for task in pipe._core.forecast()["graph"]["tasks"]]
     assert sum(name.startswith("share.") for name in names) == 1
     assert_keeps_the_result(TIED, stages=2, schedule=schedule)
+
+
+@pytest.mark.parametrize("case", [RESNET, TIED, through(gelu_written_out)])
+def test_recomputation_changes_no_bit(case):
+    keywords = {"numerics": "fast", "stages": 1}
+    assert_same_bits(
+        train_in_a_pipeline(case, recompute=True, **keywords), train_in_a_pipeline(case, **keywords)
+    )
 
 
 def test_partial_sums_are_added_up_before_they_are_clipped():

@@ -1,7 +1,8 @@
 cmake_minimum_required(VERSION 3.25)
-project(tugline LANGUAGES CXX)
+project(tugline VERSION 0.1.0 LANGUAGES CXX)
 
-option(TUGLINE_DEVELOP "Build the tests, fail on warnings and put the product into python/tugline" OFF)
+option(TUGLINE_DEVELOP "Build the tests, and put the product into python/tugline" OFF)
+option(TUGLINE_STRICT "Fail on warnings" ${TUGLINE_DEVELOP})
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -17,11 +18,18 @@ include(cmake/Cuda.cmake)
 add_compile_options(-fno-semantic-interposition)
 string(APPEND CMAKE_SHARED_LINKER_FLAGS " -Wl,--no-undefined,-Bsymbolic-functions")
 
+# No path of this machine goes into what is built. Of several that fit, the last counts.
+cmake_path(GET TORCH_DIR PARENT_PATH site_packages)
+foreach(folder ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${site_packages})
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-ffile-prefix-map=${folder}/=>"
+                      "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-ffile-prefix-map=${folder}/=>")
+endforeach()
+
 add_subdirectory(messages)
 
 # GCC takes a source that `compile_together` includes for a header.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
-add_compile_options(-Wall -Wextra $<$<BOOL:${TUGLINE_DEVELOP}>:-Werror>)
+add_compile_options(-Wall -Wextra $<$<BOOL:${TUGLINE_STRICT}>:-Werror>)
 
 # The headers of torch, CAF and protobuf take far longer to compile, and to lint, than our own code.
 # So the sources of a target are compiled together: those of a folder, or of a group that it names.
@@ -41,6 +49,8 @@ endfunction()
 add_subdirectory(runtime)
 add_subdirectory(actors)
 add_subdirectory(python)
+add_library(tugline::tugline ALIAS tugline_actors)
+add_executable(tugline::node ALIAS tugline-node)
 
 if(TUGLINE_DEVELOP)
   enable_testing()
@@ -54,4 +64,10 @@ endif()
 add_subdirectory(cuda)
 if(TUGLINE_DEVELOP)
   add_dependencies(gpu_checks sparse_kernels_on_host)
+endif()
+
+if(SKBUILD)
+  include(cmake/InstallWheel.cmake)
+else()
+  include(cmake/InstallPackage.cmake)
 endif()

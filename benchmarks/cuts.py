@@ -19,7 +19,7 @@ from rich.table import Table
 import tugline
 from contest import cpu_name
 from cut_models import CASES, Batch, Case
-from tugline._capture import Capture, Subject, capture
+from tugline._capture.step import Capture, Subject, capture
 from tugline._native import core
 
 MICRO_BATCHES = 8
@@ -63,7 +63,7 @@ class Trial:
             numerics=self.numerics,
             threads=1,
         )
-        with mock.patch("tugline._programs.capture", capture_once):
+        with mock.patch("tugline._pipeline.programs.capture", capture_once):
             pipe.step(self.batch)
         return pipe
 

@@ -33,16 +33,6 @@ set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
 set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)
 add_dependencies(product tugline_cuda)
 
-# Installed, tugline lies beside torch, and so the same relative paths lead to these.
-set(rpath "$ORIGIN" "$ORIGIN/../torch/lib")
-foreach(library ${TORCH_NCCL} ${TORCH_CUDART})
-  cmake_path(GET library PARENT_PATH folder)
-  cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${TORCH_DIR})
-  list(APPEND rpath "$ORIGIN/${folder}")
-endforeach()
-set_target_properties(tugline_cuda PROPERTIES INSTALL_RPATH "${rpath}")
-install(TARGETS tugline_cuda DESTINATION tugline)
-
 if(NOT TUGLINE_DEVELOP)
   return()
 endif()

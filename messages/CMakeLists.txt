@@ -11,5 +11,5 @@ foreach(name cluster ctr fleet notice pipeline post program serving table task t
     DEPENDS ${name}.proto VERBATIM)
   target_sources(tugline_messages PRIVATE ${outputs})
 endforeach()
-target_include_directories(tugline_messages SYSTEM PUBLIC ${generated_dir})
+target_include_directories(tugline_messages SYSTEM PUBLIC $<BUILD_INTERFACE:${generated_dir}>)
 target_link_libraries(tugline_messages PUBLIC protobuf::libprotobuf)

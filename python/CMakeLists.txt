@@ -11,12 +11,8 @@ compile_together(_core)
 
 add_custom_target(product DEPENDS _core tugline-node)
 if(TUGLINE_DEVELOP)
+  file(CONFIGURE OUTPUT ${CMAKE_CURRENT_SOURCE_DIR}/tugline/torch_version.txt CONTENT ${TORCH_VERSION})
   set_target_properties(
     _core tugline-node PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tugline
                                   RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/tugline)
 endif()
-
-# Installed, all use the libtorch of the torch package beside them.
-set(installed _core tugline-node tugline_actors tugline_runtime tugline_messages)
-set_target_properties(${installed} PROPERTIES INSTALL_RPATH "$ORIGIN;$ORIGIN/../torch/lib")
-install(TARGETS ${installed} DESTINATION tugline)

@@ -195,7 +195,7 @@ endif()
 set_source_files_properties(
   vector/avx2.cpp vector/avx512.cpp vector/kernels.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON COMPILE_OPTIONS "-ffp-contract=fast;-Wno-psabi")
-target_include_directories(tugline_runtime PUBLIC ${PROJECT_SOURCE_DIR})
+target_include_directories(tugline_runtime PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(
   tugline_runtime
   PUBLIC tugline_messages libtorch Boost::headers Threads::Threads

@@ -1,9 +1,12 @@
-"""Pipeline-parallel training of unmodified PyTorch models, on C++ actors."""
+"""Trains and serves unmodified PyTorch models across processes and hosts, on C++ actors."""
 
-from tugline._cluster import Cluster
-from tugline._ctr_predict import Predictor
-from tugline._dist_model import DistModel
-from tugline._dist_model_config import DistModelConfig
+# First, so that the wrong torch is named before any other import can trip over it.
+from tugline import _native  # noqa: F401
+
+# isort: split
+from tugline._capture.pylayer import static_pylayer
+from tugline._checkpoints.recovery import Recovery
+from tugline._ctr.predict import Predictor
 from tugline._errors import (
     CaptureError,
     CheckpointError,
@@ -13,17 +16,18 @@ from tugline._errors import (
     NodeError,
     OpError,
 )
-from tugline._export import export
-from tugline._fleet import FleetExecutor
-from tugline._pipeline import Pipeline
-from tugline._program import Program, capture, split_program
-from tugline._pylayer import static_pylayer
-from tugline._recovery import Recovery
-from tugline._scope import Scope
-from tugline._served_tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
-from tugline._sparse_embedding import SparseEmbedding
-from tugline._sparse_table import SparseTable
-from tugline._task_node import TaskNode
+from tugline._export.export import export
+from tugline._graphs.fleet import FleetExecutor
+from tugline._graphs.program import Program, capture, split_program
+from tugline._graphs.scope import Scope
+from tugline._graphs.task_node import TaskNode
+from tugline._nodes.cluster import Cluster
+from tugline._pipeline.pipeline import Pipeline
+from tugline._serving.config import DistModelConfig
+from tugline._serving.dist_model import DistModel
+from tugline._serving.tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
+from tugline._sparse.embedding import SparseEmbedding
+from tugline._sparse.table import SparseTable
 
 __all__ = [
     "CaptureError",

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
+from tugline._capture.source import printable
 from tugline._errors import ConfigError
-from tugline._source import printable
 
 
 def whole_number(keyword: str, value: object, lowest: int, highest: int | None = None) -> int:

@@ -1,19 +1,31 @@
-"""What the writers of folders share."""
+"""What the writers of files and folders share."""
 
 import fcntl
 import json
 import os
+import secrets
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TextIO
 
 import xxhash
+
+from tugline._errors import Error
 
 
 def sync(path: Path) -> None:
     """Waits until a file's bytes, or a folder's entries, are on the disk."""
     with _opened(path) as descriptor:
         os.fsync(descriptor)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    try:
+        target.hardlink_to(source)
+    except OSError:  # Not every file system has links.
+        sync(shutil.copyfile(source, target))
 
 
 def obstacle_to_writing(folder: Path) -> Path | None:
@@ -39,6 +51,31 @@ def made_for_now(folder: Path) -> Iterator[None]:
         for path in new_folders:
             with suppress(OSError):
                 path.rmdir()
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[TextIO]:
+    """The file appears whole or not at all. A pipe or a device is written as it is."""
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("w", encoding="utf-8", newline="") as file:
+                yield file
+            return
+        target = path.resolve()
+        draft = target.with_name(f".tugline-{secrets.token_hex(8)}")
+        try:
+            with draft.open("x", encoding="utf-8", newline="") as file:
+                if target.exists():
+                    draft.chmod(target.stat().st_mode)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Error(f"cannot write to {path}: {cause}") from None
 
 
 @contextmanager

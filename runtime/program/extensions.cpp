@@ -38,7 +38,7 @@ void load_extensions(const pb::Extensions& extensions, const std::string& op_typ
   const std::scoped_lock lock(mutex);
 
   if (is_python_op(op_type)) {
-    import_in_python(extensions, "tugline._callback");
+    import_in_python(extensions, "tugline._capture.callback");
     // A callback may call any of them, and fails with its own message if one is missing.
     for (const std::string& path : extensions.libraries()) load_library(path, extensions);
     return;

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from tugline._cli import app
+from tugline._cli.commands import app
 
 DEMO = Path(__file__).parents[2] / "examples" / "char_gpt"
 

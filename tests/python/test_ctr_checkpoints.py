@@ -16,8 +16,8 @@ from crashes import contents_of, crashes_of, each_damage, files_limited_to
 from nodes import TUGLINE, ending, free_port
 from test_ctr_job import JOB, SMALL, TEST, TRAIN, attempt, folder, log, predict, run, write
 from test_table_saves import DATA, deltas_in, loaded_state
-from tugline import _ctr_run
-from tugline._ctr_folder import read_model
+from tugline._ctr import run as ctr_run
+from tugline._ctr.folder import read_model
 
 __all__ = ["folder"]
 
@@ -56,7 +56,7 @@ class Passes:
 
     def __init__(self, monkeypatch):
         self.count, self.actions = 0, {}
-        options = _ctr_run.trainer_options
+        options = ctr_run.trainer_options
 
         def note_site(job, layout, site):
             self.pids = [pid for _, pid in site.nodes()]
@@ -66,8 +66,8 @@ class Passes:
             self.count += text.startswith("epoch")
             self.actions.pop(self.count, lambda _: None)(self.pids)
 
-        monkeypatch.setattr(_ctr_run, "trainer_options", note_site)
-        monkeypatch.setattr(_ctr_run.Progress, "show", show)
+        monkeypatch.setattr(ctr_run, "trainer_options", note_site)
+        monkeypatch.setattr(ctr_run.Progress, "show", show)
 
     def plan(self, actions):
         self.count, self.actions = 0, actions

@@ -11,7 +11,7 @@ from gpus import gpu, simulated_gpu
 from test_ctr_checkpoints import outcome, passes, stopped_after
 from test_ctr_job import JOB, TRAIN, attempt, folder, log, run, write
 from test_table_saves import loaded_state
-from tugline._ctr_folder import read_model
+from tugline._ctr.folder import read_model
 
 __all__ = ["folder", "gpu", "passes", "simulated_gpu"]
 

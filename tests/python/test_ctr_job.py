@@ -14,10 +14,10 @@ from xxhash import xxh64_intdigest
 
 import tugline
 from nodes import ending, free_port
-from tugline import _ctr_folder
-from tugline._cli import app
-from tugline._ctr_folder import read_model
-from tugline._ctr_normalize import DataNorm, Standardize
+from tugline._cli.commands import app
+from tugline._ctr import folder as ctr_folder
+from tugline._ctr.folder import read_model
+from tugline._ctr.normalize import DataNorm, Standardize
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 VERSION_1 = Path(__file__).parent / "data" / "ctr_model_v1"
@@ -329,7 +329,7 @@ def test_a_save_replaces_only_the_model_and_a_failed_one_nothing(monkeypatch):
     def fail(path):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(_ctr_folder, "sync", fail)
+    monkeypatch.setattr(ctr_folder, "sync", fail)
     result = attempt()
     assert (result.exit_code, "the disk is full" in result.output) == (1, True)
     np.testing.assert_array_equal(predict(), before)

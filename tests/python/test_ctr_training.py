@@ -19,9 +19,9 @@ from xxhash import xxh3_64_intdigest
 import tugline
 from nodes import free_port
 from reference import assert_same_bits
-from tugline import _ctr_run
-from tugline._cli import app
-from tugline._ctr_folder import read_model
+from tugline._cli.commands import app
+from tugline._ctr import run as ctr_run
+from tugline._ctr.folder import read_model
 from tugline._native import core
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
@@ -106,7 +106,7 @@ def plain(pooling, workers=2, k=None):
     scope = {}
     exec(ENTRY, scope)
     heads = [scope["build"](len(SLOTS), DIM) for _ in range(workers if k else 1)]
-    with tugline.SparseTable(DIM, initial_range=_ctr_run._INITIAL_RANGE) as fresh:
+    with tugline.SparseTable(DIM, initial_range=ctr_run._INITIAL_RANGE) as fresh:
         start = torch.from_numpy(fresh.pull(KEYS))
     table = nn.EmbeddingBag.from_pretrained(start, freeze=False, mode=pooling, sparse=True)
     rows_optimizer = torch.optim.Adagrad(table.parameters(), ROW_LR)
@@ -199,7 +199,7 @@ def test_a_killed_node_is_named(monkeypatch, victim, rank):
     sites, open_site = [], core.Site
     monkeypatch.setattr(core, "Site", lambda *a: sites.append(open_site(*a)) or sites[0])
     monkeypatch.setattr(
-        _ctr_run.Progress, "show", lambda *_: os.kill(sites[0].nodes()[rank][1], signal.SIGKILL)
+        ctr_run.Progress, "show", lambda *_: os.kill(sites[0].nodes()[rank][1], signal.SIGKILL)
     )
     result = run(processes=True, memory_mb=0.001)
     assert result.exit_code == 1

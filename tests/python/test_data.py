@@ -21,8 +21,8 @@ import xxhash
 from pydantic import ValidationError
 
 from tugline import ConfigError, DataError, _data_bytes
-from tugline._data import Schema, files_of
-from tugline._data_table import DataTable
+from tugline._data.schema import Schema, files_of
+from tugline._job_files.data_table import DataTable
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 LONG_ID = 2**64 - 1

@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tugline
-from tugline import _export_check, _export_folder
+from tugline._export import check as export_check
+from tugline._export import folder as export_folder
 from tugline._native import core
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -147,7 +148,7 @@ def test_a_sliding_window_gets_no_decoder_that_ends_early(tmp_path):
 
 
 def test_a_meta_model_is_read_from_its_files_in_parts(tmp_path, monkeypatch):
-    monkeypatch.setattr(_export_check, "_PART_BYTES", 2000)
+    monkeypatch.setattr(export_check, "_PART_BYTES", 2000)
     model = gpt2().eval()
     state = {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
     save_file(state, tmp_path / "model.safetensors")
@@ -370,12 +371,12 @@ def test_the_folder_holds_a_whole_model_at_every_moment(tmp_path, monkeypatch):
     def fail(path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(_export_folder, "sync", fail)
+    monkeypatch.setattr(export_folder, "sync", fail)
     with pytest.raises(tugline.CheckpointError, match="No space"):
         tugline.export(new, {"input": x}, tmp_path)
     assert sorted(tmp_path.iterdir()) == before
 
-    monkeypatch.setattr(_export_folder, "sync", lambda _: seen.append(Folder(tmp_path)))
+    monkeypatch.setattr(export_folder, "sync", lambda _: seen.append(Folder(tmp_path)))
     folder = exported(new, {"input": x}, tmp_path)
     outputs = [each.run(input=x)["output"] for each in seen]
     torch.testing.assert_close(outputs, [old(x), old(x), new(x)])

@@ -28,7 +28,7 @@ from layers import (
     line_of,
 )
 from reference import Twins, assert_same_bits, pipeline, sgd
-from tugline import _callback
+from tugline._capture import callback
 
 
 class Reverse(Function):
@@ -241,10 +241,10 @@ WIRINGS = {
 
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
-    forward, kept_before = vars(UsesTheScript)["forward"], set(_callback._kept)
+    forward, kept_before = vars(UsesTheScript)["forward"], set(callback._kept)
     assert_exact(WIRINGS[name])
     assert vars(UsesTheScript)["forward"] is forward
-    assert _callback._kept.keys() <= kept_before
+    assert callback._kept.keys() <= kept_before
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -408,7 +408,9 @@ def test_a_callback_may_not_add_to_gradients_by_itself():
 
 
 def test_a_node_without_a_shared_python_says_so(monkeypatch, tmp_path):
-    monkeypatch.setattr(tugline._custom_ops, "python_library", lambda: tmp_path / "libpython.so")
+    monkeypatch.setattr(
+        "tugline._capture.custom_ops.python_library", lambda: tmp_path / "libpython.so"
+    )
     with (
         Twins(around(lambda m, x: sine(x)), **ON_A_NODE) as twins,
         pytest.raises(tugline.CaptureError, match=r"shared library.*libpython\.so"),

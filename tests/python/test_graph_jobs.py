@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import tugline
 from models import MLP
 from reference import assert_same_bits, plain_step, sgd
-from tugline._cli import app
+from tugline._cli.commands import app
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "task_graph" / "job.toml"
 

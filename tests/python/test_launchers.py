@@ -8,7 +8,7 @@ import pytest
 
 from nodes import TUGLINE, ending, free_port
 from tugline import ConfigError
-from tugline._launchers import find_launch
+from tugline._nodes.launchers import find_launch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TESTS = Path(__file__).parent

@@ -9,7 +9,8 @@ import tugline
 from library_models import CASES, WORDS
 from models import Case, class_loss
 from reference import Twins, assert_same_bits, pipeline, plain_step, sgd
-from tugline import _context, _programs
+from tugline._capture import context
+from tugline._pipeline import programs
 
 LENGTHS = [5, 6, 7, 9, 16, 3, 12, 4, 8, 11]
 
@@ -17,8 +18,8 @@ LENGTHS = [5, 6, 7, 9, 16, 3, 12, 4, 8, 11]
 @pytest.fixture
 def captures(monkeypatch):
     """One entry for each program that is made."""
-    made, capture = [], _programs.capture
-    monkeypatch.setattr(_programs, "capture", lambda s: made.append(s.rows) or capture(s))
+    made, capture = [], programs.capture
+    monkeypatch.setattr(programs, "capture", lambda s: made.append(s.rows) or capture(s))
     return made
 
 
@@ -83,8 +84,8 @@ def test_pieces_with_the_same_plain_leaves_share_one_look_at_the_model(monkeypat
     def loss_fn(model, batch):
         return class_loss(model, batch[:2]) * batch[2]
 
-    looks, look = [], _context.Watcher.look
-    monkeypatch.setattr(_context.Watcher, "look", lambda *a: looks.append(1) or look(*a))
+    looks, look = [], context.Watcher.look
+    monkeypatch.setattr(context.Watcher, "look", lambda *a: looks.append(1) or look(*a))
     model, plain = (Case(tiny, None, None).model() for _ in range(2))
     optimizer = sgd(plain.parameters())
     pieces = [(*words(5 + index % 3), 2 + index % 2) for index in range(8)]
@@ -144,8 +145,8 @@ def test_a_loss_that_needs_the_length_gets_a_capture_for_each(scale, captures, m
     def loss_fn(model, batch):
         return class_loss(model, batch) / scale(batch[0].shape[1])
 
-    attempts, generalise = [], _programs.generalise
-    monkeypatch.setattr(_programs, "generalise", lambda *a: attempts.append(1) or generalise(*a))
+    attempts, generalise = [], programs.generalise
+    monkeypatch.setattr(programs, "generalise", lambda *a: attempts.append(1) or generalise(*a))
     train(tiny, loss_fn, map(words, LENGTHS[:7]))
     assert (len(captures), len(attempts)) == (7, 2)
 
@@ -185,9 +186,9 @@ def test_a_guard_on_a_value_that_follows_the_length(captures, monkeypatch):
     def logits(model, batch):
         return model(batch[0]) / (batch[1][0] >= 0).sum().item()
 
-    tries, for_step = [], _programs.Programs.for_step
+    tries, for_step = [], programs.Programs.for_step
     monkeypatch.setattr(
-        _programs.Programs, "for_step", lambda *a, **k: tries.append(1) or for_step(*a, **k)
+        programs.Programs, "for_step", lambda *a, **k: tries.append(1) or for_step(*a, **k)
     )
     with Twins(Case(tiny, None, loss_fn), stages=2, micro_batches=2) as twins:
         for batch in map(words, LENGTHS[:8]):
@@ -304,5 +305,5 @@ def test_dropout_draws_the_masks_of_fixed_sizes(build, captures, monkeypatch):
 
     free = trained()
     assert len(captures) == 4
-    monkeypatch.setattr(_programs, "_FIXED_LENGTHS", len(LENGTHS))
+    monkeypatch.setattr(programs, "_FIXED_LENGTHS", len(LENGTHS))
     assert_same_bits(free, trained())

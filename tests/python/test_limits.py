@@ -20,8 +20,8 @@ from models import MLP
 from reference import pipeline, sgd
 from served import serve
 from tugline import CheckpointError, ConfigError
-from tugline._cli import app
-from tugline._job_file import read_job
+from tugline._cli.commands import app
+from tugline._job_files.jobs import read_job
 
 DATA = Path(__file__).with_name("data")
 HUGE = 16 << 30

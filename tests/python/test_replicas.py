@@ -19,8 +19,8 @@ import tugline
 from models import MLP, RESNET
 from nodes import ending, free_port
 from reference import assert_same_bits, pipeline, plain_step, sgd
-from tugline import _ranks
-from tugline._cli import app
+from tugline._cli.commands import app
+from tugline._nodes import ranks as ranks_module
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:Sparse invariant")]
 
@@ -358,7 +358,7 @@ def test_a_job_file_has_replicas_unless_it_is_a_graph(tmp_path, monkeypatch):
 
 def test_a_launchers_ranks_are_shared_among_the_replicas(processes, monkeypatch):
     address = f"127.0.0.1:{free_port()}"
-    monkeypatch.setattr(_ranks, "launched", _ranks.Launched("torchrun", 2, address))
+    monkeypatch.setattr(ranks_module, "launched", ranks_module.Launched("torchrun", 2, address))
     with pytest.raises(tugline.ConfigError, match="2 ranks, which 3 replicas cannot share"):
         Pair(MLP, stages=None, replicas=3)
     processes.node(address)

@@ -16,7 +16,7 @@ import torch
 from nodes import ending, free_port
 from tugline import CheckpointError, Cluster, ConfigError, NodeError, SparseTable
 from tugline._native import core
-from tugline._ranks import job_options
+from tugline._nodes.ranks import job_options
 
 VERSION_1 = Path(__file__).parent / "data" / "version_1.table"
 EDGES = np.array([0, 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1], dtype=np.uint64)
@@ -161,7 +161,7 @@ def test_shrink_decays_counters_and_evicts_low_scores():
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_training_goes_on_after_a_load_on_other_shards(optimizer, tmp_path, monkeypatch):
-    monkeypatch.setattr("tugline._table_files._PIECE_BYTES", 4000)
+    monkeypatch.setattr("tugline._sparse.saving._PIECE_BYTES", 4000)
     keys = some_keys(100)
     with SparseTable(4, 2, optimizer, 0.3, seed=2**64 - 1, delete_after_unseen_days=0) as table:
         train(table, keys[:90], steps=8)

@@ -52,7 +52,7 @@ def after_two_days():
 
 @pytest.mark.parametrize("optimizer", ["adam", "show_click"])
 def test_deltas_give_the_live_table_after_any_history(tmp_path, monkeypatch, optimizer):
-    monkeypatch.setattr("tugline._table_files._PIECE_BYTES", 4000)
+    monkeypatch.setattr("tugline._sparse.saving._PIECE_BYTES", 4000)
     random, deltas = np.random.default_rng(0), []
     table = SparseTable(2, 3, optimizer, delete_after_unseen_days=9)
     push(table, np.arange(400), shows=20)

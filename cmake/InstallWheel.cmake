@@ -1,0 +1,46 @@
+# Puts the native half into the wheel's package, which is installed beside torch's.
+set(installed _core tugline-node tugline_actors tugline_runtime tugline_messages)
+set(rpath "$ORIGIN" "$ORIGIN/../torch/lib")
+set_target_properties(${installed} PROPERTIES INSTALL_RPATH "${rpath}")
+if(TARGET tugline_cuda)
+  foreach(library ${TORCH_NCCL} ${TORCH_CUDART})
+    cmake_path(GET library PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${TORCH_DIR})
+    list(APPEND rpath "$ORIGIN/${folder}")
+  endforeach()
+  set_target_properties(tugline_cuda PROPERTIES INSTALL_RPATH "${rpath}")
+  list(APPEND installed tugline_cuda)
+endif()
+foreach(target ${installed})
+  # Unlike a RUNPATH, an RPATH also serves the libraries that the bundled ones need.
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
+install(TARGETS ${installed} DESTINATION tugline)
+
+file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/torch_version.txt CONTENT ${TORCH_VERSION})
+install(FILES ${PROJECT_BINARY_DIR}/torch_version.txt DESTINATION tugline)
+
+# Carries a shared library under the name by which it is asked for, with its licence where the
+# system has that. OpenSSL stays the system's, which gets its security updates.
+function(bundle library debian_package)
+  if(TARGET ${library})
+    get_target_property(library ${library} LOCATION)
+  endif()
+  if(NOT library MATCHES "\\.so")
+    return()
+  endif()
+  file(REAL_PATH ${library} file)
+  execute_process(COMMAND ${CMAKE_OBJDUMP} -p ${file} OUTPUT_VARIABLE headers
+                  COMMAND_ERROR_IS_FATAL ANY)
+  string(REGEX MATCH "SONAME +([^\n]+)" headers "${headers}")
+  install(FILES ${file} DESTINATION tugline RENAME ${CMAKE_MATCH_1})
+  install(FILES /usr/share/doc/${debian_package}/copyright DESTINATION tugline/licenses
+          RENAME ${debian_package}.txt OPTIONAL)
+endfunction()
+bundle(${CAF_CORE_LIBRARY} libcaf-dev)
+bundle(${CAF_IO_LIBRARY} libcaf-dev)
+bundle(protobuf::libprotobuf libprotobuf-dev)
+bundle(spdlog::spdlog libspdlog-dev)
+if(TARGET fmt::fmt)
+  bundle(fmt::fmt libfmt-dev)
+endif()

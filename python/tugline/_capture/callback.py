@@ -1,0 +1,202 @@
+"""The operator by which a program calls Python. A node imports this when an op needs it."""
+
+import pickle
+import traceback
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import DispatchKey, DispatchKeySet, Tensor
+from torch.utils._pytree import tree_leaves
+
+from tugline._capture.shipping import Unpacked
+from tugline._capture.source import location, quote
+
+OP_TYPE = "tugline_python::call"
+
+# By the address of a ticket's memory.
+_kept: dict[int, object] = {}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Of a tensor that the program expects."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        return f"a {self.dtype} tensor of shape {self.shape}"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A result that is a tensor which the call changed in place."""
+
+    index: int
+
+
+@dataclass
+class Signature:
+    """What was learnt of a call when it was captured. Indices count the op's tensors."""
+
+    name: str
+    requires_grad: list[bool]
+    autocast: torch.dtype | None
+    # None stands for zeros.
+    gives_gradients: bool
+    function_has_tensors: bool
+    written: list[int]
+    # For each leaf of the result a Layout, an Input, or the plain value.
+    results: list[Any]
+
+
+def keep(value: object) -> Tensor:
+    """A ticket for `value`, which lives for as long as the program holds on to that tensor."""
+    ticket = torch.zeros((), dtype=torch.uint8)
+    _kept[ticket.data_ptr()] = value
+    weakref.finalize(ticket.untyped_storage(), _kept.pop, ticket.data_ptr()).atexit = False
+    return ticket
+
+
+def kept(ticket: Tensor) -> Any:
+    if ticket.data_ptr() not in _kept:
+        raise RuntimeError("a backward callback must run in the process that ran its forward pass")
+    return _kept[ticket.data_ptr()]
+
+
+def handles(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
+    """On the same memory, so that autograd inside a callback leaves the program's tensors alone."""
+    flags = signature.requires_grad
+    return [t.data.requires_grad_(flag) for t, flag in zip(tensors, flags, strict=True)]
+
+
+def invoke(
+    function: Unpacked, arguments: bytes, tensors: list[Tensor], signature: Signature
+) -> Any:
+    autocast = signature.autocast
+    with torch.no_grad(), torch.autocast("cpu", autocast, enabled=autocast is not None):
+        return function.call(arguments, tensors)
+
+
+def describe(value: object) -> str:
+    if isinstance(value, Tensor):
+        return str(Layout(tuple(value.shape), (), value.dtype))
+    return str(value) if isinstance(value, Layout) else repr(value)
+
+
+def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets it use autograd, and has its errors name the user's line."""
+
+    def kernel(*arguments: Any) -> Any:
+        with _autograd_available():
+            try:
+                return function(*arguments)
+            except BaseException as error:
+                explained = _explain(error)
+        # Out here, so that no traceback holds on to the step's tensors.
+        del arguments
+        raise explained
+
+    return kernel
+
+
+def _call(
+    function: Tensor, arguments: Tensor, signature: Tensor, tensors: list[Tensor]
+) -> list[Tensor]:
+    return _run(function, arguments, _loaded(signature, pickle.loads), tensors)
+
+
+def _run(
+    function: Tensor, arguments: Tensor, signature: Signature, tensors: list[Tensor]
+) -> list[Tensor]:
+    tensors = handles(tensors, signature)
+    if signature.function_has_tensors:
+        body = Unpacked(_bytes(function), tensors)
+    else:
+        body = _loaded(function, lambda data: Unpacked(data, []))
+    leaves = tree_leaves(invoke(body, _bytes(arguments), tensors, signature))
+
+    for index, tensor in enumerate(tensors):
+        if tensor._version and index not in signature.written:
+            raise RuntimeError(
+                f"{signature.name} changes {describe(tensor)} in place, and did not declare that "
+                "or do it when it was captured"
+            )
+    if len(leaves) != len(signature.results):
+        raise RuntimeError(
+            f"{signature.name} gave {len(leaves)} results, and {len(signature.results)} when it "
+            "was captured"
+        )
+    results = []
+    for number, (leaf, expected) in enumerate(zip(leaves, signature.results, strict=True)):
+        if not _fits(leaf, expected, tensors, signature):
+            raise RuntimeError(
+                f"result {number} of {signature.name} is {describe(leaf)}, and was captured as "
+                f"{describe(expected)}; only the contents of tensors may depend on the data"
+            )
+        if isinstance(expected, Layout):
+            results.append(_copy(leaf, expected))
+    return results
+
+
+def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Signature) -> bool:
+    if isinstance(expected, Input):
+        return leaf is tensors[expected.index]
+    if not isinstance(expected, Layout):
+        return not isinstance(leaf, Tensor) and bool(leaf == expected)
+    if isinstance(leaf, Tensor):
+        return (leaf.shape, leaf.dtype) == (expected.shape, expected.dtype)
+    return leaf is None and signature.gives_gradients
+
+
+def _copy(result: Tensor | None, layout: Layout) -> Tensor:
+    """Later ops count on the strides, and on memory that neither NumPy nor an input shares."""
+    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _kept:
+        return result
+    copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
+    return copy.zero_() if result is None else copy.copy_(result.detach())
+
+
+def _bytes(constant: Tensor) -> bytes:
+    return constant.numpy().tobytes()
+
+
+def _loaded(constant: Tensor, load: Callable[[bytes], Any]) -> Any:
+    """It is kept on the program's own tensor, and so ends with the program."""
+    if "loaded" not in vars(constant):
+        vars(constant)["loaded"] = load(_bytes(constant))
+    return vars(constant)["loaded"]
+
+
+@contextmanager
+def _autograd_available() -> Iterator[None]:
+    """The executor runs below autograd."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in (
+        "AutogradFunctionality",
+        "AutogradOther",
+        "AutogradNestedTensor",
+        "ADInplaceOrView",
+    ):
+        excluded = excluded - DispatchKeySet(getattr(DispatchKey, key))
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
+        yield
+
+
+def _explain(error: BaseException) -> Exception:
+    """C++ sees only the name of an exception's class and its text."""
+    place = location(reversed(list(traceback.walk_tb(error.__traceback__))))
+    kind: type[Exception] = type(type(error).__name__, (Exception,), {})
+    return kind(f"{error}, at {place}{quote(place)}" if place else str(error))
+
+
+_library = torch.library.Library("tugline_python", "DEF")
+_library.define(
+    "call(Tensor function, Tensor arguments, Tensor signature, Tensor[] tensors) -> Tensor[]"
+)
+_library.impl("call", as_kernel(_call), "CompositeExplicitAutograd")

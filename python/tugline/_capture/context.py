@@ -1,0 +1,228 @@
+"""Finds what a capture depends on, so that a change to it is never ignored.
+
+No Python runs in a step, so whatever the model and the loss read from Python is baked into the
+program. Before each step we walk all that they can reach: module attributes, closures, defaults
+and the globals that their code names. Plain values become facts, and other facts need another
+capture. Tensors become named state.
+"""
+
+import functools
+import sys
+import zlib
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+
+from tugline._capture.kernels import code_behind, operators_named_by
+from tugline._capture.source import is_framework, is_library, names_read_by
+
+_PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
+_MEMBERS = ("_parameters", "_buffers", "_modules")
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+
+
+@dataclass
+class Context:
+    facts: dict[str, object] = field(default_factory=dict)
+    # Each under the first path that led to it, which for the model's own is the state_dict key.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    modules: list[nn.Module] = field(default_factory=list)
+    # Where a capture has left one of its stand-in tensors behind.
+    leftovers: list[str] = field(default_factory=list)
+
+    def differences(self, other: "Context") -> list[str]:
+        missing = object()
+        return [
+            path
+            for path in {**self.facts, **other.facts}
+            if (self.facts.get(path, missing),) != (other.facts.get(path, missing),)
+        ]
+
+
+class Watcher:
+    def __init__(self, model: nn.Module, loss_fn: object) -> None:
+        self._model = model
+        self._loss_fn = loss_fn
+        # Of other objects we follow only the attributes that some code on the way names.
+        self._attributes = {"forward", "backward", "setup_context", "vjp", "__call__"}
+        # The bodies of custom operators, to which only the dispatcher knows the way.
+        self._followed: dict[str, Callable[[], object]] = {}
+
+    def follow(self, path: str, find: Callable[[], object]) -> None:
+        self._followed[path] = find
+
+    def follows(self, path: str) -> bool:
+        return path in self._followed
+
+    def look(self, batch_leaves: Mapping[str, Any]) -> Context:
+        while True:
+            known = len(self._attributes)
+            for op in operators_named_by(self._attributes):
+                self.follow(op.name(), functools.partial(code_behind, op.name()))
+            walk = _Walk(self._attributes)
+            walk.members("", self._model)
+            walk.visit("", self._model)
+            walk.visit("loss_fn", self._loss_fn)
+            for path, leaf in batch_leaves.items():
+                walk.visit(path, leaf)
+            for path, find in self._followed.items():
+                walk.visit(path, find())
+            if len(self._attributes) == known:
+                walk.context.facts["torch's settings"] = _torch_settings()
+                return walk.context
+
+
+def leaves_key(batch_leaves: Mapping[str, Any]) -> tuple[object, ...]:
+    """Equal where `Watcher.look` would find the same, as long as the leaves live."""
+    return tuple(
+        (path, type(leaf), leaf if type(leaf) in _PLAIN else id(leaf))
+        for path, leaf in batch_leaves.items()
+    )
+
+
+def _torch_settings() -> Hashable:
+    """Those that change which ops a forward pass calls."""
+    return (
+        torch.get_default_dtype(),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        torch._C._get_mkldnn_enabled(),
+        torch._C._get_flash_sdp_enabled(),
+    )
+
+
+class _Walk:
+    def __init__(self, attributes: set[str]) -> None:
+        self.context = Context()
+        self._attributes = attributes
+        # The objects are held so that no id is used twice.
+        self._seen: dict[int, tuple[str, object]] = {}
+
+    def members(self, prefix: str, module: nn.Module) -> None:
+        """Names parameters and buffers before any other path can reach them."""
+        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+            self.visit(prefix + name, tensor)
+        for name, child in module._modules.items():
+            if child is not None:
+                self.members(f"{prefix}{name}.", child)
+
+    def visit(self, path: str, value: Any) -> None:
+        facts, kind = self.context.facts, type(value)
+        if kind in _PLAIN:
+            facts[path] = kind, value
+            return
+        if kind in (tuple, list) and _PLAIN.issuperset(map(type, value)):
+            facts[path] = tuple(value)
+            return
+        if (seen := self._seen.get(id(value))) is not None:
+            facts[path] = seen[0]
+            return
+        self._seen[id(value)] = path, value
+        facts[path] = kind
+
+        if isinstance(value, Tensor):
+            self._tensor(path, value)
+        elif isinstance(value, nn.Module):
+            self._module(path, value)
+        elif isinstance(value, dict):
+            self._each(path, value, "{}[{!r}]")
+        elif isinstance(value, tuple | list | set | frozenset | deque):
+            self._each(path, dict(enumerate(value)), "{}[{}]")
+        elif isinstance(value, np.ndarray):
+            facts[path] = value.dtype, value.shape, zlib.crc32(value.tobytes())
+        elif isinstance(value, FunctionType):
+            self._function(path, value)
+        elif isinstance(value, MethodType):
+            self._each(path, {"self": value.__self__, "method": value.__func__})
+        elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, type):
+            facts[path] = value
+            self.visit(f"{path}.__self__", value.__self__)  # As in `square = Square.apply`.
+        elif isinstance(value, functools.partial):
+            self._each(path, {"func": value.func, "args": value.args, "keywords": value.keywords})
+        elif isinstance(value, staticmethod | classmethod | property):
+            self.visit(path, value.fget if isinstance(value, property) else value.__func__)
+        elif isinstance(value, type):
+            self._class(path, value)
+        elif isinstance(value, ModuleType):
+            if not is_library(getattr(value, "__file__", None) or "<frozen "):
+                self._named_attributes(path, vars(value))
+        else:
+            self._object(path, value)
+
+    def _each(self, path: str, items: Mapping[Any, Any], form: str = "{}.{}") -> None:
+        for key, value in list(items.items()):
+            self.visit(form.format(path, key), value)
+
+    def _named_attributes(self, path: str, attributes: Mapping[str, Any]) -> None:
+        self._each(path, {k: v for k, v in attributes.items() if k in self._attributes})
+
+    def _tensor(self, path: str, tensor: Tensor) -> None:
+        if isinstance(tensor, FakeTensor):
+            self.context.leftovers.append(path)
+        elif nn.parameter.is_lazy(tensor) or tensor.is_nested:
+            self.context.tensors[path] = tensor
+        else:
+            self.context.tensors[path] = tensor
+            strides = tensor.stride() if tensor.layout == torch.strided else None
+            self.context.facts[path] = tensor.dtype, tensor.shape, strides, tensor.requires_grad
+            if tensor._backward_hooks:
+                self._each(f"{path} hooks", tensor._backward_hooks)
+
+    def _module(self, path: str, module: nn.Module) -> None:
+        self.context.modules.append(module)
+        attributes, prefix = vars(module), f"{path}." if path else ""
+        for group in _MEMBERS:
+            for name, member in attributes[group].items():
+                if prefix + name not in self.context.facts:
+                    self.visit(prefix + name, member)
+        for name, value in attributes.items():
+            if name not in _BOOKKEEPING:
+                self.visit(prefix + name, value)
+        for hooks in _HOOKS:
+            if attributes[hooks]:
+                self.visit(prefix + hooks, attributes[hooks])
+        if id(type(module)) not in self._seen:
+            self.visit(f"{prefix}__class__", type(module))
+
+    def _function(self, path: str, function: FunctionType) -> None:
+        code = function.__code__
+        self.context.facts[path] = code
+        # A decorator of torch's, such as no_grad, holds the function that it wraps.
+        if is_framework(code.co_filename):
+            self.visit(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
+            return
+        global_names, attributes = names_read_by(code)
+        self._attributes |= attributes
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                contents = cell.cell_contents
+            except ValueError:
+                contents = None
+            self.visit(f"{path}.{name}", contents)
+        if not is_library(code.co_filename):
+            self.visit(f"{path}.__defaults__", function.__defaults__)
+            self.visit(f"{path}.__kwdefaults__", function.__kwdefaults__)
+            self._each(path, {name: function.__globals__.get(name) for name in global_names})
+
+    def _class(self, path: str, kind: type) -> None:
+        self.context.facts[path] = kind
+        for base in kind.__mro__:
+            file = getattr(sys.modules.get(base.__module__), "__file__", None)
+            if base.__module__ != "builtins" and not (file and is_framework(file)):
+                self._named_attributes(f"{path}<{base.__name__}>", vars(base))
+
+    def _object(self, path: str, value: object) -> None:
+        slots = getattr(type(value), "__slots__", ())
+        attributes = {name: getattr(value, name, None) for name in slots}
+        attributes.update(getattr(value, "__dict__", {}))
+        if type(value).__hash__ not in (None, object.__hash__) and not attributes:
+            self.context.facts[path] = value
+        self._named_attributes(path, attributes)
+        self.visit(f"{path}.__class__", type(value))

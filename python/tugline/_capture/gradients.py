@@ -1,0 +1,170 @@
+"""Captures the methods of a gradient that the user wrote: traced if possible, else as callbacks.
+
+The methods are the attributes `forward`, `setup_context` and `backward` of some owner, such as a
+subclass of torch.autograd.Function.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+from torch.utils._pytree import tree_leaves
+
+from tugline._capture.callback import keep, kept
+from tugline._capture.guards import WatchReads
+from tugline._capture.python_calls import PythonCall, tensors_in
+from tugline._capture.recorder import Recorder
+from tugline._capture.side_effects import (
+    DRAWS_IN_PYTHON,
+    python_random_states,
+    python_randomness_put_back,
+)
+from tugline._errors import CaptureError, Error, UnsupportedError
+
+# On autograd's ctx, the attributes that are not the user's.
+_NOT_THE_USERS = ("_tugline_", "_pt_")
+
+
+class CallbackContext(FunctionCtx):
+    """The `ctx` that a callback gets. Each micro-batch has its own."""
+
+    def __init__(self, saved: Sequence[Tensor | None] = ()) -> None:
+        self.to_save: Any = tuple(saved)
+        self.dirty_tensors = self.non_differentiable = ()
+        self.materialize_grads = True
+        self.needs_input_grad: Sequence[Any] = ()
+
+    @property
+    def saved_tensors(self) -> tuple[Tensor | None, ...]:
+        return tuple(self.to_save)
+
+
+class _Unpacked:
+    """Autograd's `ctx` with its tensors unpacked, which torch.utils.checkpoint allows only once."""
+
+    def __init__(self, ctx: Any) -> None:
+        vars(self).update(_ctx=ctx, saved_tensors=ctx.saved_tensors)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ctx, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._ctx, name, value)
+
+
+class Method:
+    def __init__(self, recorder: Recorder, label: str, owner: object, name: str) -> None:
+        # Autograd would not see through a callback.
+        self.may_call_back = not torch.is_grad_enabled()
+        self._recorder = recorder
+        self._label = label
+        self._owner = owner
+        self._name = name
+
+    def without_context(self, trace: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        return self._traced_or(
+            lambda: trace(*args, **kwargs), lambda: self._call(_plainly, args, kwargs)
+        )
+
+    def filling(self, trace: Callable[..., Any], ctx: Any, args: Any, kwargs: Any) -> Any:
+        """For a `forward` or a `setup_context` that takes `ctx`."""
+
+        def call_back() -> Any:
+            result, ticket = self._call(_fill, ctx.needs_input_grad, args, kwargs)
+            ctx._tugline_ticket = ticket
+            self._tell_autograd(ctx, ticket, tree_leaves((args, kwargs, result)))
+            return result
+
+        return self._traced_or(lambda: trace(ctx, *args, **kwargs), call_back)
+
+    def backward(self, trace: Callable[..., Any], ctx: Any, gradients: Sequence[Any]) -> Any:
+        unpacked = _Unpacked(ctx)
+
+        def call_back(context: object) -> Any:
+            # Naming the saved tensors tells the planner that the call reads them.
+            saved = unpacked.saved_tensors
+            return self._call(_backward, context, ctx.needs_input_grad, gradients, saved)
+
+        def call_back_with_a_copy() -> Any:
+            copy = CallbackContext(unpacked.saved_tensors)
+            vars(copy).update(x for x in vars(ctx).items() if not x[0].startswith(_NOT_THE_USERS))
+            return call_back(copy)
+
+        if not hasattr(ctx, "_tugline_ticket"):
+            return self._traced_or(lambda: trace(unpacked, *gradients), call_back_with_a_copy)
+        if not self.may_call_back:
+            raise UnsupportedError(
+                f"{self._label} runs as a callback, and has no second derivative"
+            )
+        return call_back(ctx._tugline_ticket)
+
+    def _traced_or(self, trace: Callable[[], Any], call_back: Callable[[], Any]) -> Any:
+        recorder = self._recorder
+        try:
+            with (
+                recorder.undone_on_failure(),
+                # A callback is right for every value, and a guard only for one.
+                recorder.without_guards(),
+                python_randomness_put_back(),
+                WatchReads(recorder),
+            ):
+                before = python_random_states()
+                result = trace()
+                if python_random_states() != before:
+                    raise UnsupportedError(DRAWS_IN_PYTHON)
+                return result
+        except Exception as error:
+            is_misuse = isinstance(error, UnsupportedError) and error.kind is not CaptureError
+            if is_misuse or isinstance(error, Error) or not self.may_call_back:
+                raise
+        # A plain mistake fails here once more, on real tensors.
+        return call_back()
+
+    def _call(self, how: Callable[..., Any], *args: Any) -> Any:
+        # All methods share one function, and so on a node one copy of the owner's globals.
+        function = functools.partial(_on_owner, self._owner)
+        call = PythonCall(self._label, function, (self._name, how, *args))
+        call.gives_gradients = how is _backward
+        return call.record(self._recorder)
+
+    def _tell_autograd(self, ctx: Any, ticket: Tensor, leaves: list[Any]) -> None:
+        """Repeats on autograd's `ctx` what the trial run did to its own."""
+        tried = self._recorder.examples.run(lambda values: kept(values[0]), [ticket])
+        saved, dirty, constant = ([leaves[i] for i in group] for group in tried._tugline_marks)
+        ctx.save_for_backward(*saved)
+        ctx.mark_dirty(*dirty)
+        ctx.mark_non_differentiable(*constant)
+        ctx.set_materialize_grads(tried.materialize_grads)
+
+
+def _on_owner(owner: object, name: str, how: Callable[..., Any], *args: Any) -> Any:
+    return how(getattr(owner, name), *args)
+
+
+def _plainly(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return method(*args, **kwargs)
+
+
+def _fill(method: Callable[..., Any], needs_input_grad: Any, args: Any, kwargs: Any) -> Any:
+    ctx: Any = CallbackContext()
+    ctx.needs_input_grad = needs_input_grad
+    result = method(ctx, *args, **kwargs)
+    # So that they count as written even if these values left them as they were.
+    torch.autograd.graph.increment_version(tensors_in(ctx.dirty_tensors))
+    places = {id(leaf): i for i, leaf in enumerate(tree_leaves((args, kwargs, result)))}
+    ctx._tugline_marks = [
+        [places[id(tensor)] for tensor in tensors_in(group) if id(tensor) in places]
+        for group in (ctx.to_save, ctx.dirty_tensors, ctx.non_differentiable)
+    ]
+    return result, keep(ctx)
+
+
+def _backward(
+    method: Callable[..., Any], context: Any, needs_input_grad: Any, gradients: Any, _saved: Any
+) -> Any:
+    ctx = kept(context) if isinstance(context, Tensor) else context
+    ctx.needs_input_grad = needs_input_grad
+    return method(ctx, *gradients)

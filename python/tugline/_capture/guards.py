@@ -1,0 +1,98 @@
+"""Lets Python read a tensor's value at capture, and has every step check that it is the same."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import DataDependentOutputException
+from torch.overrides import TorchFunctionMode
+
+from tugline._capture.recorder import Recorder
+from tugline._capture.source import quote
+from tugline._capture.variables import bytes_of
+from tugline._errors import UnsupportedError
+
+READS_A_VALUE = (
+    "it needs a tensor's value in Python, and no Python runs in a step. Keep the value in a "
+    "tensor, and use torch.where or torch.cond in place of an `if`; or move the code into a "
+    "torch.autograd.Function, which may read values"
+)
+_TOOK_ANOTHER_BRANCH = (
+    "this condition was {} when it was captured, and now it is not; only that branch was "
+    "recorded. If both can happen, write torch.cond(condition, if_true, if_false) or "
+    "torch.where(condition, a, b) there"
+)
+_READ_ANOTHER_VALUE = (
+    "Python read {:.60} from a tensor when this was captured, and now it has another value. Keep "
+    "it in a tensor there; to branch on it, compare the tensor itself, as in `if count > 0`"
+)
+
+aten = torch.ops.aten
+
+
+class WatchReads(TorchFunctionMode):
+    """Catches the reads that bypass the dispatcher, whose value of today would be baked in."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__bool__ and args[0].dtype != torch.bool:
+            return bool(args[0] != 0)  # The dispatcher would show a read of the number itself.
+        reads = func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+        if not reads or getattr(args[0], "constant", None) is not None:
+            return func(*args, **(kwargs or {}))
+        if func is not Tensor.tolist:
+            raise UnsupportedError(READS_A_VALUE)
+        return _guarded(self._recorder, args[0])
+
+
+def read(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Answers an op that returns a plain value which depends on the data."""
+    try:
+        return recorder.record(op, args, kwargs, op)
+    except DataDependentOutputException:
+        if op not in (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default):
+            raise
+    with recorder:
+        if op is aten.allclose.default:
+            return _guarded(recorder, torch.isclose(*args, **kwargs).all())
+        if op is aten.equal.default:
+            return args[0].shape == args[1].shape and _guarded(recorder, torch.eq(*args).all())
+        return _guarded(recorder, args[0].reshape(()) if args[0].dim() else args[0])
+
+
+def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
+    """The tensor's value on the example batch, as `tolist` gives it."""
+    variable = recorder.table.variable(tensor)
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    # No guard on such a number would hold twice.
+    if not recorder.may_guard or (is_inexact and variable in recorder.varying()):
+        raise UnsupportedError(READS_A_VALUE)
+    # The guard compares bytes, so it would take a [3, 2] for a [2, 3]. This fixes free sizes.
+    for size in tensor.shape:
+        int(size)
+    value, data = recorder.examples.run(
+        lambda values: (values[0].tolist(), bytes_of(values[0])), [recorder.table.stand_in(tensor)]
+    )
+    reason = _TOOK_ANOTHER_BRANCH if isinstance(value, bool) else _READ_ANOTHER_VALUE
+    append_guard(recorder, tensor, data, reason.format(str(value)), recorder.place())
+    return value
+
+
+def append_guard(
+    recorder: Recorder, tensor: Tensor, expected: bytes, reason: str, place: str
+) -> None:
+    complaint = f"cannot go on from {place or 'loss_fn'}: {reason}{quote(place)}"
+    checked = {"variable": recorder.table.variable(tensor)}
+    recorder.append(
+        {
+            "type": "tugline::guard",
+            "arguments": [checked, recorder.table.constant(expected), {"text": complaint}],
+            "results": [],
+            "writes": [],
+        }
+    )

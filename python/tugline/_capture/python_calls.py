@@ -1,0 +1,167 @@
+"""Records a call of code that cannot be traced, as an op that calls it back on its node."""
+
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tugline._capture import callback, patches
+from tugline._capture.blocks import list_of
+from tugline._capture.callback import Input, Layout, Signature
+from tugline._capture.recorder import Recorder
+from tugline._capture.shipping import Packer, Unpacked
+from tugline._capture.side_effects import python_randomness_put_back
+from tugline._errors import UnsupportedError
+
+
+@dataclass
+class Outcome:
+    """What a call returns, and the tensors that it changes."""
+
+    result: Any
+    written: Sequence[Tensor] = ()
+
+
+@dataclass
+class PythonCall:
+    name: str
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    gives_gradients: bool = False
+
+    def record(self, recorder: Recorder, declared: Outcome | None = None) -> Any:
+        """Returns stand-in results. Unless they are `declared`, it runs a copy to learn them."""
+        with patches.suspended(), torch._C.DisableTorchFunction():
+            return _Recording(recorder, self).finish(declared)
+
+
+class _Recording:
+    def __init__(self, recorder: Recorder, call: PythonCall) -> None:
+        self._recorder = recorder
+        packer = Packer()
+        try:
+            self._function = packer.pack_function(call.function)
+            function_has_tensors = bool(packer.tensors)
+            self._arguments = packer.pack_arguments(call.args, call.kwargs)
+        except Exception as error:
+            raise UnsupportedError(
+                f"{call.name} cannot be traced, so a node must be sent a copy of it and of all "
+                f"that it refers to, and that fails: {error}. Make that object inside the function"
+            ) from error
+        self._tensors = packer.tensors
+        self._inputs = [recorder.table.stand_in(tensor) for tensor in self._tensors]
+        self._variables = [recorder.table.variable(tensor) for tensor in self._inputs]
+        self._signature = Signature(
+            call.name,
+            requires_grad=[tensor.requires_grad for tensor in self._tensors],
+            autocast=torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+            gives_gradients=call.gives_gradients,
+            function_has_tensors=function_has_tensors,
+            written=[],
+            results=[],
+        )
+
+    def finish(self, declared: Outcome | None) -> Any:
+        recorder, signature = self._recorder, self._signature
+        if declared is None:
+            with python_randomness_put_back():
+                outcome, inputs, drew = recorder.examples.run(self._try_out, self._inputs)
+            if drew and not signature.gives_gradients:
+                recorder.refuse_drawing_in_backward()
+        else:
+            outcome, inputs = declared, self._inputs
+
+        written = {id(tensor) for tensor in outcome.written}
+        signature.written = [i for i, tensor in enumerate(inputs) if id(tensor) in written]
+        changed = {id(inputs[index]): Input(index) for index in signature.written}
+        leaves, nest = tree_flatten(outcome.result)
+        signature.results = [changed.get(id(leaf)) or self._expect(leaf) for leaf in leaves]
+        results = [self._stand_in(expected) for expected in signature.results]
+        made = [r for r, e in zip(results, signature.results, strict=True) if isinstance(e, Layout)]
+        self._append(made)
+
+        if declared is None:
+            recorder.examples.know(results, leaves)
+        else:
+            recorder.examples.calls.append((self._run, (self._inputs,), {}, results))
+        return tree_unflatten(results, nest)
+
+    def _run(self, values: list[Tensor]) -> Any:
+        return self._invoke(callback.handles(values, self._signature))
+
+    def _invoke(self, tensors: list[Tensor]) -> Any:
+        function = Unpacked(self._function, tensors)
+        return callback.invoke(function, self._arguments, tensors, self._signature)
+
+    def _try_out(self, values: list[Tensor]) -> tuple[Outcome, list[Tensor], bool]:
+        """The outcome, the tensors that it was given, and whether it drew random numbers."""
+        tensors = callback.handles(values, self._signature)
+        before, random_state = [_bits(value) for value in values], torch.get_rng_state()
+        result = self._invoke(tensors)
+        leaves = (t for t, f in zip(tensors, self._tensors, strict=True) if f.is_leaf)
+        if any(tensor.grad is not None for tensor in leaves):
+            raise UnsupportedError(
+                f"{self._signature.name} runs as a callback, and adds to a parameter's .grad by "
+                "itself. Pass the parameter as an input, and return its gradient"
+            )
+        # A write through NumPy does not count as a version.
+        written = [
+            tensor
+            for tensor, bits in zip(tensors, before, strict=True)
+            if tensor._version or not torch.equal(_bits(tensor), bits)
+        ]
+        drew = not torch.equal(torch.get_rng_state(), random_state)
+        return Outcome(result, written), tensors, drew
+
+    def _expect(self, leaf: object) -> object:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.is_cpu:
+            with self._recorder.unrecorded():
+                like = self._recorder.table.fake_like(leaf)
+                strides = torch.empty_like(like).stride()
+            return Layout(tuple(leaf.shape), strides, leaf.dtype)
+        if leaf is None or isinstance(leaf, bool | int | float | complex | str):
+            return leaf
+        raise UnsupportedError(
+            f"{self._signature.name} runs as a callback, so it must return dense tensors on the "
+            f"CPU or plain values, and it returns a {type(leaf).__name__}"
+        )
+
+    def _stand_in(self, expected: object) -> Any:
+        if isinstance(expected, Input):
+            return self._tensors[expected.index]
+        if not isinstance(expected, Layout):
+            return expected
+        with self._recorder.unrecorded():
+            return torch.empty_strided(
+                expected.shape, expected.strides, dtype=expected.dtype, device="cpu"
+            )
+
+    def _append(self, results: list[Tensor]) -> None:
+        recorder = self._recorder
+        for index in self._signature.written:
+            # The value that a stand-in keeps of a small literal.
+            vars(self._inputs[index])["constant"] = None
+        pickles = self._function, self._arguments, pickle.dumps(self._signature)
+        recorder.append(
+            {
+                "type": callback.OP_TYPE,
+                "arguments": [*map(recorder.table.constant, pickles), list_of(self._variables)],
+                "writes": [self._variables[index] for index in self._signature.written],
+                "results": [{"list": {"items": [recorder.table.result(r) for r in results]}}],
+                "random_ordinal": recorder.next_random_ordinal(),
+            }
+        )
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    return copy.reshape(-1).view(torch.uint8)
+
+
+def tensors_in(nest: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]

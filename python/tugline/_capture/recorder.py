@@ -1,0 +1,298 @@
+"""Writes down the ATen ops that PyTorch dispatches, as the `Program` of messages/program.proto."""
+
+import bisect
+import functools
+import itertools
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _get_current_dispatch_mode_stack,
+    _pop_mode_temporarily,
+)
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tugline._capture import blocks
+from tugline._capture.blocks import Message
+from tugline._capture.examples import Examples
+from tugline._capture.schemas import bind, is_random, tensors_among, without_unused, written_by
+from tugline._capture.source import location
+from tugline._capture.variables import VariableTable, bytes_of, geometry
+from tugline._errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from tugline._capture.sizes import Sizes
+
+# Takes a path, and a function that finds the code which is there now.
+Follow = Callable[[str, Callable[[], object]], None]
+OpHandler = Callable[["Recorder", OpOverload, Sequence[Any], dict[str, Any]], Any]
+
+_BACKWARD_PASS = torch.autograd.backward.__code__
+
+
+class Recorder(TorchDispatchMode):
+    """Sits below autograd and above a FakeTensorMode, so it sees the backward pass too and nothing
+    is computed. Autograd works on the model's own tensors; here they are swapped for stand-ins.
+    """
+
+    def __init__(
+        self,
+        name_of: Callable[[Tensor], str],
+        follow: Follow,
+        on_custom_op: OpHandler,
+        on_read: OpHandler,
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        # The program's, or those of the innermost open block.
+        self.ops: list[Message] = []
+        self.calls: list[Message] = []
+        self.examples = Examples()
+        self.table = VariableTable(name_of, self.examples, self.unrecorded)
+        self.variables, self.state = self.table.variables, self.table.state
+        # Tells the watcher of code that the capture depends on, and that only torch can reach.
+        self.follow = follow
+        self._on_custom_op = on_custom_op
+        self._on_read = on_read
+        self.may_guard = True
+        self._enclosing: list[list[Message]] = []
+        self._modules = [""]
+        self.in_backward = False
+        self._random_ops = 0
+        # Each forward op, also in blocks, after autograd's next sequence number at the time.
+        self._forward_ops: list[tuple[int, Message]] = []
+        # The forward op that the backward pass has come to.
+        self._origin: Message = {"position": 0, "module": "", "source": ""}
+
+    @staticmethod
+    def current() -> "Recorder | None":
+        """The one that records this thread's ops."""
+        return next((m for m in _get_current_dispatch_mode_stack() if type(m) is Recorder), None)
+
+    def enter_module(self, path: str) -> None:
+        self._modules.append(path)
+        if not self.in_backward:
+            self.calls.append({"module": path, "position": self._next_position()})
+
+    def leave_module(self) -> None:
+        self._modules.pop()
+
+    def varying(self) -> set[int]:
+        """The variables so far that depend on the batch, on trained weights or on chance."""
+        varying = {i for i, v in enumerate(self.variables) if v.get("kind") == "FEED"}
+        varying |= {i for i, tensor in self.state.items() if tensor.requires_grad}
+        for op in itertools.chain(*self._enclosing, self.ops):
+            if blocks.draws_random_numbers(op) or varying & blocks.read_by([op]):
+                varying.update(blocks.variables_in(op["results"]), op["writes"])
+        return varying
+
+    @staticmethod
+    def unrecorded() -> AbstractContextManager[object]:
+        """Static, or the table would close a cycle that keeps the examples' values alive."""
+        is_recording = type(_get_current_dispatch_mode()) is Recorder
+        return _pop_mode_temporarily() if is_recording else nullcontext()
+
+    @contextmanager
+    def block(self, ops: list[Message]) -> Iterator[None]:
+        """Records into `ops`. Until `append_blocks` has taken them, record nothing outside."""
+        if len(self._enclosing) == blocks.MAX_DEPTH:
+            raise UnsupportedError(
+                f"cond and static_pylayer are nested deeper than the limit of {blocks.MAX_DEPTH}"
+            )
+        self._enclosing.append(self.ops)
+        self.ops = ops
+        try:
+            yield
+        finally:
+            self.ops = self._enclosing.pop()
+
+    def append_blocks(self, kind: str, bodies: list[list[Message]], *leading: Tensor) -> None:
+        record = {
+            "type": kind,
+            "arguments": [*(self.table.value(tensor) for tensor in leading), {}],
+            "blocks": [{"ops": ops} for ops in bodies],
+        }
+        blocks.summarise(record, self.variables)
+        self.append(record)
+
+    @contextmanager
+    def without_guards(self) -> Iterator[None]:
+        before, self.may_guard = self.may_guard, False
+        try:
+            yield
+        finally:
+            self.may_guard = before
+
+    @contextmanager
+    def undone_on_failure(self) -> Iterator[None]:
+        logs: list[list[Any]] = [self.ops, self.calls, self._forward_ops]
+        lengths = [len(log) for log in logs]
+        calls, random_ops = len(self.examples.calls), self._random_ops
+        try:
+            yield
+        except Exception:
+            self.table.out_of_scope |= blocks.defined_by(self.ops[lengths[0] :])
+            for log, length in zip(logs, lengths, strict=True):
+                del log[length:]
+            self.examples.forget_calls_from(calls)
+            self._random_ops = random_ops
+            torch.clear_autocast_cache()
+            raise
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        self.guard_assumed_sizes()
+        if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._literal(args[0])
+        if op.namespace != "aten":
+            return self._on_custom_op(self, op, args, kwargs)
+        if torch.Tag.data_dependent_output in op.tags:
+            return self._on_read(self, op, args, kwargs)
+        return self.record(op, args, kwargs, op)
+
+    def record(
+        self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], infer: Callable[..., Any]
+    ) -> Any:
+        """Records a call of an operator that nodes have. `infer` gives its stand-in results."""
+        args, kwargs = tree_map_only(Tensor, self.table.stand_in, (args, kwargs))
+        arguments = without_unused(op, bind(op, args, kwargs))
+        written = written_by(op, arguments)
+        record = {
+            "type": op.name(),
+            "arguments": [self.table.argument(value) for value in arguments.values()],
+            "writes": [self.table.variable(tensor) for tensor in written],
+        }
+        if self.table.sizes:
+            self.table.sizes.settle_rank(op, arguments)
+        geometries = {id(tensor): geometry(tensor) for tensor in written}
+        result = self._infer(lambda: infer(*args, **kwargs), (args, kwargs))
+
+        results = (
+            () if not op._schema.returns else result if isinstance(result, tuple) else [result]
+        )
+        if results and not tensors_among(results):
+            return result  # A question about sizes or literals, whose answer is baked in.
+        self.examples.calls.append(
+            (op, self.table.on_example(args), self.table.on_example(kwargs), result)
+        )
+        new_sizes = self.table.sizes.learn(results) if self.table.sizes else []
+        record["results"] = [self.table.outcome(value, geometries) for value in results]
+        if is_random(op, arguments):
+            self.refuse_drawing_in_backward()
+            record["random_ordinal"] = self.next_random_ordinal()
+        self.append(record)
+        for size in new_sizes:
+            assert self.table.sizes
+            self.table.sizes.measure(*size)
+        return result
+
+    def guard_assumed_sizes(self) -> None:
+        """What torch assumed inside a block, or in an attempt that is undone, it assumes on."""
+        if self.table.sizes and self.is_unconditional():
+            self.table.sizes.guard_assumptions()
+
+    def is_unconditional(self) -> bool:
+        return self.may_guard and not self._enclosing
+
+    def _infer(self, infer: Callable[[], Any], arguments: Any) -> Any:
+        if self.table.sizes:
+            infer = functools.partial(self.table.sizes.with_free_sizes, infer)
+        try:
+            return infer()
+        except DynamicOutputShapeException:
+            if not self.is_unconditional():
+                raise
+        fake = next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, FakeTensor))
+        return self.sizes(fake.fake_mode).with_new_symbols(infer)
+
+    def sizes(self, fake_mode: Any) -> "Sizes":
+        if self.table.sizes is None:
+            # Late, because it loads sympy.
+            from tugline._capture.sizes import Sizes
+
+            self.table.sizes = Sizes(self, fake_mode)
+        return self.table.sizes
+
+    def model_calls(self) -> list[tuple[Callable[..., Any], Any, Any, Any]]:
+        """Those of `examples`, without the arithmetic on sizes."""
+        arithmetic = self.table.sizes.arithmetic if self.table.sizes else set()
+        return [call for call in self.examples.calls if id(call[3]) not in arithmetic]
+
+    def append(self, record: Message) -> None:
+        """Adds an op, and fills in where it comes from."""
+        if self.in_backward:
+            self._origin = self._backward_origin()
+            record.update({key: self._origin[key] for key in ("position", "module")})
+            record.update(role="BACKWARD", source=self.place())
+        else:
+            record.update(role="FORWARD", position=self._next_position(), module=self._modules[-1])
+            record["source"] = self.place()
+            self._forward_ops.append((torch._C._autograd._get_sequence_nr(), record))
+            self._origin = record
+        self.ops.append(record)
+
+    def place(self) -> str:
+        """The user's "file:line" that is running, or whose gradient is."""
+        frames = traceback.walk_stack(sys._getframe())
+        if not self.in_backward:
+            return location(frames)
+        # Only frames inside the backward pass: those of a gradient that the user wrote.
+        inside = itertools.takewhile(lambda f: f[0].f_code is not _BACKWARD_PASS, frames)
+        return location(inside) or str(self._backward_origin()["source"])
+
+    def _next_position(self) -> int:
+        """The ops of a block have the position of the op that holds them."""
+        return len(self._enclosing[0] if self._enclosing else self.ops)
+
+    def _backward_origin(self) -> Message:
+        """The first forward op after the running autograd node was made. Its position never rises,
+        which keeps accumulation and recomputation, whose numbers are higher, with the op before.
+        """
+        if (node := torch._C._current_autograd_node()) is None:
+            return self._origin
+        index = bisect.bisect_right(self._forward_ops, node._sequence_nr(), key=lambda op: op[0])
+        if index == len(self._forward_ops):
+            return self._origin
+        return min(self._forward_ops[index][1], self._origin, key=lambda op: op["position"])
+
+    def refuse_drawing_in_backward(self) -> None:
+        if self.in_backward:
+            raise UnsupportedError(
+                "its backward pass draws random numbers, as when torch.utils.checkpoint repeats a "
+                "dropout; they would differ from the forward pass's"
+            )
+
+    def next_random_ordinal(self) -> int:
+        self._random_ops += 1
+        return self._random_ops
+
+    def _literal(self, tensor: Tensor) -> Tensor:
+        """What `torch.tensor(...)` made. It is cloned, because later ops may write to it."""
+        with _disable_current_modes():
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            data = bytes_of(tensor)
+        constant = self.table.declare(self.table.fake_like(tensor), kind="CONSTANT", data=data)
+        result: Tensor = torch.ops.aten.lift_fresh.default(tensor)
+        self.examples.starts_as(result, lambda: tensor)
+        self.append(
+            {
+                "type": "aten::clone",
+                "arguments": [{"variable": constant}, {}],
+                "results": [{"variable": self.table.declare(result)}],
+                "writes": [],
+            }
+        )
+        return result

@@ -1,0 +1,196 @@
+"""Pickles the user's functions for nodes, which never import the user's files."""
+
+import functools
+import io
+import marshal
+import pickle
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, ClassVar
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+from torch._ops import OpOverload, OpOverloadPacket
+
+from tugline._capture import kernels
+from tugline._capture.kernels import Kernel
+from tugline._capture.source import is_library, names_read_by
+
+_CACHED_FUNCTION = type(functools.cache(print))
+# Where cloudpickle's makers of classes take the id by which they would find the original.
+_TRACKING_ID = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
+
+
+class Packer:
+    """Pickles a function, and then its arguments, which may refer to its classes and objects."""
+
+    def __init__(self) -> None:
+        # They are left out of the pickles, for they are new in each call.
+        self.tensors: list[Tensor] = []
+        # By id, the place of each object in the function's pickle.
+        self._shared: dict[int, tuple[int, object]] = {}
+
+    def pack_function(self, function: object) -> bytes:
+        data, pickler = self._pack(function)
+        self._shared = pickler.memo.copy()
+        return data
+
+    def pack_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bytes:
+        return self._pack((args, kwargs))[0]
+
+    def _pack(self, value: object) -> tuple[bytes, Any]:
+        attributes: set[str] = set()
+        while True:
+            known, file = len(attributes), io.BytesIO()
+            operators = [_Operator(op) for op in kernels.operators_named_by(attributes)]
+            pickler = _Pickler(file, self.tensors, self._shared, attributes)
+            pickler.dump((value, operators))
+            if len(attributes) == known:
+                return file.getvalue(), pickler
+
+
+class Unpacked:
+    """A copy of a function. `tensors` stand where the packer's were."""
+
+    def __init__(self, function: bytes, tensors: Sequence[Tensor]) -> None:
+        unpickler = _Unpickler(function, tensors, {})
+        self._function, self._operators = unpickler.load()
+        self._shared: Mapping[int, object] = unpickler.memo.copy()
+
+    def call(self, arguments: bytes, tensors: Sequence[Tensor]) -> Any:
+        (args, kwargs), operators = _Unpickler(arguments, tensors, self._shared).load()
+        for operator in (*self._operators, *operators):
+            operator.install()
+        return self._function(*args, **kwargs)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(
+        self, data: bytes, tensors: Sequence[Tensor], shared: Mapping[int, object]
+    ) -> None:
+        super().__init__(io.BytesIO(data))
+        self._tensors = tensors
+        self._shared = shared
+
+    def persistent_load(self, index: int) -> object:
+        return self._tensors[index] if index >= 0 else self._shared[~index]
+
+
+class _Operator:
+    """One that the code calls as `torch.ops.namespace.name`, and that a node does not know."""
+
+    # Those that this process has defined, with the kernel that came with the running call.
+    _kernels: ClassVar[dict[str, Kernel]] = {}
+
+    def __init__(self, op: OpOverload) -> None:
+        self._name = op.name()
+        self._schema = str(op._schema).removeprefix(self._name)
+        self._kernel = kernels.kernel_of(op)
+
+    def install(self) -> None:
+        name, installed = self._name, self._kernels
+        if self._kernel is None:
+            return
+        if name not in installed and not torch._C._dispatch_has_kernel(name):
+            torch.library.define(name, self._schema)
+            torch.library.impl(
+                name, "CompositeImplicitAutograd", lambda *a, **k: installed[name](*a, **k)
+            )
+        elif name not in installed:
+            return
+        installed[name] = self._kernel
+
+
+def _is_the_users(module: object) -> bool:
+    file = getattr(module, "__file__", None)
+    if getattr(module, "__package__", None) == cloudpickle.__name__:
+        return False  # It is on PYTHONPATH, say.
+    if isinstance(file, str):
+        return file.endswith(".py") and not is_library(file)
+    folders: Sequence[str] = vars(module).get("__path__", ()) if module else ()
+    return any(not is_library(f"{folder}/") for folder in folders)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(
+        self,
+        file: io.BytesIO,
+        tensors: list[Tensor],
+        shared: dict[int, tuple[int, object]],
+        attributes: set[str],
+    ) -> None:
+        super().__init__(file)
+        self._shared = shared
+        self._tensors = tensors
+        self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
+        # Of the user's modules only the attributes go that some code on the way names.
+        self._attributes = attributes
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Tensor):
+            return ~self._shared[id(value)][0] if id(value) in self._shared else None
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self._tensors)
+            self._tensors.append(value)
+        return self._indices[id(value)]
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):
+            # cloudpickle drops the file's name. Version 2 gives the same bytes each time.
+            return marshal.loads, (marshal.dumps(value, 2),)
+        if isinstance(value, CustomOpDef):
+            return functools.partial, (kernels.kernel_of_definition(value),)
+        if isinstance(value, OpOverload | OpOverloadPacket):
+            self._attributes |= {"ops", *str(value).split(".")}
+            return functools.partial, (_call_operator, str(value))
+        if value is torch.ops:
+            return getattr, (torch, "ops")
+        if isinstance(value, ModuleType) and _is_the_users(value):
+            named = {k: v for k, v in vars(value).items() if k in self._attributes}
+            return ModuleType, (value.__name__,), named
+        if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
+            return pkgutil.resolve_name, (value.__name__,)  # Not all are in sys.modules.
+        if isinstance(value, _CACHED_FUNCTION) and not is_library(_file_of(value)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, FunctionType | type):
+            return self._definition(value)
+        return NotImplemented
+
+    def _definition(self, value: FunctionType | type) -> Any:
+        if isinstance(value, FunctionType) and not is_library(value.__code__.co_filename):
+            self._attributes |= names_read_by(value.__code__)[1]
+        module = sys.modules.get(value.__module__)
+        register = (
+            _is_the_users(module)
+            and value.__module__ not in cloudpickle.list_registry_pickle_by_value()
+        )
+        if register:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            recipe = super().reducer_override(value)
+        finally:
+            if register:
+                cloudpickle.unregister_pickle_by_value(module)
+        if recipe is NotImplemented or recipe[0].__name__ not in _TRACKING_ID:
+            return recipe
+        # Or loading it on rank 0 would overwrite the methods of the user's own class.
+        maker, arguments, *rest = recipe
+        at = _TRACKING_ID[maker.__name__]
+        return maker, (*arguments[:at], None, *arguments[at + 1 :]), *rest
+
+
+def _file_of(function: object) -> str:
+    return getattr(sys.modules.get(function.__module__), "__file__", None) or ""
+
+
+def _call_operator(name: str, /, *args: object, **kwargs: object) -> object:
+    return attrgetter(name)(torch.ops)(*args, **kwargs)
+
+
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,195 @@
+"""Sizes that differ between pieces: those of `x[mask]`, and the free sizes of a batch.
+
+At capture each is a symbol, with its value on the example batch. In the program it is a 0-d tensor,
+and arithmetic on it is ops.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import SymBool, SymFloat, SymInt, Tensor
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_leaves
+
+from tugline._capture.blocks import Message
+from tugline._capture.guards import append_guard
+from tugline._capture.python_calls import tensors_in
+from tugline._capture.recorder import Recorder
+from tugline._errors import UnsupportedError
+
+aten = torch.ops.aten
+
+# By the name of sympy's or torch's function.
+_UNARY = {
+    "Not": aten.logical_not.default,
+    "Abs": aten.abs.default,
+    "OpaqueUnaryFn_sqrt": aten.sqrt.default,
+}
+_BINARY = {
+    "Add": aten.add.Tensor,
+    "Mul": aten.mul.Tensor,
+    "Max": aten.maximum.default,
+    "Min": aten.minimum.default,
+    "And": aten.logical_and.default,
+    "Or": aten.logical_or.default,
+    "Equality": aten.eq.Tensor,
+    "Unequality": aten.ne.Tensor,
+    "LessThan": aten.le.Tensor,
+    "GreaterThan": aten.ge.Tensor,
+    "StrictLessThan": aten.lt.Tensor,
+    "StrictGreaterThan": aten.gt.Tensor,
+    **dict.fromkeys(("FloorDiv", "CleanDiv"), aten.floor_divide.default),
+    **dict.fromkeys(("Mod", "PythonMod"), aten.remainder.Tensor),
+    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), aten.pow.Tensor_Tensor),
+    **dict.fromkeys(("FloatTrueDiv", "IntTrueDiv"), aten.div.Tensor),
+}
+_CASTS = {"ToFloat": torch.float64, "TruncToInt": torch.int64}
+
+_ASSUMED_A_SIZE = (
+    "it relies on a size that depends on the data, and that size is not as it was at capture. "
+    "Write x.shape[0] in place of len(x), and do not branch or loop on it; or use a mask of fixed "
+    "size, with torch.where or masked_fill"
+)
+
+
+class _Symbols(ShapeEnv):
+    """Answers what it cannot prove by the example's values, and notes that it assumed so."""
+
+    def __init__(self, place: Callable[[], str]) -> None:
+        super().__init__(allow_scalar_outputs=False)
+        self._place = place
+        self.may_grow = False
+        # Each condition, with the user's line.
+        self.assumed: list[tuple[Any, str]] = []
+
+    @property
+    def allow_dynamic_output_shape_ops(self) -> bool:
+        return self.may_grow
+
+    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
+        before = self.num_deferred_runtime_asserts
+        holds = super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
+        if self.num_deferred_runtime_asserts > before:
+            self.assumed.append((orig_expr, self._place()))
+        return bool(holds)
+
+    def _log_real_tensor_propagation(self, orig_expr: Any, unsound_result: Any) -> None:
+        """torch warns of each assumption, which our guards make sound."""
+
+
+class Sizes:
+    """The symbols of one capture."""
+
+    def __init__(self, recorder: Recorder, fake_mode: Any) -> None:
+        self._recorder = recorder
+        self._symbols = fake_mode.shape_env = _Symbols(recorder.place)
+        self._given = self._symbols.backed_var_to_val
+        self._examples = self._symbols.real_tensor_prop_unbacked_vals
+        self._tensors: dict[Any, Tensor] = {}
+        # The ids of the stand-ins that were computed from sizes.
+        self.arithmetic: set[int] = set()
+        # Whether floats that follow from free sizes may differ from Python's in their last bits.
+        self.may_round = False
+
+    @property
+    def symbols(self) -> ShapeEnv:
+        return self._symbols
+
+    def with_free_sizes(self, infer: Callable[[], Any]) -> Any:
+        """Without the Python dispatcher, some of torch's kernels ask for a free size's value. It
+        is on only here, below autograd: above, it swaps dropout and batch norm for other ops.
+        """
+        if not self._given:
+            return infer()
+        with enable_python_dispatcher():
+            return infer()
+
+    def with_new_symbols(self, infer: Callable[[], Any]) -> Any:
+        self._symbols.may_grow = True
+        try:
+            return infer()
+        finally:
+            self._symbols.may_grow = False
+
+    def settle_rank(self, op: OpOverload, arguments: dict[str, Any]) -> None:
+        """torch takes a symbol for more than 1 without noting it, and `squeeze` depends on that."""
+        if op.overloadpacket in (aten.squeeze, aten.squeeze_):
+            shape, dims = arguments["self"].shape, arguments.get("dim")
+            for dim in range(len(shape)) if dims is None or not shape else tree_leaves(dims):
+                bool(shape[dim] == 1)
+
+    def learn(self, results: Any) -> list[tuple[Any, Tensor, int]]:
+        """Finds the example's value of each new symbol. Returns them, with tensor and dimension."""
+        new: list[tuple[Any, Tensor, int]] = []
+        for tensor in tensors_in(results):
+            for dim, size in enumerate(tensor.shape):
+                symbol = size.node.expr if isinstance(size, SymInt) else None
+                is_known = symbol in self._examples or symbol in self._given
+                if symbol is not None and symbol.is_Symbol and not is_known:
+                    shape = self._recorder.examples.run(lambda values: values[0].shape, [tensor])
+                    self._symbols.set_real_tensor_prop_unbacked_vals(symbol, shape[dim])
+                    new.append((symbol, tensor, dim))
+        return new
+
+    def measure(self, symbol: Any, tensor: Tensor, dim: int) -> None:
+        """Adds the op that finds a symbol's value in a step."""
+        recorder = self._recorder
+        with recorder.unrecorded():
+            self._tensors[symbol] = torch.empty((), dtype=torch.int64, device="cpu")
+        recorder.append(
+            {
+                "type": "tugline::size",
+                "arguments": [{"variable": recorder.table.variable(tensor)}, {"integer": dim}],
+                "results": [recorder.table.result(self._tensors[symbol])],
+                "writes": [],
+            }
+        )
+
+    def example(self, number: SymInt | SymFloat | SymBool) -> Any:
+        expression = number.node.expr.xreplace(self._examples).xreplace(self._given)
+        # What is left stands for a stride or an offset, which no op is given.
+        expression = expression.xreplace(dict.fromkeys(expression.free_symbols, 0))
+        return number.node.pytype(expression)
+
+    def variable(self, number: SymInt | SymFloat | SymBool) -> Message:
+        must_be_exact = isinstance(number, SymFloat) and not self.may_round
+        if must_be_exact and number.node.expr.free_symbols & self._given.keys():
+            raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
+        return {"variable": self._recorder.table.variable(self.compute(number.node.expr))}
+
+    def guard_assumptions(self) -> None:
+        assumed, self._symbols.assumed = self._symbols.assumed, []
+        for condition, place in assumed:
+            append_guard(self._recorder, self.compute(condition), b"\1", _ASSUMED_A_SIZE, place)
+
+    def compute(self, expression: Any) -> Tensor:
+        """Adds the ops that find its value."""
+        if expression in self._tensors:
+            return self._tensors[expression]
+        if expression.is_Integer:
+            return self._call(aten.scalar_tensor.default, int(expression), dtype=torch.int64)
+        if expression.is_Number:
+            return self._call(aten.scalar_tensor.default, float(expression), dtype=torch.float64)
+        name = type(expression).__name__
+        if name not in _UNARY | _BINARY | _CASTS:
+            raise UnsupportedError(
+                f"it computes {expression} from sizes that depend on the data. Compute that with "
+                "tensors, as from mask.sum()"
+            )
+        operands = [self.compute(operand) for operand in expression.args]
+        if name in _CASTS or name == "IntTrueDiv":
+            dtype = _CASTS.get(name, torch.float64)
+            operands = [self._call(aten._to_copy.default, x, dtype=dtype) for x in operands]
+        if name in _BINARY:
+            return functools.reduce(functools.partial(self._call, _BINARY[name]), operands)
+        return self._call(_UNARY[name], *operands) if name in _UNARY else operands[0]
+
+    def _call(self, op: Any, *args: Any, **kwargs: Any) -> Tensor:
+        with self._recorder.unrecorded():
+            result: Tensor = self._recorder.record(op, args, kwargs, op)
+        self.arithmetic.add(id(result))
+        return result

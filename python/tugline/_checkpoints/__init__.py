@@ -1,0 +1,1 @@
+"""Checkpoints that open under any layout, and recovery from a lost node."""

@@ -1,0 +1,35 @@
+"""Checks and writes the files that flags name."""
+
+import os
+from pathlib import Path
+
+import typer
+
+from tugline._files import replacing
+
+
+def checked_outputs(job_file: Path, **flags: Path | None) -> list[Path | None]:
+    """Their absolute paths, checked before the job can spend any time."""
+    taken = {os.path.realpath(job_file): "the job file"}
+    for flag, path in flags.items():
+        if path is None:
+            continue
+        if use := taken.get(os.path.realpath(path)):
+            raise typer.BadParameter(f"{path} is {use}", param_hint=f"--{flag}")
+        taken[os.path.realpath(path)] = f"also the file of --{flag}"
+        if not can_write(path):
+            raise typer.BadParameter(f"cannot write to {path}", param_hint=f"--{flag}")
+    return [path and path.absolute() for path in flags.values()]
+
+
+def can_write(path: Path) -> bool:
+    try:
+        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        return is_writable and path.parent.is_dir() and not path.is_dir()
+    except OSError:
+        return False
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as file:
+        file.write(text)

@@ -1,0 +1,96 @@
+"""The jobs that `tugline init` writes."""
+
+import glob
+import os
+import random
+from pathlib import Path
+
+import tomli_w
+
+from tugline._data.proposal import propose
+from tugline._data.schema import files_of
+from tugline._errors import ConfigError, suggestion
+from tugline._files import replacing
+from tugline._job_files.schema import SCHEMA_FILE
+
+KINDS = ("pipeline", "graph", "ctr")
+JOB_FILE = "job.toml"
+
+_TEMPLATES = Path(__file__).with_name("templates")
+# Editors that know TOML complete and check the keys from this line.
+_SCHEMA_LINE = f"#:schema {SCHEMA_FILE.name}\n"
+_REMARKS = {
+    "label": "What to predict.",
+    "positive": "The label of a click.",
+    "columns": "The file has no header, so these are made up.",
+    "dense": "Quantities. Every other column is a category, so take out any that holds codes.",
+    "ignore": "Nearly all their values differ, so there is nothing to learn from them.",
+    "multi": "Several values in one cell.",
+}
+
+
+def example(kind: str) -> dict[str, str]:
+    """The text of each file, by its name."""
+    paths = sorted(path for path in (_TEMPLATES / kind).iterdir() if path.is_file())
+    files = {path.name: path.read_text() for path in paths}
+    if kind == "ctr":
+        chance = random.Random(0)
+        files |= {"train.csv": _clicks(chance, 20_000), "test.csv": _clicks(chance, 4_000)}
+    return _with_schema(files)
+
+
+def for_data(pattern: str, folder: Path, label: str | None) -> dict[str, str]:
+    path = Path(pattern).expanduser()
+    if not os.path.lexists(path) and not path.suffix and not glob.has_magic(pattern):
+        hint = suggestion(pattern, KINDS) or f"; the kinds are {', '.join(KINDS)}"
+        raise ConfigError(f"{pattern!r} is neither a kind of job nor a data file{hint}")
+    table = propose(files_of("DATA", [pattern])[0], label)
+    way = str(path)
+    if not path.is_absolute():
+        way = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+    if not way.isprintable():
+        raise ConfigError(f"a job file cannot hold the name {pattern!r}; rename the file")
+    lines = [
+        "# Proposed from the first rows of the data. Check each column's use.\n",
+        tomli_w.dumps({"kind": "ctr", "output": "model"}),
+        "\n[data]\n",
+        tomli_w.dumps({"train": [way]}),
+        '# test = ["held-out rows, for an AUC that can be trusted"]\n',
+    ]
+    for key, value in table.items():
+        # A table comes last, under a heading of its own.
+        text = tomli_w.dumps({"data": {key: value}} if isinstance(value, dict) else {key: value})
+        lines += [f"# {_REMARKS[key]}\n", text]
+    return _with_schema({JOB_FILE: "".join(lines)})
+
+
+def write(files: dict[str, str], folder: Path) -> None:
+    for name, text in files.items():
+        path = folder / name
+        is_ours = name == SCHEMA_FILE.name and path.is_file() and path.read_bytes() == text.encode()
+        if os.path.lexists(path) and not is_ours:
+            raise ConfigError(f"{path} exists, and nothing was written; name another folder")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot make the folder {folder}: {error.strerror}") from None
+    for name, text in files.items():
+        with replacing(folder / name) as file:
+            file.write(text)
+
+
+def _with_schema(files: dict[str, str]) -> dict[str, str]:
+    return files | {
+        JOB_FILE: _SCHEMA_LINE + files[JOB_FILE],
+        SCHEMA_FILE.name: SCHEMA_FILE.read_text(),
+    }
+
+
+def _clicks(chance: random.Random, rows: int) -> str:
+    """A made-up log, in which people click on cheap ads for what they like."""
+    lines = ["user,topic,price,click\n"]
+    for _ in range(rows):
+        user, topic, price = chance.randrange(200), chance.randrange(4), chance.uniform(1, 99)
+        rate = (0.6 if user % 4 == topic else 0.1) * (1.3 - price / 100)
+        lines.append(f"u{user},t{topic},{price:.2f},{int(chance.random() < rate)}\n")
+    return "".join(lines)

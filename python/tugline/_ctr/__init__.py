@@ -1,0 +1,1 @@
+"""Click-through jobs: their models, training, checkpoints and predictions."""

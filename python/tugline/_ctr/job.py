@@ -1,0 +1,68 @@
+"""Runs a click-through job, and starts it again when it loses a node."""
+
+import logging
+from contextlib import closing, nullcontext
+from typing import Any
+
+from rich.console import Console
+
+from tugline._ctr.checkpoints import Checkpoints
+from tugline._ctr.run import Run, counted, is_over, open_table
+from tugline._ctr.setup import Setup, set_up
+from tugline._ctr.site import first_gpu, site_options
+from tugline._errors import NodeError, with_remark
+from tugline._job_files.jobs import CtrJob
+from tugline._jobs.metrics import Metrics
+from tugline._jobs.sigterm import Sigterm
+from tugline._native import core
+
+
+def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
+    """Returns the report's figures."""
+    if (gpu := first_gpu(job)) is not None:
+        core.require_gpu(gpu)
+    setup = set_up(job)
+    show_plan(console, job, setup)
+    checkpoints = Checkpoints(job, job.checkpoint, setup) if job.checkpoint else None
+    restarts_left = restarts = job.checkpoint.restarts if job.checkpoint else 0
+    sigterm = Sigterm()
+    with sigterm.handled() if checkpoints else nullcontext():
+        while True:
+            saved = checkpoints.newest() if checkpoints else None
+            if saved and saved.place.ending and is_over(job, setup, saved.place):
+                console.print(f"the job has finished already: see {saved.folder}", soft_wrap=True)
+                return dict(saved.place.ending["report"])
+            options = site_options(job, setup.layout) | {"restarts": restarts_left > 0}
+            # If a cluster's nodes do not come, it has waited long enough.
+            may_restart = not options["address"]
+            try:
+                with closing(core.Site(options)) as site:
+                    may_restart = True
+                    with open_table(job, setup, site, saved) as table:
+                        attempt = Run(
+                            job, setup, site, table, console, metrics, checkpoints, sigterm
+                        )
+                        return attempt.to_the_end(saved)
+            except NodeError as loss:
+                sigterm.release()
+                if not (may_restart and restarts):
+                    raise
+                if restarts_left == 0:
+                    raise with_remark(loss, f"all {restarts} restarts are used up") from None
+                restarts_left -= 1
+                logging.getLogger("tugline").warning("tugline: %s", with_remark(loss, "restarting"))
+
+
+def show_plan(console: Console, job: CtrJob, setup: Setup) -> None:
+    sizes, layout, model = setup.sizes, setup.layout, setup.model
+    weights = sum(model.state[name].numel() for name in model.parameters)
+    mode = job.train.dense_mode + ("" if first_gpu(job) is None else ", on GPUs")
+    lines = [
+        f"data: {counted(len(setup.train_files), 'file')} to train on, "
+        f"{counted(sizes.slots, 'slot')}, {counted(sizes.dense_width, 'dense input')}",
+        f"model: {job.model.entry or job.model.type}, {counted(weights, 'dense parameter')}, "
+        f"{job.table.optimizer} rows of {counted(sizes.row_width, 'value')}",
+        f"actors: {counted(len(layout.worker_ranks), 'worker')} ({mode}) and "
+        f"{counted(len(layout.shard_ranks), 'table shard')} on {counted(layout.ranks, 'rank')}",
+    ]
+    console.print("\n".join(lines), soft_wrap=True)

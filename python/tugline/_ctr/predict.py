@@ -1,0 +1,147 @@
+"""Scores raw rows with a saved click-through model."""
+
+import csv
+import re
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from rich.console import Console
+
+from tugline._checks import absolute_path
+from tugline._ctr.folder import read_model
+from tugline._data.schema import Schema, files_of
+from tugline._errors import ConfigError
+from tugline._files import replacing
+from tugline._jobs.progress import Progress
+from tugline._native import core
+from tugline._nodes.handles import StrPath, Turn
+from tugline._nodes.ranks import MAX_THREADS, job_options
+
+_MEMORY_BYTES = 256 << 20
+_TIMEOUT_S = 30.0
+_PROBABILITY = "probability"
+_KEPT_SEPARATOR = "\x1f"
+# What a spreadsheet would run. Ids such as -12, +4420 and @name are not among them.
+_FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
+
+
+class Predictor:
+    """A trained click-through model, from the `output` folder of its job.
+
+    It needs none of the model's source, and never adds a row to the table.
+
+    Raises:
+        ConfigError: The folder holds no such model, or a damaged one.
+    """
+
+    __module__ = "tugline"
+
+    def __init__(self, model_dir: StrPath) -> None:
+        saved = read_model(absolute_path("model_dir", model_dir))
+        manifest = saved.manifest
+        self._schema = Schema.from_json(manifest.data)
+        self._turn = Turn()
+        # A site sets torch's thread count, and the caller's is to stay as it is.
+        threads = min(torch.get_num_threads(), MAX_THREADS)
+        site = core.Site(job_options(1, threads, _TIMEOUT_S, alone=True))
+        holdings = ExitStack()
+        holdings.callback(site.close)
+        self._closer = weakref.finalize(self, holdings.close)
+        options = {
+            "worker_ranks": [0],
+            "batch_size": manifest.batch_size,
+            "slots": manifest.slots,
+            "dense_width": manifest.dense_width,
+            "mean_pooling": manifest.model.pooling == "mean",
+            "k": 1,
+            "negative_keep_rate": 1.0,
+            "memory_bytes": _MEMORY_BYTES,
+            "threads": threads,
+            # Without labels there is no AUC, and each call would pay for the buckets.
+            "auc_buckets": 1,
+        }
+        try:
+            self._table = holdings.enter_context(saved.open_table(site, [0]))
+            model = {"predict": saved.program, "outputs": ["logits"]}
+            self._trainer = core.Trainer(site, self._table._place(), options, model)
+            state = saved.state_of_program()
+            self._trainer.store(list(state), list(state.values()))
+        except BaseException:
+            self._closer()
+            raise
+
+    def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:
+        """The click probability of each row, given each column's raw values by its name.
+
+        Raises:
+            DataError: A column is missing, or a value cannot be read.
+        """
+        parts = [np.empty(0)]
+        self._score(self._schema.source_of(columns), lambda _, values: parts.append(values))
+        return np.concatenate(parts)
+
+    def close(self) -> None:
+        """Gives the table's memory back. Calling it is optional."""
+        with self._turn:
+            self._closer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _score(
+        self, source: core.ExampleSource, take: Callable[[list[str], NDArray[np.float64]], object]
+    ) -> int:
+        def on_pass(result: core.PassResult) -> None:
+            take(result.ids, result.outputs[0].double().sigmoid().numpy())
+
+        with self._turn:
+            if not self._closer.alive:
+                raise ConfigError("the predictor is closed")
+            return self._trainer.predict(source, on_pass).examples
+
+
+def predict_files(
+    model_dir: Path, pattern: str, output: Path, keep: list[str], console: Console
+) -> int:
+    """Writes a CSV file, and returns the number of its rows."""
+    files = files_of("DATA", [pattern])
+    if output.exists() and any(map(output.samefile, files)):
+        raise ConfigError(f"--output is the data file {output}")
+    keep = list(dict.fromkeys(keep))
+    if _PROBABILITY in keep:
+        raise ConfigError(f"--keep {_PROBABILITY}: that is the name of the new column")
+    with Predictor(model_dir) as predictor, replacing(output) as file:
+        writer = csv.writer(file, lineterminator="\n")
+        # The plain writer leaves a carriage return unquoted.
+        quoting_writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
+        writer.writerow([*map(_as_text, keep), _PROBABILITY])
+
+        reader, done = predictor._schema.reader(files, False, keep=keep), 0
+
+        def write(ids: list[str], probabilities: NDArray[np.float64]) -> None:
+            nonlocal done
+            done += len(probabilities)
+            progress.show(reader.fraction_read(), f"{done:,} rows")
+            texts = [f"{value:.9g}" for value in probabilities.tolist()]
+            if not keep:
+                file.writelines(text + "\n" for text in texts)
+                return
+            for kept, text in zip(ids, texts, strict=True):
+                cells = map(_as_text, kept.split(_KEPT_SEPARATOR, len(keep) - 1))
+                (quoting_writer if "\r" in kept else writer).writerow([*cells, text])
+
+        with Progress(console, 1, "rows", is_brief=True) as progress:
+            return predictor._score(reader.source(), write)
+
+
+def _as_text(cell: str) -> str:
+    return "'" + cell if _FORMULA.match(cell) else cell

@@ -1,0 +1,1 @@
+"""Reads click logs, in every format, as examples."""

@@ -1,0 +1,1 @@
+"""Programs that users hold, and the task graphs that they wire from them."""

@@ -1,0 +1,1 @@
+"""Runs pipeline jobs, graph jobs and scripts, and shows their progress."""

@@ -1,0 +1,114 @@
+"""Plans and runs a pipeline job, or a graph job that has a [pipeline] table."""
+
+import inspect
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from tugline._capture.batch import Batch
+from tugline._capture.blocks import Message
+from tugline._checkpoints.recovery import Recovery
+from tugline._errors import ConfigError
+from tugline._files import obstacle_to_writing
+from tugline._job_files.graph_tables import graph_of, rank_count
+from tugline._job_files.jobs import GraphJob, Job, cluster_of, place_of
+from tugline._jobs.entry import call_entry, each_step
+from tugline._jobs.metrics import Metrics
+from tugline._jobs.resumption import Place
+from tugline._jobs.sigterm import Sigterm
+from tugline._jobs.training_loop import Training, TrainingLoop
+from tugline._native import core
+from tugline._pipeline.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
+from tugline._pipeline.pipeline import Pipeline
+from tugline._pipeline.programs import Programs, training_purpose
+from tugline._pipeline.python_optimizer import for_stages
+from tugline._pipeline.state import StateMirror
+from tugline._weights.weights import Weights
+
+
+def plan(job: Job) -> tuple[Message, Message]:
+    """The `Forecast` of the first step, and the graph of a step that has all its micro-batches."""
+    training, settings = _prepare(job)
+    planner = core.Planner(settings.planner)
+    optimizer = for_stages(training.optimizer, settings.may_divide)
+    weights = Weights(training.model, settings.weights)
+    if (output := _output(job)) is not None:
+        _check_output(output, weights)
+    state = StateMirror(None, optimizer, weights)
+    programs = Programs(
+        planner, training.model, training.loss_fn, optimizer, state, training_purpose(settings)
+    )
+    batch = Batch(next(each_step("batches", training.batches, job.steps)))
+    piece_rows = batch.piece_rows(settings.micro_batches)
+    programs.for_step([(batch, piece_rows[:1])])
+    first_step = planner.forecast(min(len(piece_rows), MAX_PLANNED_MICRO_BATCHES))
+    return first_step, planner.forecast(None)["graph"]
+
+
+def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:
+    """Returns the report's figures."""
+    output, place = _output(job), None
+    if job.checkpoint is not None:
+        place = Place(Path(job.checkpoint.dir).absolute(), job.args, [output] if output else [])
+    with nullcontext() if place is None else place.watching():
+        training, settings = _prepare(job)
+    parts = training.model, training.loss_fn, training.optimizer
+    sigterm = Sigterm(is_held=True)
+    with (
+        nullcontext() if place is None else sigterm.handled(),
+        Pipeline._with_settings(*parts, settings) as pipe,
+        nullcontext() if trace is None else pipe.trace(trace),
+    ):
+        if output is not None:
+            _check_output(output, pipe._weights)
+        train = TrainingLoop(pipe, training, place, sigterm, console, metrics).train(job.steps)
+        if output is not None:
+            pipe.save_weights(output)
+    plural = "s" * (train["steps"] > 1)
+    console.print(f"trained {train['steps']} step{plural} in {train['seconds']:.1f} s")
+    if output is not None:
+        console.print(f"saved the weights in {output}", soft_wrap=True)
+    if training.finish is not None:
+        training.finish()
+    return {"train": train}
+
+
+def _output(job: Job) -> Path | None:
+    table = job.pipeline if isinstance(job, GraphJob) else job
+    return None if table is None or table.output is None else Path(table.output).absolute()
+
+
+def _check_output(output: Path, weights: Weights) -> None:
+    """Before the job spends any time."""
+    weights.check_not_in(output)
+    if (nearest := obstacle_to_writing(output)) is not None:
+        raise ConfigError(f"output leads to {nearest}, which is not a folder that can be written")
+
+
+def _prepare(job: Job) -> tuple[Training, Settings]:
+    parameters = inspect.signature(Pipeline).parameters.values()
+    keywords = {each.name: each.default for each in parameters if each.kind is each.KEYWORD_ONLY}
+    keywords |= job.model_dump(exclude_unset=True, include=set(keywords))
+    keywords["cluster"] = cluster_of(job)
+    if isinstance(job, GraphJob):
+        keywords |= _graph_keywords(job)
+    if job.checkpoint is not None:
+        keywords["recovery"] = Recovery(**job.checkpoint.model_dump())
+    training = call_entry(job, Training)
+    settings = pipeline_settings(training.model, **keywords)
+    settings.job["saves_on_sigterm"] = job.checkpoint is not None
+    return training, settings
+
+
+def _graph_keywords(job: GraphJob) -> dict[str, Any]:
+    assert job.pipeline is not None
+    if job.fetch:
+        raise ConfigError("the key 'fetch' is only for a graph without [pipeline]")
+    for index, table in enumerate(job.task):
+        for key in sorted(table.model_fields_set & {"role", "condition"}):
+            place = place_of("task", index, table.name)
+            raise ConfigError(f"{place}: the key {key!r} is only for a graph without [pipeline]")
+    keywords = job.pipeline.model_dump(exclude_unset=True, exclude={"output"})
+    return keywords | {"edited": graph_of(job), "stages": rank_count(job)}

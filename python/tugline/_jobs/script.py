@@ -1,0 +1,52 @@
+"""Runs a user's script for `tugline run`."""
+
+import os
+import runpy
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any
+
+from tugline._errors import ConfigError
+from tugline._native import core
+from tugline._nodes.handles import close_all
+from tugline._pipeline.pipeline import watchers
+
+
+def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any]:
+    """As `python script` would. `trace` gets its first pipeline. Returns the report's figures."""
+    if not script.is_file():
+        raise ConfigError("there is no such file")
+    pipelines: list[core.Pipeline] = []
+
+    def watch(pipeline: core.Pipeline) -> None:
+        if trace is not None and not pipelines:
+            pipeline.begin_trace(os.fsencode(trace))
+        pipelines.append(pipeline)
+
+    sys.argv = [str(script), *arguments]
+    sys.path.insert(0, str(script.resolve().parent))
+    watchers.append(watch)
+    start = time.perf_counter()
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except SystemExit as leaving:
+        if leaving.code not in (0, None):
+            raise
+    except Exception as error:
+        _print_as_python_would(error, script)
+        raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
+    finally:
+        watchers.remove(watch)
+        # One that was left open still holds the launcher's nodes.
+        close_all()
+    steps = sum(pipeline.steps_done for pipeline in pipelines)
+    return {"train": {"steps": steps, "seconds": time.perf_counter() - start}}
+
+
+def _print_as_python_would(error: Exception, script: Path) -> None:
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename != str(script):
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)

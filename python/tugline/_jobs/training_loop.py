@@ -1,0 +1,142 @@
+"""The loop of a pipeline job: its steps, progress and checkpoints."""
+
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+from rich.console import Console
+from torch import nn
+from torch.optim import Optimizer
+
+from tugline._capture.batch import Batch
+from tugline._capture.step import LossFn
+from tugline._errors import CheckpointError
+from tugline._jobs.display import show_nodes
+from tugline._jobs.entry import each_step, length_of
+from tugline._jobs.metrics import Metrics
+from tugline._jobs.progress import Progress
+from tugline._jobs.resumption import Place
+from tugline._jobs.sigterm import Sigterm, TerminatedError
+from tugline._pipeline.pipeline import Pipeline
+
+
+@dataclass
+class Training:
+    """The keys of the dict that an entry returns."""
+
+    model: nn.Module
+    loss_fn: LossFn
+    optimizer: Optimizer
+    batches: Iterable[Any]
+    scheduler: Any = None
+    # What the progress line counts, and how many of them a batch has; by default its rows.
+    unit: str = "rows"
+    count: Callable[[Any], int] | None = None
+    # Called once the model holds the trained weights.
+    finish: Callable[[], object] | None = None
+
+
+class TrainingLoop:
+    def __init__(
+        self,
+        pipe: Pipeline,
+        training: Training,
+        place: Place | None,
+        sigterm: Sigterm,
+        console: Console,
+        metrics: Metrics,
+    ) -> None:
+        """Only a job with checkpoints has a `place`."""
+        self._pipe, self._training, self._place = pipe, training, place
+        self._sigterm, self._console, self._metrics = sigterm, console, metrics
+        self._loss = math.nan
+        self._rate: float | None = None
+        if place is not None:
+            self._resume(place)
+
+    def train(self, steps: int | None) -> dict[str, Any]:
+        """Returns the report's figures."""
+        pipe, start = self._pipe, time.perf_counter()
+        batches = each_step("batches", self._training.batches, steps)
+        try:
+            if self._place is None:
+                self._run(((batch, b"") for batch in batches), steps)
+            else:
+                self._run(self._place.follow(batches, pipe.steps_done), steps)
+        except Exception:
+            # The same signal has ended a DataLoader's workers.
+            if not self._sigterm.has_come:
+                raise
+        if pipe._keeper is not None:
+            pipe._keeper.finish()
+        if self._sigterm.has_come:
+            raise TerminatedError(
+                f"stopped by SIGTERM after step {pipe.steps_done}; run it again to go on"
+            )
+        return {
+            "steps": pipe.steps_done,
+            "seconds": time.perf_counter() - start,
+            "loss": self._loss if math.isfinite(self._loss) else None,
+            "unit": self._training.unit,
+            "units_per_s": self._rate,
+        }
+
+    def _resume(self, place: Place) -> None:
+        keeper, scheduler = self._pipe._keeper, self._training.scheduler
+        assert keeper is not None
+        keeper.is_automatic = False
+        keeper.extra = lambda: place.extra(scheduler) | {"loss": self._loss}
+        self._pipe._resume(sets_hyperparameters=True)
+        if place.saved is None:
+            return
+        self._loss = place.saved["loss"]
+        if hasattr(scheduler, "load_state_dict"):
+            scheduler.load_state_dict(scheduler.state_dict() | place.saved["scheduler"])
+        elif scheduler is not None:
+            raise CheckpointError(
+                "the entry's scheduler has no load_state_dict, so the job cannot resume"
+            )
+        self._console.print(
+            f"resuming after step {self._pipe.steps_done}, from {place.folder}", soft_wrap=True
+        )
+
+    def _run(self, batches: Iterator[tuple[Any, bytes]], steps: int | None) -> None:
+        pipe, training = self._pipe, self._training
+        batches = takewhile(lambda _: not self._sigterm.has_come, batches)
+        if (first := next(batches, None)) is None:
+            return
+        # The first step captures the model, so it makes the plan and says nothing about speed.
+        self._step(*first)
+        show_nodes(self._console, pipe._core.forecast(), pipe.nodes)
+        steady_since, counted = time.perf_counter(), 0
+        with Progress(self._console, steps or length_of(training.batches), training.unit) as bar:
+            bar.update(pipe.steps_done, self._loss, None)
+            for batch, digest in batches:
+                self._step(batch, digest)
+                counted += training.count(batch) if training.count else Batch(batch).rows
+                self._rate = counted / (time.perf_counter() - steady_since)
+                bar.update(pipe.steps_done, self._loss, self._rate)
+
+    def _step(self, batch: Any, digest: bytes) -> None:
+        pipe, before = self._pipe, self._pipe.steps_done
+        rate = self._training.optimizer.param_groups[0].get("lr")
+        try:
+            self._loss = pipe.step(batch)
+        finally:
+            # A signal's handler may raise after the commit, and that step will be saved.
+            if pipe.steps_done > before:
+                self._count_step(digest)
+        figures = {"loss": self._loss, "lr": rate, "units_per_s": self._rate}
+        self._metrics.record("train", pipe.steps_done, figures | pipe.metrics)
+        if pipe._keeper is not None:
+            pipe._keeper.after_step()
+
+    def _count_step(self, digest: bytes) -> None:
+        if self._place is not None:
+            self._place.count(digest)
+        if self._training.scheduler is not None:
+            self._pipe._optimizer.mark_stepped()
+            self._training.scheduler.step()

@@ -1,0 +1,1 @@
+"""Where a job's ranks come from, and what all handles on a job share."""

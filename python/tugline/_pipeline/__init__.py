@@ -1,0 +1,1 @@
+"""`tugline.Pipeline`: its programs, its state and its optimiser."""

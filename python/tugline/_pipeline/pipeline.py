@@ -1,0 +1,390 @@
+"""`tugline.Pipeline`."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import Any, Literal, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tugline import _checks as checks
+from tugline._capture.batch import Batch
+from tugline._capture.step import LossFn
+from tugline._checkpoints.checkpoint import Checkpoints, Saving
+from tugline._checkpoints.folder import MANIFEST, check_writable, newest_in
+from tugline._checkpoints.journal import JournaledStages
+from tugline._checkpoints.keeper import Keeper
+from tugline._checkpoints.recovery import Recovery
+from tugline._errors import CheckpointError, ConfigError, Error
+from tugline._native import core
+from tugline._nodes.cluster import Cluster
+from tugline._nodes.handles import Node, StrPath, Turn, closer_of, tracing
+from tugline._pipeline import options
+from tugline._pipeline.evaluation import Evaluation
+from tugline._pipeline.programs import Pieces, Programs, Purpose, training_purpose
+from tugline._pipeline.python_optimizer import for_stages
+from tugline._pipeline.state import StateMirror
+from tugline._pipeline.table_steps import TableSteps
+from tugline._weights.save import save_weights
+from tugline._weights.weights import Weights
+
+# `tugline run` learns here of each pipeline that a script opens.
+watchers: list[Callable[[core.Pipeline], None]] = []
+
+
+def _tensors(batches: list[tuple[Batch, list[int]]]) -> list[list[Tensor]]:
+    return [list(batch.tensors.values()) for batch, _ in batches]
+
+
+class Pipeline:
+    """Trains an unmodified model with one process for each stage. The caller holds the first.
+
+    The stages train copies: `model` and `optimizer` get the result when the pipeline is closed.
+
+    Args:
+        model: Any module, on the CPU or, with `weights`, on the meta device.
+        loss_fn: `loss_fn(model, piece)` returns the mean loss of a piece of the batch, or a dict
+            with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
+        optimizer: Any; SGD, Adam and AdamW run in C++. Its hyperparameters are read at each step.
+        stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
+            many as `split` makes, or 2.
+        micro_batches: The number of pieces that each batch is cut into.
+        split: "auto", or the paths of the modules that begin stages 1, 2, ...
+        schedule: "1f1b" holds few pieces at a time; "gpipe" may hold all; "zero_bubble" is
+            "1f1b" with the gradients of weights in the idle time; "interleaved" gives each
+            process two parts of the model. "auto" simulates them, and takes the fastest.
+        numerics: "exact" gives the bits of the plain loop; "fast" may round differently.
+        replicas: Copies of the pipeline. They share out each batch's pieces, and add up their
+            gradients. Buffers that a step writes get the first one's values.
+        clip_grad_norm: The most that the norm of all gradients, over all stages, may be.
+        recompute: Keep few activations, and compute the rest again for the backward pass.
+        seed: For dropout and other random ops. By default it follows `torch.manual_seed`.
+        threads: For each stage's kernels. By default the cores are shared out.
+        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". The model
+            and the batches stay on the CPU: the stages move their own copies.
+        weights: A safetensors file or folder. Each stage reads from it its own part of what is
+            on the meta device; get the result with `save_weights`.
+        cluster: Wait for nodes that join, on this host or others, and start none.
+        recovery: Save checkpoints as it goes, and go on from the last when a node is lost.
+        timeout: The seconds of silence after which a node counts as lost.
+
+    Raises:
+        ConfigError: An argument cannot be used.
+        NodeError: A node did not start.
+    """
+
+    __module__ = "tugline"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        *,
+        stages: int | None = None,
+        micro_batches: int = 8,
+        split: Literal["auto"] | Sequence[str] = "auto",
+        schedule: Literal["auto", "1f1b", "gpipe", "interleaved", "zero_bubble"] = "auto",
+        numerics: Literal["fast", "exact"] = "fast",
+        replicas: int = 1,
+        clip_grad_norm: float | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        threads: int | None = None,
+        device: str | torch.device = "cpu",
+        weights: StrPath | None = None,
+        cluster: Cluster | None = None,
+        recovery: Recovery | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        settings = options.pipeline_settings(
+            model,
+            stages,
+            micro_batches,
+            split,
+            schedule,
+            numerics,
+            seed,
+            threads,
+            timeout,
+            clip_grad_norm,
+            recompute,
+            weights=weights,
+            cluster=cluster,
+            replicas=replicas,
+            recovery=recovery,
+            device=device,
+        )
+        self._open(model, loss_fn, optimizer, settings)
+        # The caller's scheduler sets them, by the steps that it is told of.
+        self._resume(sets_hyperparameters=False)
+
+    @classmethod
+    def _with_settings(
+        cls, model: nn.Module, loss_fn: LossFn, optimizer: Optimizer, settings: options.Settings
+    ) -> Self:
+        """For a job file, which can say more than the keywords can."""
+        pipeline = cls.__new__(cls)
+        pipeline._open(model, loss_fn, optimizer, settings)
+        return pipeline
+
+    def _open(
+        self, model: nn.Module, loss_fn: LossFn, optimizer: Optimizer, settings: options.Settings
+    ) -> None:
+        if not callable(loss_fn):
+            raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+        self._model = model
+        self._optimizer = for_stages(optimizer, settings.may_divide)
+        self._micro_batches = settings.micro_batches
+        self._weights = Weights(model, settings.weights)
+        recovery = settings.recovery
+        self._core = (
+            core.Pipeline(settings.planner, settings.job)
+            if recovery is None
+            else JournaledStages(settings.planner, settings.job, recovery.restarts)
+        )
+        self._turn = Turn()
+        self._end_nodes = closer_of(self, self._core, self._turn)
+        for watch in watchers:
+            watch(self._core)
+        self._nodes = self._core.nodes()
+        self._state = StateMirror(self._core, self._optimizer, self._weights)
+        self._metrics: dict[str, float] = {}
+        self._steps = TableSteps(self._core, self._state)
+
+        def programs_for(function: LossFn, purpose: Purpose) -> Programs:
+            return Programs(
+                self._core,
+                model,
+                function,
+                self._optimizer,
+                self._state,
+                purpose,
+                self._steps.lookups,
+            )
+
+        self._programs = programs_for(loss_fn, training_purpose(settings))
+        self._evaluation = Evaluation(model, loss_fn, programs_for)
+        self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
+        self._keeper: Keeper | None = None
+        if recovery is not None and isinstance(self._core, JournaledStages):
+            self._keeper = Keeper(recovery, self._checkpoints, self._core)
+
+    def _resume(self, sets_hyperparameters: bool) -> None:
+        if self._keeper is None:
+            return
+        try:
+            check_writable(self._keeper.root)
+            if (folder := newest_in(self._keeper.root)) is not None:
+                self._checkpoints.load(folder, sets_hyperparameters)
+                self._keeper.saved_step = self.steps_done
+        except BaseException:
+            self._end_nodes()
+            raise
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The processes in rank order, each with `rank`, `host` and `pid`."""
+        if self._keeper is not None:
+            self._nodes = self._keeper.stages.latest_nodes
+        return [Node(rank, *node) for rank, node in enumerate(self._nodes)]
+
+    @property
+    def steps_done(self) -> int:
+        return self._core.steps_done
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The other scalars of the latest loss, averaged by rows, and `grad_norm` if it clips."""
+        return dict(self._metrics)
+
+    def step(self, batch: Any = None, *, micro_batches: Iterable[Any] | None = None) -> float:
+        """Trains on one batch and returns its loss. Waits with the GIL released.
+
+        `batch` is a nest of tuples, lists and dicts. Its tensors are split on dim 0; other leaves
+        and 0-d tensors go whole to each piece. A new kind of batch is captured first. Or give the
+        pieces themselves, whose shapes may differ, as `micro_batches`.
+
+        Raises:
+            ConfigError: The batch, or a change to the model or the optimizer, cannot be used.
+            CaptureError: The model or the loss cannot be recorded.
+            OpError: A kernel failed. The step is undone, as it is after Ctrl-C.
+            NodeError: A node is lost, and no `recovery` has replaced it. Only `close` can follow.
+            CheckpointError: The last periodic checkpoint was not written. This step was not made.
+        """
+        with self._turn:
+            self._check_open()
+            if self._keeper is not None:
+                self._keeper.before_step()
+            batches = self._cut(batch, micro_batches)
+            hyperparameters = self._optimizer.hyperparameters()
+            loss, self._metrics, _ = self._programs.run(
+                batches,
+                lambda pieces: self._steps.step(pieces, _tensors(batches), hyperparameters, True),
+            )
+            self._optimizer.mark_stepped()
+            if self._keeper is not None and self._keeper.is_automatic:
+                self._keeper.after_step()
+            return loss
+
+    def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
+        """Runs the current weights in eval mode, without gradients, and raises as `step` does.
+
+        Returns the loss, as a float, or else the outputs of `fn(model, piece)` joined on dim 0.
+        """
+        if fn is not None and not callable(fn):
+            raise ConfigError(f"fn must be callable, not a {type(fn).__name__}")
+        with self._turn:
+            self._check_open()
+            batches = self._cut(batch, None)
+            hyperparameters = self._optimizer.hyperparameters()
+
+            def run(pieces: Pieces) -> Any:
+                loss, metrics, outputs = self._steps.step(
+                    pieces, _tensors(batches), hyperparameters, False
+                )
+                if fn is not None:
+                    return self._evaluation.nest(pieces, outputs)
+                self._metrics = metrics
+                return loss
+
+            return self._evaluation.run(batches, fn, run)
+
+    def _cut(self, batch: Any, pieces: Iterable[Any] | None) -> list[tuple[Batch, list[int]]]:
+        if pieces is None:
+            whole = Batch(batch)
+            return [(whole, whole.piece_rows(self._micro_batches))]
+        if batch is not None:
+            raise ConfigError("give step either a batch or micro_batches, not both")
+        is_list = isinstance(pieces, Iterable) and not isinstance(pieces, Tensor | Mapping)
+        given = [Batch(piece) for piece in pieces] if is_list else []
+        if not given:
+            raise ConfigError(f"micro_batches must be a list of pieces, not {pieces!r:.40}")
+        return [(piece, [piece.rows]) for piece in given]
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the current weights and buffers, under the model's own keys."""
+        with self._turn:
+            self._check_open()
+            value_of = self._state.reader()
+            state = self._model.state_dict(keep_vars=True)
+            copies: dict[int, Tensor] = {}
+            for key, entry in state.items():
+                if isinstance(entry, Tensor):
+                    if id(entry) not in copies:
+                        copies[id(entry)] = value_of(entry).detach().clone()
+                    state[key] = copies[id(entry)]
+            return state
+
+    def save(self, dir: StrPath, extra: Any = None) -> None:
+        """Writes a checkpoint that opens under any layout, a few tensors at a time.
+
+        One that is in the folder stays whole until the new one is, and other files are left alone.
+
+        Args:
+            dir: The folder, on this host. It is made if need be.
+            extra: A nest of plain values and tensors, such as a scheduler's state.
+
+        Raises:
+            CheckpointError: The folder cannot be written, or `extra` is not plain.
+        """
+        with self._turn:
+            self._check_open()
+            folder = checks.absolute_path("dir", dir)
+            if self._keeper is not None:
+                self._keeper.settle()
+            Saving(self._checkpoints, extra, snapshots=False).write(folder)
+
+    def load(self, dir: StrPath) -> Any:
+        """Goes on from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
+
+        Raises:
+            CheckpointError: It is damaged, or of another model. Nothing has changed.
+        """
+        with self._turn:
+            self._check_open()
+            folder = checks.absolute_path("dir", dir)
+            if not os.path.lexists(folder / MANIFEST):
+                folder = newest_in(folder) or folder
+            if self._keeper is None:
+                return self._checkpoints.load(folder)
+            self._keeper.settle()
+            return self._checkpoints.load(folder, begin=self._keeper.forget_all)
+
+    def save_weights(
+        self, dir: StrPath, dtype: torch.dtype | None = None, trainable_only: bool = False
+    ) -> None:
+        """Writes the current weights to a folder in Hugging Face's sharded layout.
+
+        It holds one shard at a time. Weights that are in the folder stay whole until the new ones
+        are, and its other files are left alone.
+
+        Args:
+            dir: The folder. It is made if need be.
+            dtype: For the floating-point tensors. By default each keeps its own.
+            trainable_only: Only the parameters that require grad.
+
+        Raises:
+            ConfigError: An argument cannot be used.
+            CheckpointError: The folder cannot be written.
+        """
+        with self._turn:
+            self._check_open()
+            folder = checks.absolute_path("dir", dir)
+            self._weights.check_not_in(folder)
+            save_weights(self._model, self._state.reader(), folder, dtype, trainable_only)
+
+    def trace(self, path: StrPath) -> AbstractContextManager[None]:
+        """Writes the steps of a `with` block as one timeline of all ranks, for Perfetto."""
+        self._check_open()
+        return tracing(self._core, self._turn, path)
+
+    def close(self) -> None:
+        """Writes the weights and the optimizer's state back, and ends the nodes.
+
+        Tensors on the meta device get nothing: call `save_weights` first.
+        If a node is lost, it warns that nothing was written back. Later calls do nothing.
+        """
+        with self._turn:
+            if not self._end_nodes.alive:
+                return
+            # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
+            failure = None
+            try:
+                unsaved = self._save_last()
+                self._state.write_back()
+            except Error as error:
+                failure, unsaved = error, None
+            self._end_nodes.detach()
+            self._core.close()
+        if failure is not None:
+            warnings.warn(f"nothing was written back to the model: {failure}", stacklevel=2)
+        if unsaved is not None:
+            warnings.warn(f"the last checkpoint was not saved: {unsaved}", stacklevel=2)
+
+    def _save_last(self) -> CheckpointError | None:
+        try:
+            if self._keeper is not None:
+                self._keeper.finish()
+        except CheckpointError as error:
+            return error
+        return None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if not self._end_nodes.alive:
+            raise ConfigError("the pipeline is closed; the model has its weights")

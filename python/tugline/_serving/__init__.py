@@ -1,0 +1,1 @@
+"""`tugline.DistModel`."""

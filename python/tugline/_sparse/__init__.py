@@ -1,0 +1,1 @@
+"""Sparse tables, their files, and the embedding layer on top of them."""

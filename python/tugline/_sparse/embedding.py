@@ -1,0 +1,111 @@
+"""`tugline.SparseEmbedding`."""
+
+import itertools
+import weakref
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from tugline import _checks as checks
+from tugline._capture.recorder import Recorder
+from tugline._errors import ConfigError
+from tugline._sparse.bags import Bags, count_bags, push_together
+from tugline._sparse.lookups import record_lookup
+from tugline._sparse.table import SparseTable
+
+_serial_numbers = itertools.count()
+_pending_by_pass: "weakref.WeakValueDictionary[int, _PendingPushes]" = weakref.WeakValueDictionary()
+
+
+class SparseEmbedding(nn.Module):
+    """An `nn.EmbeddingBag` whose rows are in a `SparseTable`, and are trained by its optimiser.
+
+    It has no parameters. When a backward pass ends, or a `Pipeline`'s step commits, each key that
+    was used gets one update. In eval mode or without grad it adds and changes no row.
+    """
+
+    __module__ = "tugline"
+
+    def __init__(self, table: SparseTable, pooling: Literal["sum", "mean"] = "sum") -> None:
+        super().__init__()
+        if not isinstance(table, SparseTable):
+            raise ConfigError(f"table must be a tugline.SparseTable, not a {type(table).__name__}")
+        self.pooling = checks.one_of("pooling", pooling, ("sum", "mean"))
+        self._table = table
+        # A pipeline sees plain values change, and by this one that the layer was replaced.
+        self._serial_number = next(_serial_numbers)
+
+    @property
+    def table(self) -> SparseTable:
+        return self._table
+
+    def forward(self, keys: Any, offsets: Any = None, *, clicks: Any = None) -> Tensor:
+        """Returns float32 [bags, table.width]. An empty bag gives zeros.
+
+        Args:
+            keys: uint64 or the same bits as int64: [n] with `offsets`, or [bags, n] without.
+            offsets: [bags], where each bag starts.
+            clicks: For a "show_click" table, the label of each example: [batch]. An example's
+                bags follow one another. By default each bag is an example without a click.
+        """
+        keys = _as_tensor("keys", keys)
+        offsets = None if offsets is None else _as_tensor("offsets", offsets)
+        clicks = None if clicks is None else _as_tensor("clicks", clicks)
+        if clicks is not None and self.table.optimizer != "show_click":
+            raise ConfigError(f"clicks are for a 'show_click' table, and this is {self.table!r}")
+        count_bags(keys, offsets, clicks)
+        trains = self.training and torch.is_grad_enabled()
+        if Recorder.current() is not None:
+            return record_lookup(self.table, self.pooling, trains, keys, offsets, clicks)
+        bags = Bags.of(self.table, self.pooling, keys, offsets, clicks)
+        if not trains:
+            return bags.pooled("ZEROS").to(keys.device)
+        # Autograd visits only what leads to a leaf that requires grad.
+        anchor = torch.empty(0, device="cpu", requires_grad=True)
+        pooled: Tensor = _Lookup.apply(anchor, bags)
+        return pooled.to(keys.device)
+
+    def extra_repr(self) -> str:
+        return f"{self.table!r}, pooling={self.pooling!r}"
+
+
+class _PendingPushes:
+    """Of one backward pass, which alone holds it: if that fails, nothing is pushed."""
+
+    def __init__(self) -> None:
+        self.parts: list[tuple[Bags, Tensor]] = []
+
+    @classmethod
+    def current(cls) -> "_PendingPushes":
+        backward_pass = torch._C._current_graph_task_id()
+        if (pending := _pending_by_pass.get(backward_pass)) is None:
+            pending = _pending_by_pass[backward_pass] = cls()
+            # Autograd meets the calls last to first.
+            torch.autograd.Variable._execution_engine.queue_callback(
+                lambda: push_together(reversed(pending.parts))
+            )
+        return pending
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, anchor: Tensor, bags: Bags) -> Tensor:
+        ctx.bags = bags
+        return bags.pooled("NEW_ROW")
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
+        _PendingPushes.current().parts.append((ctx.bags, ctx.bags.pushes(gradient)))
+        return None, None
+
+
+def _as_tensor(keyword: str, value: object) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "A", "W"]))
+    raise ConfigError(f"{keyword} must be a tensor or a NumPy array of numbers, not {value!r:.60}")

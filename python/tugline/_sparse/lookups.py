@@ -1,0 +1,171 @@
+"""Captures the calls of SparseEmbeddings, so that no stage needs to reach a table.
+
+A call's pooled rows become one more feed of the program, and their gradient one more fetch. The
+ops that lead from the batch to the keys become a small program, which the caller runs first.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from tugline._capture import blocks, custom_ops
+from tugline._capture.blocks import Message
+from tugline._capture.recorder import Recorder
+from tugline._errors import UnsupportedError
+from tugline._native import core
+from tugline._sparse.bags import Bags
+from tugline._sparse.table import SparseTable
+
+
+@dataclass
+class _Call:
+    table: SparseTable
+    pooling: str
+    trains: bool
+    # The variables of its keys, offsets and clicks.
+    inputs: list[int | None]
+    feed: int
+    place: str
+    has_gradient: bool = False
+
+
+@dataclass
+class Lookups:
+    """The calls in one program. Their feeds follow the batch's, and their fetches the scalars."""
+
+    calls: list[_Call]
+    _keys: core.Program
+    _feeds: list[str]
+    _outputs: list[str]
+    _state: dict[str, Tensor]
+
+    def bags(self, piece: list[Tensor], value_of: Callable[[str, Tensor], Tensor]) -> list[Bags]:
+        feed = dict(zip(self._feeds, piece, strict=True))
+        feed |= {name: value_of(name, tensor) for name, tensor in self._state.items()}
+        values = iter(self._keys.run(core.Scope(None), feed, self._outputs))
+        found = []
+        for call in self.calls:
+            keys, offsets, clicks = (None if i is None else next(values) for i in call.inputs)
+            assert keys is not None
+            found.append(Bags.of(call.table, call.pooling, keys, offsets, clicks))
+        return found
+
+
+class LookupRecorder:
+    def __init__(self, recorder: Recorder, batch_feeds: list[int]) -> None:
+        self._recorder = recorder
+        self._batch_feeds = list(batch_feeds)
+        self._calls: list[_Call] = []
+        self._stand_ins: list[Tensor] = []
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        token = _listener.set(self)
+        try:
+            yield
+        finally:
+            _listener.reset(token)
+
+    def feeds(self) -> list[int]:
+        return [call.feed for call in self._calls]
+
+    def record(
+        self, table: SparseTable, pooling: str, trains: bool, *given: Tensor | None
+    ) -> Tensor:
+        recorder = self._recorder
+        if not recorder.is_unconditional():
+            raise UnsupportedError(
+                "it calls a SparseEmbedding inside torch.cond or a gradient of its own; call it "
+                "before, and pass its result in"
+            )
+        keys, offsets, _ = given
+        assert keys is not None
+        bags = (keys if offsets is None else offsets).shape[0]
+        if not isinstance(bags, int):
+            raise UnsupportedError("the number of a SparseEmbedding's bags depends on the data")
+        # Copies, because later ops may change what was given.
+        inputs = [None if t is None else recorder.table.variable(t.detach().clone()) for t in given]
+        with recorder.unrecorded():
+            # A step cuts every feed to a piece's rows, which leaves a first size of 1 as it is.
+            feed = torch.empty(1, bags, table.width, dtype=torch.float32, device="cpu")
+        index = recorder.table.declare(feed, name=f"lookup {len(self._calls)}", kind="FEED")
+        self._calls.append(_Call(table, pooling, trains, inputs, index, recorder.place()))
+        self._stand_ins.append(feed.requires_grad_(trains))
+        return feed.squeeze(0).clone()
+
+    def gradients(self) -> list[Tensor]:
+        """After the backward pass, those that it has reached."""
+        for call, feed in zip(self._calls, self._stand_ins, strict=True):
+            call.has_gradient = feed.grad is not None
+        return [feed.grad for feed in self._stand_ins if feed.grad is not None]
+
+    def finish(self) -> Lookups | None:
+        if not self._calls:
+            return None
+        recorder = self._recorder
+        chosen: set[int] = set()
+        for call in self._calls:
+            chosen |= self._ops_behind(call)
+        ops = [recorder.ops[index] for index in sorted(chosen)]
+        fetches = [index for call in self._calls for index in call.inputs if index is not None]
+        outputs = [f"lookup input {number}" for number in range(len(fetches))]
+        program = {
+            "variables": recorder.variables,
+            "ops": ops,
+            "feeds": self._batch_feeds,
+            "fetches": fetches,
+            "extensions": custom_ops.extensions(ops),
+        }
+        state = {
+            recorder.variables[index]["name"]: recorder.state[index]
+            for index in blocks.read_by(ops) & recorder.state.keys()
+        }
+        feeds = [recorder.variables[index]["name"] for index in self._batch_feeds]
+        return Lookups(
+            self._calls, core.function_program(program, outputs, {}), feeds, outputs, state
+        )
+
+    def _ops_behind(self, call: _Call) -> set[int]:
+        ops, storage = self._recorder.ops, self._recorder.table.storage
+        needed = {index for index in call.inputs if index is not None}
+        storages, chosen = set(map(storage, needed)), set()
+        for index, op in reversed(list(enumerate(ops))):
+            if needed & blocks.defined_by([op]) or storages & set(map(storage, op["writes"])):
+                chosen.add(index)
+                needed |= blocks.read_by([op])
+                storages.update(map(storage, blocks.read_by([op])))
+        if obstacle := self._obstacle([ops[index] for index in chosen], storages):
+            raise UnsupportedError(
+                "a pipeline pulls a SparseEmbedding's rows before the step, so its keys must "
+                f"follow from the batch, and these depend on {obstacle}",
+                call.place,
+            )
+        return chosen
+
+    def _obstacle(self, ops: list[Message], storages: set[int]) -> str:
+        recorder = self._recorder
+        if storages & set(self.feeds()):
+            return "the rows of a SparseEmbedding"
+        if any(map(blocks.draws_random_numbers, ops)):
+            return "random numbers, or a Python callback"
+        written = {recorder.table.storage(index) for op in recorder.ops for index in op["writes"]}
+        for index in storages & written & recorder.state.keys():
+            return f"{recorder.variables[index]['name']}, which the step changes"
+        return ""
+
+
+_listener: ContextVar[LookupRecorder | None] = ContextVar("lookups", default=None)
+
+
+def record_lookup(table: SparseTable, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
+    """Returns the stand-in for the pooled rows. `given` are the keys, offsets and clicks."""
+    if (listener := _listener.get()) is None:
+        raise UnsupportedError(
+            "a SparseEmbedding works in a plain loop and in a Pipeline's forward pass, and not in "
+            "a program of its own or under torch.utils.checkpoint"
+        )
+    return listener.record(table, pooling, trains, *given)

@@ -1,0 +1,299 @@
+"""`tugline.SparseTable`."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, NoReturn, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from tugline import _checks as checks
+from tugline._errors import ConfigError, Error
+from tugline._native import core
+from tugline._nodes.cluster import Cluster
+from tugline._nodes.handles import Node, StrPath, Turn, closer_of
+from tugline._nodes.ranks import MAX_THREADS, job_options
+from tugline._sparse.arrays import as_gradients, as_keys
+from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
+from tugline._sparse.saved_table import SavedTable
+from tugline._sparse.saving import save_table
+
+_TIMEOUT_S = 30.0
+
+
+class SparseTable:
+    """Rows of float32 by any 64-bit key, with their optimiser, spread over shards.
+
+    A key gets its row when it is first used. That row depends only on `seed` and the key.
+    Calls wait with the GIL released, and those of several threads take turns.
+
+    Args:
+        dim: The length of a row's vector.
+        shards: The actors that hold the rows. Results do not depend on their number.
+        optimizer: "sgd", "adagrad" and "adam" have torch's formulas and defaults, and touch only
+            the rows that are pushed. A "show_click" row is [show, click, weight, vector...].
+        initial_range: New values are uniform within this of 0; by default 0.01. Those of a
+            "show_click" vector are between 0 and this; by default 1e-4.
+        decay: For "show_click", what `shrink` multiplies show and click by; by default 0.98.
+        delete_threshold: For "show_click", the score that outlasts `shrink`; by default 0.8.
+        delete_after_unseen_days: The days without an update that a row outlasts.
+        processes: Start a local node for each shard. Otherwise they are in this process.
+        cluster: Wait for a node for each shard to join, on this host or others.
+
+    Raises:
+        ConfigError: An argument cannot be used.
+        NodeError: A node did not start, or from any method: one is lost, and its rows with it.
+    """
+
+    __module__ = "tugline"
+
+    def __init__(
+        self,
+        dim: int,
+        shards: int = 2,
+        optimizer: Literal["sgd", "adagrad", "adam", "show_click"] = "adagrad",
+        lr: float = 0.05,
+        seed: int = 0,
+        *,
+        initial_range: float | None = None,
+        decay: float | None = None,
+        delete_threshold: float | None = None,
+        delete_after_unseen_days: int = 30,
+        processes: bool = False,
+        cluster: Cluster | None = None,
+    ) -> None:
+        given = {
+            "optimizer": optimizer,
+            "lr": lr,
+            "seed": seed,
+            "initial_range": initial_range,
+            "decay": decay,
+            "delete_threshold": delete_threshold,
+            "delete_after_unseen_days": delete_after_unseen_days,
+        }
+        keywords = table_keywords(dim, given)
+        self._open(*_start_site(shards, processes, cluster), keywords, owns_site=True)
+
+    @classmethod
+    def load(
+        cls,
+        dir: StrPath,
+        shards: int = 2,
+        *,
+        processes: bool = False,
+        cluster: Cluster | None = None,
+        **overrides: Any,
+    ) -> Self:
+        """Opens what `save` wrote, on any number of shards.
+
+        `overrides` are keywords of the constructor, such as `lr`. They replace the saved ones.
+
+        Raises:
+            CheckpointError: A file is missing or damaged; the message names it.
+        """
+        saved = SavedTable.read(checks.absolute_path("dir", dir))
+        keywords = _overridden(saved.keywords, overrides)
+        table = cls.__new__(cls)
+        table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
+        return table
+
+    @classmethod
+    def _on_site(cls, site: core.Site, shard_ranks: list[int], dim: int, **keywords: Any) -> Self:
+        """It leaves the site open."""
+        table = cls.__new__(cls)
+        table._open(site, shard_ranks, table_keywords(dim, keywords), owns_site=False)
+        return table
+
+    @classmethod
+    def _load_on_site(
+        cls, site: core.Site, shard_ranks: list[int], dir: StrPath, **overrides: Any
+    ) -> Self:
+        saved = SavedTable.read(checks.absolute_path("dir", dir))
+        table = cls.__new__(cls)
+        table._open(site, shard_ranks, _overridden(saved.keywords, overrides), saved, False)
+        return table
+
+    def _open(
+        self,
+        site: core.Site,
+        shard_ranks: list[int],
+        keywords: dict[str, Any],
+        saved: SavedTable | None = None,
+        owns_site: bool = False,
+    ) -> None:
+        self._keywords = keywords
+        # What the shards count their changes from.
+        self._base = saved
+        self._pid = os.getpid()
+        self._turn = Turn()
+        holdings = _Holdings(site if owns_site else None)
+        self._closer: weakref.finalize[..., Any] = closer_of(self, holdings, self._turn)
+        try:
+            nodes = [Node(rank, *node) for rank, node in enumerate(site.nodes())]
+            ranks = [
+                checks.whole_number("a shard's rank", r, 0, len(nodes) - 1) for r in shard_ranks
+            ]
+            self._nodes = [nodes[rank] for rank in ranks]
+            self._core = holdings.table = core.Table(site, table_options(keywords), ranks)
+            if saved is not None:
+                saved.restore(self._core)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def dim(self) -> int:
+        return int(self._keywords["dim"])
+
+    @property
+    def width(self) -> int:
+        """Of a pulled row and of its gradient: `dim`, or for "show_click" `3 + dim`."""
+        return self._core.widths()[1]
+
+    @property
+    def optimizer(self) -> str:
+        return str(self._keywords["optimizer"])
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The process of each shard, with `rank`, `host` and `pid`."""
+        return list(self._nodes)
+
+    def pull(self, keys: ArrayLike | Tensor, create: bool = True) -> NDArray[np.float32]:
+        """Copies the rows of `keys` (uint64, or the same bits as int64; [n]) into [n, width].
+
+        Keys may repeat. Without `create` no row is added, and an unknown key gives zeros.
+        """
+        unknown = "NEW_ROW" if checks.flag("create", create) else "ZEROS"
+        return self._pull(as_keys(keys), unknown).numpy()
+
+    def push(self, keys: ArrayLike | Tensor, gradients: ArrayLike | Tensor) -> None:
+        """Sums the `gradients` [n, width] of equal keys, and then updates each key once.
+
+        For "show_click" a row of `gradients` is the shows and clicks to add, and then the loss's
+        gradient times minus the batch size.
+
+        Raises:
+            ConfigError: The shapes do not fit, or a gradient is not finite. No row has changed.
+        """
+        checked = as_keys(keys)
+        rows = as_gradients(gradients, len(checked), self.width)
+        with self._using() as table:
+            table.push(checked, rows)
+
+    def shrink(self) -> int:
+        """Ends a day: evicts stale rows, frees their memory, and returns how many they were."""
+        with self._using() as table:
+            return table.shrink(table_options(self._keywords))
+
+    def save(self, dir: StrPath, *, delta: bool = False) -> None:
+        """Writes the rows and their optimiser's state to a folder, a bounded piece at a time.
+
+        A table that is in the folder stays whole until this one is. Other files are left alone.
+
+        With `delta`, only what has changed since the last save or load is written. The files of
+        that one are used again, by hard links if they are in another folder. The save is whole
+        if they are gone or altered, or if the folder would hold twice the table.
+
+        Raises:
+            CheckpointError: The folder cannot be written.
+        """
+        folder, is_delta = checks.absolute_path("dir", dir), checks.flag("delta", delta)
+        with self._using() as table:
+            saved = save_table(table, self._keywords, folder, self._base if is_delta else None)
+            # An interruption must not leave a base that the shards do not count from.
+            self._base = None
+            table.mark_saved()
+            self._base = saved
+
+    def close(self) -> None:
+        """Frees the rows, and ends the nodes. Later calls do nothing."""
+        with self._turn:
+            pass  # From a signal handler this raises, before the closer is used up.
+        self._closer()
+
+    def __len__(self) -> int:
+        with self._using() as table:
+            return table.size()["rows"]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return (
+            f"SparseTable(dim={self.dim}, shards={len(self._nodes)}, optimizer={self.optimizer!r})"
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy of a model shares the table."""
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a SparseTable cannot be pickled; use its save and load")
+
+    def _pull(self, keys: Tensor, unknown: str) -> Tensor:
+        with self._using() as table:
+            return table.pull(keys, unknown)
+
+    def _place(self) -> dict[str, Any]:
+        """Its `TablePlace`."""
+        return self._core.place()
+
+    def _bytes(self) -> int:
+        """Of the shards' rows, keys and indices."""
+        with self._using() as table:
+            return table.size()["bytes"]
+
+    @contextmanager
+    def _using(self) -> Iterator[core.Table]:
+        if self._pid != os.getpid():
+            raise ConfigError("a table cannot be used in a forked process, such as a DataLoader's")
+        with self._turn:
+            if not self._closer.alive:
+                raise ConfigError("the table is closed")
+            yield self._core
+
+
+class _Holdings:
+    """What closing a table gives up: its own site, or only its rows on another's."""
+
+    def __init__(self, site: core.Site | None) -> None:
+        self._site = site
+        self._pid = os.getpid()
+        self.table: core.Table | None = None
+
+    def close(self) -> None:
+        if self._site is not None:
+            self._site.close()
+        elif self.table is not None and self._pid == os.getpid():
+            # If the site has ended, the rows are gone already.
+            with suppress(Error):
+                self.table.close()
+
+
+def _start_site(shards: object, processes: object, cluster: object) -> tuple[core.Site, list[int]]:
+    count = checks.whole_number("shards", shards, 1, MAX_SHARDS)
+    has_nodes = checks.flag("processes", processes) or cluster is not None
+    ranks = list(range(1, count + 1)) if has_nodes else [0] * count
+    # A site sets torch's thread count, and the caller's is to stay as it is.
+    threads = min(torch.get_num_threads(), MAX_THREADS)
+    options = job_options(max(ranks) + 1, threads, _TIMEOUT_S, cluster, alone=not has_nodes)
+    return core.Site(options), ranks
+
+
+def _overridden(saved: Mapping[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:
+    given = {**saved, **{k: value for k, value in overrides.items() if value is not None}}
+    for keyword in ("dim", "optimizer"):
+        if given[keyword] != saved[keyword]:
+            raise ConfigError(
+                f"the saved table has {keyword} {saved[keyword]!r}, and cannot change to "
+                f"{given[keyword]!r}"
+            )
+    return table_keywords(given.pop("dim"), given)

@@ -1,0 +1,230 @@
+"""The values, in files, of a model's tensors on the meta device."""
+
+import mmap
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tugline._capture.source import printable
+from tugline._errors import ConfigError, suggestion
+from tugline._weights.files import Stored, stored_tensors
+from tugline._weights.keys import fitting_keys
+from tugline._weights.published_keys import with_published_keys
+
+_MAX_NAMED = 8
+# The caller of `Pipeline`.
+_USER_FRAME = 4
+
+
+class Weights:
+    """Raises ConfigError unless the files fill every parameter and buffer on the meta device."""
+
+    def __init__(self, model: nn.Module, path: Path | None) -> None:
+        # By id, with the tensor held so that no id is used twice.
+        self._sources: dict[int, tuple[Tensor, Stored]] = {}
+        self._folders: set[Path] = set()
+        # Values from a checkpoint take their place.
+        self._loaded: dict[int, Tensor] = {}
+        tensors = _tensors_by_key(model)
+        first_empty = next((key for key, tensor in tensors.items() if tensor.is_meta), None)
+        if path is None:
+            if first_empty is not None:
+                raise ConfigError(
+                    f"{first_empty} is on the device meta, and so has no values; name a "
+                    "safetensors file or folder as weights"
+                )
+            return
+        stored = stored_tensors(path)
+        if first_empty is None:
+            warnings.warn(
+                f"nothing is read from {path}, because the model has values of its own; build it "
+                'under torch.device("meta")',
+                stacklevel=_USER_FRAME,
+            )
+            return
+
+        wanted = {id(t) for t in tensors.values() if t.is_meta} | _buffers_to_fill(model)
+        # Real tensors take part, or their stored values would go to the next best key.
+        namings = tensors, with_published_keys(model, tensors)
+        fits = [(naming, fitting_keys(naming, stored)) for naming in namings]
+        sources = _match(*max(fits, key=lambda each: len(each[1])), stored, wanted)
+        _refuse_unfilled(model, tensors, sources, stored, path)
+        self._folders = {path, *(source.path.parent for source in stored.values())}
+        for tensor, source in sources.values():
+            if tensor.is_meta:
+                self._sources[id(tensor)] = tensor, source
+            else:
+                tensor.detach().copy_(source.mapped())
+
+    def fills(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._sources
+
+    def refill(self, tensor: Tensor, value: Tensor) -> None:
+        self._loaded[id(tensor)] = value
+
+    def is_in_a_file(self, tensor: Tensor) -> bool:
+        """Whether its stage can read it, from where `describe` says."""
+        return tensor.is_meta and id(tensor) not in self._loaded
+
+    def check_not_in(self, folder: Path) -> None:
+        """A tensor is read when it is first needed, so its file must outlast the pipeline."""
+        if any(os.path.realpath(each) == os.path.realpath(folder) for each in self._folders):
+            raise ConfigError(
+                f"the pipeline reads its weights from {folder}; save to another folder"
+            )
+
+    def initial_value(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, unless a file fills it."""
+        if not self.fills(tensor):
+            return tensor
+        if id(tensor) in self._loaded:
+            return self._loaded[id(tensor)]
+        return self._sources[id(tensor)][1].mapped().to(tensor.dtype)
+
+    def describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
+        """The `StoredTensor` of messages/cluster.proto."""
+        source = self._sources[id(tensor)][1]
+        source.check_unchanged()
+        return {
+            "name": printable(name),
+            "path": os.fsencode(source.path),
+            "offset": source.offset,
+            "stored_dtype": str(source.dtype).removeprefix("torch."),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "sizes": tensor.shape,
+            "strides": tensor.stride(),
+        }
+
+    @contextmanager
+    def posing_on_cpu(self) -> Iterator[None]:
+        """For a capture: models and autograd ask a weight for its device, but never its values."""
+        tensors = [tensor for tensor, _ in self._sources.values() if tensor.is_meta]
+        with ExitStack() as stack:
+            if tensors:
+                # Pages that nothing touches take no memory.
+                size = max(1, *(tensor.untyped_storage().nbytes() for tensor in tensors))
+                pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+                for tensor in tensors:
+                    stack.enter_context(_posing(tensor, pages))
+            yield
+
+
+@contextmanager
+def _posing(tensor: Tensor, pages: mmap.mmap) -> Iterator[None]:
+    """The Python object stays, because the model, the optimiser and closures all hold it."""
+    with torch.inference_mode(False):
+        memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
+        other = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        other.set_(memory, 0, tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
+    # Not `torch.utils.swap_tensors`, which refuses a tensor that an autograd graph still holds.
+    torch._C._swap_tensor_impl(tensor, other)
+    try:
+        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+            if getattr(tensor, hooks):
+                setattr(tensor, hooks, getattr(tensor, hooks))  # Registers them anew.
+        yield
+    finally:
+        torch._C._swap_tensor_impl(tensor, other)
+
+
+def _tensors_by_key(model: nn.Module) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    named.update(model.named_buffers(remove_duplicate=False))
+    if not any(tensor.is_meta for tensor in named.values()):
+        return named
+    # A module may save its tensors under other keys than their paths.
+    own = {id(tensor) for tensor in named.values()}
+    saved = {key: t for key, t in model.state_dict(keep_vars=True).items() if id(t) in own}
+    unsaved = own - {id(tensor) for tensor in saved.values()}
+    return saved | {key: tensor for key, tensor in named.items() if id(tensor) in unsaved}
+
+
+def _buffers_to_fill(model: nn.Module) -> set[int]:
+    """Some builders put only parameters on the meta device, and leave a BatchNorm's statistics
+    real and untrained.
+    """
+    return {
+        id(buffer)
+        for module in model.modules()
+        if {parameter.is_meta for parameter in module.parameters()} != {False}
+        for name, buffer in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
+def _match(
+    tensors: dict[str, Tensor],
+    fits: dict[str, list[str]],
+    stored: dict[str, Stored],
+    wanted: set[int],
+) -> dict[int, tuple[Tensor, Stored]]:
+    sources: dict[int, tuple[Tensor, Stored]] = {}
+    for key, tensor in tensors.items():
+        if key not in fits or id(tensor) not in wanted or id(tensor) in sources:
+            continue
+        source, *others = (stored[each] for each in fits[key])
+        if others:
+            raise ConfigError(
+                f"the weights are ambiguous: {source} and {others[0]} both fit {key}; save them "
+                "under the model's own keys"
+            )
+        for rival, keys in fits.items():
+            if source.key in keys and tensors[rival] is not tensor:
+                raise ConfigError(
+                    f"the weights are ambiguous: {source} fits both {key} and {rival}; save them "
+                    "under the model's own keys"
+                )
+        _check_fits(key, tensor, source)
+        sources[id(tensor)] = tensor, source
+    return sources
+
+
+def _check_fits(key: str, tensor: Tensor, source: Stored) -> None:
+    if source.sizes != tensor.shape:
+        raise ConfigError(
+            f"{key} has the shape {list(tensor.shape)}, and {source} has {list(source.sizes)}; "
+            "build the model as it was saved or, to train a new layer, make that one on the CPU"
+        )
+    kinds = [(dtype.is_floating_point, dtype.is_complex) for dtype in (tensor.dtype, source.dtype)]
+    # Masks are saved in any dtype, but integers in place of a weight are quantised.
+    if kinds[0] != kinds[1] and (isinstance(tensor, nn.Parameter) or source.dtype.is_complex):
+        raise ConfigError(
+            f"{key} is {tensor.dtype}, and {source} is {source.dtype}, which a cast would not "
+            "restore; use weights that are not quantised"
+        )
+
+
+def _refuse_unfilled(
+    model: nn.Module,
+    tensors: dict[str, Tensor],
+    sources: dict[int, tuple[Tensor, Stored]],
+    stored: dict[str, Stored],
+    path: Path,
+) -> None:
+    unfilled = [key for key, t in tensors.items() if t.is_meta and id(t) not in sources]
+    if not unfilled:
+        return
+    first = unfilled[0]
+    named = ", ".join(unfilled[:_MAX_NAMED])
+    if len(unfilled) > _MAX_NAMED:
+        named += f" and {len(unfilled) - _MAX_NAMED} more"
+    module = first.rpartition(".")[0] or "the model"
+    if first in model.state_dict(keep_vars=True):
+        unused = stored.keys() - {source.key for _, source in sources.values()} - tensors.keys()
+        advice = (
+            f"If {module} is new, as an adapter or a head is, build it on the CPU, or call its "
+            '.to_empty(device="cpu") and initialise it; do so before you make the optimizer. '
+            f"Otherwise save the weights under the model's keys{suggestion(first, unused)}"
+        )
+    else:
+        advice = (
+            f"{first} is a non-persistent buffer, which its module computes and no file holds; "
+            f'build {module} again outside torch.device("meta"), or assign the buffer its values'
+        )
+    raise ConfigError(f"nothing in {path} fills {named}, on the meta device. {advice}")

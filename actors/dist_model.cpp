@@ -6,6 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/label.h"
 #include "runtime/tensor/layout.h"
 #include "runtime/tensor/parcel.h"

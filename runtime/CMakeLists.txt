@@ -166,6 +166,7 @@ add_library(
   sparse/table_client.cpp
   sparse/table_shard.cpp
   tensor/buffer_pool.cpp
+  tensor/copies.cpp
   tensor/dtype.cpp
   tensor/label.cpp
   tensor/layout.cpp

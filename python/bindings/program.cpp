@@ -8,6 +8,7 @@
 #include "runtime/program/listing.h"
 #include "runtime/program/optimizer_ops.h"
 #include "runtime/program/program_file.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {

@@ -1,11 +1,12 @@
 """Loads the C++ half."""
 
+import os
 from pathlib import Path
 
 # First, because the extension links against the libtorch that this loads.
 import torch
 
-__all__ = ["BUILT_FOR_TORCH", "NODE_PROGRAM", "core"]
+__all__ = ["BUILT_FOR_TORCH", "NODE_PROGRAM", "core", "loaded_op_libraries"]
 
 try:
     BUILT_FOR_TORCH = Path(__file__).with_name("torch_version.txt").read_text().strip()
@@ -22,3 +23,8 @@ if (_installed := torch.__version__.partition("+")[0]) != BUILT_FOR_TORCH:
 from tugline import _core as core
 
 NODE_PROGRAM = str(Path(core.__file__).with_name("tugline-node"))
+
+
+def loaded_op_libraries() -> list[bytes]:
+    """The files of this process's custom operators, which a node may have to load too."""
+    return [os.fsencode(path) for path in sorted(torch.ops.loaded_libraries)]

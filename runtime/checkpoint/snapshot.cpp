@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/frame.h"
 #include "runtime/tensor/parcel.h"
 

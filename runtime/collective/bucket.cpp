@@ -11,6 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/program/ops.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/parcel.h"
 #include "runtime/tensor/selected_rows.h"

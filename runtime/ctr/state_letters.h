@@ -3,6 +3,7 @@
 #include "messages/cluster.pb.h"
 #include "runtime/node/post.h"
 #include "runtime/program/optimizer_ops.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/frame.h"
 #include "runtime/tensor/parcel.h"
 

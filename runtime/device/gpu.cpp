@@ -11,6 +11,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {

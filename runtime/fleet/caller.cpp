@@ -4,6 +4,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {

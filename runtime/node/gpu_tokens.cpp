@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {

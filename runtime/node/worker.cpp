@@ -11,6 +11,7 @@
 #include "runtime/program/optimizer_ops.h"
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/selected_rows.h"
 #include "runtime/tensor/stored.h"
 

@@ -10,6 +10,7 @@
 #include "runtime/program/constants.h"
 #include "runtime/program/replay.h"
 #include "runtime/program/retarget.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/selected_rows.h"
 

@@ -7,6 +7,7 @@
 #include "runtime/kernels/library.h"
 #include "runtime/program/extensions.h"
 #include "runtime/program/ops.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {

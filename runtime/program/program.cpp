@@ -11,6 +11,7 @@
 #include "runtime/program/executor.h"
 #include "runtime/program/frees.h"
 #include "runtime/program/optimizer_ops.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/layout.h"
 

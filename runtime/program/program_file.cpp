@@ -10,6 +10,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
 #include "runtime/program/program_checks.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {

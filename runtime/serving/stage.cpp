@@ -14,6 +14,7 @@
 #include "runtime/serving/model_source.h"
 #include "runtime/serving/sampling.h"
 #include "runtime/tensor/buffer_pool.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {

@@ -63,19 +63,4 @@ ParcelPtr read_parcel(const pb::ParcelHeader& header, std::span<std::byte> paylo
 /// As above, for a payload that is a tensor of bytes on any device.
 ParcelPtr read_parcel(const pb::ParcelHeader& header, const at::Tensor& payload);
 
-/// A copy with the same strides, also where they overlap or leave gaps. By default it is on the
-/// tensor's device.
-at::Tensor copy_with_layout(const at::Tensor& tensor, std::optional<c10::Device> device = {});
-
-/// Between tensors with the same strides, on any devices: all that they reach, gaps included.
-void copy_memory(const at::Tensor& source, const at::Tensor& target);
-
-/// Makes `held` a copy on that device. On a GPU it keeps its address if it can, as graphs want.
-void assign_copy(at::Tensor& held, const at::Tensor& value, c10::Device device);
-
-/// The tensor itself if it is on that device or undefined, and otherwise such a copy.
-inline at::Tensor moved_to(c10::Device device, const at::Tensor& tensor) {
-  return !tensor.defined() || tensor.device() == device ? tensor : copy_with_layout(tensor, device);
-}
-
 }  // namespace tugline

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
+#include "runtime/tensor/copies.h"
 
 namespace tugline {
 namespace {

@@ -20,6 +20,7 @@ from tugline._capture.callback import OP_TYPE
 from tugline._capture.python_calls import Outcome, PythonCall, tensors_in
 from tugline._capture.recorder import Recorder
 from tugline._capture.schemas import bind, written_by
+from tugline._native import loaded_op_libraries
 from tugline._errors import UnsupportedError
 
 
@@ -86,7 +87,7 @@ def extensions(ops: list[Message]) -> Message:
 def extensions_for(kinds: set[str]) -> Message:
     found: Message = {}
     if any(not kind.startswith(("aten::", "tugline::")) for kind in kinds):
-        found["libraries"] = [os.fsencode(path) for path in sorted(torch.ops.loaded_libraries)]
+        found["libraries"] = loaded_op_libraries()
         found["python_library"] = os.fsencode(python_library())
     if OP_TYPE in kinds:
         found["python_executable"] = os.fsencode(sys.executable)

@@ -20,7 +20,7 @@ from tugline._errors import ConfigError
 from tugline._files import replacing
 from tugline._jobs.progress import Progress
 from tugline._native import core
-from tugline._nodes.handles import StrPath, Turn
+from tugline._nodes.handles import StrPath, Turn, closer_of
 from tugline._nodes.ranks import MAX_THREADS, job_options
 
 _MEMORY_BYTES = 256 << 20
@@ -52,7 +52,7 @@ class Predictor:
         site = core.Site(job_options(1, threads, _TIMEOUT_S, alone=True))
         holdings = ExitStack()
         holdings.callback(site.close)
-        self._closer = weakref.finalize(self, holdings.close)
+        self._closer = closer_of(self, holdings, self._turn)
         options = {
             "worker_ranks": [0],
             "batch_size": manifest.batch_size,
@@ -88,8 +88,7 @@ class Predictor:
 
     def close(self) -> None:
         """Gives the table's memory back. Calling it is optional."""
-        with self._turn:
-            self._closer()
+        self._closer()
 
     def __enter__(self) -> Self:
         return self

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from tugline import _checks as checks
 from tugline._capture.step import LossFn
+from tugline._native import loaded_op_libraries
 from tugline._errors import ConfigError
 from tugline._graphs.program_capture import capture_function, capture_step
 from tugline._graphs.scope import Scope, named_tensors, native_scope
@@ -82,7 +83,7 @@ class Program:
     @classmethod
     def load(cls, path: StrPath) -> "Program":
         """Opens what `save` wrote. Raises ConfigError for a file that is damaged or too new."""
-        libraries = [os.fsencode(library) for library in torch.ops.loaded_libraries]
+        libraries = loaded_op_libraries()
         return cls(core.load_program(os.fsencode(path), {"libraries": libraries}))
 
     def save(self, path: StrPath) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from tugline import _checks as checks
+from tugline._native import loaded_op_libraries
 from tugline._errors import ConfigError, suggestion
 from tugline._graphs.program import Program, native_program
 from tugline._graphs.scope import Scope, native_scope
@@ -87,7 +88,7 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
         "trainer_endpoints": endpoints,
         "current_endpoint": checks.text("current_endpoint", config.current_endpoint),
         "enable_timer": checks.flag("enable_timer", config.enable_timer),
-        "extensions": {"libraries": [os.fsencode(path) for path in torch.ops.loaded_libraries]},
+        "extensions": {"libraries": loaded_op_libraries()},
         "job": job_options(
             ranks, config.threads, config.timeout, config.cluster, alone=bool(endpoints)
         ),

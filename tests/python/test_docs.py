@@ -65,8 +65,7 @@ AROUND = {
     "capture.md": [
         (
             "",
-            "trains(lambda m, x: forward(m, x, x == x), layerdrop=0.0,"
-            " layers=nn.ModuleList([nn.Linear(16, 16)]))",
+            "trains(lambda m, x: m.a(forward(m, x, x == x)), layerdrop=0.0, layers=[nn.Tanh()])",
         )
     ],
     "checkpoints.md": [

@@ -258,3 +258,35 @@ def test_a_bad_graph_exits_with_2_and_names_the_place(cli, job, message):
 def test_an_output_that_cannot_be_used_exits_with_2(cli, command, flags):
     assert flags[0] in cli(command, GRAPH, *flags, status=2)
     assert Path("job.toml").read_text() == GRAPH
+
+
+TIED_ENTRY = """
+import torch
+from models import TIED
+
+def build(out):
+    model = TIED.model()
+    return {
+        "model": model,
+        "loss_fn": TIED.loss_fn,
+        "optimizer": torch.optim.SGD(model.parameters(), 0.1),
+        "batches": TIED.batches(2),
+        "finish": lambda: torch.save(model.state_dict(), out),
+    }
+"""
+
+
+def test_a_tied_model_runs_from_a_graph_with_its_share_task_or_without(cli):
+    Path("tied.py").write_text(TIED_ENTRY)
+    job = {"kind": "pipeline", "entry": "tied.py:build", "schedule": "zero_bubble"}
+    cli("run", job, "--arg", "out=job.pt")
+    cli("plan", job, "--graph", "graph.toml", "--arg", "out=graph.pt")
+    graph = tomllib.loads(Path("graph.toml").read_text())
+    cli("run", graph)
+    assert_same_bits(torch.load("graph.pt"), torch.load("job.pt"))
+
+    tasks = [task for task in graph["task"] if task["name"] != "share.1"]
+    assert len(tasks) == len(graph["task"]) - 1
+    edges = [edge for edge in graph["edge"] if "share.1" not in edge.values()]
+    cli("run", graph | {"task": tasks, "edge": edges}, "--arg", "out=without.pt")
+    torch.testing.assert_close(torch.load("without.pt"), torch.load("job.pt"))

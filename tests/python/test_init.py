@@ -133,6 +133,12 @@ def test_columns_get_their_uses(name, content):
     assert proposed(name) == PROPOSED
 
 
+def test_a_stray_word_among_numbers_is_named():
+    Path("log.csv").write_text(log().replace(",40,", ",#REF!,", 1))
+    with pytest.warns(UserWarning, match="'age' is taken for numbers, but also holds '#REF!'"):
+        assert proposed("log.csv") == PROPOSED
+
+
 def test_the_same_from_parquet():
     pyarrow.parquet.write_table(pyarrow.csv.read_csv(io.BytesIO(log().encode())), "log.parquet")
     assert proposed("log.parquet") == PROPOSED
@@ -162,7 +168,7 @@ def test_formats_of_plain_words(text, data):
 
 def test_a_label_that_is_not_plain_is_asked_for():
     Path("log.csv").write_text("sex,bought,city\nf,0,a\nm,1,b\nm,0,c\n")
-    assert "'sex', 'bought' all have two values" in cli("init", "log.csv", status=2)
+    assert "'sex', 'bought' each have two values" in cli("init", "log.csv", status=2)
     assert "did you mean 'bought'" in cli("init", "log.csv", "--label", "bougth", status=2)
     assert "have 3" in cli("init", "log.csv", "--label", "city", status=2)
     assert proposed("log.csv", "--label", "bought") == {"label": "bought"}

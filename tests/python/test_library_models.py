@@ -29,6 +29,13 @@ def test_the_default_attention_is_within_rounding_and_the_same_under_every_split
     torch.testing.assert_close(trained, train_plain(case, torch.float32))
 
 
+@pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "opt", "lora"])
+def test_fast_is_within_rounding_with_the_default_attention(name):
+    case = language_model(getattr(library_models, name))
+    trained = train_in_a_pipeline(case, numerics="fast", stages=3)
+    torch.testing.assert_close(trained, train_plain(case, torch.float32))
+
+
 @pytest.mark.parametrize("name", ["gpt2", "t5", "timm vit", "unet", "lstm"])
 def test_the_error_of_fast_is_at_most_twice_that_of_plain_float32(name):
     case = CASES[name]

@@ -20,8 +20,8 @@ from tugline._capture.callback import OP_TYPE
 from tugline._capture.python_calls import Outcome, PythonCall, tensors_in
 from tugline._capture.recorder import Recorder
 from tugline._capture.schemas import bind, written_by
-from tugline._native import loaded_op_libraries
 from tugline._errors import UnsupportedError
+from tugline._native import loaded_op_libraries
 
 
 def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

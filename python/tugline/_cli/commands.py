@@ -85,7 +85,7 @@ def init(
         typer.Argument(metavar="KIND|DATA", help="pipeline, graph or ctr, or a data file or glob."),
     ],
     folder: Annotated[
-        Path, typer.Argument(metavar="[FOLDER]", help="It is made if need be.")
+        Path, typer.Argument(metavar="FOLDER", help="It is made if need be.")
     ] = Path(),
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="What to predict, if that is not plain.")
@@ -106,6 +106,8 @@ def init(
         else:
             files = starters.for_data(what, folder, label)
         starters.write(files, folder)
+    if what not in starters.KINDS:
+        typer.echo(files[starters.JOB_FILE].partition("\n")[2])
     typer.echo(f"wrote {', '.join(str(folder / name) for name in files)}")
     typer.echo(f"next: tugline run {shlex.quote(str(folder / starters.JOB_FILE))}")
 
@@ -211,7 +213,7 @@ def node(
         become_node(join, advertise, tls, join_timeout)
 
 
-@app.command()
+@app.command(short_help="Show how a job would be cut, or a model served.")
 def plan(
     job_file: Annotated[
         Path, typer.Argument(metavar="JOB.toml|MODEL_DIR", help="A job, or an exported model.")
@@ -265,7 +267,7 @@ def plan(
             write_text(dot, dot_file(task_graph))
 
 
-@app.command()
+@app.command(short_help="Find a job's mistakes without running it.")
 def check(job_file: JobFile, arg: Args = None) -> None:
     """Refuse a job that is malformed or would stall, without running it."""
     with _opened(job_file, arg) as job:

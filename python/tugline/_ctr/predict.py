@@ -2,7 +2,6 @@
 
 import csv
 import re
-import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path

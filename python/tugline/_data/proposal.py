@@ -1,6 +1,7 @@
 """Proposes the [data] table of a click-through job from the first rows of a file."""
 
 import re
+import warnings
 from collections import Counter
 from itertools import chain, islice
 from pathlib import Path
@@ -23,6 +24,8 @@ _NAMES_A_THING = re.compile(r"(?i:(^|[\W_])(id|key|code|zip|hash|uuid)s?$)|[a-z]
 # Whole numbers this long, or with a 0 in front, are codes or hashes.
 _CODE = re.compile(r"[-+]?\d{8,}|0\d+")
 _ENOUGH_TO_JUDGE = 50
+# A few cells that are no numbers are mistakes, and do not make categories of a column.
+_STRAY_SHARE = 0.02
 
 Columns = dict[str, list[str]]
 
@@ -97,7 +100,7 @@ def _label(path: Path, columns: Columns, given: str | None, has_header: bool) ->
     if len(binary) == 1:
         return binary[0]
     hint = "" if has_header else ", by its place: c1, c2 and so on"
-    found = f"{', '.join(map(repr, binary)):.300} all have" if binary else "no column has"
+    found = f"{', '.join(map(repr, binary)):.300} each have" if binary else "no column has"
     raise ConfigError(f"{path}: {found} two values; name the one to predict with --label{hint}")
 
 
@@ -119,14 +122,21 @@ def _positive(path: Path, label: str, values: list[str]) -> list[str]:
 def _use(name: str, values: list[str], form: Format) -> str:
     # Outside CSV a list's items are joined by spaces.
     words = values if form == "csv" else [word for value in values for word in value.split()]
-    are_numbers = bool(words) and all(map(_NUMBER.fullmatch, words))
-    are_whole = are_numbers and all(word.lstrip("+-").isdigit() for word in words)
+    strays = [word for word in words if not _NUMBER.fullmatch(word)]
+    are_numbers = len(strays) < _STRAY_SHARE * len(words)
+    are_whole = are_numbers and all(re.fullmatch(r"[-+]?\d{1,99}", word) for word in words)
     are_single = len(words) == len(values)
     are_codes = bool(_NAMES_A_THING.search(name)) or (
         are_whole and (form == "slots" or not are_single or any(map(_CODE.fullmatch, words)))
     )
     is_unique = len(values) >= _ENOUGH_TO_JUDGE and len(set(values)) > 0.95 * len(values)
     if are_numbers and not are_codes and not (are_whole and is_unique and _counts_up(words)):
+        if strays:
+            warnings.warn(
+                f"column {name!r} is taken for numbers, but also holds {strays[0]!r:.60}; mend "
+                "that, set `skip_bad_rows`, or take the column out of `dense`",
+                stacklevel=1,
+            )
         return "dense"
     if any("|" in value for value in values):
         return "multi"

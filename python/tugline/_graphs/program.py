@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 
 from tugline import _checks as checks
 from tugline._capture.step import LossFn
-from tugline._native import loaded_op_libraries
 from tugline._errors import ConfigError
 from tugline._graphs.program_capture import capture_function, capture_step
 from tugline._graphs.scope import Scope, named_tensors, native_scope
-from tugline._native import core
+from tugline._native import core, loaded_op_libraries
 from tugline._nodes.handles import StrPath
 
 

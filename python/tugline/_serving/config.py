@@ -3,13 +3,11 @@
 import os
 from typing import Any
 
-import torch
-
 from tugline import _checks as checks
-from tugline._native import loaded_op_libraries
 from tugline._errors import ConfigError, suggestion
 from tugline._graphs.program import Program, native_program
 from tugline._graphs.scope import Scope, native_scope
+from tugline._native import loaded_op_libraries
 from tugline._nodes.cluster import Cluster
 from tugline._nodes.handles import StrPath
 from tugline._nodes.ranks import job_options

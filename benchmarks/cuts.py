@@ -110,7 +110,9 @@ def copy_seconds_a_byte() -> float:
     return (time.thread_time() - began) / (4 * source.nbytes)
 
 
-def slowest_stages(part: Message, seconds: list[float], updates: dict[str, float]) -> list[float]:
+def slowest_stages(
+    part: Message, seconds: list[float], updates: dict[str, float], is_fast: bool
+) -> list[float]:
     """For a cut before each position: the measured times of a stage's ops and of its sends."""
     ops, variables = ops_of(part), part["variables"]
     readers: defaultdict[int, list[int]] = defaultdict(list)
@@ -130,9 +132,9 @@ def slowest_stages(part: Message, seconds: list[float], updates: dict[str, float
     a_byte = MICRO_BATCHES * copy_seconds_a_byte()
     for op, amount in zip(ops, seconds, strict=True):
         position = op["position"]
-        # A gradient is summed where its parameter is.
+        # Only "fast" sums a gradient anywhere but where its parameter is.
         for written in (variables[index] for index in op["writes"]):
-            if written["kind"] == "GRADIENT":
+            if written["kind"] == "GRADIENT" and not is_fast:
                 position = first_use[variables[written["parameter"]]["name"]]
         charge(position, amount)
         for index in variables_in(op["results"]):
@@ -153,7 +155,7 @@ def step_seconds(pipe: tugline.Pipeline, batch: Batch) -> float:
 
 def measure(trial: Trial, rounds: int) -> list[str]:
     seconds, updates = time_ops(trial)
-    slowest = slowest_stages(trial.plan(1)[0], seconds, updates)
+    slowest = slowest_stages(trial.plan(1)[0], seconds, updates, trial.numerics == "fast")
     best = int(np.argmin(slowest))
     automatic = min(op["position"] for op in ops_of(trial.plan(2)[1]))
     with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Loads the C++ half."""
 
 import os
+import sys
 from pathlib import Path
 
 # First, because the extension links against the libtorch that this loads.
@@ -15,7 +16,10 @@ except FileNotFoundError:
 
 # libtorch's binary interface changes with each release. What follows "+" only names its CUDA.
 if (_installed := torch.__version__.partition("+")[0]) != BUILT_FOR_TORCH:
-    raise ImportError(
+    # The command would otherwise show a traceback.
+    raise (
+        SystemExit if [Path(word).name for word in sys.argv[:1]] == ["tugline"] else ImportError
+    )(
         f"tugline was built for torch {BUILT_FOR_TORCH} and this is torch {_installed}: install "
         f"torch=={BUILT_FOR_TORCH}, or build tugline again with pip's --no-build-isolation"
     )

@@ -73,9 +73,8 @@ def replacing(path: Path) -> Iterator[TextIO]:
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except (OSError, UnicodeError) as error:
-        cause = getattr(error, "strerror", None) or error
-        raise Error(f"cannot write to {path}: {cause}") from None
+    except OSError as error:
+        raise Error(f"cannot write to {path}: {error.strerror}") from None
 
 
 @contextmanager

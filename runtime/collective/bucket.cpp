@@ -28,6 +28,7 @@ at::Tensor flat(const at::Tensor& tensor) {
 void sum_on_gpu(Communicator& group, const std::vector<at::Tensor*>& tensors) {
   std::vector<at::Tensor> parts;
   std::vector<int64_t> lengths;
+  lengths.reserve(tensors.size());
   for (const at::Tensor* tensor : tensors)
     lengths.push_back(parts.emplace_back(flat(*tensor)).numel());
   const at::Tensor joined = at::cat(parts);

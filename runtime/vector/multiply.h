@@ -20,7 +20,7 @@ inline constexpr int64_t kLineFloats = 16;
 /// A strip of the left factor then stays in the first-level cache, and a block of the right factor
 /// in the second.
 inline constexpr int64_t kMostDepth = 256;
-inline constexpr int64_t kBlockFloats = 48 * 1024;
+inline constexpr int64_t kBlockFloats = int64_t{48} * 1024;
 /// So much of the result stays in the last-level cache from one block of the depth to the next.
 inline constexpr int64_t kMostRows = 1032;
 inline constexpr int64_t kMostColumns = 2048;

@@ -196,9 +196,10 @@ TEST_F(SimulatedGpu, NcclMovesAndSums) {
     const int rank = group.rank();
     const at::Tensor values = numbers(3).add(3 * rank).to(device);
     EXPECT_TRUE(group.all_gather(values).cpu().equal(numbers(6).view({2, 3})));
-    EXPECT_TRUE(group.all_to_all(values, {3 - 2 * rank, 2 * rank}, {3 - 3 * rank, 1 + rank})
-                    .cpu()
-                    .equal(numbers(6).split_with_sizes({4, 2})[rank]));
+    EXPECT_TRUE(
+        group.all_to_all(values, {3 - 2 * rank, int64_t{2} * rank}, {3 - 3 * rank, 1 + rank})
+            .cpu()
+            .equal(numbers(6).split_with_sizes({4, 2})[rank]));
     group.all_reduce(values);
     EXPECT_TRUE(values.cpu().equal(numbers(3).mul(2).add(3)));
     group.broadcast(values.fill_(rank), 1);

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from tugline._files import replacing
+from tugline._errors import Error
 
 
 def checked_outputs(job_file: Path, **flags: Path | None) -> list[Path | None]:
@@ -31,5 +31,8 @@ def can_write(path: Path) -> bool:
 
 
 def write_text(path: Path, text: str) -> None:
-    with replacing(path) as file:
-        file.write(text)
+    """In place, because it may be /dev/stdout, or a file that is mounted by itself."""
+    try:
+        path.write_bytes(text.encode())
+    except (OSError, UnicodeError) as error:
+        raise Error(f"cannot write to {path}: {error}") from None

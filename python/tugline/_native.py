@@ -16,10 +16,9 @@ except FileNotFoundError:
 
 # libtorch's binary interface changes with each release. What follows "+" only names its CUDA.
 if (_installed := torch.__version__.partition("+")[0]) != BUILT_FOR_TORCH:
+    _is_command = bool(sys.argv) and Path(sys.argv[0]).name == "tugline"
     # The command would otherwise show a traceback.
-    raise (
-        SystemExit if [Path(word).name for word in sys.argv[:1]] == ["tugline"] else ImportError
-    )(
+    raise (SystemExit if _is_command else ImportError)(
         f"tugline was built for torch {BUILT_FOR_TORCH} and this is torch {_installed}: install "
         f"torch=={BUILT_FOR_TORCH}, or build tugline again with pip's --no-build-isolation"
     )

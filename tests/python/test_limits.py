@@ -18,6 +18,7 @@ import tugline
 from layers import ON_A_NODE, around, capture_error
 from models import MLP
 from reference import pipeline, sgd
+from resident import peak_mebibytes, reset_own_peak
 from served import serve
 from tugline import CheckpointError, ConfigError
 from tugline._cli.commands import app
@@ -32,15 +33,18 @@ GRAPH = 'kind = "graph"\nmicro_batches = 1\n[[task]]\n'
 
 @contextmanager
 def capped():
-    """1 GiB more of address space, and 5 seconds of CPU time."""
+    """1 GiB more of memory, and 5 seconds of CPU time."""
     before = resource.getrlimit(resource.RLIMIT_AS)
-    room = psutil.Process().memory_info().vms + (1 << 30)
+    # This only stops a runaway. Arrow reserves over 1 GiB, and aborts if a thread then has no room.
+    room = psutil.Process().memory_info().vms + (4 << 30)
     resource.setrlimit(resource.RLIMIT_AS, (room, before[1]))
-    began = time.process_time()
+    reset_own_peak()
+    peak, began = peak_mebibytes(), time.process_time()
     try:
         yield
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
+    assert peak_mebibytes() - peak < 1024
     assert time.process_time() - began < 5
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from models import MLP, regression_loss
 from reference import pipeline, sgd
+from resident import peak_mebibytes
 
 ROOT = Path(__file__).parents[2]
 QUICKSTART = ROOT / "examples" / "quickstart.py"
@@ -148,8 +149,7 @@ def middle_stage_peak_mebibytes(schedule, micro_batches):
     with pipeline(model, regression_loss, sgd(model.parameters()), **keywords) as pipe:
         for _ in range(2):
             pipe.step((torch.ones(micro_batches, 4096, 1),) * 2)
-        status = Path(f"/proc/{pipe.nodes[1].pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
+        return peak_mebibytes(pipe.nodes[1].pid)
 
 
 def test_activation_memory_under_1f1b_does_not_grow_with_the_pieces():

@@ -1,7 +1,6 @@
 """`recompute=True` keeps every bit, and less memory."""
 
 import random
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ import models
 import test_cuts
 from models import RESNET, TIED, Case, RandomGraph, regression
 from reference import assert_same_bits, assert_trains_like_the_plain_loop, pipeline, sgd
+from resident import peak_mebibytes
 
 SCHEDULES = ["1f1b", "gpipe", "interleaved", "zero_bubble"]
 
@@ -66,7 +66,3 @@ def test_the_second_of_two_stages_needs_under_half_the_memory():
             return peaks[1] - peaks[0]
 
     assert growth(recompute=True) < growth() / 2
-
-
-def peak_mebibytes(pid):
-    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) / 1024

@@ -6,9 +6,6 @@
 
 #include "runtime/base/text.h"
 
-static_assert(NCCL_VERSION_CODE >= NCCL_VERSION(2, 19, 0),
-              "an older NCCL cannot abort a call that another thread has begun");
-
 namespace tugline {
 namespace {
 
@@ -33,6 +30,16 @@ std::string describe(ncclResult_t result) {
   return cat(ncclGetErrorString(result), detail.empty() ? "" : "; NCCL's last warning: ", detail);
 }
 
+/// Before 2.27, NCCL keeps a non-blocking call's state in the thread that made it. That thread may
+/// then neither end nor begin on another group while this one connects.
+void check_version() {
+  int version = 0;
+  if (is_error(ncclGetVersion(&version)) || version < NCCL_VERSION(2, 27, 0)) {
+    throw NcclError(cat("several GPUs need NCCL 2.27 or later, and the one that is loaded is ",
+                        version / 10000, ".", version / 100 % 100));
+  }
+}
+
 }  // namespace
 
 ncclUniqueId NcclGroup::new_id() {
@@ -45,6 +52,7 @@ ncclUniqueId NcclGroup::new_id() {
 NcclGroup::NcclGroup(const ncclUniqueId& id, int rank, int size, cudaStream_t stream)
     : rank_(rank), size_(size), stream_(stream) {
   if (rank < 0 || rank >= size) throw NcclError(cat("a group of ", size, " has no rank ", rank));
+  check_version();
   // The variable overrides the configuration.
   const char* blocking = std::getenv("NCCL_COMM_BLOCKING");
   if (blocking != nullptr && std::string(blocking) == "1")

@@ -28,6 +28,7 @@ namespace {
 
 ncclComm* next_communicator = nullptr;
 std::atomic<cudaError_t> stream_state = cudaSuccess;
+int loaded_version = NCCL_VERSION(2, 27, 0);
 thread_local int group_depth = 0;
 thread_local ncclComm* grouped = nullptr;
 
@@ -70,6 +71,10 @@ const char* ncclGetErrorString(ncclResult_t result) {
 }
 const char* ncclGetLastError(ncclComm_t) { return ""; }
 ncclResult_t ncclGetUniqueId(ncclUniqueId*) { return ncclSuccess; }
+ncclResult_t ncclGetVersion(int* version) {
+  *version = loaded_version;
+  return ncclSuccess;
+}
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int, ncclUniqueId, int,
                                     ncclConfig_t* config) {
@@ -215,6 +220,15 @@ void aborts_that_wait_for_each_other() {
   expect(one.is_aborted && other.is_aborted, "one was not aborted");
 }
 
+void old_library() {
+  ncclComm comm;
+  const int usual = std::exchange(loaded_version, NCCL_VERSION(2, 26, 6));
+  expect_failure("2.27 or later, and the one that is loaded is 2.26",
+                 [&] { first_of_three(&comm); });
+  loaded_version = usual;
+  expect(comm.pending == 0, "it began to connect");
+}
+
 }  // namespace
 }  // namespace tugline
 
@@ -225,5 +239,6 @@ int main() {
   passed &= run_case("a lost peer aborts the group while nobody calls", lost_peer);
   passed &= run_case("the first failure is the one that is told", failed_calls);
   passed &= run_case("groups abort side by side", aborts_that_wait_for_each_other);
+  passed &= run_case("an NCCL that keeps its calls in the caller's thread is refused", old_library);
   return passed ? 0 : 1;
 }

@@ -20,7 +20,8 @@ import pytest
 import xxhash
 from pydantic import ValidationError
 
-from tugline import ConfigError, DataError, _data_bytes
+from tugline import ConfigError, DataError
+from tugline._data import blocks
 from tugline._data.schema import Schema, files_of
 from tugline._job_files.data_table import DataTable
 
@@ -305,7 +306,7 @@ def test_a_third_label_is_never_read_as_negative(write):
 @pytest.mark.parametrize("seed", range(20))
 def test_blocks_may_end_anywhere_and_lines_are_still_counted(write, monkeypatch, seed):
     chance = random.Random(seed)
-    monkeypatch.setattr(_data_bytes, "BLOCK_BYTES", chance.randint(5, 80))
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", chance.randint(5, 80))
     end = chance.choice(["\n", "\r\n"])
     words = ["a", "b\nc", 'd"e', "f,\n\ng", "é"]
     table = [[chance.choice(words), 1, chance.choice(words)] for _ in range(20)]

@@ -1,3 +1,5 @@
+import signal
+
 import psutil
 import pytest
 import torch
@@ -11,6 +13,14 @@ def one_thread_and_no_stray_nodes():
     torch.set_num_threads(1)
     yield
     assert [c for c in psutil.Process().children() if c.name() == "tugline-node"] == []
+
+
+@pytest.fixture(autouse=True)
+def ctrl_c_interrupts():
+    """A shell ignores SIGINT in its background jobs, and Python inherits that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

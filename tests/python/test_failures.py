@@ -19,14 +19,6 @@ from reference import Twins, assert_same_bits, pipeline, sgd
 pytestmark = pytest.mark.timeout(60)
 
 
-@pytest.fixture(autouse=True)
-def ctrl_c_interrupts():
-    """A shell ignores SIGINT in its background jobs, and Python inherits that."""
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, before)
-
-
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("row", [0, 11])
 def test_a_kernel_error_on_the_last_stage_undoes_the_step(schedule, row):

@@ -95,8 +95,6 @@ def test_the_end_of_the_caller_leaves_nothing_behind(ending):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,
-        # A shell ignores SIGINT in its background jobs, and Python would inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as caller:
         try:
             nodes = [int(pid) for pid in caller.stdout.readline().split()]

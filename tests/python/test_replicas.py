@@ -229,7 +229,6 @@ def test_ctrl_c_while_a_replica_waits_for_another_undoes_the_step():
         time.sleep(0.3)
         os.kill(pid, signal.SIGCONT)
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     batch = MLP.batches(1)[0]
     with Pair(MLP) as pair:
         pair.step(batch)
@@ -240,7 +239,6 @@ def test_ctrl_c_while_a_replica_waits_for_another_undoes_the_step():
             pair.pipe.step(batch)
         thread.join()
         pair.step(batch)
-    signal.signal(signal.SIGINT, before)
 
 
 @pytest.mark.parametrize("rank", [1, 2])

@@ -33,6 +33,15 @@ TUGLINE_INLINE_ON_LANES Floats load(const float* source, int64_t count = kLanes)
   return x;
 }
 
+/// For a value with several uses, for each of which GCC would otherwise load it again.
+TUGLINE_INLINE_ON_LANES Floats load_once(const float* source) {
+  Floats x = load(source);
+#if defined(__x86_64__) && !defined(__clang__)
+  asm("" : "+v"(x));
+#endif
+  return x;
+}
+
 TUGLINE_INLINE_ON_LANES void store(float* target, Floats x, int64_t count = kLanes) {
   std::memcpy(target, &x, count * sizeof(float));
 }

@@ -57,7 +57,7 @@ TUGLINE_ON_LANES void add_dots(const Multiplication& p, int64_t row, int64_t col
                                                   load(right.row(2) + k)};
 #pragma GCC unroll 4
     for (int64_t i = 0; i < kRows; ++i) {
-      const Floats x = load(left.row(i) + k);
+      const Floats x = load_once(left.row(i) + k);
 #pragma GCC unroll 3
       for (int64_t j = 0; j < kDotColumns; ++j) sums[i * kDotColumns + j] += x * weights[j];
     }

@@ -108,6 +108,16 @@ def test_what_is_not_a_loss(loss_fn, reason):
         pipe.step(MLP.batches()[0])
 
 
+@pytest.mark.parametrize("criterion", [nn.functional.mse_loss, nn.CrossEntropyLoss()])
+def test_a_criterion_as_loss_fn_is_told_what_loss_fn_takes(criterion):
+    model = MLP.model()
+    with (
+        pipeline(model, criterion, sgd(model.parameters()), stages=1) as pipe,
+        pytest.raises(tugline.CaptureError, match="called with the model and the batch"),
+    ):
+        pipe.step(MLP.batches()[0])
+
+
 def test_a_batch_that_cannot_be_captured_does_not_end_the_training():
     good, other = MLP.batches(2)
     with Twins(MLP) as twins:

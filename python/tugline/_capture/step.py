@@ -125,6 +125,7 @@ def _capture(subject: Subject) -> Capture:
     except Error:
         raise
     except Exception as error:
+        _refuse_criterion(subject.loss_fn)
         raise explain(error, subject.loss_fn) from error
     finally:
         attributes.restore()
@@ -263,6 +264,14 @@ def _recording(recorder: Recorder, model: nn.Module) -> Iterator[fake_tensor.Fak
             mode = stack.enter_context(fake_tensor.FakeTensorMode())
         stack.enter_context(recorder)
         yield mode
+
+
+def _refuse_criterion(loss_fn: LossFn) -> None:
+    if getattr(loss_fn, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss"):
+        raise CaptureError(
+            "loss_fn is called with the model and the batch, not with outputs and targets: pass "
+            "something like lambda model, batch: criterion(model(batch[0]), batch[1])"
+        )
 
 
 def explain(error: Exception, loss_fn: LossFn) -> CaptureError:

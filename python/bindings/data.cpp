@@ -2,6 +2,7 @@
 
 #include <pybind11/numpy.h>
 
+#include <span>
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "runtime/base/error.h"

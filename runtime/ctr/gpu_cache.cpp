@@ -4,6 +4,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 
+#include <span>
 #include "runtime/ctr/scores.h"
 #include "runtime/ctr/sparse_operators.h"
 #include "runtime/sparse/rows.h"

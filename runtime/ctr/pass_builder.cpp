@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
 
 #include "runtime/base/error.h"
 #include "runtime/ctr/key_index.h"

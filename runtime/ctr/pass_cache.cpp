@@ -4,6 +4,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <numeric>
+#include <span>
 
 #include "runtime/ctr/bag_math.h"
 #include "runtime/sparse/rows.h"

@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <numeric>
+#include <span>
 #include <vector>
 
 #include "messages/ctr.pb.h"

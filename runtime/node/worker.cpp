@@ -1,6 +1,7 @@
 #include "runtime/node/worker.h"
 
 #include <map>
+#include <span>
 
 #include "runtime/base/error.h"
 #include "runtime/collective/job_groups.h"

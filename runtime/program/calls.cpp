@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <span>
 
 #include "runtime/base/error.h"
 #include "runtime/program/constants.h"

@@ -5,6 +5,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <set>
+#include <span>
 
 #include "runtime/base/error.h"
 #include "runtime/program/data_flow.h"

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstring>
 #include <fstream>
+#include <span>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"

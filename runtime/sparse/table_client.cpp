@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <deque>
+#include <span>
 
 #include "runtime/sparse/rows.h"
 #include "runtime/sparse/table_parcels.h"

@@ -6,6 +6,7 @@
 #include <array>
 #include <numeric>
 #include <optional>
+#include <span>
 
 #include "runtime/node/post.h"
 #include "runtime/sparse/change_log.h"

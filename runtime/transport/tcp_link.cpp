@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cerrno>
 #include <mutex>
+#include <span>
 #include <system_error>
 
 #include "runtime/transport/wire.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <span>
 
 #include "runtime/vector/kernels.h"
 #include "runtime/vector/lanes.h"

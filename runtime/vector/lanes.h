@@ -36,7 +36,7 @@ TUGLINE_INLINE_ON_LANES Floats load(const float* source, int64_t count = kLanes)
 /// For a value with several uses, for each of which GCC would otherwise load it again.
 TUGLINE_INLINE_ON_LANES Floats load_once(const float* source) {
   Floats x = load(source);
-#if defined(__x86_64__) && !defined(__clang__)
+#if defined(__x86_64__) && !defined(__clang__) && !defined(TUGLINE_LANES_SPAN_REGISTERS)
   asm("" : "+v"(x));
 #endif
   return x;

@@ -10,6 +10,7 @@ set(fuzzed_sources
     runtime/data/text_formats.cpp
     runtime/tensor/dtype.cpp
     runtime/tensor/label.cpp
+    runtime/tensor/layout.cpp
     runtime/tensor/copies.cpp
     runtime/tensor/parcel.cpp
     runtime/tensor/selected_rows.cpp

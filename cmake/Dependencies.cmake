@@ -60,6 +60,11 @@ ask_python(TORCH_DIR torch importlib.util
            "importlib.util.find_spec('torch').submodule_search_locations[0]")
 ask_python(TORCH_VERSION torch importlib.metadata
            "importlib.metadata.version('torch').partition('+')[0]")
+# pip checks no requirement of a build that is not isolated.
+if(TORCH_VERSION VERSION_LESS 2.12)
+  message(FATAL_ERROR "Building tugline needs torch 2.12 or later, and found ${TORCH_VERSION}:\n"
+                      "  ${Python_EXECUTABLE} -m pip install --upgrade torch")
+endif()
 add_library(libtorch INTERFACE)
 # torch bundles its own protobuf and fmt headers: searching its folder last lets ours win.
 target_compile_options(libtorch INTERFACE "SHELL:-idirafter \"${TORCH_DIR}/include\"")

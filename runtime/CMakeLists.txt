@@ -213,7 +213,8 @@ file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/cuda_major.h
      CONTENT "#pragma once\n#define TUGLINE_CUDA_MAJOR @CUDA_MAJOR@\n")
 set_source_files_properties(device/loader.cpp PROPERTIES UNITY_GROUP all_base)
 # So that torch's ProcessGroupGloo.hpp parses.
-target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names)
+target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names
+                           ${TORCH_DIR}/include/torch/csrc/api/include)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp PROPERTIES UNITY_GROUP all_node)
 # spdlog's fmt must not meet torch's.

@@ -148,6 +148,14 @@ def test_a_source_build_names_what_it_lacks(tmp_path):
     assert "apt-get install libcaf-dev libspdlog-dev" in output
 
 
+def test_a_source_build_refuses_a_torch_that_is_too_old(tmp_path):
+    (tmp_path / "torch-2.9.1.dist-info").mkdir()
+    (tmp_path / "torch-2.9.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.1+cpu\n")
+    options = ["-B", tmp_path / "build", f"-DPython_EXECUTABLE={sys.executable}"]
+    output = run("cmake", "-S", ROOT, *options, fails=True, PYTHONPATH=str(tmp_path))
+    assert "needs torch 2.12 or later, and found 2.9.1" in output
+
+
 def test_the_cpp_examples_build_against_the_installed_package(tmp_path):
     prefix, examples, out = tmp_path / "prefix", tmp_path / "examples", tmp_path / "out"
     run("cmake", "--install", ROOT / "build", "--prefix", prefix)

@@ -2,6 +2,7 @@
 #define TUGLINE_LANES 16
 #define TUGLINE_LANES_NAME sixteen
 #define TUGLINE_LANES_TARGET "sse2"
+// No register of that target holds 16 floats, so `load_once` must not ask for one.
 #define TUGLINE_LANES_SPAN_REGISTERS
 
 #include "runtime/vector/all_kernels.h"

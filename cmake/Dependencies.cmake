@@ -61,8 +61,8 @@ ask_python(TORCH_DIR torch importlib.util
 ask_python(TORCH_VERSION torch importlib.metadata
            "importlib.metadata.version('torch').partition('+')[0]")
 # pip checks no requirement of a build that is not isolated.
-if(TORCH_VERSION VERSION_LESS 2.12)
-  message(FATAL_ERROR "Building tugline needs torch 2.12 or later, and found ${TORCH_VERSION}:\n"
+if(TORCH_VERSION VERSION_LESS 2.11)
+  message(FATAL_ERROR "Building tugline needs torch 2.11 or later, and found ${TORCH_VERSION}:\n"
                       "  ${Python_EXECUTABLE} -m pip install --upgrade torch")
 endif()
 add_library(libtorch INTERFACE)

@@ -4,6 +4,7 @@
 #include <ATen/detail/CUDAHooksInterface.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/cuda/CUDAFunctions.h>
+#include <torch/headeronly/version.h>
 
 #include "cuda/nccl/communicator.h"
 #include "runtime/device/gpu_library.h"
@@ -13,9 +14,12 @@ namespace {
 
 /// Where torch keeps one cuBLAS workspace for each stream, it frees that with any graph of the
 /// stream, though the other graphs still write to it. A workspace that is made during a recording
-/// lies in the graph's own memory, so each recording begins and ends without one.
+/// lies in the graph's own memory, so each recording begins and ends without one. Before 2.12 a
+/// workspace outlives every graph.
 void drop_cublas_workspaces() {
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 12
   at::cuda::clearCublasWorkspacesForStream(c10::cuda::getCurrentCUDAStream().stream());
+#endif
 }
 
 /// A graph keeps its memory, workspaces included, and torch cannot take that back when it runs out.

@@ -69,7 +69,7 @@ def simulated_gpu(monkeypatch, tmp_path_factory):
     return SimulatedGpus(monkeypatch, tmp_path_factory.mktemp("gpu_counts"))
 
 
-@pytest.fixture(params=["simulated", "cuda"])
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
 def gpu(request, monkeypatch):
     if request.param == "simulated":
         return request.getfixturevalue("simulated_gpu")

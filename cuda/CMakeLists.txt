@@ -5,8 +5,7 @@ if(NOT CUDA_MAJOR)
   return()
 endif()
 
-# The last architecture also goes in as PTX, which the driver compiles for newer GPUs.
-set(CMAKE_CUDA_ARCHITECTURES 80-real 90 CACHE STRING "The GPUs to compile for")
+include(${PROJECT_SOURCE_DIR}/cmake/CudaArchitectures.cmake)
 set(CMAKE_CUDA_COMPILER ${TUGLINE_NVCC})
 set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})

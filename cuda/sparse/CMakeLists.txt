@@ -7,7 +7,6 @@ if(CMAKE_CUDA_COMPILER)
     POSITION_INDEPENDENT_CODE ON
     EXPORT_COMPILE_COMMANDS OFF  # clang-tidy cannot read the options of nvcc.
     CUDA_STANDARD 17
-    CUDA_ARCHITECTURES "80-real;90"
     COMPILE_OPTIONS "--fmad=false;-Xcompiler=-Wall,-Wextra")
   if(TUGLINE_DEVELOP)
     target_compile_options(tugline_cuda_sparse PRIVATE --Werror=all-warnings)

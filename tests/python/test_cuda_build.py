@@ -73,6 +73,28 @@ def test_it_links_the_very_nccl_and_runtime_that_torch_loads():
         assert {row[6] for row in symbols if row[7:8] and row[7].split("@")[0] == name} == {"UND"}
 
 
+@pytest.mark.parametrize(
+    ("known", "options", "variable", "chosen"),
+    [
+        ("75 80 86 90 100 103 120 121", [], "", "80-real;90-real;100-real;120"),
+        ("50 80 86 89 90", [], "", "80-real;90"),
+        ("80 90 100 120", ["-DCMAKE_CUDA_ARCHITECTURES=86-real;89"], "", "86-real;89"),
+        # It is left to CMake, which reads the variable when it enables CUDA.
+        ("80 90 100 120", [], "86", ""),
+    ],
+)
+def test_the_default_architectures_are_those_that_nvcc_knows(
+    tmp_path, known, options, variable, chosen
+):
+    nvcc, script = tmp_path / "nvcc", tmp_path / "show.cmake"
+    nvcc.write_text(f"#!/bin/sh\nprintf 'sm_%s\\n' {known}\n")
+    nvcc.chmod(0o755)
+    module = Path(__file__).parents[2] / "cmake/CudaArchitectures.cmake"
+    script.write_text(f'include("{module}")\nmessage(STATUS "<${{CMAKE_CUDA_ARCHITECTURES}}>")')
+    command = ["cmake", f"-DTUGLINE_NVCC={nvcc}", *options, "-P", script]
+    assert output_of(*command, CUDAARCHS=variable) == f"-- <{chosen}>\n"
+
+
 def test_a_node_loads_none_of_it():
     unwanted = ("libtugline_cuda", "libtorch_cuda", "libnccl", "libcuda.so")
     assert not [name for name in resolved(NODE_PROGRAM) if name.startswith(unwanted)]

@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(tugline VERSION 0.1.0 LANGUAGES CXX)
 
 option(TUGLINE_DEVELOP "Build the tests, and put the product into python/tugline" OFF)
+option(TUGLINE_TESTS "Build the tests" ${TUGLINE_DEVELOP})
 option(TUGLINE_STRICT "Fail on warnings" ${TUGLINE_DEVELOP})
 
 set(CMAKE_CXX_STANDARD 20)
@@ -52,7 +53,7 @@ add_subdirectory(python)
 add_library(tugline::tugline ALIAS tugline_actors)
 add_executable(tugline::node ALIAS tugline-node)
 
-if(TUGLINE_DEVELOP)
+if(TUGLINE_TESTS)
   enable_testing()
   add_subdirectory(examples)
   add_subdirectory(tests/cpp)
@@ -62,7 +63,7 @@ endif()
 
 # Loaded on demand, and built on the runtime.
 add_subdirectory(cuda)
-if(TUGLINE_DEVELOP)
+if(TUGLINE_TESTS)
   add_dependencies(gpu_checks sparse_kernels_on_host)
 endif()
 

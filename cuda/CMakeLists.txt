@@ -32,7 +32,7 @@ set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
 set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)
 add_dependencies(product tugline_cuda)
 
-if(NOT TUGLINE_DEVELOP)
+if(NOT TUGLINE_TESTS)
   return()
 endif()
 
@@ -48,3 +48,13 @@ endfunction()
 add_check(nccl_check nccl/check.cpp tugline_cuda_nccl ${TORCH_NCCL} ${TORCH_CUDART})
 # It brings its own NCCL, and needs no GPU.
 add_check(nccl_rules_check nccl/rules_check.cpp tugline_cuda_nccl)
+
+# It compiles the kernels once more, so only `gpu_programs` builds it.
+add_executable(sparse_check EXCLUDE_FROM_ALL sparse/check.cu)
+set_target_properties(sparse_check PROPERTIES EXPORT_COMPILE_COMMANDS OFF CUDA_STANDARD 17
+                                              COMPILE_OPTIONS --fmad=false)
+target_link_libraries(sparse_check PRIVATE ${TORCH_CUDART})
+
+# All that cuda/check runs or loads, beside the product.
+add_custom_target(gpu_programs)
+add_dependencies(gpu_programs sparse_check nccl_check tugline_tests simulated_gpu simulated_gpu_tests)

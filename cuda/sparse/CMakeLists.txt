@@ -8,12 +8,12 @@ if(CMAKE_CUDA_COMPILER)
     EXPORT_COMPILE_COMMANDS OFF  # clang-tidy cannot read the options of nvcc.
     CUDA_STANDARD 17
     COMPILE_OPTIONS "--fmad=false;-Xcompiler=-Wall,-Wextra")
-  if(TUGLINE_DEVELOP)
+  if(TUGLINE_STRICT)
     target_compile_options(tugline_cuda_sparse PRIVATE --Werror=all-warnings)
   endif()
 endif()
 
-if(TUGLINE_DEVELOP)
+if(TUGLINE_TESTS)
   # For the tests' simulated GPU.
   add_library(sparse_operators_on_host OBJECT operators.cpp)
   target_compile_definitions(sparse_operators_on_host PRIVATE TUGLINE_SPARSE_ON_HOST)

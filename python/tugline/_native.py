@@ -28,6 +28,19 @@ from tugline import _core as core
 NODE_PROGRAM = str(Path(core.__file__).with_name("tugline-node"))
 
 
+def _show_nodes_the_way_to_torch() -> None:
+    """A wheel's node looks for torch beside tugline, and pip's --target or --user parts the two."""
+    package, libraries = Path(NODE_PROGRAM).parent, Path(torch.__file__).with_name("lib")
+    is_wheel = (package / "libtugline_runtime.so").exists()
+    if not is_wheel or (package.with_name("torch") / "lib").exists():
+        return
+    folders = [each for each in os.environ.get("LD_LIBRARY_PATH", "").split(":") if each]
+    os.environ["LD_LIBRARY_PATH"] = ":".join(dict.fromkeys([str(libraries), *folders]))
+
+
+_show_nodes_the_way_to_torch()
+
+
 def loaded_op_libraries() -> list[bytes]:
     """The files of this process's custom operators, which a node may have to load too."""
     return [os.fsencode(path) for path in sorted(torch.ops.loaded_libraries)]

@@ -116,6 +116,14 @@ def test_a_model_is_served(installed, tmp_path):
     run(installed / "python", "-c", SERVE, cwd=tmp_path)
 
 
+def test_nodes_find_torch_when_the_wheel_is_installed_apart_from_it(installed, wheel, tmp_path):
+    apart = tmp_path / "apart"
+    run(UV, "pip", "install", "--python", sys.executable, "--no-deps", "--target", apart, wheel)
+    script = f"{SERVE}\nprint(tugline.__file__)"
+    shown = run(installed / "python", "-c", script, cwd=tmp_path, PYTHONPATH=str(apart))
+    assert str(apart / "tugline") in shown
+
+
 def test_another_torch_is_named_in_one_sentence(installed, tmp_path):
     script = "import torch; torch.__version__ = '2.12.1+cpu'; import tugline"
     last_line = run(installed / "python", "-c", script, cwd=tmp_path, fails=True).splitlines()[-1]
@@ -153,7 +161,20 @@ def test_a_source_build_refuses_a_torch_that_is_too_old(tmp_path):
     (tmp_path / "torch-2.9.1.dist-info/METADATA").write_text("Name: torch\nVersion: 2.9.1+cpu\n")
     options = ["-B", tmp_path / "build", f"-DPython_EXECUTABLE={sys.executable}"]
     output = run("cmake", "-S", ROOT, *options, fails=True, PYTHONPATH=str(tmp_path))
-    assert "needs torch 2.12 or later, and found 2.9.1" in output
+    assert "needs torch 2.11 or later, and found 2.9.1" in output
+
+
+@pytest.mark.skipif(
+    not (ROOT / "build/runtime/libtugline_cuda.so").exists(), reason="built without CUDA"
+)
+def test_the_kernels_are_compiled_for_the_architectures_that_the_user_names(tmp_path):
+    def targets(*options, **environment):
+        run("cmake", "-S", ROOT, "-B", tmp_path, "-G", "Ninja", *options, **environment)
+        commands = run("ninja", "-C", tmp_path, "-t", "commands", "tugline_cuda_sparse")
+        return re.findall(r"code=\[(.*?)\]", commands)
+
+    assert targets(f"-DPython_EXECUTABLE={sys.executable}", CUDAARCHS="86-real") == ["sm_86"]
+    assert targets("-DCMAKE_CUDA_ARCHITECTURES=89") == ["compute_89,sm_89"]
 
 
 def test_the_cpp_examples_build_against_the_installed_package(tmp_path):

@@ -184,7 +184,7 @@ def test_dropout_in_a_branch_is_the_same_under_every_split():
 
 
 def test_a_torch_whose_cond_calls_the_compiler_directly(monkeypatch, plain_if):
-    monkeypatch.delattr(torch._higher_order_ops.utils, "_hop_compile_and_call")
+    monkeypatch.setattr("tugline._capture.cond.higher_order", object())
     assert_exact(operands, stages=1)
 
 

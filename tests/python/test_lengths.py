@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import tugline
 from library_models import CASES, WORDS
@@ -205,6 +206,52 @@ def test_a_list_of_the_same_values_in_another_shape():
 
     shapes = [(2, 6), (3, 8), (5, 10), (6, 8), (4, 12), (12, 4)]
     train(tiny, loss_fn, (words(length, rows) for length, rows in shapes))
+
+
+class Products(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.embed = nn.Embedding(WORDS, 8)
+        self.attention = nn.MultiheadAttention(8, 2, bias=False, batch_first=True)
+        self.weight = nn.Parameter(torch.randn(8, 8) / 3)
+        self.register_buffer("frozen", torch.randn(8, 8) / 3)
+        self.head = nn.Linear(8, WORDS)
+        self.wiring = wiring
+
+    def forward(self, ids):
+        return self.head(self.wiring(self, self.embed(ids)))
+
+
+def in_bfloat16(m, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        return (x @ x.mT @ F.linear(x, m.weight)).float() / 100
+
+
+PRODUCTS = {
+    "folded": lambda m, x: x @ m.weight + x @ m.frozen + (m.weight @ x.mT).mT,
+    "batched": lambda m, x: (x @ x.mT).softmax(-1) @ x + (m.frozen @ x.mT).mT + x @ m.weight[None],
+    "vectors": lambda m, x: x * (x @ m.weight[0] + m.frozen[0] @ x.mT)[..., None].tanh(),
+    "strided": lambda m, x: F.linear(x.transpose(0, 1), m.frozen, m.weight[0]).transpose(0, 1),
+    "einsum": lambda m, x: torch.einsum("bnd,bmd,bme->bne", x, x, x).tanh(),
+    "multi_head": lambda m, x: m.attention(x, x, x)[0],
+    "math_attention": lambda m, x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+    "checkpointed": lambda m, x: checkpoint(lambda: (x @ m.weight).sin(), use_reentrant=False),
+    "autocast": in_bfloat16,
+}
+
+
+@pytest.mark.parametrize("name", PRODUCTS)
+def test_each_way_to_a_matmul(name, captures):
+    train(lambda: Products(PRODUCTS[name]), class_loss, map(words, LENGTHS[:6]))
+    assert len(captures) == 4
+
+
+def test_probabilities_as_the_target(captures):
+    def loss_fn(model, batch):
+        return F.cross_entropy(model(batch[0]).mT, batch[1], label_smoothing=0.1)
+
+    train(tiny, loss_fn, ((words(n)[0], torch.randn(4, WORDS, n).softmax(1)) for n in LENGTHS[:6]))
+    assert len(captures) == 4
 
 
 class Recurrent(nn.Module):

@@ -3,13 +3,16 @@
 Each makes the calls that the C++ makes. If it does not, `generalise` refuses the capture.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from tugline._capture.symbolic_kernels import symbolic_kernels
 
 aten = torch.ops.aten
 
@@ -23,7 +26,13 @@ _NEAREST = {
 }
 
 
-class Composites(TorchFunctionMode):
+@contextmanager
+def spelled_out() -> Iterator[None]:
+    with _Composites(), symbolic_kernels():
+        yield
+
+
+class _Composites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # The other overload takes a packed sequence.

@@ -32,24 +32,29 @@ def intercept(substitute: Callable[[], Callable[..., Any] | None] = _recording) 
 
     `substitute` gives what the calling thread runs in its place, if anything.
     """
-    cond, compile_and_call = torch.cond, getattr(higher_order, "_hop_compile_and_call", None)
+    compile_and_call, compile_ = getattr(higher_order, "_hop_compile_and_call", None), torch.compile
 
-    def record_or_compile(wrapper: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
+    def record_or_call(wrapper: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
         if (instead := substitute()) is None:
             return compile_and_call(wrapper, args, kwargs)  # type: ignore[misc]
-        if wrapper.__name__ != "_cond_op_wrapper":
-            raise UnsupportedError("of torch's control-flow operators only torch.cond is supported")
-        return instead(*args)
+        return _if_cond(wrapper, instead)(*args)
 
-    def record_or_cond(pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
-        if (instead := substitute()) is None or not isinstance(pred, Tensor):
-            return cond(pred, true_fn, false_fn, operands)
-        return instead(pred, true_fn, false_fn, operands)
+    def record_or_compile(model: Any = None, **options: Any) -> Any:
+        is_torchs = str(getattr(model, "__module__", "")).startswith("torch._higher_order_ops.")
+        if not is_torchs or (instead := substitute()) is None:
+            return compile_(model, **options)
+        return _if_cond(model, instead)
 
     if compile_and_call is not None:
-        patches.replace(higher_order, "_hop_compile_and_call", record_or_compile)
-    else:  # In older versions of torch. This misses `from torch import cond`.
-        patches.replace(torch, "cond", record_or_cond)
+        patches.replace(higher_order, "_hop_compile_and_call", record_or_call)
+    else:  # In older versions of torch, each control-flow operator calls the compiler itself.
+        patches.replace(torch, "compile", record_or_compile)
+
+
+def _if_cond(wrapper: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
+    if wrapper.__name__ != "_cond_op_wrapper":
+        raise UnsupportedError("of torch's control-flow operators only torch.cond is supported")
+    return instead
 
 
 def as_seen_here(value: Any) -> Any:

@@ -28,7 +28,7 @@ from tugline._capture import (
 )
 from tugline._capture.batch import Axis, Batch, check_dense_cpu
 from tugline._capture.blocks import Message
-from tugline._capture.composites import Composites
+from tugline._capture.composites import spelled_out
 from tugline._capture.context import Context
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.source import location, printable, quote
@@ -118,7 +118,7 @@ def _capture(subject: Subject) -> Capture:
         with side_effects.refuse_python_randomness(), _recording(recorder, subject.model) as mode:
             feeds, free_sizes = _feeds(recorder, subject, mode)
             calls = LookupRecorder(recorder, [index for index, _ in feeds])
-            with Composites() if recorder.table.sizes else nullcontext():
+            with spelled_out() if recorder.table.sizes else nullcontext():
                 program = _record(recorder, subject, feeds, context, attributes, calls)
         lookups = calls.finish()
         domain = free_sizes.domain() if free_sizes else None

@@ -37,7 +37,9 @@ struct DistModelConfig {
   /// Its ranks, and with endpoints its address, are derived.
   JobOptions job = {};
 
-  ServingLayout layout() const { return {pp_degree, mp_degree, max_in_flight, max_queue}; }
+  ServingLayout layout() const {
+    return {pp_degree, mp_degree, max_in_flight, max_queue, place == "GPU"};
+  }
 };
 
 /// With `local_rank` and `job` filled in. Throws a CONFIG error if the fields contradict each

@@ -76,9 +76,9 @@ void Pipeline::set_optimizer(pb::Optimizer optimizer) {
   planner_.set_optimizer(std::move(optimizer));
 }
 
-void Pipeline::store(const std::vector<std::string>& names,
-                     const std::vector<at::Tensor>& tensors) {
-  execute(planner_.store(names, tensors));
+void Pipeline::store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+                     bool shared) {
+  execute(planner_.store(names, tensors, shared));
 }
 
 void Pipeline::load(const pb::Load& load) { execute(planner_.load(load)); }

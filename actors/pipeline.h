@@ -35,7 +35,8 @@ class Pipeline {
   void set_optimizer(pb::Optimizer optimizer);
 
   /// The owners keep copies. An undefined tensor makes the state empty, as it was at first.
-  void store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors);
+  void store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+             bool shared = false);
   /// The owners read these from their files.
   void load(const pb::Load& load);
   /// Good until the next call: copy what you keep. What was never set is undefined or empty.

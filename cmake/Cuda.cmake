@@ -1,5 +1,5 @@
 # Sets CUDA_MAJOR to the CUDA version that cuda/ is built for, or to 0 if it is left out.
-# TORCH_CUDART and TORCH_NCCL are then the very libraries that torch loads.
+# TORCH_CUDART, TORCH_NCCL and TORCH_NVRTC are then the very libraries that torch loads.
 set(TUGLINE_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO where that is possible")
 
 macro(do_without_cuda reason)
@@ -29,6 +29,11 @@ if(NOT loaded MATCHES "libnccl\\.so\\.2 => (/[^\n]*) \\(0x")
   do_without_cuda("torch loads no shared NCCL")
 endif()
 cmake_path(SET TORCH_NCCL NORMALIZE "${CMAKE_MATCH_1}")
+execute_process(COMMAND ldd ${TORCH_DIR}/lib/libcaffe2_nvrtc.so OUTPUT_VARIABLE loaded ERROR_QUIET)
+if(NOT loaded MATCHES "libnvrtc\\.so\\.[0-9]+ => (/[^\n]*) \\(0x")
+  do_without_cuda("torch loads no shared NVRTC")
+endif()
+cmake_path(SET TORCH_NVRTC NORMALIZE "${CMAKE_MATCH_1}")
 cmake_path(GET TORCH_NCCL PARENT_PATH nccl_folder)
 cmake_path(SET NCCL_INCLUDE_DIR NORMALIZE "${nccl_folder}/../include")
 if(NOT EXISTS ${NCCL_INCLUDE_DIR}/nccl.h)

@@ -3,7 +3,7 @@ set(installed _core tugline-node tugline_actors tugline_runtime tugline_messages
 set(rpath "$ORIGIN" "$ORIGIN/../torch/lib")
 set_target_properties(${installed} PROPERTIES INSTALL_RPATH "${rpath}")
 if(TARGET tugline_cuda)
-  foreach(library ${TORCH_NCCL} ${TORCH_CUDART})
+  foreach(library ${TORCH_NCCL} ${TORCH_CUDART} ${TORCH_NVRTC})
     cmake_path(GET library PARENT_PATH folder)
     cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${TORCH_DIR})
     list(APPEND rpath "$ORIGIN/${folder}")

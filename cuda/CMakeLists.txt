@@ -21,13 +21,15 @@ include_directories(SYSTEM ${NCCL_INCLUDE_DIR} ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRE
 
 add_library(tugline_cuda_nccl OBJECT nccl/group.cpp)
 
-add_library(tugline_cuda SHARED library.cpp nccl/communicator.cpp sparse/operators.cpp)
+add_library(tugline_cuda SHARED elementwise.cpp graph.cpp library.cpp nccl/communicator.cpp
+                                sparse/operators.cpp)
 target_link_libraries(
   tugline_cuda PRIVATE tugline_cuda_nccl tugline_cuda_sparse tugline_runtime
-                       ${TORCH_DIR}/lib/libtorch_cuda.so ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL} ${TORCH_CUDART})
+                       ${TORCH_DIR}/lib/libtorch_cuda.so ${TORCH_DIR}/lib/libc10_cuda.so ${TORCH_NCCL}
+                       ${TORCH_CUDART} ${TORCH_NVRTC})
 # As in torch, LD_LIBRARY_PATH must not put a toolkit's copies first.
 target_link_options(tugline_cuda PRIVATE LINKER:--disable-new-dtags)
-set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON)
+set_target_properties(tugline_cuda PROPERTIES UNITY_BUILD ON CUDA_STANDARD 17)
 # The loader looks beside libtugline_runtime.so.
 set_target_properties(tugline_cuda PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/runtime)
 add_dependencies(product tugline_cuda)

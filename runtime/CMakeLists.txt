@@ -8,6 +8,7 @@ add_library(
   checkpoint/snapshot.cpp
   collective/any_device.cpp
   collective/bucket.cpp
+  collective/bucket_countdown.cpp
   collective/gloo.cpp
   collective/job_groups.cpp
   collective/link_rendezvous.cpp
@@ -36,6 +37,7 @@ add_library(
   data/row_builder.cpp
   data/text_formats.cpp
   device/gpu.cpp
+  device/graph_cache.cpp
   device/loader.cpp
   fast/choose_matmul.cpp
   fast/convolve_by_product.cpp
@@ -46,6 +48,7 @@ add_library(
   fast/fuse_elementwise.cpp
   fast/fuse_rectifiers.cpp
   fast/make_fast.cpp
+  fast/pad_matmuls.cpp
   fast/split_gradient_sums.cpp
   fast/substitute_kernels.cpp
   fast/writing.cpp
@@ -78,6 +81,7 @@ add_library(
   kernels/max_pool.cpp
   kernels/norms.cpp
   kernels/optimizers.cpp
+  kernels/padded_matmul.cpp
   kernels/patches.cpp
   kernels/portable.cpp
   kernels/row_sums.cpp
@@ -216,7 +220,8 @@ set_source_files_properties(device/loader.cpp PROPERTIES UNITY_GROUP all_base)
 target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names
                            ${TORCH_DIR}/include/torch/csrc/api/include)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
-set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp PROPERTIES UNITY_GROUP all_node)
+set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp device/graph_cache.cpp
+                            PROPERTIES UNITY_GROUP all_node)
 # spdlog's fmt must not meet torch's.
 set_source_files_properties(base/last_words.cpp base/log.cpp base/logbook.cpp PROPERTIES UNITY_GROUP log)
 set_source_files_properties(

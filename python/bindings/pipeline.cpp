@@ -105,6 +105,11 @@ void bind_pipeline(py::module_& module) {
              const std::vector<at::Tensor> tensors = to_tensors(objects);
              without_gil([&] { self.store(names, tensors); });
            })
+      .def("share",
+           [](Pipeline& self, const Names& names, const py::list& objects) {
+             const std::vector<at::Tensor> tensors = to_tensors(objects);
+             without_gil([&] { self.store(names, tensors, /*shared=*/true); });
+           })
       .def(
           "forget",
           [](Pipeline& self, const Names& names) {

@@ -55,7 +55,10 @@ void bind_results(py::module_& module) {
 
 void bind_trainer(py::module_& module) {
   bind_results(module);
-  module.def("require_gpu", [](int index) { require_gpu(index); });
+  module.def("require_gpu", [](int index) {
+    const GpuLibrary& library = require_gpu(index);
+    return std::pair(library.count(), c10::DeviceTypeName(library.type, /*lower_case=*/true));
+  });
   py::class_<SitedTrainer>(module, "Trainer")
       .def(py::init([](const SiteHandle& site, const py::dict& table_fields,
                        const py::dict& option_fields, const py::dict& model_fields) {

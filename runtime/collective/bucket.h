@@ -15,6 +15,8 @@ class Bucket {
   Bucket(const pb::Bucket& plan, const pb::RankProgram& program, State& state);
 
   const std::vector<at::Tensor*>& tensors() const { return tensors_; }
+  /// On a GPU, only the others make the host wait.
+  bool is_a_dense_sum() const { return kind_ == pb::Bucket::SUM; }
   bool holds_gradients() const { return first_.kind() == pb::Variable::GRADIENT; }
 
   /// `staging` is memory that is kept from one call to the next. Returns the bytes reduced.

@@ -26,6 +26,7 @@ class JobGroups {
   JobGroups(const pb::Connect& plan, const Links& links, std::optional<int> gpu,
             const std::atomic<bool>& stop);
 
+  bool uses_nccl() const { return uses_nccl_; }
   /// What opens the NCCL group of all ranks at any later time. Null if there can be none.
   std::function<std::unique_ptr<Communicator>()> opener_of_all();
   /// The rank's counterparts in the other replicas.

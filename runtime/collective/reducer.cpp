@@ -31,22 +31,14 @@ void Reducer::plan(const pb::RankProgram& program, State& state) {
   const std::scoped_lock lock(mutex_);
   TUGLINE_CHECK(done_ == released_, "buckets were planned during a run");
   buckets_.clear();
-  bucket_of_.clear();
-  for (const pb::Bucket& planned : program.reduction().buckets()) {
-    for (const at::Tensor* tensor : buckets_.emplace_back(planned, program, state).tensors())
-      bucket_of_[tensor] = buckets_.size() - 1;
-  }
+  for (const pb::Bucket& planned : program.reduction().buckets())
+    buckets_.emplace_back(planned, program, state);
+  countdown_.plan(buckets_);
 }
 
 void Reducer::begin(uint64_t attempt, const std::vector<const at::Tensor*>& uses) {
   attempt_ = attempt;
-  uses_left_.clear();
-  // Other state waits for `finish`.
-  for (const Bucket& bucket : buckets_) uses_left_.push_back(bucket.holds_gradients() ? 0 : 1);
-  for (const at::Tensor* gradient : uses) {
-    if (const auto found = bucket_of_.find(gradient); found != bucket_of_.end())
-      ++uses_left_[found->second];
-  }
+  countdown_.begin(uses);
   const std::scoped_lock lock(mutex_);
   released_ = done_ = 0;
   is_abandoned_ = false;
@@ -55,11 +47,9 @@ void Reducer::begin(uint64_t attempt, const std::vector<const at::Tensor*>& uses
 }
 
 void Reducer::has_used(const at::Tensor* gradient) {
-  const auto found = bucket_of_.find(gradient);
-  if (found == bucket_of_.end() || --uses_left_[found->second] > 0) return;
-  const auto waiting = std::ranges::find_if(uses_left_, [](int64_t left) { return left > 0; });
+  if (!countdown_.has_used(gradient)) return;
   const std::scoped_lock lock(mutex_);
-  release_up_to(waiting - uses_left_.begin());
+  release_up_to(countdown_.complete());
 }
 
 std::optional<std::vector<pb::TraceEvent>> Reducer::finish(std::function<void()> wake) {

@@ -8,11 +8,10 @@
 #include <mutex>
 #include <optional>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
 #include "messages/cluster.pb.h"
-#include "runtime/collective/bucket.h"
+#include "runtime/collective/bucket_countdown.h"
 
 namespace tugline {
 
@@ -56,9 +55,7 @@ class Reducer {
 
   // The compute thread's.
   uint64_t attempt_ = 0;
-  std::unordered_map<const at::Tensor*, size_t> bucket_of_;
-  /// By bucket.
-  std::vector<int64_t> uses_left_;
+  BucketCountdown countdown_;
 
   // The reducing thread's.
   at::Tensor staging_;

@@ -72,7 +72,7 @@ DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<st
         update_op(table, model.train().variables(gradient.parameter()), model.optimizer().kind(),
                   group_of(model.optimizer(), name), hyperparameters, true);
   }
-  update_ = std::make_unique<Executor>(std::move(update), state, place.device, place.new_graph);
+  update_ = std::make_unique<Executor>(std::move(update), state, place.device, place.graphs);
 }
 
 std::vector<at::Tensor> DenseOptimizer::weights() const {

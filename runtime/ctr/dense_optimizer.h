@@ -18,7 +18,7 @@ inline size_t dense_table_of(size_t parameter, size_t tables) { return parameter
 /// Where a model's programs run, as `Executor` takes it.
 struct DensePlace {
   c10::Device device = c10::kCPU;
-  GraphMaker new_graph = nullptr;
+  GraphCache* graphs = nullptr;
 };
 
 /// Steps some of a model's dense parameters. `state` must outlive it.

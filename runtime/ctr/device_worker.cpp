@@ -31,7 +31,7 @@ std::unique_ptr<Executor> compile_model(pb::Program program, State& state,
   make_fast(program, {.on_gpus = !place.device.is_cpu()});
   pb::RankProgram whole = with_frees(as_one_body(program));
   if (place.device.is_cpu()) choose_matmul(whole, matmul_for_this_cpu());
-  return std::make_unique<Executor>(std::move(whole), state, place.device, place.new_graph);
+  return std::make_unique<Executor>(std::move(whole), state, place.device, place.graphs);
 }
 
 /// Repeats its first `rows` rows until it is full.
@@ -100,7 +100,7 @@ class DeviceWorker final : public Resident {
     set_kernel_threads(std::max(options().threads(), 1));
     if (options().has_first_gpu()) {
       gpu_ = WorkerGpu::open(setup_);
-      place_ = {gpu_->gpu().device(), gpu_->gpu().graph_maker()};
+      place_ = {gpu_->gpu().device(), gpu_->gpu().graphs()};
     }
     join_group();
     make_inputs();

@@ -64,6 +64,14 @@ void keep_for(c10::Stream stream, const at::Tensor& tensor) {
   memory = c10::DataPtr(own->get(), own, free_also_after_a_failure, own->device());
 }
 
+bool uses_graphs() {
+  const char* setting = std::getenv("TUGLINE_CUDA_GRAPHS");
+  const std::string choice = setting != nullptr && *setting != '\0' ? setting : "1";
+  if (choice != "0" && choice != "1")
+    throw Error(pb::Failure::CONFIG, "TUGLINE_CUDA_GRAPHS is '", choice, "'; use 0 or 1");
+  return choice == "1";
+}
+
 }  // namespace
 
 c10::Device device_of(std::optional<int> gpu) {
@@ -78,14 +86,14 @@ Gpu::Gpu(int index)
       device_(device_of(index)),
       compute_(stream_on(device_, false)),
       transfer_(stream_on(device_, true)),
-      on_compute_stream_(compute_) {}
+      on_compute_stream_(compute_),
+      graphs_(uses_graphs() ? std::make_unique<GraphCache>(library_.new_graph) : nullptr) {}
 
-GraphMaker Gpu::graph_maker() const {
-  const char* setting = std::getenv("TUGLINE_CUDA_GRAPHS");
-  const std::string choice = setting != nullptr && *setting != '\0' ? setting : "1";
-  if (choice != "0" && choice != "1")
-    throw Error(pb::Failure::CONFIG, "TUGLINE_CUDA_GRAPHS is '", choice, "'; use 0 or 1");
-  return choice == "1" ? library_.new_graph : nullptr;
+at::Tensor Gpu::new_bytes(size_t size) const {
+  auto allocate = [&] {
+    return at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
+  };
+  return graphs_ ? graphs_->with_room(allocate) : allocate();
 }
 
 at::Tensor Gpu::pinned_bytes(size_t size) const {
@@ -110,7 +118,7 @@ Gpu::InFlight Gpu::start_to_take_in(size_t size,
                                     const std::function<void(const at::Tensor&)>& fill) const {
   // Memory of the compute stream's might still be in use by its kernels.
   const c10::StreamGuard on_transfer_stream(transfer_);
-  at::Tensor bytes = at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
+  at::Tensor bytes = new_bytes(size);
   keep_for(compute_, bytes);
   fill(bytes);
   InFlight arrival{std::move(bytes), c10::Event(device_.type())};

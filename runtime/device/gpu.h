@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "runtime/device/gpu_library.h"
+#include "runtime/device/graph_cache.h"
 
 namespace tugline {
 
@@ -37,7 +38,10 @@ class Gpu {
   c10::Stream compute_stream() const { return compute_; }
   c10::Stream transfer_stream() const { return transfer_; }
   /// Null if `TUGLINE_CUDA_GRAPHS` is 0.
-  GraphMaker graph_maker() const;
+  GraphCache* graphs() const { return graphs_.get(); }
+
+  /// For the current stream. It may drop the graphs to find them room.
+  at::Tensor new_bytes(size_t size) const;
 
   /// Host memory that the GPU copies to and from without the host's help.
   at::Tensor pinned_bytes(size_t size) const;
@@ -73,6 +77,7 @@ class Gpu {
   c10::Stream compute_;
   c10::Stream transfer_;
   c10::StreamGuard on_compute_stream_;
+  std::unique_ptr<GraphCache> graphs_;
 };
 
 /// cuBLAS and cuDNN choose their kernels by alignments of up to this many bytes.

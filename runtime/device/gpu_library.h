@@ -8,23 +8,7 @@
 namespace tugline {
 
 class DeviceCommunicator;
-
-/// Kernels that are recorded once, and then launched with one call on the same addresses.
-class DeviceGraph {
- public:
-  DeviceGraph() = default;
-  DeviceGraph(const DeviceGraph&) = delete;
-  DeviceGraph& operator=(const DeviceGraph&) = delete;
-  virtual ~DeviceGraph() = default;
-
-  /// Until `end`, what this thread puts on its current stream is recorded and does not run. What it
-  /// allocates is the graph's own memory. A call that would wait for the device throws.
-  virtual void begin() = 0;
-  /// Always ends the recording, and throws if that has failed.
-  virtual void end() = 0;
-  /// On the current stream.
-  virtual void replay() = 0;
-};
+class DeviceGraph;
 
 using GraphMaker = std::unique_ptr<DeviceGraph> (*)();
 
@@ -32,7 +16,7 @@ using GraphMaker = std::unique_ptr<DeviceGraph> (*)();
 /// device. libtugline_cuda.so offers it. Nothing links against that: `require_gpu` loads it.
 struct GpuLibrary {
   /// Goes up with each change to this table, or to a class that crosses it.
-  static constexpr int kVersion = 2;
+  static constexpr int kVersion = 3;
 
   int version = kVersion;
   c10::DeviceType type;

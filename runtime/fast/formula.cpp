@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/tensor/dtype.h"
+
 namespace tugline {
 
 int ElementwiseFormula::constant(double number) {
@@ -43,6 +45,7 @@ int ElementwiseFormula::write(const pb::Op& op) {
   if (is("sub") && is_literal(op.arguments(2), 1)) return with_second(kSubtract);
   if (is("mul")) return with_second(kMultiply);
   if (is("div")) return with_second(kDivide);
+  if (name == "_to_copy") return step(kMultiply, x, constant(1));
   if (name == "neg") return step(kMultiply, x, constant(-1));
   if (name == "relu") return step(kRelu, x, x);
   if (name == "tanh") return step(kTanh, x, x);
@@ -74,7 +77,7 @@ int ElementwiseFormula::write_gradient(const pb::Op& op, const std::string& name
   return times(times(gradient, gate), step(kAdd, bend, constant(1)));
 }
 
-void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) const {
+std::vector<int64_t> ElementwiseFormula::numbering() const {
   std::vector<int64_t> numbers(nodes_.size());
   int64_t next = 0;
   for (const Node::Kind kind : {Node::kInput, Node::kConstant, Node::kStep}) {
@@ -82,6 +85,11 @@ void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) con
       if (nodes_[i].kind == kind) numbers[i] = next++;
     }
   }
+  return numbers;
+}
+
+void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) const {
+  const std::vector<int64_t> numbers = numbering();
   pb::Value inputs;
   pb::Value constants;
   constants.mutable_list();
@@ -105,6 +113,17 @@ void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) con
   set_call(op, "tugline::elementwise",
            {inputs, constants, integers_value(steps), integers_value(returned)}, {});
   *op.add_results() = std::move(results);
+}
+
+void ElementwiseFormula::finish_for_cuda(const std::vector<int>& outputs,
+                                         const Variables& variables, pb::Op& op) const {
+  finish(outputs, op);
+  const std::vector<int64_t> numbers = numbering();
+  std::vector<int64_t> dtypes(nodes_.size(), static_cast<int64_t>(c10::kFloat));
+  for (const auto& [variable, node] : values_)
+    dtypes[numbers[node]] = static_cast<int64_t>(parse_dtype(variables[variable].dtype()));
+  op.set_type("tugline_gpu::elementwise");
+  *op.add_arguments() = integers_value(dtypes);
 }
 
 }  // namespace tugline

@@ -19,6 +19,9 @@ class ElementwiseFormula {
 
   /// Makes `op` the call that returns those variables.
   void finish(const std::vector<int>& outputs, pb::Op& op) const;
+  /// The same for a GPU, whose call also has the dtype of each value.
+  void finish_for_cuda(const std::vector<int>& outputs, const Variables& variables,
+                       pb::Op& op) const;
 
  private:
   struct Node {
@@ -31,6 +34,9 @@ class ElementwiseFormula {
   };
 
   int size() const { return static_cast<int>(nodes_.size()); }
+
+  /// By node: the inputs come first, then the constants, then the steps.
+  std::vector<int64_t> numbering() const;
 
   /// These return the index of a node, or -1 for what they cannot write.
   int write(const pb::Op& op);

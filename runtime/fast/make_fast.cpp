@@ -9,7 +9,8 @@ void make_fast(pb::Program& program, FastOptions options) {
   if (!options.on_gpus) passes.push_back(convolve_by_product);
   if (options.sums_apart) passes.push_back(split_gradient_sums);
   passes.push_back(fuse_accumulation);
-  if (!options.on_gpus) passes.push_back(fold_transposes);
+  passes.push_back(options.on_gpus ? pad_matmuls : fold_transposes);
+  if (options.for_cuda) passes.push_back(fuse_elementwise_for_cuda);
   if (!options.on_gpus && vector::are_fast()) {
     passes.insert(passes.end(), {accumulate_rows, fuse_cross_entropy, substitute_kernels,
                                  fuse_rectifiers, fuse_elementwise});

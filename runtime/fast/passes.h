@@ -12,6 +12,8 @@ struct FastOptions {
   bool on_gpus = false;
   /// Whether stages may sum a shared weight's gradients apart, and add them up once a step.
   bool sums_apart = false;
+  /// Whether it was captured for CUDA, whose library has a kernel for fused ops.
+  bool for_cuda = false;
 };
 
 /// All of the passes below that suit the device, but `choose_matmul`, on a pruned program.
@@ -43,6 +45,12 @@ void fuse_cross_entropy(pb::Program& program);
 /// Makes one op of a run of elementwise ops. Where a backward run reads the steps of a forward one,
 /// it computes them again, so that they are never stored.
 void fuse_elementwise(pb::Program& program);
+/// The same for CUDA, where a run may also hold 16-bit tensors and casts.
+void fuse_elementwise_for_cuda(pb::Program& program);
+
+/// Has a large 16-bit matmul pad its factors if its sizes keep it off a GPU's fast kernels, as an
+/// odd vocabulary does.
+void pad_matmuls(pb::Program& program);
 
 /// Gives ops to our own kernels where those are the faster: attention over short sequences, batch
 /// norms, max pools and the mean squared error.

@@ -4,7 +4,7 @@
 
 namespace tugline {
 
-bool make_product(pb::Op& op, const Variables& variables) {
+bool make_product(pb::Op& op, const Variables& variables, std::string_view dtype) {
   const bool is_ours = is_our_product(op.type());
   const bool has_bias = op.type() == "aten::addmm";
   if (!is_ours && !has_bias && op.type() != "aten::mm") return false;
@@ -13,7 +13,7 @@ bool make_product(pb::Op& op, const Variables& variables) {
   const pb::Value right = op.arguments(first + 1);
   for (const pb::Value& factor : {left, right}) {
     const pb::Variable& variable = variables[factor.variable()];
-    if (variable.dtype() != "float32" || variable.sparse()) return false;
+    if (variable.dtype() != dtype || variable.sparse()) return false;
   }
   if (is_ours) return true;
   if (has_bias) {

@@ -8,8 +8,8 @@
 namespace tugline {
 
 /// Makes `tugline::product` of an `mm` or an `addmm` that it can stand for. Returns whether the op
-/// is now one of our products, of dense float32 factors.
-bool make_product(pb::Op& op, const Variables& variables);
+/// is now one of our products, of dense factors with that dtype.
+bool make_product(pb::Op& op, const Variables& variables, std::string_view dtype = "float32");
 
 /// The eight numbers of kernels/window.h, from lists of one or two: the size, stride, padding and
 /// dilation.

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/padded_matmul.h"
 #include "runtime/vector/kernels.h"
 
 namespace tugline {
@@ -33,6 +34,10 @@ at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
 at::Tensor by_libtorch(const std::optional<at::Tensor>& bias, const at::Tensor& left,
                        const at::Tensor& right, MatmulKernel kernel) {
   if (kernel == MatmulKernel::kOnednn) return onednn_product(left, right, bias);
+  if (kernel == MatmulKernel::kPadded) {
+    const at::Tensor result = padded_matmul(left, right);
+    return (bias ? result.add(*bias) : result).contiguous();
+  }
   return bias ? bias->addmm(left, right) : left.mm(right);
 }
 
@@ -128,6 +133,8 @@ void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor
   const at::Tensor matrix = sum.sizes() == sizes ? sum : sum.view(sizes);
   if (chosen == MatmulKernel::kOnednn) {
     matrix.add_(onednn_product(a.tensor(), b.tensor(), std::nullopt));
+  } else if (chosen == MatmulKernel::kPadded) {
+    matrix.add_(padded_matmul(a.tensor(), b.tensor()));
   } else {
     matrix.addmm_(a.tensor(), b.tensor());
   }

@@ -21,7 +21,11 @@ struct ProductArgument {
   enum : uint8_t { kAddend, kLeft, kRight, kTransposesLeft, kTransposesRight, kKernel };
 };
 
-/// What multiplies float32 matrices on a CPU.
-enum class MatmulKernel : uint8_t { kBlas, kOnednn, kOwn };
+/// What multiplies the matrices. `kBlas` and `kPadded` serve any device and dtype, and the others
+/// float32 on a CPU.
+enum class MatmulKernel : uint8_t { kBlas, kOnednn, kOwn, kPadded };
+
+/// A GPU's fast 16-bit kernels need sizes that are multiples of this.
+inline constexpr int64_t kMatmulAlignment = 8;
 
 }  // namespace tugline

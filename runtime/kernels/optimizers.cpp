@@ -107,6 +107,16 @@ void fused_sgd(at::TensorList parameters, at::TensorList gradients, at::TensorLi
                   sgd.maximize != 0, is_first);
 }
 
+/// The executor calls an op again if it has run out of memory, which is right only until it steps.
+template <class Step>
+void only_once(const Step& step) {
+  try {
+    step();
+  } catch (const c10::OutOfMemoryError& error) {
+    throw Error(pb::Failure::OP, brief_message(error));
+  }
+}
+
 }  // namespace
 
 const OptimizerSchema& schema_of(pb::Optimizer::Kind kind) {
@@ -213,18 +223,25 @@ void sgd_step_together(at::TensorList parameters, at::TensorList gradients, at::
                        const at::Tensor& hyperparameters, int64_t group) {
   const auto sgd = row_of<Sgd>(hyperparameters, group);
   std::map<std::pair<c10::ScalarType, bool>, Cohort> cohorts;
+  std::vector<size_t> apart;
+  std::vector<std::pair<at::Tensor, at::Tensor>> new_velocities;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
     if (!has_one_pass_kernel(parameter, {gradients[i], state[i]})) {
-      sgd_step(parameter, gradients[i], state[i], hyperparameters, group, false);
+      apart.push_back(i);
       continue;
     }
     const bool is_first = sgd.momentum != 0 && is_unset(state[i], parameter);
-    if (is_first) state[i].set_(at::empty_like(parameter));
+    if (is_first) new_velocities.emplace_back(state[i], at::empty_like(parameter));
     cohorts[{parameter.scalar_type(), is_first}].add(parameter, gradients[i], state[i]);
   }
-  for (const auto& [kind, cohort] : cohorts)
-    fused_sgd(cohort.parameters, cohort.gradients, cohort.state[0], sgd, kind.second);
+  only_once([&] {
+    for (const auto& [entry, velocity] : new_velocities) entry.set_(velocity);
+    for (const size_t i : apart)
+      sgd_step(parameters[i], gradients[i], state[i], hyperparameters, group, false);
+    for (const auto& [kind, cohort] : cohorts)
+      fused_sgd(cohort.parameters, cohort.gradients, cohort.state[0], sgd, kind.second);
+  });
 }
 
 void adam_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
@@ -232,20 +249,27 @@ void adam_step_together(at::TensorList parameters, at::TensorList gradients, at:
   const auto adam = row_of<Adam>(hyperparameters, group);
   const size_t entries = state.size() / parameters.size();
   std::map<c10::ScalarType, Cohort> cohorts;
+  std::vector<size_t> apart;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
     const at::TensorList own = state.slice(i * entries, entries);
-    if (!has_one_pass_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
-      adam_step(parameter, gradients[i], own, hyperparameters, group, false);
-      continue;
-    }
     begin_adam(parameter, own, adam);
-    cohorts[parameter.scalar_type()].add(parameter, gradients[i], own);
+    if (has_one_pass_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
+      cohorts[parameter.scalar_type()].add(parameter, gradients[i], own);
+    } else {
+      apart.push_back(i);
+    }
   }
-  for (const auto& [dtype, cohort] : cohorts) {
-    at::_foreach_add_(cohort.state[0], 1);
-    fused_adam(cohort, adam);
-  }
+  only_once([&] {
+    for (const size_t i : apart) {
+      adam_step(parameters[i], gradients[i], state.slice(i * entries, entries), hyperparameters,
+                group, false);
+    }
+    for (const auto& [dtype, cohort] : cohorts) {
+      at::_foreach_add_(cohort.state[0], 1);
+      fused_adam(cohort, adam);
+    }
+  });
 }
 
 }  // namespace tugline

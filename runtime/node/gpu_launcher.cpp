@@ -56,6 +56,14 @@ class GpuLauncher final : public Launcher {
     return order_.empty() || (is_next(Launch::Kind::kFire) && order_[next_].task == task);
   }
 
+  bool has_transfers_before_reduction() const override {
+    const auto transfer_or_reduction =
+        std::find_if(order_.begin() + static_cast<ptrdiff_t>(next_), order_.end(),
+                     [](const Launch& each) { return each.kind != Launch::Kind::kFire; });
+    return !leaving_.empty() || transfer_or_reduction == order_.end() ||
+           transfer_or_reduction->kind != Launch::Kind::kReduce;
+  }
+
   void fire(int64_t task, int scope) override {
     const auto [first, last] = awaited_.equal_range({task, scope});
     for (auto each = first; each != last; ++each) each->second.block(gpu().compute_stream());
@@ -67,7 +75,7 @@ class GpuLauncher final : public Launcher {
     if (token.envelope.task().attempt() != attempt_ || is_abandoned_) return;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const Edge edge = edge_of(token);
-    PackedToken packed = pack(std::move(token));
+    PackedToken packed = pack(std::move(token), gpu());
     if (ordered_edges_.contains(edge)) {
       made_[edge].push_back(std::move(packed));
     } else {

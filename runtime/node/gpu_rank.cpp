@@ -20,7 +20,10 @@ std::optional<int> gpu_in(const pb::Connect& plan) {
 
 GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups,
                  Rings& rings, const std::atomic<bool>& stop)
-    : gpu_(gpu), plan_(plan), stop_(stop) {
+    : gpu_(gpu),
+      plan_(plan),
+      stop_(stop),
+      overlaps_reduction_(plan.replicas() > 1 && groups.uses_nccl()) {
   LauncherSetting setting{plan.rank(),
                           gpu_,
                           links,
@@ -41,11 +44,22 @@ void GpuRank::plan_reduction(const pb::RankProgram& program, State& state) {
   buckets_.clear();
   for (const pb::Bucket& planned : program.reduction().buckets())
     buckets_.emplace_back(planned, program, state);
+  countdown_.plan(buckets_);
+}
+
+void GpuRank::has_used(const at::Tensor* gradient) {
+  if (!countdown_.has_used(gradient) || launcher_->has_transfers_before_reduction()) return;
+  gpu_.order(gpu_.compute_stream(), gpu_.transfer_stream());
+  const c10::StreamGuard beside_the_kernels(gpu_.transfer_stream());
+  with_peers([&] {
+    for (; reduced_ < countdown_.complete() && buckets_[reduced_].is_a_dense_sum(); ++reduced_)
+      buckets_[reduced_].reduce(*replicas_, staging_);
+  });
 }
 
 void GpuRank::reduce(bool has_failed) {
   with_peers([&] {
-    for (const Bucket& bucket : buckets_) {
+    for (const Bucket& bucket : std::span(buckets_).subspan(std::exchange(reduced_, 0))) {
       has_failed ? bucket.go_through_the_motions(*replicas_)
                  : static_cast<void>(bucket.reduce(*replicas_, staging_));
     }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/collective/bucket.h"
+#include "runtime/collective/bucket_countdown.h"
 #include "runtime/collective/job_groups.h"
 #include "runtime/collective/rings.h"
 #include "runtime/device/gpu.h"
@@ -29,6 +29,11 @@ class GpuRank {
   /// Between runs.
   void plan_reduction(const pb::RankProgram& program, State& state);
 
+  /// Whether buckets are reduced beside the backward pass. If so, call these two as a `Reducer`'s.
+  bool overlaps_reduction() const { return overlaps_reduction_; }
+  void begin(const std::vector<const at::Tensor*>& uses) { countdown_.begin(uses); }
+  void has_used(const at::Tensor* gradient);
+
   /// Waits until all that was launched has taken effect, and throws if some of it has failed.
   void settle() const;
 
@@ -42,7 +47,11 @@ class GpuRank {
   const std::atomic<bool>& stop_;
   std::vector<Communicator*> groups_;
   Communicator* replicas_ = nullptr;
+  bool overlaps_reduction_;
   std::vector<Bucket> buckets_;
+  BucketCountdown countdown_;
+  /// How many buckets of this run have set out.
+  size_t reduced_ = 0;
   at::Tensor staging_;
   std::unique_ptr<Launcher> launcher_;
 };

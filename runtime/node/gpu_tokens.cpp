@@ -1,7 +1,5 @@
 #include "runtime/node/gpu_tokens.h"
 
-#include <ATen/ops/empty.h>
-
 #include <cstring>
 
 #include "runtime/base/error.h"
@@ -10,15 +8,15 @@
 
 namespace tugline {
 
-PackedToken pack(Token token) {
+PackedToken pack(Token token, const Gpu& gpu) {
   if (!token.parcel) return {std::move(token), {}};
   auto on_host = std::make_shared<Parcel>(*token.parcel);
   Parcel on_gpu{std::vector<at::Tensor>(on_host->tensors.size()), on_host->whole_storages};
-  std::optional<c10::Device> device;
+  bool has_payload = false;
   for (size_t i = 0; i < on_gpu.tensors.size(); ++i) {
     at::Tensor& tensor = on_host->tensors[i];
     if (tensor.defined() && !tensor.is_cpu()) {
-      device = tensor.device();
+      has_payload = true;
       std::swap(tensor, on_gpu.tensors[i]);
     } else if (tensor.defined() && on_host->may_change) {
       // The token may have to wait for its turn.
@@ -26,11 +24,10 @@ PackedToken pack(Token token) {
     }
   }
   token.parcel = on_host;
-  if (!device) return {std::move(token), {}};
+  if (!has_payload) return {std::move(token), {}};
 
   ParcelWriter writer(on_gpu, kGpuAlignment);
-  at::Tensor payload = at::empty({static_cast<int64_t>(writer.payload_size())},
-                                 at::dtype(at::kByte).device(*device));
+  at::Tensor payload = gpu.new_bytes(writer.payload_size());
   writer.copy_payload(payload);
   pb::GpuAttachment& attachment = *token.envelope.mutable_gpu_attachment();
   attachment.set_size(writer.payload_size());

@@ -15,7 +15,7 @@ struct PackedToken {
 };
 
 /// Copies on the current stream, so later kernels may write to the originals.
-PackedToken pack(Token token);
+PackedToken pack(Token token, const Gpu& gpu);
 
 /// Starts to take in the payload of a token that has one, and puts its tensors into the token.
 /// They hold their values once the event has happened.

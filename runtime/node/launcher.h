@@ -47,6 +47,8 @@ class Launcher {
   virtual void when_through(std::function<void()> then) = 0;
 
   virtual bool may_fire(int64_t task) const = 0;
+  /// If not, a bucket that is reduced at once keeps its place among the rank's calls to NCCL.
+  virtual bool has_transfers_before_reduction() const = 0;
   /// Call before the firing's ops: they will wait for the tensors that have come for it.
   virtual void fire(int64_t task, int scope) = 0;
 

@@ -1,6 +1,7 @@
 #include "runtime/node/worker.h"
 
 #include <map>
+#include <set>
 #include <span>
 
 #include "runtime/base/error.h"
@@ -83,12 +84,18 @@ struct Worker::Contents {
     return make_parcel(std::move(tensors));
   }
 
-  /// All in one copy.
+  /// All in one copy, but for those that the caller has on a GPU.
   void upload(std::vector<at::Tensor>& feeds) const {
     std::vector<at::Tensor> wanted;
     for (const OpenScope& scope : scopes) {
-      for (const bool is_wanted : scope.executor->feeds_for_gpu())
-        wanted.push_back(is_wanted ? feeds.at(wanted.size()) : at::Tensor());
+      for (const bool is_wanted : scope.executor->feeds_for_gpu()) {
+        const at::Tensor& feed = feeds.at(wanted.size());
+        const bool is_there = feed.defined() && !feed.is_cpu();
+        // After a failure, the caller may free it before our kernels are done.
+        if (is_there && feed.device() == device() && feed.numel() > 0)
+          feed.record_stream(on_gpu->gpu().compute_stream());
+        wanted.push_back(is_wanted && !is_there ? feed : at::Tensor());
+      }
     }
     wanted = on_gpu->gpu().upload(wanted);
     for (size_t i = 0; i < wanted.size(); ++i) {
@@ -96,14 +103,23 @@ struct Worker::Contents {
     }
   }
 
+  /// It makes the optimiser's state, and graphs are to take only the memory that is left then.
+  void pause_graphs_for_the_first_update() {
+    is_updating = !scopes.empty() && scopes.back().executor->updates();
+    if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);
+  }
+
   // Declared first so that it dies last, after the tensors that return to it.
   BufferPool pool;
   std::optional<GpuRank> on_gpu;
   State state;
+  std::set<std::string> shared;
   std::map<int, std::unique_ptr<Executor>> programs;
   std::vector<OpenScope> scopes;
   std::map<at::Tensor*, at::Tensor> saved;
   uint64_t runs = 0;
+  bool is_updating = false;
+  bool has_updated = false;
   // Only with replicas on the CPU. Its thread ends before the state goes.
   std::unique_ptr<Reducer> reducer;
   GradientListener tell_reducer;
@@ -121,6 +137,8 @@ void Worker::connect(const pb::Connect& plan, const Links& links, Rings& rings, 
   JobGroups groups(plan, links, gpu, stop_);
   if (gpu) {
     launcher_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).launcher();
+    if (contents_->on_gpu->overlaps_reduction())
+      contents_->tell_reducer = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
   } else if (plan.replicas() > 1) {
     contents_->reducer = std::make_unique<Reducer>(groups.replicas(), time_to_learn_of_a_loss(plan),
                                                    replica_breakdown(plan));
@@ -138,7 +156,7 @@ void Worker::install(const pb::Install& install) {
     if (program.fast() && !on_gpu) choose_matmul(program, matmul_for_this_cpu());
     contents_->programs[id] =
         std::make_unique<Executor>(std::move(program), contents_->state, contents_->device(),
-                                   on_gpu ? on_gpu->gpu().graph_maker() : nullptr);
+                                   on_gpu ? on_gpu->gpu().graphs() : nullptr);
     if (!sent.has_reduction()) continue;
     on_gpu ? on_gpu->plan_reduction(sent, contents_->state)
            : contents_->reducer->plan(sent, contents_->state);
@@ -149,12 +167,21 @@ void Worker::install(const pb::Install& install) {
 void Worker::store(const pb::StateNames& names, const Parcel& parcel) {
   for (int i = 0; i < names.names_size(); ++i) {
     at::Tensor& entry = contents_->state[names.names(i)];
-    if (parcel.tensors.at(i).defined()) {
-      assign_copy(entry, parcel.tensors[i], home_of(names.names(i), contents_->device()));
+    const at::Tensor& given = parcel.tensors.at(i);
+    const c10::Device home = home_of(names.names(i), contents_->device());
+    // What was shared is the caller's again, and must not be overwritten.
+    if (contents_->shared.erase(names.names(i)) > 0) entry = entry.new_empty({0});
+    if (given.defined() && names.shared() && given.device() == home) {
+      entry = given.variable_data();
+      contents_->shared.insert(names.names(i));
+    } else if (given.defined()) {
+      assign_copy(entry, given, home);
     } else if (entry.defined()) {
       entry = entry.is_sparse() ? no_rows(entry.options()) : entry.new_empty({0});
     }
   }
+  // The caller may change what it has on a GPU as soon as this returns.
+  if (contents_->on_gpu) contents_->on_gpu->settle();
 }
 
 void Worker::load(const pb::Load& load) {
@@ -199,11 +226,12 @@ void Worker::begin(uint64_t attempt, const pb::Run& run, const Parcel& feeds) {
       if (!contents.saved.contains(written)) contents.saved[written] = copy_with_layout(*written);
     }
   }
-  if (contents.reducer) {
+  if (contents.on_gpu && !contents.has_updated) contents.pause_graphs_for_the_first_update();
+  if (contents.tell_reducer) {
     std::vector<const at::Tensor*> uses;
     for (const OpenScope& scope : contents.scopes)
       std::ranges::copy(scope.executor->gradient_uses(), std::back_inserter(uses));
-    contents.reducer->begin(attempt, uses);
+    contents.reducer ? contents.reducer->begin(attempt, uses) : contents.on_gpu->begin(uses);
   }
   attempt_ = attempt;
 }
@@ -221,6 +249,10 @@ bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
 ParcelPtr Worker::finish() {
   halt();
   contents_->saved.clear();
+  if (std::exchange(contents_->is_updating, false)) {
+    contents_->has_updated = true;
+    if (GraphCache* graphs = contents_->on_gpu->gpu().graphs()) graphs->pause(false);
+  }
   std::vector<at::Tensor> fetched;
   for (OpenScope& scope : contents_->scopes) {
     scope.executor->fetch(scope.values, fetched);

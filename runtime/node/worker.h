@@ -35,7 +35,7 @@ class Worker {
   Launcher* launcher() const { return launcher_; }
 
   void install(const pb::Install& install);
-  /// Keeps copies.
+  /// Keeps copies, unless the tensors are to be shared and are on its device.
   void store(const pb::StateNames& names, const Parcel& parcel);
   /// Reads state from files.
   void load(const pb::Load& load);

@@ -36,7 +36,7 @@ double step_seconds(const pb::Program& program, const pb::PipelineOptions& optio
   pb::TaskGraph graph =
       pipeline_graph(layout, options.micro_batches(), placement.needs.dependencies);
   add_ends(graph);
-  return forecast(graph, options.ranks(), placement.programs).seconds();
+  return forecast(graph, options.ranks(), placement.programs, processor_of(options)).seconds();
 }
 
 }  // namespace
@@ -44,7 +44,8 @@ double step_seconds(const pb::Program& program, const pb::PipelineOptions& optio
 Cuts cuts_for(const pb::Program& program, const pb::PipelineOptions& options, const Layout& layout,
               const Owners& owners) {
   if (options.split().empty()) {
-    return balanced_cuts(program, layout.stages(), owners, options.micro_batches());
+    return balanced_cuts(program, layout.stages(), owners, options.micro_batches(),
+                         processor_of(options));
   }
   if (options.split_size() + 1 != layout.stages()) {
     throw Error(pb::Failure::CONFIG, "split makes ", options.split_size() + 1,

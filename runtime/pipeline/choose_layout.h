@@ -5,6 +5,10 @@
 
 namespace tugline {
 
+inline Processor processor_of(const pb::PipelineOptions& options) {
+  return options.on_gpus() ? Processor::kGpu : Processor::kCpu;
+}
+
 /// The cuts that the options ask for, with as many stages as the layout has.
 Cuts cuts_for(const pb::Program& program, const pb::PipelineOptions& options, const Layout& layout,
               const Owners& owners);

@@ -14,6 +14,7 @@
 #include "runtime/schedule/deadlock.h"
 #include "runtime/schedule/graph_edits.h"
 #include "runtime/schedule/replica_graph.h"
+#include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/parcel.h"
 
@@ -34,6 +35,9 @@ bool sums_apart(const pb::PipelineOptions& options) {
   return options.replicas() == 1 &&
          (!options.has_edited() || std::ranges::any_of(options.edited().tasks(), shares));
 }
+
+/// A link takes only the host's memory.
+at::Tensor on_host(const at::Tensor& tensor) { return moved_to(c10::kCPU, tensor); }
 
 void drop_idle(Orders& orders) {
   std::erase_if(orders, [](const Order& order) {
@@ -82,7 +86,10 @@ Orders Planner::in_all_replicas(Orders orders) const {
 }
 
 void Planner::install(int id, std::vector<pb::RankProgram> parts, Orders& orders) const {
-  for (pb::RankProgram& part : parts) part.set_fast(options_.fast());
+  for (pb::RankProgram& part : parts) {
+    part.set_fast(options_.fast());
+    part.set_for_cuda(options_.for_cuda());
+  }
   for (Order& order : orders) {
     (*order.command.mutable_install()->mutable_programs())[id] =
         in_replica(parts[order.rank % options_.ranks()], order.rank / options_.ranks());
@@ -100,7 +107,8 @@ Planner::Planned Planner::add_program(pb::Program program, Orders& orders) {
   prune(program);
   bypass_identities(program);
   prune(program);
-  if (options_.fast()) make_fast(program, {options_.on_gpus(), sums_apart(options_)});
+  if (options_.fast())
+    make_fast(program, {options_.on_gpus(), sums_apart(options_), options_.for_cuda()});
   const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);
   Placement placement =
       place(program, cuts_for(program, options_, layout, owners_), layout, owners_);
@@ -145,14 +153,16 @@ int Planner::rank_of(const std::string& name) const {
   return layout_->rank_of[owner->second];
 }
 
-Orders Planner::store(const std::vector<std::string>& names,
-                      const std::vector<at::Tensor>& tensors) const {
+Orders Planner::store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+                      bool shared) const {
   Orders orders = to_all();
   for (size_t i = 0; i < names.size(); ++i) {
     Order& order = orders[rank_of(names[i])];
     order.command.mutable_store()->add_names(names[i]);
     if (!order.parcel) order.parcel = make_parcel({});
-    order.parcel->tensors.push_back(tensors.at(i));
+    order.command.mutable_store()->set_shared(shared);
+    const bool stays_here = order.rank == 0 && options_.replicas() == 1;
+    order.parcel->tensors.push_back(stays_here ? tensors.at(i) : on_host(tensors.at(i)));
   }
   return in_all_replicas(std::move(orders));
 }
@@ -190,7 +200,8 @@ pb::Forecast Planner::forecast(std::optional<int> pieces) const {
       graph_for(pieces ? static_cast<int>(most_pieces(*pieces)) : options_.micro_batches(),
                 needs.dependencies),
       options_.ranks());
-  pb::Forecast expected = tugline::forecast(graph, options_.ranks(), programs);
+  pb::Forecast expected =
+      tugline::forecast(graph, options_.ranks(), programs, processor_of(options_));
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
   expected.set_replicas(options_.replicas());
   return expected;
@@ -257,10 +268,12 @@ Orders Planner::step(const std::vector<Piece>& pieces, const Batches& batches,
   std::vector<int64_t> rows_taken(batches.size());
   for (size_t i = 0; i < pieces.size(); ++i) {
     const auto& [program, rows, batch] = pieces[i];
-    std::vector<at::Tensor>& feeds = orders[firsts[i] + layout_->rank_of[0]].parcel->tensors;
+    const int rank = firsts[i] + layout_->rank_of[0];
+    std::vector<at::Tensor>& feeds = orders[rank].parcel->tensors;
     int64_t& first_row = rows_taken.at(batch);
     for (const at::Tensor& tensor : batches[batch]) {
       feeds.push_back(tensor.dim() == 0 ? tensor : tensor.slice(0, first_row, first_row + rows));
+      if (rank != 0) feeds.back() = on_host(feeds.back());
     }
     at::Tensor& weight = weights[{program, rows}];
     if (!weight.defined()) {

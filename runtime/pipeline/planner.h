@@ -47,8 +47,9 @@ class Planner {
   void set_seed(uint64_t seed) { options_.set_seed(seed); }
 
   /// Orders to the owners of `names`. Each replica has one. Optimiser state goes with its
-  /// parameter.
-  Orders store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors) const;
+  /// parameter. `shared` is as in `pb::StateNames`.
+  Orders store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+               bool shared = false) const;
   Orders load(const pb::Load& load) const;
   /// All replicas hold the same.
   Orders fetch(const std::vector<std::string>& names, int replica) const;

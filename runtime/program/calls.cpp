@@ -1,6 +1,7 @@
 #include "runtime/program/calls.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <map>
@@ -9,6 +10,7 @@
 #include <span>
 
 #include "runtime/base/error.h"
+#include "runtime/device/device_graph.h"
 #include "runtime/program/constants.h"
 #include "runtime/program/operators.h"
 #include "runtime/program/replay.h"
@@ -102,7 +104,8 @@ struct Calls::Call {
   std::vector<Operand> operands = {};
   std::vector<Calls> blocks = {};
   bool chooses_block = false;
-  bool takes_generator = false;
+  /// The argument of a random op that takes one.
+  std::optional<int> generator = {};
   /// The variables for which this is the last use.
   std::vector<int> releases = {};
   /// On a GPU: it has no kernel for that.
@@ -126,7 +129,7 @@ Calls::Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
       if (unplaced.erase(variable) > 0) call->releases.push_back(variable);
     }
   }
-  if (bindings.replay != nullptr) plan_replays(ops);
+  if (bindings.replay != nullptr && bindings.replay->is_launch_bound) plan_replays(ops);
 }
 
 void Calls::plan_replays(const Ops& ops) {
@@ -141,8 +144,11 @@ void Calls::plan_replays(const Ops& ops) {
   for (const auto& stretch :
        stretches_to_replay(ops, is_recordable, bindings_.variables, setting)) {
     Call& first = calls_[stretch.first];
-    first.replay =
-        std::make_unique<Replay>(ops, stretch, bindings_.variables, bindings_.slots, setting);
+    std::set<int> freed;
+    for (int i = stretch.first; i < stretch.second; ++i)
+      freed.insert(calls_[i].releases.begin(), calls_[i].releases.end());
+    first.replay = std::make_unique<Replay>(ops, stretch, freed, bindings_.variables,
+                                            bindings_.slots, setting);
     first.replayed = stretch.second - stretch.first;
   }
 }
@@ -163,12 +169,10 @@ Calls::Call Calls::compile(const pb::Op& op) const {
     }
     for (int i = 0; i < op.arguments_size(); ++i) {
       const c10::TypePtr& type = parameters[i].type();
-      Operand& operand =
-          call.operands.emplace_back(make_operand(op.arguments(i), type, bindings_.slots));
+      call.operands.push_back(make_operand(op.arguments(i), type, bindings_.slots));
       if (op.random_ordinal() != 0 &&
           without_optional(type)->kind() == c10::TypeKind::GeneratorType) {
-        operand.literal = call.runs_on_host ? bindings_.host_generator : bindings_.generator;
-        call.takes_generator = true;
+        call.generator = i;
       }
     }
   } catch (const std::exception& error) {
@@ -182,20 +186,36 @@ void Calls::run(Frame& frame, RandomStream& random, const std::atomic<bool>& sto
   for (size_t next = 0; next < calls_.size();) {
     const std::span<Call> stretch(&calls_[next], std::max(calls_[next].replayed, 1));
     next += stretch.size();
-    auto run_ops = [&](Frame& in) {
-      for (Call& call : stretch) {
-        run_one(call, in, random, stop);
-        if (listener) listener(*call.op);
+    const bool is_replayed = stretch[0].replay && replay(stretch, frame, random, stop);
+    for (Call& call : stretch) {
+      if (is_replayed) {
+        for (const int variable : call.releases) frame[variable].reset();
+      } else {
+        run_one(call, frame, random, stop);
       }
-    };
-    if (!stretch[0].replay || listener || !stretch[0].replay->run(frame, run_ops)) {
-      run_ops(frame);
-      continue;
-    }
-    for (const Call& call : stretch) {
-      for (const int variable : call.releases) frame[variable].reset();
+      if (listener) listener(*call.op);
     }
   }
+}
+
+bool Calls::replay(std::span<Call> stretch, Frame& frame, RandomStream& random,
+                   const std::atomic<bool>& stop) {
+  RandomStream after = random;
+  std::set<uint64_t> seeds;
+  for (const Call& call : stretch) {
+    const int ordinal = call.op->random_ordinal();
+    if (ordinal != 0) seeds.insert(after.next_shared_seed(ordinal));
+  }
+  auto record = [&](DeviceGraph& graph, Frame& scratch) {
+    recording_ = &graph;
+    const auto end = c10::make_scope_exit([&] { recording_ = nullptr; });
+    for (Call& call : stretch) run_one(call, scratch, random, stop);
+  };
+  if (seeds.size() > 1 ||
+      !stretch[0].replay->run(frame, seeds.empty() ? 0 : *seeds.begin(), record))
+    return false;
+  random = std::move(after);
+  return true;
 }
 
 void Calls::run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop) {
@@ -217,22 +237,30 @@ void Calls::run_one(Call& call, Frame& frame, RandomStream& random, const std::a
 }
 
 void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
-  for (const Operand& operand : call.operands) stack_.push_back(operand.load(frame));
-
+  const int ordinal = call.op->random_ordinal();
+  const c10::Device device = call.runs_on_host ? c10::kCPU : bindings_.device;
+  at::Generator generator;
   std::optional<BorrowedDefaultGenerator> borrowed;
-  if (const int ordinal = call.op->random_ordinal(); call.takes_generator) {
-    (call.runs_on_host ? bindings_.host_generator : bindings_.generator)
-        .set_current_seed(random.next_seed(ordinal));
+  std::optional<BorrowedDefaultGenerator> borrowed_on_host;
+  if (ordinal != 0 && recording_ != nullptr) {
+    generator = recording_->seek(RandomStream::offset_of(ordinal));
+  } else if (call.generator) {
+    generator = call.runs_on_host ? bindings_.host_generator : bindings_.generator;
+    seed_for(ordinal, random, generator);
   } else if (ordinal != 0) {
-    borrowed.emplace(random.next_seed(ordinal), call.runs_on_host ? c10::kCPU : bindings_.device);
+    borrowed.emplace(ordinal, random, device);
+    // Python code may draw on either.
+    if (!device.is_cpu() && is_python_op(call.op->type()))
+      borrowed_on_host.emplace(-ordinal, random, c10::kCPU);
   }
-  if (call.runs_on_host) {
-    std::vector<at::Tensor> written;
-    for (const int index : call.op->writes()) written.push_back(bindings_.slots[index].in(frame));
-    call_on_host(*call.handle, stack_, written, bindings_.device);
-  } else {
-    call.handle->callBoxed(stack_);
-  }
+  auto attempt = [&] {
+    stack_.clear();
+    for (const Operand& operand : call.operands) stack_.push_back(operand.load(frame));
+    if (call.generator) stack_[*call.generator] = generator;
+    call_kernel(call, frame);
+  };
+  // A kernel allocates before it writes or draws, so it can be called again.
+  bindings_.replay != nullptr ? bindings_.replay->graphs.with_room(attempt) : attempt();
 
   const auto& results = call.op->results();
   for (int i = 0; i < results.size(); ++i) {
@@ -242,7 +270,19 @@ void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
   if (!bindings_.device.is_cpu()) restore_strides(*call.op, frame);
 }
 
-/// A GPU's kernel may lay its result out otherwise than the CPU's, and later views rely on that.
+void Calls::call_kernel(const Call& call, Frame& frame) {
+  if (!call.runs_on_host) return call.handle->callBoxed(stack_);
+  std::vector<at::Tensor> written;
+  for (const int index : call.op->writes()) written.push_back(bindings_.slots[index].in(frame));
+  try {
+    call_on_host(*call.handle, stack_, written, bindings_.device);
+  } catch (const c10::OutOfMemoryError& error) {
+    // It may have taken effect, and so must not be called again.
+    throw Error(pb::Failure::OP, brief_message(error));
+  }
+}
+
+/// A GPU's kernel may lay its result out otherwise than was captured, and later views rely on that.
 void Calls::restore_strides(const pb::Op& op, Frame& frame) const {
   for (const int output : outputs_of(op)) {
     const pb::Variable& variable = bindings_.variables[output];

@@ -5,6 +5,7 @@
 
 #include <atomic>
 #include <functional>
+#include <span>
 #include <vector>
 
 #include "runtime/program/ops.h"
@@ -13,6 +14,7 @@
 
 namespace tugline {
 
+class DeviceGraph;
 class Replay;
 struct ReplaySetting;
 
@@ -51,15 +53,20 @@ class Calls {
 
   Call compile(const pb::Op& op) const;
   void plan_replays(const Ops& ops);
+  bool replay(std::span<Call> stretch, Frame& frame, RandomStream& random,
+              const std::atomic<bool>& stop);
   void run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop);
   void restore_strides(const pb::Op& op, Frame& frame) const;
   void invoke(const Call& call, Frame& frame, RandomStream& random);
+  void call_kernel(const Call& call, Frame& frame);
   void rejoin_aliases(const pb::Op& op, Frame& frame) const;
   [[noreturn]] void explain(const pb::Op& op, Frame& frame, const std::exception& error) const;
 
   Bindings& bindings_;
   std::vector<Call> calls_;
   std::vector<c10::IValue> stack_;
+  /// While its ops are being recorded.
+  DeviceGraph* recording_ = nullptr;
 };
 
 }  // namespace tugline

@@ -29,6 +29,17 @@ constexpr double kUpdatePasses = 7;
 // The generator makes one number at a time.
 constexpr double kRandomNanoseconds = 7;
 
+// A GPU's tensor cores take 16-bit matmuls, and by default also float32 convolutions, as TF32.
+constexpr double kGpuHalfMultiplyAddsPerSecond = 300e12;
+constexpr double kGpuTf32MultiplyAddsPerSecond = 100e12;
+constexpr double kGpuMultiplyAddsPerSecond = 24e12;
+constexpr double kGpuBytesPerSecond = 2.5e12;
+// What the shortest kernel takes, also in a graph.
+constexpr double kGpuKernelSeconds = 2e-6;
+// A transfer has a stream of its own, so a stage pays only for its launch and for packing it.
+constexpr double kGpuTransferSeconds = 20e-6;
+constexpr double kGpuCrossingBytesPerSecond = 500e9;
+
 /// The sizes of an op's tensors, for counting its arithmetic.
 class Shapes {
  public:
@@ -54,6 +65,14 @@ class Shapes {
   double recurrence() const {
     return elements(argument(0)) / std::max(size(argument(0), -1), 1.0) *
            (elements(argument(1)) + elements(argument(2)));
+  }
+
+  /// The same for cuDNN, whose weights are in a list.
+  double cudnn_recurrence() const {
+    double weights = 0;
+    for (const pb::Value& weight : op_.arguments(1).list().items())
+      weights += elements(variables_[weight.variable()]);
+    return elements(argument(0)) / std::max(size(argument(0), -1), 1.0) * weights;
   }
 
   /// Each time step reads them anew, however few sequences share it.
@@ -102,6 +121,8 @@ double multiply_adds(const pb::Op& op, const Variables& variables) {
   }
   if (type == "aten::mkldnn_rnn_layer") return shapes.recurrence();
   if (type == "aten::mkldnn_rnn_layer_backward") return 2 * shapes.recurrence();
+  if (type == "aten::_cudnn_rnn") return shapes.cudnn_recurrence();
+  if (type == "aten::_cudnn_rnn_backward") return 2 * shapes.cudnn_recurrence();
   return 0;
 }
 
@@ -155,7 +176,7 @@ double product_bytes(const pb::Op& op, const Variables& variables) {
   return total;
 }
 
-double bytes_touched(const pb::Op& op, const Variables& variables) {
+double bytes_touched(const pb::Op& op, const Variables& variables, Processor processor) {
   int64_t bytes = 0;
   for (const int output : outputs_of(op)) {
     if (variables[output].storage() == output) bytes += byte_count(variables[output]);
@@ -166,6 +187,11 @@ double bytes_touched(const pb::Op& op, const Variables& variables) {
   const std::string_view type = op.type();
   if (type == "aten::embedding" || type == "aten::index_select" || type == "aten::index.Tensor") {
     return 2 * static_cast<double>(bytes);
+  }
+  if (processor == Processor::kGpu) {
+    for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
+    for (const int written : op.writes()) bytes += byte_count(variables[written]);
+    return static_cast<double>(bytes);
   }
   if (type == "tugline::add_to_rows_")
     return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
@@ -182,31 +208,49 @@ double bytes_touched(const pb::Op& op, const Variables& variables) {
          (type.starts_with("aten::convolution") ? kConvolutionPasses : 1);
 }
 
+/// A GPU moves bytes while it computes.
+double gpu_seconds(const pb::Op& op, const Variables& variables) {
+  const double bytes = bytes_touched(op, variables, Processor::kGpu);
+  if (bytes == 0) return 0;
+  const std::vector<int> inputs = inputs_of(op);
+  const bool is_half = !inputs.empty() && variables[inputs[0]].dtype().ends_with("float16");
+  const bool is_cudnns =
+      op.type().starts_with("aten::convolution") || op.type().starts_with("aten::_cudnn");
+  const double float_rate = is_cudnns ? kGpuTf32MultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
+  const double rate = is_half ? kGpuHalfMultiplyAddsPerSecond : float_rate;
+  return kGpuKernelSeconds +
+         std::max(multiply_adds(op, variables) / rate, bytes / kGpuBytesPerSecond);
+}
+
 }  // namespace
 
-double op_seconds(const pb::Op& op, const Variables& variables) {
+double op_seconds(const pb::Op& op, const Variables& variables, Processor processor) {
   if (!op.blocks().empty()) {
     double slowest = 0;
     for (const pb::Block& block : op.blocks()) {
-      slowest = std::max(slowest, ops_seconds(block.ops(), variables));
+      slowest = std::max(slowest, ops_seconds(block.ops(), variables, processor));
     }
     return slowest;
   }
+  if (processor == Processor::kGpu) return gpu_seconds(op, variables);
   return kDispatchSeconds + multiply_adds(op, variables) / kMultiplyAddsPerSecond +
-         bytes_touched(op, variables) / kBytesPerSecond + element_seconds(op, variables);
+         bytes_touched(op, variables, processor) / kBytesPerSecond + element_seconds(op, variables);
 }
 
-double ops_seconds(const Ops& ops, const Variables& variables) {
+double ops_seconds(const Ops& ops, const Variables& variables, Processor processor) {
   double seconds = 0;
-  for (const pb::Op& op : ops) seconds += op_seconds(op, variables);
+  for (const pb::Op& op : ops) seconds += op_seconds(op, variables, processor);
   return seconds;
 }
 
-double update_seconds(int64_t bytes) {
-  return kUpdatePasses * static_cast<double>(bytes) / kBytesPerSecond;
+double update_seconds(int64_t bytes, Processor processor) {
+  return kUpdatePasses * static_cast<double>(bytes) /
+         (processor == Processor::kGpu ? kGpuBytesPerSecond : kBytesPerSecond);
 }
 
-double crossing_seconds(int64_t bytes) {
+double crossing_seconds(int64_t bytes, Processor processor) {
+  if (processor == Processor::kGpu)
+    return kGpuTransferSeconds + static_cast<double>(bytes) / kGpuCrossingBytesPerSecond;
   return kDispatchSeconds + static_cast<double>(bytes) / kCrossingBytesPerSecond;
 }
 

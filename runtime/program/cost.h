@@ -4,17 +4,19 @@
 
 #include "runtime/program/ops.h"
 
-/// Estimates from sizes alone, never from timing, so that a plan is repeatable. Only the ratios
-/// between them matter; the constants are those of one core of a current x86-64 server.
+/// Estimates from sizes alone, never from timing, so that a plan is repeatable.
 namespace tugline {
 
-double op_seconds(const pb::Op& op, const Variables& variables);
-double ops_seconds(const Ops& ops, const Variables& variables);
+/// The constants are those of one core of a current x86-64 server, or of an H100.
+enum class Processor : uint8_t { kCpu, kGpu };
+
+double op_seconds(const pb::Op& op, const Variables& variables, Processor processor);
+double ops_seconds(const Ops& ops, const Variables& variables, Processor processor);
 
 /// What a step spends, once, on a trained parameter of `bytes`.
-double update_seconds(int64_t bytes);
+double update_seconds(int64_t bytes, Processor processor);
 
 /// What each side of a cut spends on `bytes` that cross it.
-double crossing_seconds(int64_t bytes);
+double crossing_seconds(int64_t bytes, Processor processor);
 
 }  // namespace tugline

@@ -47,21 +47,26 @@ bool may_change(const pb::Channel& channel, const pb::Body& sender,
   return false;
 }
 
-std::unique_ptr<ReplaySetting> replay_setting(const pb::RankProgram& program, GraphMaker maker) {
-  if (maker == nullptr) return nullptr;
-  auto setting = std::make_unique<ReplaySetting>(ReplaySetting{maker});
-  for (const pb::Body& body : program.bodies())
-    add_written_storages(body.ops(), program.variables(), setting->written);
-  return setting;
-}
+/// A stage's weights are tensors of their own, so cuDNN packs them for each call. torch would warn
+/// of that each time, with advice that the user cannot follow.
+class QuietRnnWarning final : public c10::WarningHandler {
+ public:
+  void process(const c10::Warning& warning) override {
+    if (!warning.msg().starts_with("RNN module weights")) next_->process(warning);
+  }
+
+ private:
+  c10::WarningHandler* next_ = c10::WarningUtils::get_warning_handler();
+  c10::WarningUtils::WarningHandlerGuard guard_{this};
+};
 
 }  // namespace
 
-Executor::Executor(pb::RankProgram program, State& state, c10::Device device, GraphMaker new_graph)
+Executor::Executor(pb::RankProgram program, State& state, c10::Device device, GraphCache* graphs)
     : program_(std::move(program)),
       on_host_(device.is_cpu() ? std::set<int>() : retarget(program_, device)),
       constants_(program_.variables_size()),
-      replay_(replay_setting(program_, new_graph)),
+      replay_(graphs != nullptr ? std::make_unique<ReplaySetting>(*graphs, program_) : nullptr),
       bindings_{program_.variables(),  program_.extensions(),    {},           device,
                 new_generator(device), new_generator(c10::kCPU), replay_.get()} {
   for (int i = 0; i < program_.variables_size(); ++i) {
@@ -143,12 +148,20 @@ bool Executor::has_ops(int64_t task) const {
   return !body.ops().empty() || body.has_condition();
 }
 
+bool Executor::updates() const {
+  return std::ranges::any_of(program_.bodies(), [](const pb::Body& body) {
+    return std::ranges::count(body.ops(), pb::OPTIMIZE, &pb::Op::role) > 0;
+  });
+}
+
 void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
                    const GradientListener& listener) {
   const auto found = bodies_.find(task);
   if (found == bodies_.end()) return;
   // Grad mode stays on: some kernels, such as oneDNN's LSTM, keep what backward needs only then.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::optional<QuietRnnWarning> quiet;
+  if (!bindings_.device.is_cpu()) quiet.emplace();
   OpListener after_op;
   if (listener) after_op = [&](const pb::Op& op) { tell_gradients(op, listener); };
   found->second.calls.run(frame, random, stop, after_op);

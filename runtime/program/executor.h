@@ -8,11 +8,12 @@
 #include <vector>
 
 #include "messages/task.pb.h"
-#include "runtime/device/gpu_library.h"
 #include "runtime/program/calls.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {
+
+class GraphCache;
 
 /// Hears of a gradient after each op, before the optimiser's, that writes it or, as a hook may,
 /// reads it.
@@ -26,9 +27,9 @@ class Executor {
   /// and `state` lacks is added as an empty tensor, for a kernel or a later store to fill.
   ///
   /// On a GPU it only enqueues, on the thread's current stream, and the state must be there too.
-  /// With `new_graph` it replays what repeats; the stream must then not be the default one.
+  /// With `graphs`, which are of that stream and outlive it, it replays what repeats.
   Executor(pb::RankProgram program, State& state, c10::Device device = c10::kCPU,
-           GraphMaker new_graph = nullptr);
+           GraphCache* graphs = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
@@ -44,6 +45,8 @@ class Executor {
   void receive(int64_t task, int64_t peer, const Parcel& parcel, Frame& frame) const;
 
   bool has_ops(int64_t task) const;
+  /// Whether it holds an optimiser's ops.
+  bool updates() const;
 
   /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set.
   void run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,

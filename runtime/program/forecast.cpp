@@ -4,7 +4,6 @@
 #include <map>
 #include <set>
 
-#include "runtime/program/cost.h"
 #include "runtime/schedule/simulation.h"
 
 namespace tugline {
@@ -73,8 +72,9 @@ class FrameMemory {
 
 class Forecaster {
  public:
-  Forecaster(const pb::TaskGraph& graph, int ranks)
+  Forecaster(const pb::TaskGraph& graph, int ranks, Processor processor)
       : graph_(graph),
+        processor_(processor),
         topology_(graph),
         seconds_(graph.tasks_size()),
         footprints_(graph.tasks_size()) {
@@ -88,7 +88,7 @@ class Forecaster {
       const int task = topology_.index_of(body.task());
       footprints_[task] = memory.follow(body);
       if (!body.ops().empty()) {
-        seconds_[task] += kFiringSeconds + ops_seconds(body.ops(), program.variables());
+        seconds_[task] += kFiringSeconds + ops_seconds(body.ops(), program.variables(), processor_);
       }
       add_ops(body, program.variables(), topology_.task(task).rank());
       for (const pb::Channel& channel : body.sends()) {
@@ -155,10 +155,12 @@ class Forecaster {
     crossing.set_source_rank(topology_.task(task).rank());
     crossing.set_target_rank(topology_.task(peer).rank());
     for (const auto& [storage, bytes] : by_storage) crossing.set_bytes(crossing.bytes() + bytes);
-    for (const int end : {task, peer}) seconds_[end] += crossing_seconds(crossing.bytes());
+    for (const int end : {task, peer})
+      seconds_[end] += crossing_seconds(crossing.bytes(), processor_);
   }
 
   const pb::TaskGraph& graph_;
+  Processor processor_;
   Topology topology_;
   /// By task.
   std::vector<double> seconds_;
@@ -170,8 +172,8 @@ class Forecaster {
 }  // namespace
 
 pb::Forecast forecast(const pb::TaskGraph& graph, int ranks,
-                      const std::vector<pb::RankProgram>& programs) {
-  Forecaster forecaster(graph, ranks);
+                      const std::vector<pb::RankProgram>& programs, Processor processor) {
+  Forecaster forecaster(graph, ranks, processor);
   for (const pb::RankProgram& program : programs) forecaster.add(program);
   return std::move(forecaster).finish();
 }

@@ -44,6 +44,7 @@ c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions&
 bool needs_the_host(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   const std::string& name = op.schema().name();
+  if (name == kCallOnGpuOp) return false;
   if (is_python_op(name) || name == "tugline::own_ids") return true;
   constexpr std::array kPortable{CUDA, CompositeExplicitAutograd, CompositeImplicitAutograd,
                                  CompositeExplicitAutogradNonFunctional};

@@ -44,6 +44,9 @@ inline bool is_persistent(const pb::Variable& variable) {
 
 inline bool is_python_op(const std::string& type) { return type.starts_with("tugline_python::"); }
 
+/// A callback that takes the GPU's tensors, and not copies on the host.
+inline constexpr const char* kCallOnGpuOp = "tugline_python::call_on_gpu";
+
 /// Whether it reaches memory by an absolute offset, and so may reach past its argument.
 inline bool addresses_by_offset(const pb::Op& op) {
   return op.type().starts_with("aten::as_strided");

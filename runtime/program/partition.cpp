@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "runtime/base/error.h"
-#include "runtime/program/cost.h"
 #include "runtime/program/optimizer_ops.h"
 
 namespace tugline {
@@ -61,7 +60,8 @@ std::vector<Bounds> bounds_from_owners(const pb::Program& program, int stages,
 
 /// Entry p is the time of all ops before position p, for one micro-batch. A parameter's first user
 /// owns it, and so sums its gradient and updates it.
-std::vector<double> cumulative_work(const pb::Program& program, int micro_batches) {
+std::vector<double> cumulative_work(const pb::Program& program, int micro_batches,
+                                    Processor processor) {
   const std::vector<Reach> reach = reach_of_variables(program);
   std::vector<double> work(position_count(program) + 1);
   std::vector<bool> updated(program.variables_size());
@@ -75,16 +75,17 @@ std::vector<double> cumulative_work(const pb::Program& program, int micro_batche
       if (!is_partial_sum(gradient)) position = first;
       if (updated[written]) continue;
       updated[written] = true;
-      work[first + 1] += update_seconds(byte_count(gradient)) / std::max(micro_batches, 1);
+      work[first + 1] +=
+          update_seconds(byte_count(gradient), processor) / std::max(micro_batches, 1);
     }
-    work[position + 1] += op_seconds(op, program.variables());
+    work[position + 1] += op_seconds(op, program.variables(), processor);
   }
   std::partial_sum(work.begin(), work.end(), work.begin());
   return work;
 }
 
 /// Entry p is what a cut before position p costs each of its two stages.
-std::vector<double> cut_costs(const pb::Program& program, double total_work) {
+std::vector<double> cut_costs(const pb::Program& program, double total_work, Processor processor) {
   std::vector<bool> written(program.variables_size());
   for (const pb::Op& op : program.ops()) {
     for (const int variable : op.writes()) written[program.variables(variable).storage()] = true;
@@ -95,7 +96,7 @@ std::vector<double> cut_costs(const pb::Program& program, double total_work) {
     const pb::Variable& variable = program.variables(i);
     if (reach[i].last < 0 || variable.kind() == pb::Variable::CONSTANT || is_partial_sum(variable))
       continue;
-    double cost = crossing_seconds(byte_count(variable));
+    double cost = crossing_seconds(byte_count(variable), processor);
     if (variable.kind() == pb::Variable::STATE) {
       // Stages that share a written buffer take turns. State that is only read crosses once a step.
       cost = written[i] ? total_work : 0;
@@ -118,11 +119,11 @@ int stage_at(const Cuts& cuts, int position) {
   return static_cast<int>(std::ranges::upper_bound(cuts, position) - cuts.begin());
 }
 
-Cuts balanced_cuts(const pb::Program& program, int stages, const Owners& owners,
-                   int micro_batches) {
+Cuts balanced_cuts(const pb::Program& program, int stages, const Owners& owners, int micro_batches,
+                   Processor processor) {
   const int end = position_count(program);
-  const std::vector<double> work = cumulative_work(program, micro_batches);
-  const std::vector<double> crossing = cut_costs(program, work.back());
+  const std::vector<double> work = cumulative_work(program, micro_batches, processor);
+  const std::vector<double> crossing = cut_costs(program, work.back(), processor);
   std::vector<Bounds> bounds = bounds_from_owners(program, stages, owners);
   bounds.push_back({end, end});
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "messages/program.pb.h"
+#include "runtime/program/cost.h"
 
 namespace tugline {
 
@@ -20,7 +20,7 @@ int stage_at(const Cuts& cuts, int position);
 /// first used on that stage or, if the program's order rules that out, on a later one.
 /// The optimiser's work is spread over `micro_batches`.
 Cuts balanced_cuts(const pb::Program& program, int stages, const Owners& owners,
-                   int micro_batches = 1);
+                   int micro_batches = 1, Processor processor = Processor::kCpu);
 
 /// Cuts before the first call of each of `modules`, or of a module within it, moved only where
 /// `owners` demand it. Throws a CONFIG error if one is not called, or not in that order.

@@ -66,8 +66,9 @@ class Recomputation {
 
   /// In training, batch norm's result does not depend on the statistics that it updates.
   pb::Op without_statistics(pb::Op op) const {
-    const bool is_batch_norm =
-        op.type() == "aten::native_batch_norm" || op.type() == "tugline::batch_norm";
+    const bool is_batch_norm = op.type() == "aten::native_batch_norm" ||
+                               op.type() == "aten::cudnn_batch_norm" ||
+                               op.type() == "tugline::batch_norm";
     if (!is_batch_norm || op.writes().empty()) return op;
     for (pb::Value& argument : *op.mutable_arguments()) {
       if (argument.has_variable() && std::ranges::count(op.writes(), argument.variable()) > 0)

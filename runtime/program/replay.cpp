@@ -1,11 +1,16 @@
 #include "runtime/program/replay.h"
 
+#include <ATen/ops/empty_like.h>
+
 #include <algorithm>
 #include <array>
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/device/device_graph.h"
+#include "runtime/kernels/matmul_kernel.h"
 #include "runtime/kernels/portable.h"
+#include "runtime/program/cost.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/layout.h"
 #include "runtime/tensor/parcel.h"
@@ -20,6 +25,10 @@ constexpr int kWarmUpRuns = 2;
 constexpr size_t kMostRecordings = 16;
 // After so many runs without it, a recording gives way to a new one.
 constexpr uint64_t kRunsUntilStale = 256;
+// The host takes about this long for an op, in a bad case. Views count as ops.
+constexpr double kLaunchSeconds = 8e-6;
+// Results are copied out if they are at most one in so many of the bytes that a stretch makes.
+constexpr int64_t kCopiedPart = 4;
 
 /// A tensor without its memory.
 struct Geometry {
@@ -54,24 +63,50 @@ bool stays_in_place(const pb::Variable& variable) {
   return is_persistent(variable) || variable.kind() == pb::Variable::CONSTANT;
 }
 
+/// The efficient kernel keeps its seed on the device if it is recorded and else on the host, and
+/// its backward op looks for it by the same rule.
+bool is_efficient_attention_with_dropout(const pb::Op& op, const c10::FunctionSchema& schema) {
+  const std::optional<int> dropout = schema.argumentIndexWithName("dropout_p");
+  return op.type().find("efficient_attention") != std::string::npos && dropout &&
+         !is_literal(op.arguments(*dropout), 0);
+}
+
 }  // namespace
+
+ReplaySetting::ReplaySetting(GraphCache& graphs, const pb::RankProgram& program) : graphs(graphs) {
+  double seconds = 0;
+  int ops = 0;
+  for (const pb::Body& body : program.bodies()) {
+    add_written_storages(body.ops(), program.variables(), written);
+    auto is_forward = [](const pb::Op& op) { return op.role() == pb::FORWARD; };
+    if (!std::ranges::all_of(body.ops(), is_forward))
+      add_written_storages(body.ops(), program.variables(), written_late);
+    seconds += ops_seconds(body.ops(), program.variables(), Processor::kGpu);
+    ops += body.ops_size();
+  }
+  is_launch_bound = seconds < ops * kLaunchSeconds;
+  for (const int fetch : program.fetches()) fetched.insert(program.variables(fetch).storage());
+}
 
 bool can_be_recorded(const pb::Op& op, const c10::OperatorHandle& handle,
                      const Variables& variables) {
   const std::string& name = handle.schema().name();
   // The others of ours read numbers from the host, or talk to other ranks.
-  if (!name.starts_with("aten::") && !is_portable_twin(name) && name != "tugline::add_product_") {
+  if (!name.starts_with("aten::") && !is_portable_twin(name) && !is_our_product(name) &&
+      name != "tugline_gpu::elementwise") {
     return false;
   }
-  // A random op has another seed each time. These read sizes or errors back, and have no tag.
+  // These read sizes or errors back, and have no tag.
   constexpr std::array kWaitForTheDevice{"ctc_loss",          "_linalg_",       "linalg_eig",
                                          "linalg_matrix_exp", "histc",          "bincount",
                                          "masked_scatter",    "_embedding_bag", "embedding_renorm"};
   const bool fills_from_a_tensor =
       name.find("masked_fill") != std::string::npos && handle.schema().overload_name() == "Tensor";
-  if (op.random_ordinal() != 0 || !op.aliases().empty() ||
-      handle.hasTag(at::Tag::data_dependent_output) || fills_from_a_tensor ||
-      name == "aten::scalar_tensor" ||
+  const bool makes_a_host_scalar =
+      name == "aten::scalar_tensor" && std::ranges::none_of(op.arguments(), &pb::Value::has_device);
+  if (!op.aliases().empty() || handle.hasTag(at::Tag::data_dependent_output) ||
+      fills_from_a_tensor || makes_a_host_scalar ||
+      is_efficient_attention_with_dropout(op, handle.schema()) ||
       std::ranges::any_of(kWaitForTheDevice,
                           [&](const char* part) { return name.find(part) != std::string::npos; })) {
     return false;
@@ -101,7 +136,8 @@ std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
       const int storage = variables[input].storage();
       if (made_inside.contains(storage)) return true;
       if (stays_in_place(variables[storage])) return !reshapes;
-      return !setting.written.contains(storage) && !addresses_by_offset(op);
+      const auto& written = op.role() == pb::BACKWARD ? setting.written_late : setting.written;
+      return !written.contains(storage) && !addresses_by_offset(op);
     });
   };
   auto computes = [&](const pb::Op& op) {
@@ -109,8 +145,13 @@ std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
       return variables[output].storage() == output;
     });
   };
+  // A graph's random ops draw at rising offsets, and recomputation goes back.
+  int last_draw = 0;
   for (int begin = 0, end = 0; end <= ops.size(); ++end) {
-    if (end < ops.size() && is_recordable[end] && suits(ops[end])) {
+    const int draw = end < ops.size() ? std::abs(ops[end].random_ordinal()) : 0;
+    if (end < ops.size() && is_recordable[end] && suits(ops[end]) &&
+        (draw == 0 || draw > last_draw)) {
+      last_draw = std::max(last_draw, draw);
       for (const int output : outputs_of(ops[end])) made_inside.insert(output);
       continue;
     }
@@ -119,6 +160,7 @@ std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
         std::any_of(ops.begin() + begin, ops.begin() + end, computes))
       stretches.emplace_back(begin, end);
     begin = end + 1;
+    last_draw = 0;
     made_inside.clear();
   }
   return stretches;
@@ -140,36 +182,45 @@ struct Replay::Recording {
     int64_t offset;
   };
 
-  explicit Recording(ReplaySetting& setting) : setting(setting), graph(setting.new_graph()) {}
+  struct Memory {
+    c10::Storage storage;
+    /// Each replay gives the caller a copy of it.
+    bool is_copied;
+  };
+
+  explicit Recording(ReplaySetting& setting) : setting(setting) {}
   Recording(const Recording&) = delete;
   Recording& operator=(const Recording&) = delete;
   ~Recording() {
-    for (const c10::Storage& memory : memories)
-      setting.recorded.erase(memory.unsafeGetStorageImpl());
+    for (const Memory& memory : memories)
+      setting.recorded.erase(memory.storage.unsafeGetStorageImpl());
   }
 
-  size_t keep(const c10::Storage& memory) {
-    const auto known = std::ranges::find_if(
-        memories, [&](const c10::Storage& other) { return other.is_alias_of(memory); });
-    if (known != memories.end()) return known - memories.begin();
-    setting.recorded.insert(memory.unsafeGetStorageImpl());
-    memories.push_back(memory);
-    return memories.size() - 1;
+  size_t keep(const c10::Storage& storage, bool is_copied) {
+    auto known = std::ranges::find_if(
+        memories, [&](const Memory& other) { return other.storage.is_alias_of(storage); });
+    if (known == memories.end()) known = memories.insert(known, {storage, false});
+    known->is_copied |= is_copied;
+    setting.recorded.insert(storage.unsafeGetStorageImpl());
+    return known - memories.begin();
   }
 
-  bool is_free() const { return std::ranges::all_of(memories, &c10::Storage::unique); }
+  bool is_free() const {
+    return std::ranges::all_of(memories, [](const Memory& each) { return each.storage.unique(); });
+  }
 
   ReplaySetting& setting;
-  std::unique_ptr<DeviceGraph> graph;
-  std::vector<c10::Storage> memories;
-  std::vector<Given> given;
+  std::shared_ptr<DeviceGraph> graph;
+  std::vector<Memory> memories;
+  /// None for an undefined tensor, which some kernels return and their backward ops take.
+  std::vector<std::optional<Given>> given;
   std::vector<Made> made;
   uint64_t last_run = 0;
 };
 
-Replay::Replay(const Ops& ops, std::pair<int, int> stretch, const Variables& variables,
-               const std::vector<Slot>& slots, ReplaySetting& setting)
-    : setting_(setting) {
+Replay::Replay(const Ops& ops, std::pair<int, int> stretch, const std::set<int>& freed,
+               const Variables& variables, const std::vector<Slot>& slots, ReplaySetting& setting)
+    : variables_(variables), setting_(setting) {
   std::set<int> seen;
   for (int i = stretch.first; i < stretch.second; ++i) {
     for (const int input : inputs_of(ops[i])) {
@@ -180,21 +231,37 @@ Replay::Replay(const Ops& ops, std::pair<int, int> stretch, const Variables& var
       if (seen.insert(output).second) made_.push_back(output);
     }
   }
+  std::set<int> results;
+  for (const int variable : made_) {
+    if (!freed.contains(variable)) results.insert(variables[variable].storage());
+  }
+  int64_t all_bytes = 0;
+  int64_t result_bytes = 0;
+  for (const int variable : made_) {
+    if (variables[variable].storage() != variable) continue;
+    all_bytes += byte_count(variables[variable]);
+    if (results.contains(variable)) result_bytes += byte_count(variables[variable]);
+  }
+  keeps_no_results_ = kCopiedPart * result_bytes <= all_bytes;
+  setting_.graphs.add_owner(this, [this] { recordings_.clear(); });
 }
 
-Replay::~Replay() = default;
+Replay::~Replay() { setting_.graphs.remove_owner(this); }
 
-bool Replay::run(Frame& frame, const std::function<void(Frame&)>& run_ops) {
+bool Replay::run(Frame& frame, uint64_t seed, const Recorder& run_ops) {
   ++runs_;
   // A number on the host would be baked in.
-  auto is_usable = [&](const Input& input) { return is_dense_on_device(input.slot.in(frame)); };
+  auto is_usable = [&](const Input& input) {
+    const at::Tensor& tensor = input.slot.in(frame);
+    return !tensor.defined() || is_dense_on_device(tensor);
+  };
   if (has_failed_ || !std::ranges::all_of(inputs_, is_usable)) return false;
   const auto found = std::ranges::find_if(
       recordings_, [&](const Recording& each) { return each.is_free() && fits(each, frame); });
   if (found != recordings_.end()) {
     recordings_.splice(recordings_.begin(), recordings_, found);
   } else {
-    if (!repeats(frame) || !make_room()) return false;
+    if (!repeats(frame) || !setting_.graphs.may_record() || !make_room()) return false;
     try {
       record(frame, run_ops);
     } catch (const std::exception& error) {
@@ -203,8 +270,7 @@ bool Replay::run(Frame& frame, const std::function<void(Frame&)>& run_ops) {
       return false;
     }
   }
-  launch(recordings_.front(), frame);
-  return true;
+  return launch(recordings_.front(), frame, seed);
 }
 
 bool Replay::has_fixed_address(const Input& input, const at::Tensor& tensor) const {
@@ -214,10 +280,12 @@ bool Replay::has_fixed_address(const Input& input, const at::Tensor& tensor) con
 bool Replay::fits(const Recording& recording, Frame& frame) const {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const at::Tensor& tensor = inputs_[i].slot.in(frame);
-    const Recording::Given& given = recording.given[i];
-    const bool is_in_reach = given.memory ? !has_fixed_address(inputs_[i], tensor)
-                                          : tensor.const_data_ptr() == given.address;
-    if (!is_in_reach || Geometry(tensor) != given.geometry) return false;
+    const std::optional<Recording::Given>& given = recording.given[i];
+    if (tensor.defined() != given.has_value()) return false;
+    if (!given) continue;
+    const bool is_in_reach = given->memory ? !has_fixed_address(inputs_[i], tensor)
+                                           : tensor.const_data_ptr() == given->address;
+    if (!is_in_reach || Geometry(tensor) != given->geometry) return false;
   }
   return true;
 }
@@ -237,28 +305,21 @@ bool Replay::make_room() {
   return recordings_.size() < kMostRecordings;
 }
 
-void Replay::record(Frame& frame, const std::function<void(Frame&)>& run_ops) {
+void Replay::record(Frame& frame, const Recorder& run_ops) {
   std::list<Recording> draft;
   Recording& recording = draft.emplace_back(setting_);
   Frame scratch = frame;
   for (const Input& input : inputs_) {
     at::Tensor& tensor = input.slot.in(scratch);
-    auto& given = recording.given.emplace_back(
-        Recording::Given{Geometry(tensor), tensor.const_data_ptr(), {}});
+    std::optional<Recording::Given>& given = recording.given.emplace_back();
+    if (!tensor.defined()) continue;
+    given = {Geometry(tensor), tensor.const_data_ptr(), {}};
     if (has_fixed_address(input, tensor)) continue;
     tensor = copy_with_layout(tensor);
-    given.memory = recording.keep(tensor.storage());
+    given->memory = recording.keep(tensor.storage(), false);
   }
-
-  recording.graph->begin();
-  std::exception_ptr failure;
-  try {
-    run_ops(scratch);
-  } catch (...) {
-    failure = std::current_exception();
-  }
-  recording.graph->end();
-  if (failure) std::rethrow_exception(failure);
+  recording.graph = setting_.graphs.record(keeps_no_results_,
+                                           [&](DeviceGraph& graph) { run_ops(graph, scratch); });
 
   for (const int variable : made_) {
     const at::Tensor& tensor = scratch[variable];
@@ -266,10 +327,13 @@ void Replay::record(Frame& frame, const std::function<void(Frame&)>& run_ops) {
     TUGLINE_CHECK(is_dense_on_device(tensor), "a result is a ", tensor.toString());
     auto& made = recording.made.emplace_back(
         Recording::Made{variable, Geometry(tensor), {}, 0, tensor.storage_offset()});
-    const auto viewed = std::ranges::find_if(
-        inputs_, [&](const Input& input) { return tensor.is_alias_of(input.slot.in(frame)); });
+    const auto viewed = std::ranges::find_if(inputs_, [&](const Input& input) {
+      const at::Tensor& given = input.slot.in(frame);
+      return given.defined() && tensor.is_alias_of(given);
+    });
     if (viewed == inputs_.end()) {
-      made.memory = recording.keep(tensor.storage());
+      const bool is_fetched = setting_.fetched.contains(variables_[variable].storage());
+      made.memory = recording.keep(tensor.storage(), keeps_no_results_ || is_fetched);
     } else {
       made.input = viewed - inputs_.begin();
       const at::Tensor& base = viewed->slot.in(frame);
@@ -280,17 +344,32 @@ void Replay::record(Frame& frame, const std::function<void(Frame&)>& run_ops) {
   recordings_.splice(recordings_.begin(), draft);
 }
 
-void Replay::launch(Recording& recording, Frame& frame) {
+bool Replay::launch(Recording& recording, Frame& frame, uint64_t seed) {
+  auto all_of = [](const c10::Storage& memory) { return bytes_in(memory, 0, memory.nbytes()); };
+  std::vector<c10::Storage> results;
+  results.reserve(recording.memories.size());
+  try {
+    for (const auto& [storage, is_copied] : recording.memories)
+      results.push_back(is_copied ? at::empty_like(all_of(storage)).storage() : storage);
+  } catch (const c10::OutOfMemoryError&) {
+    setting_.graphs.give_up();
+    return false;
+  }
   recording.last_run = runs_;
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    const Recording::Given& given = recording.given[i];
-    if (!given.memory) continue;
-    copy_memory(inputs_[i].slot.in(frame), given.geometry.on(recording.memories[*given.memory], 0));
+    const std::optional<Recording::Given>& given = recording.given[i];
+    if (!given || !given->memory) continue;
+    copy_memory(inputs_[i].slot.in(frame),
+                given->geometry.on(recording.memories[*given->memory].storage, 0));
   }
-  recording.graph->replay();
+  recording.graph->replay(seed);
+  for (size_t i = 0; i < results.size(); ++i) {
+    const auto& [storage, is_copied] = recording.memories[i];
+    if (is_copied) copy_memory(all_of(storage), all_of(results[i]));
+  }
   for (const Recording::Made& made : recording.made) {
     if (made.memory) {
-      frame[made.variable] = made.geometry.on(recording.memories[*made.memory], made.offset);
+      frame[made.variable] = made.geometry.on(results[*made.memory], made.offset);
       continue;
     }
     const at::Tensor& base = inputs_[made.input].slot.in(frame);
@@ -298,6 +377,7 @@ void Replay::launch(Recording& recording, Frame& frame) {
     frame[made.variable] = made.geometry.on(
         base.storage(), bytes / static_cast<int64_t>(made.geometry.dtype.itemsize()));
   }
+  return true;
 }
 
 }  // namespace tugline

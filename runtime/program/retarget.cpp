@@ -36,13 +36,22 @@ class Retargeter {
     for (pb::Op& op : ops) {
       for (pb::Block& block : *op.mutable_blocks()) visit(*block.mutable_ops());
       if (!op.blocks().empty()) continue;
-      if (const char* twin = portable_twin(op.type())) op.set_type(twin);
+      // The GPU has the norms too, and then their results have the dtypes that were captured.
+      const bool is_native = program_.for_cuda() && op.type().starts_with("aten::native_");
+      if (const char* twin = portable_twin(op.type()); twin && !is_native) op.set_type(twin);
       allow_other_strides(op);
       const std::optional<c10::OperatorHandle> handle = operator_of(op);
       if (!handle) continue;
       const bool is_on_host = needs_the_host(*handle) || op.type() == "tugline::guard";
-      for (const int input : inputs_of(op))
-        (is_on_host ? read_by_host_ : read_by_device_).insert(input);
+      for (const int input : inputs_of(op)) {
+        auto is_it = [&](const pb::Value& each) {
+          return each.has_variable() && each.variable() == input;
+        };
+        // A callback's tensors are in a list, and its other arguments are pickles.
+        const bool is_pickle =
+            op.type() == kCallOnGpuOp && std::ranges::any_of(op.arguments(), is_it);
+        (is_on_host || is_pickle ? read_by_host_ : read_by_device_).insert(input);
+      }
       if (!is_on_host) name_the_device(op, handle->schema());
     }
   }

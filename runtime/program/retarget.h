@@ -8,8 +8,8 @@
 
 namespace tugline {
 
-/// Makes a program that was captured on the CPU fit a GPU: it makes its tensors there, calls no
-/// operator that only the CPU has if there is a twin, and steps all parameters of a group at once.
+/// Makes a program fit this rank's GPU: it makes its tensors there, calls no operator that only the
+/// CPU has if there is a portable one, and steps all parameters of a group at once.
 ///
 /// Returns the constants, feeds and state that must stay on the host, because only the host reads
 /// them. Sizes and the arithmetic on them stay there by themselves.

@@ -21,10 +21,30 @@ uint64_t mix(uint64_t bits) {
 RandomStream::RandomStream(uint64_t seed, uint64_t step, uint64_t piece)
     : key_(mix(mix(mix(seed) + step) + piece)) {}
 
+uint64_t RandomStream::count_draw(int ordinal) {
+  return ordinal > 0 ? draws_[ordinal]++ : draws_[-ordinal] - 1;
+}
+
 uint64_t RandomStream::next_seed(int ordinal) {
   const uint64_t first = mix(key_ + static_cast<uint64_t>(std::abs(ordinal)));
-  const uint64_t earlier_draws = ordinal > 0 ? draws_[ordinal]++ : draws_[-ordinal] - 1;
+  const uint64_t earlier_draws = count_draw(ordinal);
   return earlier_draws == 0 ? first : mix(first + earlier_draws);
+}
+
+uint64_t RandomStream::next_shared_seed(int ordinal) {
+  return mix(mix(key_) + count_draw(ordinal));
+}
+
+uint64_t RandomStream::offset_of(int ordinal) {
+  // No op draws so many numbers.
+  constexpr unsigned kBitsForAnOp = 40;
+  return static_cast<uint64_t>(std::abs(ordinal)) << kBitsForAnOp;
+}
+
+void seed_for(int ordinal, RandomStream& random, at::Generator& generator) {
+  if (generator.device().is_cpu()) return generator.set_current_seed(random.next_seed(ordinal));
+  generator.set_current_seed(random.next_shared_seed(ordinal));
+  generator.set_offset(RandomStream::offset_of(ordinal));
 }
 
 at::Generator new_generator(c10::Device device) {
@@ -34,11 +54,12 @@ at::Generator new_generator(c10::Device device) {
       .getNewGenerator(device.index());
 }
 
-BorrowedDefaultGenerator::BorrowedDefaultGenerator(uint64_t seed, c10::Device device)
+BorrowedDefaultGenerator::BorrowedDefaultGenerator(int ordinal, RandomStream& random,
+                                                   c10::Device device)
     : generator_(at::globalContext().defaultGenerator(device)) {
   const std::scoped_lock lock(generator_.mutex());
   saved_state_ = generator_.get_state();
-  generator_.set_current_seed(seed);
+  seed_for(ordinal, random, generator_);
 }
 
 BorrowedDefaultGenerator::~BorrowedDefaultGenerator() {

@@ -17,19 +17,28 @@ class RandomStream {
   /// An op that runs again, as in a loop, gets another seed each time. A negative ordinal gets
   /// the last seed of its opposite.
   uint64_t next_seed(int ordinal);
+  /// The same for a GPU, whose ops share a seed and differ in `offset_of`. A graph of many random
+  /// ops then needs only one seed for each replay.
+  uint64_t next_shared_seed(int ordinal);
+  static uint64_t offset_of(int ordinal);
 
  private:
+  uint64_t count_draw(int ordinal);
+
   uint64_t key_ = 0;
   std::map<int, uint64_t> draws_;
 };
 
 at::Generator new_generator(c10::Device device);
 
+/// Readies a generator of any device for the op with that ordinal.
+void seed_for(int ordinal, RandomStream& random, at::Generator& generator);
+
 /// Seeds torch's default generator while it lives, for an op that takes no other, and then puts the
 /// state back: on rank 0 that generator is the user's.
 class BorrowedDefaultGenerator {
  public:
-  BorrowedDefaultGenerator(uint64_t seed, c10::Device device);
+  BorrowedDefaultGenerator(int ordinal, RandomStream& random, c10::Device device);
   BorrowedDefaultGenerator(const BorrowedDefaultGenerator&) = delete;
   BorrowedDefaultGenerator& operator=(const BorrowedDefaultGenerator&) = delete;
   ~BorrowedDefaultGenerator();

@@ -23,6 +23,7 @@ struct ServingLayout {
   /// The calls that go round the stages at once, and those that may wait for that.
   int max_in_flight = 1;
   int max_queue = 0;
+  bool on_gpus = false;
 };
 
 /// The standing graph that every call goes round: a run once, and a sequence once for each token.

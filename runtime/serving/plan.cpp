@@ -49,7 +49,9 @@ class ServingPlanner {
     Cuts cuts;
     for (int share = 0; share < layout_.mp_degree; ++share) {
       const ShardedProgram sharded = shard(program, layout_.mp_degree, share, growing_dims.size());
-      if (share == 0) cuts = chain_cuts(sharded.program, growing_dims, layout_.pp_degree, owners_);
+      const Processor processor = layout_.on_gpus ? Processor::kGpu : Processor::kCpu;
+      if (share == 0)
+        cuts = chain_cuts(sharded.program, growing_dims, layout_.pp_degree, processor, owners_);
       auto parts = cut_into_parts(sharded.program, growing_dims, cuts);
       if (std::exchange(is_first_, false)) describe(sharded, parts);
       for (int stage = 0; stage < layout_.pp_degree; ++stage) {

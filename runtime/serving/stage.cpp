@@ -77,7 +77,7 @@ class Stage final : public Scopes {
     for (size_t i = 0; i < parts_.size(); ++i) {
       parts_[i].executor =
           std::make_unique<Executor>(with_frees(std::move(programs[i])), state_, device,
-                                     gpu != nullptr ? gpu->graph_maker() : nullptr);
+                                     gpu != nullptr ? gpu->graphs() : nullptr);
     }
     // What was freed on the way has sizes that no call will ask for.
     setting_.pool.trim();

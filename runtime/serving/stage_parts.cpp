@@ -62,10 +62,11 @@ void take_variables(pb::RankProgram& part, const Variables& variables) {
 
 }  // namespace
 
-Cuts chain_cuts(pb::Program program, const GrowingDims& growing_dims, int stages, Owners& owners) {
+Cuts chain_cuts(pb::Program program, const GrowingDims& growing_dims, int stages,
+                Processor processor, Owners& owners) {
   std::vector<Lifetime> spans = cache_spans(program, growing_dims.size());
   program.mutable_feeds()->Truncate(program.feeds_size() - growing_dims.size());
-  Cuts cuts = balanced_cuts(program, stages, owners);
+  Cuts cuts = balanced_cuts(program, stages, owners, 1, processor);
   std::ranges::sort(spans, std::greater(), &Lifetime::first);
   for (const Lifetime& span : spans) {
     for (int& cut : cuts) cut = span.first < cut && cut <= span.last ? span.first : cut;

@@ -12,7 +12,8 @@ namespace tugline {
 using GrowingDims = google::protobuf::RepeatedField<int32_t>;
 
 /// Balanced, where `owners` and the cache allow. It adds the state that has no owner yet.
-Cuts chain_cuts(pb::Program program, const GrowingDims& growing_dims, int stages, Owners& owners);
+Cuts chain_cuts(pb::Program program, const GrowingDims& growing_dims, int stages,
+                Processor processor, Owners& owners);
 
 std::vector<pb::StagePlan::Part> cut_into_parts(const pb::Program& program,
                                                 const GrowingDims& growing_dims, const Cuts& cuts);

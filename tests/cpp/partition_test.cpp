@@ -82,7 +82,7 @@ TEST(Partition, AGradientIsSummedByItsParametersOwner) {
 }
 
 double last_op_seconds(const ProgramBuilder& builder) {
-  return op_seconds(*builder.program.ops().rbegin(), builder.program.variables());
+  return op_seconds(*builder.program.ops().rbegin(), builder.program.variables(), Processor::kCpu);
 }
 
 TEST(Cost, SomeKernelsTakeLongerThanTheirBytes) {

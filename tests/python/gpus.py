@@ -22,6 +22,7 @@ class Counts(NamedTuple):
     nccl_sends: int
     nccl_collectives: int
     bytes_to_host: int
+    kernels_beside_reductions: int  # launched while an all-reduce may still be under way
 
     def __sub__(self, earlier):
         return Counts(*(now - then for now, then in zip(self, earlier, strict=True)))
@@ -34,7 +35,11 @@ class SimulatedGpus:
         assert LIBRARY.exists(), f"{LIBRARY} is missing; `./dev test` builds it"
         self._monkeypatch = monkeypatch
         self._folder = folder
-        counters = ctypes.CDLL(str(LIBRARY)).simulated_gpu_counts
+        library = ctypes.CDLL(str(LIBRARY))
+        # The most that this process has held since the last call.
+        self.peak_bytes = library.simulated_gpu_peak_bytes
+        self.peak_bytes.restype = ctypes.c_uint64
+        counters = library.simulated_gpu_counts
         counters.restype = ctypes.POINTER(ctypes.c_uint64 * len(Counts._fields))
         self._own = counters().contents
         self._own_at_start = Counts(*self._own)
@@ -46,6 +51,9 @@ class SimulatedGpus:
         """For this process, and for those that start from now on."""
         self.count = count
         self._monkeypatch.setenv("SIMULATED_GPUS", str(count))
+
+    def limit_bytes(self, most):
+        self._monkeypatch.setenv("SIMULATED_GPU_BYTES", str(most))
 
     def counts(self):
         """Since the test began, summed over this process and all that it has started."""
@@ -70,9 +78,14 @@ def simulated_gpu(monkeypatch, tmp_path_factory):
 
 
 @pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.cuda)])
-def gpu(request, monkeypatch):
+def gpu(request):
     if request.param == "simulated":
         return request.getfixturevalue("simulated_gpu")
+    return request.getfixturevalue("cuda_gpu")
+
+
+@pytest.fixture
+def cuda_gpu(monkeypatch):
     if not torch.cuda.is_available():
         pytest.skip("this machine has no CUDA GPU")
     return RealGpus(monkeypatch)

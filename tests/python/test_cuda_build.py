@@ -79,8 +79,7 @@ def test_it_links_the_very_nccl_and_runtime_that_torch_loads():
         ("75 80 86 90 100 103 120 121", [], "", "80-real;90-real;100-real;120"),
         ("50 80 86 89 90", [], "", "80-real;90"),
         ("80 90 100 120", ["-DCMAKE_CUDA_ARCHITECTURES=86-real;89"], "", "86-real;89"),
-        # It is left to CMake, which reads the variable when it enables CUDA.
-        ("80 90 100 120", [], "86", ""),
+        ("80 90 100 120", [], "86", "86"),
     ],
 )
 def test_the_default_architectures_are_those_that_nvcc_knows(

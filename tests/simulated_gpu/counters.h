@@ -13,6 +13,7 @@ enum Counter {
   kNcclSends,
   kNcclCollectives,
   kBytesToHost,
+  kKernelsBesideReductions,
   kCounters
 };
 

@@ -1,6 +1,7 @@
 #include "tests/simulated_gpu/generator.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <c10/util/hash.h>
 
 #include <map>
 
@@ -17,10 +18,13 @@ class DeviceGenerator final : public c10::GeneratorImpl {
 
   const at::Generator& host() const { return host_; }
 
-  void set_current_seed(uint64_t seed) override { host_.set_current_seed(seed); }
-  uint64_t current_seed() const override { return host_.current_seed(); }
+  void set_current_seed(uint64_t seed) override { host_.set_current_seed(seed_ = seed); }
+  uint64_t current_seed() const override { return seed_; }
   uint64_t seed() override { return host_.seed(); }
-  void set_offset(uint64_t offset) override { host_.set_offset(offset); }
+  /// The CPU's generator cannot skip ahead, so each offset has a sequence of its own.
+  void set_offset(uint64_t offset) override {
+    host_.set_current_seed(c10::twang_mix64(seed_ + offset));
+  }
   uint64_t get_offset() const override { return host_.get_offset(); }
   void set_state(const c10::TensorImpl& state) override {
     host_.unsafeGetGeneratorImpl()->set_state(state);
@@ -33,6 +37,7 @@ class DeviceGenerator final : public c10::GeneratorImpl {
   GeneratorImpl* clone_impl() const override { return new DeviceGenerator(device_, host_.clone()); }
 
   at::Generator host_;
+  uint64_t seed_ = 0;
 };
 
 }  // namespace

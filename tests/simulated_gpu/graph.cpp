@@ -1,6 +1,7 @@
 #include "tests/simulated_gpu/graph.h"
 
 #include "tests/simulated_gpu/counters.h"
+#include "tests/simulated_gpu/generator.h"
 
 namespace tugline::simulated {
 namespace {
@@ -14,14 +15,23 @@ class Graph final : public DeviceGraph {
       abort_with("a graph is destroyed while it records");
   }
 
-  void begin() override {
+  void begin(DeviceGraph* sharing) override {
     Lane& lane = current_lane(-1);
     TORCH_CHECK(lane.stream.id() != 0, "simulated GPU: the default stream cannot be recorded");
     TORCH_CHECK(lane_ == nullptr, "simulated GPU: a graph is recorded twice");
     TORCH_CHECK(lane.recording == nullptr && threads_recording == nullptr,
                 "simulated GPU: a recording begins inside another");
     lane_ = &lane;
+    recording_->pool = sharing != nullptr ? dynamic_cast<Graph&>(*sharing).recording_->pool
+                                          : std::make_shared<Pool>();
+    recording_->generator = new_generator(-1);
     lane.recording = threads_recording = recording_.get();
+  }
+
+  at::Generator seek(uint64_t offset) override {
+    TORCH_CHECK(offset > std::exchange(last_offset_, offset), "simulated GPU: an offset falls");
+    recording_->offset = offset;
+    return recording_->generator;
   }
 
   void end() override {
@@ -34,11 +44,13 @@ class Graph final : public DeviceGraph {
     count(kCaptures);
   }
 
-  void replay() override {
+  void replay(uint64_t seed) override {
     TORCH_CHECK(is_complete_, "simulated GPU: a graph is replayed without a good recording");
     refuse_while_recording("a replay");
     Lane& lane = current_lane(lane_->stream.device_index());
     count(kReplays);
+    recording_->seed = seed;
+    recording_->pool->spoil_all_but(*recording_);
     for (const Launch& work : recording_->launches) {
       enqueue(lane, work.name, work.touches);
       work.run();
@@ -49,6 +61,7 @@ class Graph final : public DeviceGraph {
   std::shared_ptr<Recording> recording_ = std::make_shared<Recording>();
   Lane* lane_ = nullptr;
   bool is_complete_ = false;
+  uint64_t last_offset_ = 0;
 };
 
 }  // namespace

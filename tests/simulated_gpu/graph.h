@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/device/gpu_library.h"
+#include "runtime/device/device_graph.h"
 #include "tests/simulated_gpu/memory.h"
 
 namespace tugline::simulated {
@@ -16,6 +16,11 @@ struct Recording : std::enable_shared_from_this<Recording> {
   std::vector<Launch> launches;
   /// The first thing that could not be recorded.
   std::string failure;
+  std::shared_ptr<Pool> pool;
+  at::Generator generator;
+  /// For the next random op that is recorded, and for all of the replay under way.
+  std::optional<uint64_t> offset;
+  uint64_t seed = 0;
 };
 
 /// Runs it, or records it if the stream is recording. Returns whether it has run.

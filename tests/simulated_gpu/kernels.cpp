@@ -12,6 +12,7 @@
 #include "tests/simulated_gpu/generator.h"
 #include "tests/simulated_gpu/graph.h"
 #include "tests/simulated_gpu/host_views.h"
+#include "tests/simulated_gpu/nccl.h"
 
 namespace tugline::simulated {
 namespace {
@@ -141,8 +142,9 @@ Stack call_cpu(const c10::OperatorHandle& op, DispatchKey key, Stack stack) {
 }
 
 /// A random op that is given no generator draws from the device's default one.
-Stack call_random(const c10::OperatorHandle& op, DispatchKey key, Stack stack) {
-  at::Generator devices = host_generator_of(default_generator(-1));
+Stack call_random(const c10::OperatorHandle& op, DispatchKey key, Stack stack,
+                  const at::Generator& by_default) {
+  at::Generator devices = host_generator_of(by_default);
   if (const auto slot = op.schema().argumentIndexWithName("generator")) {
     if (stack[*slot].isNone()) stack[*slot] = devices;
     return call_cpu(op, key, std::move(stack));
@@ -183,11 +185,20 @@ std::vector<c10::Storage> storages_in(const Stack& values) {
 
 Stack record_call(Lane& lane, const c10::OperatorHandle& op, DispatchKey key,
                   const Stack& arguments) {
+  Recording* const recording = lane.recording;
+  const std::optional<uint64_t> offset = std::exchange(recording->offset, std::nullopt);
+  if (op.hasTag(at::Tag::nondeterministic_seeded) && !offset)
+    refuse_while_recording(op.operator_name().name + ", which is random and has no offset,");
   Stack results = rehearse(op, key, arguments);
   HostViews views;
-  auto run = [op, key, inputs = views.to_host(arguments),
+  auto run = [op, key, recording, offset, inputs = views.to_host(arguments),
               targets = storages_in(views.to_host(results))] {
-    const std::vector<c10::Storage> made = storages_in(call_cpu(op, key, inputs));
+    if (offset) {
+      recording->generator.set_current_seed(recording->seed);
+      recording->generator.set_offset(*offset);
+    }
+    const std::vector<c10::Storage> made = storages_in(
+        offset ? call_random(op, key, inputs, recording->generator) : call_cpu(op, key, inputs));
     for (size_t i = 0; i < targets.size(); ++i) {
       TORCH_CHECK(made.at(i).nbytes() == targets[i].nbytes(), "simulated GPU: a result of ",
                   op.operator_name(), " has another size than when it was recorded");
@@ -210,14 +221,15 @@ Stack run_call(const c10::OperatorHandle& op, bool is_sparse, const Stack& argum
 
   const bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
   const bool waits = waits_for_device(op, arguments, is_sparse);
-  if (is_random) refuse_while_recording(name + ", which is random,");
   if (waits) refuse_while_recording(name + ", which waits for the device,");
   if (lane.recording != nullptr) return record_call(lane, op, key, arguments);
 
   enqueue(lane, name, touches_of(op, arguments, {}));
-  Stack results =
-      views.to_device((is_random ? call_random : call_cpu)(op, key, views.to_host(arguments)));
+  Stack results = views.to_device(
+      is_random ? call_random(op, key, views.to_host(arguments), default_generator(-1))
+                : call_cpu(op, key, views.to_host(arguments)));
   count(kKernels);
+  if (is_beside_a_reduction(lane)) count(kKernelsBesideReductions);
   if (waits) wait_for(lane, name);
   // Only now do they have their memory.
   std::vector<Touch> outputs;

@@ -6,6 +6,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <torch/library.h>
 
+#include "runtime/device/gpu_library.h"
 #include "tests/simulated_gpu/generator.h"
 #include "tests/simulated_gpu/graph.h"
 #include "tests/simulated_gpu/kernels.h"

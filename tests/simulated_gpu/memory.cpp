@@ -25,6 +25,16 @@ std::map<uintptr_t, std::shared_ptr<Block>>& live_blocks() {
   return *blocks;
 }
 
+size_t held_bytes = 0;
+size_t peak_bytes = 0;
+
+void hold(size_t bytes) {
+  const char* limit = std::getenv("SIMULATED_GPU_BYTES");
+  TORCH_CHECK_WITH(OutOfMemoryError, limit == nullptr || held_bytes + bytes <= std::stoull(limit),
+                   "simulated GPU: out of memory for ", bytes, " bytes beside ", held_bytes);
+  peak_bytes = std::max(peak_bytes, held_bytes += bytes);
+}
+
 void check_reusable(const Block& block) {
   Clock safe = block.awaited;
   safe.join(seen_by_host());
@@ -43,6 +53,8 @@ void free_block(void* address) {
   const auto entry = live_blocks().extract(number_of(address));
   Block& block = *entry.mapped();
   block.is_freed = true;
+  if (block.home != nullptr) (block.pool ? block.pool->in_use : held_bytes) -= block.bytes.size();
+  block.pool = nullptr;
   if (block.home != nullptr && !block.graph) check_reusable(block);
 }
 
@@ -59,8 +71,16 @@ class BlockAllocator final : public c10::Allocator {
     const auto lock = lock_gpus();
     block->home = home;
     if (home != nullptr && home->recording != nullptr) {
+      Pool& pool = *home->recording->pool;
+      const size_t wanted = std::max(pool.held, pool.in_use + size);
+      hold(wanted - pool.held);
+      pool.held = wanted;
+      pool.in_use += size;
+      pool.blocks.push_back(block);
+      block->pool = home->recording->pool;
       block->graph = home->recording->weak_from_this();
     } else if (home != nullptr) {
+      hold(size);
       block->accesses.push_back({home->now(), 0, size, true, "the memory's last owner"});
     }
     const uintptr_t number = number_of(block->bytes.data()) | (is_pinned_ ? 0 : kDeviceBit);
@@ -91,6 +111,19 @@ void check_touch(const Lane& lane, const std::string& name, const Touch& touch) 
 }
 
 }  // namespace
+
+Pool::~Pool() {
+  const auto lock = lock_gpus();
+  held_bytes -= held;
+}
+
+void Pool::spoil_all_but(const Recording& replayed) const {
+  for (const std::weak_ptr<Block>& each : blocks) {
+    const std::shared_ptr<Block> block = each.lock();
+    if (block && !block->is_freed && block->graph && block->graph->lock().get() != &replayed)
+      std::ranges::fill(block->bytes, std::byte{0xff});
+  }
+}
 
 Block::Block(size_t size)
     : bytes(static_cast<std::byte*>(::operator new(size, kBlockAlignment)), size) {
@@ -175,3 +208,9 @@ std::shared_ptr<Block> block_owned_by(const at::Tensor& tensor) {
 }
 
 }  // namespace tugline::simulated
+
+uint64_t simulated_gpu_peak_bytes() {
+  using namespace tugline::simulated;
+  const auto lock = lock_gpus();
+  return std::exchange(peak_bytes, held_bytes);
+}

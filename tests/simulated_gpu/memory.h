@@ -18,6 +18,24 @@ struct Access {
   std::string by;
 };
 
+struct Block;
+
+/// The memory of some graphs. As in torch, it holds the most that was ever in use at once, until
+/// the graphs and all that they made are gone.
+struct Pool {
+  Pool() = default;
+  Pool(const Pool&) = delete;
+  Pool& operator=(const Pool&) = delete;
+  ~Pool();
+
+  /// A replay may overwrite what the other graphs have made.
+  void spoil_all_but(const Recording& replayed) const;
+
+  size_t in_use = 0;
+  size_t held = 0;
+  std::vector<std::weak_ptr<Block>> blocks;
+};
+
 /// One allocation, on a GPU or pinned. It starts as NaNs.
 struct Block {
   explicit Block(size_t size);
@@ -35,6 +53,8 @@ struct Block {
   bool is_freed = false;
   /// Set if it was allocated while recording.
   std::optional<std::weak_ptr<Recording>> graph;
+  /// Until it is freed.
+  std::shared_ptr<Pool> pool;
 };
 
 /// The part of a block that a kernel uses. It does not keep the block from being freed.
@@ -64,3 +84,7 @@ Moment enqueue(Lane& lane, const std::string& name, std::span<const Touch> touch
 std::shared_ptr<Block> block_owned_by(const at::Tensor& tensor);
 
 }  // namespace tugline::simulated
+
+/// The most device memory that this process has held since the last call. `SIMULATED_GPU_BYTES` is
+/// the most that it may hold.
+extern "C" uint64_t simulated_gpu_peak_bytes();

@@ -17,6 +17,8 @@
 namespace tugline::simulated {
 namespace {
 
+thread_local Clock last_reduction;
+
 /// A piece for each rank.
 using Pieces = std::vector<std::span<std::byte>>;
 
@@ -70,6 +72,7 @@ class Nccl final : public DeviceCommunicator {
       sum.view(-1).copy_(all[0]);
       for (int i = 1; i < size; ++i) sum.view(-1).add_(all[i]);
     });
+    last_reduction = submitted_;
   }
 
   at::Tensor all_gather(const at::Tensor& tensor) override {
@@ -172,6 +175,11 @@ class Nccl final : public DeviceCommunicator {
 };
 
 }  // namespace
+
+bool is_beside_a_reduction(const Lane& lane) {
+  const auto lock = lock_gpus();
+  return !lane.clock.covers(last_reduction) && !seen_by_host().covers(last_reduction);
+}
 
 std::string new_nccl_id() {
   std::random_device random;

@@ -13,6 +13,7 @@
 #include <future>
 
 #include "runtime/collective/nccl.h"
+#include "runtime/device/device_graph.h"
 #include "runtime/device/gpu.h"
 
 namespace tugline {
@@ -160,20 +161,20 @@ TEST_F(SimulatedGpu, CatchesPinnedMemoryThatChangesUnderACopy) {
 TEST_F(SimulatedGpu, ReplaysAGraphOnTheAddressesThatItRecorded) {
   at::Tensor input = upload(numbers(4)).clone();
   const at::Tensor total = upload(numbers(4));
-  graph->begin();
+  graph->begin(nullptr);
   const at::Tensor output = input.mul(2).add(1);
   total.add_(output);
   graph->end();
   EXPECT_TRUE(output.isnan().all().item<bool>());
   EXPECT_TRUE(total.cpu().equal(numbers(4)));
 
-  graph->replay();
+  graph->replay(0);
   input.fill_(3);
-  graph->replay();
+  graph->replay(0);
   EXPECT_TRUE(output.cpu().equal(numbers(4).fill_(7)));
   EXPECT_TRUE(total.cpu().equal(numbers(4).mul(3).add(8)));
   input.reset();
-  EXPECT_THAT(fault_of([&] { graph->replay(); }), HasSubstr("memory that has been freed"));
+  EXPECT_THAT(fault_of([&] { graph->replay(0); }), HasSubstr("memory that has been freed"));
 }
 
 TEST_F(SimulatedGpu, RefusesToRecordWhatNeedsTheHost) {
@@ -183,12 +184,13 @@ TEST_F(SimulatedGpu, RefusesToRecordWhatNeedsTheHost) {
                                                    [&] { values.uniform_(); }};
   for (const auto& call : calls) {
     graph = gpu.library().new_graph();
-    graph->begin();
+    graph->begin(nullptr);
     EXPECT_THAT(fault_of(call), HasSubstr("cannot be recorded"));
     EXPECT_THAT(fault_of([&] { graph->end(); }), HasSubstr("cannot be recorded"));
   }
   const c10::StreamGuard guard(c10::Stream(c10::Stream::DEFAULT, gpu.device()));
-  EXPECT_THAT(fault_of([&] { gpu.library().new_graph()->begin(); }), HasSubstr("default stream"));
+  EXPECT_THAT(fault_of([&] { gpu.library().new_graph()->begin(nullptr); }),
+              HasSubstr("default stream"));
 }
 
 TEST_F(SimulatedGpu, NcclMovesAndSums) {

@@ -112,9 +112,6 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
   void synchronizeStream(const c10::Stream& stream) const override {
     wait_for(lane_of(stream), "synchronize");
   }
-  bool isStreamCapturing(const c10::Stream& stream) const override {
-    return lane_of(stream).recording != nullptr;
-  }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const auto lock = lock_gpus();
     wait_for(current_lane(index), "synchronize");

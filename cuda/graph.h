@@ -1,0 +1,12 @@
+#pragma once
+
+#include <memory>
+
+#include "runtime/device/device_graph.h"
+
+namespace tugline {
+
+/// For the thread's current device.
+std::unique_ptr<DeviceGraph> new_cuda_graph();
+
+}  // namespace tugline

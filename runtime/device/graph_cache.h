@@ -1,0 +1,55 @@
+#pragma once
+
+#include <c10/util/Exception.h>
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include "runtime/device/gpu_library.h"
+
+namespace tugline {
+
+/// Knows all graphs of one compute stream, and gives their memory back when the GPU runs out. The
+/// stream's thread uses it, and it outlives the owners of the graphs.
+class GraphCache {
+ public:
+  explicit GraphCache(GraphMaker new_graph) : new_graph_(new_graph) {}
+
+  bool may_record() const { return !is_paused_ && !has_run_out_; }
+  void pause(bool is_paused) { is_paused_ = is_paused; }
+
+  /// Records `work`, and throws if that fails. Graphs that `share` have one pool, so their results
+  /// must be copied before the next replay.
+  std::shared_ptr<DeviceGraph> record(bool shares, const std::function<void(DeviceGraph&)>& work);
+
+  /// `drop` destroys the owner's graphs.
+  void add_owner(const void* owner, std::function<void()> drop);
+  void remove_owner(const void* owner) { owners_.erase(owner); }
+
+  /// Drops all graphs, and records no more. Returns false if that cannot free anything.
+  bool give_up();
+
+  /// Calls `work` once more, without any graphs, if it runs out of memory.
+  template <class Work>
+  auto with_room(const Work& work) {
+    try {
+      return work();
+    } catch (const c10::OutOfMemoryError&) {
+      if (!give_up()) throw;
+    }
+    return work();
+  }
+
+ private:
+  GraphMaker new_graph_;
+  std::map<const void*, std::function<void()>> owners_;
+  std::vector<std::weak_ptr<DeviceGraph>> sharing_;
+  bool is_paused_ = false;
+  bool is_recording_ = false;
+  bool has_recorded_ = false;
+  bool has_run_out_ = false;
+};
+
+}  // namespace tugline

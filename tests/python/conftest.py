@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from gpus import gpu, simulated_gpu  # noqa: F401  (fixtures)
+from gpus import cuda_gpu, gpu, simulated_gpu  # noqa: F401  (fixtures)
 from nodes import SECRET, Processes
 
 

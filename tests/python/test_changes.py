@@ -143,3 +143,16 @@ def test_capturing_at_every_step_is_pointed_out():
             weight += 0.01
         with pytest.warns(UserWarning, match=r"anew.*loss_fn\.weight\.weight changes"):
             twins.step(batch)
+
+
+def test_the_globals_of_another_environments_package_are_not_watched(tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages"
+    folder.mkdir()
+    (folder / "counting.py").write_text(
+        "calls = 0\ndef same(x):\n    global calls\n    calls = calls + 1\n    return x\n"
+    )
+    monkeypatch.syspath_prepend(folder)
+    import counting
+
+    # A global of the user's that the forward pass changes would be a warning, and so an error here.
+    train_with(lambda *_: None, regression(lambda: Wired(lambda m, x: m.a(counting.same(x)))))

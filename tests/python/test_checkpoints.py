@@ -182,7 +182,7 @@ def test_a_model_on_the_meta_device_loads_without_the_files_staying(tmp_path):
         pipe.step(batches[0])
         # A periodic checkpoint may be written during a capture.
         saving = Saving(pipe._checkpoints, None, snapshots=True)
-        with pipe._weights.posing_on_cpu():
+        with pipe._state.capturing():
             saving.write(tmp_path / "again")
         pipe.load(tmp_path / "again")
         assert_same_bits(train(pipe, batches[1:])[1], expected[1])

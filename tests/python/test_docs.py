@@ -3,6 +3,7 @@
 import re
 import sys
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -194,7 +195,10 @@ def test_the_code_of_a_page(page, tmp_path, monkeypatch, processes, capsys):
     script = tmp_path / "page.py"
     script.write_text("\n".join(parts))
     given = {"processes": processes, "address": address, "as_rank_1": as_rank_1, "capsys": capsys}
-    exec(compile(script.read_text(), script, "exec"), given | {"__name__": "__main__"})
+    # torch.cond looks a function's globals up by the name of its module.
+    monkeypatch.setitem(sys.modules, "__main__", main := ModuleType("__main__"))
+    vars(main).update(given)
+    exec(compile(script.read_text(), script, "exec"), vars(main))
 
 
 def test_links_lead_somewhere():

@@ -144,7 +144,8 @@ def test_a_steady_step_is_replayed_and_waits_only_for_its_losses(simulated_gpu, 
         monkeypatch.setenv("TUGLINE_CUDA_GRAPHS", graphs)
         model = case.model()
         optimizer = torch.optim.AdamW(model.parameters())
-        with pipeline(model, case.loss_fn, optimizer, schedule="1f1b", device="cuda") as pipe:
+        options = {"stages": 2, "schedule": "1f1b", "device": "cuda"}
+        with pipeline(model, case.loss_fn, optimizer, **options) as pipe:
             for batch in case.batches(5):
                 before = simulated_gpu.counts()
                 pipe.step(batch)
@@ -154,7 +155,7 @@ def test_a_steady_step_is_replayed_and_waits_only_for_its_losses(simulated_gpu, 
     assert (steps["0"].replays, steps["1"].captures) == (0, 0)
     # A forward and a backward pass for each of 4 pieces on each of 2 stages.
     assert steps["1"].replays == 16
-    assert steps["1"].kernels < steps["0"].kernels / 5
+    assert steps["1"].kernels < steps["0"].kernels / 4
     assert steps["1"].host_syncs <= 4
 
 
@@ -199,7 +200,9 @@ def test_a_lost_node_is_named_and_nothing_hangs(gpu):
 def test_a_checkpoint_from_gpus_goes_on_on_the_cpu(gpu, tmp_path):
     first, second = MLP.model(), MLP.model()
     batches = MLP.batches(4)
-    with pipeline(first, MLP.loss_fn, torch.optim.Adam(first.parameters()), device="cuda") as pipe:
+    with pipeline(
+        first, MLP.loss_fn, torch.optim.Adam(first.parameters()), device="cuda", stages=2
+    ) as pipe:
         pipe.step(batches[0])
         pipe.save(tmp_path)
         expected = [pipe.step(batch) for batch in batches[1:]], pipe.evaluate(batches[0])

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tugline
 from library_models import CASES, WORDS
-from models import Case, class_loss
+from models import MLP, Case, class_loss
 from reference import Twins, assert_same_bits, pipeline, plain_step, sgd
 from tugline._capture import context
 from tugline._pipeline import programs
@@ -354,3 +354,21 @@ def test_dropout_draws_the_masks_of_fixed_sizes(build, captures, monkeypatch):
     assert len(captures) == 4
     monkeypatch.setattr(programs, "_FIXED_LENGTHS", len(LENGTHS))
     assert_same_bits(free, trained())
+
+
+def test_a_step_that_is_tried_again_gets_its_batch_as_it_was():
+    def loss_fn(model, batch):
+        x = model(batch[0].mul_(2))
+        return (x * 2 if torch.ones_like(x).sum() < 400 else x).square().mean()
+
+    def batch_of(length):
+        torch.manual_seed(length)
+        return torch.randn(4, length, 16), torch.ones(4)
+
+    model, plain = MLP.model(), MLP.model()
+    optimizer = sgd(plain.parameters())
+    with pipeline(model, loss_fn, sgd(model.parameters()), stages=1, micro_batches=1) as pipe:
+        for length in (2, 3, 4, 5, 8):
+            assert pipe.step(batch_of(length)) == plain_step(
+                plain, loss_fn, optimizer, batch_of(length), 1
+            )

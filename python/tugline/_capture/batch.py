@@ -60,7 +60,7 @@ class Batch:
 
     def _take_apart(self, path: str, nest: Any, depth: int = 0) -> Hashable:
         if isinstance(nest, Tensor):
-            check_dense_cpu(path, nest)
+            check_dense(path, nest)
             if nest.requires_grad:
                 raise ConfigError(
                     f"{path} requires grad, but no gradient flows back into a batch; detach it, "
@@ -71,7 +71,7 @@ class Batch:
             is_row_major = nest.stride() == _row_major_strides(nest.shape)
             if not is_row_major:
                 self._shape += [(Axis(path, dim, True), n) for dim, n in enumerate(nest.stride())]
-            return nest.dtype, nest.dim(), is_row_major
+            return nest.dtype, nest.dim(), is_row_major, nest.is_cuda
         if isinstance(nest, Mapping | tuple | list):
             if depth == _MAX_DEPTH:
                 raise ConfigError(
@@ -104,12 +104,9 @@ class Batch:
         return count
 
 
-def check_dense_cpu(name: str, tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise ConfigError(
-            f"{name} is on the device {tensor.device}; keep it on the CPU, and pass "
-            'device="cuda" to have tugline move it'
-        )
+def check_dense(name: str, tensor: Tensor) -> None:
+    if not (tensor.is_cpu or tensor.is_cuda):
+        raise ConfigError(f"{name} is on the device {tensor.device}; use the CPU or a CUDA GPU")
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise ConfigError(
             f"{name} is sparse, nested or quantised; only dense tensors are supported"

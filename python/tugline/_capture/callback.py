@@ -3,7 +3,7 @@
 import pickle
 import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,9 @@ from torch.utils._pytree import tree_leaves
 from tugline._capture.shipping import Unpacked
 from tugline._capture.source import location, quote
 
+# A rank with a GPU gives the first copies on the host.
 OP_TYPE = "tugline_python::call"
+GPU_OP_TYPE = "tugline_python::call_on_gpu"
 
 # By the address of a ticket's memory.
 _kept: dict[int, object] = {}
@@ -53,6 +55,10 @@ class Signature:
     written: list[int]
     # For each leaf of the result a Layout, an Input, or the plain value.
     results: list[Any]
+    # The type of device whose autocast it has, and on which its results are laid out.
+    device: str = "cpu"
+    # The tensors that it expects on the host, wherever the program has them.
+    on_host: tuple[int, ...] = ()
 
 
 def keep(value: object) -> Tensor:
@@ -71,15 +77,22 @@ def kept(ticket: Tensor) -> Any:
 
 def handles(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
     """On the same memory, so that autograd inside a callback leaves the program's tensors alone."""
-    flags = signature.requires_grad
-    return [t.data.requires_grad_(flag) for t, flag in zip(tensors, flags, strict=True)]
+    own = (t.data.cpu() if i in signature.on_host else t.data for i, t in enumerate(tensors))
+    return [t.requires_grad_(flag) for t, flag in zip(own, signature.requires_grad, strict=True)]
+
+
+def write_back(tensors: list[Tensor], handles: list[Tensor], written: Iterable[int]) -> None:
+    """For the handles that are copies on the host."""
+    for index in written:
+        if tensors[index].device != handles[index].device:
+            tensors[index].data.copy_(handles[index].data)
 
 
 def invoke(
     function: Unpacked, arguments: bytes, tensors: list[Tensor], signature: Signature
 ) -> Any:
     autocast = signature.autocast
-    with torch.no_grad(), torch.autocast("cpu", autocast, enabled=autocast is not None):
+    with torch.no_grad(), torch.autocast(signature.device, autocast, enabled=autocast is not None):
         return function.call(arguments, tensors)
 
 
@@ -112,9 +125,9 @@ def _call(
 
 
 def _run(
-    function: Tensor, arguments: Tensor, signature: Signature, tensors: list[Tensor]
+    function: Tensor, arguments: Tensor, signature: Signature, given: list[Tensor]
 ) -> list[Tensor]:
-    tensors = handles(tensors, signature)
+    tensors = handles(given, signature)
     if signature.function_has_tensors:
         body = Unpacked(_bytes(function), tensors)
     else:
@@ -127,6 +140,7 @@ def _run(
                 f"{signature.name} changes {describe(tensor)} in place, and did not declare that "
                 "or do it when it was captured"
             )
+    write_back(given, tensors, signature.written)
     if len(leaves) != len(signature.results):
         raise RuntimeError(
             f"{signature.name} gave {len(leaves)} results, and {len(signature.results)} when it "
@@ -140,7 +154,7 @@ def _run(
                 f"{describe(expected)}; only the contents of tensors may depend on the data"
             )
         if isinstance(expected, Layout):
-            results.append(_copy(leaf, expected))
+            results.append(_copy(leaf, expected, signature.device))
     return results
 
 
@@ -154,11 +168,11 @@ def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Sign
     return leaf is None and signature.gives_gradients
 
 
-def _copy(result: Tensor | None, layout: Layout) -> Tensor:
+def _copy(result: Tensor | None, layout: Layout, device: str) -> Tensor:
     """Later ops count on the strides, and on memory that neither NumPy nor an input shares."""
     if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _kept:
         return result
-    copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device="cpu")
+    copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     return copy.zero_() if result is None else copy.copy_(result.detach())
 
 
@@ -195,8 +209,8 @@ def _explain(error: BaseException) -> Exception:
     return kind(f"{error}, at {place}{quote(place)}" if place else str(error))
 
 
+_SCHEMA = "(Tensor function, Tensor arguments, Tensor signature, Tensor[] tensors) -> Tensor[]"
 _library = torch.library.Library("tugline_python", "DEF")
-_library.define(
-    "call(Tensor function, Tensor arguments, Tensor signature, Tensor[] tensors) -> Tensor[]"
-)
-_library.impl("call", as_kernel(_call), "CompositeExplicitAutograd")
+for _name in (OP_TYPE, GPU_OP_TYPE):
+    _library.define(_name + _SCHEMA)
+    _library.impl(_name, as_kernel(_call), "CompositeExplicitAutograd")

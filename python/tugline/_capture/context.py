@@ -92,9 +92,13 @@ def _torch_settings() -> Hashable:
     """Those that change which ops a forward pass calls."""
     return (
         torch.get_default_dtype(),
-        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+        *(torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")),
         torch._C._get_mkldnn_enabled(),
+        torch._C._get_cudnn_enabled(),
         torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch.are_deterministic_algorithms_enabled(),
     )
 
 

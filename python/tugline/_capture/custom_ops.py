@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tugline._capture import kernels, patches
 from tugline._capture.blocks import Message, inner_ops
-from tugline._capture.callback import OP_TYPE
-from tugline._capture.python_calls import Outcome, PythonCall, tensors_in
+from tugline._capture.callback import GPU_OP_TYPE, OP_TYPE
+from tugline._capture.python_calls import Outcome, PythonCall, callback_device, tensors_in
 from tugline._capture.recorder import Recorder
 from tugline._capture.schemas import bind, written_by
 from tugline._errors import UnsupportedError
@@ -28,8 +28,11 @@ def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict
     if not kernels.is_written_in_python(op):
         return recorder.record(op, args, kwargs, lambda *a, **k: _infer(recorder, op, a, k))
 
+    device = callback_device(recorder)
+    if recorder.target.is_cuda and not kernels.serves(op, device):
+        device = "cpu" if device == "cuda" else "cuda"
     with _disable_current_modes(), patches.suspended():
-        if (kernel := kernels.kernel_of(op)) is None:
+        if (kernel := kernels.kernel_of(op, device)) is None:
             raise UnsupportedError(f"the kernel of {op} is built in; wrap it in a Python function")
         recorder.follow(op.name(), functools.partial(kernels.code_behind, op.name()))
     if torch.Tag.nondeterministic_seeded in op.tags:
@@ -37,16 +40,17 @@ def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict
     declared = _declared_outcome(
         op, *tree_map_only(Tensor, recorder.table.stand_in, (args, kwargs))
     )
-    call = PythonCall(op.name(), kernel, args, kwargs)
-    with _callers_autocast():
+    call = PythonCall(op.name(), kernel, args, kwargs, device=device)
+    with _callers_autocast(device):
         return call.record(recorder, declared)
 
 
-def _callers_autocast() -> Any:
+def _callers_autocast(device: str) -> Any:
     """A dispatch mode runs with autocast off, and a kernel does not."""
     with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
-        enabled = torch.is_autocast_enabled("cpu")
-    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.AutocastCPU, not enabled)
+        enabled = torch.is_autocast_enabled(device)
+    key = getattr(torch.DispatchKey, f"Autocast{device.upper()}")
+    return torch._C._SetExcludeDispatchKeyGuard(key, not enabled)
 
 
 def _declared_outcome(
@@ -65,7 +69,8 @@ def _infer(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict
         return declared.result
 
     def run(values: list[Tensor]) -> Any:
-        copies = (value.clone() for value in values)
+        has_cuda = torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CUDA")
+        copies = (value.to(value.device if has_cuda else "cpu", copy=True) for value in values)
         real_args, real_kwargs = tree_map_only(Tensor, lambda _: next(copies), (args, kwargs))
         return op(*real_args, **real_kwargs)
 
@@ -89,7 +94,7 @@ def extensions_for(kinds: set[str]) -> Message:
     if any(not kind.startswith(("aten::", "tugline::")) for kind in kinds):
         found["libraries"] = loaded_op_libraries()
         found["python_library"] = os.fsencode(python_library())
-    if OP_TYPE in kinds:
+    if kinds & {OP_TYPE, GPU_OP_TYPE}:
         found["python_executable"] = os.fsencode(sys.executable)
         found["python_path"] = [os.fsencode(Path(entry).absolute()) for entry in sys.path]
     return found

@@ -18,7 +18,8 @@ class Examples:
     value is asked for. It runs only those that the value depends on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._gpus = [device] if device.type == "cuda" else []
         # Each is a function, its positional and keyword arguments, and its stand-in results.
         self.calls: list[tuple[Callable[..., Any], Any, Any, Any]] = []
         # Finds the values of an origin that does not hold them itself.
@@ -43,19 +44,20 @@ class Examples:
     def run(self, function: Callable[[list[Tensor]], Result], inputs: Sequence[Tensor]) -> Result:
         """Calls `function` on the values that those stand-ins have at this point of the capture."""
         # A new thread has none of the capture's modes, hooks and dispatch settings.
-        with torch.random.fork_rng(devices=[]), ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._run, function, inputs).result()
 
     def _run(self, function: Callable[[list[Tensor]], Result], inputs: Sequence[Tensor]) -> Result:
-        self._replay(self._calls_behind(inputs))
-        values = [self._value(stand_in) for stand_in in inputs]
-        try:
-            return function(values)
-        except Exception:
-            # The fault may be this batch's, or lie in a branch that it does not take.
-            with suppress(Exception):
-                return function([_made_up(v) if v.is_floating_point() else v for v in values])
-            raise
+        with torch.random.fork_rng(devices=self._gpus):
+            self._replay(self._calls_behind(inputs))
+            values = [self._value(stand_in) for stand_in in inputs]
+            try:
+                return function(values)
+            except Exception:
+                # The fault may be this batch's, or lie in a branch that it does not take.
+                with suppress(Exception):
+                    return function([_made_up(v) if v.is_floating_point() else v for v in values])
+                raise
 
     def _calls_behind(self, inputs: Sequence[Tensor]) -> list[int]:
         """Those that give `inputs` their values, and those that must read before one writes."""
@@ -83,18 +85,27 @@ class Examples:
         self._replayed.update(indices)
 
     def _value(self, stand_in: Tensor) -> Tensor:
-        if id(stand_in) not in self._values:
+        device, value = _device_of(stand_in), self._values.get(id(stand_in))
+        if value is None:
             origin = self._origins.get(id(stand_in))
-            self._values[id(stand_in)] = (
-                self.value_of(origin()).detach().clone() if origin else _made_up(stand_in)
-            )
-        return self._values[id(stand_in)]
+            given = self.value_of(origin()).detach() if origin else _made_up(stand_in)
+            value = given.to(device, copy=True)
+        elif value.dim() > 0 or value.dtype != torch.uint8:
+            # A callback may have made it on the host. Its ticket must keep its address.
+            value = value.to(device)
+        self._values[id(stand_in)] = value
+        return value
 
 
 def _storages(nest: object) -> set[int]:
     return {t.untyped_storage()._cdata for t in tree_leaves(nest) if isinstance(t, Tensor)}
 
 
+def _device_of(tensor: Tensor) -> torch.device:
+    """A stand-in answers "meta" while another thread runs one of its kernels."""
+    return getattr(tensor, "fake_device", None) or tensor.device
+
+
 def _made_up(like: Tensor) -> Tensor:
-    value = torch.zeros(like.shape, dtype=like.dtype)
+    value = torch.zeros(like.shape, dtype=like.dtype, device=_device_of(like))
     return value.uniform_(0.25, 0.75) if value.is_floating_point() else value

@@ -48,13 +48,13 @@ class FreeSizes:
                 self._expressions[axis] = symbol
                 self._sizes[axis] = symbols.create_symintnode(symbol, hint=size)
 
-    def stand_in(self, path: str, example: Tensor) -> Tensor:
+    def stand_in(self, path: str, example: Tensor, device: torch.device) -> Tensor:
         dims = range(example.dim())
         sizes = [self._sizes[Axis.of(path, dim)] for dim in dims]
         strides = [self._sizes.get(Axis(path, dim, is_stride=True)) for dim in dims]
         if None in strides:
-            return torch.empty(sizes, dtype=example.dtype, device="cpu")
-        return torch.empty_strided(sizes, strides, dtype=example.dtype, device="cpu")  # type: ignore[arg-type]
+            return torch.empty(sizes, dtype=example.dtype, device=device)
+        return torch.empty_strided(sizes, strides, dtype=example.dtype, device=device)  # type: ignore[arg-type]
 
     def symbol(self, path: str, dim: int) -> Any:
         """None if that size is fixed."""

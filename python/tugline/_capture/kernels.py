@@ -15,14 +15,15 @@ from torch._ops import OpOverload
 
 Kernel = Callable[..., Any]
 
-# Those that serve tensors on the CPU.
-_KEYS = (
-    "CPU",
+_DEVICES = ("cpu", "cuda")
+# Those that serve tensors on any device.
+_COMPOSITE_KEYS = (
     "CompositeExplicitAutogradNonFunctional",
     "CompositeExplicitAutograd",
     "CompositeImplicitAutograd",
     "",
 )
+_KEYS = ("CPU", "CUDA", *_COMPOSITE_KEYS)
 _WRAPPERS = ("torch/_compile.py", "torch/library.py", "torch/_library/custom_ops.py")
 _ANY_VALUE: dict[str, object] = {
     "BoolType": False,
@@ -38,8 +39,14 @@ _ANY_VALUE: dict[str, object] = {
 
 
 def is_written_in_python(op: OpOverload) -> bool:
+    return any(serves(op, device) for device in _DEVICES)
+
+
+def serves(op: OpOverload, device: str) -> bool:
+    """Whether it has a kernel in Python for that type of device."""
     name = op.name().replace("::", "/")
-    return any(f"{name}/{key}" in torch.library._impls for key in _KEYS)
+    keys = device.upper(), *_COMPOSITE_KEYS
+    return any(f"{name}/{key}" in torch.library._impls for key in keys)
 
 
 def operators_named_by(attributes: set[str]) -> list[OpOverload]:
@@ -60,28 +67,28 @@ def _registered_names(_registrations: int) -> list[tuple[str, str, str]]:
     return sorted((space, *name.partition(".")[::2]) for space, name in names)
 
 
-def kernel_of(op: OpOverload) -> Kernel | None:
+def kernel_of(op: OpOverload, device: str) -> Kernel | None:
     """None if it is no function written in Python."""
     if op.name() in OPDEFS:
-        return kernel_of_definition(OPDEFS[op.name()])
+        return kernel_of_definition(OPDEFS[op.name()], device)
     # A new thread has no modes, and no profiler that we would displace.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_registered_kernel, op).result()
+        return thread.submit(_registered_kernel, op, device.upper()).result()
 
 
 def code_behind(name: str) -> object:
     """What the operator of that name runs now. It is quick enough to ask before each step."""
     if (definition := OPDEFS.get(name)) is not None:
         formula = definition._setup_context_fn, definition._backward_fn
-        return kernel_of_definition(definition), *formula
+        return *(kernel_of_definition(definition, device) for device in _DEVICES), *formula
     if not (registrations := torch._C._dispatch_dump(name)):
         return None
-    return _cached_kernel(torch._library.utils.lookup_op(name), registrations)
+    return _cached_kernels(torch._library.utils.lookup_op(name), registrations)
 
 
 @functools.lru_cache(maxsize=256)
-def _cached_kernel(op: OpOverload, _registrations: str) -> Kernel | None:
-    return kernel_of(op)
+def _cached_kernels(op: OpOverload, _registrations: str) -> tuple[Kernel | None, ...]:
+    return tuple(kernel_of(op, device) for device in _DEVICES if serves(op, device))
 
 
 def closure_of(function: Callable[..., Any]) -> dict[str, Any]:
@@ -89,11 +96,11 @@ def closure_of(function: Callable[..., Any]) -> dict[str, Any]:
     return dict(zip(function.__code__.co_freevars, (c.cell_contents for c in cells), strict=True))
 
 
-def kernel_of_definition(definition: CustomOpDef) -> Kernel:
+def kernel_of_definition(definition: CustomOpDef, device: str) -> Kernel:
     kernels = definition._backend_fns
-    if "cpu" in definition._disabled_kernel or not {"cpu", None} & kernels.keys():
+    if device in definition._disabled_kernel or not {device, None} & kernels.keys():
         return definition._init_fn
-    return _unwrapped(kernels["cpu" if "cpu" in kernels else None])
+    return _unwrapped(kernels[device if device in kernels else None])
 
 
 def _unwrapped(kernel: Kernel) -> Kernel:
@@ -108,7 +115,7 @@ class _EnteredError(Exception):
     pass
 
 
-def _registered_kernel(op: OpOverload) -> Kernel | None:
+def _registered_kernel(op: OpOverload, key: str) -> Kernel | None:
     """Only the dispatcher holds what `Library.impl` was given, so we begin a call and stop it."""
     entered: list[FrameType] = []
 
@@ -120,10 +127,10 @@ def _registered_kernel(op: OpOverload) -> Kernel | None:
     parameters = op._schema.arguments
     args = [_any_value(parameter) for parameter in parameters if not parameter.kwarg_only]
     kwargs = {p.name: _any_value(p) for p in parameters if p.kwarg_only}
-    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"):
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), key):
         return None
-    kernel = torch.library.get_kernel(op, "CPU")
-    keys = torch.DispatchKeySet(torch.DispatchKey.CPU)
+    kernel = torch.library.get_kernel(op, key)
+    keys = torch.DispatchKeySet(getattr(torch.DispatchKey, key))
     # A collection would enter other code first.
     collects = gc.isenabled()
     gc.disable()

@@ -113,7 +113,7 @@ def _drop_untrained_gradients(
 
 @contextmanager
 def _stand_in_gradients(recorder: Recorder, leaves: list[Tensor]) -> Iterator[None]:
-    saved = {id(leaf): (leaf, leaf.grad) for leaf in leaves if leaf.is_cpu}
+    saved = {id(leaf): (leaf, leaf.grad) for leaf in leaves if not leaf.is_meta}
     stand_ins = [(leaf, recorder.table.new_gradient(leaf)) for leaf, _ in saved.values()]
     try:
         for leaf, gradient in stand_ins:

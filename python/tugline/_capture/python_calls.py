@@ -33,6 +33,8 @@ class PythonCall:
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     gives_gradients: bool = False
+    # The type of device that the function is written for. By default it is the script's.
+    device: str | None = None
 
     def record(self, recorder: Recorder, declared: Outcome | None = None) -> Any:
         """Returns stand-in results. Unless they are `declared`, it runs a copy to learn them."""
@@ -40,10 +42,15 @@ class PythonCall:
             return _Recording(recorder, self).finish(declared)
 
 
+def callback_device(recorder: Recorder) -> str:
+    return "cuda" if recorder.target.is_cuda_script else "cpu"
+
+
 class _Recording:
     def __init__(self, recorder: Recorder, call: PythonCall) -> None:
         self._recorder = recorder
-        packer = Packer()
+        device = call.device or callback_device(recorder)
+        packer = Packer(device)
         try:
             self._function = packer.pack_function(call.function)
             function_has_tensors = bool(packer.tensors)
@@ -56,14 +63,17 @@ class _Recording:
         self._tensors = packer.tensors
         self._inputs = [recorder.table.stand_in(tensor) for tensor in self._tensors]
         self._variables = [recorder.table.variable(tensor) for tensor in self._inputs]
+        autocasts = torch.is_autocast_enabled(device)
         self._signature = Signature(
             call.name,
             requires_grad=[tensor.requires_grad for tensor in self._tensors],
-            autocast=torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None,
+            autocast=torch.get_autocast_dtype(device) if autocasts else None,
             gives_gradients=call.gives_gradients,
             function_has_tensors=function_has_tensors,
             written=[],
             results=[],
+            device=device,
+            on_host=tuple(i for i, t in enumerate(self._inputs) if t.is_cpu or device == "cpu"),
         )
 
     def finish(self, declared: Outcome | None) -> Any:
@@ -81,7 +91,7 @@ class _Recording:
         changed = {id(inputs[index]): Input(index) for index in signature.written}
         leaves, nest = tree_flatten(outcome.result)
         signature.results = [changed.get(id(leaf)) or self._expect(leaf) for leaf in leaves]
-        results = [self._stand_in(expected) for expected in signature.results]
+        results = [self._stand_in(*each) for each in zip(signature.results, leaves, strict=True)]
         made = [r for r, e in zip(results, signature.results, strict=True) if isinstance(e, Layout)]
         self._append(made)
 
@@ -92,7 +102,10 @@ class _Recording:
         return tree_unflatten(results, nest)
 
     def _run(self, values: list[Tensor]) -> Any:
-        return self._invoke(callback.handles(values, self._signature))
+        tensors = callback.handles(values, self._signature)
+        result = self._invoke(tensors)
+        callback.write_back(values, tensors, self._signature.written)
+        return result
 
     def _invoke(self, tensors: list[Tensor]) -> Any:
         function = Unpacked(self._function, tensors)
@@ -101,7 +114,7 @@ class _Recording:
     def _try_out(self, values: list[Tensor]) -> tuple[Outcome, list[Tensor], bool]:
         """The outcome, the tensors that it was given, and whether it drew random numbers."""
         tensors = callback.handles(values, self._signature)
-        before, random_state = [_bits(value) for value in values], torch.get_rng_state()
+        before, random_state = [_bits(tensor) for tensor in tensors], self._random_state()
         result = self._invoke(tensors)
         leaves = (t for t, f in zip(tensors, self._tensors, strict=True) if f.is_leaf)
         if any(tensor.grad is not None for tensor in leaves):
@@ -111,15 +124,21 @@ class _Recording:
             )
         # A write through NumPy does not count as a version.
         written = [
-            tensor
-            for tensor, bits in zip(tensors, before, strict=True)
+            index
+            for index, (tensor, bits) in enumerate(zip(tensors, before, strict=True))
             if tensor._version or not torch.equal(_bits(tensor), bits)
         ]
-        drew = not torch.equal(torch.get_rng_state(), random_state)
-        return Outcome(result, written), tensors, drew
+        callback.write_back(values, tensors, written)
+        drew = not torch.equal(self._random_state(), random_state)
+        return Outcome(result, [tensors[index] for index in written]), tensors, drew
+
+    def _random_state(self) -> Tensor:
+        target = self._recorder.target
+        on_gpu = [torch.cuda.get_rng_state(target.device)] if target.is_cuda else []
+        return torch.cat([torch.get_rng_state(), *on_gpu])
 
     def _expect(self, leaf: object) -> object:
-        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and leaf.is_cpu:
+        if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
             with self._recorder.unrecorded():
                 like = self._recorder.table.fake_like(leaf)
                 strides = torch.empty_like(like).stride()
@@ -127,18 +146,19 @@ class _Recording:
         if leaf is None or isinstance(leaf, bool | int | float | complex | str):
             return leaf
         raise UnsupportedError(
-            f"{self._signature.name} runs as a callback, so it must return dense tensors on the "
-            f"CPU or plain values, and it returns a {type(leaf).__name__}"
+            f"{self._signature.name} runs as a callback, so it must return dense tensors "
+            f"or plain values, and it returns a {type(leaf).__name__}"
         )
 
-    def _stand_in(self, expected: object) -> Any:
+    def _stand_in(self, expected: object, leaf: Any) -> Any:
         if isinstance(expected, Input):
             return self._tensors[expected.index]
         if not isinstance(expected, Layout):
             return expected
+        device = self._recorder.target.place(leaf.device)
         with self._recorder.unrecorded():
             return torch.empty_strided(
-                expected.shape, expected.strides, dtype=expected.dtype, device="cpu"
+                expected.shape, expected.strides, dtype=expected.dtype, device=device
             )
 
     def _append(self, results: list[Tensor]) -> None:
@@ -147,9 +167,10 @@ class _Recording:
             # The value that a stand-in keeps of a small literal.
             vars(self._inputs[index])["constant"] = None
         pickles = self._function, self._arguments, pickle.dumps(self._signature)
+        is_on_host = self._signature.device == "cpu"
         recorder.append(
             {
-                "type": callback.OP_TYPE,
+                "type": callback.OP_TYPE if is_on_host else callback.GPU_OP_TYPE,
                 "arguments": [*map(recorder.table.constant, pickles), list_of(self._variables)],
                 "writes": [self._variables[index] for index in self._signature.written],
                 "results": [{"list": {"items": [recorder.table.result(r) for r in results]}}],

@@ -27,6 +27,7 @@ from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
 from tugline._capture.schemas import bind, is_random, tensors_among, without_unused, written_by
 from tugline._capture.source import location
+from tugline._capture.target import Target
 from tugline._capture.variables import VariableTable, bytes_of, geometry
 from tugline._errors import UnsupportedError
 
@@ -51,13 +52,17 @@ class Recorder(TorchDispatchMode):
         follow: Follow,
         on_custom_op: OpHandler,
         on_read: OpHandler,
+        target: Target,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # The program's, or those of the innermost open block.
         self.ops: list[Message] = []
         self.calls: list[Message] = []
-        self.examples = Examples()
-        self.table = VariableTable(name_of, self.examples, self.unrecorded)
+        self.target = target
+        # For the ops that torch has none for.
+        self.fake_kernels: dict[OpOverload, Callable[..., Any]] = {}
+        self.examples = Examples(target.device)
+        self.table = VariableTable(name_of, self.examples, self.unrecorded, target)
         self.variables, self.state = self.table.variables, self.table.state
         # Tells the watcher of code that the capture depends on, and that only torch can reach.
         self.follow = follow
@@ -88,8 +93,14 @@ class Recorder(TorchDispatchMode):
 
     def varying(self) -> set[int]:
         """The variables so far that depend on the batch, on trained weights or on chance."""
-        varying = {i for i, v in enumerate(self.variables) if v.get("kind") == "FEED"}
-        varying |= {i for i, tensor in self.state.items() if tensor.requires_grad}
+        return self._following({i for i, tensor in self.state.items() if tensor.requires_grad})
+
+    def reading_inputs(self) -> set[int]:
+        """Those, and the ones that depend on other state, which the caller may change."""
+        return self._following(set(self.state))
+
+    def _following(self, state: set[int]) -> set[int]:
+        varying = state | {i for i, v in enumerate(self.variables) if v.get("kind") == "FEED"}
         for op in itertools.chain(*self._enclosing, self.ops):
             if blocks.draws_random_numbers(op) or varying & blocks.read_by([op]):
                 varying.update(blocks.variables_in(op["results"]), op["writes"])
@@ -154,6 +165,7 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        kwargs = self.target.placed(kwargs)
         self.guard_assumed_sizes()
         if op is torch.ops.aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
@@ -161,7 +173,7 @@ class Recorder(TorchDispatchMode):
             return self._on_custom_op(self, op, args, kwargs)
         if torch.Tag.data_dependent_output in op.tags:
             return self._on_read(self, op, args, kwargs)
-        return self.record(op, args, kwargs, op)
+        return self.record(op, args, kwargs, self.fake_kernels.get(op, op))
 
     def record(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], infer: Callable[..., Any]
@@ -282,7 +294,8 @@ class Recorder(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor(...)` made. It is cloned, because later ops may write to it."""
         with _disable_current_modes():
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            device = self.target.place(tensor.device)
+            tensor = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             data = bytes_of(tensor)
         constant = self.table.declare(self.table.fake_like(tensor), kind="CONSTANT", data=data)
         result: Tensor = torch.ops.aten.lift_fresh.default(tensor)

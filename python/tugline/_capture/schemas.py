@@ -29,11 +29,17 @@ def written_by(op: OpOverload, arguments: dict[str, Any]) -> list[Tensor]:
 
 
 def is_random(op: OpOverload, arguments: dict[str, Any]) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags and arguments.get("dropout_p") != 0
+    # The backward ops of attention have the tag, but take the seed of their forward op.
+    if torch.Tag.nondeterministic_seeded not in op.tags or op._schema.name.endswith("_backward"):
+        return False
+    return bool(arguments.get("dropout_p", arguments.get("dropout")) != 0)
 
 
 def without_unused(op: OpOverload, arguments: dict[str, Any]) -> dict[str, Any]:
-    if arguments.get("train") and op._schema.name.endswith("batch_norm_backward"):
+    # cuDNN's has no such argument, since it is only for training.
+    if op._schema.name.endswith("batch_norm_backward") and arguments.get(
+        "train", "cudnn" in op.name()
+    ):
         # Naming them would make the next forward pass wait for this op.
         return arguments | dict.fromkeys(_RUNNING_STATISTICS)
     return arguments

@@ -29,7 +29,9 @@ _TRACKING_ID = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 class Packer:
     """Pickles a function, and then its arguments, which may refer to its classes and objects."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: str = "cpu") -> None:
+        """The operators that the code calls go with their kernels for that type of device."""
+        self._device = device
         # They are left out of the pickles, for they are new in each call.
         self.tensors: list[Tensor] = []
         # By id, the place of each object in the function's pickle.
@@ -47,8 +49,10 @@ class Packer:
         attributes: set[str] = set()
         while True:
             known, file = len(attributes), io.BytesIO()
-            operators = [_Operator(op) for op in kernels.operators_named_by(attributes)]
-            pickler = _Pickler(file, self.tensors, self._shared, attributes)
+            operators = [
+                _Operator(op, self._device) for op in kernels.operators_named_by(attributes)
+            ]
+            pickler = _Pickler(file, self.tensors, self._shared, attributes, self._device)
             pickler.dump((value, operators))
             if len(attributes) == known:
                 return file.getvalue(), pickler
@@ -87,10 +91,10 @@ class _Operator:
     # Those that this process has defined, with the kernel that came with the running call.
     _kernels: ClassVar[dict[str, Kernel]] = {}
 
-    def __init__(self, op: OpOverload) -> None:
+    def __init__(self, op: OpOverload, device: str) -> None:
         self._name = op.name()
         self._schema = str(op._schema).removeprefix(self._name)
-        self._kernel = kernels.kernel_of(op)
+        self._kernel = kernels.kernel_of(op, device)
 
     def install(self) -> None:
         name, installed = self._name, self._kernels
@@ -123,8 +127,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         tensors: list[Tensor],
         shared: dict[int, tuple[int, object]],
         attributes: set[str],
+        device: str,
     ) -> None:
         super().__init__(file)
+        self._device = device
         self._shared = shared
         self._tensors = tensors
         self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
@@ -144,7 +150,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # cloudpickle drops the file's name. Version 2 gives the same bytes each time.
             return marshal.loads, (marshal.dumps(value, 2),)
         if isinstance(value, CustomOpDef):
-            return functools.partial, (kernels.kernel_of_definition(value),)
+            return functools.partial, (kernels.kernel_of_definition(value, self._device),)
         if isinstance(value, OpOverload | OpOverloadPacket):
             self._attributes |= {"ops", *str(value).split(".")}
             return functools.partial, (_call_operator, str(value))

@@ -24,7 +24,8 @@ Frames = Iterable[tuple[FrameType, int]]
 
 
 def is_library(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
+    # Another environment's packages may be in reach too, by PYTHONPATH or a .pth file.
+    return file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 @functools.cache

@@ -17,8 +17,10 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._capture import (
+    attention_masks,
     blocks,
     cond,
+    cudnn_rnn,
     custom_ops,
     functions,
     guards,
@@ -26,13 +28,14 @@ from tugline._capture import (
     patches,
     side_effects,
 )
-from tugline._capture.batch import Axis, Batch, check_dense_cpu
+from tugline._capture.batch import Axis, Batch, check_dense
 from tugline._capture.blocks import Message
 from tugline._capture.composites import spelled_out
 from tugline._capture.context import Context
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.source import location, printable, quote
 from tugline._capture.sparse_gradients import SparseEmbeddings
+from tugline._capture.target import Target
 from tugline._errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._sparse.lookups import LookupRecorder, Lookups
 
@@ -91,6 +94,10 @@ class Subject:
     may_look_up: bool = False
     # Declares the feeds itself, in place of those of a piece.
     make_feeds: Callable[[Recorder, fake_tensor.FakeTensorMode], Feeds] | None = None
+    # The model's tensors must be where it places them.
+    target: Target = field(default_factory=Target)
+    # Whoever runs the program will capture again if the guard of a mask fails.
+    may_drop_masks: bool = False
 
 
 def capture(subject: Subject) -> Capture:
@@ -110,10 +117,15 @@ def _capture(subject: Subject) -> Capture:
         subject.follow,
         on_custom_op=custom_ops.record,
         on_read=guards.read,
+        target=subject.target,
     )
     recorder.examples.value_of = subject.value_of
     functions.intercept()
     cond.intercept()
+    if subject.target.is_cuda:
+        _intercept_for_cuda(recorder)
+    if subject.may_drop_masks:
+        attention_masks.intercept(recorder)
     try:
         with side_effects.refuse_python_randomness(), _recording(recorder, subject.model) as mode:
             feeds, free_sizes = _feeds(recorder, subject, mode)
@@ -135,6 +147,18 @@ def _capture(subject: Subject) -> Capture:
     )
 
 
+def _intercept_for_cuda(recorder: Recorder) -> None:
+    cudnn_rnn.intercept(recorder)
+    set_state = torch.cuda.set_rng_state
+
+    def set_real_state(*args: Any, **kwargs: Any) -> None:
+        """torch.utils.checkpoint calls it, and it would make a stand-in of the state."""
+        with _disable_current_modes():
+            set_state(*args, **kwargs)
+
+    patches.replace(torch.cuda, "set_rng_state", set_real_state)
+
+
 def _feeds(
     recorder: Recorder, subject: Subject, mode: fake_tensor.FakeTensorMode
 ) -> tuple[Feeds, "FreeSizes | None"]:
@@ -152,7 +176,7 @@ def _feeds(
     places: dict[Any, tuple[Tensor, int]] = {}
     for path, example in examples.items():
         with recorder.unrecorded():
-            feed = free.stand_in(path, example)
+            feed = free.stand_in(path, example, recorder.target.place(example.device))
         feeds.append(recorder.table.new_feed(path, example, feed))
         places |= {free.symbol(path, dim): (feed, dim) for dim in range(feed.dim())}
     for symbol, place in places.items():
@@ -222,7 +246,7 @@ def _first_piece(subject: Subject) -> dict[str, Tensor]:
 
 
 def _admit(name: str, tensor: Tensor) -> str:
-    check_dense_cpu(name, tensor)
+    check_dense(name, tensor)
     if not tensor.is_leaf:
         raise UnsupportedError(
             f"it uses {name}, which was computed from parameters outside loss_fn. Compute it "
@@ -259,6 +283,9 @@ def _recording(recorder: Recorder, model: nn.Module) -> Iterator[fake_tensor.Fak
         stack.callback(torch.clear_autocast_cache)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(recorder.target.autocasting())
+        # Or the backward pass of a GPU's ops would run on a thread that does not record.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         # Or ctypes and C++ extensions would be handed a null pointer.
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             mode = stack.enter_context(fake_tensor.FakeTensorMode())

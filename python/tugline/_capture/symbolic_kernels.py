@@ -23,7 +23,7 @@ from tugline._capture.recorder import Recorder
 
 aten = torch.ops.aten
 
-ARE_NEEDED = TorchVersion(torch.__version__) < (2, 13)
+ARE_NEEDED = TorchVersion(torch.__version__) < "2.13"
 
 # It comes before autograd, and only on a thread that asks for it.
 _KEY = DispatchKey.PreDispatch

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
+from tugline._capture.target import CPU, Target
 from tugline._errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ class VariableTable:
         name_of: Callable[[Tensor], str],
         examples: Examples,
         unrecorded: Callable[[], AbstractContextManager[object]],
+        target: Target,
     ) -> None:
         self.variables: list[Message] = []
         # The real tensors that ops have touched, by variable.
@@ -36,6 +38,7 @@ class VariableTable:
         self._name_of = name_of
         self._examples = examples
         self._unrecorded = unrecorded
+        self._target = target
         self._constants: dict[bytes, int] = {}
         # All by id, with the tensor held so that no id is used twice.
         self._variable_of: dict[int, tuple[int, Tensor]] = {}
@@ -100,8 +103,9 @@ class VariableTable:
 
     def fake_like(self, like: Tensor) -> Tensor:
         """A stand-in whose making is not recorded."""
+        device = self._target.device if like.is_meta else self._target.place(like.device)
         with self._unrecorded():
-            fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+            fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
         torch._C._set_conj(fake, like.is_conj())
         torch._C._set_neg(fake, like.is_neg())
         return fake
@@ -118,10 +122,10 @@ class VariableTable:
         return self._stand_ins[id(tensor)][0]
 
     def declare(self, tensor: Tensor, **fields: Any) -> int:
-        if tensor.layout != torch.strided or not tensor.is_cpu:
+        if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
             raise UnsupportedError(
                 f"it makes a {_name(tensor.layout)} tensor on {tensor.device}, and only dense "
-                "tensors on the CPU are supported"
+                "tensors on the CPU or a CUDA GPU are supported"
             )
         index = len(self.variables)
         storage = self._storages.setdefault(tensor.untyped_storage()._cdata, index)
@@ -162,6 +166,8 @@ class VariableTable:
         for kind, field in ((bool, "boolean"), (int, "integer"), (float, "real"), (str, "text")):
             if isinstance(value, kind):
                 return {field: value}
+        if isinstance(value, torch.device) and value.type == "cuda":
+            value = CPU  # In a program it stands for the device of the rank.
         if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
             return {type(value).__name__: _name(value)}
         raise UnsupportedError(
@@ -171,7 +177,7 @@ class VariableTable:
 
 def bytes_of(tensor: Tensor) -> bytes:
     """Of a real tensor, in row-major order."""
-    dense = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     dense = dense.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 

@@ -155,10 +155,13 @@ class JournaledStages(core.Pipeline):
             self._calls.append(again)
         return result
 
-    def close(self) -> None:
-        # A checkpoint that is being written still reads from the nodes.
+    def wait_for_writers(self) -> None:
         for thread in self.writers:
             thread.join()
+
+    def close(self) -> None:
+        # A checkpoint that is being written still reads from the nodes.
+        self.wait_for_writers()
         super().close()
 
     def _record(self, call: Callable[[], object]) -> None:
@@ -205,12 +208,12 @@ class _GivenUpError(Exception):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """With its strides and its place in a cache line, because those choose kernels."""
+    """On the host, with its strides and its place in a cache line, because those choose kernels."""
     tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:
-        return tensor.clone()
+        return tensor.to("cpu", copy=True)
     reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
     lead = tensor.data_ptr() % _CACHE_LINE_BYTES // tensor.itemsize
-    memory = tensor.new_empty(lead + reach)
+    memory = tensor.new_empty(lead + reach, device="cpu")
     memory[lead:] = tensor.as_strided([reach], [1])
     return memory.as_strided(tensor.shape, tensor.stride(), lead)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from tugline._capture.batch import Batch, check_dense_cpu
+from tugline._capture.batch import Batch, check_dense
 from tugline._checks import absolute_path
 from tugline._errors import ConfigError
 from tugline._export.folder import write_folder
@@ -45,8 +45,8 @@ def export(
     _check_arguments(model, inputs, fn)
     folder = absolute_path("model_dir", model_dir)
     stored = Weights(model, None if weights is None else absolute_path("weights", weights))
-    with prepared(model, stored):
-        forward = Forward(model, inputs, fn, stored)
+    with prepared(model, stored) as target:
+        forward = Forward(model, inputs, fn, stored, target)
         exported, traces = variants_of(forward)
         if fn is None and (found := decoder_of(forward, exported)):
             exported["decoder"] = found[0]
@@ -78,6 +78,6 @@ def _check_arguments(model: object, inputs: object, fn: object) -> None:
     if not tensors:
         raise ConfigError("inputs holds no tensor, so the model would have no input")
     for name, tensor in tensors.items():
-        check_dense_cpu(f"the input {name!r}", tensor)
+        check_dense(f"the input {name!r}", tensor)
         if tensor.numel() == 0:
             raise ConfigError(f"the input {name!r} is empty; give an example with values")

@@ -16,10 +16,12 @@ from torch.utils._pytree import tree_map_only
 
 from tugline._capture import cond, patches
 from tugline._capture.context import Context, Watcher
+from tugline._capture.posing import copied_to_host, posing
 from tugline._capture.schemas import bind, written_by
 from tugline._capture.side_effects import ModuleAttributes, python_randomness_put_back
 from tugline._capture.source import printable
 from tugline._capture.step import explain
+from tugline._capture.target import CPU, Target
 from tugline._errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._graphs.program_capture import Names
 from tugline._weights.weights import Weights
@@ -34,7 +36,7 @@ CHANGES_STATE = (
 
 
 @contextmanager
-def prepared(model: nn.Module, weights: Weights) -> Iterator[None]:
+def prepared(model: nn.Module, weights: Weights) -> Iterator[Target]:
     """In eval mode, on the CPU, and with its tensors row-major, as the files will have them."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -44,14 +46,16 @@ def prepared(model: nn.Module, weights: Weights) -> Iterator[None]:
         # That of torch.nn's transformers, which makes nested tensors by the values of a mask.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        for name, tensor in Watcher(model, None).look({}).tensors.items():
+        tensors = Watcher(model, None).look({}).tensors
+        target = stack.enter_context(copied_to_host(tensors.values()))
+        for name, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise ConfigError(f"{name} is of a lazy module; call the model once to make it")
             if tensor.layout == torch.strided and not tensor.is_contiguous():
                 stack.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = tensor.data.contiguous()
-        stack.enter_context(weights.posing_on_cpu())
-        yield
+        stack.enter_context(posing(weights.empty_tensors(), CPU))
+        yield target
 
 
 class Forward:
@@ -61,10 +65,12 @@ class Forward:
         inputs: Mapping[str, Any],
         fn: Callable[..., Any] | None,
         weights: Weights,
+        target: Target,
     ) -> None:
         self.model = model
+        self.target = target
         self.weights = weights
-        self.example = {k: v.detach() for k, v in inputs.items() if isinstance(v, Tensor)}
+        self.example = {k: v.detach().cpu() for k, v in inputs.items() if isinstance(v, Tensor)}
         self.baked = {k: v for k, v in inputs.items() if k not in self.example}
         # The warnings for the user.
         self.notes: list[str] = []
@@ -108,6 +114,7 @@ class Forward:
         try:
             with (
                 patches.undone_afterwards(),
+                self.target.running_eagerly(),
                 warnings.catch_warnings(action="ignore"),
                 torch.no_grad(),
                 torch.random.fork_rng(devices=[]),

@@ -76,6 +76,7 @@ def trace(
         is_function=True,
         value_of=forward.weights.initial_value,
         make_feeds=symbols.feeds,
+        target=forward.target,
     )
     captured = capture(subject)
     program = captured.program

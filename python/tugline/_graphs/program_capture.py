@@ -1,13 +1,15 @@
 """Captures a whole step, or a plain function, as a program whose variables users know by name."""
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tugline._capture.batch import Batch, check_dense_cpu
+from tugline._capture.batch import Batch, check_dense
 from tugline._capture.context import Watcher
+from tugline._capture.posing import copied_to_host
 from tugline._capture.source import printable
 from tugline._capture.step import Capture, LossFn, Subject, capture
 from tugline._errors import CaptureError
@@ -28,7 +30,7 @@ class Names:
         for key, tensor in model.state_dict(keep_vars=True).items():
             if not isinstance(tensor, Tensor) or nn.parameter.is_lazy(tensor):
                 continue
-            check_dense_cpu(key, tensor)
+            check_dense(key, tensor)
             name = printable(prefix + key)
             if (first := self._names.setdefault(id(tensor), name)) == name:
                 self.keyed[name] = tensor
@@ -50,7 +52,13 @@ class Names:
         owners = [variables[v.get("parameter", v["storage"])] for v in changed]
         refuse_shared_memory(captured.state, {owner.get("name") for owner in owners})
         program = {**captured.program, "seed": seed_from_torch(), "synonyms": self.synonyms}
-        return program, self.keyed | captured.state
+        return program, {name: t.cpu() for name, t in (self.keyed | captured.state).items()}
+
+
+def _capture_for_the_cpu(subject: Subject) -> Capture:
+    """Each run of a program says anew on which device."""
+    with copied_to_host(subject.look().tensors.values()) as target:
+        return capture(dataclasses.replace(subject, target=target))
 
 
 def capture_step(
@@ -70,13 +78,13 @@ def capture_step(
         name_of=names,
         is_piece=False,
     )
-    program, state = names.complete(capture(subject))
+    program, state = names.complete(_capture_for_the_cpu(subject))
     if native is None:
         return core.step_program(program, None, state)
 
     state[core.HYPERPARAMETERS] = native.hyperparameters()
     for parameter in subject.trained or []:
-        state |= native.state_of(names(parameter), parameter)
+        state |= {n: t.cpu() for n, t in native.state_of(names(parameter), parameter).items()}
     groups = [{"names": [names(parameter) for parameter in group]} for group in native.groups()]
     return core.step_program(program, native.fields() | {"groups": groups}, state)
 
@@ -114,7 +122,7 @@ def capture_function(
         is_piece=False,
         is_function=True,
     )
-    program, state = names.complete(capture(subject))
+    program, state = names.complete(_capture_for_the_cpu(subject))
     for index, name in zip(program["feeds"], inputs, strict=True):
         if name in state:
             raise CaptureError(f"the input {name!r} has the name of a tensor that fn uses")

@@ -52,7 +52,7 @@ class PipelineJob(Table):
 
     # The keywords of `Pipeline`, which has their defaults and checks their values.
     stages: _AnyCount = None
-    micro_batches: _AnyCount = None
+    micro_batches: Annotated[Any, shown_as(Literal["auto"] | Count)] = None
     split: _AnySplit = None
     schedule: Annotated[Any, WithJsonSchema({"enum": list(SCHEDULES)})] = None
     numerics: _AnyNumerics = None

@@ -36,9 +36,15 @@ def plan(job: Job) -> tuple[Message, Message]:
     weights = Weights(training.model, settings.weights)
     if (output := _output(job)) is not None:
         _check_output(output, weights)
-    state = StateMirror(None, optimizer, weights)
+    state = StateMirror(None, optimizer, weights, settings)
     programs = Programs(
-        planner, training.model, training.loss_fn, optimizer, state, training_purpose(settings)
+        planner,
+        training.model,
+        training.loss_fn,
+        optimizer,
+        state,
+        settings,
+        training_purpose(settings),
     )
     batch = Batch(next(each_step("batches", training.batches, job.steps)))
     piece_rows = batch.piece_rows(settings.micro_batches)

@@ -4,6 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -110,6 +111,18 @@ class StageOptimizer(ABC):
             {p: Held(**tree_map_only(Tensor, Tensor.clone, vars(h))) for p, h in held.items()}
         )
 
+    def move_state_to_parameters(self) -> None:
+        """From the host, where stages and checkpoints leave it."""
+        for group in self._optimizer.param_groups:
+            counts_on_gpu = group.get("fused") or group.get("capturable")
+            for parameter in (p for p in group["params"] if p.is_cuda):
+                state = self._optimizer.state.get(parameter, {})
+                for name, value in state.items():
+                    is_count = isinstance(value, Tensor) and value.dim() == 0
+                    if counts_on_gpu or not (name == "step" or (is_count and parameter.dim())):
+                        move = partial(Tensor.to, device=parameter.device)
+                        state[name] = tree_map_only(Tensor, move, value)
+
     def _take(self, held: Mapping[Tensor, Held]) -> None:
         groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
         for parameter, each in held.items():
@@ -183,10 +196,8 @@ class NativeOptimizer(StageOptimizer):
         return {entry: torch.as_tensor(held.state[entry]) for entry in entries}
 
     def _row(self, index: int, group: dict[str, Any]) -> list[float]:
-        if group.get("differentiable") or group.get("capturable"):
-            raise ConfigError(
-                f"parameter group {index} is differentiable or capturable; unset that"
-            )
+        if group.get("differentiable"):
+            raise ConfigError(f"parameter group {index} is differentiable; unset that")
         values = {**group, "fused": bool(group.get("fused"))}
         if "betas" in group:
             values["beta1"], values["beta2"] = group["betas"]

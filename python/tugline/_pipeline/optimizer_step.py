@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import cloudpickle
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
+from torch.optim import Adagrad, Optimizer
 
 from tugline._capture.callback import as_kernel
 from tugline._capture.shipping import Unpacked
@@ -50,6 +50,11 @@ def step(
     attributes = given.attributes | own_attributes
     before = [_pickles(each) for each in (attributes, *entries)]
     state = {handle: held.state for handle, held in zip(handles, helds, strict=True) if held.state}
+    if isinstance(optimizer, Adagrad):
+        # Before torch 2.12 only its constructor makes the state.
+        start = attributes["defaults"]["initial_accumulator_value"]
+        for handle in (handle for handle in handles if handle not in state):
+            state[handle] = Adagrad([handle], initial_accumulator_value=start).state[handle]
     built = {"param_groups": [each | {"params": members[i]} for i, each in enumerate(entries)]}
     Optimizer.__setstate__(optimizer, attributes | built | {"state": defaultdict(dict, state)})
     optimizer.step()

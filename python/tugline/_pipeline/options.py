@@ -1,6 +1,7 @@
 """Turns the keywords of `Pipeline` into settings for the planner and the job."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from tugline._capture.target import CPU, Target, first_gpu
 from tugline._checkpoints.recovery import Recovery
-from tugline._checks import absolute_path, flag, one_of, positive, whole_number
+from tugline._checks import absolute_path, flag, gpu_index, one_of, positive, whole_number
 from tugline._errors import ConfigError, suggestion
+from tugline._native import core
 from tugline._nodes.ranks import job_options, launched_size
 
 MAX_STAGES = 64
@@ -24,6 +27,8 @@ DEPEND_TYPES = ("NORMAL", "LOOP", "STOP_LOOP")
 # Planning simulates a step, and learns nothing more from a longer one.
 MAX_PLANNED_MICRO_BATCHES = 4096
 MAX_SEED = 2**64 - 1
+_DEFAULT_STAGES = 2
+_DEFAULT_MICRO_BATCHES = 8
 SCHEDULES = {
     "auto": "AUTO",
     "1f1b": "ONE_F_ONE_B",
@@ -42,6 +47,12 @@ class Settings:
     job: dict[str, object]
     weights: Path | None
     recovery: Recovery | None
+    target: Target
+
+    @property
+    def trains_in_place(self) -> bool:
+        """Whether the stage works on the model's own parameters: a GPU has no room for copies."""
+        return self.target.is_cuda_script and self.job["ranks"] == 1 and self.recovery is None
 
     @property
     def may_divide(self) -> bool:
@@ -67,18 +78,29 @@ def pipeline_settings(
     cluster: object = None,
     replicas: object = 1,
     recovery: object = None,
-    device: object = "cpu",
+    device: object = None,
 ) -> Settings:
     """`edited` is a `TaskGraph`, less its micro-steps, that takes the place of the schedule."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
-    pieces = whole_number("micro_batches", micro_batches, 1)
+    is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
+    pieces = _DEFAULT_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
+    home = first_gpu(itertools.chain(model.parameters(), model.buffers()))
+    device = (home or CPU) if device is None else device
+    gpus, target = _gpus_and_target(gpu_index("device", device), home)
     schedule = one_of("schedule", schedule, SCHEDULES)
     paths = _split_paths(model, split)
     copies = whole_number("replicas", replicas, 1, MAX_RANKS)
     if stages is None:
-        stages = _launched_stages(copies) or (2 if paths is None else len(paths) + 1)
+        # Two processes would only take turns on one GPU.
+        are_few = cluster is None and 0 < gpus < _DEFAULT_STAGES * copies
+        usual = 1 if are_few else _DEFAULT_STAGES
+        stages = _launched_stages(copies) or (usual if paths is None else len(paths) + 1)
     ranks = whole_number("stages", stages, 1, MAX_STAGES)
+    is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
+    if is_auto and gpus and is_fast and ranks == 1:
+        # There is no pipeline to fill, and a GPU is fastest on large pieces.
+        pieces = copies
     if ranks * copies > MAX_RANKS:
         raise ConfigError(
             f"{copies} replicas of {ranks} stages are more than the {MAX_RANKS} ranks of a job"
@@ -89,7 +111,7 @@ def pipeline_settings(
         "split": paths or [],
         "schedule": SCHEDULES[schedule],
         "micro_batches": min(pieces, MAX_PLANNED_MICRO_BATCHES),
-        "fast": one_of("numerics", numerics, NUMERICS) == "fast",
+        "fast": is_fast,
         "seed": whole_number("seed", seed_from_torch() if seed is None else seed, 0, MAX_SEED),
         "clip_norm": 0.0 if clip_grad_norm is None else positive("clip_grad_norm", clip_grad_norm),
         "recompute": flag("recompute", recompute),
@@ -103,7 +125,19 @@ def pipeline_settings(
         raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
     job = job_options(ranks * copies, threads, timeout, cluster, device=device)
     planner["on_gpus"] = job["gpu"] is not None
-    return Settings(pieces, planner, job, files, recovery)
+    planner["for_cuda"] = target.is_cuda
+    return Settings(pieces, planner, job, files, recovery, target)
+
+
+def _gpus_and_target(first: int | None, home: torch.device | None) -> tuple[int, Target]:
+    """How many GPUs the job finds on this host, and what its steps are captured for."""
+    script = (home or CPU).type
+    try:
+        count, kind = (0, "cpu") if first is None else core.require_gpu(first)
+    except ConfigError:
+        # A job may be planned without its GPUs. One that is run says what is missing.
+        count, kind = 0, "cpu"
+    return count, Target(home or torch.device(kind, first or 0) if kind == "cuda" else CPU, script)
 
 
 def _launched_stages(replicas: int) -> int | None:

@@ -1,5 +1,6 @@
 """`tugline.Pipeline`."""
 
+import itertools
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from tugline import _checks as checks
 from tugline._capture.batch import Batch
 from tugline._capture.step import LossFn
+from tugline._capture.target import first_gpu
 from tugline._checkpoints.checkpoint import Checkpoints, Saving
 from tugline._checkpoints.folder import MANIFEST, check_writable, newest_in
 from tugline._checkpoints.journal import JournaledStages
@@ -27,7 +29,7 @@ from tugline._pipeline import options
 from tugline._pipeline.evaluation import Evaluation
 from tugline._pipeline.programs import Pieces, Programs, Purpose, training_purpose
 from tugline._pipeline.python_optimizer import for_stages
-from tugline._pipeline.state import StateMirror
+from tugline._pipeline.state import StateMirror, wait_for
 from tugline._pipeline.table_steps import TableSteps
 from tugline._weights.save import save_weights
 from tugline._weights.weights import Weights
@@ -36,23 +38,21 @@ from tugline._weights.weights import Weights
 watchers: list[Callable[[core.Pipeline], None]] = []
 
 
-def _tensors(batches: list[tuple[Batch, list[int]]]) -> list[list[Tensor]]:
-    return [list(batch.tensors.values()) for batch, _ in batches]
-
-
 class Pipeline:
     """Trains an unmodified model with one process for each stage. The caller holds the first.
 
     The stages train copies: `model` and `optimizer` get the result when the pipeline is closed.
+    Only a model on a GPU that has a single process is trained in place.
 
     Args:
-        model: Any module, on the CPU or, with `weights`, on the meta device.
+        model: Any module, on the CPU, on a GPU or, with `weights`, on the meta device.
         loss_fn: `loss_fn(model, piece)` returns the mean loss of a piece of the batch, or a dict
             with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
         optimizer: Any; SGD, Adam and AdamW run in C++. Its hyperparameters are read at each step.
         stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
-            many as `split` makes, or 2.
-        micro_batches: The number of pieces that each batch is cut into.
+            many as `split` makes, or 2, or 1 if two would share a GPU.
+        micro_batches: The number of pieces that each batch is cut into. "auto" is 8, but one for
+            each replica where a single stage runs on a GPU under "fast".
         split: "auto", or the paths of the modules that begin stages 1, 2, ...
         schedule: "1f1b" holds few pieces at a time; "gpipe" may hold all; "zero_bubble" is
             "1f1b" with the gradients of weights in the idle time; "interleaved" gives each
@@ -64,8 +64,8 @@ class Pipeline:
         recompute: Keep few activations, and compute the rest again for the backward pass.
         seed: For dropout and other random ops. By default it follows `torch.manual_seed`.
         threads: For each stage's kernels. By default the cores are shared out.
-        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". The model
-            and the batches stay on the CPU: the stages move their own copies.
+        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". By
+            default it is the model's. The stages move what they need, from wherever it is.
         weights: A safetensors file or folder. Each stage reads from it its own part of what is
             on the meta device; get the result with `save_weights`.
         cluster: Wait for nodes that join, on this host or others, and start none.
@@ -86,7 +86,7 @@ class Pipeline:
         optimizer: Optimizer,
         *,
         stages: int | None = None,
-        micro_batches: int = 8,
+        micro_batches: int | Literal["auto"] = "auto",
         split: Literal["auto"] | Sequence[str] = "auto",
         schedule: Literal["auto", "1f1b", "gpipe", "interleaved", "zero_bubble"] = "auto",
         numerics: Literal["fast", "exact"] = "fast",
@@ -95,7 +95,7 @@ class Pipeline:
         recompute: bool = False,
         seed: int | None = None,
         threads: int | None = None,
-        device: str | torch.device = "cpu",
+        device: str | torch.device | None = None,
         weights: StrPath | None = None,
         cluster: Cluster | None = None,
         recovery: Recovery | None = None,
@@ -152,7 +152,9 @@ class Pipeline:
         for watch in watchers:
             watch(self._core)
         self._nodes = self._core.nodes()
-        self._state = StateMirror(self._core, self._optimizer, self._weights)
+        writers = [self._core.wait_for_writers] if isinstance(self._core, JournaledStages) else []
+        self._state = StateMirror(self._core, self._optimizer, self._weights, settings, *writers)
+        self._home = first_gpu(model.parameters())
         self._metrics: dict[str, float] = {}
         self._steps = TableSteps(self._core, self._state)
 
@@ -163,6 +165,7 @@ class Pipeline:
                 function,
                 self._optimizer,
                 self._state,
+                settings,
                 purpose,
                 self._steps.lookups,
             )
@@ -224,7 +227,9 @@ class Pipeline:
             hyperparameters = self._optimizer.hyperparameters()
             loss, self._metrics, _ = self._programs.run(
                 batches,
-                lambda pieces: self._steps.step(pieces, _tensors(batches), hyperparameters, True),
+                lambda pieces: self._steps.step(
+                    pieces, self._feeds(batches), hyperparameters, True
+                ),
             )
             self._optimizer.mark_stepped()
             if self._keeper is not None and self._keeper.is_automatic:
@@ -245,14 +250,22 @@ class Pipeline:
 
             def run(pieces: Pieces) -> Any:
                 loss, metrics, outputs = self._steps.step(
-                    pieces, _tensors(batches), hyperparameters, False
+                    pieces, self._feeds(batches), hyperparameters, False
                 )
                 if fn is not None:
-                    return self._evaluation.nest(pieces, outputs)
+                    return self._evaluation.nest(
+                        pieces, [each.to(device=self._home) for each in outputs]
+                    )
                 self._metrics = metrics
                 return loss
 
             return self._evaluation.run(batches, fn, run)
+
+    def _feeds(self, batches: list[tuple[Batch, list[int]]]) -> list[list[Tensor]]:
+        feeds = [list(batch.tensors.values()) for batch, _ in batches]
+        # The caller's kernels may still make the batch, or read the weights that a step changes.
+        wait_for(itertools.chain(itertools.islice(self._model.parameters(), 1), *feeds))
+        return feeds
 
     def _cut(self, batch: Any, pieces: Iterable[Any] | None) -> list[tuple[Batch, list[int]]]:
         if pieces is None:
@@ -361,6 +374,8 @@ class Pipeline:
                 failure, unsaved = error, None
             self._end_nodes.detach()
             self._core.close()
+            # Only now, when the stages' memory is free.
+            self._optimizer.move_state_to_parameters()
         if failure is not None:
             warnings.warn(f"nothing was written back to the model: {failure}", stacklevel=2)
         if unsaved is not None:

@@ -7,17 +7,21 @@ import traceback
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from tugline._capture.attention_masks import MASK_CHANGED
 from tugline._capture.batch import Axis, Batch, Shape
+from tugline._capture.blocks import Message
 from tugline._capture.context import Context, Watcher, leaves_key
 from tugline._capture.generalise import generalise
 from tugline._capture.nest import Nest
 from tugline._capture.source import is_framework, printable
 from tugline._capture.step import LossFn, Subject, capture
-from tugline._errors import CaptureError
+from tugline._errors import CaptureError, ConfigError, OpError
 from tugline._native import core
 from tugline._pipeline.optimizer import StageOptimizer
 from tugline._pipeline.options import Settings
@@ -74,6 +78,7 @@ class Programs:
         loss_fn: LossFn,
         optimizer: StageOptimizer,
         state: StateMirror,
+        settings: Settings,
         purpose: Purpose,
         lookups: dict[int, Lookups] | None = None,
     ) -> None:
@@ -95,6 +100,10 @@ class Programs:
         # By form of batch, how often free sizes came to nothing, in a capture or in a step.
         self._failures: Counter[Hashable] = Counter()
         self._last_captured = Context()
+        self._target = settings.target
+        self._on_gpus = self._may_drop_masks = bool(settings.planner["on_gpus"])
+        # The programs that change their batch in place.
+        self._batch_writers: set[int] = set()
         self._slow_steps = 0
         self._captures = 0
         # The facts that came into view during the latest captures, and so did not change in them.
@@ -103,9 +112,32 @@ class Programs:
     def run(self, batches: Batches, step: Callable[[Pieces], Result]) -> Result:
         """Calls `step`, which must undo itself if it fails, with the programs for those batches."""
         pieces = self.for_step(batches)
+        is_written = any(program in self._batch_writers for program, _, _ in pieces)
+        tensors = [t for batch, _ in batches for t in batch.tensors.values()] if is_written else []
+        saved = [(tensor, tensor.clone()) for tensor in tensors]
+
+        def put_back_the_batch() -> None:
+            for tensor, before in saved:
+                if not torch.equal(tensor, before):
+                    tensor.copy_(before)
+
         try:
             return step(pieces)
-        except CaptureError:
+        except OpError as error:
+            if not (self._on_gpus and "out of memory" in str(error)):
+                raise
+            # The rank has dropped its graphs, whose memory is free only once the step is undone.
+            put_back_the_batch()
+            with suppress(OpError, ConfigError):
+                return step(pieces)
+            raise
+        except CaptureError as error:
+            put_back_the_batch()
+            if self._may_drop_masks and MASK_CHANGED in str(error):
+                # Some batches are padded, so from now on every program keeps its masks.
+                self._may_drop_masks = False
+                self._drop(set(self._programs.values()))
+                return self.run(batches, step)
             used = {program for program, _, _ in pieces}
             free = {p: key.form for key, p in self._programs.items() if key.domain and p in used}
             if not free:
@@ -158,6 +190,7 @@ class Programs:
             program = self._programs.pop(key)
             self.nests.pop(program, None)
             self._lookups.pop(program, None)
+            self._batch_writers.discard(program)
             self._pipeline.drop_program(program)
 
     def _look(self, batch: Batch) -> Context:
@@ -256,6 +289,8 @@ class Programs:
             takes_sparse=self._takes_sparse,
             follow=lambda path, find: self._follow(path, find, batch),
             may_look_up=True,
+            target=self._target,
+            may_drop_masks=self._may_drop_masks,
         )
         with self._state.capturing():
             captured = capture(subject)
@@ -267,6 +302,8 @@ class Programs:
         self._optimizer.check_gradients(captured.program["variables"])
         planned = self._pipeline.add_program(captured.program)
         self._state.adopt(planned, captured.state)
+        if _writes_a_feed(captured.program):
+            self._batch_writers.add(planned.id)
         if captured.lookups:
             self._lookups[planned.id] = captured.lookups
         if nests:
@@ -312,6 +349,12 @@ class _Facts:
     def __hash__(self) -> int:
         # There are few keys, and comparing them costs less than hashing every fact.
         return len(self._contents[0])
+
+
+def _writes_a_feed(program: Message) -> bool:
+    variables = program["variables"]
+    written = {variables[index]["storage"] for op in program["ops"] for index in op["writes"]}
+    return any(variables[feed]["storage"] in written for feed in program["feeds"])
 
 
 def _warn(message: str) -> None:

@@ -8,9 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tugline._capture.context import Context
+from tugline._capture.posing import elsewhere, posing
+from tugline._capture.variables import bytes_of
 from tugline._errors import CheckpointError, ConfigError
 from tugline._native import core
 from tugline._pipeline.optimizer import StageOptimizer
+from tugline._pipeline.options import Settings
 from tugline._weights.weights import Weights
 
 # A write through `.data` or NumPy leaves no trace, so small tensors are also compared by value.
@@ -30,14 +33,14 @@ class Sent:
     @classmethod
     def of(cls, tensor: Tensor) -> "Sent":
         is_small = tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
-        contents = _bytes(tensor) if is_small and not tensor.is_meta else None
+        contents = bytes_of(tensor) if is_small and not tensor.is_meta else None
         return cls(tensor, _version(tensor), tensor.data_ptr(), contents)
 
     def matches(self, tensor: Tensor) -> bool:
         return (
             tensor is self.tensor
             and (_version(tensor), tensor.data_ptr()) == (self.version, self.address)
-            and (self.contents is None or _bytes(tensor) == self.contents)
+            and (self.contents is None or bytes_of(tensor) == self.contents)
         )
 
 
@@ -48,9 +51,19 @@ class StateMirror:
     """
 
     def __init__(
-        self, stages: core.Pipeline | None, optimizer: StageOptimizer, weights: Weights
+        self,
+        stages: core.Pipeline | None,
+        optimizer: StageOptimizer,
+        weights: Weights,
+        settings: Settings,
+        wait_for_readers: Callable[[], None] = lambda: None,
     ) -> None:
-        """A job that is only planned has no `stages`."""
+        """A job that is only planned has no `stages`. Readers of the model are other threads."""
+        self._target = settings.target
+        self._trains_in_place = settings.trains_in_place
+        self._wait_for_readers = wait_for_readers
+        # During a capture, what the tensors that pose were before, by id.
+        self._originals: dict[int, Tensor] = {}
         self._stages = stages
         self._weights = weights
         self._optimizer = optimizer
@@ -98,16 +111,20 @@ class StateMirror:
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
+        if moved := elsewhere(self._found.values(), self._target):
+            self._wait_for_readers()
         try:
-            with self._weights.posing_on_cpu():
+            with posing(moved + self._weights.empty_tensors(), self._target.device) as originals:
+                self._originals = {id(tensor): originals[id(tensor)] for tensor in moved}
                 yield
         finally:
+            self._originals = {}
             # Autograd counts a captured in-place op as a write, though nothing was written.
             for sent in self._sent.values():
                 sent.version = _version(sent.tensor)
 
     def initial_value(self, tensor: Tensor) -> Tensor:
-        return self._weights.initial_value(tensor)
+        return self._weights.initial_value(self._originals.get(id(tensor), tensor))
 
     def adopt(self, planned: core.Planned, tensors: dict[str, Tensor]) -> None:
         """Sends what a new program needs and the stages lack."""
@@ -125,6 +142,10 @@ class StateMirror:
             carried_in |= self._optimizer.state_of(name, tensor)
         self._store(carried_in)
         self.changing |= newly_changing
+        for name, tensor in newly_changing.items():
+            if tensor.is_cuda:
+                # Each comparison would wait for the GPU, and batch norms have many buffers.
+                self._sent[name].contents = None
 
     def sent_tensors(self) -> dict[str, Tensor]:
         return {name: sent.tensor for name, sent in self._sent.items()}
@@ -145,7 +166,7 @@ class StateMirror:
     def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
         if tensor.is_meta:
             self._weights.refill(tensor, value)
-        elif not (0 in tensor.stride() and torch.equal(tensor, value)):
+        elif not (0 in tensor.stride() and torch.equal(tensor.cpu(), value.cpu())):
             with torch.inference_mode(tensor.is_inference()):
                 tensor.detach().copy_(value)
 
@@ -163,7 +184,7 @@ class StateMirror:
                     "the model has got a tensor on the meta device since the pipeline was opened, "
                     "and nothing fills it; open a new pipeline"
                 )
-            return value
+            return value.cpu()
 
         return value_of
 
@@ -188,9 +209,19 @@ class StateMirror:
         return values
 
     def _store(self, tensors: dict[str, Tensor]) -> None:
-        for group in in_groups(tensors.items()):
-            if self._stages is not None:
-                self._stages.store(list(group), list(group.values()))
+        if self._stages is None:
+            return
+        wait_for(tensors.values())
+        shared = {name: tensor for name, tensor in tensors.items() if self._is_shared(tensor)}
+        if shared:
+            self._stages.share(list(shared), list(shared.values()))
+        for group in in_groups(each for each in tensors.items() if each[0] not in shared):
+            self._stages.store(list(group), list(group.values()))
+
+    def _is_shared(self, tensor: Tensor) -> bool:
+        # A program counts offsets from the start of the memory.
+        is_whole = isinstance(tensor, nn.Parameter) and tensor.storage_offset() == 0
+        return self._trains_in_place and bool(is_whole)
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
@@ -202,6 +233,12 @@ class StateMirror:
         if stored and self._stages is not None:
             self._stages.load({"tensors": stored})
         self._sent.update((name, Sent.of(tensor)) for name, tensor in tensors.items())
+
+
+def wait_for(tensors: Iterable[Tensor]) -> None:
+    """A stage has its own stream, which would not wait for the caller's kernels."""
+    for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 def in_groups(
@@ -232,11 +269,6 @@ def like(tensor: Tensor, value: Tensor) -> Tensor:
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def _bytes(tensor: Tensor) -> bytes:
-    dense = tensor.detach().resolve_conj().resolve_neg().reshape(-1).contiguous()
-    return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 
 
 def refuse_shared_memory(tensors: dict[str, Tensor], changing: set[str]) -> None:

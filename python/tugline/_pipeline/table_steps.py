@@ -34,7 +34,8 @@ class TableSteps:
                 "save; call save on both, and leave recovery out"
             )
         total_rows = sum(rows for _, rows, _ in pieces)
-        feeds = _cut(pieces, batches)
+        # The keys are looked up from the host.
+        feeds = _cut(pieces, [[tensor.cpu() for tensor in batch] for batch in batches])
         awaiting: list[tuple[Bags, float]] = []
         for (program, rows, _), feed in zip(pieces, feeds, strict=True):
             if (lookups := self.lookups.get(program)) is None:

@@ -91,7 +91,7 @@ class LookupRecorder:
         inputs = [None if t is None else recorder.table.variable(t.detach().clone()) for t in given]
         with recorder.unrecorded():
             # A step cuts every feed to a piece's rows, which leaves a first size of 1 as it is.
-            feed = torch.empty(1, bags, table.width, dtype=torch.float32, device="cpu")
+            feed = torch.empty(1, bags, table.width, dtype=torch.float32, device=keys.device)
         index = recorder.table.declare(feed, name=f"lookup {len(self._calls)}", kind="FEED")
         self._calls.append(_Call(table, pooling, trains, inputs, index, recorder.place()))
         self._stand_ins.append(feed.requires_grad_(trains))

@@ -1,14 +1,10 @@
 """The values, in files, of a model's tensors on the meta device."""
 
-import mmap
 import os
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tugline._capture.source import printable
@@ -101,36 +97,9 @@ class Weights:
             "strides": tensor.stride(),
         }
 
-    @contextmanager
-    def posing_on_cpu(self) -> Iterator[None]:
-        """For a capture: models and autograd ask a weight for its device, but never its values."""
-        tensors = [tensor for tensor, _ in self._sources.values() if tensor.is_meta]
-        with ExitStack() as stack:
-            if tensors:
-                # Pages that nothing touches take no memory.
-                size = max(1, *(tensor.untyped_storage().nbytes() for tensor in tensors))
-                pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-                for tensor in tensors:
-                    stack.enter_context(_posing(tensor, pages))
-            yield
-
-
-@contextmanager
-def _posing(tensor: Tensor, pages: mmap.mmap) -> Iterator[None]:
-    """The Python object stays, because the model, the optimiser and closures all hold it."""
-    with torch.inference_mode(False):
-        memory = torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()
-        other = torch.empty(0, dtype=tensor.dtype, device="cpu")
-        other.set_(memory, 0, tensor.shape, tensor.stride()).requires_grad_(tensor.requires_grad)
-    # Not `torch.utils.swap_tensors`, which refuses a tensor that an autograd graph still holds.
-    torch._C._swap_tensor_impl(tensor, other)
-    try:
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(tensor, hooks):
-                setattr(tensor, hooks, getattr(tensor, hooks))  # Registers them anew.
-        yield
-    finally:
-        torch._C._swap_tensor_impl(tensor, other)
+    def empty_tensors(self) -> list[Tensor]:
+        """Those that are on the meta device, and that it fills."""
+        return [tensor for tensor, _ in self._sources.values() if tensor.is_meta]
 
 
 def _tensors_by_key(model: nn.Module) -> dict[str, Tensor]:

@@ -17,7 +17,7 @@ from torch.distributed import pipelining
 from torch.nn.parallel import DistributedDataParallel
 
 import tugline
-from models import JOBS, Job
+from models import GPU_JOBS, JOBS, Job
 
 Step = Callable[[tuple[Tensor, Tensor]], float]
 # The kinds that run as two ranks of torch.distributed.
@@ -28,7 +28,7 @@ def open_pipeline(job: Job, stages: int = 2, **keywords: Any) -> tugline.Pipelin
     model = job.model()
     return tugline.Pipeline(
         model,
-        lambda model, piece: job.loss(model(piece[0]), piece[1]),
+        job.loss_of,
         job.optimizer(model.parameters()),
         stages=stages,
         threads=1,
@@ -41,6 +41,12 @@ def tugline_step(job: Job, device: torch.device, pids: list[int], **keywords: An
     pipe = open_pipeline(job, device=device.type, **keywords)
     pids[:] = [node.pid for node in pipe.nodes]
     return pipe.step
+
+
+def default_tugline_step(job: Job, device: torch.device) -> Step:
+    """On one device, with no keyword but that."""
+    model = job.model().to(device)
+    return tugline.Pipeline(model, job.loss_of, job.optimizer(model.parameters()), stages=1).step
 
 
 def peer_step(job: Job, device: torch.device, schedule: str, cut: int) -> Step:
@@ -80,16 +86,18 @@ def data_parallel_step(job: Job, device: torch.device) -> Step:
 
 
 def plain_step(
-    job: Job, device: torch.device, pieces: int, threads: int, compiles: bool = False
+    job: Job, device: torch.device, pieces: int, threads: int, compiles: bool | str = False
 ) -> Step:
+    """`compiles` may name a mode of torch.compile."""
     torch.set_num_threads(threads)
     model = job.model().to(device)
     optimizer = job.optimizer(model.parameters())
 
     def eager_loss(x: Tensor, y: Tensor) -> Tensor:
-        return job.loss(model(x), y) / pieces
+        return job.loss_of(model, (x, y)) / pieces
 
-    loss_of = torch.compile(eager_loss) if compiles else eager_loss
+    mode = compiles if isinstance(compiles, str) else None
+    loss_of = torch.compile(eager_loss, mode=mode) if compiles else eager_loss
 
     def step(batch: tuple[Tensor, Tensor]) -> float:
         optimizer.zero_grad()
@@ -129,13 +137,15 @@ def synchronise(device: torch.device) -> None:
 
 
 def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str) -> None:
-    job, pids = JOBS[job_name], [os.getpid()]
+    is_gpu = device_type == "cuda"
+    job, pids = (GPU_JOBS if is_gpu else JOBS)[job_name], [os.getpid()]
     torch.set_num_threads(1)
-    device = torch.device(f"cuda:{rank}" if device_type == "cuda" else device_type)
+    device = torch.device(f"cuda:{rank}" if is_gpu else device_type)
     if kind in IN_PAIRS:
         join_peers(device, int(rank), rendezvous)
     build: dict[str, Callable[..., Step]] = {
         "tugline": partial(tugline_step, pids=pids),
+        "default tugline": default_tugline_step,
         "peer": peer_step,
         "ddp": data_parallel_step,
         "plain": plain_step,
@@ -147,7 +157,10 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
         asked = time.perf_counter()
         if (key := str(request["settings"])) not in built:
             step = build[kind](job, device, **request["settings"])
-            built[key] = step, itertools.cycle(job.batches())
+            built[key] = (
+                step,
+                itertools.cycle([(x.to(device), y.to(device)) for x, y in job.batches()]),
+            )
         step, batches = built[key]
         synchronise(device)
         start = time.perf_counter()
@@ -155,6 +168,11 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
         synchronise(device)
         seconds = (time.perf_counter() - start) / request["steps"]
         peaks = [peak_mebibytes(pid) for pid in pids]
+        if is_gpu:
+            peaks = [
+                torch.cuda.max_memory_allocated() / 2**20,
+                torch.cuda.max_memory_reserved() / 2**20,
+            ]
         answer = {"seconds": seconds, "loss": losses[-1], "peaks": peaks}
         print(json.dumps(answer | {"in_all": time.perf_counter() - asked}), flush=True)
     if kind in IN_PAIRS:

@@ -39,6 +39,7 @@ Processes = list[subprocess.Popen[str]]
 class Turn:
     seconds: float
     loss: float
+    # In MiB: each process's, or on a GPU what torch has allocated and what it has reserved.
     peaks: list[float]
     # Seconds for the whole turn, with the making of the model if it is the first.
     in_all: float
@@ -92,7 +93,7 @@ class Contender:
 
 @contextmanager
 def start(job: str, kind: str, device: str = "cpu") -> Iterator[Processes]:
-    environment = os.environ | ({} if kind == "tugline" else TUNED_FOR_PYTORCH)
+    environment = os.environ | ({} if "tugline" in kind else TUNED_FOR_PYTORCH)
     # NCCL would log among the answers.
     environment.setdefault("NCCL_DEBUG_FILE", "/dev/stderr")
     script = Path(__file__).with_name("contender.py")

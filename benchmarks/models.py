@@ -1,7 +1,8 @@
 """The benchmark's jobs. Each has a Sequential, because the peer needs it split by hand."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 
@@ -22,6 +23,12 @@ class Job:
     cuts: tuple[int, ...]
     # The model as its library has it, for all who need not split it.
     unsplit: Callable[[], nn.Module] | None = None
+    autocast: torch.dtype | None = None
+
+    def loss_of(self, model: nn.Module, batch: tuple[Tensor, Tensor]) -> Tensor:
+        x, y = batch
+        with torch.autocast(x.device.type, self.autocast) if self.autocast else nullcontext():
+            return self.loss(model(x), y)
 
     def sequence(self) -> nn.Sequential:
         torch.manual_seed(0)
@@ -95,24 +102,27 @@ def gpt_mini(layers: int = 4) -> list[nn.Module]:
     return [embed, *(Decoder(256, heads=4) for _ in range(layers)), head]
 
 
-class DistilGpt2(nn.Module):
-    """transformers' model of that size, with random weights and without dropout."""
+class Gpt2(nn.Module):
+    """transformers' model, with random weights. By default it has GPT-2 small's settings."""
 
-    def __init__(self) -> None:
+    def __init__(self, **settings: float) -> None:
         from transformers import GPT2Config, GPT2LMHeadModel
 
         super().__init__()
-        config = GPT2Config(n_layer=6, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0, use_cache=False)
-        self.gpt = GPT2LMHeadModel(config)
+        self.gpt = GPT2LMHeadModel(GPT2Config.from_dict({"use_cache": False, **settings}))
 
     def forward(self, ids: Tensor) -> Tensor:
         logits: Tensor = self.gpt(ids).logits
         return logits
 
 
+def distilgpt2() -> Gpt2:
+    return Gpt2(n_layer=6, resid_pdrop=0.0, embd_pdrop=0.0, attn_pdrop=0.0)
+
+
 def untied_distilgpt2() -> list[nn.Module]:
     """The peer would train a weight that two stages share as two, so the head gets its own."""
-    gpt = DistilGpt2().gpt
+    gpt = distilgpt2().gpt
     gpt.lm_head.weight = nn.Parameter(gpt.lm_head.weight.detach().clone())
     body = gpt.transformer
     return [Embed(body.wte, body.wpe), *body.h, nn.Sequential(body.ln_f, gpt.lm_head)]
@@ -175,6 +185,20 @@ JOBS = {
         partial(AdamW, lr=1e-5),
         micro_batches=8,
         cuts=(6, 7),
-        unsplit=DistilGpt2,
+        unsplit=distilgpt2,
+    ),
+}
+# As a script for a GPU has them. Only gpt-mini is also split for the peer.
+GPU_JOBS = {
+    "gpt-mini": replace(JOBS["gpt-mini"], optimizer=partial(AdamW, lr=3e-4, fused=True)),
+    "gpt2-small": Job(
+        list,
+        partial(tokens, 50257, 8, 1024),
+        token_loss,
+        partial(AdamW, lr=1e-4, fused=True),
+        micro_batches=8,
+        cuts=(),
+        unsplit=Gpt2,
+        autocast=torch.bfloat16,
     ),
 }

@@ -196,6 +196,17 @@ def test_dropout_is_the_same_with_and_without_graphs(dtype, monkeypatch):
     assert runs[0][-1] < runs[0][0]
 
 
+def test_a_recording_that_fails_leaves_torch_as_it_was():
+    def wiring(model, x):
+        # It reads its value back to the host, which no graph can record.
+        x = x.index_fill(1, torch.arange(2, device=x.device), x.mean())
+        return model.c(model.b(model.a(x).tanh()).tanh())
+
+    assert_trains_alike(regression(lambda: Wired(wiring)), stages=1)
+    torch.cuda.empty_cache()
+    assert torch.rand(8, device="cuda").max() < 1
+
+
 def test_lengths_that_change():
     def ones(length):
         ids = torch.randint(3, library_models.WORDS, (4, length))

@@ -12,6 +12,8 @@ import models
 import tugline
 from models import MLP, Case, class_loss, regression
 from reference import assert_same_bits, pipeline, plain_step, sgd
+from tugline._job_files.jobs import PipelineJob
+from tugline._jobs import pipeline_job
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 
@@ -169,3 +171,44 @@ def test_cudnns_settings_reach_every_rank():
     ):
         seen = pipe.evaluate(MLP.batches(1)[0], lambda model, batch: model(batch[0]))
     assert seen[0].tolist() == [1, 0]
+
+
+def test_a_large_16_bit_matmul_of_odd_size_is_padded_and_gives_the_same(simulated_gpu):
+    case = Case(
+        lambda: nn.Linear(1024, 2051, bias=False, dtype=torch.bfloat16),
+        lambda rows: torch.randn(rows, 1024, dtype=torch.bfloat16),
+        lambda model, batch: model(batch).float().square().sum(),
+    )
+    (batch,), runs = case.batches(1, 2048), {}
+    for numerics in ("exact", "fast"):
+        model, before = case.model(), simulated_gpu.counts()
+        options = {"device": "cuda", "stages": 1, "micro_batches": 1, "numerics": numerics}
+        with pipeline(model, case.loss_fn, sgd(model.parameters()), **options) as pipe:
+            loss = pipe.step(batch)
+        runs[numerics] = loss, model.weight.float(), (simulated_gpu.counts() - before).kernels
+    exact, fast = runs.values()
+    assert fast[0] == pytest.approx(exact[0], rel=1e-4)
+    assert (fast[1] - exact[1]).norm() < 1e-2 * exact[1].norm()
+    # The copies into padded memory.
+    assert fast[2] > exact[2]
+
+
+def test_cuts_follow_a_gpus_costs(simulated_gpu, monkeypatch):
+    """On a CPU the wide layers are most of the work, and on a GPU the many small kernels are."""
+
+    small = [nn.Linear(16, 16) for _ in range(40)]
+    model = nn.Sequential(nn.Linear(16, 512), nn.Linear(512, 512), nn.Linear(512, 16), *small)
+    training = pipeline_job.Training(
+        model=model,
+        loss_fn=MLP.loss_fn,
+        optimizer=sgd(model.parameters()),
+        batches=MLP.batches(1, 256),
+    )
+    monkeypatch.setattr(pipeline_job, "call_entry", lambda *_: training)
+    layers = {}
+    for device in ("cpu", "cuda"):
+        job = PipelineJob(kind="pipeline", entry="unused", schedule="1f1b", device=device)
+        (modules,) = pipeline_job.plan(job)[0]["ranks"][0]["modules"]
+        layers[device] = int(modules.split()[-1]) + 1
+    assert layers["cpu"] <= 3
+    assert layers["cuda"] == pytest.approx(len(model) / 2, abs=4)

@@ -78,6 +78,8 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       if (has_ops && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
       if (launcher != nullptr) launcher->fire(task_.id(), firing->scope);
       const bool condition = has_ops && run(scope, firing->scope);
+      if (task_.checks() && scope + 1 >= worker().minibatch_scope())
+        worker().check_finite(task_.id(), /*has_run=*/task_.in_minibatch_scope());
       rule_->fired(condition, effects_);
       // What is done once a step is also sent once a step.
       emit(firing->runs_ops || !task_.in_minibatch_scope());

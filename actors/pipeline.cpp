@@ -1,5 +1,6 @@
 #include "actors/pipeline.h"
 
+#include <limits>
 #include <unordered_map>
 
 #include "runtime/node/post.h"
@@ -49,7 +50,22 @@ void Pipeline::restart(bool again) {
   for (const auto& [id, orders] : installs_) execute(orders);
 }
 
+void Pipeline::use_one_rank() {
+  job_.reset();
+  planner_.use_one_rank();
+  installs_.clear();
+  job_options_.ranks = 1;
+  job_ = std::make_unique<Job>(job_options_);
+  if (trace_path_) job_->begin_trace(*trace_path_);
+}
+
+void Pipeline::begin_trace(const std::string& path) {
+  job().begin_trace(path);
+  trace_path_ = path;
+}
+
 void Pipeline::end_trace() {
+  trace_path_.reset();
   if (job_) job_->end_trace();
 }
 
@@ -127,18 +143,36 @@ std::vector<at::Tensor> Pipeline::read_snapshot(const std::vector<std::string>& 
   return in_order(names, orders, ask_snapshot_keepers(orders));
 }
 
+StepResult Pipeline::run(const std::vector<Piece>& pieces, Orders orders) {
+  try {
+    return planner_.result(pieces, job().execute(std::move(orders)));
+  } catch (const Error& error) {
+    if (error.failure().kind() != pb::Failure::NOT_FINITE || error.failure().fatal()) throw;
+    return {.loss = std::numeric_limits<double>::quiet_NaN(), .not_finite = error.what()};
+  }
+}
+
 StepResult Pipeline::step(const std::vector<Piece>& pieces, const Batches& batches,
-                          const at::Tensor& hyperparameters, bool trains) {
+                          const at::Tensor& hyperparameters, StepKind kind) {
   try {
     execute(planner_.prepare_step(pieces));
   } catch (...) {
     planner_.forget_step();
     throw;
   }
-  const auto parcels = job().execute(planner_.step(pieces, batches, hyperparameters, steps_done_));
-  if (trains) ++steps_done_;
+  const auto attempt = [&](bool stops_at_nan) {
+    Orders orders = planner_.step(pieces, batches, hyperparameters, steps_done_);
+    for (Order& order : orders) {
+      order.command.mutable_run()->set_is_dry(kind == StepKind::kDry);
+      order.command.mutable_run()->set_stops_at_nan(stops_at_nan);
+    }
+    return run(pieces, std::move(orders));
+  };
+  StepResult result = attempt(false);
+  if (kind == StepKind::kTrainAndExplain && !result.not_finite.empty()) result = attempt(true);
+  if (kind >= StepKind::kTrain) ++steps_done_;
   job().throw_if_interrupted();
-  return planner_.result(pieces, parcels);
+  return result;
 }
 
 }  // namespace tugline

@@ -8,6 +8,16 @@
 
 namespace tugline {
 
+enum class StepKind : uint8_t {
+  /// It is not counted. Programs without a backward pass change no weight.
+  kEvaluate,
+  /// The same, and what it writes to buffers is put back.
+  kDry,
+  kTrain,
+  /// If it is not finite, it runs once more to find the op that gives the first NaN.
+  kTrainAndExplain,
+};
+
 /// Trains captured programs on a job's ranks: the planner says what, and the job sees it done.
 /// Every call blocks, and throws as `Job::execute` does. One thread uses it at a time.
 class Pipeline {
@@ -25,9 +35,13 @@ class Pipeline {
   /// state. `again` is its own `restarts`.
   void restart(bool again);
 
-  void begin_trace(const std::string& path) { job().begin_trace(path); }
+  /// Ends the other nodes, and goes on with no programs and no state. A trace begins anew.
+  void use_one_rank();
+  int rank_of(const std::string& name) const { return planner_.rank_of(name); }
+
+  void begin_trace(const std::string& path);
   void end_trace();
-  pb::Forecast forecast() const { return planner_.forecast(); }
+  pb::Forecast forecast(std::optional<int> pieces) const { return planner_.forecast(pieces); }
 
   /// Its state must be stored before a step uses it.
   Planner::Planned add_program(pb::Program program);
@@ -48,14 +62,15 @@ class Pipeline {
   /// `restart` and `close`, and what it gives is good until one of those.
   std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
 
-  /// Programs without a backward pass change no weight. Only a step that `trains` is counted.
+  /// One that is not finite is undone, and yet counted.
   StepResult step(const std::vector<Piece>& pieces, const Batches& batches,
-                  const at::Tensor& hyperparameters, bool trains);
+                  const at::Tensor& hyperparameters, StepKind kind);
 
  private:
   std::vector<ParcelPtr> execute(Orders orders);
 
   Job& job() const;
+  StepResult run(const std::vector<Piece>& pieces, Orders orders);
   std::vector<ParcelPtr> ask_snapshot_keepers(const Orders& orders);
 
   Planner planner_;
@@ -66,6 +81,7 @@ class Pipeline {
   /// By name.
   std::map<std::string, int> snapshot_ranks_;
   uint64_t steps_done_ = 0;
+  std::optional<std::string> trace_path_;
 };
 
 }  // namespace tugline

@@ -115,6 +115,7 @@ add_library(
   program/extensions.cpp
   program/forecast.cpp
   program/frees.cpp
+  program/function.cpp
   program/listing.cpp
   program/operators.cpp
   program/ops.cpp
@@ -157,6 +158,8 @@ add_library(
   serving/stage_group.cpp
   serving/stage_parts.cpp
   sharding/axes.cpp
+  sharding/batch_axis.cpp
+  sharding/batch_cut.cpp
   sharding/graph.cpp
   sharding/plan.cpp
   sharding/propagate.cpp
@@ -172,6 +175,7 @@ add_library(
   tensor/buffer_pool.cpp
   tensor/copies.cpp
   tensor/dtype.cpp
+  tensor/finite.cpp
   tensor/label.cpp
   tensor/layout.cpp
   tensor/parcel.cpp

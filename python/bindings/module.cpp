@@ -69,6 +69,7 @@ PYBIND11_MODULE(_core, module) {
     tugline::without_gil([&] { tugline::dismiss_nodes(options, has_failed); });
   });
   tugline::bind_pipeline(module);
+  tugline::bind_batch_cut(module);
   tugline::bind_measuring(module);
   tugline::bind_program(module);
   tugline::bind_fleet(module);

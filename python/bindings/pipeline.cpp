@@ -19,18 +19,32 @@ PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
   return PipelinePtr(without_gil([&] { return new Pipeline(options, job); }));
 }
 
-py::tuple step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, size_t>>& fields,
-               const std::vector<py::list>& objects, const py::handle& hyperparameters,
-               bool trains) {
+StepResult step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, size_t>>& fields,
+                const std::vector<py::list>& objects, const py::handle& hyperparameters,
+                StepKind kind) {
   std::vector<Piece> pieces;
   pieces.reserve(fields.size());
   for (const auto& [program, rows, batch] : fields) pieces.push_back({program, rows, batch});
   Batches batches(objects.size());
   std::ranges::transform(objects, batches.begin(), to_tensors);
   const at::Tensor matrix = from_python(hyperparameters);
-  const StepResult result =
-      without_gil([&] { return pipeline.step(pieces, batches, matrix, trains); });
-  return py::make_tuple(result.loss, result.metrics, to_list(result.outputs));
+  return without_gil([&] { return pipeline.step(pieces, batches, matrix, kind); });
+}
+
+void bind_steps(py::module_& module) {
+  py::enum_<StepKind>(module, "StepKind")
+      .value("EVALUATE", StepKind::kEvaluate)
+      .value("DRY", StepKind::kDry)
+      .value("TRAIN", StepKind::kTrain)
+      .value("TRAIN_AND_EXPLAIN", StepKind::kTrainAndExplain);
+  py::class_<StepResult>(module, "StepResult")
+      .def_readonly("loss", &StepResult::loss)
+      .def_readonly("metrics", &StepResult::metrics)
+      .def_readonly("divisor", &StepResult::divisor)
+      .def_property_readonly("outputs",
+                             [](const StepResult& self) { return to_list(self.outputs); })
+      .def_property_readonly("not_finite",
+                             [](const StepResult& self) { return to_text(self.not_finite); });
 }
 
 void bind_optimizers(py::module_& module) {
@@ -60,6 +74,7 @@ void bind_planner(py::module_& module) {
              return self.add_program(to_message<pb::Program>(fields), orders);
            })
       .def("drop_program", [](Planner& self, int id) { self.drop_program(id); })
+      .def("use_one_rank", &Planner::use_one_rank)
       .def("set_optimizer",
            [](Planner& self, const py::dict& fields) {
              self.set_optimizer(to_message<pb::Optimizer>(fields));
@@ -74,19 +89,27 @@ void bind_planner(py::module_& module) {
 void bind_pipeline(py::module_& module) {
   bind_optimizers(module);
   bind_planner(module);
+  bind_steps(module);
   py::class_<Pipeline, PipelinePtr>(module, "Pipeline")
       .def(py::init(&open_pipeline))
       .def_property_readonly("steps_done", &Pipeline::steps_done)
       .def_property_readonly("seed", &Pipeline::seed)
       .def("resume", &Pipeline::resume)
       .def("restart", &Pipeline::restart, ReleasesGil())
+      .def("use_one_rank", &Pipeline::use_one_rank, ReleasesGil())
+      .def("rank_of", &Pipeline::rank_of)
       .def("take_snapshot", &Pipeline::take_snapshot, ReleasesGil())
       .def("read_snapshot",
            [](Pipeline& self, const Names& names) {
              return to_list(without_gil([&] { return self.read_snapshot(names); }));
            })
       .def("nodes", [](const Pipeline& self) { return to_list(self.nodes()); })
-      .def("forecast", [](const Pipeline& self) { return to_dict(self.forecast()); })
+      .def(
+          "forecast",
+          [](const Pipeline& self, std::optional<int> pieces) {
+            return to_dict(self.forecast(pieces));
+          },
+          py::arg("pieces") = py::none())
       .def("begin_trace", &Pipeline::begin_trace)
       .def("end_trace", &Pipeline::end_trace)
       .def("add_program",

@@ -53,8 +53,8 @@ void fuse_cross_entropy(pb::Program& program) {
     *op.add_results() = scales;
     if (!has_pair) continue;
     recast(*backward, "tugline::cross_entropy_backward",
-           {start->arguments(0), logits, target, reduction, ignored, start->arguments(1 + kCount),
-            scales});
+           {start->arguments(0), logits, target, start->arguments(1 + kReduction), ignored,
+            start->arguments(1 + kCount), scales});
   }
 }
 

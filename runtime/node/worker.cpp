@@ -1,7 +1,6 @@
 #include "runtime/node/worker.h"
 
 #include <map>
-#include <set>
 #include <span>
 
 #include "runtime/base/error.h"
@@ -14,6 +13,7 @@
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/copies.h"
+#include "runtime/tensor/finite.h"
 #include "runtime/tensor/selected_rows.h"
 #include "runtime/tensor/stored.h"
 
@@ -46,7 +46,7 @@ class RunScopes final : public Scopes {
 
   void run(int64_t task, int scope) override {
     OpenScope& open = scopes_.at(scope);
-    open.executor->run(task, open.values, open.random, stop_, listener_);
+    open.executor->run(task, open.values, open.random, stop_, listener_, stops_at_nan);
   }
 
   bool condition(int64_t task, int scope) override {
@@ -63,6 +63,8 @@ class RunScopes final : public Scopes {
     OpenScope& open = scopes_.at(scope);
     open.executor->release(task, open.values);
   }
+
+  bool stops_at_nan = false;
 
  private:
   std::vector<OpenScope>& scopes_;
@@ -109,15 +111,29 @@ struct Worker::Contents {
     if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);
   }
 
+  void put_back_the_state() {
+    for (auto& [written, before] : saved) *written = std::move(before);
+  }
+
+  /// A buffer that was put back, or that has come home from another rank, is on other memory.
+  void rejoin_shared_state() {
+    for (auto& [entry, callers] : shared) {
+      if (entry->is_same(callers)) continue;
+      *entry = callers.copy_(*entry);
+    }
+  }
+
   // Declared first so that it dies last, after the tensors that return to it.
   BufferPool pool;
   std::optional<GpuRank> on_gpu;
   State state;
-  std::set<std::string> shared;
+  /// By entry of the state, the caller's own tensor.
+  std::map<at::Tensor*, at::Tensor> shared;
   std::map<int, std::unique_ptr<Executor>> programs;
   std::vector<OpenScope> scopes;
   std::map<at::Tensor*, at::Tensor> saved;
   uint64_t runs = 0;
+  bool is_dry = false;
   bool is_updating = false;
   bool has_updated = false;
   // Only with replicas on the CPU. Its thread ends before the state goes.
@@ -170,10 +186,9 @@ void Worker::store(const pb::StateNames& names, const Parcel& parcel) {
     const at::Tensor& given = parcel.tensors.at(i);
     const c10::Device home = home_of(names.names(i), contents_->device());
     // What was shared is the caller's again, and must not be overwritten.
-    if (contents_->shared.erase(names.names(i)) > 0) entry = entry.new_empty({0});
+    if (contents_->shared.erase(&entry) > 0) entry = entry.new_empty({0});
     if (given.defined() && names.shared() && given.device() == home) {
-      entry = given.variable_data();
-      contents_->shared.insert(names.names(i));
+      contents_->shared[&entry] = entry = given.variable_data();
     } else if (given.defined()) {
       assign_copy(entry, given, home);
     } else if (entry.defined()) {
@@ -210,6 +225,8 @@ void Worker::begin(uint64_t attempt, const pb::Run& run, const Parcel& feeds) {
   Contents& contents = *contents_;
   if (launcher_ != nullptr) launcher_->begin(attempt);
   apply_kernel_settings(run.settings());
+  contents.is_dry = run.is_dry();
+  contents.run_scopes.stops_at_nan = run.stops_at_nan();
   contents.scopes.resize(run.programs_size());
   for (int i = 0; i < run.programs_size(); ++i)
     contents.scopes[i].executor = contents.programs.at(run.programs(i)).get();
@@ -246,9 +263,26 @@ bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
   return spans.has_value();
 }
 
+void Worker::check_finite(int64_t task, bool has_run) {
+  if (!has_run) contents_->run_scopes.run(task, minibatch_scope());
+  std::vector<at::Tensor> tensors;
+  std::vector<const pb::Variable*> variables;
+  for (OpenScope& scope : contents_->scopes)
+    scope.executor->list_checked(task, scope.values, tensors, variables);
+  const std::optional<size_t> first = first_not_finite(tensors);
+  if (!first) return;
+  const std::string& name = variables[*first]->name();
+  const bool is_gradient = variables[*first]->kind() == pb::Variable::GRADIENT;
+  throw Error(pb::Failure::NOT_FINITE,
+              is_gradient ? cat("the gradient of ", name.substr(0, name.rfind('@'))) : "the loss",
+              " is not finite");
+}
+
 ParcelPtr Worker::finish() {
   halt();
+  if (contents_->is_dry) contents_->put_back_the_state();
   contents_->saved.clear();
+  contents_->rejoin_shared_state();
   if (std::exchange(contents_->is_updating, false)) {
     contents_->has_updated = true;
     if (GraphCache* graphs = contents_->on_gpu->gpu().graphs()) graphs->pause(false);
@@ -268,8 +302,9 @@ void Worker::abort(const pb::Abort& failed) {
   if (contents_->reducer && failed.of_run()) contents_->reducer->abandon(failed.attempt(), stop_);
   if (launcher_ != nullptr && failed.of_run()) launcher_->abandon(failed.attempt());
   contents_->scopes.clear();
-  for (auto& [written, before] : contents_->saved) *written = std::move(before);
+  contents_->put_back_the_state();
   contents_->saved.clear();
+  contents_->rejoin_shared_state();
 }
 
 int Worker::minibatch_scope() const { return static_cast<int>(contents_->scopes.size()) - 1; }

@@ -59,6 +59,9 @@ class Worker {
   /// another thread calls `wake` when it is worth asking again.
   bool has_reduced(std::function<void()> wake, Tracer& tracer);
 
+  /// See `pb::Task::checks`. `has_run` says that the task's body in the minibatch scope has.
+  void check_finite(int64_t task, bool has_run);
+
   /// The ticket of the run in progress, or 0.
   uint64_t attempt() const { return attempt_; }
 

@@ -35,12 +35,15 @@ class Placer {
     }
     placement_.programs.resize(layout_.ranks);
     settle_written_state();
-    for (const int fetch : program_.fetches()) {
+    for (int i = 0; i < program_.fetches_size(); ++i) {
+      const int fetch = program_.fetches(i);
       // A result that is later changed in place is taken when that is over.
       const int segment = std::max(defined_in_[fetch], storage_of(fetch).last_write);
       route(fetch, segment);
       part_of(segment).add_fetches(fetch);
       placement_.fetch_ranks.push_back(rank_of(segment));
+      if (std::ranges::count(program_.finite(), i) > 0)
+        bodies_[backward_of(stage_of(segment))].add_finite(fetch);
     }
     for (int stage = 0; layout_.recomputes && stage < stages_; ++stage) drop_activations(stage);
     assemble();

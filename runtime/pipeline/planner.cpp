@@ -114,7 +114,7 @@ Planner::Planned Planner::add_program(pb::Program program, Orders& orders) {
       place(program, cuts_for(program, options_, layout, owners_), layout, owners_);
   placement.needs.counts = counts;
   layout_ = layout;
-  latest_ = placement;
+  if (!placement.needs.trained.empty() || latest_.needs.trained.empty()) latest_ = placement;
 
   Planned planned{++last_id_, {}, {}};
   for (const pb::Variable& variable : program.variables()) {
@@ -146,6 +146,16 @@ void Planner::set_optimizer(pb::Optimizer optimizer) {
   forget_step();
 }
 
+void Planner::use_one_rank() {
+  options_.set_ranks(1);
+  options_.set_micro_batches(1);
+  layout_.reset();
+  owners_.clear();
+  programs_.clear();
+  latest_ = {};
+  forget_step();
+}
+
 int Planner::rank_of(const std::string& name) const {
   auto owner = owners_.find(name);
   if (owner == owners_.end()) owner = owners_.find(name.substr(0, name.rfind('@')));
@@ -160,11 +170,12 @@ Orders Planner::store(const std::vector<std::string>& names, const std::vector<a
     Order& order = orders[rank_of(names[i])];
     order.command.mutable_store()->add_names(names[i]);
     if (!order.parcel) order.parcel = make_parcel({});
-    order.command.mutable_store()->set_shared(shared);
     const bool stays_here = order.rank == 0 && options_.replicas() == 1;
     order.parcel->tensors.push_back(stays_here ? tensors.at(i) : on_host(tensors.at(i)));
   }
-  return in_all_replicas(std::move(orders));
+  orders = in_all_replicas(std::move(orders));
+  if (!orders.empty() && orders[0].rank == 0) orders[0].command.mutable_store()->set_shared(shared);
+  return orders;
 }
 
 Orders Planner::load(const pb::Load& load) const {
@@ -221,7 +232,10 @@ Orders Planner::prepare_step(const std::vector<Piece>& pieces) {
     throw Error(pb::Failure::CONFIG, "loss_fn returns a count for only some of the step's pieces");
   }
   Orders orders = to_all();
-  install(kStepProgram, step_programs(needs, options_, optimizer_, owners_, *layout_), orders);
+  std::vector<pb::RankProgram> parts =
+      step_programs(needs, options_, optimizer_, owners_, *layout_);
+  add_checks(parts, needs, options_.replicas(), owners_, *layout_);
+  install(kStepProgram, std::move(parts), orders);
   pb::TaskGraph graph = graph_for(static_cast<int>(shape.second), needs.dependencies);
   if (options_.replicas() > 1) {
     install(kIdleProgram, std::vector<pb::RankProgram>(options_.ranks()), orders);
@@ -254,7 +268,11 @@ pb::Run Planner::run_of(const std::vector<Piece>& pieces, int replica, uint64_t 
 Orders Planner::step(const std::vector<Piece>& pieces, const Batches& batches,
                      const at::Tensor& hyperparameters, uint64_t steps_done) const {
   int64_t total_rows = 0;
-  for (const Piece& piece : pieces) total_rows += piece.rows;
+  std::vector<int> sharers(batches.size());
+  for (const Piece& piece : pieces) {
+    total_rows += piece.rows;
+    ++sharers.at(piece.batch);
+  }
 
   Orders orders = to_all();
   for (Order& order : orders) {
@@ -272,7 +290,8 @@ Orders Planner::step(const std::vector<Piece>& pieces, const Batches& batches,
     std::vector<at::Tensor>& feeds = orders[rank].parcel->tensors;
     int64_t& first_row = rows_taken.at(batch);
     for (const at::Tensor& tensor : batches[batch]) {
-      feeds.push_back(tensor.dim() == 0 ? tensor : tensor.slice(0, first_row, first_row + rows));
+      const bool is_whole = tensor.dim() == 0 || sharers[batch] == 1;
+      feeds.push_back(is_whole ? tensor : tensor.slice(0, first_row, first_row + rows));
       if (rank != 0) feeds.back() = on_host(feeds.back());
     }
     at::Tensor& weight = weights[{program, rows}];

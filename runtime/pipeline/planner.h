@@ -23,7 +23,7 @@ struct Piece {
   size_t batch = 0;
 };
 
-/// The tensors of each. Those that have dimensions are cut on dim 0.
+/// The tensors of each. If several pieces share one, those that have dimensions are cut on dim 0.
 using Batches = std::vector<std::vector<at::Tensor>>;
 
 /// Turns what a pipeline is asked to do into orders for its ranks. It remembers who owns which
@@ -45,6 +45,8 @@ class Planner {
   void set_optimizer(pb::Optimizer optimizer);
   uint64_t seed() const { return options_.seed(); }
   void set_seed(uint64_t seed) { options_.set_seed(seed); }
+  /// Forgets all programs and owners, and plans for a single rank from now on.
+  void use_one_rank();
 
   /// Orders to the owners of `names`. Each replica has one. Optimiser state goes with its
   /// parameter. `shared` is as in `pb::StateNames`.
@@ -54,12 +56,16 @@ class Planner {
   /// All replicas hold the same.
   Orders fetch(const std::vector<std::string>& names, int replica) const;
 
+  /// Of the first replica.
+  int rank_of(const std::string& name) const;
+
   /// The orders that must precede a step of these pieces; none if the last step was like it.
   Orders prepare_step(const std::vector<Piece>& pieces);
   /// Call when those orders have failed.
   void forget_step() { prepared_ = {}; }
 
-  /// What the cost model expects of a step in which every piece has the latest program.
+  /// What the cost model expects of a step in which every piece has the latest program that
+  /// trains.
   /// It has `pieces` of them, or else as many as the options say. It shows the first replica.
   pb::Forecast forecast(std::optional<int> pieces = std::nullopt) const;
 
@@ -78,7 +84,6 @@ class Planner {
   /// The programs of a step and the most pieces that a replica has.
   using StepShape = std::pair<std::set<int>, size_t>;
 
-  int rank_of(const std::string& name) const;
   Orders to_all() const;
   /// The first replica's orders, for the others too, less those that say nothing.
   Orders in_all_replicas(Orders orders) const;

@@ -5,6 +5,7 @@
 #include "runtime/base/error.h"
 #include "runtime/pipeline/replicas.h"
 #include "runtime/program/optimizer_ops.h"
+#include "runtime/schedule/replica_graph.h"
 
 namespace tugline {
 namespace {
@@ -269,6 +270,43 @@ void add_up_counts(pb::Program& program, int count) {
   op.set_position(-1);
   set_call(op, "aten::add_.Tensor",
            {variable_value(total), variable_value(count), integer_value(1)}, {total});
+}
+
+void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, int replicas,
+                const Owners& owners, const Layout& layout) {
+  std::vector<VariableTable> tables;
+  tables.reserve(programs.size());
+  for (pb::RankProgram& program : programs) tables.emplace_back(*program.mutable_variables());
+  // That of the last task to change the stage's gradients.
+  auto body_for = [&](int stage) -> pb::Body& {
+    const int rank = layout.rank_of[stage];
+    const Phase last = layout.deferring.contains(stage) ? Phase::kWeights : Phase::kBackward;
+    const int64_t task = replicas > 1 ? reduce_task(rank) : task_id(stage, last);
+    auto& bodies = *programs[rank].mutable_bodies();
+    const auto known = std::ranges::find(bodies, task, &pb::Body::task);
+    pb::Body& body = known != bodies.end() ? *known : *bodies.Add();
+    body.set_task(task);
+    return body;
+  };
+  for (const auto& [name, parameter] : needs.trained) {
+    const int owner = owners.at(name);
+    body_for(owner).add_finite(add_gradient(tables[layout.rank_of[owner]], parameter));
+  }
+  for (const auto& [name, stages] : needs.partial_sums) {
+    for (const int stage : stages) {
+      body_for(stage).add_finite(
+          add_sum_of_stage(tables[layout.rank_of[stage]], needs.trained.at(name), stage));
+    }
+  }
+  if (!needs.counts) return;
+  VariableTable& table = tables[layout.rank_of[0]];
+  const int total = table.add(kTotalCount, pb::Variable::STATE, float64_scalar());
+  const int inverse = table.add("1 / count", pb::Variable::TEMPORARY, float64_scalar());
+  pb::Body& body = body_for(0);
+  pb::Op& op = *body.add_ops();
+  set_call(op, "aten::reciprocal", {variable_value(total)}, {});
+  *op.add_results() = variable_value(inverse);
+  body.add_finite(inverse);
 }
 
 std::vector<pb::RankProgram> step_programs(StepNeeds& needs, const pb::PipelineOptions& options,

@@ -20,4 +20,8 @@ std::vector<pb::RankProgram> step_programs(StepNeeds& needs, const pb::PipelineO
                                            const pb::Optimizer& optimizer, const Owners& owners,
                                            const Layout& layout);
 
+/// Has the ranks see, before the commit, that the gradients are finite and the count is not 0.
+void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, int replicas,
+                const Owners& owners, const Layout& layout);
+
 }  // namespace tugline

@@ -8,7 +8,7 @@
 
 namespace tugline {
 
-/// What one piece has fetched. `names` is empty for the outputs of a function.
+/// What one piece has fetched. The first values have `names`.
 struct PieceResult {
   int64_t rows;
   const std::vector<std::string>& names;
@@ -18,13 +18,16 @@ struct PieceResult {
 struct StepResult {
   double loss = 0;
   std::map<std::string, double> metrics = {};
-  /// Joined on dim 0. One without dimensions has an element for each piece.
+  /// The values that have no name, piece after piece.
   std::vector<at::Tensor> outputs = {};
+  /// What the loss and the gradients were divided by.
+  double divisor = 1;
+  /// Why the step did not commit, if it was not finite.
+  std::string not_finite = {};
 };
 
 /// A "loss" comes weighted, and a "loss_sum" is divided by the total "count". Every other name is a
-/// metric, which is averaged by rows. Values after the named ones are gradients for sparse tables:
-/// they are divided as the loss is, and become the outputs, piece after piece.
+/// metric, which is averaged by rows.
 StepResult combine(const std::vector<PieceResult>& pieces);
 
 }  // namespace tugline

@@ -8,10 +8,12 @@
 
 #include "runtime/base/error.h"
 #include "runtime/program/constants.h"
+#include "runtime/program/operators.h"
 #include "runtime/program/replay.h"
 #include "runtime/program/retarget.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
+#include "runtime/tensor/finite.h"
 #include "runtime/tensor/selected_rows.h"
 
 namespace tugline {
@@ -155,7 +157,7 @@ bool Executor::updates() const {
 }
 
 void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
-                   const GradientListener& listener) {
+                   const GradientListener& listener, bool stops_at_nan) {
   const auto found = bodies_.find(task);
   if (found == bodies_.end()) return;
   // Grad mode stays on: some kernels, such as oneDNN's LSTM, keep what backward needs only then.
@@ -163,8 +165,34 @@ void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::
   std::optional<QuietRnnWarning> quiet;
   if (!bindings_.device.is_cpu()) quiet.emplace();
   OpListener after_op;
-  if (listener) after_op = [&](const pb::Op& op) { tell_gradients(op, listener); };
+  if (listener || stops_at_nan) {
+    after_op = [&](const pb::Op& op) {
+      if (listener) tell_gradients(op, listener);
+      if (stops_at_nan) refuse_nan(op, frame);
+    };
+  }
   found->second.calls.run(frame, random, stop, after_op);
+}
+
+void Executor::refuse_nan(const pb::Op& op, Frame& frame) const {
+  // New memory holds anything, and so do views of it. An update cannot be undone.
+  if (op.type().find("empty") != std::string::npos || op.role() == pb::OPTIMIZE) return;
+  std::vector<int> made = outputs_of(op);
+  std::erase_if(made, [&](int index) { return program_.variables(index).storage() != index; });
+  std::ranges::copy(op.writes(), std::back_inserter(made));
+  for (const int index : made) {
+    const at::Tensor& tensor = bindings_.slots[index].in(frame);
+    if (tensor.defined() && has_nan(tensor))
+      throw Error(pb::Failure::NOT_FINITE, "the first NaN comes from ", describe(op));
+  }
+}
+
+void Executor::list_checked(int64_t task, Frame& frame, std::vector<at::Tensor>& tensors,
+                            std::vector<const pb::Variable*>& variables) const {
+  for (const int index : body_of(task).finite()) {
+    tensors.push_back(bindings_.slots[index].in(frame));
+    variables.push_back(&program_.variables(index));
+  }
 }
 
 bool Executor::condition(int64_t task, Frame& frame) const {

@@ -48,9 +48,14 @@ class Executor {
   /// Whether it holds an optimiser's ops.
   bool updates() const;
 
-  /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set.
+  /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set. With
+  /// `stops_at_nan`, it throws NOT_FINITE when an op gives a NaN.
   void run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
-           const GradientListener& listener = {});
+           const GradientListener& listener = {}, bool stops_at_nan = false);
+
+  /// Appends what the task's body lists as `finite`.
+  void list_checked(int64_t task, Frame& frame, std::vector<at::Tensor>& tensors,
+                    std::vector<const pb::Variable*>& variables) const;
 
   /// Element 0 of the variable that a Cond reads.
   bool condition(int64_t task, Frame& frame) const;
@@ -83,6 +88,7 @@ class Executor {
   const pb::Body& body_of(int64_t task) const;
   void tell_gradients(const pb::Op& op, const GradientListener& listener) const;
 
+  void refuse_nan(const pb::Op& op, Frame& frame) const;
   c10::Device device_of(int variable) const;
 
   pb::RankProgram program_;

@@ -124,6 +124,11 @@ class Forecaster {
     std::string first;
     std::string last;
     for (const pb::Op& op : body.ops()) {
+      for (const int written : op.writes()) {
+        const pb::Variable& sum = variables[written];
+        if (sum.kind() == pb::Variable::GRADIENT && counted_.emplace(rank, sum.name()).second)
+          entry.set_gradient_bytes(entry.gradient_bytes() + byte_count(sum));
+      }
       if (op.role() != pb::FORWARD) continue;
       if (!op.module().empty()) last = op.module();
       if (first.empty()) first = last;

@@ -19,20 +19,24 @@ uint64_t mix(uint64_t bits) {
 }  // namespace
 
 RandomStream::RandomStream(uint64_t seed, uint64_t step, uint64_t piece)
-    : key_(mix(mix(mix(seed) + step) + piece)) {}
+    : step_key_(mix(mix(seed) + step)), key_(mix(step_key_ + piece)) {}
+
+uint64_t RandomStream::key_for(int ordinal) const {
+  return std::abs(ordinal) >= kOnceAStep ? step_key_ : key_;
+}
 
 uint64_t RandomStream::count_draw(int ordinal) {
   return ordinal > 0 ? draws_[ordinal]++ : draws_[-ordinal] - 1;
 }
 
 uint64_t RandomStream::next_seed(int ordinal) {
-  const uint64_t first = mix(key_ + static_cast<uint64_t>(std::abs(ordinal)));
+  const uint64_t first = mix(key_for(ordinal) + static_cast<uint64_t>(std::abs(ordinal)));
   const uint64_t earlier_draws = count_draw(ordinal);
   return earlier_draws == 0 ? first : mix(first + earlier_draws);
 }
 
 uint64_t RandomStream::next_shared_seed(int ordinal) {
-  return mix(mix(key_) + count_draw(ordinal));
+  return mix(mix(key_for(ordinal)) + count_draw(ordinal));
 }
 
 uint64_t RandomStream::offset_of(int ordinal) {

@@ -8,6 +8,9 @@
 
 namespace tugline {
 
+/// Added to the ordinal of an op that draws the same numbers in all micro-batches of a step.
+inline constexpr int kOnceAStep = 1 << 22;
+
 /// The seeds of one micro-batch's random ops. It names no rank, so every layout draws the same.
 class RandomStream {
  public:
@@ -24,7 +27,9 @@ class RandomStream {
 
  private:
   uint64_t count_draw(int ordinal);
+  uint64_t key_for(int ordinal) const;
 
+  uint64_t step_key_ = 0;
   uint64_t key_ = 0;
   std::map<int, uint64_t> draws_;
 };

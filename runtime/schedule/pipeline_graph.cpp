@@ -37,8 +37,8 @@ void add_tasks(pb::TaskGraph& graph, const Layout& layout, const Dependencies& d
     add(stage, Phase::kForward, 1);
   }
   for (int stage = layout.stages() - 1; stage >= 0; --stage) {
-    add(stage, Phase::kBackward, 0);
-    if (layout.deferring.contains(stage)) add(stage, Phase::kWeights, -1);
+    add(stage, Phase::kBackward, 0).set_checks(true);
+    if (layout.deferring.contains(stage)) add(stage, Phase::kWeights, -1).set_checks(true);
   }
   pb::Task& commit = add(0, Phase::kCommit, 0);
   commit.set_rank(0);

@@ -32,9 +32,11 @@ pb::TaskGraph with_reduction(pb::TaskGraph graph, int ranks) {
     if (edge.target() == commit) edge.set_target(kPassedId);
   }
   for (int rank = 0; rank < ranks; ++rank) {
-    add_step_task(graph, kFirstReduceId + rank, cat("reduce.", rank), rank).set_reduces(true);
-    add_edge(graph, kPassedId, kFirstReduceId + rank, 1);
-    add_edge(graph, kFirstReduceId + rank, kAgreeId, 1);
+    pb::Task& reduce = add_step_task(graph, reduce_task(rank), cat("reduce.", rank), rank);
+    reduce.set_reduces(true);
+    reduce.set_checks(true);
+    add_edge(graph, kPassedId, reduce_task(rank), 1);
+    add_edge(graph, reduce_task(rank), kAgreeId, 1);
   }
   add_step_task(graph, commit, part_name(0, Phase::kCommit), 0);
   add_edge(graph, kAgreeId, commit, 1);
@@ -42,6 +44,8 @@ pb::TaskGraph with_reduction(pb::TaskGraph graph, int ranks) {
 }
 
 }  // namespace
+
+int64_t reduce_task(int rank) { return kFirstReduceId + rank; }
 
 int64_t task_in_replica(int64_t task, int replica) {
   return task == kAgreeId ? task : task + replica * kIdsOfAReplica;

@@ -15,4 +15,7 @@ int64_t task_in_replica(int64_t task, int replica);
 /// its ranks. All of those lead to the one `agree` task on rank 0, which lets every `commit` fire.
 pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, int ranks, int replicas);
 
+/// The first replica's task that fires on `rank` when its gradients are summed over the replicas.
+int64_t reduce_task(int rank);
+
 }  // namespace tugline

@@ -46,17 +46,31 @@ struct Axes {
     kProduct,
     /// Its first input is a table of embeddings.
     kLookup,
+    /// A layer of which only the batch has a label. Its arguments may hold that size.
+    kBatched,
+    /// Its result is the same throughout, or drawn alike. Its arguments hold the sizes.
+    kFill,
+    /// It tiles its input, by its second argument. The labels say nothing.
+    kRepeat,
   };
+  /// What it makes of the dimensions of its inputs that its first result lacks.
+  enum class Reduction { kNone, kSum, kMean, kMax, kMin };
+
   Kind kind = Kind::kPlain;
+  Reduction reduction = Reduction::kNone;
   std::vector<Operand> inputs = {};
   /// What it changes in place is among them.
   std::vector<Operand> outputs = {};
 };
 
+/// Whether it is one of those words, which spaces divide.
+bool is_among(std::string_view word, std::string_view words);
+
 /// "add" for "aten::add_.Tensor".
 std::string_view plain_name(const pb::Op& op);
 
-/// None for an op that there is no rule for.
+/// None for an op that there is no rule for. The parts of a random op draw other numbers than the
+/// whole, but alike.
 std::optional<Axes> axes_of(const pb::Op& op, const Variables& variables);
 
 }  // namespace tugline::sharding

@@ -19,7 +19,12 @@ Graph::Graph(const pb::Program& program, int cache_size)
   }
   for (int i = 0; i < program.ops_size(); ++i) {
     const pb::Op& op = program.ops(i);
-    axes.push_back(axes_of(op, program.variables()));
+    std::optional<Axes>& rule = axes.emplace_back(axes_of(op, program.variables()));
+    // Ranks must draw the same numbers, and `rewrite` finds the sizes only among a view's
+    // arguments.
+    const bool has_sizes =
+        rule && (rule->kind == Axes::Kind::kBatched || rule->kind == Axes::Kind::kRepeat);
+    if (op.random_ordinal() != 0 || has_sizes) rule.reset();
     const bool reads_values = op.type() != "tugline::size" &&
                               std::ranges::any_of(inputs_of(op), [&](int v) { return is_fed[v]; });
     for (const int output : outputs_of(op)) {

@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 
 import library_models
 from models import MLP, RESNET, Case, Wired, class_loss, regression, sentences
-from tugline._capture.batch import Batch
 from tugline._native import core
 from tugline._pipeline.options import pipeline_settings
 from tugline._pipeline.programs import Programs, Purpose
@@ -44,9 +43,7 @@ def ops_of(case, home, autocast=None):
     # The mock has no cuDNN, which would pack an LSTM's weights.
     with torch.backends.cudnn.flags(enabled=False):
         model = case.model().to(home)
-    batch = Batch(
-        tree_map_only(torch.Tensor, lambda t: t.contiguous().to(home), case.batches(1)[0])
-    )
+    batch = tree_map_only(torch.Tensor, lambda t: t.contiguous().to(home), case.batches(1)[0])
     settings = pipeline_settings(
         model, None, "auto", "auto", "auto", "fast", 0, None, 30, None, False, device="cuda"
     )
@@ -54,7 +51,7 @@ def ops_of(case, home, autocast=None):
     optimizer = for_stages(torch.optim.AdamW(model.parameters()), False)
     state = StateMirror(None, optimizer, Weights(model, None), settings)
     programs = Programs(planner, model, loss_fn, optimizer, state, settings, Purpose.TRAINING)
-    programs.for_step([(batch, [batch.rows])])
+    programs.for_step([batch], False)
     assert {parameter.device.type for parameter in model.parameters()} == {home}
     return planner.ops
 

@@ -1,4 +1,4 @@
-"""The plain PyTorch loop that defines a step, and comparisons with it."""
+"""The plain PyTorch loop that accumulates over pieces, and comparisons with it."""
 
 from collections import UserDict
 
@@ -12,21 +12,29 @@ def sgd(parameters):
     return torch.optim.SGD(parameters, lr=0.05, momentum=0.9)
 
 
-def plain_step(model, loss_fn, optimizer, batch, micro_batches):
+def rows_of(batch):
     batch = dict(batch) if isinstance(batch, UserDict) else batch
-    rows = next(len(t) for t in tree_leaves(batch) if isinstance(t, torch.Tensor) and t.dim())
+    return next(len(t) for t in tree_leaves(batch) if isinstance(t, torch.Tensor) and t.dim())
+
+
+def pieces_of(batch, count=4):
+    batch = dict(batch) if isinstance(batch, UserDict) else batch
+    return [
+        tree_map_only(
+            torch.Tensor, lambda t, i=i: t.tensor_split(count)[i] if t.dim() else t, batch
+        )
+        for i in range(min(count, rows_of(batch)))
+    ]
+
+
+def plain_step(model, loss_fn, optimizer, batch, micro_batches):
+    """With more than one micro-batch, it is the whole batch's step only for a mean over rows."""
     optimizer.zero_grad()
     total = 0.0
-    for i, indices in enumerate(torch.arange(rows).tensor_split(micro_batches)):
-        if len(indices):
-            piece = tree_map_only(
-                torch.Tensor,
-                lambda t, i=i: t.tensor_split(micro_batches)[i] if t.dim() else t,
-                batch,
-            )
-            loss = loss_fn(model, piece) * (len(indices) / rows)
-            loss.backward()
-            total += loss.item()
+    for piece in pieces_of(batch, micro_batches):
+        loss = loss_fn(model, piece) * (rows_of(piece) / rows_of(batch))
+        loss.backward()
+        total += loss.item()
     optimizer.step()
     return total
 
@@ -44,14 +52,14 @@ def train_in_a_pipeline(case, **keywords):
     return model.state_dict()
 
 
-def train_plain(case, dtype):
+def train_plain(case, dtype, micro_batches=4):
     model = case.model().to(dtype)
     optimizer = sgd(model.parameters())
     for batch in case.batches(3):
         cast = tree_map_only(
             torch.Tensor, lambda t: t.to(dtype) if t.is_floating_point() else t, batch
         )
-        plain_step(model, case.loss_fn, optimizer, cast, 4)
+        plain_step(model, case.loss_fn, optimizer, cast, micro_batches)
     return model.state_dict()
 
 
@@ -76,18 +84,26 @@ def _bytes(tensor):
 
 
 class Twins:
-    """One model in a pipeline and another in the plain loop, which must never differ."""
+    """One model in a pipeline and another in the plain loop, which must never differ.
 
-    def __init__(self, case, make_optimizer=sgd, micro_batches=4, **keywords):
-        self.case, self.micro_batches = case, micro_batches
+    With `accumulates`, the pipeline is given the pieces, as it must be unless the loss is a mean.
+    """
+
+    def __init__(self, case, make_optimizer=sgd, micro_batches=4, accumulates=False, **keywords):
+        self.case, self.micro_batches, self.accumulates = case, micro_batches, accumulates
         self.model, self.plain_model = self.models = case.model(), case.model()
         self.optimizers = [make_optimizer(model.parameters()) for model in self.models]
         self.pipe = pipeline(
             self.model, case.loss_fn, self.optimizers[0], micro_batches=micro_batches, **keywords
         )
 
+    def step_of_pipeline(self, batch):
+        if self.accumulates:
+            return self.pipe.step(micro_batches=pieces_of(batch, self.micro_batches))
+        return self.pipe.step(batch)
+
     def step(self, batch):
-        loss = self.pipe.step(batch)
+        loss = self.step_of_pipeline(batch)
         plain = self.plain_model, self.case.loss_fn, self.optimizers[1]
         assert loss == plain_step(*plain, batch, self.micro_batches)
 

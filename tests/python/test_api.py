@@ -64,7 +64,6 @@ def test_a_split_that_does_not_fit_the_forward_pass(split, message):
 @pytest.mark.parametrize(
     ("batch", "message"),
     [
-        ((torch.ones(4, 16), torch.ones(3, 16)), r"batch\[0\] has 4 rows and batch\[1\] has 3"),
         ((torch.ones(0, 16), torch.ones(0, 16)), "empty"),
         ([1, 2], "no tensor"),
         ({"x": torch.ones(4, 16, requires_grad=True)}, r"batch\['x'\] requires grad"),

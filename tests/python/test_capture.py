@@ -137,20 +137,6 @@ def test_a_cache_that_forward_fills_leaves_the_model_usable():
     assert torch.equal(twins.model(torch.ones(16)), twins.plain_model(torch.ones(16)))
 
 
-def test_no_python_runs_in_a_step_and_a_counter_gets_a_warning():
-    def wiring(m, x):
-        m.calls += 1
-        return m.b(m.a(x))
-
-    model, batch = Wired(wiring, calls=0), MLP.batches()[0]
-    with pipeline(model, regression_loss, sgd(model.parameters())) as pipe:
-        with pytest.warns(UserWarning, match="changes calls"):
-            pipe.step(batch)
-        for _ in range(3):
-            pipe.step(batch)
-    assert model.calls == 1
-
-
 def test_two_parameters_on_one_memory_are_refused():
     model = MLP.model()
     model[2].weight = nn.Parameter(model[0].weight.data)

@@ -1,4 +1,4 @@
-"""What the script changes between steps takes effect or is refused. It is never ignored."""
+"""What the script changes between steps takes effect."""
 
 import functools
 import types
@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import models
-import tugline
 from models import MLP, RESNET, Case, Wired, regression
-from reference import Twins, pipeline, sgd
+from reference import Twins
 
 SMOOTHING = 0.0
 
@@ -109,29 +108,12 @@ def test_a_hook_that_is_added():
     train_with(change, MLP)
 
 
-def test_a_change_to_weights_that_are_in_training_is_refused():
-    model, batch = MLP.model(), MLP.batches()[0]
-    with pipeline(model, MLP.loss_fn, sgd(model.parameters())) as pipe:
-        pipe.step(batch)
-        model.load_state_dict(MLP.model().state_dict())
-        with pytest.raises(tugline.ConfigError, match=r"\.(weight|bias) was changed"):
-            pipe.step(batch)
-
-
 def test_weights_loaded_before_the_first_step_are_used():
     with Twins(MLP) as twins:
         for model in twins.models:
             torch.nn.init.eye_(model[6].weight)
         twins.check()
         twins.step(MLP.batches()[0])
-
-
-def test_replacing_the_optimizers_state_is_refused():
-    with Twins(MLP) as twins:
-        twins.step(MLP.batches()[0])
-        twins.optimizers[0].load_state_dict(twins.optimizers[1].state_dict())
-        with pytest.raises(tugline.ConfigError, match="state was replaced"):
-            twins.pipe.step(MLP.batches()[0])
 
 
 def test_capturing_at_every_step_is_pointed_out():
@@ -154,5 +136,7 @@ def test_the_globals_of_another_environments_package_are_not_watched(tmp_path, m
     monkeypatch.syspath_prepend(folder)
     import counting
 
-    # A global of the user's that the forward pass changes would be a warning, and so an error here.
-    train_with(lambda *_: None, regression(lambda: Wired(lambda m, x: m.a(counting.same(x)))))
+    def check(twins, step):
+        assert len(twins.pipe._programs._programs) == 1
+
+    train_with(check, regression(lambda: Wired(lambda m, x: m.a(counting.same(x)))))

@@ -7,6 +7,7 @@ from torch import cond
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
+import models
 import tugline
 from layers import (
     ON_A_NODE,
@@ -17,7 +18,9 @@ from layers import (
     capture_error,
     line_of,
 )
+from models import Case
 from reference import Twins, assert_same_bits, pipeline, sgd
+from whole_batch import assert_gives_the_whole_batchs_step, how_it_ran
 
 # torch's compiler looks at the .grad of each operand.
 pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor")
@@ -94,7 +97,25 @@ def constant_predicate(m, x):
     ],
 )
 def test_it_equals_torchs_own(wiring):
-    assert_exact(wiring, **ON_A_NODE)
+    assert_exact(wiring, accumulates=True, **ON_A_NODE)
+
+
+def by_the_weights(m, x):
+    return torch.cond(m.inner.bias.sum() > 0, lambda x: m.inner(x).sin(), torch.cos, (x,))
+
+
+@pytest.mark.parametrize(("wiring", "how"), [(by_the_weights, "one pass"), (operands, "uncut")])
+def test_the_whole_batch_takes_one_branch(wiring, how, plain_if):
+    assert how_it_ran(assert_gives_the_whole_batchs_step(around(wiring), stages=2)) == how
+
+
+def test_a_branch_in_the_tail(plain_if):
+    def loss_fn(model, batch):
+        error = F.mse_loss(model(batch[0]), batch[1])
+        return torch.cond(error > 1.05, lambda: error * 3, lambda: error / 2)
+
+    case = Case(models.mlp, models.vectors, loss_fn)
+    assert how_it_ran(assert_gives_the_whole_batchs_step(case, case.batches(6))) == "tail"
 
 
 class Scaled(torch.autograd.Function):
@@ -153,7 +174,9 @@ def test_micro_batches_in_flight_take_different_branches(schedule, plain_if):
         returns_its_operand,
         counts_without_gradients,
     ]
-    twins = assert_exact_on_both_stages(wirings, schedule=schedule, micro_batches=6)
+    twins = assert_exact_on_both_stages(
+        wirings, accumulates=True, schedule=schedule, micro_batches=6
+    )
     assert 0 < twins.model[-1].count < 18
 
 
@@ -164,7 +187,7 @@ def test_the_other_branch_does_not_run(plain_if):
 
     case = around(wiring)
     good, other = case.batches(2)
-    with Twins(case, **ON_A_NODE) as twins:
+    with Twins(case, accumulates=True, **ON_A_NODE) as twins:
         twins.step(good)
         with pytest.raises(tugline.OpError, match=f"aten::index.*{line_of(wiring, 2)}"):
             twins.pipe.step((good[0] * torch.nan, good[1]))
@@ -185,7 +208,7 @@ def test_dropout_in_a_branch_is_the_same_under_every_split():
 
 def test_a_torch_whose_cond_calls_the_compiler_directly(monkeypatch, plain_if):
     monkeypatch.setattr("tugline._capture.cond.higher_order", object())
-    assert_exact(operands, stages=1)
+    assert_exact(operands, accumulates=True, stages=1)
 
 
 def different_shapes(m, x):
@@ -211,7 +234,7 @@ def loops(m, x):
 @pytest.mark.parametrize(
     ("wiring", "reason"),
     [
-        (different_shapes, "shape (3, 16) and a torch.float32 tensor of shape (16,)"),
+        (different_shapes, "shape (12, 16) and a torch.float32 tensor of shape (16,)"),
         (changes_a_buffer, "changes a tensor from outside in place"),
         (leaks, "kept aside by a branch"),
         (hides_an_input, "Pass that tensor as an operand"),

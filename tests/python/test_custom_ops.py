@@ -132,7 +132,7 @@ def test_defining_an_operator_again_takes_effect():
 
     case = around(lambda m, x: x + torch.ops.tugline_tests.again(x.detach()))
     with Twins(case, stages=1) as twins:
-        for factor, batch in enumerate(case.batches(2)):
+        for factor, batch in enumerate(case.batches(2), 1):
             define(factor)
             twins.step(batch)
 

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from models import RandomGraph, Wired, regression
 from reference import assert_trains_like_the_plain_loop
+from whole_batch import assert_gives_the_whole_batchs_step
 
 
 def long_skip(m, x):
@@ -192,6 +193,14 @@ WIRINGS = [
 ]
 
 
+MIXING_ROWS = [odd_views, empty_and_0d_of_every_kind, absolute_offset]
+
+
+@pytest.mark.parametrize("wiring", MIXING_ROWS)
+def test_what_mixes_rows_gives_the_whole_batchs_step(wiring):
+    assert_gives_the_whole_batchs_step(wired(wiring), split=["b", "c"])
+
+
 @pytest.mark.parametrize("wiring", WIRINGS)
 # These stray furthest from the order of the plain loop.
 @pytest.mark.parametrize("schedule", ["gpipe", "zero_bubble", "interleaved"])
@@ -199,6 +208,7 @@ def test_with_a_stage_for_each_layer(wiring, schedule):
     assert_trains_like_the_plain_loop(
         wired(wiring),
         make_optimizer=lambda p: torch.optim.AdamW(p, lr=0.01),
+        accumulates=wiring in MIXING_ROWS,
         split="auto" if schedule == "interleaved" else ["b", "c"],
         schedule=schedule,
     )

@@ -26,7 +26,7 @@ def assert_keeps_the_result(case, **keywords):
     # Three steps of float32 beside float64.
     torch.testing.assert_close(
         model.state_dict(),
-        train_plain(case, torch.float64),
+        train_plain(case, torch.float64, 4 if [*model.buffers()] else 1),
         rtol=1e-4,
         atol=1e-5,
         check_dtype=False,

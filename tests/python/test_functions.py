@@ -29,6 +29,7 @@ from layers import (
 )
 from reference import Twins, assert_same_bits, pipeline, sgd
 from tugline._capture import callback
+from whole_batch import assert_gives_the_whole_batchs_step, how_it_ran
 
 
 class Reverse(Function):
@@ -238,18 +239,28 @@ WIRINGS = {
     ),
 }
 
+MIXING_ROWS = ["autograd inside", "real examples", "autocast"]
+
+
+@pytest.mark.parametrize("name", MIXING_ROWS)
+def test_a_function_that_mixes_rows_sees_the_whole_batch(name):
+    pipe = assert_gives_the_whole_batchs_step(around(WIRINGS[name]))
+    assert how_it_ran(pipe) == "uncut"
+
 
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
     forward, kept_before = vars(UsesTheScript)["forward"], set(callback._kept)
-    assert_exact(WIRINGS[name])
+    assert_exact(WIRINGS[name], accumulates=name in MIXING_ROWS, split=["last"])
     assert vars(UsesTheScript)["forward"] is forward
     assert callback._kept.keys() <= kept_before
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_callbacks_run_on_every_stage_with_micro_batches_in_flight(schedule):
-    assert_exact_on_both_stages(WIRINGS.values(), schedule=schedule, micro_batches=6)
+    assert_exact_on_both_stages(
+        WIRINGS.values(), accumulates=True, schedule=schedule, micro_batches=6
+    )
 
 
 def has_python(node):

@@ -137,7 +137,9 @@ def test_dropout_draws_the_same_under_every_layout(gpu):
 
 
 @pytest.mark.parametrize("gpus", [1, 2], ids=["pinned memory", "nccl"])
-def test_a_steady_step_is_replayed_and_waits_only_for_its_losses(simulated_gpu, gpus, monkeypatch):
+def test_a_steady_step_is_replayed_and_waits_only_for_its_checks_and_losses(
+    simulated_gpu, gpus, monkeypatch
+):
     simulated_gpu.set_count(gpus)
     case, states, steps = regression(lambda: models.mlp(16)), [], {}
     for graphs in "01":
@@ -155,8 +157,8 @@ def test_a_steady_step_is_replayed_and_waits_only_for_its_losses(simulated_gpu, 
     assert (steps["0"].replays, steps["1"].captures) == (0, 0)
     # A forward and a backward pass for each of 4 pieces on each of 2 stages.
     assert steps["1"].replays == 16
-    assert steps["1"].kernels < steps["0"].kernels / 4
-    assert steps["1"].host_syncs <= 4
+    assert steps["1"].kernels < steps["0"].kernels / 3
+    assert steps["1"].host_syncs <= 6
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch import nn
 import tugline
 from models import MLP, Wired, regression, regression_loss
 from reference import Twins, assert_trains_like_the_plain_loop, pipeline, sgd
+from whole_batch import assert_gives_the_whole_batchs_step
 
 
 def layer_drop_at_rate_0(m, x):
@@ -71,7 +72,13 @@ def wired(wiring):
     ],
 )
 def test_a_read_that_always_gives_the_same(wiring):
-    assert_trains_like_the_plain_loop(wired(wiring), stages=3)
+    mixes_rows = wiring in (checks_of_activations, value_after_a_write_through_a_view)
+    assert_trains_like_the_plain_loop(wired(wiring), stages=3, accumulates=mixes_rows)
+
+
+@pytest.mark.parametrize("wiring", [checks_of_activations, value_after_a_write_through_a_view])
+def test_a_read_of_the_whole_batch(wiring):
+    assert_gives_the_whole_batchs_step(wired(wiring), stages=2)
 
 
 def branch_on_the_first_stage(m, x):

@@ -12,15 +12,16 @@ from models import MLP, Case, class_loss
 from reference import Twins, assert_same_bits, pipeline, plain_step, sgd
 from tugline._capture import context
 from tugline._pipeline import programs
+from whole_batch import assert_gives_the_whole_batchs_step
 
 LENGTHS = [5, 6, 7, 9, 16, 3, 12, 4, 8, 11]
 
 
 @pytest.fixture
 def captures(monkeypatch):
-    """One entry for each program that is made."""
-    made, capture = [], programs.capture
-    monkeypatch.setattr(programs, "capture", lambda s: made.append(s.rows) or capture(s))
+    """One entry for each step that is captured."""
+    made, add = [], programs.Programs._add
+    monkeypatch.setattr(programs.Programs, "_add", lambda *a: made.append(1) or add(*a))
     return made
 
 
@@ -130,7 +131,7 @@ def test_a_free_length_beside_a_size_that_depends_on_the_data(captures):
         kept = batch[1] > 5
         return F.cross_entropy(model(batch[0])[kept], batch[1][kept])
 
-    train(tiny, loss_fn, map(words, LENGTHS))
+    train(tiny, loss_fn, map(words, LENGTHS), accumulates=True)
     assert len(captures) < len(LENGTHS)
 
 
@@ -146,8 +147,10 @@ def test_a_loss_that_needs_the_length_gets_a_capture_for_each(scale, captures, m
     def loss_fn(model, batch):
         return class_loss(model, batch) / scale(batch[0].shape[1])
 
-    attempts, generalise = [], programs.generalise
-    monkeypatch.setattr(programs, "generalise", lambda *a: attempts.append(1) or generalise(*a))
+    attempts, generalise = [], programs.Programs._generalised
+    monkeypatch.setattr(
+        programs.Programs, "_generalised", lambda *a: attempts.append(1) or generalise(*a)
+    )
     train(tiny, loss_fn, map(words, LENGTHS[:7]))
     assert (len(captures), len(attempts)) == (7, 2)
 
@@ -162,11 +165,10 @@ def branching_loss(model, batch):
 
 
 @pytest.mark.parametrize("row", [0, -1])
-@pytest.mark.parametrize("loss_fn", [checked_loss, branching_loss])
-def test_a_guard_on_the_batch(loss_fn, row, captures):
+def test_a_guard_on_the_batch(row, captures):
     bad = words(20)
     bad[1][row] = -100
-    with Twins(Case(tiny, None, loss_fn), stages=2, micro_batches=2) as twins:
+    with Twins(Case(tiny, None, checked_loss), stages=2, micro_batches=2) as twins:
         for length in LENGTHS:
             twins.step(words(length))
         assert len(captures) == 4
@@ -180,6 +182,13 @@ def test_a_guard_on_the_batch(loss_fn, row, captures):
         assert not captures
 
 
+def test_a_rare_branch_does_not_become_the_one_for_its_length():
+    rare = words(20)
+    rare[1][-1] = -100
+    batches = [*map(words, LENGTHS), rare, words(20)]
+    assert_gives_the_whole_batchs_step(Case(tiny, None, branching_loss), batches, micro_batches=2)
+
+
 def test_a_guard_on_a_value_that_follows_the_length(captures, monkeypatch):
     def loss_fn(model, batch):
         return class_loss(model, batch) / (batch[1] >= 0).sum().item()
@@ -191,7 +200,7 @@ def test_a_guard_on_a_value_that_follows_the_length(captures, monkeypatch):
     monkeypatch.setattr(
         programs.Programs, "for_step", lambda *a, **k: tries.append(1) or for_step(*a, **k)
     )
-    with Twins(Case(tiny, None, loss_fn), stages=2, micro_batches=2) as twins:
+    with Twins(Case(tiny, None, loss_fn), stages=2, micro_batches=1) as twins:
         for batch in map(words, LENGTHS[:8]):
             twins.step(batch)
             outputs = twins.pipe.evaluate(batch, logits)
@@ -205,7 +214,7 @@ def test_a_list_of_the_same_values_in_another_shape():
         return class_loss(model, batch) / len((batch[0] >= 0).tolist())
 
     shapes = [(2, 6), (3, 8), (5, 10), (6, 8), (4, 12), (12, 4)]
-    train(tiny, loss_fn, (words(length, rows) for length, rows in shapes))
+    train(tiny, loss_fn, (words(length, rows) for length, rows in shapes), accumulates=True)
 
 
 class Products(nn.Module):

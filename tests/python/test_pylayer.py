@@ -208,13 +208,13 @@ def no_list(m, x):
         (too_many_parameters, TypeError, r"backward_fn\(dy, dz\) must .* returns 1"),
         (too_few_results, AssertionError, "each of the 2 input tensors, and returns 1"),
         (trains_its_closure, ValueError, "a gradient is wanted .* no backward_fn"),
-        (wrong_shape, ValueError, r"gradient 0 has shape \(16,\), and its input \(3, 16\)"),
+        (wrong_shape, ValueError, r"gradient 0 has shape \(16,\), and its input \(12, 16\)"),
         (no_list, TypeError, "inputs must be a list"),
     ],
 )
 def test_mistakes_raise_the_same_eager_and_captured(wiring, kind, message):
     with pytest.raises(kind, match=message) as eager:
-        Around(wiring)(torch.ones(3, 16)).sum().backward()
+        Around(wiring)(torch.ones(12, 16)).sum().backward()
     assert isinstance(eager.value, tugline.CaptureError)
 
     with pytest.raises(kind, match=message) as captured:

@@ -2,7 +2,7 @@ import torch
 from torch import nn
 
 import models
-from reference import assert_same_bits, pipeline, sgd
+from reference import assert_same_bits, pieces_of, pipeline, sgd
 
 DROPOUT = models.Case(lambda: models.Transformer(dropout=0.3), models.sentences, models.class_loss)
 
@@ -40,6 +40,6 @@ def test_each_op_piece_and_step_draws_anew_and_leaves_the_callers_stream_alone()
     before = torch.get_rng_state()
     with pipeline(model, models.regression_loss, sgd(model.parameters()), stages=1) as pipe:
         for batch in batches:
-            pipe.step(batch)
+            pipe.step(micro_batches=pieces_of(batch))
     assert model.draws.unique().numel() == 24
     assert torch.equal(torch.get_rng_state(), before)

@@ -24,7 +24,8 @@ def test_models(case, schedule):
 @pytest.mark.parametrize("wiring", test_cuts.WIRINGS)
 def test_odd_wirings(wiring):
     case = test_cuts.wired(wiring)
-    assert_trains_like_the_plain_loop(case, case.batches(2), recompute=True, schedule="gpipe")
+    keywords = {"accumulates": wiring in test_cuts.MIXING_ROWS, "schedule": "gpipe"}
+    assert_trains_like_the_plain_loop(case, case.batches(2), recompute=True, **keywords)
 
 
 @pytest.mark.parametrize("seed", range(12))

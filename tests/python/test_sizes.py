@@ -9,7 +9,8 @@ from torch import nn
 
 import tugline
 from models import MLP, Wired, regression
-from reference import Twins, assert_trains_like_the_plain_loop, pipeline, plain_step, sgd
+from reference import Twins, assert_trains_like_the_plain_loop, pieces_of, pipeline, plain_step, sgd
+from whole_batch import assert_gives_the_whole_batchs_step, count_captures
 
 
 def masked_mean(m, x):
@@ -78,13 +79,20 @@ WIRINGS = [
 
 @pytest.mark.parametrize("wiring", WIRINGS)
 def test_one_capture_gives_the_bits_of_the_plain_loop(wiring):
-    twins = assert_trains_like_the_plain_loop(wired(wiring), split=["b", "c"])
+    twins = assert_trains_like_the_plain_loop(wired(wiring), accumulates=True, split=["b", "c"])
     assert len(twins.pipe._programs._programs) == 1
+
+
+@pytest.mark.parametrize("wiring", WIRINGS)
+def test_the_whole_batch(wiring):
+    assert count_captures(assert_gives_the_whole_batchs_step(wired(wiring), stages=2)) == 1
 
 
 @pytest.mark.parametrize("wiring", [experts, arithmetic_on_a_size])
 def test_recomputation_repeats_the_sizes(wiring):
-    assert_trains_like_the_plain_loop(wired(wiring), schedule="zero_bubble", recompute=True)
+    assert_trains_like_the_plain_loop(
+        wired(wiring), accumulates=True, schedule="zero_bubble", recompute=True
+    )
 
 
 @pytest.mark.parametrize("wiring", [experts, convolution_of_some_rows])
@@ -95,7 +103,7 @@ def test_fast_kernels_take_any_size(wiring, monkeypatch):
     optimizer = sgd(plain.parameters())
     with pipeline(model, case.loss_fn, sgd(model.parameters()), numerics="fast") as pipe:
         for batch in case.batches():
-            pipe.step(batch)
+            pipe.step(micro_batches=pieces_of(batch))
             plain_step(plain, case.loss_fn, optimizer, batch, 4)
     torch.testing.assert_close(model.state_dict(), plain.state_dict())
 
@@ -112,9 +120,9 @@ def squeeze_of_a_size(m, x):
 def test_what_depends_on_such_a_size_is_guarded(wiring):
     first, odd, last = MLP.batches(3)
     odd[0][-1, 0] = 100
-    with Twins(wired(wiring)) as twins:
+    with Twins(wired(wiring), accumulates=True) as twins:
         twins.step(first)
         with pytest.raises(tugline.CaptureError, match="size that depends on the data") as caught:
-            twins.pipe.step(odd)
+            twins.step_of_pipeline(odd)
         twins.step(last)
     assert inspect.getsourcelines(wiring)[0][1].strip() in str(caught.value)

@@ -8,7 +8,7 @@ from torch import nn
 import models
 import tugline
 from models import MLP, RESNET, TIED, TRANSFORMER
-from reference import Twins, assert_same_bits, pipeline, sgd
+from reference import Twins, assert_same_bits, pieces_of, pipeline, sgd
 
 LAYOUTS = [
     {"stages": 1},
@@ -16,10 +16,6 @@ LAYOUTS = [
     {"stages": 2, "schedule": "interleaved"},
     {"split": ["embed"]},
 ]
-
-
-def pieces_of(batch, count=4):
-    return list(zip(*(tensor.tensor_split(count) for tensor in batch), strict=True))
 
 
 def token_loss(model, batch):
@@ -77,7 +73,11 @@ def test_counts_metrics_and_clipping(layout, loss_fn, clip):
     with pipeline(model, loss_fn, optimizers[0], clip_grad_norm=clip, **layout) as pipe:
         for batch in map(padded, TIED.batches(3, rows=10)):
             loss, metrics = plain_step(plain, loss_fn, optimizers[1], pieces_of(batch), clip)
-            assert pipe.step(batch) == loss
+            # A mean over padded tokens is another for each piece.
+            given = (
+                {"micro_batches": pieces_of(batch)} if loss_fn is mean_loss else {"batch": batch}
+            )
+            assert pipe.step(**given) == loss
             assert pipe.metrics == pytest.approx(metrics, rel=1e-12)
     assert_same_bits(model.state_dict(), plain.state_dict())
 
@@ -169,7 +169,7 @@ def test_evaluation_between_steps_sees_the_weights_and_changes_nothing(stages):
             joined = twins.pipe.evaluate(held_out, outputs)
             assert torch.equal(joined["logits"], torch.cat(logits))
             assert torch.equal(joined["both"][1], held_out[1])
-            assert joined["top"].tolist() == [each.max() for each in logits]
+            assert joined["top"].tolist() == [torch.cat(logits).max()]
             assert joined["kind"] == "x"
             assert all(module.training for module in twins.model.modules())
             twins.step(batch)
@@ -187,7 +187,6 @@ def test_evaluation_follows_its_function_and_gives_counts_and_metrics():
             (expected["loss_sum"] / expected["count"]).item()
         )
         assert set(pipe.metrics) == {"confidence", "length"}
-        with pytest.raises(tugline.ConfigError, match="cannot be joined on dim 0"):
-            pipe.evaluate([tensor[:10] for tensor in batch], lambda m, piece: piece[0].t())
+        assert torch.equal(pipe.evaluate(batch, lambda m, piece: piece[0].t()), batch[0].t())
         with pytest.raises(tugline.CaptureError, match="fn returns a Transformer"):
             pipe.evaluate(batch, lambda m, piece: m)

@@ -54,7 +54,8 @@ def _causality(recorder: Recorder, mask: Tensor, queries: int, keys: int) -> boo
 
 
 def _holds(recorder: Recorder, condition: Tensor) -> bool:
-    if not recorder.examples.run(lambda values: bool(values[0]), [condition]):
+    run = recorder.examples.run
+    if not recorder.read("mask", lambda: run(lambda values: bool(values[0]), [condition])):
         return False
     if recorder.table.sizes or recorder.table.variable(condition) in recorder.reading_inputs():
         append_guard(recorder, condition, b"\1", MASK_CHANGED, recorder.place())

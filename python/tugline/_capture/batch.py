@@ -1,14 +1,16 @@
-"""Takes a batch apart into its tensors, and says how its rows are cut."""
+"""Takes a batch apart into its tensors, and puts others in their place."""
 
 import copy
+import dataclasses
 import functools
 import math
-from collections.abc import Hashable, Iterator, Mapping, MutableMapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, MutableMapping
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from tugline._capture import arrays
 from tugline._errors import ConfigError
 
 _MAX_DEPTH = 64
@@ -21,87 +23,120 @@ class Axis(NamedTuple):
     dim: int
     is_stride: bool = False
 
-    @staticmethod
-    def of(path: str, dim: int) -> "Axis":
-        """All tensors share their rows."""
-        return Axis(path if dim else "", dim)
-
-    @property
-    def is_length(self) -> bool:
-        return self.dim > 0 and not self.is_stride
-
 
 Shape = tuple[tuple[Axis, int], ...]
+# By path, the dimension along which a tensor holds the rows. Other tensors go whole to each piece.
+BatchDims = dict[str, int]
 
 
 class Batch:
-    """A nest of tuples, lists and dicts. Its tensors share their size on dim 0, unless 0-d."""
+    """A nest of tuples, lists, dicts and dataclasses."""
 
-    def __init__(self, nest: Any) -> None:
-        self._nest = nest
+    def __init__(self, nest: Any, read_by_python: Collection[str] | None = None) -> None:
+        """Given `read_by_python`, the arrays and lists at all other paths are fed as tensors."""
+        self.nest = nest
         self.tensors: dict[str, Tensor] = {}
+        self.arrays: dict[str, Any] = {}
         self.other_leaves: dict[str, Any] = {}
+        self._read_by_python = read_by_python
         self._shape: list[tuple[Axis, int]] = []
         # Equal for two batches that differ only in `shape`, their other leaves aside.
         self.form = self._take_apart("batch", nest)
+        # The sizes, and the strides that do not follow from them.
+        self.shape: Shape = tuple(self._shape)
 
-    def piece_rows(self, micro_batches: int) -> list[int]:
-        """The sizes that `tensor_split` gives, without the empty ones."""
-        rows, longer = divmod(self.rows, micro_batches)
-        return [rows + 1] * longer + [rows] * (micro_batches - longer if rows else 0)
+    @functools.cached_property
+    def rows(self) -> int | None:
+        """The size that its tensors share on dim 0, if they do."""
+        sizes = {len(tensor) for tensor in self.tensors.values() if tensor.dim()}
+        return sizes.pop() if len(sizes) == 1 else None
 
-    def shape(self, rows: int) -> Shape:
-        """The sizes of a piece, and the strides that do not follow from them."""
-        return (Axis.of("", 0), rows), *self._shape
+    def check_not_empty(self) -> None:
+        if self.rows == 0:
+            raise ConfigError(f"the batch is empty: {next(iter(self.tensors))} has no rows")
+        if not self.tensors and all(map(arrays.is_plain, self.other_leaves.values())):
+            raise ConfigError(
+                "the batch has no tensor; it must be a tensor, or a nest of tuples, lists, dicts "
+                f"and dataclasses with tensors in it, and is a {type(self.nest).__name__}"
+            )
 
-    def rebuild(self, tensors: list[Tensor]) -> Any:
-        """The same nest around other tensors."""
-        return _rebuild(self._nest, iter(tensors))
+    def leading_dims(self) -> BatchDims:
+        return {path: 0 for path, tensor in self.tensors.items() if self.rows and tensor.dim()}
+
+    def rows_along(self, dims: BatchDims) -> int:
+        return next((self.tensors[path].shape[dim] for path, dim in dims.items()), 1)
+
+    def split(self, dims: BatchDims, piece_rows: list[int]) -> list[list[Tensor]]:
+        """The tensors of each piece. What was row-major stays so."""
+        columns: list[Iterable[Tensor]] = []
+        for path, tensor in self.tensors.items():
+            dim = dims.get(path)
+            parts = [tensor] * len(piece_rows) if dim is None else tensor.split(piece_rows, dim)
+            columns.append(map(_packed, parts) if dim and _is_row_major(tensor) else parts)
+        return [list(tensors) for tensors in zip(*columns, strict=True)]
+
+    def shape_of_piece(self, dims: BatchDims, rows: int) -> Shape:
+        return tuple(
+            (axis, rows if not axis.is_stride and dims.get(axis.path) == axis.dim else size)
+            for axis, size in self.shape
+        )
+
+    def first_piece(self, dims: BatchDims, rows: int) -> Self:
+        piece = self.with_tensors(self.split(dims, [rows, self.rows_along(dims) - rows])[0])
+        piece.shape = self.shape_of_piece(dims, rows)
+        return piece
+
+    def with_tensors(self, tensors: list[Tensor]) -> Self:
+        other = copy.copy(self)
+        other.tensors = dict(zip(self.tensors, tensors, strict=True))
+        vars(other).pop("rows", None)
+        return other
+
+    def rebuild(self, tensors: list[Tensor], on_read: Callable[[str], None]) -> Any:
+        """The same nest around other tensors. `on_read` hears of an array that Python needs."""
+        leaves: dict[str, Any] = dict(zip(self.tensors, tensors, strict=True))
+        for path, array in self.arrays.items():
+            leaves[path] = arrays.FedArray(
+                array, leaves.get(path), functools.partial(on_read, path)
+            )
+        return _rebuild("batch", self.nest, leaves)
 
     def _take_apart(self, path: str, nest: Any, depth: int = 0) -> Hashable:
         if isinstance(nest, Tensor):
-            check_dense(path, nest)
-            if nest.requires_grad:
-                raise ConfigError(
-                    f"{path} requires grad, but no gradient flows back into a batch; detach it, "
-                    "or move what made it into the model"
-                )
-            self.tensors[path] = nest
-            self._shape += [(Axis(path, dim), nest.shape[dim]) for dim in range(1, nest.dim())]
-            is_row_major = nest.stride() == _row_major_strides(nest.shape)
-            if not is_row_major:
-                self._shape += [(Axis(path, dim, True), n) for dim, n in enumerate(nest.stride())]
-            return nest.dtype, nest.dim(), is_row_major, nest.is_cuda
-        if isinstance(nest, Mapping | tuple | list):
-            if depth == _MAX_DEPTH:
-                raise ConfigError(
-                    f"{path:.40}... is nested deeper than the limit of {_MAX_DEPTH}, "
-                    "or holds itself"
-                )
-            items = nest.items() if isinstance(nest, Mapping) else enumerate(nest)
-            inner = ((k, self._take_apart(f"{path}[{k!r}]", v, depth + 1)) for k, v in items)
-            return type(nest), *inner
-        self.other_leaves[path] = nest
-        return None
-
-    @functools.cached_property
-    def rows(self) -> int:
-        rows = {path: len(tensor) for path, tensor in self.tensors.items() if tensor.dim() > 0}
-        if not rows:
+            return self._take(path, nest)
+        may_feed = self._read_by_python is not None and path not in self._read_by_python
+        if may_feed and depth > 0 and arrays.is_array(nest):
+            self.arrays[path] = nest
+            tensor = arrays.to_tensor(nest)
+            return type(nest), None if tensor is None else self._take(path, tensor)
+        if (members := _members(nest)) is None:
+            self.other_leaves[path] = nest
+            return None
+        if depth == _MAX_DEPTH:
             raise ConfigError(
-                "the batch has no tensor to split on dim 0; it must be a tensor, or a nest of "
-                f"tuples, lists and dicts with tensors in it, and is a {type(self._nest).__name__}"
+                f"{path:.40}... is nested deeper than the limit of {_MAX_DEPTH}, or holds itself"
             )
-        first, count = next(iter(rows.items()))
-        for path, other in rows.items():
-            if other != count:
-                raise ConfigError(
-                    f"{first} has {count} rows and {path} has {other}; every tensor of a batch is "
-                    "split on dim 0, so keep what all rows share in the model or in loss_fn"
-                )
-        if count == 0:
-            raise ConfigError(f"the batch is empty: {first} has no rows")
-        return count
+        inner = ((k, self._take_apart(f"{path}[{k!r}]", v, depth + 1)) for k, v in members)
+        return type(nest), *inner
+
+    def _take(self, path: str, tensor: Tensor) -> Hashable:
+        check_dense(path, tensor)
+        if tensor.requires_grad:
+            raise ConfigError(
+                f"{path} requires grad, but no gradient flows back into a batch; detach it, "
+                "or move what made it into the model"
+            )
+        self.tensors[path] = tensor
+        self._shape += [(Axis(path, dim), size) for dim, size in enumerate(tensor.shape)]
+        if not (is_row_major := _is_row_major(tensor)):
+            self._shape += [(Axis(path, dim, True), n) for dim, n in enumerate(tensor.stride())]
+        return tensor.dtype, tensor.dim(), is_row_major, tensor.is_cuda
+
+
+def piece_rows(rows: int, micro_batches: int) -> list[int]:
+    """The sizes that `tensor_split` gives, without the empty ones."""
+    least, longer = divmod(rows, micro_batches)
+    return [least + 1] * longer + [least] * (micro_batches - longer if least else 0)
 
 
 def check_dense(name: str, tensor: Tensor) -> None:
@@ -113,19 +148,40 @@ def check_dense(name: str, tensor: Tensor) -> None:
         )
 
 
-def _row_major_strides(sizes: torch.Size) -> tuple[int, ...]:
-    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+def _is_row_major(tensor: Tensor) -> bool:
+    sizes = tensor.shape
+    return tensor.stride() == tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
-def _rebuild(nest: Any, tensors: Iterator[Tensor]) -> Any:
-    if isinstance(nest, Tensor):
-        return next(tensors)
+def _packed(tensor: Tensor) -> Tensor:
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _members(nest: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(nest, Mapping):
-        rebuilt = copy.copy(nest) if isinstance(nest, MutableMapping) else {}
-        for key, value in nest.items():
-            rebuilt[key] = _rebuild(value, tensors)
-        return rebuilt
+        return nest.items()
     if isinstance(nest, tuple | list):
-        items = [_rebuild(item, tensors) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
-    return nest
+        return enumerate(nest)
+    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
+        names = [each.name for each in dataclasses.fields(nest) if hasattr(nest, each.name)]
+        # `__post_init__` may have added more.
+        return (getattr(nest, "__dict__", {}) | {n: getattr(nest, n) for n in names}).items()
+    return None
+
+
+def _rebuild(path: str, nest: Any, leaves: dict[str, Any]) -> Any:
+    if path in leaves or (members := _members(nest)) is None:
+        return leaves.get(path, nest)
+    items = {key: _rebuild(f"{path}[{key!r}]", value, leaves) for key, value in members}
+    if isinstance(nest, tuple | list):
+        kind: Any = type(nest)
+        return kind(*items.values()) if hasattr(nest, "_fields") else kind(items.values())
+    if isinstance(nest, Mapping) and not isinstance(nest, MutableMapping):
+        return items
+    rebuilt = copy.copy(nest)
+    for key, value in items.items():
+        if isinstance(nest, Mapping):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)  # It may be frozen.
+    return rebuilt

@@ -21,12 +21,14 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
 from tugline._capture.kernels import code_behind, operators_named_by
-from tugline._capture.source import is_framework, is_library, names_read_by
+from tugline._capture.source import is_framework, is_library, names_read_by, uses_in
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
+# Marks a tensor that a forward pass has kept. Later ones may branch on it, as on a plain value.
+KEPT_BY_FORWARD = "_tugline_is_kept"
 
 
 @dataclass
@@ -37,6 +39,11 @@ class Context:
     modules: list[nn.Module] = field(default_factory=list)
     # Where a capture has left one of its stand-in tensors behind.
     leftovers: list[str] = field(default_factory=list)
+    # All that the walk has met, and the names in its code, as in `Uses`.
+    objects: list[Any] = field(default_factory=list)
+    read: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)
+    added_to: set[str] = field(default_factory=set)
 
     def differences(self, other: "Context") -> list[str]:
         missing = object()
@@ -53,6 +60,8 @@ class Watcher:
         self._loss_fn = loss_fn
         # Of other objects we follow only the attributes that some code on the way names.
         self._attributes = {"forward", "backward", "setup_context", "vjp", "__call__"}
+        self._written: set[str] = set()
+        self._added_to: set[str] = set()
         # The bodies of custom operators, to which only the dispatcher knows the way.
         self._followed: dict[str, Callable[[], object]] = {}
 
@@ -63,11 +72,16 @@ class Watcher:
         return path in self._followed
 
     def look(self, batch_leaves: Mapping[str, Any]) -> Context:
+        # This is no look at a tensor's values.
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._look(batch_leaves)
+
+    def _look(self, batch_leaves: Mapping[str, Any]) -> Context:
         while True:
-            known = len(self._attributes)
+            known = len(self._attributes) + len(self._written)
             for op in operators_named_by(self._attributes):
                 self.follow(op.name(), functools.partial(code_behind, op.name()))
-            walk = _Walk(self._attributes)
+            walk = _Walk(self._attributes, self._written, self._added_to)
             walk.members("", self._model)
             walk.visit("", self._model)
             walk.visit("loss_fn", self._loss_fn)
@@ -75,7 +89,7 @@ class Watcher:
                 walk.visit(path, leaf)
             for path, find in self._followed.items():
                 walk.visit(path, find())
-            if len(self._attributes) == known:
+            if len(self._attributes) + len(self._written) == known:
                 walk.context.facts["torch's settings"] = _torch_settings()
                 return walk.context
 
@@ -102,10 +116,19 @@ def _torch_settings() -> Hashable:
     )
 
 
+@functools.lru_cache(maxsize=256)
+def _read_by_torch(kind: type) -> frozenset[str]:
+    """The walk does not enter torch's code, which reads such as a dropout's `p`."""
+    members = (m for base in kind.__mro__ for m in vars(base).values())
+    codes = (member.__code__ for member in members if isinstance(member, FunctionType))
+    return frozenset().union(*(uses_in(c).read for c in codes if is_framework(c.co_filename)))
+
+
 class _Walk:
-    def __init__(self, attributes: set[str]) -> None:
-        self.context = Context()
+    def __init__(self, attributes: set[str], written: set[str], added_to: set[str]) -> None:
+        self.context = Context(read=attributes, written=written, added_to=added_to)
         self._attributes = attributes
+        self._unread = written - attributes
         # The objects are held so that no id is used twice.
         self._seen: dict[int, tuple[str, object]] = {}
 
@@ -124,16 +147,19 @@ class _Walk:
             return
         if kind in (tuple, list) and _PLAIN.issuperset(map(type, value)):
             facts[path] = tuple(value)
+            self.context.objects.append(value)
             return
         if (seen := self._seen.get(id(value))) is not None:
             facts[path] = seen[0]
             return
         self._seen[id(value)] = path, value
         facts[path] = kind
-
         if isinstance(value, Tensor):
             self._tensor(path, value)
-        elif isinstance(value, nn.Module):
+            return
+
+        self.context.objects.append(value)
+        if isinstance(value, nn.Module):
             self._module(path, value)
         elif isinstance(value, dict):
             self._each(path, value, "{}[{!r}]")
@@ -165,7 +191,18 @@ class _Walk:
             self.visit(form.format(path, key), value)
 
     def _named_attributes(self, path: str, attributes: Mapping[str, Any]) -> None:
-        self._each(path, {k: v for k, v in attributes.items() if k in self._attributes})
+        named = {k: v for k, v in attributes.items() if k in self._attributes or k in self._unread}
+        self._variables(path, named)
+
+    def _variables(self, path: str, values: Mapping[str, Any]) -> None:
+        self._each(path, {k: v for k, v in values.items() if not self._is_a_note(k, v)})
+
+    def _is_a_note(self, name: str, value: object) -> bool:
+        """Such as a counter of calls, which the code writes and never reads."""
+        if name not in self._unread:
+            return False
+        items = value.values() if type(value) is dict else value if type(value) is list else [value]
+        return _PLAIN.issuperset(map(type, items))
 
     def _tensor(self, path: str, tensor: Tensor) -> None:
         if isinstance(tensor, FakeTensor):
@@ -176,6 +213,8 @@ class _Walk:
             self.context.tensors[path] = tensor
             strides = tensor.stride() if tensor.layout == torch.strided else None
             self.context.facts[path] = tensor.dtype, tensor.shape, strides, tensor.requires_grad
+            if KEPT_BY_FORWARD in vars(tensor):
+                self.context.facts[f"the value of {path}"] = tensor.item()
             if tensor._backward_hooks:
                 self._each(f"{path} hooks", tensor._backward_hooks)
 
@@ -187,7 +226,9 @@ class _Walk:
                 if prefix + name not in self.context.facts:
                     self.visit(prefix + name, member)
         for name, value in attributes.items():
-            if name not in _BOOKKEEPING:
+            if name in _BOOKKEEPING:
+                continue
+            if not self._is_a_note(name, value) or name in _read_by_torch(type(module)):
                 self.visit(prefix + name, value)
         for hooks in _HOOKS:
             if attributes[hooks]:
@@ -202,18 +243,21 @@ class _Walk:
         if is_framework(code.co_filename):
             self.visit(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
             return
-        global_names, attributes = names_read_by(code)
-        self._attributes |= attributes
+        uses = uses_in(code)
+        self._attributes |= uses.read
+        self.context.written |= uses.written
+        self.context.added_to |= uses.added_to
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 contents = cell.cell_contents
             except ValueError:
                 contents = None
-            self.visit(f"{path}.{name}", contents)
+            if not self._is_a_note(name, contents):
+                self.visit(f"{path}.{name}", contents)
         if not is_library(code.co_filename):
             self.visit(f"{path}.__defaults__", function.__defaults__)
             self.visit(f"{path}.__kwdefaults__", function.__kwdefaults__)
-            self._each(path, {name: function.__globals__.get(name) for name in global_names})
+            self._variables(path, {n: function.__globals__.get(n) for n in names_read_by(code)[0]})
 
     def _class(self, path: str, kind: type) -> None:
         self.context.facts[path] = kind

@@ -26,31 +26,42 @@ class Domain:
         self.admits = functools.lru_cache(_REMEMBERED_SHAPES)(self._admits)
 
     def _admits(self, shape: Shape) -> bool:
-        values = {}
+        values: dict[Any, Any] = {}
         for axis, size in shape:
-            if self._sizes[axis].is_Symbol:
-                values[self._sizes[axis]] = sympy.Integer(size)
-            elif self._sizes[axis] != size:
+            known = self._sizes[axis]
+            if (
+                values.setdefault(known, sympy.Integer(size)) if known.is_Symbol else known
+            ) != size:
                 return False
         # In order, because one may divide by what an earlier one keeps from 0.
         return all(condition.xreplace(values) == sympy.true for condition in self._conditions)
 
 
 class FreeSizes:
-    def __init__(self, symbols: ShapeEnv, shape: Shape, free: Collection[Axis]) -> None:
-        self._symbols = symbols
+    def __init__(
+        self, symbols: ShapeEnv, shape: Shape, free: Collection[Axis], rows: Collection[Axis]
+    ) -> None:
+        """The axes in `rows` share a symbol, which the capture may fix."""
+        self._symbols, self._rows = symbols, rows
         self._sizes: dict[Axis, int | SymInt] = dict(shape)
         self._expressions: dict[Axis, Any] = {axis: sympy.Integer(size) for axis, size in shape}
+        first_of_rows: Axis | None = None
         for index, (axis, size) in enumerate(shape):
-            if axis in free:
-                source = ConstantSource(f"size{index}")
-                symbol = symbols.create_symbol(size, source, DimDynamic.DYNAMIC)
-                self._expressions[axis] = symbol
-                self._sizes[axis] = symbols.create_symintnode(symbol, hint=size)
+            # torch treats the sizes 0 and 1 apart.
+            if axis not in free or size <= 1:
+                continue
+            if axis in rows and first_of_rows is not None:
+                self._expressions[axis] = self._expressions[first_of_rows]
+                self._sizes[axis] = self._sizes[first_of_rows]
+                continue
+            first_of_rows = axis if axis in rows else first_of_rows
+            symbol = symbols.create_symbol(size, ConstantSource(f"size{index}"), DimDynamic.DYNAMIC)
+            self._expressions[axis] = symbol
+            self._sizes[axis] = symbols.create_symintnode(symbol, hint=size)
 
     def stand_in(self, path: str, example: Tensor, device: torch.device) -> Tensor:
         dims = range(example.dim())
-        sizes = [self._sizes[Axis.of(path, dim)] for dim in dims]
+        sizes = [self._sizes[Axis(path, dim)] for dim in dims]
         strides = [self._sizes.get(Axis(path, dim, is_stride=True)) for dim in dims]
         if None in strides:
             return torch.empty(sizes, dtype=example.dtype, device=device)
@@ -58,13 +69,14 @@ class FreeSizes:
 
     def symbol(self, path: str, dim: int) -> Any:
         """None if that size is fixed."""
-        expression = self._expressions[Axis.of(path, dim)]
+        expression = self._expressions[Axis(path, dim)]
         return expression if expression.is_Symbol else None
 
     def domain(self) -> Domain:
         env = self._symbols
         free = {axis: e for axis, e in self._expressions.items() if e.is_Symbol}
-        if any(env.replace(symbol).is_number for axis, symbol in free.items() if axis.is_length):
+        lengths = [s for axis, s in free.items() if not axis.is_stride and axis not in self._rows]
+        if any(env.replace(symbol).is_number for symbol in lengths):
             raise UnsupportedError("it needs a size that changes as a Python number")
         conditions = []
         for symbol in free.values():

@@ -1,8 +1,5 @@
-"""Captures a piece again with free sizes, and accepts that only if it computes the same."""
+"""Says whether a capture with free sizes computes the same as one with fixed sizes."""
 
-import dataclasses
-import warnings
-from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,39 +8,32 @@ from torch._ops import OpOverload
 from torch.utils._pytree import tree_map_only
 
 from tugline._capture import blocks
-from tugline._capture.batch import Axis
 from tugline._capture.blocks import Message
 from tugline._capture.python_calls import tensors_in
-from tugline._capture.step import Capture, Subject, capture
-from tugline._errors import Error
+from tugline._capture.step import Capture
 
 aten = torch.ops.aten
 
 _SIZE_OPS = ("tugline::size", "tugline::guard")
 
 
-def generalise(subject: Subject, fixed: Capture, free: Collection[Axis]) -> Capture | None:
-    """A capture like `fixed` for many shapes, if there is one."""
-    if not _has_only_torch_ops(fixed.program):
-        return None
-    try:
-        with warnings.catch_warnings():
-            # The fixed capture has given them.
-            warnings.simplefilter("ignore")
-            general = capture(dataclasses.replace(subject, free=free))
-    except Error:
-        return None
-    is_sound = (
-        not _writes_across_modules(general.program)
-        and general.program["fetch_names"] == fixed.program["fetch_names"]
+def may_generalise(fixed: Capture) -> bool:
+    """What it does to Python objects may follow the sizes too."""
+    ops = fixed.program.get("ops", [])
+    return _has_only_torch_ops(ops) and not fixed.lookups and not fixed.changes
+
+
+def generalises(general: Capture, fixed: Capture) -> bool:
+    return (
+        not (general.program and _writes_across_modules(general.program))
+        and general.program.get("fetch_names") == fixed.program.get("fetch_names")
         and _kernels(general) == _kernels(fixed)
     )
-    return general if is_sound else None
 
 
-def _has_only_torch_ops(program: Message) -> bool:
+def _has_only_torch_ops(ops: list[Message]) -> bool:
     """Callbacks, branches and custom operators are recorded with their results' sizes."""
-    return all(op["type"].startswith("aten::") or op["type"] in _SIZE_OPS for op in program["ops"])
+    return all(op["type"].startswith("aten::") or op["type"] in _SIZE_OPS for op in ops)
 
 
 def _writes_across_modules(program: Message) -> bool:

@@ -73,10 +73,10 @@ def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
     if not recorder.may_guard or (is_inexact and variable in recorder.varying()):
         raise UnsupportedError(READS_A_VALUE)
     # The guard compares bytes, so it would take a [3, 2] for a [2, 3]. This fixes free sizes.
-    for size in tensor.shape:
-        int(size)
-    value, data = recorder.examples.run(
-        lambda values: (values[0].tolist(), bytes_of(values[0])), [recorder.table.stand_in(tensor)]
+    sizes, stand_in = tuple(map(int, tensor.shape)), recorder.table.stand_in(tensor)
+    value, data = recorder.read(
+        (sizes, tensor.dtype),
+        lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [stand_in]),
     )
     reason = _TOOK_ANOTHER_BRANCH if isinstance(value, bool) else _READ_ANOTHER_VALUE
     append_guard(recorder, tensor, data, reason.format(str(value)), recorder.place())

@@ -1,6 +1,6 @@
 """Records what follows a forward pass: the weighting of its loss, and the backward pass."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 
@@ -68,18 +68,19 @@ def weigh(recorder: Recorder, scalars: dict[str, Tensor]) -> int:
 
 def backward(
     recorder: Recorder,
-    loss: Tensor,
+    run: Callable[[], object] | None,
     reachable: list[Tensor],
     trained: list[Tensor] | None,
     clipped: list[Tensor],
 ) -> None:
-    if trained is not None and not loss.requires_grad:
+    """Records `run`, which is None if the loss has no gradient."""
+    if trained is not None and run is None:
         raise UnsupportedError("the loss depends on no parameter that requires grad")
-    if loss.requires_grad:
+    if run is not None:
         tensors = [*recorder.state.values(), *reachable, *(trained or [])]
         with _stand_in_gradients(recorder, [t for t in tensors if t.requires_grad and t.is_leaf]):
             recorder.in_backward = True
-            loss.backward()
+            run()
     if trained is not None:
         _drop_untrained_gradients(recorder, trained, clipped)
 

@@ -5,14 +5,16 @@ import functools
 import itertools
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor
+from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
@@ -37,8 +39,21 @@ if TYPE_CHECKING:
 # Takes a path, and a function that finds the code which is there now.
 Follow = Callable[[str, Callable[[], object]], None]
 OpHandler = Callable[["Recorder", OpOverload, Sequence[Any], dict[str, Any]], Any]
+Result = TypeVar("Result")
 
-_BACKWARD_PASS = torch.autograd.backward.__code__
+_BACKWARD_PASSES = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+
+
+class ForwardOp(NamedTuple):
+    op: Message
+    # Autograd's next sequence number at the time.
+    number: int
+    call: int
+
+
+def edge_of(tensor: Tensor) -> GradientEdge | None:
+    """None for a leaf, and for what has no gradient."""
+    return None if tensor.grad_fn is None else GradientEdge(tensor.grad_fn, tensor.output_nr)
 
 
 class Recorder(TorchDispatchMode):
@@ -73,8 +88,17 @@ class Recorder(TorchDispatchMode):
         self._modules = [""]
         self.in_backward = False
         self._random_ops = 0
-        # Each forward op, also in blocks, after autograd's next sequence number at the time.
-        self._forward_ops: list[tuple[int, Message]] = []
+        # Those in blocks too.
+        self.forward_ops: list[ForwardOp] = []
+        # The backward ops that the user's code has called.
+        self.own_gradient_ops: list[Message] = []
+        # The index of the running call in a `CallLog`.
+        self.call = 0
+        # By storage, where autograd had its first tensor before any op wrote to it.
+        self.first_edges: dict[int, GradientEdge | None] = {}
+        # By place, what Python has read from tensors, and what it is to read in place of its own.
+        self.reads: dict[Hashable, list[Any]] = defaultdict(list)
+        self.answers: Mapping[Hashable, list[Any]] = {}
         # The forward op that the backward pass has come to.
         self._origin: Message = {"position": 0, "module": "", "source": ""}
 
@@ -82,6 +106,18 @@ class Recorder(TorchDispatchMode):
     def current() -> "Recorder | None":
         """The one that records this thread's ops."""
         return next((m for m in _get_current_dispatch_mode_stack() if type(m) is Recorder), None)
+
+    @property
+    def module(self) -> str:
+        return self._modules[-1]
+
+    def read(self, kind: Hashable, compute: Callable[[], Result]) -> Result:
+        """A micro-batch must take the branches that the whole batch has taken."""
+        key = kind, self.module, self.place()
+        earlier, answers = self.reads[key], self.answers.get(key, ())
+        value: Result = answers[len(earlier)] if len(earlier) < len(answers) else compute()
+        earlier.append(value)
+        return value
 
     def enter_module(self, path: str) -> None:
         self._modules.append(path)
@@ -93,13 +129,14 @@ class Recorder(TorchDispatchMode):
 
     def varying(self) -> set[int]:
         """The variables so far that depend on the batch, on trained weights or on chance."""
-        return self._following({i for i, tensor in self.state.items() if tensor.requires_grad})
+        return self.following({i for i, tensor in self.state.items() if tensor.requires_grad})
 
     def reading_inputs(self) -> set[int]:
         """Those, and the ones that depend on other state, which the caller may change."""
-        return self._following(set(self.state))
+        return self.following(set(self.state))
 
-    def _following(self, state: set[int]) -> set[int]:
+    def following(self, state: set[int]) -> set[int]:
+        """The variables so far that depend on the batch, on chance or on that state."""
         varying = state | {i for i, v in enumerate(self.variables) if v.get("kind") == "FEED"}
         for op in itertools.chain(*self._enclosing, self.ops):
             if blocks.draws_random_numbers(op) or varying & blocks.read_by([op]):
@@ -145,7 +182,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def undone_on_failure(self) -> Iterator[None]:
-        logs: list[list[Any]] = [self.ops, self.calls, self._forward_ops]
+        logs: list[list[Any]] = [self.ops, self.calls, self.forward_ops, self.own_gradient_ops]
         lengths = [len(log) for log in logs]
         calls, random_ops = len(self.examples.calls), self._random_ops
         try:
@@ -182,11 +219,14 @@ class Recorder(TorchDispatchMode):
         args, kwargs = tree_map_only(Tensor, self.table.stand_in, (args, kwargs))
         arguments = without_unused(op, bind(op, args, kwargs))
         written = written_by(op, arguments)
-        record = {
+        record: Message = {
             "type": op.name(),
             "arguments": [self.table.argument(value) for value in arguments.values()],
             "writes": [self.table.variable(tensor) for tensor in written],
         }
+        for storage in map(self.table.storage, record["writes"]):
+            if storage not in self.first_edges and not self.in_backward:
+                self.first_edges[storage] = edge_of(self.table.tensors[storage])
         if self.table.sizes:
             self.table.sizes.settle_rank(op, arguments)
         geometries = {id(tensor): geometry(tensor) for tensor in written}
@@ -249,25 +289,32 @@ class Recorder(TorchDispatchMode):
             self._origin = self._backward_origin()
             record.update({key: self._origin[key] for key in ("position", "module")})
             record.update(role="BACKWARD", source=self.place())
+            if self._place_of_own_gradient():
+                self.own_gradient_ops.append(record)
         else:
             record.update(role="FORWARD", position=self._next_position(), module=self._modules[-1])
             record["source"] = self.place()
-            self._forward_ops.append((torch._C._autograd._get_sequence_nr(), record))
+            self.forward_ops.append(
+                ForwardOp(record, torch._C._autograd._get_sequence_nr(), self.call)
+            )
             self._origin = record
         self.ops.append(record)
 
     def place(self) -> str:
         """The user's "file:line" that is running, or whose gradient is."""
-        frames = traceback.walk_stack(sys._getframe())
         if not self.in_backward:
-            return location(frames)
-        # Only frames inside the backward pass: those of a gradient that the user wrote.
-        inside = itertools.takewhile(lambda f: f[0].f_code is not _BACKWARD_PASS, frames)
-        return location(inside) or str(self._backward_origin()["source"])
+            return location(traceback.walk_stack(sys._getframe()))
+        return self._place_of_own_gradient() or str(self._backward_origin()["source"])
+
+    def _place_of_own_gradient(self) -> str:
+        """Only frames inside the backward pass count: those of a gradient that the user wrote."""
+        frames = traceback.walk_stack(sys._getframe())
+        return location(itertools.takewhile(lambda f: f[0].f_code not in _BACKWARD_PASSES, frames))
 
     def _next_position(self) -> int:
         """The ops of a block have the position of the op that holds them."""
-        return len(self._enclosing[0] if self._enclosing else self.ops)
+        ops = self._enclosing[0] if self._enclosing else self.ops
+        return int(ops[-1]["position"]) + 1 if ops else 0
 
     def _backward_origin(self) -> Message:
         """The first forward op after the running autograd node was made. Its position never rises,
@@ -275,10 +322,10 @@ class Recorder(TorchDispatchMode):
         """
         if (node := torch._C._current_autograd_node()) is None:
             return self._origin
-        index = bisect.bisect_right(self._forward_ops, node._sequence_nr(), key=lambda op: op[0])
-        if index == len(self._forward_ops):
+        index = bisect.bisect_right(self.forward_ops, node._sequence_nr(), key=lambda op: op.number)
+        if index == len(self.forward_ops):
             return self._origin
-        return min(self._forward_ops[index][1], self._origin, key=lambda op: op["position"])
+        return min(self.forward_ops[index].op, self._origin, key=lambda op: op["position"])
 
     def refuse_drawing_in_backward(self) -> None:
         if self.in_backward:
@@ -293,7 +340,8 @@ class Recorder(TorchDispatchMode):
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor(...)` made. It is cloned, because later ops may write to it."""
-        with _disable_current_modes():
+        # `torch.from_numpy` is no torch function, so the function modes are still on.
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
             device = self.target.place(tensor.device)
             tensor = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             data = bytes_of(tensor)

@@ -5,14 +5,19 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 from torch import SymFloat, SymInt, Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tugline._capture.blocks import variables_in
+from tugline._capture.context import KEPT_BY_FORWARD
+from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
 from tugline._errors import UnsupportedError
 
@@ -22,48 +27,67 @@ DRAWS_IN_PYTHON = (
 )
 
 
-class ModuleAttributes:
-    """The attributes of some modules before a capture."""
+@dataclass
+class Effects:
+    """What a forward pass has done beside returning its result."""
 
-    def __init__(self, modules: list[nn.Module]) -> None:
-        self._saved: list[list[tuple[dict[str, Any], dict[str, Any]]]] = [
-            [(table, dict(table)) for table in (vars(m), m._buffers, m._parameters)]
-            for m in modules
-        ]
-
-    def take_back_rebound(self, is_read: Callable[[Tensor], bool]) -> list[tuple[Tensor, Tensor]]:
-        """Undoes each `self.state = new`, and returns the (state, new) pairs."""
-        rebound: list[tuple[Tensor, Tensor]] = []
-        for tables in self._saved:
-            for is_registered, (table, before) in enumerate(tables):
-                for name, old in before.items():
-                    new = table.get(name)
-                    if not (isinstance(old, Tensor) and isinstance(new, FakeTensor)):
-                        continue
-                    same_kind = (old.shape, old.dtype) == (new.shape, new.dtype)
-                    if same_kind and (is_registered or is_read(old)):
-                        rebound.append((old, new))
-                        table[name] = old
-        return rebound
-
-    def restore(self) -> None:
-        """A module that kept a stand-in, as a cache does, gets back all that it had."""
-        for tables in self._saved:
-            kept = [
-                v for table, before in tables for k, v in table.items() if v is not before.get(k)
-            ]
-            if any(isinstance(leaf, FakeTensor | SymInt | SymFloat) for leaf in tree_leaves(kept)):
-                _put_back(tables)
-
-    def restore_all(self) -> None:
-        for tables in self._saved:
-            _put_back(tables)
+    # For each `self.state = new`, those two tensors.
+    rebound: list[tuple[Tensor, Tensor]]
+    # Those that a step repeats, with real tensors in them.
+    changes: list[Change]
 
 
-def _put_back(tables: list[tuple[dict[str, Any], dict[str, Any]]]) -> None:
-    for table, before in tables:
-        table.clear()
-        table.update(before)
+def effects_of(recorder: Recorder, changes: list[Change]) -> Effects:
+    """Also takes back each rebinding of state, which the program makes a copy."""
+    table, effects = recorder.table, Effects([], [])
+    if not changes:
+        return effects
+    varying, reading_inputs = recorder.varying(), recorder.reading_inputs()
+    read = {id(tensor) for tensor in recorder.state.values()}
+    is_complete = True
+
+    def real(stand_in: Tensor) -> Tensor:
+        value = recorder.examples.run(lambda values: values[0].clone(), [stand_in])
+        with _disable_current_modes():
+            value = value if recorder.target.is_cuda_script else value.cpu()
+        if value.dim() == 0:
+            setattr(value, KEPT_BY_FORWARD, True)
+        return value
+
+    for change in changes:
+        old, new, owner = change.old, change.new, change.owner
+        if isinstance(old, Tensor) and isinstance(new, FakeTensor):
+            is_member = isinstance(owner, nn.Module) and change.container is not vars(owner)
+            is_state = (old.shape, old.dtype) == (new.shape, new.dtype) and (
+                is_member or id(old) in read
+            )
+            if is_state and table.variable(new) in reading_inputs:
+                effects.rebound.append((old, new))
+                change.put(old)
+                continue
+        symbolic = _symbolic_in(new)
+        leaves = {id(leaf) for leaf in tree_leaves(new) if isinstance(leaf, FakeTensor)}
+        if not symbolic:
+            effects.changes.append(change)
+        elif any(table.known_variable(each) in varying for each in symbolic):
+            continue  # If a later pass reads it, `refuse_carried_tensors` says so.
+        elif not table.sizes and all(id(each) in leaves for each in symbolic):
+            effects.changes.append(replace(change, new=tree_map_only(FakeTensor, real, new)))
+        else:
+            is_complete = False
+    # A cache that loses its tensor must also lose what says that it has one.
+    effects.changes = [change for change in effects.changes if is_complete or change.accumulates]
+    return effects
+
+
+def _symbolic_in(value: Any, levels: int = 4) -> list[Any]:
+    found = []
+    for leaf in tree_leaves(value):
+        if isinstance(leaf, FakeTensor | SymInt | SymFloat):
+            found.append(leaf)
+        elif levels and not isinstance(leaf, type | ModuleType) and hasattr(leaf, "__dict__"):
+            found += _symbolic_in(list(vars(leaf).values()), levels - 1)
+    return found
 
 
 def record_rebinding(recorder: Recorder, state: Tensor, new: Tensor) -> None:
@@ -96,9 +120,11 @@ def refuse_carried_tensors(recorder: Recorder, forward: Callable[[], object], wh
     carried = {i for i in recorder.varying() if "kind" not in recorder.variables[i]}
 
     first_pass = len(recorder.ops)
+    logged, calls = len(recorder.forward_ops), len(recorder.calls)
     recorder.in_backward = False
     forward()
     second_pass, recorder.ops = recorder.ops[first_pass:], recorder.ops[:first_pass]
+    del recorder.forward_ops[logged:], recorder.calls[calls:]
     for op in second_pass:
         if carried.intersection(variables_in(op["arguments"])):
             raise UnsupportedError(

@@ -92,6 +92,8 @@ class Sizes:
         self._tensors: dict[Any, Tensor] = {}
         # The ids of the stand-ins that were computed from sizes.
         self.arithmetic: set[int] = set()
+        # By variable, the example's value of each size that is an argument.
+        self.numbers: dict[int, Any] = {}
         # Whether floats that follow from free sizes may differ from Python's in their last bits.
         self.may_round = False
 
@@ -159,7 +161,9 @@ class Sizes:
         must_be_exact = isinstance(number, SymFloat) and not self.may_round
         if must_be_exact and number.node.expr.free_symbols & self._given.keys():
             raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
-        return {"variable": self._recorder.table.variable(self.compute(number.node.expr))}
+        variable = self._recorder.table.variable(self.compute(number.node.expr))
+        self.numbers[variable] = self.example(number)
+        return {"variable": variable}
 
     def guard_assumptions(self) -> None:
         assumed, self._symbols.assumed = self._symbols.assumed, []

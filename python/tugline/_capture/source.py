@@ -2,12 +2,17 @@
 
 import dis
 import functools
+import itertools
 import linecache
 import site
+import sys
 import sysconfig
-from collections.abc import Iterable
+import traceback
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -19,6 +24,8 @@ _LIBRARIES = (
     "<frozen ",
 )
 _STANDARD_LIBRARY = (f"{sysconfig.get_path('stdlib')}/", "<frozen ")
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_DEREF", "LOAD_GLOBAL", "LOAD_NAME")
+_LONGEST_STATEMENT = 32
 
 Frames = Iterable[tuple[FrameType, int]]
 
@@ -50,6 +57,12 @@ def quote(place: str) -> str:
     return f"\n    {text}" if text else ""
 
 
+def warn(message: str) -> None:
+    """From the user's line that has called tugline."""
+    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+    warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(is_framework, frames))))
+
+
 def printable(text: str) -> str:
     """Protobuf takes only UTF-8, and a file's name need not be."""
     return text.encode(errors="backslashreplace").decode()
@@ -61,7 +74,7 @@ def names_read_by(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
     global_names: dict[str, None] = {}
     attributes = set()
     for instruction in dis.get_instructions(code):
-        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL"):
             global_names[instruction.argval] = None
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             attributes.add(instruction.argval)
@@ -73,3 +86,47 @@ def names_read_by(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
             global_names.update(dict.fromkeys(nested_globals))
             attributes |= nested_attributes
     return tuple(global_names), frozenset(attributes)
+
+
+class Uses(NamedTuple):
+    """The attributes and variables that some code names."""
+
+    read: frozenset[str]
+    # Those that it assigns, appends to, or counts up.
+    written: frozenset[str]
+    added_to: frozenset[str]
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_in(code: CodeType) -> Uses:
+    """`calls += 1` and `log.append(x)` are no reads: nothing that is computed depends on them."""
+    read, written, added_to = set(), set(), set()
+    for each in _with_nested(code):
+        read |= {constant for constant in each.co_consts if isinstance(constant, str)}
+        steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]
+        for index, step in enumerate(steps):
+            if step.opname in ("STORE_ATTR", "STORE_DEREF", "STORE_GLOBAL"):
+                written.add(step.argval)
+            elif step.opname in _LOADS:
+                (added_to if _only_adds(steps, index) else read).add(step.argval)
+    return Uses(frozenset(read), frozenset(written | added_to), frozenset(added_to))
+
+
+def _with_nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _with_nested(constant)
+
+
+def _only_adds(steps: list[dis.Instruction], index: int) -> bool:
+    load, *after = steps[index:][:_LONGEST_STATEMENT]
+    if after and after[0].opname in _LOADS and after[0].argval == "append":
+        return True
+    # In `x.n += k`, the load of `n` and the addition both begin where the statement does.
+    for step in after:
+        if step.opname == "BINARY_OP" and step.argrepr in ("+=", "-="):
+            own, whole = load.positions, step.positions
+            is_target = own and whole and own[::2] == whole[::2]
+            return bool(is_target) and after[0].opname not in ("COPY", "LOAD_ATTR", "LOAD_METHOD")
+    return False

@@ -1,10 +1,10 @@
-"""Runs one micro-batch's forward and backward pass on stand-in tensors, and returns its program."""
+"""Runs a forward and a backward pass on stand-in tensors, and returns its program."""
 
 import inspect
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -28,10 +28,13 @@ from tugline._capture import (
     patches,
     side_effects,
 )
+from tugline._capture.arrays import FeedArrays
 from tugline._capture.batch import Axis, Batch, check_dense
 from tugline._capture.blocks import Message
+from tugline._capture.call_log import CallLog
 from tugline._capture.composites import spelled_out
 from tugline._capture.context import Context
+from tugline._capture.python_state import Change, PythonState
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.source import location, printable, quote
 from tugline._capture.sparse_gradients import SparseEmbeddings
@@ -59,6 +62,10 @@ class Capture:
     # With free sizes, the shapes that the program serves.
     domain: "Domain | None"
     lookups: Lookups | None = None
+    # What the forward pass does to Python objects. The capture has taken it back.
+    changes: list[Change] = field(default_factory=list)
+    # The backward ops that hooks and autograd.Functions have called.
+    own_gradient_ops: list[Message] = field(default_factory=list)
 
 
 @dataclass
@@ -68,8 +75,6 @@ class Subject:
     model: nn.Module
     loss_fn: LossFn
     batch: Batch
-    # Of a piece. With none, the batch is taken whole.
-    rows: int | None
     # The optimiser's parameters. With none, whatever requires grad gets a gradient.
     trained: list[Tensor] | None
     look: Callable[[], Context]
@@ -86,8 +91,11 @@ class Subject:
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor
     # Whether a parameter's gradient may be sparse, if its embedding asks for that.
     takes_sparse: Callable[[Tensor], bool] = lambda parameter: False
-    # The sizes of the piece that become symbols.
+    # The sizes of the batch that become symbols, and those that are its rows.
     free: Collection[Axis] = ()
+    rows: Collection[Axis] = ()
+    # Hears of each of the batch's arrays that Python reads. The capture then fails.
+    on_array_read: Callable[[str], None] = lambda path: None
     # Tensors of the forward pass that are fetched after the loss, by name.
     beside_loss: Callable[[], dict[str, Tensor]] = dict
     # Whoever runs the program will feed it the rows of its SparseEmbeddings.
@@ -102,49 +110,193 @@ class Subject:
 
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
-    with patches.undone_afterwards():
-        return _capture(subject)
+    recording = Recording(subject)
+    recording.forward()
+    return recording.finish()
 
 
-def _capture(subject: Subject) -> Capture:
-    context = subject.look()
-    for name, tensor in context.tensors.items():
-        if nn.parameter.is_lazy(tensor):
-            raise ConfigError(f"{name} belongs to a lazy module; call the model once to make it")
-    attributes = side_effects.ModuleAttributes(context.modules)
-    recorder = Recorder(
-        lambda tensor: _admit(subject.name_of(tensor), tensor),
-        subject.follow,
-        on_custom_op=custom_ops.record,
-        on_read=guards.read,
-        target=subject.target,
-    )
-    recorder.examples.value_of = subject.value_of
-    functions.intercept()
-    cond.intercept()
-    if subject.target.is_cuda:
-        _intercept_for_cuda(recorder)
-    if subject.may_drop_masks:
-        attention_masks.intercept(recorder)
-    try:
-        with side_effects.refuse_python_randomness(), _recording(recorder, subject.model) as mode:
-            feeds, free_sizes = _feeds(recorder, subject, mode)
-            calls = LookupRecorder(recorder, [index for index, _ in feeds])
-            with spelled_out() if recorder.table.sizes else nullcontext():
-                program = _record(recorder, subject, feeds, context, attributes, calls)
-        lookups = calls.finish()
-        domain = free_sizes.domain() if free_sizes else None
-    except Error:
-        raise
-    except Exception as error:
-        _refuse_criterion(subject.loss_fn)
-        raise explain(error, subject.loss_fn) from error
-    finally:
-        attributes.restore()
-    state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
-    return Capture(
-        program, state, recorder.model_calls(), recorder.table.on_example, domain, lookups
-    )
+class Recording:
+    """A capture that can pause after its forward pass. While it does, all is as it was before."""
+
+    def __init__(self, subject: Subject, whole: "Recording | None" = None) -> None:
+        """That of a micro-batch reads from tensors what that of the `whole` batch has read."""
+        self.subject = subject
+        self._is_a_micro_batch = whole is not None
+        self._context = subject.look()
+        for name, tensor in self._context.tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise ConfigError(
+                    f"{name} belongs to a lazy module; call the model once to make it"
+                )
+        self._python_state = PythonState(self._context)
+        self._changes_so_far: list[Change] = []
+        self.recorder = Recorder(
+            lambda tensor: _admit(subject.name_of(tensor), tensor),
+            subject.follow,
+            on_custom_op=custom_ops.record,
+            on_read=guards.read,
+            target=subject.target,
+        )
+        self.recorder.examples.value_of = subject.value_of
+        self.recorder.answers = whole.recorder.reads if whole else {}
+        # Or ctypes and C++ extensions would be handed a null pointer.
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self._mode = fake_tensor.FakeTensorMode()
+        self._embeddings = SparseEmbeddings(self.recorder)
+        self._feeds: Feeds = []
+        self._spells_out = False
+        self._free_sizes: FreeSizes | None = None
+        self.log = CallLog(self.recorder)
+        self.lookups = LookupRecorder(self.recorder)
+        self.effects = side_effects.Effects([], [])
+        # What the forward pass returns, by name unless it is a function's. The first is the loss.
+        self.results: dict[str, Tensor] = {}
+        # They follow the batch's.
+        self.more_feeds: list[int] = []
+
+    @property
+    def feeds(self) -> list[int]:
+        return [index for index, _ in self._feeds]
+
+    def forward(self, logs_calls: bool = False) -> None:
+        subject, recorder = self.subject, self.recorder
+        with self.resumed():
+            self._feeds, self._free_sizes = _feeds(recorder, subject, self._mode)
+            self._spells_out = recorder.table.sizes is not None
+            with spelled_out() if self._spells_out else nullcontext():
+                with self.log if logs_calls else nullcontext():
+                    returned = self._call()
+                    self.results = (
+                        {str(index): tensor for index, tensor in enumerate(returned)}
+                        if subject.is_function
+                        else loss.scalars_of(returned)
+                    )
+                self.effects = side_effects.effects_of(recorder, self._python_state.changes())
+
+    def finish(self, outputs: Sequence[Tensor] = ()) -> Capture:
+        """With the backward pass of the loss. `outputs` are fetched after the results."""
+        subject, recorder = self.subject, self.recorder
+        scalars = {} if subject.is_function else dict(self.results)
+        with self.resumed():
+            weight = [loss.weigh(recorder, scalars)] if subject.is_piece else []
+            if "loss_sum" in scalars and not subject.is_piece:
+                raise UnsupportedError(
+                    'a program has one piece, so return "loss" in place of "loss_sum"'
+                )
+            if scalars:
+                scalars |= subject.beside_loss()
+                total = next(iter(scalars.values()))
+                self._backward(total.backward if total.requires_grad else None)
+            fetches = [*(scalars or self.results).values(), *outputs]
+            return self._complete(fetches, list(scalars), weight, [0] if scalars else [])
+
+    def finish_from(
+        self, outputs: Sequence[Tensor], finite: list[int], backward: Callable[[], object] | None
+    ) -> Capture:
+        """With other fetches than its results, and a backward pass that begins elsewhere."""
+        with self.resumed():
+            weight = loss.weigh(self.recorder, {})
+            self._backward(backward)
+            return self._complete(list(outputs), [], [weight], finite)
+
+    def refuse_carried_tensors(self) -> None:
+        with self.resumed():
+            self._refuse_carried_tensors()
+
+    def _refuse_carried_tensors(self) -> None:
+        with patches.suspended():
+            leftovers = self.subject.look().leftovers
+        if leftovers:
+            side_effects.refuse_carried_tensors(self.recorder, self._call, leftovers[0])
+
+    def so_far(self) -> Capture:
+        """With no program."""
+        recorder = self.recorder
+        state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
+        with self._explaining():
+            domain = self._free_sizes.domain() if self._free_sizes else None
+        calls = recorder.model_calls()
+        return Capture(
+            {}, state, calls, recorder.table.on_example, domain, None, self.effects.changes
+        )
+
+    @contextmanager
+    def resumed(self) -> Iterator[None]:
+        subject, recorder = self.subject, self.recorder
+        with patches.undone_afterwards(), self._explaining():
+            functions.intercept()
+            cond.intercept()
+            if subject.target.is_cuda:
+                _intercept_for_cuda(recorder)
+            if subject.may_drop_masks:
+                attention_masks.intercept(recorder)
+            for change in self._changes_so_far:
+                change.put(change.new)
+            try:
+                with (
+                    side_effects.refuse_python_randomness(),
+                    _recording(recorder, subject.model, self._mode),
+                    spelled_out() if self._spells_out else nullcontext(),
+                ):
+                    yield
+            finally:
+                self._changes_so_far = self._python_state.changes()
+                self._python_state.restore()
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except Error:
+            raise
+        except Exception as error:
+            _refuse_criterion(self.subject.loss_fn)
+            raise explain(error, self.subject.loss_fn) from error
+
+    def _call(self) -> Any:
+        subject = self.subject
+        with (
+            FeedArrays() if subject.batch.arrays else nullcontext(),
+            guards.WatchReads(self.recorder),
+            self._embeddings,
+            self.lookups.listening() if subject.may_look_up else nullcontext(),
+        ):
+            piece = subject.batch.rebuild([t for _, t in self._feeds], subject.on_array_read)
+            return subject.loss_fn(subject.model, piece)
+
+    def _backward(self, run: Callable[[], object] | None) -> None:
+        subject, reachable = self.subject, list(self._context.tensors.values())
+        loss.backward(self.recorder, run, reachable, subject.trained, subject.clipped)
+        self._embeddings.restore(subject.takes_sparse)
+
+    def _complete(
+        self, results: list[Tensor], names: list[str], weight: list[int], finite: list[int]
+    ) -> Capture:
+        recorder = self.recorder
+        gradients = self.lookups.gradients()
+        finite = [*finite, *range(len(results), len(results) + len(gradients))]
+        fetches = [recorder.table.variable(result) for result in (*results, *gradients)]
+        recorder.guard_assumed_sizes()
+        for state, new in self.effects.rebound:
+            side_effects.record_rebinding(recorder, state, new)
+        lookups = self.lookups.finish(self.feeds)
+        lookup_feeds = self.lookups.feeds()
+        if not self._is_a_micro_batch:
+            self._refuse_carried_tensors()
+        blocks.narrow_results(recorder.ops, set(fetches))
+        captured = self.so_far()
+        captured.lookups, captured.own_gradient_ops = lookups, recorder.own_gradient_ops
+        captured.program = {
+            "variables": recorder.variables,
+            "ops": recorder.ops,
+            "calls": recorder.calls,
+            "feeds": [*self.feeds, *self.more_feeds, *lookup_feeds, *weight],
+            "fetches": fetches,
+            "fetch_names": names,
+            "finite": finite if weight and self.subject.trained is not None else [],
+            "extensions": custom_ops.extensions(recorder.ops),
+        }
+        return captured
 
 
 def _intercept_for_cuda(recorder: Recorder) -> None:
@@ -164,14 +316,14 @@ def _feeds(
 ) -> tuple[Feeds, "FreeSizes | None"]:
     if subject.make_feeds:
         return subject.make_feeds(recorder, mode), None
-    examples = _first_piece(subject)
-    if not subject.free or subject.rows is None:
+    examples = subject.batch.tensors
+    if not subject.free:
         return [recorder.table.new_feed(path, example) for path, example in examples.items()], None
     # Late, because it loads sympy.
     from tugline._capture.free_sizes import FreeSizes
 
     sizes = recorder.sizes(mode)
-    free = FreeSizes(sizes.symbols, subject.batch.shape(subject.rows), subject.free)
+    free = FreeSizes(sizes.symbols, subject.batch.shape, subject.free, subject.rows)
     feeds = []
     places: dict[Any, tuple[Tensor, int]] = {}
     for path, example in examples.items():
@@ -185,66 +337,6 @@ def _feeds(
     return feeds, free
 
 
-def _record(
-    recorder: Recorder,
-    subject: Subject,
-    feeds: Feeds,
-    context: Context,
-    attributes: side_effects.ModuleAttributes,
-    lookups: LookupRecorder,
-) -> Message:
-    embeddings = SparseEmbeddings(recorder)
-
-    def forward() -> Any:
-        listening = lookups.listening() if subject.may_look_up else nullcontext()
-        with guards.WatchReads(recorder), embeddings, listening:
-            piece = subject.batch.rebuild([tensor for _, tensor in feeds])
-            return subject.loss_fn(subject.model, piece)
-
-    results = forward()
-    feed_indices = [index for index, _ in feeds] + lookups.feeds()
-    scalars = {} if subject.is_function else loss.scalars_of(results)
-    if subject.is_piece:
-        feed_indices.append(loss.weigh(recorder, scalars))
-    elif "loss_sum" in scalars:
-        raise UnsupportedError('a program has one piece, so return "loss" in place of "loss_sum"')
-    if scalars:
-        scalars |= subject.beside_loss()
-        results = list(scalars.values())
-        reachable = list(context.tensors.values())
-        loss.backward(recorder, results[0], reachable, subject.trained, subject.clipped)
-        embeddings.restore(subject.takes_sparse)
-        results += lookups.gradients()
-    fetches = [recorder.table.variable(result) for result in results]
-
-    recorder.guard_assumed_sizes()
-    read = {id(tensor) for tensor in recorder.state.values()}
-    for state, new in attributes.take_back_rebound(lambda tensor: id(tensor) in read):
-        side_effects.record_rebinding(recorder, state, new)
-    calls = list(recorder.calls)
-    with patches.suspended():
-        leftovers = subject.look().leftovers
-    if leftovers:
-        side_effects.refuse_carried_tensors(recorder, forward, leftovers[0])
-
-    blocks.narrow_results(recorder.ops, set(fetches))
-    return {
-        "variables": recorder.variables,
-        "ops": recorder.ops,
-        "calls": calls,
-        "feeds": feed_indices,
-        "fetches": fetches,
-        "fetch_names": list(scalars),
-        "extensions": custom_ops.extensions(recorder.ops),
-    }
-
-
-def _first_piece(subject: Subject) -> dict[str, Tensor]:
-    with _disable_current_modes():
-        tensors = subject.batch.tensors.items()
-        return {path: t[: subject.rows] if t.dim() else t for path, t in tensors}
-
-
 def _admit(name: str, tensor: Tensor) -> str:
     check_dense(name, tensor)
     if not tensor.is_leaf:
@@ -256,7 +348,9 @@ def _admit(name: str, tensor: Tensor) -> str:
 
 
 @contextmanager
-def _recording(recorder: Recorder, model: nn.Module) -> Iterator[fake_tensor.FakeTensorMode]:
+def _recording(
+    recorder: Recorder, model: nn.Module, mode: fake_tensor.FakeTensorMode
+) -> Iterator[None]:
     paths = {id(module): printable(path) for path, module in model.named_modules()}
     thread = threading.get_ident()
 
@@ -286,11 +380,9 @@ def _recording(recorder: Recorder, model: nn.Module) -> Iterator[fake_tensor.Fak
         stack.enter_context(recorder.target.autocasting())
         # Or the backward pass of a GPU's ops would run on a thread that does not record.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        # Or ctypes and C++ extensions would be handed a null pointer.
-        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            mode = stack.enter_context(fake_tensor.FakeTensorMode())
+        stack.enter_context(mode)
         stack.enter_context(recorder)
-        yield mode
+        yield
 
 
 def _refuse_criterion(loss_fn: LossFn) -> None:

@@ -29,6 +29,8 @@ class VariableTable:
         target: Target,
     ) -> None:
         self.variables: list[Message] = []
+        # Their stand-ins.
+        self.tensors: list[Tensor] = []
         # The real tensors that ops have touched, by variable.
         self.state: dict[int, Tensor] = {}
         # Variables that have no value here, such as those inside a branch that has ended.
@@ -74,6 +76,10 @@ class VariableTable:
         parameter = self.variable(self._gradient_of[id(tensor)])
         name = f"{self.variables[parameter]['name']}@GRAD"
         return self.declare(tensor, name=name, kind="GRADIENT", parameter=parameter)
+
+    def known_variable(self, tensor: Tensor) -> int | None:
+        stand_in = self._stand_ins.get(id(tensor), (tensor,))[0]
+        return self._variable_of.get(id(stand_in), (None,))[0]
 
     def storage(self, variable: int) -> int:
         return int(self.variables[variable]["storage"])
@@ -135,6 +141,7 @@ class VariableTable:
             sizes, strides, offset = self.on_example(list(sizes)), (), 0
         layout = {"sizes": sizes, "strides": strides, "offset": offset, "storage": storage}
         self.variables.append({"dtype": _name(tensor.dtype), **layout, **fields})
+        self.tensors.append(tensor)
         self._variable_of[id(tensor)] = index, tensor
         return index
 

@@ -15,7 +15,9 @@ from tugline._errors import CheckpointError, suggestion
 from tugline._native import core
 from tugline._nodes.handles import first_interrupt_held
 from tugline._pipeline.optimizer import Held, StageOptimizer
-from tugline._pipeline.state import Sent, StateMirror, in_groups, like
+from tugline._pipeline.sent import Sent
+from tugline._pipeline.state import StateMirror, in_groups, like
+from tugline._pipeline.watching import unnoticed
 
 _KIND = "pipeline"
 # Of the parameters whose state is fetched in one go.
@@ -30,7 +32,8 @@ class _Inventory:
 
     def __init__(self, model: nn.Module, optimizer: StageOptimizer, state: StateMirror) -> None:
         members = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        entries = model.state_dict(keep_vars=True)
+        with unnoticed():
+            entries = model.state_dict(keep_vars=True)
         self.own: dict[str, Tensor] = {k: v for k, v in entries.items() if id(v) in members}
         # What `get_extra_state` and hooks add.
         self.computed = {key: value for key, value in entries.items() if key not in self.own}
@@ -71,6 +74,7 @@ class Checkpoints:
     ) -> None:
         self.model, self.optimizer, self.state, self.stages = model, optimizer, state, stages
         self.frozen = _Frozen({}, [])
+        self.skipped_steps = 0
 
     def inventory(self) -> _Inventory:
         return _Inventory(self.model, self.optimizer, self.state)
@@ -83,6 +87,7 @@ class Checkpoints:
     ) -> Any:
         """Returns `extra`. It calls `begin` once all is checked, and changes nothing before."""
         saved, inventory = Checkpoint(folder, _KIND), self.inventory()
+        self.state.look_at_others(inventory.own.values())
         contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
         _check_fit(folder, inventory.own, weights, contents["computed_keys"], inventory.computed)
         self._check_optimizer(folder, contents, inventory)
@@ -99,8 +104,13 @@ class Checkpoints:
         with first_interrupt_held():
             begin()
             if nests["computed"]:
-                self.model.load_state_dict(nests["computed"], strict=False)
-            self.optimizer.replace_state(held, nests["groups"] if sets_hyperparameters else None)
+                with unnoticed():
+                    self.model.load_state_dict(nests["computed"], strict=False)
+            with self.state.optimizer_unnoticed():
+                self.optimizer.replace_state(
+                    held, nests["groups"] if sets_hyperparameters else None
+                )
+            self.skipped_steps = contents.get("skipped_steps", 0)
             self.stages.resume(contents["steps_done"], contents["seed"])
             self.state.reload(values, others)
         frozen = {key: Sent.of(inventory.own[key]) for key in saved.tensors("frozen")}
@@ -131,6 +141,13 @@ class Saving:
 
     def __init__(self, owner: Checkpoints, extra: Any, snapshots: bool) -> None:
         self._owner, self._inventory = owner, owner.inventory()
+        owner.state.look_at_others(self._inventory.own.values())
+        self._skipped_steps = owner.skipped_steps
+        with unnoticed(), owner.state.optimizer_unnoticed():
+            self._take_stock(extra, snapshots)
+
+    def _take_stock(self, extra: Any, snapshots: bool) -> None:
+        owner = self._owner
         inventory, state, optimizer = self._inventory, owner.state, owner.optimizer
         self._steps_done, self._seed = owner.stages.steps_done, owner.stages.seed
         self._names = {id(tensor): name for name, tensor in state.changing.items()}
@@ -192,7 +209,7 @@ class Saving:
         ):
             for key, tensor in tensors.items():
                 keys.setdefault(id(tensor), []).append((part, key))
-        with drafting(folder) as draft:
+        with unnoticed(), drafting(folder) as draft:
             frozen = self._write_frozen(draft)
             states = {}
             for key, value, held in self._states():
@@ -206,6 +223,7 @@ class Saving:
                 draft.add("nests", key, tensor)
             contents = {
                 "steps_done": self._steps_done,
+                "skipped_steps": self._skipped_steps,
                 "seed": self._seed,
                 "optimizer": owner.optimizer.family,
                 "groups": inventory.groups,

@@ -13,7 +13,8 @@ from torch import Tensor
 from tugline._checkpoints.checkpoint import Refill
 from tugline._errors import NodeError, with_remark
 from tugline._native import core
-from tugline._pipeline.state import MAX_COMPARED_ELEMENTS, Sent
+from tugline._pipeline.sent import MAX_COMPARED_ELEMENTS, Sent
+from tugline._pipeline.watching import unnoticed
 
 Result = TypeVar("Result")
 
@@ -59,6 +60,8 @@ class JournaledStages(core.Pipeline):
         self._stored: set[str] = set()
         # Large tensors are not copied the first time that they are stored. By name.
         self._borrowed: dict[str, tuple[int, Sent]] = {}
+        # The same for what steps change: the call's list of tensors, and the place in it.
+        self._first_values: dict[str, tuple[int, list[Tensor], int]] = {}
         self._base = Mark(0, 0, self.seed, None)
         self._refill: Refill | None = None
 
@@ -75,6 +78,7 @@ class JournaledStages(core.Pipeline):
         """Forgets the calls before `mark`, whose state `refill` can give back."""
         del self._calls[: mark.calls - self._base.calls]
         self._borrowed = {n: each for n, each in self._borrowed.items() if each[0] >= mark.calls}
+        self._first_values = {n: x for n, x in self._first_values.items() if x[0] >= mark.calls}
         self._droppable += [program for program in mark.dropped if program in self._dropped]
         self._dropped = [program for program in self._dropped if program not in mark.dropped]
         self._base, self._refill = mark, refill
@@ -111,15 +115,30 @@ class JournaledStages(core.Pipeline):
     def store(self, names: list[str], tensors: list[Tensor], /) -> None:
         if any(name in self._borrowed for name in names):
             self.keeper.save_now()
-        kept, borrowed = [], {}
+        kept: list[Tensor] = []
+        borrowed = {}
         for name, tensor in zip(names, tensors, strict=True):
             is_borrowed = name not in self._stored and tensor.numel() > MAX_COMPARED_ELEMENTS
             kept.append(tensor if is_borrowed else _copy(tensor))
             if is_borrowed and name not in self._changing:
                 borrowed[name] = self.mark().calls, Sent.of(tensor)
+            elif is_borrowed:
+                self._first_values[name] = self.mark().calls, kept, len(kept) - 1
         self._record(partial(super().store, names, kept))
         self._stored.update(names)
         self._borrowed |= borrowed
+
+    def stop_borrowing(self, names: list[str]) -> None:
+        for name in self._first_values.keys() & names:
+            _, kept, index = self._first_values.pop(name)
+            kept[index] = _copy(kept[index])
+
+    def use_one_rank(self) -> None:
+        self.keeper.settle()
+        self.forget_all()
+        self._droppable.clear()
+        super().use_one_rank()
+        self.latest_nodes = self.nodes()
 
     def fetch(self, names: list[str], /, replica: int = 0) -> list[Tensor | None]:
         return self._attempt(partial(super().fetch, names, replica))
@@ -132,26 +151,28 @@ class JournaledStages(core.Pipeline):
         pieces: list[tuple[int, int, int]],
         batches: list[list[Tensor]],
         hyperparameters: Tensor,
-        trains: bool,
+        kind: core.StepKind,
         /,
-    ) -> tuple[float, dict[str, float], list[Tensor]]:
+    ) -> core.StepResult:
         while self._droppable:
             self._attempt(partial(super().drop_program, self._droppable.pop()))
         step, before = super().step, self.steps_done
         copies = [[_copy(tensor) for tensor in batch] for batch in batches]
 
-        def again() -> tuple[float, dict[str, float], list[Tensor]]:
+        def again() -> core.StepResult:
             # Ops may write to a batch.
-            return step(pieces, [[*map(_copy, batch)] for batch in copies], hyperparameters, trains)
+            return step(pieces, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind)
 
-        attempts = iter([partial(step, pieces, batches, hyperparameters, trains)])
+        attempts = iter([partial(step, pieces, batches, hyperparameters, kind)])
         try:
             result = self._attempt(lambda: next(attempts, again)())
         finally:
             # Ctrl-C may come after the commit.
             if self.steps_done > before:
                 self._calls.append(again)
-        if not trains and any(program in self._writers for program, _, _ in pieces):
+        if kind == core.StepKind.EVALUATE and any(
+            program in self._writers for program, _, _ in pieces
+        ):
             self._calls.append(again)
         return result
 
@@ -209,7 +230,8 @@ class _GivenUpError(Exception):
 
 def _copy(tensor: Tensor) -> Tensor:
     """On the host, with its strides and its place in a cache line, because those choose kernels."""
-    tensor = tensor.detach()
+    with unnoticed():
+        tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return tensor.to("cpu", copy=True)
     reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))

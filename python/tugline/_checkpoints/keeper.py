@@ -42,7 +42,7 @@ class Keeper:
         self._recovery, self._checkpoints, self.stages = recovery, checkpoints, stages
         self._writer: _Writer | None = None
         self._failure: BaseException | None = None
-        self._is_overdue = False
+        self._is_overdue = self._is_put_off = False
         self.saved_step = 0
         stages.keeper = weakref.proxy(self)
 
@@ -52,16 +52,18 @@ class Keeper:
             self.settle()
         self._raise_failure()
 
-    def after_step(self) -> None:
-        if self._is_overdue or self.stages.steps_done % self._recovery.every == 0:
+    def after_step(self, is_skipped: bool = False) -> None:
+        """While steps are not finite, the checkpoints from before stay as they are."""
+        self._is_put_off |= self.stages.steps_done % self._recovery.every == 0
+        if not is_skipped and (self._is_overdue or self._is_put_off):
+            self._is_put_off = False
             self._begin()
 
     def save_now(self) -> None:
-        self._begin()
-        self.settle()
+        # On this thread, since Python starts no other once it exits.
+        self._begin(waits=True)
         while self._is_overdue:
-            self._begin()
-            self.settle()
+            self._begin(waits=True)
         self._raise_failure()
 
     def finish(self) -> None:
@@ -79,7 +81,8 @@ class Keeper:
         """Waits for the checkpoint that is being written."""
         if (writer := self._writer) is None:
             return
-        writer.join()
+        if writer.ident is not None:
+            writer.join()
         self.stages.writers = []
         self._writer, self._is_overdue = None, isinstance(writer.failure, NodeError)
         if writer.failure is None:
@@ -88,13 +91,17 @@ class Keeper:
         elif not self._is_overdue:
             self._failure = writer.failure
 
-    def _begin(self) -> None:
+    def _begin(self, waits: bool = False) -> None:
         self.settle()
         saving = Saving(self._checkpoints, self.extra(), snapshots=True)
         self._writer = _Writer(saving, self.stages.mark(), self.root, self._recovery.keep)
         self._is_overdue = False
-        self._writer.start()
-        self.stages.writers = [self._writer]
+        if waits:
+            self._writer.run()
+            self.settle()
+        else:
+            self._writer.start()
+            self.stages.writers = [self._writer]
 
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None

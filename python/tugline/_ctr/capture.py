@@ -114,7 +114,6 @@ class DenseModel:
             self.module,
             run,
             Batch({}),
-            rows=None,
             trained=trained if trains else None,
             look=lambda: watcher.look({}),
             name_of=names,

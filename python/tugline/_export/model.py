@@ -17,8 +17,9 @@ from torch.utils._pytree import tree_map_only
 from tugline._capture import cond, patches
 from tugline._capture.context import Context, Watcher
 from tugline._capture.posing import copied_to_host, posing
+from tugline._capture.python_state import PythonState
 from tugline._capture.schemas import bind, written_by
-from tugline._capture.side_effects import ModuleAttributes, python_randomness_put_back
+from tugline._capture.side_effects import python_randomness_put_back
 from tugline._capture.source import printable
 from tugline._capture.step import explain
 from tugline._capture.target import CPU, Target
@@ -110,7 +111,7 @@ class Forward:
 
     def eagerly(self, function: Callable[[], Result]) -> Result:
         """Leaves the model and the random numbers as they were. Raises CaptureError."""
-        attributes = ModuleAttributes(self._context.modules)
+        python_state = PythonState(self._context)
         try:
             with (
                 patches.undone_afterwards(),
@@ -129,7 +130,7 @@ class Forward:
         except Exception as error:
             raise explain(error, self.entry) from error
         finally:
-            attributes.restore_all()
+            python_state.restore()
 
     def run(self, tensors: Tensors) -> Tensors:
         copies = {name: tensor.clone() for name, tensor in tensors.items()}

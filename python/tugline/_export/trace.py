@@ -68,7 +68,6 @@ def trace(
         forward.model,
         call,
         Batch(inputs),
-        rows=None,
         trained=None,
         look=forward.look,
         name_of=forward.names,

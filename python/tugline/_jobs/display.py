@@ -65,6 +65,8 @@ def show_plan(console: Console, forecast: Message) -> None:
         console.print(f"replicas: {replicas}, on {in_all} ranks; these figures are the first one's")
     console.print(f"micro-batches: {forecast['graph']['micro_steps']}")
     console.print(f"expected bubble: {forecast['bubble']:.1%}")
+    for reason in forecast.get("reasons", ()):
+        console.print(reason, markup=False, soft_wrap=True)
 
 
 def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> None:

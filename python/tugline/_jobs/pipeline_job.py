@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.console import Console
 
-from tugline._capture.batch import Batch
+from tugline._batching.steps import Step
 from tugline._capture.blocks import Message
 from tugline._checkpoints.recovery import Recovery
 from tugline._errors import ConfigError
@@ -22,6 +22,7 @@ from tugline._jobs.training_loop import Training, TrainingLoop
 from tugline._native import core
 from tugline._pipeline.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
 from tugline._pipeline.pipeline import Pipeline
+from tugline._pipeline.plan import ONE_STAGE
 from tugline._pipeline.programs import Programs, training_purpose
 from tugline._pipeline.python_optimizer import for_stages
 from tugline._pipeline.state import StateMirror
@@ -46,11 +47,18 @@ def plan(job: Job) -> tuple[Message, Message]:
         settings,
         training_purpose(settings),
     )
-    batch = Batch(next(each_step("batches", training.batches, job.steps)))
-    piece_rows = batch.piece_rows(settings.micro_batches)
-    programs.for_step([(batch, piece_rows[:1])])
-    first_step = planner.forecast(min(len(piece_rows), MAX_PLANNED_MICRO_BATCHES))
-    return first_step, planner.forecast(None)["graph"]
+    reasons: list[str] = []
+
+    def choose_layout(step: Step) -> None:
+        reasons.extend(step.remarks)
+        if step.is_prevented and settings.may_use_one_rank:
+            planner.use_one_rank()
+            reasons.append(ONE_STAGE)
+
+    programs.before_adding = choose_layout
+    [found] = programs.for_step([next(each_step("batches", training.batches, job.steps))], False)
+    first_step = planner.forecast(min(len(found.pieces), MAX_PLANNED_MICRO_BATCHES))
+    return first_step | {"reasons": reasons}, planner.forecast(None)["graph"]
 
 
 def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:

@@ -11,7 +11,6 @@ from rich.console import Console
 from torch import nn
 from torch.optim import Optimizer
 
-from tugline._capture.batch import Batch
 from tugline._capture.step import LossFn
 from tugline._errors import CheckpointError
 from tugline._jobs.display import show_nodes
@@ -116,7 +115,7 @@ class TrainingLoop:
             bar.update(pipe.steps_done, self._loss, None)
             for batch, digest in batches:
                 self._step(batch, digest)
-                counted += training.count(batch) if training.count else Batch(batch).rows
+                counted += training.count(batch) if training.count else pipe._programs.latest_rows
                 self._rate = counted / (time.perf_counter() - steady_since)
                 bar.update(pipe.steps_done, self._loss, self._rate)
 
@@ -132,7 +131,7 @@ class TrainingLoop:
         figures = {"loss": self._loss, "lr": rate, "units_per_s": self._rate}
         self._metrics.record("train", pipe.steps_done, figures | pipe.metrics)
         if pipe._keeper is not None:
-            pipe._keeper.after_step()
+            pipe._keeper.after_step(is_skipped=pipe._skipped_in_a_row > 0)
 
     def _count_step(self, digest: bytes) -> None:
         if self._place is not None:

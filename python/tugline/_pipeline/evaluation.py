@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from tugline._batching.steps import Outcome, Stages
 from tugline._capture.step import LossFn
-from tugline._errors import ConfigError
-from tugline._pipeline.programs import Batches, Pieces, Programs, Purpose, Result
+from tugline._native import core
+from tugline._pipeline.programs import Programs, Purpose
 
 
 def _without_gradients(current: list[LossFn], model: nn.Module, piece: Any) -> Any:
@@ -28,21 +29,21 @@ class Evaluation:
         self._current = [loss_fn]
         self._outputs = programs_for(partial(_without_gradients, self._current), Purpose.OUTPUTS)
 
-    def run(self, batches: Batches, fn: LossFn | None, step: Callable[[Pieces], Result]) -> Result:
+    def loss(self, batch: Any, stages: Stages) -> Outcome:
         with _in_eval_mode(self._model):
-            if fn is None:
-                return self._losses.run(batches, step)
-            self._current[0] = fn
-            return self._outputs.run(batches, step)
+            return self._losses.run([batch], False, stages, core.StepKind.EVALUATE)
 
-    def nest(self, pieces: Pieces, outputs: list[Tensor]) -> Any:
-        """The joined tensors, in the nest in which `fn` returns them."""
-        first, *others = (self._outputs.nests[program] for program, _, _ in pieces)
-        if any(other != first for other in others):
-            raise ConfigError(
-                "what fn returns differs from piece to piece in more than its tensors"
-            )
-        return first.around(outputs)
+    def outputs(self, batch: Any, fn: LossFn, stages: Stages, device: torch.device | None) -> Any:
+        self._current[0] = fn
+        with _in_eval_mode(self._model):
+            outcome = self._outputs.run([batch], False, stages, core.StepKind.EVALUATE)
+        nest = self._outputs.latest[0].captured.nest
+        assert nest is not None
+        return nest.around([torch.atleast_1d(each).to(device=device) for each in outcome.outputs])
+
+    def drop_all(self) -> None:
+        self._losses.drop_all()
+        self._outputs.drop_all()
 
 
 @contextmanager

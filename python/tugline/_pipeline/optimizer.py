@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from tugline._capture.blocks import Message
 from tugline._checkpoints.plain_values import is_plain
 from tugline._errors import ConfigError
 from tugline._native import core
+from tugline._pipeline.watching import WatchedState
 
 Entries = dict[str, Any]
 
@@ -42,8 +43,6 @@ class StageOptimizer(ABC):
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
-        # `load_state_dict` replaces this object.
-        self._state_carried_in: object = None
         # What a checkpoint has of each parameter, beside its state.
         self._loaded: dict[Tensor, Held] = {}
 
@@ -55,12 +54,27 @@ class StageOptimizer(ABC):
         optimizer = self._optimizer
         if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
             raise ConfigError("the optimizer has step hooks, and the stages cannot call them")
-        if self._state_carried_in is not None and self._state_carried_in is not optimizer.state:
-            raise ConfigError(
-                "the optimizer's state was replaced after the first step; load it before then, or "
-                "close the pipeline and open a new one"
-            )
         return self._hyperparameters()
+
+    def has_state(self, state: WatchedState) -> bool:
+        """`load_state_dict` replaces that object."""
+        return self._optimizer.state is state
+
+    def watched_state(self, known: WatchedState | None) -> WatchedState:
+        if known is None or not self.has_state(known):
+            known = self._optimizer.state = WatchedState(dict, self._optimizer.state.items())
+        return known
+
+    def stop_watching(self, state: WatchedState) -> None:
+        if self.has_state(state):
+            self._optimizer.state = state.copy()
+
+    def count_moments(self) -> int:
+        """How many tensors of a parameter's size it is likely to keep."""
+        group = self._optimizer.param_groups[0]
+        if self.family == "SGD":
+            return int(group["momentum"] != 0)
+        return 2 + bool(group.get("amsgrad"))
 
     def mark_stepped(self) -> None:
         """Keeps schedulers from warning that `optimizer.step()` was never called."""
@@ -81,7 +95,6 @@ class StageOptimizer(ABC):
 
     def state_of(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
         """What the optimiser already holds for a parameter, under the names that stages use."""
-        self._state_carried_in = self._optimizer.state
         held = self._loaded.get(parameter, Held())
         return self.for_stages(
             name, Held(self.callers_state(parameter), held.group, held.attributes)
@@ -101,10 +114,11 @@ class StageOptimizer(ABC):
             group.update(entries)
         self._take(held)
         self._loaded = {p: Held({}, each.group, each.attributes) for p, each in held.items()}
-        self._state_carried_in = None
 
-    def write_back(self, pipeline: core.Pipeline, parameters: Mapping[str, Tensor]) -> None:
-        values = iter(pipeline.fetch([n for name in parameters for n in self.state_names(name)]))
+    def write_back(
+        self, fetch: Callable[[list[str]], list[Tensor | None]], parameters: Mapping[str, Tensor]
+    ) -> None:
+        values = iter(fetch([n for name in parameters for n in self.state_names(name)]))
         held = {p: self.held_in([next(values) for _ in self._entries]) for p in parameters.values()}
         # With no memory in common, as `torch.save` expects.
         self._take(

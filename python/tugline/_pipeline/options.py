@@ -42,6 +42,9 @@ NUMERICS = ("fast", "exact")
 @dataclass
 class Settings:
     micro_batches: int
+    is_auto: bool
+    # The user has left the layout open, and no other host or GPU is waiting for work.
+    may_use_one_rank: bool
     # The `PipelineOptions` of messages/pipeline.proto, and the `JobOptions` of actors/job.h.
     planner: dict[str, Any]
     job: dict[str, object]
@@ -51,8 +54,10 @@ class Settings:
 
     @property
     def trains_in_place(self) -> bool:
-        """Whether the stage works on the model's own parameters: a GPU has no room for copies."""
-        return self.target.is_cuda_script and self.job["ranks"] == 1 and self.recovery is None
+        """Whether rank 0 works on the caller's own tensors. A replay would need the old values."""
+        on_own_gpu = self.target.is_cuda_script and self.job["gpu"] == self.target.device.index
+        is_possible = self.job["gpu"] is None or (on_own_gpu and self.job["ranks"] == 1)
+        return is_possible and self.recovery is None
 
     @property
     def may_divide(self) -> bool:
@@ -91,6 +96,7 @@ def pipeline_settings(
     schedule = one_of("schedule", schedule, SCHEDULES)
     paths = _split_paths(model, split)
     copies = whole_number("replicas", replicas, 1, MAX_RANKS)
+    is_open = (stages, paths, threads, cluster, edited, launched_size()) == (None,) * 6
     if stages is None:
         # Two processes would only take turns on one GPU.
         are_few = cluster is None and 0 < gpus < _DEFAULT_STAGES * copies
@@ -126,7 +132,8 @@ def pipeline_settings(
     job = job_options(ranks * copies, threads, timeout, cluster, device=device)
     planner["on_gpus"] = job["gpu"] is not None
     planner["for_cuda"] = target.is_cuda
-    return Settings(pieces, planner, job, files, recovery, target)
+    may_use_one_rank = is_open and schedule == "auto" and copies == 1 and job["gpu"] is None
+    return Settings(pieces, is_auto, may_use_one_rank, planner, job, files, recovery, target)
 
 
 def _gpus_and_target(first: int | None, home: torch.device | None) -> tuple[int, Target]:

@@ -1,10 +1,9 @@
 """`tugline.Pipeline`."""
 
-import itertools
 import os
-import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -13,7 +12,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tugline import _checks as checks
-from tugline._capture.batch import Batch
+from tugline._batching.steps import Step
+from tugline._capture.source import warn
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
 from tugline._checkpoints.checkpoint import Checkpoints, Saving
@@ -21,43 +21,49 @@ from tugline._checkpoints.folder import MANIFEST, check_writable, newest_in
 from tugline._checkpoints.journal import JournaledStages
 from tugline._checkpoints.keeper import Keeper
 from tugline._checkpoints.recovery import Recovery
-from tugline._errors import CheckpointError, ConfigError, Error
+from tugline._errors import ConfigError, NodeError, OpError
 from tugline._native import core
 from tugline._nodes.cluster import Cluster
 from tugline._nodes.handles import Node, StrPath, Turn, closer_of, tracing
 from tugline._pipeline import options
+from tugline._pipeline.closing import Closing
 from tugline._pipeline.evaluation import Evaluation
-from tugline._pipeline.programs import Pieces, Programs, Purpose, training_purpose
+from tugline._pipeline.plan import ONE_STAGE, Plan
+from tugline._pipeline.programs import Programs, Purpose, training_purpose
 from tugline._pipeline.python_optimizer import for_stages
-from tugline._pipeline.state import StateMirror, wait_for
+from tugline._pipeline.state import StateMirror
 from tugline._pipeline.table_steps import TableSteps
+from tugline._pipeline.watching import unnoticed
 from tugline._weights.save import save_weights
 from tugline._weights.weights import Weights
 
 # `tugline run` learns here of each pipeline that a script opens.
 watchers: list[Callable[[core.Pipeline], None]] = []
 
+_MAX_SKIPPED_IN_A_ROW = 10
+
 
 class Pipeline:
     """Trains an unmodified model with one process for each stage. The caller holds the first.
 
-    The stages train copies: `model` and `optimizer` get the result when the pipeline is closed.
-    Only a model on a GPU that has a single process is trained in place.
+    A step gives the loss and the gradients of the whole batch. Between steps, `model` and
+    `optimizer` may be read and written as in plain PyTorch.
 
     Args:
         model: Any module, on the CPU, on a GPU or, with `weights`, on the meta device.
-        loss_fn: `loss_fn(model, piece)` returns the mean loss of a piece of the batch, or a dict
+        loss_fn: `loss_fn(model, batch)` returns the loss of a batch, or a dict
             with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
         optimizer: Any; SGD, Adam and AdamW run in C++. Its hyperparameters are read at each step.
         stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
-            many as `split` makes, or 2, or 1 if two would share a GPU.
+            many as `split` makes, or 2, or 1 if two would share a GPU or the batch cannot be cut.
         micro_batches: The number of pieces that each batch is cut into. "auto" is 8, but one for
-            each replica where a single stage runs on a GPU under "fast".
+            each replica where a single stage runs on a GPU under "fast", and 1 for a model that
+            writes a buffer. With a number, such as BatchNorm sees each piece by itself.
         split: "auto", or the paths of the modules that begin stages 1, 2, ...
         schedule: "1f1b" holds few pieces at a time; "gpipe" may hold all; "zero_bubble" is
             "1f1b" with the gradients of weights in the idle time; "interleaved" gives each
             process two parts of the model. "auto" simulates them, and takes the fastest.
-        numerics: "exact" gives the bits of the plain loop; "fast" may round differently.
+        numerics: "exact" gives the same bits under every layout; "fast" may round differently.
         replicas: Copies of the pipeline. They share out each batch's pieces, and add up their
             gradients. Buffers that a step writes get the first one's values.
         clip_grad_norm: The most that the norm of all gradients, over all stages, may be.
@@ -137,9 +143,8 @@ class Pipeline:
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
-        self._model = model
+        self._model, self._settings = model, settings
         self._optimizer = for_stages(optimizer, settings.may_divide)
-        self._micro_batches = settings.micro_batches
         self._weights = Weights(model, settings.weights)
         recovery = settings.recovery
         self._core = (
@@ -148,34 +153,42 @@ class Pipeline:
             else JournaledStages(settings.planner, settings.job, recovery.restarts)
         )
         self._turn = Turn()
-        self._end_nodes = closer_of(self, self._core, self._turn)
-        for watch in watchers:
-            watch(self._core)
-        self._nodes = self._core.nodes()
-        writers = [self._core.wait_for_writers] if isinstance(self._core, JournaledStages) else []
-        self._state = StateMirror(self._core, self._optimizer, self._weights, settings, *writers)
-        self._home = first_gpu(model.parameters())
-        self._metrics: dict[str, float] = {}
-        self._steps = TableSteps(self._core, self._state)
-
-        def programs_for(function: LossFn, purpose: Purpose) -> Programs:
-            return Programs(
-                self._core,
-                model,
-                function,
-                self._optimizer,
-                self._state,
-                settings,
-                purpose,
-                self._steps.lookups,
-            )
-
-        self._programs = programs_for(loss_fn, training_purpose(settings))
-        self._evaluation = Evaluation(model, loss_fn, programs_for)
+        self._state = StateMirror(self._core, self._optimizer, self._weights, settings, self._turn)
         self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
         self._keeper: Keeper | None = None
         if recovery is not None and isinstance(self._core, JournaledStages):
             self._keeper = Keeper(recovery, self._checkpoints, self._core)
+            self._state.journal = self._core
+        self._closing = Closing(self._core, self._state, self._optimizer, self._keeper)
+        self._end_nodes = closer_of(self, self._closing, self._turn)
+        for watch in watchers:
+            watch(self._core)
+        self._nodes = self._core.nodes()
+        self._home = first_gpu(model.parameters())
+        self._metrics: dict[str, float] = {}
+        self._skipped_in_a_row = 0
+        self._steps = TableSteps(self._core, self._state, self._optimizer)
+
+        def programs_for(function: LossFn, purpose: Purpose) -> Programs:
+            parts = self._optimizer, self._state, settings, purpose, self._steps.lookups
+            return Programs(self._core, model, function, *parts)
+
+        self._programs = programs_for(loss_fn, training_purpose(settings))
+        self._evaluation = Evaluation(model, loss_fn, programs_for)
+        self._layout_remarks: list[str] = []
+        choose_layout = weakref.WeakMethod(self._choose_layout)
+        self._programs.before_adding = lambda step: choose_layout()(step)  # type: ignore[misc]
+
+    def _choose_layout(self, step: Step) -> None:
+        """By the first step that trains."""
+        self._programs.before_adding = lambda step: None
+        if not (step.is_prevented and self._settings.may_use_one_rank):
+            return
+        self._evaluation.drop_all()
+        self._state.start_over()
+        self._core.use_one_rank()
+        self._nodes = self._core.nodes()
+        self._layout_remarks = [ONE_STAGE]
 
     def _resume(self, sets_hyperparameters: bool) -> None:
         if self._keeper is None:
@@ -186,6 +199,7 @@ class Pipeline:
                 self._checkpoints.load(folder, sets_hyperparameters)
                 self._keeper.saved_step = self.steps_done
         except BaseException:
+            self._closing.saves_last = False
             self._end_nodes()
             raise
 
@@ -198,98 +212,106 @@ class Pipeline:
 
     @property
     def steps_done(self) -> int:
+        """With those that were skipped."""
         return self._core.steps_done
 
     @property
+    def skipped_steps(self) -> int:
+        """Those whose loss or gradients were not finite, and which changed nothing."""
+        return self._checkpoints.skipped_steps
+
+    @property
+    def plan(self) -> Plan | None:
+        """How the latest step was laid out and cut, and why. None before the first."""
+        if not (latest := self._programs.latest):
+            return None
+        pieces = sum(len(each.pieces) for each in latest)
+        reasons = latest[0].captured.step.remarks + self._layout_remarks
+        forecast = self._core.forecast(min(pieces, options.MAX_PLANNED_MICRO_BATCHES))
+        return Plan.of(forecast, pieces, reasons, self._optimizer.count_moments())
+
+    @property
     def metrics(self) -> dict[str, float]:
-        """The other scalars of the latest loss, averaged by rows, and `grad_norm` if it clips."""
+        """The other scalars of the latest loss, and `grad_norm` if it clips."""
         return dict(self._metrics)
 
     def step(self, batch: Any = None, *, micro_batches: Iterable[Any] | None = None) -> float:
         """Trains on one batch and returns its loss. Waits with the GIL released.
 
-        `batch` is a nest of tuples, lists and dicts. Its tensors are split on dim 0; other leaves
-        and 0-d tensors go whole to each piece. A new kind of batch is captured first. Or give the
-        pieces themselves, whose shapes may differ, as `micro_batches`.
+        `batch` is a nest of tuples, lists, dicts and dataclasses. A new kind of batch is captured
+        first. Or give `micro_batches`, whose gradients are accumulated, weighted by their rows.
+        A step that is not finite is skipped with a warning, and returns NaN.
 
         Raises:
             ConfigError: The batch, or a change to the model or the optimizer, cannot be used.
             CaptureError: The model or the loss cannot be recorded.
-            OpError: A kernel failed. The step is undone, as it is after Ctrl-C.
+            OpError: A kernel failed, or this is the tenth step in a row that is not finite. The
+                step is undone, as it is after Ctrl-C.
             NodeError: A node is lost, and no `recovery` has replaced it. Only `close` can follow.
             CheckpointError: The last periodic checkpoint was not written. This step was not made.
         """
-        with self._turn:
-            self._check_open()
+        with self._call():
             if self._keeper is not None:
                 self._keeper.before_step()
-            batches = self._cut(batch, micro_batches)
-            hyperparameters = self._optimizer.hyperparameters()
-            loss, self._metrics, _ = self._programs.run(
-                batches,
-                lambda pieces: self._steps.step(
-                    pieces, self._feeds(batches), hyperparameters, True
-                ),
-            )
+            nests = _batches(batch, micro_batches)
+            is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
+            kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
+            outcome = self._programs.run(nests, micro_batches is not None, self._steps, kind)
+            self._metrics = outcome.metrics
             self._optimizer.mark_stepped()
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.not_finite else 0
+            self._checkpoints.skipped_steps += bool(outcome.not_finite)
+            self._closing.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
             if self._keeper is not None and self._keeper.is_automatic:
-                self._keeper.after_step()
-            return loss
+                self._keeper.after_step(is_skipped=bool(outcome.not_finite))
+        if outcome.not_finite and is_last_chance:
+            raise OpError(
+                f"{self._skipped_in_a_row} steps in a row were not finite, up to step "
+                f"{self.steps_done}, and none of them changed the model: {outcome.not_finite}"
+            )
+        if outcome.not_finite:
+            warn(f"step {self.steps_done} was skipped, because {outcome.not_finite}")
+        return outcome.loss
 
     def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
         """Runs the current weights in eval mode, without gradients, and raises as `step` does.
 
-        Returns the loss, as a float, or else the outputs of `fn(model, piece)` joined on dim 0.
+        Returns the loss, as a float, or else what `fn(model, batch)` does, with a 0-d tensor as
+        one element.
         """
         if fn is not None and not callable(fn):
             raise ConfigError(f"fn must be callable, not a {type(fn).__name__}")
+        with self._call():
+            if fn is not None:
+                return self._evaluation.outputs(batch, fn, self._steps, self._home)
+            outcome = self._evaluation.loss(batch, self._steps)
+            self._metrics = outcome.metrics
+            return outcome.loss
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
         with self._turn:
             self._check_open()
-            batches = self._cut(batch, None)
-            hyperparameters = self._optimizer.hyperparameters()
-
-            def run(pieces: Pieces) -> Any:
-                loss, metrics, outputs = self._steps.step(
-                    pieces, self._feeds(batches), hyperparameters, False
-                )
-                if fn is not None:
-                    return self._evaluation.nest(
-                        pieces, [each.to(device=self._home) for each in outputs]
-                    )
-                self._metrics = metrics
-                return loss
-
-            return self._evaluation.run(batches, fn, run)
-
-    def _feeds(self, batches: list[tuple[Batch, list[int]]]) -> list[list[Tensor]]:
-        feeds = [list(batch.tensors.values()) for batch, _ in batches]
-        # The caller's kernels may still make the batch, or read the weights that a step changes.
-        wait_for(itertools.chain(itertools.islice(self._model.parameters(), 1), *feeds))
-        return feeds
-
-    def _cut(self, batch: Any, pieces: Iterable[Any] | None) -> list[tuple[Batch, list[int]]]:
-        if pieces is None:
-            whole = Batch(batch)
-            return [(whole, whole.piece_rows(self._micro_batches))]
-        if batch is not None:
-            raise ConfigError("give step either a batch or micro_batches, not both")
-        is_list = isinstance(pieces, Iterable) and not isinstance(pieces, Tensor | Mapping)
-        given = [Batch(piece) for piece in pieces] if is_list else []
-        if not given:
-            raise ConfigError(f"micro_batches must be a list of pieces, not {pieces!r:.40}")
-        return [(piece, [piece.rows]) for piece in given]
+            try:
+                yield
+            except NodeError:
+                raise
+            except BaseException:
+                self._state.watch_again()
+                raise
+            self._state.watch_again()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the current weights and buffers, under the model's own keys."""
-        with self._turn:
-            self._check_open()
-            value_of = self._state.reader()
-            state = self._model.state_dict(keep_vars=True)
+        with self._call():
+            self._state.refresh()
+            with unnoticed():
+                state = self._model.state_dict(keep_vars=True)
             copies: dict[int, Tensor] = {}
             for key, entry in state.items():
                 if isinstance(entry, Tensor):
                     if id(entry) not in copies:
-                        copies[id(entry)] = value_of(entry).detach().clone()
+                        copies[id(entry)] = self._state.value_of(entry).clone()
                     state[key] = copies[id(entry)]
             return state
 
@@ -305,9 +327,9 @@ class Pipeline:
         Raises:
             CheckpointError: The folder cannot be written, or `extra` is not plain.
         """
-        with self._turn:
-            self._check_open()
+        with self._call():
             folder = checks.absolute_path("dir", dir)
+            self._state.refresh()
             if self._keeper is not None:
                 self._keeper.settle()
             Saving(self._checkpoints, extra, snapshots=False).write(folder)
@@ -318,8 +340,7 @@ class Pipeline:
         Raises:
             CheckpointError: It is damaged, or of another model. Nothing has changed.
         """
-        with self._turn:
-            self._check_open()
+        with self._call():
             folder = checks.absolute_path("dir", dir)
             if not os.path.lexists(folder / MANIFEST):
                 folder = newest_in(folder) or folder
@@ -345,11 +366,12 @@ class Pipeline:
             ConfigError: An argument cannot be used.
             CheckpointError: The folder cannot be written.
         """
-        with self._turn:
-            self._check_open()
+        with self._call():
             folder = checks.absolute_path("dir", dir)
             self._weights.check_not_in(folder)
-            save_weights(self._model, self._state.reader(), folder, dtype, trainable_only)
+            self._state.refresh()
+            with unnoticed():
+                save_weights(self._model, self._state.value_of, folder, dtype, trainable_only)
 
     def trace(self, path: StrPath) -> AbstractContextManager[None]:
         """Writes the steps of a `with` block as one timeline of all ranks, for Perfetto."""
@@ -357,37 +379,17 @@ class Pipeline:
         return tracing(self._core, self._turn, path)
 
     def close(self) -> None:
-        """Writes the weights and the optimizer's state back, and ends the nodes.
+        """Gives the model and the optimizer what the other ranks hold, and ends those.
 
-        Tensors on the meta device get nothing: call `save_weights` first.
-        If a node is lost, it warns that nothing was written back. Later calls do nothing.
+        That also happens if the pipeline is collected, or at exit. Tensors on the meta device get
+        nothing: call `save_weights` first. If a node is lost, it warns. Later calls do nothing.
         """
         with self._turn:
-            if not self._end_nodes.alive:
-                return
-            # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
-            failure = None
-            try:
-                unsaved = self._save_last()
-                self._state.write_back()
-            except Error as error:
-                failure, unsaved = error, None
-            self._end_nodes.detach()
-            self._core.close()
-            # Only now, when the stages' memory is free.
-            self._optimizer.move_state_to_parameters()
-        if failure is not None:
-            warnings.warn(f"nothing was written back to the model: {failure}", stacklevel=2)
-        if unsaved is not None:
-            warnings.warn(f"the last checkpoint was not saved: {unsaved}", stacklevel=2)
-
-    def _save_last(self) -> CheckpointError | None:
-        try:
-            if self._keeper is not None:
-                self._keeper.finish()
-        except CheckpointError as error:
-            return error
-        return None
+            if self._end_nodes.alive:
+                # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
+                self._closing.write_back()
+                self._end_nodes.detach()
+                self._closing.end()
 
     def __enter__(self) -> Self:
         return self
@@ -403,3 +405,16 @@ class Pipeline:
     def _check_open(self) -> None:
         if not self._end_nodes.alive:
             raise ConfigError("the pipeline is closed; the model has its weights")
+
+
+def _batches(batch: Any, micro_batches: Iterable[Any] | None) -> list[Any]:
+    if micro_batches is None:
+        return [batch]
+    if batch is not None:
+        raise ConfigError("give step either a batch or micro_batches, not both")
+    is_list = isinstance(micro_batches, Iterable) and not isinstance(
+        micro_batches, Tensor | Mapping
+    )
+    if not (given := list(micro_batches) if is_list else []):
+        raise ConfigError(f"micro_batches must be a list of pieces, not {micro_batches!r:.40}")
+    return given

@@ -1,27 +1,29 @@
-"""The programs that a pipeline has captured, and when it needs another."""
+"""The steps that a pipeline has captured, and when it needs another."""
 
+import dataclasses
 import enum
-import itertools
-import sys
-import traceback
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from tugline._batching.cutting import CapturedStep, capture_step
+from tugline._batching.micro_batch import forward_only
+from tugline._batching.steps import CutStep, Outcome, Part, Stages, Step
 from tugline._capture.attention_masks import MASK_CHANGED
-from tugline._capture.batch import Axis, Batch, Shape
-from tugline._capture.blocks import Message
+from tugline._capture.batch import Axis, Batch, BatchDims, Shape
 from tugline._capture.context import Context, Watcher, leaves_key
-from tugline._capture.generalise import generalise
+from tugline._capture.generalise import generalises, may_generalise
 from tugline._capture.nest import Nest
-from tugline._capture.source import is_framework, printable
-from tugline._capture.step import LossFn, Subject, capture
-from tugline._errors import CaptureError, ConfigError, OpError
+from tugline._capture.python_state import Change
+from tugline._capture.source import printable, warn
+from tugline._capture.step import LossFn, Subject
+from tugline._errors import CaptureError, Error, OpError
 from tugline._native import core
 from tugline._pipeline.optimizer import StageOptimizer
 from tugline._pipeline.options import Settings
@@ -31,13 +33,7 @@ from tugline._sparse.lookups import Lookups
 if TYPE_CHECKING:
     from tugline._capture.free_sizes import Domain
 
-# Each with the rows of its pieces.
-Batches = list[tuple[Batch, list[int]]]
-# Each piece's program, rows and batch.
-Pieces = list[tuple[int, int, int]]
-Result = TypeVar("Result")
-
-_MAX_PROGRAMS = 64
+_MAX_STEPS = 64
 # Fixed sizes are captured sooner and allow more rewrites, so a job with few lengths keeps them.
 _FIXED_LENGTHS = 3
 # For one form of batch. Past either, free sizes are not worth their slow captures.
@@ -64,10 +60,31 @@ def training_purpose(settings: Settings) -> Purpose:
 
 class _Key(NamedTuple):
     facts: Hashable
+    # With whether it is one of the user's own micro-batches.
     form: Hashable
-    # That of the capture.
     shape: Shape
-    domain: "Domain | None" = None
+
+
+@dataclass(eq=False)
+class Captured:
+    key: _Key
+    domain: "Domain | None"
+    step: Step
+    changes: list[Change]
+    # For the purpose OUTPUTS.
+    nest: Nest | None
+    # It was captured because a guard had failed, perhaps on a rare batch.
+    is_fallback: bool
+
+
+class Found(NamedTuple):
+    batch: Batch
+    captured: Captured
+    pieces: list[tuple[Part, int]]
+
+
+class _ArraysAreReadError(Exception):
+    pass
 
 
 class Programs:
@@ -84,37 +101,40 @@ class Programs:
     ) -> None:
         """It keeps `lookups` up to date, by program."""
         self._lookups = {} if lookups is None else lookups
-        # By program, for the purpose OUTPUTS.
-        self.nests: dict[int, Nest] = {}
         self._purpose = purpose
         self._pipeline = pipeline
         self._model = model
         self._loss_fn = loss_fn
         self._optimizer = optimizer
         self._state = state
+        self._settings = settings
+        # Hears of each step before its programs are added.
+        self.before_adding: Callable[[Step], None] = lambda step: None
+        # What the latest call has run.
+        self.latest: list[Found] = []
         self._watcher = Watcher(model, loss_fn)
         self._groups: list[list[str]] = []
         self._clipped: list[str] = []
         # The least recently used comes first.
-        self._programs: OrderedDict[_Key, int] = OrderedDict()
+        self._programs: OrderedDict[Captured, None] = OrderedDict()
         # By form of batch, how often free sizes came to nothing, in a capture or in a step.
         self._failures: Counter[Hashable] = Counter()
+        # The paths of the batch's arrays whose values Python needs.
+        self._read_by_python: set[str] = set()
         self._last_captured = Context()
-        self._target = settings.target
         self._on_gpus = self._may_drop_masks = bool(settings.planner["on_gpus"])
-        # The programs that change their batch in place.
-        self._batch_writers: set[int] = set()
         self._slow_steps = 0
         self._captures = 0
-        # The facts that came into view during the latest captures, and so did not change in them.
-        self._discovered: set[str] = set()
 
-    def run(self, batches: Batches, step: Callable[[Pieces], Result]) -> Result:
-        """Calls `step`, which must undo itself if it fails, with the programs for those batches."""
-        pieces = self.for_step(batches)
-        is_written = any(program in self._batch_writers for program, _, _ in pieces)
-        tensors = [t for batch, _ in batches for t in batch.tensors.values()] if is_written else []
-        saved = [(tensor, tensor.clone()) for tensor in tensors]
+    @property
+    def latest_rows(self) -> int:
+        return sum(rows for each in self.latest for _, rows in each.pieces)
+
+    def run(self, nests: list[Any], is_own: bool, stages: Stages, kind: core.StepKind) -> Outcome:
+        """Runs one batch, or else the user's own micro-batches."""
+        found = self.for_step(nests, is_own)
+        written = [each.batch for each in found if each.captured.step.writes_batch]
+        saved = [(t, t.clone()) for batch in written for t in batch.tensors.values()]
 
         def put_back_the_batch() -> None:
             for tensor, before in saved:
@@ -122,76 +142,112 @@ class Programs:
                     tensor.copy_(before)
 
         try:
-            return step(pieces)
+            return self._run(found, is_own, stages, kind)
         except OpError as error:
             if not (self._on_gpus and "out of memory" in str(error)):
                 raise
             # The rank has dropped its graphs, whose memory is free only once the step is undone.
             put_back_the_batch()
-            with suppress(OpError, ConfigError):
-                return step(pieces)
+            with suppress(Error):
+                return self._run(found, is_own, stages, kind)
             raise
         except CaptureError as error:
             put_back_the_batch()
             if self._may_drop_masks and MASK_CHANGED in str(error):
                 # Some batches are padded, so from now on every program keeps its masks.
                 self._may_drop_masks = False
-                self._drop(set(self._programs.values()))
-                return self.run(batches, step)
-            used = {program for program, _, _ in pieces}
-            free = {p: key.form for key, p in self._programs.items() if key.domain and p in used}
-            if not free:
+                self.drop_all()
+                return self.run(nests, is_own, stages, kind)
+            if not (free := {each.captured for each in found if each.captured.domain}):
                 raise
         # A guard has failed, perhaps on a value that follows the length.
-        known = set(self._programs.values())
+        known = set(self._programs)
         try:
-            result = step(self.for_step(batches, may_free=False))
+            outcome = self._run(self.for_step(nests, is_own, may_free=False), is_own, stages, kind)
         except BaseException:
             # Or a bad batch's branch would be the one for its shape from now on.
-            self._drop(set(self._programs.values()) - known)
+            self._drop(set(self._programs) - known)
             raise
-        self._failures.update(set(free.values()))
-        self._drop({p for p, form in free.items() if self._failures[form] >= _MAX_FAILURES})
-        return result
+        self._failures.update({each.key.form for each in free})
+        self._drop({each for each in free if self._failures[each.key.form] >= _MAX_FAILURES})
+        return outcome
 
-    def for_step(self, batches: Batches, may_free: bool = True) -> Pieces:
+    def _run(
+        self, found: list[Found], is_own: bool, stages: Stages, kind: core.StepKind
+    ) -> Outcome:
+        self.latest = [each._replace(batch=Batch(None)) for each in found]
+        batch, captured, pieces = found[-1]
+        if is_own:
+            rows = [each.batch.rows for each in found]
+            weights = [1] * len(rows) if None in rows else [count or 1 for count in rows]
+            own = [(each.pieces[0][0].program, weights[i], i) for i, each in enumerate(found)]
+            outcome = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
+        else:
+            outcome = captured.step.run(batch, pieces, stages, kind)
+        _apply(captured)
+        return outcome
+
+    def for_step(self, nests: list[Any], is_own: bool, may_free: bool = True) -> list[Found]:
         """Captures what is new, and updates the stages."""
         before, captures = self._last_captured, self._captures
+        found: list[Found] = []
         # A look walks the whole model, so batches with the same other leaves share one.
-        alike: dict[Hashable, list[int]] = {}
-        for index, (batch, _) in enumerate(batches):
-            alike.setdefault(leaves_key(batch.other_leaves), []).append(index)
-        programs: dict[int, dict[int, int]] = {}
-        for indices in alike.values():
-            context = None
-            for index in indices:
-                context, earlier = context or self._look(batches[index][0]), self._captures
-                programs[index] = self._find(*batches[index], context, may_free)
-                if self._captures > earlier:
-                    context = None
-        pieces = [
-            (programs[index][rows], rows, index)
-            for index, (_, piece_rows) in enumerate(batches)
-            for rows in piece_rows
-        ]
+        contexts: dict[Hashable, Context] = {}
+        for nest in nests:
+            if found and _apply(found[-1].captured):
+                contexts.clear()
+            known = self._captures
+            found.append(self._find_for(nest, is_own, may_free, contexts))
+            if self._captures > known:
+                contexts.clear()
         self._slow_steps = self._slow_steps + 1 if self._captures > captures else 0
         if self._slow_steps == _SLOW_STEPS_BEFORE_WARNING:
             cause = next(iter(self._last_captured.differences(before)), "the batch's shape")
-            _warn(
+            warn(
                 f"{self._slow_steps} steps in a row had to capture the model anew, which is slow, "
                 f"because {cause} changes; keep changing numbers in tensors, and pad batches to a "
                 "few shapes"
             )
-        self._drop(set(list(self._programs.values())[: -max(_MAX_PROGRAMS, len(pieces))]))
-        return pieces
+        if len(self._programs) > _MAX_STEPS:
+            self._drop(set(list(self._programs)[: -max(_MAX_STEPS, len(found))]))
+        return found
 
-    def _drop(self, programs: set[int]) -> None:
-        for key in [key for key, program in self._programs.items() if program in programs]:
-            program = self._programs.pop(key)
-            self.nests.pop(program, None)
-            self._lookups.pop(program, None)
-            self._batch_writers.discard(program)
-            self._pipeline.drop_program(program)
+    def drop_all(self) -> None:
+        self._drop(set(self._programs))
+
+    def _drop(self, unwanted: set[Captured]) -> None:
+        for captured in unwanted:
+            del self._programs[captured]
+            for part in captured.step.parts:
+                for program in filter(None, (part.program, part.forward_program)):
+                    self._lookups.pop(program, None)
+                    self._pipeline.drop_program(program)
+
+    def _find_for(
+        self, nest: Any, is_own: bool, may_free: bool, contexts: dict[Hashable, Context]
+    ) -> Found:
+        read = self._read_by_python
+        while True:
+            batch = Batch(nest, read)
+            batch.check_not_empty()
+            if (leaves := leaves_key(batch.other_leaves)) not in contexts:
+                contexts[leaves] = self._look(batch)
+            wanted = _Key(self._facts(contexts[leaves]), (batch.form, is_own), batch.shape)
+            if (found := self._serving(batch, wanted, may_free)) is not None:
+                return found
+            newly_read: set[str] = set()
+            try:
+                captured = self._capture(batch, wanted, is_own, may_free, newly_read)
+            except (CaptureError, _ArraysAreReadError):
+                if not batch.arrays:
+                    raise
+                # C code may refuse a stand-in for an array without touching it.
+                read = read | (newly_read or batch.arrays.keys())
+                continue
+            self._read_by_python = read
+            pieces = captured.step.pieces(batch)
+            assert pieces is not None
+            return Found(batch, captured, pieces)
 
     def _look(self, batch: Batch) -> Context:
         """Also makes the caller's changes take effect."""
@@ -201,46 +257,40 @@ class Programs:
             self._send_optimizer()
         return context
 
-    def _find(
-        self, batch: Batch, piece_rows: list[int], context: Context, may_free: bool
-    ) -> dict[int, int]:
-        """The programs by rows."""
-        facts = self._facts(context)
-        keys, has_captured = {}, False
-        # The largest first, because the first plan decides who owns the parameters.
-        for rows in sorted(set(piece_rows), reverse=True):
-            wanted = _Key(facts, batch.form, batch.shape(rows))
-            if (key := self._serving(wanted, may_free)) is None:
-                free = self._axes_to_free(wanted) if may_free else set()
-                key, has_captured = self._capture(batch, rows, wanted, free), True
-            self._programs.move_to_end(key)
-            keys[rows] = key
-        programs = {rows: self._programs[key] for rows, key in keys.items()}
-        if has_captured:
-            self._after_capture(context, batch, set(keys.values()))
-        return programs
-
-    def _serving(self, wanted: _Key, may_free: bool) -> _Key | None:
-        if wanted in self._programs:
-            return wanted
-        for key in reversed(self._programs) if may_free else ():
-            if key.domain and key[:2] == wanted[:2] and key.domain.admits(wanted.shape):
-                return key
+    def _serving(self, batch: Batch, wanted: _Key, may_free: bool) -> Found | None:
+        # One of its own sizes is the fastest.
+        for each in sorted(reversed(self._programs), key=lambda x: (x.is_fallback, bool(x.domain))):
+            domain = each.domain
+            fits = each.key.shape == wanted.shape if domain is None else may_free
+            if not fits or each.key.form != wanted.form or each.key.facts != wanted.facts:
+                continue
+            if (domain is None or domain.admits(wanted.shape)) and (
+                pieces := each.step.pieces(batch)
+            ):
+                self._programs.move_to_end(each)
+                return Found(batch, each, pieces)
         return None
 
-    def _axes_to_free(self, wanted: _Key) -> set[Axis]:
-        """Those that were seen to change, or none if this piece is to be captured as it is."""
-        kin = [key for key in self._programs if key[:2] == wanted[:2]]
-        lengths = {tuple(n for axis, n in key.shape if axis.is_length) for key in [*kin, wanted]}
+    def _axes_to_free(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
+        """Those that were seen to change, or none if this batch is to be captured as it is."""
+
+        def is_length(axis: Axis) -> bool:
+            return not axis.is_stride and axis not in rows
+
+        kin = [each for each in self._programs if each.key[:2] == wanted[:2]]
+        shapes = [each.key.shape for each in kin]
+        lengths = {
+            tuple(n for axis, n in each if is_length(axis)) for each in [*shapes, wanted.shape]
+        }
         if (
             len(lengths) <= _FIXED_LENGTHS
-            or sum(key.domain is not None for key in kin) >= _MAX_DOMAINS
+            or sum(each.domain is not None for each in kin) >= _MAX_DOMAINS
             or self._failures[wanted.form] >= _MAX_FAILURES
         ):
             return set()
         # torch treats the sizes 0 and 1 apart.
-        changed = {axis for key in kin for axis, n in set(wanted.shape) - set(key.shape) if n > 1}
-        return changed if any(axis.is_length for axis in changed) else set()
+        changed = {axis for each in shapes for axis, n in set(wanted.shape) - set(each) if n > 1}
+        return changed if any(map(is_length, changed)) else set()
 
     def _facts(self, context: Context) -> Hashable:
         return _Facts(context.facts, self._groups)
@@ -265,9 +315,39 @@ class Programs:
             )
             self._groups, self._clipped = groups, clipped
 
-    def _capture(self, batch: Batch, rows: int, key: _Key, free: set[Axis]) -> _Key:
-        trained: list[Tensor] = [p for group in self._optimizer.groups() for p in group]
+    def _capture(
+        self, batch: Batch, key: _Key, is_own: bool, may_free: bool, read: set[str]
+    ) -> Captured:
         nests: list[Nest] = []
+        subject = self._subject(batch, nests, read)
+        micro_batches = 1 if is_own else self._settings.micro_batches
+        with self._state.capturing():
+            result = capture_step(subject, micro_batches, self._settings.is_auto)
+            if read:
+                raise _ArraysAreReadError
+            rows = {Axis(*each) for each in (result.step.dims or batch.leading_dims()).items()}
+            free = self._axes_to_free(key, rows) if may_free else set()
+            if free and all(map(may_generalise, (result.whole, *result.parts))):
+                general = self._generalised(
+                    dataclasses.replace(subject, free=free, rows=rows), result
+                )
+                self._failures[key.form] += general is None
+                result = general or result
+        self.before_adding(result.step)
+        self._add(result)
+        # Code that only the dispatcher knows may have come into view.
+        self._last_captured = self._watcher.look(batch.other_leaves)
+        key = key._replace(facts=self._facts(self._last_captured))
+        nest = nests[0] if nests else None
+        captured = Captured(
+            key, result.whole.domain, result.step, result.whole.changes, nest, not may_free
+        )
+        self._programs[captured] = None
+        self._captures += 1
+        return captured
+
+    def _subject(self, batch: Batch, nests: list[Nest], read: set[str]) -> Subject:
+        trained: list[Tensor] = [p for group in self._optimizer.groups() for p in group]
 
         def outputs(model: nn.Module, piece: Any) -> list[Tensor]:
             nest, tensors = Nest.of(self._loss_fn(model, piece))
@@ -275,66 +355,71 @@ class Programs:
             # Copies, in case one is part of the state.
             return [tensor.detach().clone() for tensor in tensors]
 
-        subject = Subject(
+        return Subject(
             self._model,
             outputs if self._purpose is Purpose.OUTPUTS else self._loss_fn,
             batch,
-            rows,
             trained if self._purpose.trains else None,
             look=lambda: self._watcher.look(batch.other_leaves),
             name_of=self._state.name_of,
             is_function=self._purpose is Purpose.OUTPUTS,
             clipped=self._clipped_parameters(),
-            value_of=self._state.initial_value,
+            value_of=self._state.current_value,
             takes_sparse=self._takes_sparse,
             follow=lambda path, find: self._follow(path, find, batch),
+            on_array_read=read.add,
             may_look_up=True,
-            target=self._target,
+            target=self._settings.target,
             may_drop_masks=self._may_drop_masks,
         )
-        with self._state.capturing():
-            captured = capture(subject)
-            # A forward pass that changes plain values must not run twice.
-            if free and not captured.lookups and self._facts(subject.look()) == key.facts:
-                general = generalise(subject, captured, free)
-                self._failures[key.form] += general is None
-                captured = general or captured
-        self._optimizer.check_gradients(captured.program["variables"])
-        planned = self._pipeline.add_program(captured.program)
-        self._state.adopt(planned, captured.state)
-        if _writes_a_feed(captured.program):
-            self._batch_writers.add(planned.id)
-        if captured.lookups:
-            self._lookups[planned.id] = captured.lookups
-        if nests:
-            self.nests[planned.id] = nests[0]
-        key = key._replace(domain=captured.domain)
-        self._programs[key] = planned.id
-        return key
+
+    def _generalised(self, subject: Subject, fixed: CapturedStep) -> CapturedStep | None:
+        """The same step for many shapes, if there is one."""
+        dims: BatchDims | None = fixed.step.dims
+        try:
+            # The fixed capture has given the warnings.
+            with warnings.catch_warnings(action="ignore"):
+                micro_batches = self._settings.micro_batches if dims else 1
+                general = capture_step(subject, micro_batches, self._settings.is_auto, [dims or {}])
+        except Error:
+            return None
+        ours, theirs = ([each.whole, *each.parts] for each in (general, fixed))
+        if general.step.dims != dims or not all(map(generalises, ours, theirs)):
+            return None
+        general.step.remarks, general.step.is_prevented = (
+            fixed.step.remarks,
+            fixed.step.is_prevented,
+        )
+        return general
+
+    def _add(self, result: CapturedStep) -> None:
+        step = result.step
+        for part, captured in zip(step.parts, result.parts, strict=True):
+            self._optimizer.check_gradients(captured.program["variables"])
+            planned = self._pipeline.add_program(captured.program)
+            self._state.adopt(planned, captured.state)
+            part.program = planned.id
+            if isinstance(step, CutStep) and step.between:
+                forward = forward_only(captured, len(step.fetched), len(step.seeded))
+                part.forward_program = self._pipeline.add_program(forward).id
+            for program in filter(None, (part.program, part.forward_program)):
+                if captured.lookups:
+                    self._lookups[program] = captured.lookups
 
     def _follow(self, path: str, find: Callable[[], object], batch: Batch) -> None:
-        if self._watcher.follows(path):
-            return
-        before = self._watcher.look(batch.other_leaves)
-        self._watcher.follow(path, find)
-        after = self._watcher.look(batch.other_leaves)
-        self._state.learn_names(after)
-        self._discovered.update(after.differences(before))
+        if not self._watcher.follows(path):
+            self._watcher.follow(path, find)
+            self._state.learn_names(self._watcher.look(batch.other_leaves))
 
-    def _after_capture(self, before: Context, batch: Batch, keys: set[_Key]) -> None:
-        after = self._watcher.look(batch.other_leaves)
-        if changed := after.differences(before):
-            # Or the next step would take the capture's own doing for a change, and capture again.
-            for key in keys:
-                self._programs[key._replace(facts=self._facts(after))] = self._programs.pop(key)
-        changed, self._discovered = [p for p in changed if p not in self._discovered], set()
-        if changed:
-            _warn(
-                f"the forward pass changes {changed[0]}, but its Python code runs only when it is "
-                "captured, not in each step; keep what must change in a buffer"
-            )
-        self._captures += 1
-        self._last_captured = after
+
+def _apply(captured: Captured) -> bool:
+    """Does to Python objects what its forward pass would. Whether that was anything."""
+    changes = captured.changes
+    for change in changes:
+        change.apply()
+    # What the code only logs outside the model, as it might print it, happens once.
+    captured.changes = [c for c in changes if isinstance(c.owner, nn.Module) or not c.accumulates]
+    return bool(changes)
 
 
 class _Facts:
@@ -349,14 +434,3 @@ class _Facts:
     def __hash__(self) -> int:
         # There are few keys, and comparing them costs less than hashing every fact.
         return len(self._contents[0])
-
-
-def _writes_a_feed(program: Message) -> bool:
-    variables = program["variables"]
-    written = {variables[index]["storage"] for op in program["ops"] for index in op["writes"]}
-    return any(variables[feed]["storage"] in written for feed in program["feeds"])
-
-
-def _warn(message: str) -> None:
-    frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
-    warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(is_framework, frames))))

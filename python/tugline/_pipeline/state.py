@@ -1,53 +1,43 @@
 """Keeps the caller's tensors and the stages' copies of them in step."""
 
-from collections.abc import Callable, Iterable, Iterator
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._capture.context import Context
 from tugline._capture.posing import elsewhere, posing
-from tugline._capture.variables import bytes_of
 from tugline._errors import CheckpointError, ConfigError
 from tugline._native import core
+from tugline._nodes.handles import Turn
 from tugline._pipeline.optimizer import StageOptimizer
 from tugline._pipeline.options import Settings
+from tugline._pipeline.sent import Sent, digest_of, version_of
+from tugline._pipeline.watching import WatchedState, look_at, paused, unnoticed, unwatch, watch
 from tugline._weights.weights import Weights
 
-# A write through `.data` or NumPy leaves no trace, so small tensors are also compared by value.
-MAX_COMPARED_ELEMENTS = 4096
 _BYTES_IN_A_MESSAGE = 256 << 20
 
 
-@dataclass(slots=True)
-class Sent:
-    """A tensor of the caller's, as it was when a stage took a copy."""
+class Journal(Protocol):
+    """What stages that can replay their calls must be told."""
 
-    tensor: Tensor
-    version: int
-    address: int
-    contents: bytes | None
+    def wait_for_writers(self) -> None:
+        """For the threads that read the model's tensors."""
 
-    @classmethod
-    def of(cls, tensor: Tensor) -> "Sent":
-        is_small = tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
-        contents = bytes_of(tensor) if is_small and not tensor.is_meta else None
-        return cls(tensor, _version(tensor), tensor.data_ptr(), contents)
-
-    def matches(self, tensor: Tensor) -> bool:
-        return (
-            tensor is self.tensor
-            and (_version(tensor), tensor.data_ptr()) == (self.version, self.address)
-            and (self.contents is None or bytes_of(tensor) == self.contents)
-        )
+    def stop_borrowing(self, names: list[str]) -> None:
+        """The caller's tensors of those names are about to get newer values."""
 
 
 class StateMirror:
-    """Stages work on copies. For what steps change, those are the truth until `write_back`; for all
-    else the caller's tensor is, and is sent again when it changes. A tensor on the meta device
-    has its values in a file, which its stage reads.
+    """Rank 0 works on the caller's own tensors where it can, and other ranks on copies.
+
+    The caller's tensor is then watched: the first look at it fetches its value, and the next call
+    sends it if it was written. A tensor on the meta device has its values in a file.
     """
 
     def __init__(
@@ -56,19 +46,29 @@ class StateMirror:
         optimizer: StageOptimizer,
         weights: Weights,
         settings: Settings,
-        wait_for_readers: Callable[[], None] = lambda: None,
+        turn: Turn | None = None,
     ) -> None:
-        """A job that is only planned has no `stages`. Readers of the model are other threads."""
-        self._target = settings.target
-        self._trains_in_place = settings.trains_in_place
-        self._wait_for_readers = wait_for_readers
+        """A job that is only planned has no `stages`."""
+        self._settings, self._stages, self._weights = settings, stages, weights
+        self._optimizer, self._turn = optimizer, turn or Turn()
+        self.journal: Journal | None = None
+        self._process = os.getpid()
         # During a capture, what the tensors that pose were before, by id.
         self._originals: dict[int, Tensor] = {}
-        self._stages = stages
-        self._weights = weights
-        self._optimizer = optimizer
         self._sent: dict[str, Sent] = {}
         self.changing: dict[str, Tensor] = {}
+        # Those that rank 0 works on, and of them the ones that steps change.
+        self._shared: set[str] = set()
+        self._changed_in_place: list[Sent] | None = None
+        # Of the others that steps change, those whose value the caller has.
+        self._current: set[str] = set()
+        # Those that are to be watched, and are not.
+        self._open: set[str] = set()
+        # By name, how many tensors may be on its memory before one of them is the caller's alias.
+        self._holders: dict[str, int] = {}
+        self._optimizer_state: WatchedState | None = None
+        # Of that state, from when the caller looked at it.
+        self._optimizer_digest: bytes | None = None
         # A checkpoint's values for tensors that no capture has met yet.
         self.awaited: dict[str, Tensor] = {}
         # Tensors that ops use and no walk finds, by id.
@@ -88,151 +88,355 @@ class StateMirror:
         self._names.update((key, name) for key, (name, _) in self._unlisted.items())
         self._names.update((id(tensor), name) for name, tensor in self.changing.items())
 
-    def refresh(self, context: Context) -> None:
-        """Makes the caller's changes take effect, or raises."""
-        self.learn_names(context)
-        stale = {}
-        for name, sent in self._sent.items():
-            tensor = context.tensors.get(name, sent.tensor)
-            if sent.matches(tensor):
-                continue
-            if name in self.changing:
-                raise ConfigError(
-                    f"{name} was changed or replaced while the pipeline trains its own copy of it; "
-                    "do that before the first step, or close the pipeline and open a new one"
-                )
+    def refresh(self, context: Context | None = None) -> None:
+        """Makes the caller's changes take effect. `context` shows what it has replaced."""
+        found = context.tensors if context else {}
+        tensors = {name: found.get(name, sent.tensor) for name, sent in self._sent.items()}
+        self.look_at_others(tensors.values())
+        stale = {n: tensor for n, tensor in tensors.items() if not self._sent[n].matches(tensor)}
+        if stale:
+            self._send_changed(stale)
+        if context:
+            self.learn_names(context)
+        self._send_optimizer_state()
+
+    def _send_changed(self, stale: dict[str, Tensor]) -> None:
+        for name, tensor in stale.items():
             if tensor.is_meta:
                 raise ConfigError(
                     f"{name} was changed or replaced, but it is on the meta device and has no "
                     "values; put a tensor on the CPU in its place"
                 )
-            stale[name] = tensor
+        replaced = {n: t for n, t in stale.items() if t is not self._sent[n].tensor}
+        trained = {name: replaced[name] for name in replaced.keys() & self.changing.keys()}
+        # The caller may still hold what it has replaced, and the optimiser its state.
+        self._pull(list(trained))
+        if trained and any(isinstance(tensor, nn.Parameter) for tensor in trained.values()):
+            self._pull_optimizer_state()
+            self._optimizer_digest = b""
+        for name in replaced:
+            unwatch(self._sent[name].tensor, self._on_look)
+            self._holders.pop(name, None)
+        self.changing |= trained
         self._send(stale)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        if moved := elsewhere(self._found.values(), self._target):
-            self._wait_for_readers()
-        try:
-            with posing(moved + self._weights.empty_tensors(), self._target.device) as originals:
-                self._originals = {id(tensor): originals[id(tensor)] for tensor in moved}
-                yield
-        finally:
-            self._originals = {}
-            # Autograd counts a captured in-place op as a write, though nothing was written.
-            for sent in self._sent.values():
-                sent.version = _version(sent.tensor)
+        self.look_at_others(self._found.values())
+        with paused(self.sent_tensors().values(), self._on_look):
+            target = self._settings.target
+            if (moved := elsewhere(self._found.values(), target)) and self.journal:
+                self.journal.wait_for_writers()
+            try:
+                with posing(moved + self._weights.empty_tensors(), target.device) as originals:
+                    self._originals = {id(tensor): originals[id(tensor)] for tensor in moved}
+                    yield
+            finally:
+                self._originals = {}
+                # Autograd counts a captured in-place op as a write, though nothing was written.
+                for sent in self._sent.values():
+                    sent.version = version_of(sent.tensor)
 
     def initial_value(self, tensor: Tensor) -> Tensor:
         return self._weights.initial_value(self._originals.get(id(tensor), tensor))
 
+    def current_value(self, tensor: Tensor) -> Tensor:
+        """Good until the next call to the stages."""
+        name = self._names.get(id(tensor), "")
+        is_behind = (
+            self._stages is not None and self._is_behind(name) and self.changing[name] is tensor
+        )
+        return self._fetch([name])[0] if is_behind else self.initial_value(tensor)
+
+    def value_at(self, name: str, captured: Tensor) -> Tensor:
+        """The same for the tensor that has the name now."""
+        tensor = self._found.get(name, captured)
+        self.look_at_others([tensor])
+        with unnoticed():
+            return self.current_value(tensor).detach()
+
     def adopt(self, planned: core.Planned, tensors: dict[str, Tensor]) -> None:
         """Sends what a new program needs and the stages lack."""
         used = {name: tensors[name] for name in planned.state}
-        refuse_shared_memory(used, {*planned.changing, *self.changing})
+        with unnoticed():
+            refuse_shared_memory(used, {*planned.changing, *self.changing})
         for name in used.keys() & self.awaited.keys():
             if used[name].shape != self.awaited[name].shape:
                 raise CheckpointError(f"{name} had another shape when the checkpoint was saved")
             self._overwrite(used[name], self.awaited.pop(name))
             self._sent.pop(name, None)
-        self._send({name: tensor for name, tensor in used.items() if name not in self._sent})
         newly_changing = {n: used[n] for n in planned.changing if n not in self.changing}
-        carried_in: dict[str, Tensor] = {}
-        for name, tensor in newly_changing.items():
-            carried_in |= self._optimizer.state_of(name, tensor)
-        self._store(carried_in)
+        carried_in = self._optimizer_state_of(newly_changing)
         self.changing |= newly_changing
-        for name, tensor in newly_changing.items():
-            if tensor.is_cuda:
-                # Each comparison would wait for the GPU, and batch norms have many buffers.
-                self._sent[name].contents = None
+        self._send({n: t for n, t in used.items() if n not in self._sent or n in newly_changing})
+        self._store(carried_in)
+
+    def look_at_others(self, tensors: Iterable[Tensor]) -> None:
+        """Another pipeline may have newer values of them."""
+        look_at(tensors, but_for=self._on_look)
 
     def sent_tensors(self) -> dict[str, Tensor]:
         return {name: sent.tensor for name, sent in self._sent.items()}
 
     def reload(self, values: list[tuple[Tensor, Tensor]], awaited: dict[str, Tensor]) -> None:
         """Gives the caller's tensors those values, and the stages all of the caller's state."""
-        assert self._stages is not None
         for tensor, value in values:
             self._overwrite(tensor, value)
         self.awaited = awaited
         self._send(self.sent_tensors())
-        self._stages.forget(
-            [n for name in self.changing for n in self._optimizer.state_names(name)]
-        )
-        for name, tensor in self.changing.items():
-            self._store(self._optimizer.state_of(name, tensor))
+        self._replace_optimizer_state(self.changing)
 
     def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        if tensor.is_meta:
-            self._weights.refill(tensor, value)
-        elif not (0 in tensor.stride() and torch.equal(tensor.cpu(), value.cpu())):
-            with torch.inference_mode(tensor.is_inference()):
-                tensor.detach().copy_(value)
+        with unnoticed():
+            if tensor.is_meta:
+                self._weights.refill(tensor, value)
+            elif not (0 in tensor.stride() and torch.equal(tensor.cpu(), value.cpu())):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(value)
 
-    def reader(self) -> Callable[[Tensor], Tensor]:
-        """Gives a tensor's value now, which is good until the next call to the stages."""
-        on_stages = {id(s.tensor): name for name, s in self._sent.items() if s.tensor.is_meta}
-        on_stages |= {id(tensor): name for name, tensor in self.changing.items()}
+    def value_of(self, tensor: Tensor) -> Tensor:
+        """On the host, and good until the next call to the stages."""
+        name = self._names.get(id(tensor), "")
+        if tensor.is_meta and name in self._sent:
+            return self._fetch([name])[0]
+        value = self.value_at("", tensor)
+        if value.is_meta:
+            raise ConfigError(
+                "the model has got a tensor on the meta device since the pipeline was opened, "
+                "and nothing fills it; open a new pipeline"
+            )
+        return value.cpu()
 
-        def value_of(tensor: Tensor) -> Tensor:
-            if id(tensor) in on_stages:
-                return self._fetch([on_stages[id(tensor)]])[0]
-            value = self._weights.initial_value(tensor)
-            if value.is_meta:
-                raise ConfigError(
-                    "the model has got a tensor on the meta device since the pipeline was opened, "
-                    "and nothing fills it; open a new pipeline"
-                )
-            return value.cpu()
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around a run, which leaves the caller's copies behind."""
+        if self._changed_in_place is None:
+            self._changed_in_place = [self._sent[n] for n in self._shared & self.changing.keys()]
+        own = [sent.tensor for sent in self._changed_in_place]
+        # The caller's kernels may still read the weights.
+        wait_for(own[:1])
+        self._current.clear()
+        self._watch_optimizer_state()
+        try:
+            yield
+        finally:
+            # Autograd, and other pipelines, go by these counts.
+            torch.autograd.graph.increment_version(own)
+            for sent in self._changed_in_place:
+                sent.version += not sent.tensor.is_inference()
 
-        return value_of
-
-    def value_at(self, name: str, captured: Tensor) -> Tensor:
-        """As `reader`, for the tensor that has the name now."""
-        return self.reader()(self._found.get(name, captured))
+    def watch_again(self) -> None:
+        """Call before the caller's code runs."""
+        for name in [*self._open]:
+            sent = self._sent[name]
+            if name in self.changing and self._has_alias(name):
+                # A look through the alias would go unnoticed.
+                self._pull([name])
+                self._sent[name] = self._remembered(name, sent.tensor, compares=True)
+            elif self._is_behind(name) or sent.matches(sent.tensor):
+                sent.digest = None
+                watch(sent.tensor, self._on_look)
+                self._open.remove(name)
 
     def write_back(self) -> None:
-        """All or nothing: everything is fetched before anything is written."""
-        assert self._stages is not None
-        real = {name: tensor for name, tensor in self.changing.items() if not tensor.is_meta}
-        values = self._fetch(list(real))
-        self._optimizer.write_back(self._stages, real)
-        with torch.no_grad():
-            for tensor, value in zip(real.values(), values, strict=True):
-                tensor.copy_(value)
+        self._pull(list(self.changing))
+        self._pull_optimizer_state()
+
+    def stop_watching(self) -> None:
+        for sent in self._sent.values():
+            unwatch(sent.tensor, self._on_look)
+        if self._optimizer_state is not None:
+            self._optimizer_state.listener = None
+            self._optimizer.stop_watching(self._optimizer_state)
+
+    def start_over(self) -> None:
+        """For stages that hold nothing any more, and have trained nothing."""
+        self.write_back()
+        self.stop_watching()
+        self._sent, self.changing, self._shared, self._open = {}, {}, set(), set()
+        self._changed_in_place = self._optimizer_state = self._optimizer_digest = None
+
+    def _on_look(self, tensor: Tensor) -> None:
+        with self._looking():
+            names = [n for n in [self._names.get(id(tensor))] if n in self._sent]
+            if not names or self._sent[names[0]].tensor is not tensor:
+                names = [name for name, sent in self._sent.items() if sent.tensor is tensor]
+            self._pull(names)
+            unwatch(tensor, self._on_look)
+            for name in names:
+                if self._sent[name].matches(tensor):
+                    self._sent[name] = self._remembered(name, tensor, compares=True)
+                self._open.add(name)
+
+    @contextmanager
+    def _looking(self) -> Iterator[None]:
+        """The caller may be in the middle of anything, such as a capture."""
+        with self._turn, _disable_current_modes(), torch._C.DisableTorchFunction():
+            yield
+
+    def _is_behind(self, name: str) -> bool:
+        return name in self.changing and name not in self._shared and name not in self._current
+
+    def _pull(self, names: list[str]) -> None:
+        behind = {n: self.changing[n] for n in names if self._is_behind(n)}
+        for group in in_groups(each for each in behind.items() if not each[1].is_meta):
+            values = self._fetch(list(group))
+            if self.journal:
+                self.journal.stop_borrowing(list(group))
+            for (name, tensor), value in zip(group.items(), values, strict=True):
+                self._overwrite(tensor, value)
+                self._sent[name] = self._remembered(name, tensor, compares=False)
+                self._current.add(name)
+
+    def _remembered(self, name: str, tensor: Tensor, compares: bool | None) -> Sent:
+        if name in self._shared:
+            self._changed_in_place = None
+        return Sent.of(tensor, compares)
+
+    def _has_alias(self, name: str) -> bool:
+        return _count_holders(self._sent[name].tensor) > self._holders[name] + (
+            name in self._shared
+        )
 
     def _fetch(self, names: list[str]) -> list[Tensor]:
         assert self._stages is not None
+        if os.getpid() != self._process:
+            raise ConfigError(f"{names[0]} is on a stage, which a forked process cannot reach")
         values = [value for value in self._stages.fetch(names) if value is not None]
         assert len(values) == len(names)
         return values
 
     def _store(self, tensors: dict[str, Tensor]) -> None:
-        if self._stages is None:
-            return
-        wait_for(tensors.values())
-        shared = {name: tensor for name, tensor in tensors.items() if self._is_shared(tensor)}
-        if shared:
-            self._stages.share(list(shared), list(shared.values()))
-        for group in in_groups(each for each in tensors.items() if each[0] not in shared):
+        for group in in_groups(tensors.items()) if self._stages is not None else ():
+            assert self._stages is not None
+            wait_for(group.values())
             self._stages.store(list(group), list(group.values()))
 
-    def _is_shared(self, tensor: Tensor) -> bool:
-        # A program counts offsets from the start of the memory.
-        is_whole = isinstance(tensor, nn.Parameter) and tensor.storage_offset() == 0
-        return self._trains_in_place and bool(is_whole)
+    def _can_share(self, name: str, tensor: Tensor) -> bool:
+        if self._stages is None or not self._settings.trains_in_place or tensor.is_meta:
+            return False
+        is_there = tensor.is_cuda == (self._settings.job["gpu"] is not None)
+        # A program counts offsets from the start of the memory, and a step may put a buffer back.
+        is_whole = tensor.storage_offset() == 0 and (
+            tensor.is_cpu or isinstance(tensor, nn.Parameter)
+        )
+        return (
+            is_there and is_whole and 0 not in tensor.stride() and self._stages.rank_of(name) == 0
+        )
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
-        at_hand = {name: t for name, t in tensors.items() if not weights.is_in_a_file(t)}
-        self._store(
-            {n: like(t, weights.initial_value(t)) if t.is_meta else t for n, t in at_hand.items()}
-        )
-        stored = [weights.describe(name, t) for name, t in tensors.items() if name not in at_hand]
-        if stored and self._stages is not None:
-            self._stages.load({"tensors": stored})
-        self._sent.update((name, Sent.of(tensor)) for name, tensor in tensors.items())
+        with unnoticed():
+            self._count_known_holders({n: t for n, t in tensors.items() if n not in self._holders})
+            shared = {name: t for name, t in tensors.items() if self._can_share(name, t)}
+            self._shared = (self._shared - tensors.keys()) | shared.keys()
+            self._changed_in_place = None
+            at_hand = {n: t for n, t in tensors.items() if not weights.is_in_a_file(t)}
+            self._store(
+                {
+                    name: like(t, weights.initial_value(t)) if t.is_meta else t
+                    for name, t in at_hand.items()
+                    if name not in shared
+                }
+            )
+            stored = [
+                weights.describe(name, t) for name, t in tensors.items() if name not in at_hand
+            ]
+            if self._stages is not None and stored:
+                self._stages.load({"tensors": stored})
+            if self._stages is not None and shared:
+                wait_for(shared.values())
+                self._stages.share(list(shared), list(shared.values()))
+        for name, tensor in tensors.items():
+            is_only_copy = name in shared and self._settings.planner["replicas"] == 1
+            is_watched = name in self.changing or isinstance(tensor, nn.Parameter)
+            self._sent[name] = Sent.of(tensor, False if is_only_copy or is_watched else None)
+            self._current.add(name)
+            if is_watched and not (is_only_copy or tensor.is_meta or self._stages is None):
+                self._open.add(name)
+            else:
+                unwatch(tensor, self._on_look)
+                self._open.discard(name)
+
+    def _count_known_holders(self, tensors: dict[str, Tensor]) -> None:
+        """Weights that were read from one file may all lie on its memory."""
+        for name, tensor in tensors.items():
+            is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
+            self._holders[name] = _count_holders(tensor) if is_part else 1
+
+    def _optimizer_state_of(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        with self.optimizer_unnoticed():
+            states = [self._optimizer.state_of(name, tensor) for name, tensor in tensors.items()]
+        return {name: value for state in states for name, value in state.items()}
+
+    @contextmanager
+    def optimizer_unnoticed(self) -> Iterator[None]:
+        state = WatchedState() if self._optimizer_state is None else self._optimizer_state
+        listener, state.listener = state.listener, None
+        try:
+            yield
+        finally:
+            state.listener = listener
+
+    def _replace_optimizer_state(self, tensors: dict[str, Tensor]) -> None:
+        if self._stages is None:
+            return
+        self._stages.forget([n for name in tensors for n in self._optimizer.state_names(name)])
+        for name, tensor in tensors.items():
+            self._store(self._optimizer_state_of({name: tensor}))
+        if self._optimizer_state is not None:
+            self._optimizer_state.listener = None
+        self._watch_optimizer_state()
+
+    def _watch_optimizer_state(self) -> None:
+        state = self._optimizer_state = self._optimizer.watched_state(self._optimizer_state)
+        state.listener, self._optimizer_digest = self._on_look_at_optimizer, None
+
+    def _on_look_at_optimizer(self) -> None:
+        with self._looking():
+            self._pull_optimizer_state()
+            self._optimizer_digest = self._digest_of_optimizer_state()
+
+    def _pull_optimizer_state(self) -> None:
+        state = self._optimizer_state
+        if state is None or state.listener is None or self._stages is None:
+            return
+        if self._optimizer.has_state(state):
+            real = {name: tensor for name, tensor in self.changing.items() if not tensor.is_meta}
+            with self.optimizer_unnoticed():
+                self._optimizer.write_back(self._fetch_state, real)
+        state.listener = None
+
+    def _fetch_state(self, names: list[str]) -> list[Tensor | None]:
+        assert self._stages is not None
+        if os.getpid() != self._process:
+            raise ConfigError(
+                "the optimizer's state is on the stages, out of a forked process's reach"
+            )
+        return self._stages.fetch(names)
+
+    def _digest_of_optimizer_state(self) -> bytes:
+        state = self._optimizer_state_of({n: t for n, t in self.changing.items() if not t.is_meta})
+        return repr([*state]).encode() + digest_of(state.values())
+
+    def _send_optimizer_state(self) -> None:
+        if (state := self._optimizer_state) is None:
+            return
+        is_replaced = not self._optimizer.has_state(state)
+        if is_replaced or (
+            state.listener is None and self._optimizer_digest != self._digest_of_optimizer_state()
+        ):
+            # The caller has had no state of what is on the meta device, unless it has loaded one.
+            self._replace_optimizer_state(
+                {n: t for n, t in self.changing.items() if is_replaced or not t.is_meta}
+            )
+
+
+def _count_holders(tensor: Tensor) -> int:
+    with unnoticed():
+        storage = tensor.untyped_storage()
+    # That object is one of them.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
 
 
 def wait_for(tensors: Iterable[Tensor]) -> None:
@@ -265,10 +469,6 @@ def like(tensor: Tensor, value: Tensor) -> Tensor:
     first = tuple(slice(None) if step else slice(1) for step in tensor.stride())
     own[first] = value[first]
     return own
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def refuse_shared_memory(tensors: dict[str, Tensor], changing: set[str]) -> None:

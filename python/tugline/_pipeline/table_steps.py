@@ -1,33 +1,37 @@
-"""Runs a pipeline's steps, with pulls before and pushes after those that use sparse tables."""
+"""Runs programs on the stages, with pulls before and pushes after those that use sparse tables."""
+
+import itertools
+import math
 
 from torch import Tensor
 
+from tugline._batching.steps import Outcome, Pieces
 from tugline._checkpoints.journal import JournaledStages
 from tugline._errors import ConfigError
 from tugline._native import core
 from tugline._nodes.handles import first_interrupt_held
-from tugline._pipeline.state import StateMirror
+from tugline._pipeline.optimizer import StageOptimizer
+from tugline._pipeline.state import StateMirror, wait_for
 from tugline._sparse.bags import Bags, push_together
 from tugline._sparse.lookups import Lookups
 
 
 class TableSteps:
-    def __init__(self, pipeline: core.Pipeline, state: StateMirror) -> None:
+    def __init__(
+        self, pipeline: core.Pipeline, state: StateMirror, optimizer: StageOptimizer
+    ) -> None:
         # By program, for those that have any.
         self.lookups: dict[int, Lookups] = {}
-        self._pipeline = pipeline
-        self._state = state
+        self.value_at = state.value_at
+        self._pipeline, self._state, self._optimizer = pipeline, state, optimizer
 
-    def step(
-        self,
-        pieces: list[tuple[int, int, int]],
-        batches: list[list[Tensor]],
-        hyperparameters: Tensor,
-        trains: bool,
-    ) -> tuple[float, dict[str, float], list[Tensor]]:
+    def random_key(self) -> tuple[int, int]:
+        return self._pipeline.seed, self._pipeline.steps_done
+
+    def run(self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind) -> Outcome:
         """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
-        if not any(program in self.lookups for program, _, _ in pieces):
-            return self._pipeline.step(pieces, batches, hyperparameters, trains)
+        if not (self.lookups and any(program in self.lookups for program, _, _ in pieces)):
+            return _outcome(self._step(pieces, batches, kind))
         if isinstance(self._pipeline, JournaledStages):
             raise ConfigError(
                 "recovery cannot replay the steps of a SparseEmbedding, whose table it does not "
@@ -36,33 +40,50 @@ class TableSteps:
         total_rows = sum(rows for _, rows, _ in pieces)
         # The keys are looked up from the host.
         feeds = _cut(pieces, [[tensor.cpu() for tensor in batch] for batch in batches])
-        awaiting: list[tuple[Bags, float]] = []
-        for (program, rows, _), feed in zip(pieces, feeds, strict=True):
+        awaiting: list[list[tuple[Bags, float]]] = [[] for _ in pieces]
+        for (program, rows, _), feed, own in zip(pieces, feeds, awaiting, strict=True):
             if (lookups := self.lookups.get(program)) is None:
                 continue
-            for call, bags in zip(
-                lookups.calls, lookups.bags(feed, self._state.value_at), strict=True
-            ):
+            for call, bags in zip(lookups.calls, lookups.bags(feed, self.value_at), strict=True):
                 # A new key's row is added by its push, with the values that it has shown here.
-                feed.append(bags.pooled("PREVIEW" if call.trains else "ZEROS")[None])
-                if call.has_gradient:
-                    awaiting.append((bags, total_rows / rows))
+                feed.append(bags.pooled("PREVIEW" if call.trains else "ZEROS"))
+                if call.has_gradient and kind != core.StepKind.DRY:
+                    own.append((bags, total_rows / rows))
         apart = [(program, rows, index) for index, (program, rows, _) in enumerate(pieces)]
-        if not awaiting:
-            return self._pipeline.step(apart, feeds, hyperparameters, trains)
+        if not any(awaiting):
+            return _outcome(self._step(apart, feeds, kind))
         with first_interrupt_held():
-            loss, metrics, gradients = self._pipeline.step(apart, feeds, hyperparameters, trains)
-            push_together(
-                (bags, bags.pushes(gradient[0], share))
-                for (bags, share), gradient in zip(awaiting, gradients, strict=True)
-            )
-        return loss, metrics, []
+            outcome = _outcome(result := self._step(apart, feeds, kind))
+            if outcome.not_finite:
+                return outcome
+            fetched, outcome.outputs, pushes = iter(outcome.outputs), [], []
+            others = (len(result.outputs) - sum(map(len, awaiting))) // len(pieces)
+            for own in awaiting:
+                outcome.outputs += itertools.islice(fetched, others)
+                pushes += [(b, b.pushes(next(fetched) / result.divisor, share)) for b, share in own]
+            push_together(pushes)
+        return outcome
+
+    def _step(
+        self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind
+    ) -> core.StepResult:
+        # The caller's kernels may still make the batch.
+        wait_for(itertools.chain(*batches))
+        with self._state.running():
+            return self._pipeline.step(pieces, batches, self._optimizer.hyperparameters(), kind)
 
 
-def _cut(pieces: list[tuple[int, int, int]], batches: list[list[Tensor]]) -> list[list[Tensor]]:
-    taken = [0] * len(batches)
-    feeds = []
-    for _, rows, batch in pieces:
-        first, taken[batch] = taken[batch], taken[batch] + rows
-        feeds.append([t[first : first + rows] if t.dim() else t for t in batches[batch]])
-    return feeds
+def _outcome(result: core.StepResult) -> Outcome:
+    if result.not_finite:
+        return Outcome(math.nan, not_finite=result.not_finite)
+    return Outcome(result.loss, result.metrics, result.outputs)
+
+
+def _cut(pieces: Pieces, batches: list[list[Tensor]]) -> list[list[Tensor]]:
+    if len(batches) == len(pieces):
+        return batches
+    starts = itertools.accumulate((rows for _, rows, _ in pieces), initial=0)
+    return [
+        [t[first : first + rows] if t.dim() else t for t in batches[0]]
+        for first, (_, rows, _) in zip(starts, pieces, strict=False)
+    ]

@@ -35,7 +35,7 @@ class _Call:
 
 @dataclass
 class Lookups:
-    """The calls in one program. Their feeds follow the batch's, and their fetches the scalars."""
+    """The calls in one program. Their feeds and their fetches follow the others."""
 
     calls: list[_Call]
     _keys: core.Program
@@ -44,7 +44,7 @@ class Lookups:
     _state: dict[str, Tensor]
 
     def bags(self, piece: list[Tensor], value_of: Callable[[str, Tensor], Tensor]) -> list[Bags]:
-        feed = dict(zip(self._feeds, piece, strict=True))
+        feed = dict(zip(self._feeds, piece, strict=False))
         feed |= {name: value_of(name, tensor) for name, tensor in self._state.items()}
         values = iter(self._keys.run(core.Scope(None), feed, self._outputs, None))
         found = []
@@ -56,9 +56,8 @@ class Lookups:
 
 
 class LookupRecorder:
-    def __init__(self, recorder: Recorder, batch_feeds: list[int]) -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._batch_feeds = list(batch_feeds)
         self._calls: list[_Call] = []
         self._stand_ins: list[Tensor] = []
 
@@ -72,6 +71,10 @@ class LookupRecorder:
 
     def feeds(self) -> list[int]:
         return [call.feed for call in self._calls]
+
+    def inputs(self) -> dict[int, list[int | None]]:
+        """By feed, the variables of the keys, offsets and clicks that it follows from."""
+        return {call.feed: call.inputs for call in self._calls}
 
     def record(
         self, table: SparseTable, pooling: str, trains: bool, *given: Tensor | None
@@ -90,12 +93,11 @@ class LookupRecorder:
         # Copies, because later ops may change what was given.
         inputs = [None if t is None else recorder.table.variable(t.detach().clone()) for t in given]
         with recorder.unrecorded():
-            # A step cuts every feed to a piece's rows, which leaves a first size of 1 as it is.
-            feed = torch.empty(1, bags, table.width, dtype=torch.float32, device=keys.device)
+            feed = torch.empty(bags, table.width, dtype=torch.float32, device=keys.device)
         index = recorder.table.declare(feed, name=f"lookup {len(self._calls)}", kind="FEED")
         self._calls.append(_Call(table, pooling, trains, inputs, index, recorder.place()))
         self._stand_ins.append(feed.requires_grad_(trains))
-        return feed.squeeze(0).clone()
+        return feed.clone()
 
     def gradients(self) -> list[Tensor]:
         """After the backward pass, those that it has reached."""
@@ -103,7 +105,7 @@ class LookupRecorder:
             call.has_gradient = feed.grad is not None
         return [feed.grad for feed in self._stand_ins if feed.grad is not None]
 
-    def finish(self) -> Lookups | None:
+    def finish(self, batch_feeds: list[int]) -> Lookups | None:
         if not self._calls:
             return None
         recorder = self._recorder
@@ -116,7 +118,7 @@ class LookupRecorder:
         program = {
             "variables": recorder.variables,
             "ops": ops,
-            "feeds": self._batch_feeds,
+            "feeds": batch_feeds,
             "fetches": fetches,
             "extensions": custom_ops.extensions(ops),
         }
@@ -124,9 +126,9 @@ class LookupRecorder:
             recorder.variables[index]["name"]: recorder.state[index]
             for index in blocks.read_by(ops) & recorder.state.keys()
         }
-        feeds = [recorder.variables[index]["name"] for index in self._batch_feeds]
+        feeds = [recorder.variables[index]["name"] for index in batch_feeds]
         return Lookups(
-            self._calls, core.function_program(program, outputs, {}), feeds, outputs, state
+            list(self._calls), core.function_program(program, outputs, {}), feeds, outputs, state
         )
 
     def _ops_behind(self, call: _Call) -> set[int]:

@@ -1,0 +1,1 @@
+"""Cuts a step into micro-batches, so that it gives the result of the whole batch."""

@@ -1,0 +1,77 @@
+"""Checks the backward code that the user wrote, such as a hook, for what needs the whole batch.
+
+Autograd's own formulas are linear, and keep rows apart wherever their forward ops do.
+"""
+
+from collections import defaultdict
+
+from tugline._capture import blocks
+from tugline._capture.blocks import Message
+from tugline._capture.step import Capture
+
+# They are linear in all of their tensors together, or in any one of them.
+_SUMS = frozenset(
+    (
+        *("_to_copy", "_unsafe_view", "add", "alias", "cat", "clone", "copy", "detach", "expand"),
+        *("index", "masked_fill", "mean", "neg", "permute", "select", "slice", "squeeze", "stack"),
+        *("sub", "sum", "t", "transpose", "unsqueeze", "view", "where"),
+    )
+)
+_PRODUCTS = frozenset(("mul", "div", "mm", "bmm", "mv"))
+# They give a flag, or read only the sizes.
+_QUESTIONS = frozenset(("guard", "isnan", "isinf", "all", "any", "zeros_like", "ones_like"))
+
+
+def op_that_needs_the_whole_batch(whole: Capture, piece: Capture) -> Message | None:
+    """A gradient of the same size in both is a sum over the rows, of which a piece has a part."""
+    variables = whole.program["variables"]
+    others: dict[tuple[str, str], list[Message]] = defaultdict(list)
+    for op in piece.own_gradient_ops:
+        others[op["type"], op["source"]].append(op)
+    own = set(map(id, whole.own_gradient_ops))
+    # The gradient of a number is the same in each piece, until it has been through the rows.
+    of_numbers: set[int] = set()
+    gradients: set[int] = set()
+    for op in _backward_ops(whole.program["ops"]):
+        inputs, made = blocks.read_by([op]), blocks.defined_by([op]) | set(op["writes"])
+        alike = others[op["type"], op["source"]]
+        if id(op) in own and any(variables[each].get("kind") == "GRADIENT" for each in inputs):
+            return op
+        if id(op) in own and alike and _mixes(op, whole, alike.pop(0), piece, gradients):
+            return op
+        is_start = not of_numbers and op["type"] == "aten::ones_like"
+        if inputs & gradients:
+            gradients |= made
+        elif is_start or inputs & of_numbers:
+            (gradients if any(variables[each]["sizes"] for each in made) else of_numbers).update(
+                made
+            )
+    return None
+
+
+def _backward_ops(ops: list[Message]) -> list[Message]:
+    inner = ([*_backward_ops(blocks.inner_ops(op)), op] for op in ops if op["role"] == "BACKWARD")
+    return [op for ops in inner for op in ops]
+
+
+def _mixes(
+    op: Message, whole: Capture, other: Message, piece: Capture, gradients: set[int]
+) -> bool:
+    def same_sized(key: str) -> dict[int, bool]:
+        pairs = zip(*(blocks.variables_in(each[key]) for each in (op, other)), strict=False)
+        ours, theirs = whole.program["variables"], piece.program["variables"]
+        return {a: list(ours[a]["sizes"]) == list(theirs[b]["sizes"]) for a, b in pairs}
+
+    inputs = same_sized("arguments")
+    sums = [variable for variable, is_same in inputs.items() if is_same and variable in gradients]
+    name = op["type"].split("::")[1].split(".")[0].removesuffix("_")
+    if not sums or name in _QUESTIONS:
+        return False
+    reaches_rows = not all(inputs.values()) or not all(same_sized("results").values())
+    read = [each for each in blocks.variables_in(op["arguments"]) if each in gradients]
+    divides_by_it = name == "div" and op["arguments"][0].get("variable") not in gradients
+    adds_more = name in ("add", "sub") and len(read) < 2
+    is_linear = (name in _SUMS and not adds_more) or (
+        name in _PRODUCTS and len(read) == 1 and not divides_by_it
+    )
+    return reaches_rows or not is_linear

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <vector>
+
+#include "runtime/program/executor.h"
+
+namespace tugline {
+
+/// A program that has no state, ready to be run on the caller's thread.
+class Function {
+ public:
+  /// `device` is a CUDA GPU only if the program was captured for one.
+  Function(const pb::Program& program, c10::Device device);
+
+  /// Returns the fetches, on the host.
+  std::vector<at::Tensor> run(const std::vector<at::Tensor>& feeds, const RandomStream& random);
+
+ private:
+  c10::Device device_;
+  State state_;
+  Executor executor_;
+};
+
+}  // namespace tugline

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+#include <vector>
+
+namespace tugline {
+
+/// The index of the first tensor that holds an infinity or a NaN. It waits for a GPU only once.
+std::optional<size_t> first_not_finite(const std::vector<at::Tensor>& tensors);
+
+bool has_nan(const at::Tensor& tensor);
+
+}  // namespace tugline

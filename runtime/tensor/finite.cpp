@@ -14,6 +14,7 @@ namespace tugline {
 namespace {
 
 constexpr int64_t kElementsForAThread = 1 << 16;
+constexpr int64_t kBlock = 256;
 
 /// Undefined if it has none.
 at::Tensor reals_of(const at::Tensor& tensor) {
@@ -31,12 +32,18 @@ bool lacks_full_exponent(const at::Tensor& dense, Bits exponent) {
   const auto lowest = static_cast<Bits>(exponent & ~(exponent << 1U));
   std::atomic<bool> is_finite = true;
   at::parallel_for(0, dense.numel(), kElementsForAThread, [&](int64_t begin, int64_t end) {
-    Bits carries = 0;
-    for (int64_t i = begin; i < end; ++i) {
+    const auto carry_at = [&](int64_t index) {
       Bits bits = 0;
-      std::memcpy(&bits, bytes + i * sizeof(Bits), sizeof(Bits));
-      carries |= static_cast<Bits>((bits & exponent) + lowest);
+      std::memcpy(&bits, bytes + index * sizeof(Bits), sizeof(Bits));
+      return static_cast<Bits>((bits & exponent) + lowest);
+    };
+    Bits carries = 0;
+    // The compiler makes vector instructions of a loop whose length it knows.
+    for (; begin + kBlock <= end; begin += kBlock) {
+#pragma GCC unroll 4
+      for (int64_t i = 0; i < kBlock; ++i) carries |= carry_at(begin + i);
     }
+    for (; begin < end; ++begin) carries |= carry_at(begin);
     if (carries >> (std::numeric_limits<Bits>::digits - 1) != 0) is_finite = false;
   });
   return is_finite;

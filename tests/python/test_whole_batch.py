@@ -190,7 +190,7 @@ def test_evaluation(name):
         expected = outputs(model, batch)
         expected["top"] = expected["top"][None]
         torch.testing.assert_close(pipe.evaluate(batch, outputs), expected)
-        assert len(pipe._evaluation._outputs.latest[0].pieces) == 8
+        assert len(pipe._evaluation._outputs.latest[0][1]) == 8
 
 
 def test_by_default_batch_norm_sees_the_whole_batch_on_one_stage():

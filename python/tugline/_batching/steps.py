@@ -118,7 +118,11 @@ class CutStep(Step):
     def run(
         self, batch: Batch, pieces: list[tuple[Part, int]], stages: Stages, kind: core.StepKind
     ) -> Outcome:
-        sizes, tensors = [rows for _, rows in pieces], [*batch.tensors.values()]
+        tensors = [*batch.tensors.values()]
+        if not (self.before or self.between or self.after) and self.dims == batch.leading_dims():
+            # The runtime cuts these itself, in far less time.
+            return stages.run([(part.program, rows, 0) for part, rows in pieces], [tensors], kind)
+        sizes = [rows for _, rows in pieces]
         values = dict(zip(self.feeds, tensors, strict=True))
         if self.writes_batch:
             values = {variable: tensor.clone() for variable, tensor in values.items()}
@@ -129,10 +133,6 @@ class CutStep(Step):
         more = [_shares(*each, sizes) for each in zip(counts, self.count_dtypes, strict=True)]
 
         def launch(programs: list[int], how: core.StepKind, batch: Batch = batch) -> Outcome:
-            if not more and len(pieces) > 1 and self.dims == batch.leading_dims():
-                # The runtime cuts these itself, in far less time.
-                shared = [(program, rows, 0) for program, rows in zip(programs, sizes, strict=True)]
-                return stages.run(shared, [[*batch.tensors.values()]], how)
             own = batch.split(self.dims, sizes)
             feeds = [[*own[index], *(each[index] for each in more)] for index in range(len(own))]
             return stages.run([*zip(programs, sizes, range(len(own)), strict=True)], feeds, how)

@@ -149,8 +149,12 @@ def check_dense(name: str, tensor: Tensor) -> None:
 
 
 def _is_row_major(tensor: Tensor) -> bool:
-    sizes = tensor.shape
-    return tensor.stride() == tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
+    return tensor.stride() == _row_major_strides(tensor.shape)
+
+
+@functools.lru_cache(maxsize=1024)
+def _row_major_strides(sizes: torch.Size) -> tuple[int, ...]:
+    return tuple(math.prod(sizes[dim + 1 :]) for dim in range(len(sizes)))
 
 
 def _packed(tensor: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ capture. Tensors become named state.
 """
 
 import functools
+import itertools
 import sys
 import zlib
 from collections import deque
@@ -24,6 +25,7 @@ from tugline._capture.kernels import code_behind, operators_named_by
 from tugline._capture.source import is_framework, is_library, names_read_by, uses_in
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
+_LAZY = nn.parameter.UninitializedTensorMixin
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -116,6 +118,23 @@ def _torch_settings() -> Hashable:
     )
 
 
+def _is_a_note(value: Any) -> bool:
+    """Of what the code writes and never reads, such as a counter: whether no capture needs it."""
+    items = value.values() if type(value) is dict else value if type(value) is list else [value]
+    return _PLAIN.issuperset(map(type, items))
+
+
+@functools.lru_cache(maxsize=256)
+def _own_bases(kind: type) -> tuple[type, ...]:
+    """Those that neither torch nor Python defines."""
+    files = {b: getattr(sys.modules.get(b.__module__), "__file__", None) for b in kind.__mro__}
+    return tuple(
+        base
+        for base, file in files.items()
+        if base.__module__ != "builtins" and not (file and is_framework(file))
+    )
+
+
 @functools.lru_cache(maxsize=256)
 def _read_by_torch(kind: type) -> frozenset[str]:
     """The walk does not enter torch's code, which reads such as a dropout's `p`."""
@@ -134,9 +153,11 @@ class _Walk:
 
     def members(self, prefix: str, module: nn.Module) -> None:
         """Names parameters and buffers before any other path can reach them."""
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            self.visit(prefix + name, tensor)
-        for name, child in module._modules.items():
+        attributes = vars(module)
+        for group in ("_parameters", "_buffers"):
+            for name, tensor in attributes[group].items():
+                self.visit(prefix + name, tensor)
+        for name, child in attributes["_modules"].items():
             if child is not None:
                 self.members(f"{prefix}{name}.", child)
 
@@ -191,23 +212,17 @@ class _Walk:
             self.visit(form.format(path, key), value)
 
     def _named_attributes(self, path: str, attributes: Mapping[str, Any]) -> None:
-        named = {k: v for k, v in attributes.items() if k in self._attributes or k in self._unread}
-        self._variables(path, named)
+        for name in [k for k in attributes if k in self._attributes or k in self._unread]:
+            self._variable(path, name, attributes[name])
 
-    def _variables(self, path: str, values: Mapping[str, Any]) -> None:
-        self._each(path, {k: v for k, v in values.items() if not self._is_a_note(k, v)})
-
-    def _is_a_note(self, name: str, value: object) -> bool:
-        """Such as a counter of calls, which the code writes and never reads."""
-        if name not in self._unread:
-            return False
-        items = value.values() if type(value) is dict else value if type(value) is list else [value]
-        return _PLAIN.issuperset(map(type, items))
+    def _variable(self, path: str, name: str, value: object) -> None:
+        if name not in self._unread or not _is_a_note(value):
+            self.visit(f"{path}.{name}", value)
 
     def _tensor(self, path: str, tensor: Tensor) -> None:
-        if isinstance(tensor, FakeTensor):
+        if type(tensor) is FakeTensor:
             self.context.leftovers.append(path)
-        elif nn.parameter.is_lazy(tensor) or tensor.is_nested:
+        elif isinstance(tensor, _LAZY) or tensor.is_nested:
             self.context.tensors[path] = tensor
         else:
             self.context.tensors[path] = tensor
@@ -220,15 +235,20 @@ class _Walk:
 
     def _module(self, path: str, module: nn.Module) -> None:
         self.context.modules.append(module)
-        attributes, prefix = vars(module), f"{path}." if path else ""
+        attributes, prefix, facts = vars(module), f"{path}." if path else "", self.context.facts
         for group in _MEMBERS:
             for name, member in attributes[group].items():
-                if prefix + name not in self.context.facts:
+                if prefix + name not in facts:
                     self.visit(prefix + name, member)
-        for name, value in attributes.items():
-            if name in _BOOKKEEPING:
+        for name in itertools.filterfalse(_BOOKKEEPING.__contains__, attributes):
+            value = attributes[name]
+            is_note = name in self._unread and _is_a_note(value)
+            if is_note and name not in _read_by_torch(type(module)):
                 continue
-            if not self._is_a_note(name, value) or name in _read_by_torch(type(module)):
+            # Most are plain, and this runs before every step.
+            if (kind := type(value)) in _PLAIN:
+                facts[prefix + name] = kind, value
+            else:
                 self.visit(prefix + name, value)
         for hooks in _HOOKS:
             if attributes[hooks]:
@@ -252,19 +272,17 @@ class _Walk:
                 contents = cell.cell_contents
             except ValueError:
                 contents = None
-            if not self._is_a_note(name, contents):
-                self.visit(f"{path}.{name}", contents)
+            self._variable(path, name, contents)
         if not is_library(code.co_filename):
             self.visit(f"{path}.__defaults__", function.__defaults__)
             self.visit(f"{path}.__kwdefaults__", function.__kwdefaults__)
-            self._variables(path, {n: function.__globals__.get(n) for n in names_read_by(code)[0]})
+            for name in names_read_by(code)[0]:
+                self._variable(path, name, function.__globals__.get(name))
 
     def _class(self, path: str, kind: type) -> None:
         self.context.facts[path] = kind
-        for base in kind.__mro__:
-            file = getattr(sys.modules.get(base.__module__), "__file__", None)
-            if base.__module__ != "builtins" and not (file and is_framework(file)):
-                self._named_attributes(f"{path}<{base.__name__}>", vars(base))
+        for base in _own_bases(kind):
+            self._named_attributes(f"{path}<{base.__name__}>", vars(base))
 
     def _object(self, path: str, value: object) -> None:
         slots = getattr(type(value), "__slots__", ())

@@ -37,7 +37,7 @@ class Evaluation:
         self._current[0] = fn
         with _in_eval_mode(self._model):
             outcome = self._outputs.run([batch], False, stages, core.StepKind.EVALUATE)
-        nest = self._outputs.latest[0].captured.nest
+        nest = self._outputs.latest[0][0].nest
         assert nest is not None
         return nest.around([torch.atleast_1d(each).to(device=device) for each in outcome.outputs])
 

@@ -225,8 +225,8 @@ class Pipeline:
         """How the latest step was laid out and cut, and why. None before the first."""
         if not (latest := self._programs.latest):
             return None
-        pieces = sum(len(each.pieces) for each in latest)
-        reasons = latest[0].captured.step.remarks + self._layout_remarks
+        pieces = sum(len(pieces) for _, pieces in latest)
+        reasons = latest[0][0].step.remarks + self._layout_remarks
         forecast = self._core.forecast(min(pieces, options.MAX_PLANNED_MICRO_BATCHES))
         return Plan.of(forecast, pieces, reasons, self._optimizer.count_moments())
 

@@ -111,7 +111,7 @@ class Programs:
         # Hears of each step before its programs are added.
         self.before_adding: Callable[[Step], None] = lambda step: None
         # What the latest call has run.
-        self.latest: list[Found] = []
+        self.latest: list[tuple[Captured, list[tuple[Part, int]]]] = []
         self._watcher = Watcher(model, loss_fn)
         self._groups: list[list[str]] = []
         self._clipped: list[str] = []
@@ -128,7 +128,7 @@ class Programs:
 
     @property
     def latest_rows(self) -> int:
-        return sum(rows for each in self.latest for _, rows in each.pieces)
+        return sum(rows for _, pieces in self.latest for _, rows in pieces)
 
     def run(self, nests: list[Any], is_own: bool, stages: Stages, kind: core.StepKind) -> Outcome:
         """Runs one batch, or else the user's own micro-batches."""
@@ -175,7 +175,7 @@ class Programs:
     def _run(
         self, found: list[Found], is_own: bool, stages: Stages, kind: core.StepKind
     ) -> Outcome:
-        self.latest = [each._replace(batch=Batch(None)) for each in found]
+        self.latest = [(each.captured, each.pieces) for each in found]
         batch, captured, pieces = found[-1]
         if is_own:
             rows = [each.batch.rows for each in found]
@@ -259,7 +259,8 @@ class Programs:
 
     def _serving(self, batch: Batch, wanted: _Key, may_free: bool) -> Found | None:
         # One of its own sizes is the fastest.
-        for each in sorted(reversed(self._programs), key=lambda x: (x.is_fallback, bool(x.domain))):
+        recent_first = [*self._programs][::-1]
+        for each in sorted(recent_first, key=lambda x: (x.is_fallback, bool(x.domain))):
             domain = each.domain
             fits = each.key.shape == wanted.shape if domain is None else may_free
             if not fits or each.key.form != wanted.form or each.key.facts != wanted.facts:

@@ -34,11 +34,15 @@ class Sent:
 
     def matches(self, tensor: Tensor) -> bool:
         with unnoticed():
-            return (
-                tensor is self.tensor
-                and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
-                and (self.digest is None or digest_of([tensor]) == self.digest)
-            )
+            return self.matches_unnoticed(tensor)
+
+    def matches_unnoticed(self, tensor: Tensor) -> bool:
+        """For a loop, which is in `unnoticed` as a whole."""
+        return (
+            tensor is self.tensor
+            and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
+            and (self.digest is None or digest_of([tensor]) == self.digest)
+        )
 
 
 def version_of(tensor: Tensor) -> int:

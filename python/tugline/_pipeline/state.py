@@ -93,7 +93,8 @@ class StateMirror:
         found = context.tensors if context else {}
         tensors = {name: found.get(name, sent.tensor) for name, sent in self._sent.items()}
         self.look_at_others(tensors.values())
-        stale = {n: tensor for n, tensor in tensors.items() if not self._sent[n].matches(tensor)}
+        with unnoticed():
+            stale = {n: t for n, t in tensors.items() if not self._sent[n].matches_unnoticed(t)}
         if stale:
             self._send_changed(stale)
         if context:

@@ -28,7 +28,7 @@ def llama() -> nn.Module:
 
     sizes = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4}
     config = LlamaConfig.from_dict({"vocab_size": 4096, "num_attention_heads": 4, **sizes})
-    return LlamaForCausalLM(config)  # type: ignore[no-untyped-call]
+    return LlamaForCausalLM(config)
 
 
 def padded_text(rows: int = 16, length: int = 64) -> dict[str, Tensor]:

@@ -137,6 +137,7 @@ class Placer {
       for (const int output : outputs_of(op)) defined_in_[output] = segment;
       for (const int input : inputs_of(op)) {
         storage_of(input).segments.insert(segment);
+        if (op.role() == pb::FORWARD) read_in_forward_.insert(variable(input).storage());
         storage_of(input).addressed_by_offset |= addresses_by_offset(op);
       }
       for (const int output : outputs_of(op)) storage_of(output).segments.insert(segment);
@@ -179,7 +180,10 @@ class Placer {
       placement_.needs.written.insert(variable(i).name());
       part_of(owner).add_written_state(i);
       written_state_.insert(i);
-      if (storage.segments.size() == 1) continue;
+      // Such as the total of the counts, which only the backward pass adds to.
+      const bool is_of_one_pass =
+          storage.segments == std::set{owner, backward_of(owner)} && !read_in_forward_.contains(i);
+      if (storage.segments.size() == 1 || is_of_one_pass) continue;
       // The next micro-batch must wait until this one is done with it, and has brought it home.
       placement_.needs.dependencies.serial_stages.insert(owner);
       route(i, backward_of(owner));
@@ -266,6 +270,8 @@ class Placer {
   /// The (variable, rank) pairs for which the final value is already on its way.
   std::set<std::pair<int, int>> delivered_;
   std::set<int> written_state_;
+  /// Storages.
+  std::set<int> read_in_forward_;
   std::set<int> sums_of_stages_;
   Placement placement_;
 };

@@ -127,7 +127,11 @@ class BatchFollower {
       return is(input, Place::kPartial) || is(input, Place::kTail) || is(input, Place::kOpaque);
     });
     if (holds_for_each_part(op)) return;
-    if (joined != inputs.end()) return join_tail(op, placement(*joined).origin);
+    // As where a gradient begins that the forward pass takes itself.
+    const bool reads_only_type = is_among(plain_name(op), "ones_like zeros_like") &&
+                                 is(inputs[0], Place::kPartial) &&
+                                 variable(inputs[0]).sizes().empty();
+    if (joined != inputs.end() && !reads_only_type) return join_tail(op, placement(*joined).origin);
     if (std::ranges::any_of(inputs, [&](int v) { return axis_.overwritten.contains(storage(v)); }))
       return join_tail(op, index_);
 
@@ -341,7 +345,7 @@ class BatchFollower {
       if (kind == Axes::Kind::kFill) return true;
       const auto& before = variable(op.arguments(0).variable()).sizes();
       const int own = dim - sizes.size() + before.size();
-      return own < 0 || before[own] == 1;
+      return own < 0 || (sizes[dim] / std::max<int64_t>(before[own], 1)) % query_.rows == 0;
     };
     const auto known = query_.micro_batch_sizes.find(result);
     for (int dim = 0; dim < sizes.size(); ++dim) {

@@ -33,6 +33,17 @@ def test_by_default_a_step_is_the_whole_batchs(name):
     assert how_it_ran(pipe) == ("uncut" if "resnet" in name else "one pass"), pipe.plan
 
 
+@pytest.mark.parametrize(("balances", "how"), [(False, "one pass"), (True, "tail")])
+def test_a_mixture_of_experts_is_cut(balances, how):
+    options = {"router_aux_loss_coef": 1.0, "output_router_logits": balances}
+    config = transformers.MixtralConfig(
+        num_key_value_heads=2, **library_models.BERT_LIKE, **options
+    )
+    case = language_model(lambda: transformers.MixtralForCausalLM(config))
+    pipe = assert_gives_the_whole_batchs_step(case, case.batches(2, 8), tolerance=1e-3)
+    assert how_it_ran(pipe) == how, pipe.plan
+
+
 def test_clip_keeps_its_encoders_in_micro_batches():
     tower = library_models.BERT_LIKE | {"num_hidden_layers": 1}
     config = transformers.CLIPConfig(

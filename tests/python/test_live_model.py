@@ -108,6 +108,17 @@ def test_tensors_that_were_taken_earlier_stay_live():
                 state["6.bias"].data.zero_()
 
 
+def test_a_write_outlasts_a_call_that_is_refused():
+    with Twins(MLP, stages=3) as twins:
+        held = [model[6].bias.data for model in twins.models]
+        for batch in MLP.batches(2):
+            twins.step(batch)
+            for bias in held:
+                bias.zero_()
+            with pytest.raises(tugline.ConfigError):
+                twins.pipe.step(None)
+
+
 def test_nothing_travels_while_nobody_looks_at_values(monkeypatch):
     with Twins(RESNET, stages=3) as twins:
         first, *others = RESNET.batches(4)
@@ -115,7 +126,7 @@ def test_nothing_travels_while_nobody_looks_at_values(monkeypatch):
         twins.model.state_dict()
         twins.step(first)
         with monkeypatch.context() as patch:
-            for name in ("_fetch", "_fetch_state", "_store", "_send"):
+            for name in ("fetch", "store", "_send"):
                 patch.setattr(twins.pipe._state, name, None)
             for batch in others:
                 twins.step(batch)

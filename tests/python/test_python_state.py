@@ -31,6 +31,30 @@ def test_a_counter_and_a_log_follow_the_steps_with_one_capture():
     assert count_captures(pipe) == 1
 
 
+@pytest.mark.parametrize("keywords", [{}, {"micro_batches": 1}], ids=str)
+def test_tensors_that_it_keeps_for_the_user(keywords):
+    def wiring(m, x):
+        m.last_hidden = h = m.a(x)
+        m.penalty = h.square().mean()
+        return m.b(h)
+
+    def loss_fn(model, batch):
+        return models.regression_loss(model, batch) + model.penalty
+
+    case = Case(lambda: Wired(wiring), models.vectors, loss_fn)
+    model = case.model()
+    with tugline.Pipeline(model, loss_fn, plain_sgd(model), **keywords) as pipe:
+        for x, y in case.batches(4):
+            hidden = model.a(x).detach()
+            pipe.step((x, y))
+            torch.testing.assert_close(model.last_hidden, hidden)
+            torch.testing.assert_close(model.penalty, hidden.square().mean())
+        assert (count_captures(pipe), pipe.plan.micro_batches) == (
+            2,
+            keywords.get("micro_batches", 8),
+        )
+
+
 def test_a_counter_that_the_result_depends_on():
     def wiring(m, x):
         m.calls += 1

@@ -82,6 +82,16 @@ def test_counts_metrics_and_clipping(layout, loss_fn, clip):
     assert_same_bits(model.state_dict(), plain.state_dict())
 
 
+def test_a_count_keeps_several_micro_batches_in_flight():
+    bubbles = []
+    for loss_fn in (token_loss, models.class_loss):
+        model = TIED.model()
+        with pipeline(model, loss_fn, sgd(model.parameters()), schedule="1f1b") as pipe:
+            pipe.step(TIED.batches(1)[0])
+            bubbles.append(pipe._core.forecast()["bubble"])
+    assert bubbles[0] == pytest.approx(bubbles[1], abs=0.05)
+
+
 def test_a_failed_step_leaves_no_count_behind():
     model, plain, (ids, labels) = TIED.model(), TIED.model(), TIED.batches(1)[0]
     bad = labels.clone()

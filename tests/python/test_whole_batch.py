@@ -59,6 +59,12 @@ class SummedLoss(torch.autograd.Function):
         return gradient * ctx.saved_tensors[0] / 10
 
 
+def gradient_penalty(m, x, y):
+    x = x.clone().requires_grad_()
+    (slope,) = torch.autograd.grad(m(x).sum(), x, create_graph=True)
+    return (slope.norm(dim=1) - 1).square().mean()
+
+
 def hooked(hook):
     def loss(m, x, y):
         h = m[:4](x)
@@ -97,6 +103,8 @@ ONE_PASS = {
     "a branch on the size": lambda m, x, y: m(x).square().mean() * (2 if len(x) > 6 else 1),
     "ops without a rule": lambda m, x, y: (m(x).sort(1).values * y.flip(1)).var(1).mean(),
     "pairs stacked by the loss": pairs_stacked_by_the_loss,
+    "a gradient penalty": gradient_penalty,
+    "flags of other rows": lambda m, x, y: (m(x).square().sum(1) * (y[:, 0] > 0).roll(1)).mean(),
     "a hook on rows": hooked(lambda gradient: gradient.clamp(-1e-3, 1e-3)),
     "metrics": lambda m, x, y: {
         "loss": (loss := F.cross_entropy(out := m(x), labels_of(y))),
@@ -191,6 +199,39 @@ def test_evaluation(name):
         expected["top"] = expected["top"][None]
         torch.testing.assert_close(pipe.evaluate(batch, outputs), expected)
         assert len(pipe._evaluation._outputs.latest[0][1]) == 8
+
+
+class Routed(nn.Module):
+    """Sorts the rows by a key, and puts them back. Only so many of them may have a turn."""
+
+    def __init__(self, capacity=None):
+        super().__init__()
+        self.layer, self.capacity = nn.Linear(16, 16), capacity
+
+    def forward(self, x):
+        order = x[:, 0].argsort()
+        out = self.layer(x[order]).tanh()
+        if self.capacity:
+            out = out * (torch.ones_like(out).cumsum(0) <= self.capacity)
+        return out[order.argsort()]
+
+
+@pytest.mark.parametrize(
+    ("layer", "how"),
+    [
+        (Routed, "one pass"),
+        (lambda: Routed(capacity=6), "uncut"),
+        (
+            lambda: nn.Sequential(
+                nn.Unflatten(1, (2, 8)), nn.InstanceNorm1d(2, affine=True), nn.Flatten()
+            ),
+            "one pass",
+        ),
+    ],
+)
+def test_layers_that_seem_to_mix_rows(layer, how):
+    case = regression(lambda: nn.Sequential(nn.Linear(16, 16), layer(), nn.Linear(16, 16)))
+    assert how_it_ran(assert_gives_the_whole_batchs_step(case, stages=2)) == how
 
 
 def test_by_default_batch_norm_sees_the_whole_batch_on_one_stage():

@@ -100,8 +100,9 @@ class Alignment:
         named = {label: index for index, label in self._piece.labels.items()}
         self.variables = {i: named[x] for i, x in self._whole.labels.items() if x in named}
         self._new_labels = itertools.count()
-        keys = ([call.key for call, _ in side.calls] for side in sides)
-        for tag, *bounds in difflib.SequenceMatcher(None, *keys, autojunk=False).get_opcodes():
+        keys, other_keys = ([call.key for call, _ in side.calls] for side in sides)
+        matcher = difflib.SequenceMatcher(None, keys, other_keys, autojunk=False)
+        for tag, *bounds in matcher.get_opcodes():
             ours, theirs = range(*bounds[:2]), range(*bounds[2:])
             if tag == "equal":
                 for pair in zip(ours, theirs, strict=True):
@@ -145,8 +146,8 @@ class Alignment:
             self.ops[index] = other_index
             op, other_op = whole.forward.ops[index].op, piece.forward.ops[other_index].op
             self._compare(index, op, other_op)
-            made = (list(blocks.variables_in(each["results"])) for each in (op, other_op))
-            self._pair_results(*made, relabels=True)
+            made, other_made = ([*blocks.variables_in(each["results"])] for each in (op, other_op))
+            self._pair_results(made, other_made, relabels=True)
         self._pair_results(call.results, other.results, relabels=True)
 
     def _kernels(self, ours: int, theirs: int) -> Iterator[tuple[int, int]]:

@@ -9,6 +9,7 @@ from torch import nn
 from tugline._batching.alignment import Alignment
 from tugline._batching.forward_pass import GUARD_OP, LOOKUP_OP, ForwardPass
 from tugline._batching.probe import Probe
+from tugline._batching.routing import routings_like
 from tugline._capture import blocks
 from tugline._capture.batch import Batch, BatchDims
 from tugline._capture.blocks import Message
@@ -18,6 +19,7 @@ from tugline._native import core
 
 # Each costs a forward capture.
 _MAX_CANDIDATES = 4
+_NOTHING: Message = {"type": "tugline::nothing"}
 
 
 class UncuttableError(Exception):
@@ -35,16 +37,16 @@ def candidates(batch: Batch) -> Iterator[BatchDims]:
 def _all_candidates(batch: Batch) -> Iterator[BatchDims]:
     shapes = {path: [*tensor.shape] for path, tensor in batch.tensors.items()}
     largest = sorted(shapes, key=lambda path: -batch.tensors[path].numel())
-    found = []
+    found: list[BatchDims] = []
     for dim in (0, 1):
         for rows in dict.fromkeys(shapes[p][dim] for p in largest if len(shapes[p]) > dim):
             holders = {path: sizes for path, sizes in shapes.items() if rows in sizes}
-            dims = {
+            dims: BatchDims = {
                 path: dim if sizes[dim : dim + 1] == [rows] else sizes.index(rows)
                 for path, sizes in holders.items()
             }
             # Other sizes may equal the rows by chance.
-            exact = {path: dim for path, own in dims.items() if own == dim}
+            exact: BatchDims = {path: dim for path, own in dims.items() if own == dim}
             found.append(exact if dim == 0 else dims)
             yield found[-1]
     for dims in found:
@@ -129,16 +131,30 @@ class Analysis:
             if tensor.requires_grad or isinstance(tensor, nn.Parameter)
         }
         query.probe = self._probe
-        program = whole.program([*map(recorder.table.variable, recording.results.values())])
-        differing = set(alignment.differing)
+        fetches = [*map(recorder.table.variable, (*recording.results.values(), *recording.notes))]
+        program = whole.program(fetches)
+        cut = first = self._cut(program, query)
+        while cut.obstacle_op >= 0:
+            obstacle = program["ops"][cut.obstacle_op]
+            routings = routings_like(obstacle, whole, self.piece, alignment, fetches)
+            if routings.keys() <= self._probe.routings.keys():
+                return first
+            self._probe.routings |= routings
+            query.resized -= {index for each in routings.values() for index in each.indices}
+            for last, routing in routings.items():
+                for index in routing.indices:
+                    program["ops"][index] = routing.op if index == last else _NOTHING
+            cut = self._cut(program, query)
+        return first if self._probe.routings.keys() & cut.tail else cut
+
+    def _cut(self, program: Message, query: core.BatchQuery) -> core.BatchCut:
+        ops, differing = self.whole.ops, set(self.alignment.differing)
         while True:
             query.differing = differing
             cut = core.cut_batch(program, query)
             # An op with blocks is in the tail as a whole, or not at all.
-            outer = {id(whole.ops[index].outer) for index in cut.tail}
-            inside = {
-                i for i, x in enumerate(whole.ops) if id(x.outer) in outer and x.op is not x.outer
-            }
+            outer = {id(ops[index].outer) for index in cut.tail}
+            inside = {i for i, x in enumerate(ops) if id(x.outer) in outer and x.op is not x.outer}
             if inside <= differing:
                 return cut
             differing |= inside

@@ -110,14 +110,16 @@ def _cut(
     loss_names = set(SUMS if "loss_sum" in recording.results else ["loss"])
     results = {name: table.variable(result) for name, result in recording.results.items()}
 
-    weighed = set() if subject.is_function else _weighed(analyses, tail, loss_names, results)
+    notes = [*map(table.variable, recording.notes)]
+
+    weighed = set() if subject.is_function else _weighed(analyses, tail, loss_names, results, notes)
     if weighed:
         counts += cut.denominators
     elif not subject.is_function:
         results = {LOSS: table.variable(loss := tail.loss())} | results
     left_out = weighed | (set() if subject.is_function else loss_names)
     results = {name: variable for name, variable in results.items() if name not in left_out}
-    outputs = [*results.values()]
+    outputs = [*results.values(), *notes]
 
     gradients: dict[int, int] = {}
     if subject.trained is not None and not weighed:
@@ -162,6 +164,7 @@ def _cut(
         between=last if waits else None,
         after=None if waits else last,
         names=list(results),
+        notes=len(notes),
         is_function=subject.is_function,
     )
     forward.domain = recording.so_far().domain
@@ -169,14 +172,20 @@ def _cut(
 
 
 def _weighed(
-    analyses: list[Analysis], tail: Tail, loss_names: set[str], results: dict[str, int]
+    analyses: list[Analysis],
+    tail: Tail,
+    loss_names: set[str],
+    results: dict[str, int],
+    notes: list[int],
 ) -> set[str]:
     """The results that the micro-batches compute by their own code. All, or the loss, or none."""
     whole, cut = analyses[0].whole, analyses[0].cut
     if tail.late_guards or any(whole.ops[i].outer.get("blocks") for i in cut.tail):
         return set()
     names = set.intersection(*(weighable_results(each, tail) for each in analyses))
-    others = tail.slice([variable for name, variable in results.items() if name not in names])
+    others = tail.slice(
+        [variable for name, variable in results.items() if name not in names] + notes
+    )
     # Their own code would change what the tail needs for the others.
     is_spoiled = any(v in tail.joins and tail.joins[v].is_overwritten for v in others.inputs)
     return names if loss_names <= names and not is_spoiled else set()

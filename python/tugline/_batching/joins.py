@@ -13,7 +13,8 @@ Kind = core.JoinKind
 
 def rows_of(whole: Tensor, along: core.BatchDim, rows: int, first: int, count: int) -> Tensor:
     dim = along.dim
-    apart = whole.unflatten(dim, (along.repeats, rows, whole.shape[dim] // along.repeats // rows))
+    inner = whole.shape[dim] // along.repeats // rows
+    apart = torch.unflatten(whole, dim, (along.repeats, rows, inner))
     return apart.narrow(dim + 1, first, count).flatten(dim, dim + 2)
 
 

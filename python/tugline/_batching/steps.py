@@ -94,6 +94,8 @@ class CutStep(Step):
     # Or else this gives them, when the stages are done.
     after: Slice | None
     names: list[str]
+    # So many more follow those.
+    notes: int
     is_function: bool
     _known_pieces: dict[Shape, list[tuple[Part, int]] | None] = field(default_factory=dict)
 
@@ -147,7 +149,8 @@ class CutStep(Step):
             spare = batch.with_tensors([t.clone() for t in tensors]) if self.writes_batch else batch
             join(launch(programs, core.StepKind.DRY, spare).outputs)
             found = self.between.run(values, *key)
-            results, gradients = found[: len(self.names)], found[len(self.names) :]
+            count = len(self.names) + self.notes
+            results, gradients = found[:count], found[count:]
             if not results[0].isfinite().all():
                 # So that the stages fail it, as they would any step that is not finite.
                 gradients = [torch.full_like(gradient, math.nan) for gradient in gradients]
@@ -161,9 +164,11 @@ class CutStep(Step):
         return self._with(outcome, results)
 
     def _with(self, outcome: Outcome, results: list[Tensor]) -> Outcome:
-        outcome.outputs = results if self.is_function else []
+        outcome.outputs = [each.clone() for each in results[len(self.names) :]]
+        if self.is_function:
+            outcome.outputs[:0] = results[: len(self.names)]
         if results and not self.is_function and not outcome.not_finite:
-            named = {name: float(value) for name, value in zip(self.names, results, strict=True)}
+            named = {name: float(value) for name, value in zip(self.names, results, strict=False)}
             outcome.loss = named.pop(LOSS, outcome.loss)
             outcome.metrics = outcome.metrics | named
         return outcome

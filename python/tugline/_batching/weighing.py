@@ -19,7 +19,7 @@ def weighable_results(analysis: Analysis, tail: Tail) -> set[str]:
     whole, piece = analysis.whole.recording, analysis.piece.recording
     if list(piece.results) != list(whole.results):
         return set()
-    names = [n for n, linear in zip(whole.results, analysis.cut.is_linear, strict=True) if linear]
+    names = [n for n, linear in zip(whole.results, analysis.cut.is_linear, strict=False) if linear]
     return {name for name in names if _has_the_same_factors(analysis, tail, name)}
 
 

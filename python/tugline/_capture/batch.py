@@ -105,10 +105,11 @@ class Batch:
         if isinstance(nest, Tensor):
             return self._take(path, nest)
         may_feed = self._read_by_python is not None and path not in self._read_by_python
-        if may_feed and depth > 0 and arrays.is_array(nest):
+        if may_feed and arrays.is_array(nest) and (depth > 0 or not isinstance(nest, list | tuple)):
             self.arrays[path] = nest
             tensor = arrays.to_tensor(nest)
-            return type(nest), None if tensor is None else self._take(path, tensor)
+            kind: type = type(nest)
+            return kind, None if tensor is None else self._take(path, tensor)
         if (members := _members(nest)) is None:
             self.other_leaves[path] = nest
             return None

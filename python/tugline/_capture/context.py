@@ -25,7 +25,7 @@ from tugline._capture.kernels import code_behind, operators_named_by
 from tugline._capture.source import is_framework, is_library, names_read_by, uses_in
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
-_LAZY = nn.parameter.UninitializedTensorMixin
+_LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
@@ -116,12 +116,6 @@ def _torch_settings() -> Hashable:
         torch._C._get_cudnn_sdp_enabled(),
         torch.are_deterministic_algorithms_enabled(),
     )
-
-
-def _is_a_note(value: Any) -> bool:
-    """Of what the code writes and never reads, such as a counter: whether no capture needs it."""
-    items = value.values() if type(value) is dict else value if type(value) is list else [value]
-    return _PLAIN.issuperset(map(type, items))
 
 
 @functools.lru_cache(maxsize=256)
@@ -216,8 +210,15 @@ class _Walk:
             self._variable(path, name, attributes[name])
 
     def _variable(self, path: str, name: str, value: object) -> None:
-        if name not in self._unread or not _is_a_note(value):
+        if name not in self._unread or not self._is_a_note(name, value):
             self.visit(f"{path}.{name}", value)
+
+    def _is_a_note(self, name: str, value: Any) -> bool:
+        """Of what the code writes and never reads, as a counter: whether no capture needs it."""
+        if type(value) is Tensor:
+            return name not in self.context.added_to
+        items = value.values() if type(value) is dict else value if type(value) is list else [value]
+        return _PLAIN.issuperset(map(type, items))
 
     def _tensor(self, path: str, tensor: Tensor) -> None:
         if type(tensor) is FakeTensor:
@@ -240,10 +241,11 @@ class _Walk:
             for name, member in attributes[group].items():
                 if prefix + name not in facts:
                     self.visit(prefix + name, member)
+        kind: type = type(module)
         for name in itertools.filterfalse(_BOOKKEEPING.__contains__, attributes):
             value = attributes[name]
-            is_note = name in self._unread and _is_a_note(value)
-            if is_note and name not in _read_by_torch(type(module)):
+            is_note = name in self._unread and self._is_a_note(name, value)
+            if is_note and name not in _read_by_torch(kind):
                 continue
             # Most are plain, and this runs before every step.
             if (kind := type(value)) in _PLAIN:

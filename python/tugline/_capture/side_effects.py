@@ -3,9 +3,9 @@
 import random
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
@@ -21,6 +21,8 @@ from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
 from tugline._errors import UnsupportedError
 
+# A larger tensor would cost every step its journey, whether or not anyone reads it.
+MAX_NOTED_ELEMENTS = 1 << 16
 DRAWS_IN_PYTHON = (
     "it draws from Python's or NumPy's random numbers, and no Python runs in a step, so every "
     "step would get the same draw. Use torch's random functions"
@@ -35,9 +37,11 @@ class Effects:
     rebound: list[tuple[Tensor, Tensor]]
     # Those that a step repeats, with real tensors in them.
     changes: list[Change]
+    # Those that keep a tensor for the user to read, which a step must fetch.
+    notes: list[Change] = field(default_factory=list)
 
 
-def effects_of(recorder: Recorder, changes: list[Change]) -> Effects:
+def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection[str]) -> Effects:
     """Also takes back each rebinding of state, which the program makes a copy."""
     table, effects = recorder.table, Effects([], [])
     if not changes:
@@ -70,13 +74,18 @@ def effects_of(recorder: Recorder, changes: list[Change]) -> Effects:
         if not symbolic:
             effects.changes.append(change)
         elif any(table.known_variable(each) in varying for each in symbolic):
-            continue  # If a later pass reads it, `refuse_carried_tensors` says so.
+            # If a later pass reads it, `refuse_carried_tensors` says so.
+            if isinstance(new, FakeTensor) and (new.dim() == 0 or change.key not in read_names):
+                effects.notes.append(change)
         elif not table.sizes and all(id(each) in leaves for each in symbolic):
             effects.changes.append(replace(change, new=tree_map_only(FakeTensor, real, new)))
         else:
             is_complete = False
     # A cache that loses its tensor must also lose what says that it has one.
     effects.changes = [change for change in effects.changes if is_complete or change.accumulates]
+    effects.notes = [
+        note for note in effects.notes if table.on_example(note.new.numel()) <= MAX_NOTED_ELEMENTS
+    ]
     return effects
 
 

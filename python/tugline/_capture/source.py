@@ -100,7 +100,9 @@ class Uses(NamedTuple):
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> Uses:
     """`calls += 1` and `log.append(x)` are no reads: nothing that is computed depends on them."""
-    read, written, added_to = set(), set(), set()
+    read: set[str] = set()
+    written: set[str] = set()
+    added_to: set[str] = set()
     for each in _with_nested(code):
         read |= {constant for constant in each.co_consts if isinstance(constant, str)}
         steps = [step for step in dis.get_instructions(each) if step.opname != "EXTENDED_ARG"]

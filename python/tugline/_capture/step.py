@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -64,6 +64,8 @@ class Capture:
     lookups: Lookups | None = None
     # What the forward pass does to Python objects. The capture has taken it back.
     changes: list[Change] = field(default_factory=list)
+    # The same for each fetch of a note, less its value.
+    notes: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
     own_gradient_ops: list[Message] = field(default_factory=list)
 
@@ -106,6 +108,8 @@ class Subject:
     target: Target = field(default_factory=Target)
     # Whoever runs the program will capture again if the guard of a mask fails.
     may_drop_masks: bool = False
+    # The tensors that the forward pass keeps for the user are fetched after the results.
+    fetches_notes: bool = False
 
 
 def capture(subject: Subject) -> Capture:
@@ -158,6 +162,10 @@ class Recording:
     def feeds(self) -> list[int]:
         return [index for index, _ in self._feeds]
 
+    @property
+    def notes(self) -> list[Tensor]:
+        return [note.new for note in self.effects.notes] if self.subject.fetches_notes else []
+
     def forward(self, logs_calls: bool = False) -> None:
         subject, recorder = self.subject, self.recorder
         with self.resumed():
@@ -171,13 +179,15 @@ class Recording:
                         if subject.is_function
                         else loss.scalars_of(returned)
                     )
-                self.effects = side_effects.effects_of(recorder, self._python_state.changes())
+                changes = self._python_state.changes()
+                self.effects = side_effects.effects_of(recorder, changes, self._context.read)
 
-    def finish(self, outputs: Sequence[Tensor] = ()) -> Capture:
-        """With the backward pass of the loss. `outputs` are fetched after the results."""
+    def finish(self, outputs: Sequence[Tensor] | None = None) -> Capture:
+        """With the backward pass of the loss. `outputs` are fetched in place of the notes."""
         subject, recorder = self.subject, self.recorder
         scalars = {} if subject.is_function else dict(self.results)
         with self.resumed():
+            outputs = [note.detach().clone() for note in self.notes] if outputs is None else outputs
             weight = [loss.weigh(recorder, scalars)] if subject.is_piece else []
             if "loss_sum" in scalars and not subject.is_piece:
                 raise UnsupportedError(
@@ -215,10 +225,10 @@ class Recording:
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
             domain = self._free_sizes.domain() if self._free_sizes else None
-        calls = recorder.model_calls()
-        return Capture(
-            {}, state, calls, recorder.table.on_example, domain, None, self.effects.changes
-        )
+        captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
+        captured.changes = self.effects.changes
+        captured.notes = [replace(note, new=None) for note in self.effects.notes[: len(self.notes)]]
+        return captured
 
     @contextmanager
     def resumed(self) -> Iterator[None]:

@@ -106,7 +106,7 @@ class Checkpoints:
             if nests["computed"]:
                 with unnoticed():
                     self.model.load_state_dict(nests["computed"], strict=False)
-            with self.state.optimizer_unnoticed():
+            with self.state.optimizer.unnoticed():
                 self.optimizer.replace_state(
                     held, nests["groups"] if sets_hyperparameters else None
                 )
@@ -143,7 +143,7 @@ class Saving:
         self._owner, self._inventory = owner, owner.inventory()
         owner.state.look_at_others(self._inventory.own.values())
         self._skipped_steps = owner.skipped_steps
-        with unnoticed(), owner.state.optimizer_unnoticed():
+        with unnoticed(), owner.state.optimizer.unnoticed():
             self._take_stock(extra, snapshots)
 
     def _take_stock(self, extra: Any, snapshots: bool) -> None:

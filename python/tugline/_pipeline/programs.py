@@ -71,6 +71,7 @@ class Captured:
     domain: "Domain | None"
     step: Step
     changes: list[Change]
+    notes: list[Change]
     # For the purpose OUTPUTS.
     nest: Nest | None
     # It was captured because a guard had failed, perhaps on a rare batch.
@@ -108,6 +109,7 @@ class Programs:
         self._optimizer = optimizer
         self._state = state
         self._settings = settings
+        self._home = settings.target.device if settings.target.is_cuda_script else "cpu"
         # Hears of each step before its programs are added.
         self.before_adding: Callable[[Step], None] = lambda step: None
         # What the latest call has run.
@@ -185,6 +187,8 @@ class Programs:
         else:
             outcome = captured.step.run(batch, pieces, stages, kind)
         _apply(captured)
+        for note in reversed(captured.notes) if not outcome.not_finite else ():
+            note.put(outcome.outputs.pop().to(self._home, copy=is_own))
         return outcome
 
     def for_step(self, nests: list[Any], is_own: bool, may_free: bool = True) -> list[Found]:
@@ -341,7 +345,13 @@ class Programs:
         key = key._replace(facts=self._facts(self._last_captured))
         nest = nests[0] if nests else None
         captured = Captured(
-            key, result.whole.domain, result.step, result.whole.changes, nest, not may_free
+            key,
+            result.whole.domain,
+            result.step,
+            result.whole.changes,
+            result.whole.notes,
+            nest,
+            not may_free,
         )
         self._programs[captured] = None
         self._captures += 1
@@ -370,6 +380,7 @@ class Programs:
             follow=lambda path, find: self._follow(path, find, batch),
             on_array_read=read.add,
             may_look_up=True,
+            fetches_notes=True,
             target=self._settings.target,
             may_drop_masks=self._may_drop_masks,
         )

@@ -15,9 +15,10 @@ from tugline._errors import CheckpointError, ConfigError
 from tugline._native import core
 from tugline._nodes.handles import Turn
 from tugline._pipeline.optimizer import StageOptimizer
+from tugline._pipeline.optimizer_state import OptimizerMirror
 from tugline._pipeline.options import Settings
-from tugline._pipeline.sent import Sent, digest_of, version_of
-from tugline._pipeline.watching import WatchedState, look_at, paused, unnoticed, unwatch, watch
+from tugline._pipeline.sent import Sent, version_of
+from tugline._pipeline.watching import look_at, paused, unnoticed, unwatch, watch
 from tugline._weights.weights import Weights
 
 _BYTES_IN_A_MESSAGE = 256 << 20
@@ -50,7 +51,7 @@ class StateMirror:
     ) -> None:
         """A job that is only planned has no `stages`."""
         self._settings, self._stages, self._weights = settings, stages, weights
-        self._optimizer, self._turn = optimizer, turn or Turn()
+        self._turn = turn or Turn()
         self.journal: Journal | None = None
         self._process = os.getpid()
         # During a capture, what the tensors that pose were before, by id.
@@ -66,9 +67,7 @@ class StateMirror:
         self._open: set[str] = set()
         # By name, how many tensors may be on its memory before one of them is the caller's alias.
         self._holders: dict[str, int] = {}
-        self._optimizer_state: WatchedState | None = None
-        # Of that state, from when the caller looked at it.
-        self._optimizer_digest: bytes | None = None
+        self.optimizer = OptimizerMirror(optimizer, self)
         # A checkpoint's values for tensors that no capture has met yet.
         self.awaited: dict[str, Tensor] = {}
         # Tensors that ops use and no walk finds, by id.
@@ -99,7 +98,7 @@ class StateMirror:
             self._send_changed(stale)
         if context:
             self.learn_names(context)
-        self._send_optimizer_state()
+        self.optimizer.send_if_changed()
 
     def _send_changed(self, stale: dict[str, Tensor]) -> None:
         for name, tensor in stale.items():
@@ -112,9 +111,8 @@ class StateMirror:
         trained = {name: replaced[name] for name in replaced.keys() & self.changing.keys()}
         # The caller may still hold what it has replaced, and the optimiser its state.
         self._pull(list(trained))
-        if trained and any(isinstance(tensor, nn.Parameter) for tensor in trained.values()):
-            self._pull_optimizer_state()
-            self._optimizer_digest = b""
+        if any(isinstance(tensor, nn.Parameter) for tensor in trained.values()):
+            self.optimizer.pull()
         for name in replaced:
             unwatch(self._sent[name].tensor, self._on_look)
             self._holders.pop(name, None)
@@ -147,7 +145,7 @@ class StateMirror:
         is_behind = (
             self._stages is not None and self._is_behind(name) and self.changing[name] is tensor
         )
-        return self._fetch([name])[0] if is_behind else self.initial_value(tensor)
+        return self._fetch_value(name) if is_behind else self.initial_value(tensor)
 
     def value_at(self, name: str, captured: Tensor) -> Tensor:
         """The same for the tensor that has the name now."""
@@ -167,10 +165,10 @@ class StateMirror:
             self._overwrite(used[name], self.awaited.pop(name))
             self._sent.pop(name, None)
         newly_changing = {n: used[n] for n in planned.changing if n not in self.changing}
-        carried_in = self._optimizer_state_of(newly_changing)
         self.changing |= newly_changing
         self._send({n: t for n, t in used.items() if n not in self._sent or n in newly_changing})
-        self._store(carried_in)
+        if newly_changing:
+            self.optimizer.send(newly_changing)
 
     def look_at_others(self, tensors: Iterable[Tensor]) -> None:
         """Another pipeline may have newer values of them."""
@@ -185,7 +183,7 @@ class StateMirror:
             self._overwrite(tensor, value)
         self.awaited = awaited
         self._send(self.sent_tensors())
-        self._replace_optimizer_state(self.changing)
+        self.optimizer.send(self.changing)
 
     def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
         with unnoticed():
@@ -199,7 +197,7 @@ class StateMirror:
         """On the host, and good until the next call to the stages."""
         name = self._names.get(id(tensor), "")
         if tensor.is_meta and name in self._sent:
-            return self._fetch([name])[0]
+            return self._fetch_value(name)
         value = self.value_at("", tensor)
         if value.is_meta:
             raise ConfigError(
@@ -217,7 +215,9 @@ class StateMirror:
         # The caller's kernels may still read the weights.
         wait_for(own[:1])
         self._current.clear()
-        self._watch_optimizer_state()
+        self.optimizer.watch()
+        for name in self._open:
+            self._sent[name].digest = None
         try:
             yield
         finally:
@@ -233,7 +233,8 @@ class StateMirror:
             if name in self.changing and self._has_alias(name):
                 # A look through the alias would go unnoticed.
                 self._pull([name])
-                self._sent[name] = self._remembered(name, sent.tensor, compares=True)
+                if self._sent[name].digest is None:
+                    self._sent[name] = self._remembered(name, sent.tensor, compares=True)
             elif self._is_behind(name) or sent.matches(sent.tensor):
                 sent.digest = None
                 watch(sent.tensor, self._on_look)
@@ -241,24 +242,22 @@ class StateMirror:
 
     def write_back(self) -> None:
         self._pull(list(self.changing))
-        self._pull_optimizer_state()
+        self.optimizer.pull()
 
     def stop_watching(self) -> None:
         for sent in self._sent.values():
             unwatch(sent.tensor, self._on_look)
-        if self._optimizer_state is not None:
-            self._optimizer_state.listener = None
-            self._optimizer.stop_watching(self._optimizer_state)
+        self.optimizer.stop_watching()
 
     def start_over(self) -> None:
         """For stages that hold nothing any more, and have trained nothing."""
         self.write_back()
         self.stop_watching()
         self._sent, self.changing, self._shared, self._open = {}, {}, set(), set()
-        self._changed_in_place = self._optimizer_state = self._optimizer_digest = None
+        self._changed_in_place = None
 
     def _on_look(self, tensor: Tensor) -> None:
-        with self._looking():
+        with self.looking():
             names = [n for n in [self._names.get(id(tensor))] if n in self._sent]
             if not names or self._sent[names[0]].tensor is not tensor:
                 names = [name for name, sent in self._sent.items() if sent.tensor is tensor]
@@ -270,7 +269,7 @@ class StateMirror:
                 self._open.add(name)
 
     @contextmanager
-    def _looking(self) -> Iterator[None]:
+    def looking(self) -> Iterator[None]:
         """The caller may be in the middle of anything, such as a capture."""
         with self._turn, _disable_current_modes(), torch._C.DisableTorchFunction():
             yield
@@ -281,10 +280,11 @@ class StateMirror:
     def _pull(self, names: list[str]) -> None:
         behind = {n: self.changing[n] for n in names if self._is_behind(n)}
         for group in in_groups(each for each in behind.items() if not each[1].is_meta):
-            values = self._fetch(list(group))
+            values = self.fetch(list(group))
             if self.journal:
                 self.journal.stop_borrowing(list(group))
             for (name, tensor), value in zip(group.items(), values, strict=True):
+                assert value is not None
                 self._overwrite(tensor, value)
                 self._sent[name] = self._remembered(name, tensor, compares=False)
                 self._current.add(name)
@@ -299,17 +299,25 @@ class StateMirror:
             name in self._shared
         )
 
-    def _fetch(self, names: list[str]) -> list[Tensor]:
-        assert self._stages is not None
+    def fetch(self, names: list[str]) -> list[Tensor | None]:
+        if self._stages is None or not names:
+            return [None] * len(names)
         if os.getpid() != self._process:
             raise ConfigError(f"{names[0]} is on a stage, which a forked process cannot reach")
-        values = [value for value in self._stages.fetch(names) if value is not None]
-        assert len(values) == len(names)
-        return values
+        return self._stages.fetch(names)
 
-    def _store(self, tensors: dict[str, Tensor]) -> None:
-        for group in in_groups(tensors.items()) if self._stages is not None else ():
-            assert self._stages is not None
+    def _fetch_value(self, name: str) -> Tensor:
+        [value] = self.fetch([name])
+        assert value is not None
+        return value
+
+    def store(self, tensors: dict[str, Tensor], forgotten: list[str]) -> None:
+        """The stages first drop what they hold under the names in `forgotten`."""
+        if self._stages is None:
+            return
+        if forgotten:
+            self._stages.forget(forgotten)
+        for group in in_groups(tensors.items()):
             wait_for(group.values())
             self._stages.store(list(group), list(group.values()))
 
@@ -321,7 +329,7 @@ class StateMirror:
         is_whole = tensor.storage_offset() == 0 and (
             tensor.is_cpu or isinstance(tensor, nn.Parameter)
         )
-        return (
+        return bool(
             is_there and is_whole and 0 not in tensor.stride() and self._stages.rank_of(name) == 0
         )
 
@@ -333,13 +341,12 @@ class StateMirror:
             self._shared = (self._shared - tensors.keys()) | shared.keys()
             self._changed_in_place = None
             at_hand = {n: t for n, t in tensors.items() if not weights.is_in_a_file(t)}
-            self._store(
-                {
-                    name: like(t, weights.initial_value(t)) if t.is_meta else t
-                    for name, t in at_hand.items()
-                    if name not in shared
-                }
-            )
+            copied = {
+                name: like(t, weights.initial_value(t)) if t.is_meta else t
+                for name, t in at_hand.items()
+                if name not in shared
+            }
+            self.store(copied, [])
             stored = [
                 weights.describe(name, t) for name, t in tensors.items() if name not in at_hand
             ]
@@ -364,73 +371,6 @@ class StateMirror:
         for name, tensor in tensors.items():
             is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
             self._holders[name] = _count_holders(tensor) if is_part else 1
-
-    def _optimizer_state_of(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        with self.optimizer_unnoticed():
-            states = [self._optimizer.state_of(name, tensor) for name, tensor in tensors.items()]
-        return {name: value for state in states for name, value in state.items()}
-
-    @contextmanager
-    def optimizer_unnoticed(self) -> Iterator[None]:
-        state = WatchedState() if self._optimizer_state is None else self._optimizer_state
-        listener, state.listener = state.listener, None
-        try:
-            yield
-        finally:
-            state.listener = listener
-
-    def _replace_optimizer_state(self, tensors: dict[str, Tensor]) -> None:
-        if self._stages is None:
-            return
-        self._stages.forget([n for name in tensors for n in self._optimizer.state_names(name)])
-        for name, tensor in tensors.items():
-            self._store(self._optimizer_state_of({name: tensor}))
-        if self._optimizer_state is not None:
-            self._optimizer_state.listener = None
-        self._watch_optimizer_state()
-
-    def _watch_optimizer_state(self) -> None:
-        state = self._optimizer_state = self._optimizer.watched_state(self._optimizer_state)
-        state.listener, self._optimizer_digest = self._on_look_at_optimizer, None
-
-    def _on_look_at_optimizer(self) -> None:
-        with self._looking():
-            self._pull_optimizer_state()
-            self._optimizer_digest = self._digest_of_optimizer_state()
-
-    def _pull_optimizer_state(self) -> None:
-        state = self._optimizer_state
-        if state is None or state.listener is None or self._stages is None:
-            return
-        if self._optimizer.has_state(state):
-            real = {name: tensor for name, tensor in self.changing.items() if not tensor.is_meta}
-            with self.optimizer_unnoticed():
-                self._optimizer.write_back(self._fetch_state, real)
-        state.listener = None
-
-    def _fetch_state(self, names: list[str]) -> list[Tensor | None]:
-        assert self._stages is not None
-        if os.getpid() != self._process:
-            raise ConfigError(
-                "the optimizer's state is on the stages, out of a forked process's reach"
-            )
-        return self._stages.fetch(names)
-
-    def _digest_of_optimizer_state(self) -> bytes:
-        state = self._optimizer_state_of({n: t for n, t in self.changing.items() if not t.is_meta})
-        return repr([*state]).encode() + digest_of(state.values())
-
-    def _send_optimizer_state(self) -> None:
-        if (state := self._optimizer_state) is None:
-            return
-        is_replaced = not self._optimizer.has_state(state)
-        if is_replaced or (
-            state.listener is None and self._optimizer_digest != self._digest_of_optimizer_state()
-        ):
-            # The caller has had no state of what is on the meta device, unless it has loaded one.
-            self._replace_optimizer_state(
-                {n: t for n, t in self.changing.items() if is_replaced or not t.is_meta}
-            )
 
 
 def _count_holders(tensor: Tensor) -> int:

@@ -8,6 +8,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from types import new_class
 from typing import Any
 
 import torch
@@ -84,12 +85,15 @@ def _watched(kind: type[Tensor]) -> type[Tensor]:
     def deepcopy(tensor: Tensor, memo: Any) -> Any:
         """A parameter's would make the copy of the watched class."""
         look_at([tensor])
-        return kind.__deepcopy__(tensor, memo)  # type: ignore[no-untyped-call]
+        return kind.__deepcopy__(tensor, memo)
 
-    members = {"__torch_function__": classmethod(torch_function), "__deepcopy__": deepcopy}  # type: ignore[arg-type]
-    return type(kind)(
-        kind.__name__, (kind,), members | {"__slots__": (), "__module__": kind.__module__}
-    )
+    members = {
+        "__torch_function__": classmethod(torch_function),
+        "__deepcopy__": deepcopy,
+        "__slots__": (),
+        "__module__": kind.__module__,
+    }
+    return new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
 
 
 class WatchedState(defaultdict[Tensor, Any]):

@@ -75,7 +75,7 @@ def pipelined(model: nn.Module, optimizer: Optimizer) -> Iterator[Step]:
 
 def fine_tune(name: str, steps: int, runner: Any) -> list[tuple[float, float]]:
     """Each step's loss and seconds."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer: Any = AutoTokenizer.from_pretrained(name)
     model: Any = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).train()
     chance = random.Random(0)
     rows: Any = [tokenize(tokenizer, conversation(chance)) for _ in range(ROWS * steps)]
@@ -83,7 +83,7 @@ def fine_tune(name: str, steps: int, runner: Any) -> list[tuple[float, float]]:
         rows, ROWS, collate_fn=DataCollatorForSeq2Seq(tokenizer, pad_to_multiple_of=16)
     )
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    scheduler = get_linear_schedule_with_warmup(optimizer, 1, steps)  # type: ignore[no-untyped-call]
+    scheduler = get_linear_schedule_with_warmup(optimizer, 1, steps)
 
     history = []
     with runner(model, optimizer) as step:

@@ -13,7 +13,7 @@ def loss_fn(model: nn.Module, batch: tuple[torch.Tensor, torch.Tensor]) -> torch
     return nn.functional.mse_loss(model(x), y)
 
 
-with tugline.Pipeline(model, loss_fn, optimizer, stages=2, micro_batches=8) as pipe:
+with tugline.Pipeline(model, loss_fn, optimizer, stages=2) as pipe:
     for x in torch.randn(200, 64, 16):
         loss = pipe.step((x, x.sum(1, keepdim=True)))
-print(f"loss {loss:.1f}")  # model now holds the trained weights
+print(f"loss {loss:.1f}")  # model has the trained weights, also inside the block

@@ -480,6 +480,8 @@ class BatchFollower {
   static pb::Op without_underscore(pb::Op op) {
     if (op.writes().empty() || !is_among(plain_name(op), kMoves)) return op;
     op.mutable_type()->erase(op.type().rfind('_', op.type().find('.')), 1);
+    // Only the form that makes a view has overloads.
+    if (op.type() == "aten::transpose") op.set_type("aten::transpose.int");
     op.clear_writes();
     return op;
   }

@@ -108,3 +108,45 @@ def test_a_failed_job_exits_with_1(run):
     result = run(JOB + "[args]\nlabel = 5")
     assert result.exit_code == 1
     assert "Target 5 is out of bounds" in result.output
+
+
+DIVERGING = """
+import torch
+
+def build(good=4):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 4), torch.nn.BatchNorm1d(4))
+    batches = [torch.arange(12.0).view(4, 3)] * good + [torch.full((4, 3), torch.inf)] * 20
+    return {
+        "model": model,
+        "loss_fn": lambda model, x: model(x).square().mean(),
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
+        "batches": batches,
+    }
+"""
+
+
+def test_a_job_that_diverges_exits_with_1_and_leaves_its_files(run, tmp_path):
+    def files():
+        found = [*(tmp_path / "saved").rglob("*"), *(tmp_path / "trained").rglob("*")]
+        return {path: path.read_bytes() for path in found if path.is_file()}
+
+    (tmp_path / "diverging.py").write_text(DIVERGING)
+    job = 'kind = "pipeline"\nentry = "diverging.py:build"\noutput = "trained"\nstages = 2\n'
+    saving = '[checkpoint]\ndir = "saved"\nevery = 2\n'
+    assert run(job + "steps = 4\n" + saving).exit_code == 0
+    before = files()
+    with pytest.warns(UserWarning, match="was skipped"):
+        result = run(job + saving)
+    assert result.exit_code == 1
+    assert "10 steps in a row were not finite" in result.output
+    assert "module '0'" in result.output
+    assert files() == before != {}
+
+
+def test_the_plan_quotes_the_line_that_prevents_a_cut(run, tmp_path):
+    (tmp_path / "diverging.py").write_text(DIVERGING)
+    (tmp_path / "job.toml").write_text('kind = "pipeline"\nentry = "diverging.py:build"\n')
+    result = CliRunner().invoke(app, ["plan", str(tmp_path / "job.toml")])
+    assert result.exit_code == 0
+    for shown in ("is not cut", "diverging.py:9", "model(x).square()", "one, with all threads"):
+        assert shown in result.output

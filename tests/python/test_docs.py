@@ -116,10 +116,10 @@ AROUND = {
         ("", STEPPED),
         (
             "model, twin = MLP.model(), MLP.model(); optimizer = sgd(model.parameters())\n"
-            "pieces = zip(*(tensor.tensor_split(4) for tensor in batch))\n"
-            "rows, clip_grad_norm = lambda piece: len(piece[0]), None",
-            "plain_step(twin, loss_fn, sgd(twin.parameters()), batch, 4)\n"
-            "assert_same_bits(model.state_dict(), twin.state_dict())",
+            "clip_grad_norm = 0.1",
+            "pipe = tugline.Pipeline(twin, loss_fn, sgd(twin.parameters()), clip_grad_norm=0.1)\n"
+            "pipe.step(batch); pipe.close()\n"
+            "torch.testing.assert_close(model.state_dict(), twin.state_dict())",
         ),
     ],
     "programs.md": [

@@ -98,6 +98,27 @@ def test_a_write_reaches_all_replicas_and_frozen_weights():
             assert pipe.step(batch) == pytest.approx(wanted, rel=1e-5)
 
 
+@pytest.mark.parametrize("holder", ["buffer", "attribute", "frozen"])
+@pytest.mark.parametrize("is_taken_early", [False, True])
+def test_a_write_with_no_trace_reaches_a_large_constant(holder, is_taken_early):
+    model = torch.nn.Sequential(torch.nn.Linear(70, 70), torch.nn.Linear(70, 70))
+    table = torch.ones(70, 70)
+    if holder == "buffer":
+        model[1].register_buffer("table", table)
+    else:
+        model[1].table = table if holder == "attribute" else torch.nn.Parameter(table, False)
+    del table
+    model[1].register_forward_hook(lambda module, _, output: output @ module.table)
+    array = model[1].table.numpy() if is_taken_early else None
+    optimizer, x = torch.optim.SGD(model.parameters(), lr=0), torch.randn(8, 70)
+    with tugline.Pipeline(model, lambda m, x: m(x).square().mean(), optimizer, split=["1"]) as pipe:
+        first = pipe.step(x)
+        for factor in (4, 16):
+            pipe.step(x)
+            (array if is_taken_early else model[1].table.data)[:] *= 2
+            assert pipe.step(x) == pytest.approx(factor * first)
+
+
 def test_tensors_that_were_taken_earlier_stay_live():
     with Twins(MLP, stages=3) as twins:
         held = [model.state_dict() for model in twins.models]

@@ -221,6 +221,7 @@ class Routed(nn.Module):
     [
         (Routed, "one pass"),
         (lambda: Routed(capacity=6), "uncut"),
+        (lambda: Wired(lambda m, x: m.a(x).t_().unsqueeze_(0).transpose_(1, 2)[0]), "one pass"),
         (
             lambda: nn.Sequential(
                 nn.Unflatten(1, (2, 8)), nn.InstanceNorm1d(2, affine=True), nn.Flatten()

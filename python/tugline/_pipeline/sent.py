@@ -25,9 +25,7 @@ class Sent:
     @classmethod
     def of(cls, tensor: Tensor, compares: bool | None = None) -> "Sent":
         if compares is None:
-            compares = tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(
-                tensor, nn.Parameter
-            )
+            compares = is_compared(tensor)
         with unnoticed():
             digest = digest_of([tensor]) if compares and not tensor.is_meta else None
             return cls(tensor, version_of(tensor), tensor.data_ptr(), digest)
@@ -43,6 +41,11 @@ class Sent:
             and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
             and (self.digest is None or digest_of([tensor]) == self.digest)
         )
+
+
+def is_compared(tensor: Tensor) -> bool:
+    """Before each step. Other tensors are watched, and compared only after a look."""
+    return tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
 
 
 def version_of(tensor: Tensor) -> int:

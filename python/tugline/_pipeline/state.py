@@ -17,7 +17,7 @@ from tugline._nodes.handles import Turn
 from tugline._pipeline.optimizer import StageOptimizer
 from tugline._pipeline.optimizer_state import OptimizerMirror
 from tugline._pipeline.options import Settings
-from tugline._pipeline.sent import Sent, version_of
+from tugline._pipeline.sent import Sent, is_compared, version_of
 from tugline._pipeline.watching import look_at, paused, unnoticed, unwatch, watch
 from tugline._weights.weights import Weights
 
@@ -216,7 +216,7 @@ class StateMirror:
         wait_for(own[:1])
         self._current.clear()
         self.optimizer.watch()
-        for name in self._open:
+        for name in self._open & self.changing.keys():
             self._sent[name].digest = None
         try:
             yield
@@ -230,10 +230,10 @@ class StateMirror:
         """Call before the caller's code runs."""
         for name in [*self._open]:
             sent = self._sent[name]
-            if name in self.changing and self._has_alias(name):
+            if self._has_alias(name):
                 # A look through the alias would go unnoticed.
                 self._pull([name])
-                if self._sent[name].digest is None:
+                if self._sent[name].digest is None and self._sent[name].matches(sent.tensor):
                     self._sent[name] = self._remembered(name, sent.tensor, compares=True)
             elif self._is_behind(name) or sent.matches(sent.tensor):
                 sent.digest = None
@@ -357,7 +357,7 @@ class StateMirror:
                 self._stages.share(list(shared), list(shared.values()))
         for name, tensor in tensors.items():
             is_only_copy = name in shared and self._settings.planner["replicas"] == 1
-            is_watched = name in self.changing or isinstance(tensor, nn.Parameter)
+            is_watched = name in self.changing or not is_compared(tensor)
             self._sent[name] = Sent.of(tensor, False if is_only_copy or is_watched else None)
             self._current.add(name)
             if is_watched and not (is_only_copy or tensor.is_meta or self._stages is None):

@@ -1,7 +1,9 @@
 """Times losses that are no plain mean over rows, and models that cannot be cut, in turns."""
 
 import argparse
+import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -14,7 +16,7 @@ from rich.table import Table
 from torch import Tensor, nn
 
 import tugline
-from contest import SECONDS_PER_TURN, WARM_UP_STEPS, cpu_name
+from contest import SECONDS_PER_TURN, TUNED_FOR_PYTORCH, WARM_UP_STEPS, cpu_name
 from models import JOBS
 
 LossFn = Callable[[Any, Any], Any]
@@ -123,6 +125,9 @@ def main() -> None:
     rounds = parser.parse_args().rounds
     if rounds < 1:
         parser.error("--rounds must be at least 1")
+    if not TUNED_FOR_PYTORCH.items() <= os.environ.items():
+        # malloc reads its settings only when a process starts.
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | TUNED_FOR_PYTORCH)
     torch.manual_seed(0)
     table = Table(
         *("job", "peer", "stages", "micro-batches", "ms a step", "speed", "range"),

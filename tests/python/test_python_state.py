@@ -140,3 +140,16 @@ def test_export_leaves_no_hooks_behind(tmp_path):
         model, {"input_ids": ids}, tmp_path, fn=lambda m, input_ids: states(m, input_ids)[-1]
     )
     assert len(states(model, ids)) == 4
+
+
+def test_a_setting_that_only_torch_reads_takes_effect_though_forward_writes_its_name():
+    def wiring(m, x):
+        m.first.negative_slope = 0.5
+        return m.b(m.second(m.first(m.a(x))))
+
+    model = Wired(wiring, first=torch.nn.LeakyReLU(0.5), second=torch.nn.LeakyReLU())
+    with tugline.Pipeline(model, models.regression_loss, plain_sgd(model), stages=1) as pipe:
+        for slope, batch in zip((0.0, 3.0), MLP.batches(2), strict=True):
+            model.second.negative_slope = slope
+            wanted = models.regression_loss(model, batch).item()
+            assert pipe.step(batch) == pytest.approx(wanted, rel=1e-5)

@@ -241,11 +241,11 @@ class _Walk:
             for name, member in attributes[group].items():
                 if prefix + name not in facts:
                     self.visit(prefix + name, member)
-        kind: type = type(module)
+        module_kind: type = type(module)
         for name in itertools.filterfalse(_BOOKKEEPING.__contains__, attributes):
             value = attributes[name]
             is_note = name in self._unread and self._is_a_note(name, value)
-            if is_note and name not in _read_by_torch(kind):
+            if is_note and name not in _read_by_torch(module_kind):
                 continue
             # Most are plain, and this runs before every step.
             if (kind := type(value)) in _PLAIN:

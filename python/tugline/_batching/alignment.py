@@ -78,7 +78,7 @@ class _Side:
         """For a call that the other side lacks. Whether it changes no value."""
         ops = self.ops(indices)
         if not all(op["type"] in _MOVES for op in ops):
-            self.spoiled.update(self.forward.storage(each) for op in ops for each in op["writes"])
+            self.spoiled.update(blocks.written_storages(ops, self.forward.variables))
             return False
         for op in ops:
             source = op["arguments"][0]["variable"]
@@ -176,6 +176,5 @@ class Alignment:
             literal, other_literal = self._whole.literal(value), self._piece.literal(other_value)
             if repr(literal) == repr(other_literal):
                 continue
-            is_list = any("integer" in x for x in value.get("list", {}).get("items", ()))
-            is_size = is_list or "list" in value or op["type"].startswith(_TAKE_SIZES)
+            is_size = "list" in value or op["type"].startswith(_TAKE_SIZES)
             (self.resized if is_size else self.differing).add(index)

@@ -65,7 +65,7 @@ def _distinct(all_dims: Iterator[BatchDims]) -> Iterator[BatchDims]:
 def first_statistics(whole: ForwardPass) -> Message | None:
     """The first op that writes a buffer, other than with what is the same each time."""
     recorder, ops = whole.recording.recorder, [each.op for each in whole.ops]
-    written = {whole.storage(index) for op in ops for index in op["writes"]} & recorder.state.keys()
+    written = blocks.written_storages(ops, whole.variables) & recorder.state.keys()
     if not written:
         return None
     changing = recorder.following(

@@ -12,7 +12,7 @@ from tugline._batching.steps import LOSS, CutStep, Part, Step
 from tugline._batching.tail import Tail
 from tugline._batching.weighing import SUMS, weighable_results
 from tugline._capture.batch import BatchDims, piece_rows
-from tugline._capture.blocks import Message
+from tugline._capture.blocks import Message, written_storages
 from tugline._capture.source import quote
 from tugline._capture.step import Capture, Recording, Subject, capture
 from tugline._errors import CaptureError
@@ -224,5 +224,5 @@ def _at(text: str, op: Message) -> str:
 def _writes_a_feed(captured: Capture) -> bool:
     program = captured.program
     variables = program["variables"]
-    written = {variables[index]["storage"] for op in program["ops"] for index in op["writes"]}
+    written = written_storages(program["ops"], variables)
     return any(variables[feed]["storage"] in written for feed in program["feeds"])

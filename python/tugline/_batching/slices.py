@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-import torch
 from torch import Tensor
 
 from tugline._capture import blocks, custom_ops
 from tugline._capture.blocks import Message
 from tugline._capture.step import Recording
+from tugline._capture.variables import laid_out
 from tugline._native import core
 
 Values = Mapping[int, Tensor]
@@ -42,7 +42,7 @@ class Slice:
         used = (blocks.read_by(ops) | set(outputs)) - blocks.defined_by(ops)
         self.inputs = sorted(index for index in used if variables[index].get("kind") != "CONSTANT")
         self.outputs = outputs
-        written = {variables[index]["storage"] for op in ops for index in op["writes"]}
+        written = blocks.written_storages(ops, variables)
         self._written = {index for index in self.inputs if variables[index]["storage"] in written}
         self._strides = {index: tuple(variables[index]["strides"]) for index in self.inputs}
         self._function: core.Function | None = None
@@ -68,13 +68,7 @@ class Slice:
         """Views rely on the strides of the capture."""
         strides = self._strides[index]
         if strides and value.stride() != strides and value.numel():
-            laid_out = torch.empty_strided(
-                value.shape, strides, dtype=value.dtype, device=value.device
-            )
-            # Where it was expanded, one element stands for all.
-            first = tuple(slice(None) if step else slice(1) for step in strides)
-            laid_out[first] = value[first]
-            return laid_out
+            return laid_out(value, strides, value.device)
         return value.clone() if index in self._written else value
 
 

@@ -29,6 +29,10 @@ def defined_by(ops: Iterable[Message]) -> set[int]:
     return {variable for op in ops for variable in variables_in(op["results"])}
 
 
+def written_storages(ops: Iterable[Message], variables: list[Message]) -> set[int]:
+    return {variables[index]["storage"] for op in ops for index in op["writes"]}
+
+
 def outer_writes(ops: list[Message], variables: list[Message]) -> list[int]:
     """The variables from outside whose memory `ops` change, directly or through a view."""
     written = {variables[variable]["storage"] for op in ops for variable in op["writes"]}

@@ -1,6 +1,6 @@
 """The variables of a capture, the stand-in tensors behind them, and the values that ops take."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -180,6 +180,15 @@ class VariableTable:
         raise UnsupportedError(
             f"it passes a {type(value).__name__} to an operator, and a node cannot be sent one"
         )
+
+
+def laid_out(value: Tensor, strides: Sequence[int], device: torch.device | str) -> Tensor:
+    """A copy with those strides."""
+    copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
+    # Where it is expanded, one element stands for all.
+    first = tuple(slice(None) if step else slice(1) for step in strides)
+    copy[first] = value[first]
+    return copy
 
 
 def bytes_of(tensor: Tensor) -> bytes:

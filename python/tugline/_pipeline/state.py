@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._capture.context import Context
 from tugline._capture.posing import elsewhere, posing
+from tugline._capture.variables import laid_out
 from tugline._errors import CheckpointError, ConfigError
 from tugline._native import core
 from tugline._nodes.handles import Turn
@@ -405,11 +406,7 @@ def like(tensor: Tensor, value: Tensor) -> Tensor:
     """The value with the tensor's strides, which choose kernels."""
     if value.stride() == tensor.stride():
         return value
-    own = torch.empty_strided(tensor.shape, tensor.stride(), dtype=value.dtype, device="cpu")
-    # Where it is expanded, one element stands for all.
-    first = tuple(slice(None) if step else slice(1) for step in tensor.stride())
-    own[first] = value[first]
-    return own
+    return laid_out(value, tensor.stride(), "cpu")
 
 
 def refuse_shared_memory(tensors: dict[str, Tensor], changing: set[str]) -> None:

@@ -48,7 +48,7 @@ def undisturbed(base, **changes):
 
 
 def steps_saved():
-    return sorted(int(path.name[5:]) for path in Path("saves").iterdir())
+    return sorted(int(path.name[5:]) for path in Path("saves").glob("step-*"))
 
 
 class Passes:

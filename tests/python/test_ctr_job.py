@@ -15,7 +15,6 @@ from xxhash import xxh64_intdigest
 import tugline
 from nodes import ending, free_port
 from tugline._cli.commands import app
-from tugline._ctr import folder as ctr_folder
 from tugline._ctr.folder import read_model
 from tugline._ctr.normalize import DataNorm, Standardize
 
@@ -329,7 +328,7 @@ def test_a_save_replaces_only_the_model_and_a_failed_one_nothing(monkeypatch):
     def fail(path):
         raise OSError("the disk is full")
 
-    monkeypatch.setattr(ctr_folder, "sync", fail)
+    monkeypatch.setattr("tugline._storage.folder.sync", fail)
     result = attempt()
     assert (result.exit_code, "the disk is full" in result.output) == (1, True)
     np.testing.assert_array_equal(predict(), before)
@@ -344,10 +343,10 @@ def test_a_model_of_version_1_still_predicts():
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("manifest.json", b'"version": 1', b'"version": 3', "version 3 of the format"),
+        ("manifest.json", b'"version": 1', b'"version": 4', "format version 4"),
         ("manifest.json", b'"slots": 2', b'"slots": "two"', "bad 'slots'"),
-        ("manifest.json", b"{", b"", "has no manifest.json"),
-        ("*/predict.json", b"aten::", b"eten::", "predict.json is not as it was saved"),
+        ("manifest.json", b"{", b"", "manifest.json is damaged"),
+        ("*/predict.json", b"aten::", b"eten::", "predict.json has been altered"),
     ],
 )
 def test_a_damaged_model_is_refused(file, old, new, message):

@@ -13,7 +13,6 @@ from torch import nn
 
 import tugline
 from tugline._export import check as export_check
-from tugline._export import folder as export_folder
 from tugline._native import core
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -371,15 +370,15 @@ def test_the_folder_holds_a_whole_model_at_every_moment(tmp_path, monkeypatch):
     def fail(path):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(export_folder, "sync", fail)
+    monkeypatch.setattr("tugline._storage.folder.sync", fail)
     with pytest.raises(tugline.CheckpointError, match="No space"):
         tugline.export(new, {"input": x}, tmp_path)
     assert sorted(tmp_path.iterdir()) == before
 
-    monkeypatch.setattr(export_folder, "sync", lambda _: seen.append(Folder(tmp_path)))
+    monkeypatch.setattr("tugline._storage.folder.sync", lambda _: seen.append(Folder(tmp_path)))
     folder = exported(new, {"input": x}, tmp_path)
     outputs = [each.run(input=x)["output"] for each in seen]
-    torch.testing.assert_close(outputs, [old(x), old(x), new(x)])
+    torch.testing.assert_close(outputs, [old(x), new(x)])
     names = {path.name for path in tmp_path.iterdir()}
     assert names == {"mine.safetensors", "program.pb", *folder.model["weight_files"]}
 

@@ -143,7 +143,7 @@ def test_a_checkpoint_that_cannot_be_written_is_told_and_training_goes_on(tmp_pa
     (tmp_path / "step-000000001").write_text("in the way")
     recovery = Recovery(tmp_path, every=1)
     with pipeline(model, MLP.loss_fn, sgd(model.parameters()), recovery=recovery) as pipe:
-        with pytest.raises(CheckpointError, match=r"cannot save in .*step-000000001"):  # noqa: PT012
+        with pytest.raises(CheckpointError, match=r"cannot save .*step-000000001"):  # noqa: PT012
             for _ in range(3):
                 pipe.step(batch)
         kill_a_node()

@@ -207,7 +207,7 @@ def rewrite_manifest(change):
         ("*.json", Path.unlink, "cannot read"),
         ("*.json", lambda path: path.write_text("{"), "damaged"),
         ("*.json", lambda path: path.write_text("[]"), "damaged"),
-        ("*.json", rewrite_manifest(lambda m: m.update(version=3)), "version 3"),
+        ("*.json", rewrite_manifest(lambda m: m.update(version=4)), "version 4"),
         ("*.json", rewrite_manifest(lambda m: m["pieces"].pop()), "counts 6 rows"),
         ("*.json", rewrite_manifest(lambda m: m["options"].pop("seed")), "lacks 'seed'"),
         ("*.json", rewrite_manifest(lambda m: m["options"].update(dim=3)), "calls for"),

@@ -18,7 +18,6 @@ from crashes import files_limited_to
 from models import MLP, RESNET, TIED, Wired, regression
 from reference import assert_same_bits, pipeline, plain_step, sgd
 from tugline._cli.commands import app
-from tugline._weights import save as save_weights_module
 from tugline._weights.keys import fitting_keys
 
 
@@ -227,7 +226,7 @@ def test_files_load_whose_keys_transformers_renames(wrapped, tmp_path):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_from_pretrained_opens_what_was_saved(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr(save_weights_module, "_SHARD_BYTES", 4000)
+    monkeypatch.setattr("tugline._weights.folder._SHARD_BYTES", 4000)
     # Without the head's wrapper, as GPT-2 is published.
     gpt2().transformer.save_pretrained(tmp_path / "base")
     # A single file would go before the shards, if it were left there.

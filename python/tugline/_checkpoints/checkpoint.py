@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from tugline._checkpoints.folder import Checkpoint, Draft, File, drafting
+from tugline._checkpoints.folder import Checkpoint, CheckpointDraft, drafting_checkpoint
 from tugline._checkpoints.plain_values import NotPlainError, decode, encode
 from tugline._errors import CheckpointError, suggestion
 from tugline._native import core
@@ -18,6 +18,7 @@ from tugline._pipeline.optimizer import Held, StageOptimizer
 from tugline._pipeline.sent import Sent
 from tugline._pipeline.state import StateMirror, in_groups, like
 from tugline._pipeline.watching import unnoticed
+from tugline._storage.files import File
 
 _KIND = "pipeline"
 # Of the parameters whose state is fetched in one go.
@@ -114,7 +115,7 @@ class Checkpoints:
             self.stages.resume(contents["steps_done"], contents["seed"])
             self.state.reload(values, others)
         frozen = {key: Sent.of(inventory.own[key]) for key in saved.tensors("frozen")}
-        self.frozen = _Frozen(frozen, [file for file in saved.files if file.part == "frozen"])
+        self.frozen = _Frozen(frozen, saved.files.get("frozen", []))
         return nests["extra"]
 
     def _check_optimizer(self, folder: Path, contents: Any, inventory: _Inventory) -> None:
@@ -200,7 +201,7 @@ class Saving:
                 if id(tensor) not in inventory.key_of
             }
 
-    def write(self, folder: Path) -> None:
+    def write(self, folder: Path, written: int | None = None) -> None:
         owner, inventory = self._owner, self._inventory
         keys: dict[int, list[tuple[str, str]]] = {}
         for part, tensors in (
@@ -209,7 +210,7 @@ class Saving:
         ):
             for key, tensor in tensors.items():
                 keys.setdefault(id(tensor), []).append((part, key))
-        with unnoticed(), drafting(folder) as draft:
+        with unnoticed(), drafting_checkpoint(folder) as draft:
             frozen = self._write_frozen(draft)
             states = {}
             for key, value, held in self._states():
@@ -231,7 +232,7 @@ class Saving:
                 "computed_keys": list(inventory.computed),
                 "nests": self._nests,
             }
-            draft.commit(_KIND, contents)
+            self._written = draft.commit(_KIND, contents, written)
         owner.frozen = frozen
 
     def refill_from(self, folder: Path) -> Refill:
@@ -282,16 +283,16 @@ class Saving:
                 assert value is not None
                 yield key, value, self._owner.optimizer.held_in(entries) if entries else None
 
-    def _write_frozen(self, draft: Draft) -> _Frozen:
+    def _write_frozen(self, draft: CheckpointDraft) -> _Frozen:
         for file in self._frozen_files:
-            draft.reuse(file)
+            draft.reuse("frozen", file)
         for key, sent in ({} if self._frozen_files else self._frozen).items():
             draft.add("frozen", key, self._owner.state.initial_value(sent.tensor))
         draft.flush()
         for key, sent in self._live_frozen.items():
             if not sent.matches(sent.tensor):
                 raise CheckpointError(f"{key} was changed while a checkpoint was being written")
-        return _Frozen(self._frozen, list(draft.files))
+        return _Frozen(self._frozen, draft.files.get("frozen", []))
 
 
 def extra_in(folder: Path) -> Any:

@@ -3,28 +3,25 @@
 import threading
 import weakref
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from tugline import _checks as checks
 from tugline._checkpoints.checkpoint import Checkpoints, Saving
-from tugline._checkpoints.folder import keep_last, step_folder
+from tugline._checkpoints.history import History
 from tugline._checkpoints.journal import JournaledStages, Mark
 from tugline._checkpoints.recovery import Recovery
 from tugline._errors import NodeError
 
 
 class _Writer(threading.Thread):
-    def __init__(self, saving: Saving, mark: Mark, root: Path, keep: int) -> None:
+    def __init__(self, saving: Saving, mark: Mark, history: History) -> None:
         super().__init__(name="tugline checkpoint")
-        self.saving, self.mark, self.folder = saving, mark, step_folder(root, mark.steps_done)
+        self.saving, self.mark, self.folder = saving, mark, history.folder_of(mark.steps_done)
         self.failure: BaseException | None = None
-        self._root, self._keep = root, keep
+        self._history = history
 
     def run(self) -> None:
         try:
-            self.saving.write(self.folder)
-            keep_last(self._root, self._keep, self.mark.steps_done)
+            self._history.add(self.mark.steps_done, self.saving.write)
         except BaseException as error:
             self.failure = error
 
@@ -33,9 +30,13 @@ class Keeper:
     """Saves when a checkpoint is due, and shortens the journal once that is on the disk."""
 
     def __init__(
-        self, recovery: Recovery, checkpoints: Checkpoints, stages: JournaledStages
+        self,
+        recovery: Recovery,
+        history: History,
+        checkpoints: Checkpoints,
+        stages: JournaledStages,
     ) -> None:
-        self.root = checks.absolute_path("dir", recovery.dir)
+        self.history = history
         # A job file's loop has more to save, and so says itself when a step is over.
         self.extra: Callable[[], Any] = lambda: None
         self.is_automatic = True
@@ -94,7 +95,7 @@ class Keeper:
     def _begin(self, waits: bool = False) -> None:
         self.settle()
         saving = Saving(self._checkpoints, self.extra(), snapshots=True)
-        self._writer = _Writer(saving, self.stages.mark(), self.root, self._recovery.keep)
+        self._writer = _Writer(saving, self.stages.mark(), self.history)
         self._is_overdue = False
         if waits:
             self._writer.run()

@@ -10,8 +10,8 @@ import tomli_w
 from tugline._data.proposal import propose
 from tugline._data.schema import files_of
 from tugline._errors import ConfigError, suggestion
-from tugline._files import replacing
 from tugline._job_files.schema import SCHEMA_FILE
+from tugline._storage.files import replacing
 
 KINDS = ("pipeline", "graph", "ctr")
 JOB_FILE = "job.toml"

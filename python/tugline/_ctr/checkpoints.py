@@ -1,37 +1,24 @@
 """The checkpoints of a click-through job: its dense state, its table and its place in the data."""
 
-import re
-import secrets
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from tugline._checkpoints.folder import (
-    MANIFEST,
-    Checkpoint,
-    check_writable,
-    drafting,
-    keep_last,
-    newest_in,
-    step_folder,
-)
+from tugline._checkpoints.folder import Checkpoint, amend, drafting_checkpoint
+from tugline._checkpoints.history import History
 from tugline._ctr.setup import Setup, identity_of
 from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state
 from tugline._errors import CheckpointError, ConfigError
 from tugline._job_files.jobs import CheckpointTable, CtrJob
 from tugline._jobs.fingerprints import check_unchanged, fingerprints_of
 from tugline._native import core
-from tugline._sparse.saving import remove_table
 from tugline._sparse.table import SparseTable
 
 _KIND = "ctr"
 # Some seconds of work for the default model. A pipeline's steps are far longer.
 _DEFAULT_EVERY = 10_000
-# Each save has a new one, and takes effect with the manifest that names it.
-_TABLE_FOLDER = re.compile(r"tugline-table-[0-9a-f]{12}")
 
 
 @dataclass
@@ -60,23 +47,23 @@ class Saved:
         self.checkpoint = Checkpoint(folder, _KIND)
         self.contents = self.checkpoint.contents
         self.place = Place(**self.contents["place"])
-        self.table: Path = folder / self.contents["table"]
+        self.table = self.checkpoint.tables["table"]
         self.tally: Tensor | None = self.checkpoint.tensors("metrics").get("tally")
 
 
 class Checkpoints:
     def __init__(self, job: CtrJob, options: CheckpointTable, setup: Setup) -> None:
-        self._job, self._setup, self._keep = job, setup, options.keep
-        self._root = Path(options.dir).absolute()
+        """No other job can use the folder until `close`."""
+        self._job, self._setup = job, setup
         self.every = options.every if "every" in options.model_fields_set else _DEFAULT_EVERY
-        check_writable(self._root)
         self._files: dict[str, str] = {}
         self._settings = _settings_of(job, setup)
+        self._history = History(Path(options.dir).absolute(), options.keep)
 
     def newest(self) -> Saved | None:
         """The one to go on from, if there is one. It is checked against the job."""
         self._files = fingerprints_of(self._setup.train_files)
-        if (folder := newest_in(self._root)) is None:
+        if (folder := self._history.newest()) is None:
             return None
         saved = Saved(folder)
         files, place = saved.contents["files"], saved.place
@@ -111,16 +98,15 @@ class Checkpoints:
                 trainer.store_in_worker(worker, list(own), [state[name] for name in own])
 
     def save(self, place: Place, trainer: core.Trainer, table: SparseTable) -> None:
-        model, folder = self._setup.model, step_folder(self._root, place.steps)
+        model = self._setup.model
         common = fetch_state(trainer, model)
         differing = list(common)
         if self._job.train.dense_mode != "k_step":
             differing = [name for name in model.state if name not in model.parameters]
-        table_folder = folder / f"tugline-table-{secrets.token_hex(6)}"
-        self._remove_unused_tables()
-        try:
-            with drafting(folder) as draft:
-                table.save(table_folder, delta=True)
+
+        def write(folder: Path, written: int) -> None:
+            with drafting_checkpoint(folder) as draft:
+                draft.add_table("table", table)
                 for name, tensor in common.items():
                     draft.add("dense", name, tensor)
                 for worker in self._other_workers():
@@ -129,18 +115,16 @@ class Checkpoints:
                 if place.steps_in_epoch:
                     draft.add("metrics", "tally", trainer.tally())
                 contents = {"settings": self._settings, "files": self._files}
-                draft.commit(_KIND, contents | {"table": table_folder.name, "place": asdict(place)})
-            keep_last(self._root, self._keep, place.steps)
-        finally:
-            self._remove_unused_tables()
+                draft.commit(_KIND, contents | {"place": asdict(place)}, written)
+
+        self._history.add(place.steps, write)
 
     def mark_finished(self, place: Place) -> None:
         """Its state stays that of before the shrink, from which more epochs can go on."""
-        saved = Saved(step_folder(self._root, place.steps))
-        with drafting(saved.folder) as draft:
-            for file in saved.checkpoint.files:
-                draft.reuse(file)
-            draft.commit(_KIND, saved.contents | {"place": asdict(place)})
+        amend(self._history.folder_of(place.steps), {"place": asdict(place)})
+
+    def close(self) -> None:
+        self._history.close()
 
     def _other_workers(self) -> range:
         return range(1, len(self._setup.layout.worker_ranks))
@@ -150,16 +134,6 @@ class Checkpoints:
             return adopted(self._setup.model, tensors, str(saved.folder))
         except ConfigError as error:
             raise CheckpointError(str(error)) from None
-
-    def _remove_unused_tables(self) -> None:
-        """Those of checkpoints that were removed, replaced or never completed."""
-        for table in list(self._root.glob("step-*/tugline-table-*")):
-            manifest = table.with_name(MANIFEST)
-            with suppress(OSError):
-                is_used = manifest.exists() and table.name.encode() in manifest.read_bytes()
-                if _TABLE_FOLDER.fullmatch(table.name) and not is_used:
-                    remove_table(table)
-                    table.parent.rmdir()
 
 
 def _settings_of(job: CtrJob, setup: Setup) -> dict[str, str]:

@@ -10,9 +10,9 @@ from torch import Tensor
 from xxhash import xxh64_intdigest
 
 from tugline._errors import ConfigError, Error, suggestion
-from tugline._files import sync
 from tugline._job_files.ctr_tables import DumpTable
 from tugline._native import core
+from tugline._storage.files import sync
 
 _PARAMETERS = "parameters"
 _ONE_LINE = str.maketrans("\t\r\n", "   ")

@@ -6,7 +6,6 @@ import json
 import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -18,20 +17,28 @@ from torch import Tensor
 from tugline._capture.blocks import Message, inner_ops
 from tugline._capture.callback import OP_TYPE
 from tugline._errors import CheckpointError, ConfigError
-from tugline._files import checksum_of_json, locked, made_for_now, obstacle_to_writing, sync
 from tugline._job_files.ctr_tables import ModelTable
 from tugline._native import core
-from tugline._sparse.saving import remove_table
+from tugline._sparse import saved_table
 from tugline._sparse.table import SparseTable
+from tugline._storage.files import File, check_checksum, obstacle_to_writing
+from tugline._storage.folder import Layout, drafting
+from tugline._storage.manifest import Format
+from tugline._storage.tensors import safetensors_chunks
 
-_FORMAT = "tugline-ctr"
-_VERSION = 2
+_FORMAT = Format("tugline-ctr", 3, checked_since=2)
 _MANIFEST = "manifest.json"
 _PROGRAM = "predict.json"
 _DENSE = "dense.safetensors"
 _TABLE = "table"
 # Each save has a new one, and takes effect when the manifest that names it replaces the old.
 _FILES = re.compile(r"tugline-save-(\d+)")
+_LAYOUT = Layout(
+    "the model",
+    _MANIFEST,
+    rf"{_FILES.pattern}(/({_PROGRAM}|{_DENSE}|{_MANIFEST}|{_TABLE}{saved_table.CONTENTS}))?",
+    lambda folder: [_FORMAT.read(folder / _MANIFEST).get("files", "")],
+)
 
 
 class DamagedModelError(CheckpointError, ConfigError):
@@ -77,41 +84,40 @@ class SavedModel:
 
 
 def read_model(folder: Path) -> SavedModel:
-    head = _head(folder)
-    if head is None and _saves_in(folder):
-        raise DamagedModelError(
-            f"{folder} has no {_MANIFEST} of tugline's: it is missing, cut short or altered"
-        )
-    if head is None:
+    if not holds_model(folder):
+        if _save_numbers(folder):
+            raise DamagedModelError(
+                f"{folder} has no {_MANIFEST} of tugline's: it is missing, cut short or altered"
+            )
         reason = f"has no {_MANIFEST} of tugline's" if folder.is_dir() else "is not a folder"
         raise ConfigError(f'{folder} {reason}; name the output of a job with kind = "ctr"')
-    if head.get("version") not in (1, _VERSION):
-        raise DamagedModelError(
-            f"{folder / _MANIFEST} has version {head.get('version')} of the format, and this "
-            f"tugline reads up to version {_VERSION}; upgrade it"
-        )
     try:
-        has_checksum = head["version"] > 1 or "xxh3" in head
-        if has_checksum and head.pop("xxh3", None) != checksum_of_json(head):
-            raise ValueError(f"{_MANIFEST} is not as it was saved")
+        head = _FORMAT.read(folder / _MANIFEST)
         if not _FILES.fullmatch(head["files"]):
             raise ValueError(f"{_MANIFEST} names the folder {head['files']!r}")
         files = folder / head["files"]
-        contents = {name: (files / name).read_bytes() for name in (_PROGRAM, _DENSE)}
-        for name, data in contents.items():
-            if hashlib.sha256(data).hexdigest() != head["sha256"][name]:
-                raise ValueError(f"{name} is not as it was saved")
-        program = json.loads(contents[_PROGRAM], object_hook=_decoded)
+        program = json.loads(_checked(files / _PROGRAM, head), object_hook=_decoded)
         check_portable(program)
-        tensors = safetensors.torch.load(contents[_DENSE])
+        tensors = safetensors.torch.load(_checked(files / _DENSE, head))
         return SavedModel(Manifest.model_validate(head), program, tensors, files / _TABLE)
+    except CheckpointError as error:
+        raise DamagedModelError(str(error)) from None
     except ValidationError as error:
         reason = f"{_MANIFEST} has a bad {'.'.join(map(str, error.errors()[0]['loc']))!r}"
     except KeyError as error:
         reason = f"{_MANIFEST} lacks the key {error}"
-    except (OSError, ValueError, TypeError, safetensors.SafetensorError) as error:
+    except (ValueError, TypeError, safetensors.SafetensorError) as error:
         reason = str(error)
     raise DamagedModelError(f"the model in {folder} is damaged: {reason}")
+
+
+def _checked(path: Path, head: dict[str, Any]) -> bytes:
+    file, data = File.read(path)
+    if head["version"] >= 3:
+        check_checksum(path, file.checksum, head["checksums"][path.name])
+    else:
+        check_checksum(path, hashlib.sha256(data).hexdigest(), head["sha256"][path.name])
+    return data
 
 
 def check_portable(program: Message) -> None:
@@ -130,8 +136,8 @@ def check_replaceable(folder: Path) -> None:
     try:
         if (nearest := obstacle_to_writing(folder)) is not None:
             raise ConfigError(f"output leads to {nearest}, which is not a folder to write in")
-        is_other = os.path.lexists(folder) and _head(folder) is None
-        if is_other and not all(_FILES.fullmatch(path.name) for path in folder.iterdir()):
+        is_other = os.path.lexists(folder) and not holds_model(folder)
+        if is_other and not all(_LAYOUT.owns(path.name) for path in folder.iterdir()):
             raise ConfigError(
                 f"output leads to {folder}, which holds files and no click-through model; "
                 "name a new or empty folder"
@@ -149,68 +155,29 @@ def write_model(
 ) -> None:
     """At every moment the folder holds its old model or the new one. Its other files stay."""
     check_replaceable(folder)
-    contents = {
-        _PROGRAM: json.dumps(_bare(program), default=_encoded, separators=(",", ":")).encode(),
-        _DENSE: safetensors.torch.save({n: t.contiguous().clone() for n, t in tensors.items()}),
-    }
-    sums = {name: hashlib.sha256(data).hexdigest() for name, data in contents.items()}
-    try:
-        with made_for_now(folder), locked(folder):
-            files = folder / f"tugline-save-{max(_saves_in(folder), default=0) + 1}"
-            head = {"format": _FORMAT, "version": _VERSION, "files": files.name, "sha256": sums}
-            head |= manifest.model_dump()
-            text = json.dumps(head | {"xxh3": checksum_of_json(head)}, indent=2) + "\n"
-            # What killed saves have left may be what fills the disk.
-            _remove_unused_saves(folder)
-            try:
-                _write_files(files, contents | {_MANIFEST: text.encode()}, save_table)
-                sync(folder)
-                (files / _MANIFEST).replace(folder / _MANIFEST)
-                sync(folder)
-            finally:
-                _remove_unused_saves(folder)
-    except OSError as error:
-        raise CheckpointError(f"cannot save the model in {folder}: {error}") from None
-
-
-def _write_files(
-    files: Path, contents: dict[str, bytes], save_table: Callable[[Path], object]
-) -> None:
-    files.mkdir()
-    save_table(files / _TABLE)
-    for name, data in contents.items():
-        (files / name).write_bytes(data)
-        sync(files / name)
-    sync(files)
-
-
-def _saves_in(folder: Path) -> dict[int, Path]:
-    return {int(m[1]): p for p in folder.glob("tugline-save-*") if (m := _FILES.fullmatch(p.name))}
-
-
-def _remove_unused_saves(folder: Path) -> None:
-    used = (_head(folder) or {}).get("files")
-    for files in _saves_in(folder).values():
-        if files.name != used and not files.is_symlink():
-            remove_table(files / _TABLE)
-            with suppress(OSError):
-                for name in (_PROGRAM, _DENSE, _MANIFEST):
-                    (files / name).unlink(missing_ok=True)
-                files.rmdir()
+    text = json.dumps(_bare(program), default=_encoded, separators=(",", ":"))
+    with drafting(folder, _LAYOUT) as draft:
+        name = f"tugline-save-{max(_save_numbers(folder), default=0) + 1}"
+        save_table(draft.make_folder(name) / _TABLE)
+        files = [
+            draft.write(f"{name}/{_PROGRAM}", [text.encode()]),
+            draft.write(f"{name}/{_DENSE}", safetensors_chunks(tensors)),
+        ]
+        head = {"files": name, "checksums": {file.path.name: file.checksum for file in files}}
+        draft.commit(_FORMAT.encode(head | manifest.model_dump()))
 
 
 def holds_model(folder: Path) -> bool:
-    return _head(folder) is not None
-
-
-def _head(folder: Path) -> dict[str, Any] | None:
     try:
-        head = json.loads((folder / _MANIFEST).read_bytes())
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None
+        return _FORMAT.describes(folder / _MANIFEST)
     except OSError as error:
         raise ConfigError(f"cannot read {folder / _MANIFEST}: {error.strerror}") from None
-    return head if isinstance(head, dict) and head.get("format") == _FORMAT else None
+
+
+def _save_numbers(folder: Path) -> list[int]:
+    return [
+        int(m[1]) for path in folder.glob("tugline-save-*") if (m := _FILES.fullmatch(path.name))
+    ]
 
 
 def _bare(program: Message) -> Message:

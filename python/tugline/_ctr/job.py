@@ -1,7 +1,7 @@
 """Runs a click-through job, and starts it again when it loses a node."""
 
 import logging
-from contextlib import closing, nullcontext
+from contextlib import ExitStack, closing
 from typing import Any
 
 from rich.console import Console
@@ -26,7 +26,10 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
     checkpoints = Checkpoints(job, job.checkpoint, setup) if job.checkpoint else None
     restarts_left = restarts = job.checkpoint.restarts if job.checkpoint else 0
     sigterm = Sigterm()
-    with sigterm.handled() if checkpoints else nullcontext():
+    with ExitStack() as stack:
+        if checkpoints:
+            stack.callback(checkpoints.close)
+            stack.enter_context(sigterm.handled())
         while True:
             saved = checkpoints.newest() if checkpoints else None
             if saved and saved.place.ending and is_over(job, setup, saved.place):

@@ -16,11 +16,11 @@ from tugline._checks import absolute_path
 from tugline._ctr.folder import read_model
 from tugline._data.schema import Schema, files_of
 from tugline._errors import ConfigError
-from tugline._files import replacing
 from tugline._jobs.progress import Progress
 from tugline._native import core
 from tugline._nodes.handles import StrPath, Turn, closer_of
 from tugline._nodes.ranks import MAX_THREADS, job_options
+from tugline._storage.files import replacing
 
 _MEMORY_BYTES = 256 << 20
 _TIMEOUT_S = 30.0

@@ -11,7 +11,6 @@ from tugline._batching.steps import Step
 from tugline._capture.blocks import Message
 from tugline._checkpoints.recovery import Recovery
 from tugline._errors import ConfigError
-from tugline._files import obstacle_to_writing
 from tugline._job_files.graph_tables import graph_of, rank_count
 from tugline._job_files.jobs import GraphJob, Job, cluster_of, place_of
 from tugline._jobs.entry import call_entry, each_step
@@ -26,6 +25,7 @@ from tugline._pipeline.plan import ONE_STAGE
 from tugline._pipeline.programs import Programs, training_purpose
 from tugline._pipeline.python_optimizer import for_stages
 from tugline._pipeline.state import StateMirror
+from tugline._storage.files import obstacle_to_writing
 from tugline._weights.weights import Weights
 
 

@@ -17,7 +17,7 @@ import xxhash
 from tugline._capture.batch import Batch
 from tugline._capture.variables import bytes_of
 from tugline._checkpoints.checkpoint import extra_in
-from tugline._checkpoints.folder import newest_in
+from tugline._checkpoints.history import newest_in
 from tugline._checkpoints.plain_values import is_plain
 from tugline._errors import CheckpointError
 from tugline._jobs.fingerprints import check_unchanged, fingerprints_of, name_of

@@ -40,7 +40,11 @@ class Closing:
 
     def end(self) -> None:
         self._state.stop_watching()
-        self._stages.close()
+        try:
+            self._stages.close()
+        finally:
+            if self._keeper is not None:
+                self._keeper.history.close()
         # Only now, when the stages' memory is free.
         self._optimizer.move_state_to_parameters()
         for message in self._warnings:

@@ -17,7 +17,8 @@ from tugline._capture.source import warn
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
 from tugline._checkpoints.checkpoint import Checkpoints, Saving
-from tugline._checkpoints.folder import MANIFEST, check_writable, newest_in
+from tugline._checkpoints.folder import MANIFEST
+from tugline._checkpoints.history import History, newest_in
 from tugline._checkpoints.journal import JournaledStages
 from tugline._checkpoints.keeper import Keeper
 from tugline._checkpoints.recovery import Recovery
@@ -157,7 +158,8 @@ class Pipeline:
         self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
         self._keeper: Keeper | None = None
         if recovery is not None and isinstance(self._core, JournaledStages):
-            self._keeper = Keeper(recovery, self._checkpoints, self._core)
+            history = History(checks.absolute_path("dir", recovery.dir), recovery.keep)
+            self._keeper = Keeper(recovery, history, self._checkpoints, self._core)
             self._state.journal = self._core
         self._closing = Closing(self._core, self._state, self._optimizer, self._keeper)
         self._end_nodes = closer_of(self, self._closing, self._turn)
@@ -194,8 +196,7 @@ class Pipeline:
         if self._keeper is None:
             return
         try:
-            check_writable(self._keeper.root)
-            if (folder := newest_in(self._keeper.root)) is not None:
+            if (folder := self._keeper.history.newest()) is not None:
                 self._checkpoints.load(folder, sets_hyperparameters)
                 self._keeper.saved_step = self.steps_done
         except BaseException:

@@ -1,11 +1,8 @@
 """A sparse table on disk: a manifest and pieces, as docs/tables.md describes them."""
 
-import json
-import os
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -17,16 +14,26 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from tugline._errors import CheckpointError, ConfigError
-from tugline._files import checksum_of_json
 from tugline._native import core
 from tugline._sparse.options import table_keywords, table_options
-from tugline._weights.files import stamp_of
+from tugline._storage.files import File, check_checksum
+from tugline._storage.folder import Layout
+from tugline._storage.manifest import Format
 
 MANIFEST = "table.json"
-FORMAT = "tugline sparse table"
-PIECE_NAME = re.compile(r"table-[0-9a-f]{8}-\d+\.safetensors")
+FORMAT = Format("tugline sparse table", 3, checked_since=2)
 
-_VERSION = 2
+_PIECE_NAME = r"table-[0-9a-f]{8}-\d+\.safetensors"
+_OWNED = rf"{_PIECE_NAME}|table-[0-9a-f]{{8}}\.partial"
+# All that is in a table's folder, for the layouts that have one inside theirs.
+CONTENTS = rf"(/(table\.json|{_OWNED}))?"
+LAYOUT = Layout(
+    "the table",
+    MANIFEST,
+    _OWNED,
+    lambda folder: {piece.file for piece in SavedTable.read(folder).all_pieces()},
+)
+
 # No setting lets a row of this age outlast a shrink.
 _DOOMED_DAYS = 2**31 - 1
 
@@ -35,7 +42,8 @@ _DOOMED_DAYS = 2**31 - 1
 class Piece:
     file: str
     rows: int
-    crc32: int
+    # Up to version 2, this is a CRC-32.
+    xxh3: str | int
 
 
 @dataclass(frozen=True)
@@ -56,44 +64,37 @@ class SavedTable:
     rows: int
     pieces: list[Piece]
     deltas: list[Delta]
-    # By file, from when its checksum was known to be right.
-    stamps: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    # By name, those that it has written or restored.
+    files: dict[str, File] = field(default_factory=dict)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         """Checks the manifest. `restore` checks the pieces."""
         path = folder / MANIFEST
+        manifest = FORMAT.read(path)
         try:
-            manifest = json.loads(_read(path)[0])
-            if manifest["format"] != FORMAT:
-                raise CheckpointError(f"{path} does not describe a sparse table")
-            if manifest["version"] not in (1, _VERSION):
-                raise CheckpointError(
-                    f"{path} has format version {manifest['version']!r}, and this tugline reads "
-                    f"up to version {_VERSION}"
-                )
-            if manifest["version"] == 1 and "xxh3" not in manifest:
-                manifest["deltas"] = []
-            elif manifest.pop("xxh3") != checksum_of_json(manifest):
-                raise ValueError("it is not as it was saved")
+            checksum = "xxh3" if manifest["version"] >= 3 else "crc32"
+
+            def listed(entries: list[dict[str, Any]]) -> list[Piece]:
+                return [
+                    Piece(_name(each["file"]), each["rows"], each[checksum]) for each in entries
+                ]
+
             deltas = [
-                Delta(_listed(d["evicted"]), d["shrinks"], _keywords(d), _listed(d["pieces"]))
-                for d in manifest["deltas"]
+                Delta(listed(d["evicted"]), d["shrinks"], _keywords(d), listed(d["pieces"]))
+                for d in manifest.get("deltas", ())
             ]
-            pieces = _listed(manifest["pieces"])
+            pieces = listed(manifest["pieces"])
             return cls(folder, _keywords(manifest), manifest["rows"], pieces, deltas)
         except KeyError as error:
             raise CheckpointError(f"{path} is damaged: it lacks {error}") from None
-        except (ValueError, TypeError, AttributeError, RecursionError, ConfigError) as error:
+        except (ValueError, TypeError, AttributeError, ConfigError) as error:
             raise CheckpointError(f"{path} is damaged: {error}") from None
 
     def manifest(self) -> bytes:
-        manifest = {"format": FORMAT, "version": _VERSION, "options": self.keywords}
-        manifest |= {"rows": self.rows, "pieces": list(map(asdict, self.pieces))}
-        manifest |= {"deltas": list(map(asdict, self.deltas))}
-        return (
-            json.dumps(manifest | {"xxh3": checksum_of_json(manifest)}, indent=2) + "\n"
-        ).encode()
+        fields = {"options": self.keywords, "rows": self.rows}
+        fields |= {"pieces": list(map(asdict, self.pieces))}
+        return FORMAT.encode(fields | {"deltas": list(map(asdict, self.deltas))})
 
     def all_pieces(self) -> Iterator[Piece]:
         yield from self.pieces
@@ -102,12 +103,7 @@ class SavedTable:
 
     def is_intact(self) -> bool:
         """Whether its files are still those that were written or restored."""
-        with suppress(OSError):
-            return all(
-                stamp_of((self.folder / piece.file).stat()) == self.stamps.get(piece.file)
-                for piece in self.all_pieces()
-            )
-        return False
+        return all(self.files[piece.file].is_intact() for piece in self.all_pieces())
 
     def restore(self, table: core.Table) -> None:
         width = table.widths()[0]
@@ -133,9 +129,10 @@ class SavedTable:
     def _read_piece(self, piece: Piece, width: int | None) -> list[Tensor]:
         """Without a `width`, it has only keys."""
         path = self.folder / piece.file
-        data, self.stamps[piece.file] = _read(path)
-        if zlib.crc32(data) != piece.crc32:
-            raise CheckpointError(f"{path} is damaged: its checksum is not the one in {MANIFEST}")
+        file, data = File.read(path)
+        found_sum = zlib.crc32(data) if isinstance(piece.xxh3, int) else file.checksum
+        check_checksum(path, found_sum, piece.xxh3)
+        self.files[piece.file] = file
         try:
             arrays = safetensors.numpy.load(data)
         except (SafetensorError, KeyError) as error:
@@ -153,17 +150,15 @@ class SavedTable:
         ]
 
 
-def piece_bytes(columns: list[Tensor]) -> bytes:
-    arrays = dict(zip(("keys", "rows", "unseen_days"), map(Tensor.numpy, columns), strict=False))
-    return safetensors.numpy.save(arrays | {"keys": arrays["keys"].view(np.uint64)})
+def piece_tensors(columns: list[Tensor]) -> dict[str, Tensor]:
+    tensors = dict(zip(("keys", "rows", "unseen_days"), columns, strict=False))
+    return tensors | {"keys": tensors["keys"].view(torch.uint64)}
 
 
-def _listed(entries: list[dict[str, Any]]) -> list[Piece]:
-    pieces = [Piece(**entry) for entry in entries]
-    for piece in pieces:
-        if not PIECE_NAME.fullmatch(piece.file):
-            raise ValueError(f"{piece.file!r} is not the name of a piece")
-    return pieces
+def _name(file: str) -> str:
+    if not re.fullmatch(_PIECE_NAME, file):
+        raise ValueError(f"{file!r} is not the name of a piece")
+    return file
 
 
 def _keywords(entry: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,12 +167,3 @@ def _keywords(entry: Mapping[str, Any]) -> dict[str, Any]:
     if missing := keywords.keys() - entry["options"].keys():
         raise KeyError(min(missing))
     return keywords
-
-
-def _read(path: Path) -> tuple[bytes, tuple[int, ...]]:
-    try:
-        with path.open("rb") as file:
-            stamp = stamp_of(os.fstat(file.fileno()))
-            return file.read(), stamp
-    except OSError as error:
-        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None

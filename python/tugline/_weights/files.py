@@ -10,6 +10,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tugline._errors import ConfigError
+from tugline._storage.files import stamp_of
+from tugline._storage.tensors import DTYPES
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -17,22 +19,6 @@ INDEX_FILE = "model.safetensors.index.json"
 _LENGTH_BYTES = 8
 # The format's own limit for a header, and ours for an index.
 _MAX_JSON_BYTES = 100_000_000
-DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U64": torch.uint64,
-    "U32": torch.uint32,
-    "U16": torch.uint16,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 @dataclass(frozen=True)
@@ -95,19 +81,23 @@ def stored_tensors(path: Path) -> dict[str, Stored]:
     return found
 
 
-def _indexed(index: Path) -> dict[str, Stored]:
+def weight_map_in(index: Path) -> dict[str, str]:
+    """The file of each key."""
     try:
         with index.open("rb") as opened:
             text = opened.read(_MAX_JSON_BYTES + 1)
         _check_size(str(index), len(text))
-        weight_map = json.loads(text)["weight_map"]
-        files = {key: index.parent / name for key, name in weight_map.items()}
+        return {key: os.fspath(name) for key, name in json.loads(text)["weight_map"].items()}
     except OSError as error:
         raise ConfigError(f"cannot read {index}: {error.strerror}") from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise ConfigError(
             f'{index} is damaged: it must be JSON with a "weight_map" from keys to file names'
         ) from None
+
+
+def _indexed(index: Path) -> dict[str, Stored]:
+    files = {key: index.parent / name for key, name in weight_map_in(index).items()}
     headers = {file: _header(file) for file in dict.fromkeys(files.values())}
     for key, file in files.items():
         if key not in headers[file]:
@@ -154,8 +144,3 @@ def _stamp(path: Path) -> tuple[int, ...]:
     except ValueError as error:
         raise ConfigError(f"cannot read the weights {str(path)!r}: {error}") from None
     return stamp_of(status)
-
-
-def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """It changes when the file does."""
-    return status.st_ino, status.st_size, status.st_mtime_ns

@@ -1,28 +1,15 @@
-"""Writes a model's weights in Hugging Face's sharded layout, a shard at a time."""
+"""Saves a model's weights as Hugging Face's libraries read them."""
 
 import copy
-import json
-import re
-import shutil
 import tempfile
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from tugline._errors import CheckpointError, ConfigError
-from tugline._files import link_or_copy, sync
-from tugline._weights.files import INDEX_FILE, SINGLE_FILE
-
-# A shard is held in memory, so shards are small unless that would make too many.
-_SHARD_BYTES = 64 << 20
-_MANY_SHARDS = 256
-_SHARD_NAME = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
-_DRAFT_PREFIX = ".tugline-weights-"
+from tugline._errors import ConfigError
+from tugline._weights.folder import write_folder
 
 
 def save_weights(
@@ -41,34 +28,12 @@ def save_weights(
         for key, tensor in tensors.items()
     }
     sizes = {key: tensor.numel() * dtypes[key].itemsize for key, tensor in tensors.items()}
-    shards = shards_of(sizes)
 
     def own_copy(key: str) -> Tensor:
-        value = value_of(tensors[key]).detach()
-        return value.to(dtypes[key], copy=True, memory_format=torch.contiguous_format)
+        """A fetched tensor holds memory of its stage until it is dropped."""
+        return value_of(tensors[key]).detach().to(dtypes[key], copy=True)
 
-    try:
-        is_new = not folder.exists()
-        folder.mkdir(parents=True, exist_ok=True)
-        draft = Path(tempfile.mkdtemp(prefix=_DRAFT_PREFIX, dir=folder))
-        try:
-            for name, keys in shards.items():
-                write_shard(draft / name, {key: own_copy(key) for key in keys})
-            if not trainable_only:
-                _write_configuration(model, dtype, draft)
-            index = _write_index(draft, f"{draft.name}/", shards, sizes)
-        except BaseException:
-            shutil.rmtree(draft, ignore_errors=True)
-            if is_new:
-                with suppress(OSError):
-                    folder.rmdir()
-            raise
-        # The new shards take over from inside the draft, because the old ones have their names.
-        index.replace(folder / INDEX_FILE)
-        sync(folder)
-        _move_in(draft, shards, sizes)
-    except (OSError, SafetensorError) as error:
-        raise CheckpointError(f"cannot save the weights in {folder}: {error}") from None
+    write_folder(folder, sizes, own_copy, {} if trainable_only else _configuration(model, dtype))
 
 
 def _tensors_to_save(model: nn.Module, trainable_only: bool) -> dict[str, Tensor]:
@@ -88,67 +53,14 @@ def _tensors_to_save(model: nn.Module, trainable_only: bool) -> dict[str, Tensor
     return dict(first.values())
 
 
-def shards_of(sizes: dict[str, int]) -> dict[str, list[str]]:
-    """The keys in each file."""
-    limit = max(_SHARD_BYTES, sum(sizes.values()) // _MANY_SHARDS)
-    shards: list[list[str]] = []
-    room = 0
-    for key, size in sizes.items():
-        if size > room or not shards:
-            shards.append([])
-            room = limit
-        shards[-1].append(key)
-        room -= size
-    return {f"model-{i:05}-of-{len(shards):05}.safetensors": s for i, s in enumerate(shards, 1)}
-
-
-def write_shard(path: Path, tensors: dict[str, Tensor]) -> None:
-    # The library may write through a private file; this one has the mode that the umask gives.
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(tensors, path, metadata={"format": "pt"})
-    except KeyError as error:
-        raise ConfigError(f"a safetensors file cannot hold the dtype {error}") from None
-    path.chmod(mode)
-    sync(path)
-
-
-def _write_configuration(model: nn.Module, dtype: torch.dtype | None, draft: Path) -> None:
+def _configuration(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:
     """What `from_pretrained` needs beside the weights, if the model can write it."""
     config = getattr(model, "config", None)
-    if config is not None and hasattr(config, "save_pretrained"):
-        config = copy.deepcopy(config)
-        floats = (p.dtype for p in model.parameters() if p.is_floating_point())
-        config.dtype = dtype or next(floats, None)
-        config.save_pretrained(draft)
-
-
-def _write_index(
-    draft: Path, prefix: str, shards: dict[str, list[str]], sizes: dict[str, int]
-) -> Path:
-    weight_map = {key: prefix + name for name, keys in shards.items() for key in keys}
-    index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
-    path = draft / INDEX_FILE
-    path.write_text(json.dumps(index, indent=2) + "\n")
-    sync(path)
-    sync(draft)
-    return path
-
-
-def _move_in(draft: Path, shards: dict[str, list[str]], sizes: dict[str, int]) -> None:
-    folder = draft.parent
-    for old in list(folder.iterdir()):
-        if old.name == SINGLE_FILE or _SHARD_NAME.fullmatch(old.name):
-            old.unlink()
-    for new in list(draft.iterdir()):
-        if new.name not in shards:
-            sync(new)
-            new.replace(folder / new.name)
-            continue
-        link_or_copy(new, folder / new.name)
-    _write_index(draft, "", shards, sizes).replace(folder / INDEX_FILE)
-    sync(folder)
-    # Also the drafts of saves that were killed.
-    for stale in list(folder.glob(f"{_DRAFT_PREFIX}*")):
-        shutil.rmtree(stale, ignore_errors=True)
+    if config is None or not hasattr(config, "save_pretrained"):
+        return {}
+    config = copy.deepcopy(config)
+    floats = (p.dtype for p in model.parameters() if p.is_floating_point())
+    config.dtype = dtype or next(floats, None)
+    with tempfile.TemporaryDirectory() as scratch:
+        config.save_pretrained(scratch)
+        return {path.name: path.read_bytes() for path in Path(scratch).iterdir()}

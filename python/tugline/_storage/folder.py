@@ -1,0 +1,142 @@
+"""Writes a folder so that it holds its old contents or its new ones at every moment.
+
+No file is ever changed. New ones get new names, and replacing the manifest is the whole switch.
+What the manifest does not list is then removed, and files that are not ours are left alone.
+"""
+
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tugline._errors import CheckpointError, Error
+from tugline._storage.files import Chunks, File, stamp_at, sync
+from tugline._storage.locks import writing
+
+# A file on its way to a name that is in use.
+_STAGED = re.compile(r"\.tugline-staged-[0-9a-f]{16}-\d+")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One kind of folder."""
+
+    # For messages, such as "the table".
+    subject: str
+    manifest: str
+    # A regular expression for the relative paths of all files and folders that a save makes.
+    owned: str
+    # The entries of a folder that its manifest needs. It raises an `Error` if that is damaged.
+    listed_in: Callable[[Path], Collection[str]]
+
+    def owns(self, name: str) -> bool:
+        return bool(re.fullmatch(self.owned, name) or _STAGED.fullmatch(name))
+
+
+class Draft:
+    """The files of one save. They count for nothing before `commit`."""
+
+    def __init__(self, folder: Path, layout: Layout) -> None:
+        self.folder, self._layout = folder, layout
+        # Random hexadecimal digits, for names that no other save has.
+        self.id = secrets.token_hex(8)
+        self._files: list[File] = []
+        self._made: list[Path] = []
+
+    def write(self, name: str, chunks: Chunks) -> File:
+        self._files.append(File.write(self._new(name), chunks))
+        return self._files[-1]
+
+    def reuse(self, name: str, file: File) -> File:
+        """Takes in a file of an earlier save. One that is in this folder keeps its name."""
+        is_here = file.path.parent.samefile(self.folder)
+        self._files.append(file if is_here else file.shared_as(self._new(name)))
+        return self._files[-1]
+
+    def make_folder(self, name: str) -> Path:
+        path = self._new(name)
+        path.mkdir()
+        return path
+
+    def commit(self, manifest: bytes) -> None:
+        staged = self.write(self._staged_name(), [manifest])
+        # Where locks do not reach other hosts, a save there may have cleaned up.
+        for file in self._files:
+            if not file.path.exists():
+                raise CheckpointError(f"{file.path} was removed while it was being saved")
+        for folder in (*filter(Path.is_dir, self._made), self.folder):
+            sync(folder)
+        self._files.clear()
+        self._switch(staged, self._layout.manifest)
+
+    def publish(self, name: str, file: File) -> None:
+        """Also gives a file a name that others expect. It replaces what has that name at once."""
+        self._switch(file.shared_as(self._new(self._staged_name())), name)
+
+    def discard(self) -> None:
+        for path in self._made:
+            _remove(path, self.folder, self._layout)
+
+    def _switch(self, staged: File, name: str) -> None:
+        staged.path.replace(self.folder / name)
+        sync(self.folder)
+
+    def _staged_name(self) -> str:
+        return f".tugline-staged-{self.id}-{len(self._made)}"
+
+    def _new(self, name: str) -> Path:
+        assert self._layout.owns(name), name
+        self._made.append(self.folder / name)
+        return self._made[-1]
+
+
+@contextmanager
+def drafting(folder: Path, layout: Layout) -> Iterator[Draft]:
+    """Saves to one folder take turns. Unless the block commits, the folder is left as it was."""
+    try:
+        with writing(folder):
+            # What killed saves have left may be what fills the disk.
+            _remove_unlisted(folder, layout)
+            draft, before = Draft(folder, layout), stamp_at(folder / layout.manifest)
+            try:
+                yield draft
+            finally:
+                # Only the folder can tell, since Ctrl-C may come right after the switch.
+                if stamp_at(folder / layout.manifest) == before:
+                    draft.discard()
+                _remove_unlisted(folder, layout)
+    except OSError as error:
+        cause = error.strerror or error
+        raise CheckpointError(f"cannot save {layout.subject} in {folder}: {cause}") from None
+
+
+def remove(folder: Path, layout: Layout) -> None:
+    """As far as it can. The folder stays if it holds other files."""
+    with suppress(OSError), writing(folder):
+        (folder / layout.manifest).unlink(missing_ok=True)
+        _remove_unlisted(folder, layout)
+        folder.rmdir()
+
+
+def _remove_unlisted(folder: Path, layout: Layout) -> None:
+    """What a damaged manifest may list stays."""
+    with suppress(OSError, Error):
+        listed = layout.listed_in(folder) if os.path.lexists(folder / layout.manifest) else ()
+        for path in list(folder.iterdir()):
+            if path.name not in listed:
+                _remove(path, folder, layout)
+
+
+def _remove(path: Path, folder: Path, layout: Layout) -> None:
+    if not (layout.owns(str(path.relative_to(folder))) or _STAGED.fullmatch(path.name)):
+        return
+    with suppress(OSError):
+        if path.is_symlink() or not path.is_dir():
+            path.unlink()
+            return
+        for inner in list(path.iterdir()):
+            _remove(inner, folder, layout)
+        path.rmdir()

@@ -182,10 +182,10 @@ def test_in_a_cluster_the_others_come_back_and_a_new_node_takes_the_place(tmp_pa
 
 
 ENTRY = """
-import time, torch
+import os, time, torch
 from torch.utils.data import DataLoader
 
-def build(log, pause="0"):
+def build(log):
     rows = torch.tensor([[float(n) for n in line.split()] for line in open("rows.txt")])
     layers = torch.nn.Linear(2, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1)
     model = torch.nn.Sequential(*layers)
@@ -196,7 +196,7 @@ def build(log, pause="0"):
         "optimizer": optimizer,
         "scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9),
         "batches": DataLoader(rows, batch_size=4, shuffle=True, num_workers=1),
-        "count": lambda batch: time.sleep(float(pause)) or open(log, "a").write("."),
+        "count": lambda batch: time.sleep(os.path.exists("slow") / 5) or open(log, "a").write("."),
     }
 """
 JOB = """
@@ -224,13 +224,14 @@ def test_a_job_saves_on_sigterm_resumes_at_its_place_and_minds_its_data(tmp_path
             (folder / "entry.py").write_text(ENTRY)
             (folder / "job.toml").write_text(JOB)
             (folder / "rows.txt").write_text("".join(f"{n} {n % 3} {n % 5}\n" for n in range(28)))
+            (folder / ("slow" if name == "job" else "fast")).touch()
         return processes.start(TUGLINE, "run", folder / "job.toml", *flags)
 
     def weights(name):
         (file,) = (tmp_path / name / "weights").glob("*.safetensors")
         return load_file(file)
 
-    undisturbed, job = start("undisturbed"), start("job", "--arg", "pause=0.2")
+    undisturbed, job = start("undisturbed"), start("job")
     while not (tmp_path / "job/saved/step-000000008").exists():
         assert job.poll() is None, ending(job)
         time.sleep(0.02)
@@ -243,9 +244,11 @@ def test_a_job_saves_on_sigterm_resumes_at_its_place_and_minds_its_data(tmp_path
     assert "restarting" not in output
     stopped = int(output.split("stopped by SIGTERM after step ")[1].split(";")[0])
 
+    (tmp_path / "job/slow").unlink()
     status, output = ending(start("job", "--report", tmp_path / "report.json"))
     assert status == 0, output
     assert f"resuming after step {stopped}," in output
+    assert f"trained {30 - stopped} steps" in output
     assert "warning" not in output
     assert json.loads((tmp_path / "report.json").read_text())["train"]["steps"] == 30
     assert ending(undisturbed)[0] == 0
@@ -254,7 +257,8 @@ def test_a_job_saves_on_sigterm_resumes_at_its_place_and_minds_its_data(tmp_path
 
     (tmp_path / "job/rows.txt").write_text("1 2 3\n")
     finished, changed = start("undisturbed"), start("job")
-    assert ending(finished)[0] == 0
+    status, output = ending(finished)
+    assert (status, "trained nothing" in output) == (0, True)
     status, output = ending(changed)
     assert status == 1
     assert "the data file rows.txt has changed" in output

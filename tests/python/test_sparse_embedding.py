@@ -2,7 +2,9 @@
 
 import copy
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -10,7 +12,18 @@ from torch import nn
 from torch.nn import functional
 
 import tugline
-from tugline import CaptureError, ConfigError, OpError, Pipeline, SparseEmbedding, SparseTable
+from test_recovery import kill_a_node
+from test_table_saves import loaded_state, state_of
+from tugline import (
+    CaptureError,
+    CheckpointError,
+    ConfigError,
+    OpError,
+    Pipeline,
+    Recovery,
+    SparseEmbedding,
+    SparseTable,
+)
 
 KEYS = 60
 
@@ -220,3 +233,71 @@ def test_what_cannot_be_pulled_before_a_step_is_refused():
         with pytest.raises(CaptureError, match="not in a program of its own"):
             tugline.capture(model, mean_loss, batch_of(0))
         assert len(table) == 0
+
+
+def opened(table, **keywords):
+    model = Model(SparseEmbedding(table))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return model, Pipeline(model, mean_loss, optimizer, **{"stages": 1} | keywords)
+
+
+def test_recovery_resumes_and_replays_with_the_rows(tmp_path):
+    losses = []
+    for steps, shards in ((3, 2), (7, 3)):
+        with SparseTable(4, shards, initial_range=1) as table:
+            model, pipe = opened(table, split=["second"], stages=2, recovery=Recovery(tmp_path, 2))
+            with pipe:
+                for step in range(pipe.steps_done, steps):
+                    assert step != 5 or kill_a_node()
+                    losses.append(pipe.step(batch_of(step)))
+            if steps == 7:
+                assert_trained_alike(model, losses, control("sum", steps=7))
+
+
+def test_a_checkpoint_brings_back_the_rows_or_changes_nothing(tmp_path):
+    with SparseTable(4) as table, opened(table)[1] as pipe:
+        pipe.step(batch_of(0))
+        pipe.save(tmp_path / "saved")
+        pipe.save_weights(tmp_path / "weights")
+        saved = state_of(table)
+        assert loaded_state(tmp_path / "weights" / "layer.table") == saved
+        expected = pipe.step(batch_of(1)), state_of(table)
+        damaged = shutil.copytree(tmp_path / "saved", tmp_path / "damaged")
+        (piece := next(damaged.glob("*/table-*"))).write_bytes(b"")
+        with pytest.raises(CheckpointError, match=piece.name):
+            pipe.load(damaged)
+        assert (pipe.steps_done, state_of(table)) == (2, expected[1])
+        pipe.load(tmp_path / "saved")
+        assert state_of(table) == saved
+        assert (pipe.step(batch_of(1)), state_of(table)) == expected
+    with (
+        SparseTable(4, optimizer="sgd") as table,
+        opened(table)[1] as pipe,
+        pytest.raises(CheckpointError, match="has rows with optimizer 'adagrad'"),
+    ):
+        pipe.load(tmp_path / "saved")
+
+
+def test_what_has_no_rows_loads_and_says_so():
+    model = nn.Linear(2, 1)
+    model.bias.requires_grad_(False)
+    with SparseTable(2) as table:
+        model.rows = SparseEmbedding(table)
+        table.pull([1, 2])
+        with pytest.warns(UserWarning, match="a state_dict has no rows.*'rows'"):
+            model.load_state_dict(model.state_dict())
+        with Pipeline(model, mean_loss, torch.optim.AdamW(model.parameters()), stages=1) as pipe:
+            with pytest.warns(UserWarning, match="has no rows for the SparseEmbedding rows"):
+                pipe.load(Path(__file__).parent / "data" / "checkpoint_v1")
+            assert (pipe.steps_done, len(table)) == (2, 2)
+
+
+def test_recovery_refuses_rows_that_it_could_not_save(tmp_path):
+    with SparseTable(4) as table:
+        model, layer = nn.Linear(4, 1), SparseEmbedding(table)
+        parts = model, lambda m, keys: m(layer(keys)).mean(), torch.optim.SGD(model.parameters())
+        with (
+            Pipeline(*parts, stages=1, recovery=Recovery(tmp_path)) as pipe,
+            pytest.raises(ConfigError, match="not a module of the model"),
+        ):
+            pipe.step(batch_of(0)[0])

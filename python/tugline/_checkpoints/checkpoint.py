@@ -1,5 +1,6 @@
 """Saves and loads all that a pipeline's next step depends on, whatever its layout."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +12,15 @@ from torch.utils._pytree import tree_map_only
 
 from tugline._checkpoints.folder import Checkpoint, CheckpointDraft, drafting_checkpoint
 from tugline._checkpoints.plain_values import NotPlainError, decode, encode
+from tugline._checkpoints.tables import loading_tables, write_tables
 from tugline._errors import CheckpointError, suggestion
 from tugline._native import core
 from tugline._nodes.handles import first_interrupt_held
-from tugline._pipeline.optimizer import Held, StageOptimizer
+from tugline._pipeline.optimizer import Entries, Held, StageOptimizer
 from tugline._pipeline.sent import Sent
 from tugline._pipeline.state import StateMirror, in_groups, like
 from tugline._pipeline.watching import unnoticed
+from tugline._sparse.embedding import rows_are_loaded, tables_in
 from tugline._storage.files import File
 
 _KIND = "pipeline"
@@ -82,12 +85,12 @@ class Checkpoints:
 
     def load(
         self,
-        folder: Path,
-        sets_hyperparameters: bool = True,
+        saved: Checkpoint,
+        hyperparameters: list[Entries] | None,
         begin: Callable[[], None] = lambda: None,
-    ) -> Any:
-        """Returns `extra`. It calls `begin` once all is checked, and changes nothing before."""
-        saved, inventory = Checkpoint(folder, _KIND), self.inventory()
+    ) -> None:
+        """It calls `begin` once all is checked, and changes nothing before."""
+        folder, inventory = saved.folder, self.inventory()
         self.state.look_at_others(inventory.own.values())
         contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
         _check_fit(folder, inventory.own, weights, contents["computed_keys"], inventory.computed)
@@ -97,26 +100,24 @@ class Checkpoints:
         _check_fit(folder, known, {key: others[key] for key in known if key in others})
         values = [(tensor, weights[key]) for key, tensor in inventory.own.items()]
         values += [(tensor, others.pop(key)) for key, tensor in known.items()]
-        nests = _nests_in(saved)
+        computed = nest_in(saved, "computed")
 
         parameters = [p for group in self.optimizer.groups() for p in group]
         held = {p: _held_in(saved, inventory.key_of[id(p)], p) for p in parameters}
 
-        with first_interrupt_held():
+        with loading_tables(saved, tables_in(self.model)) as switch_tables, first_interrupt_held():
             begin()
-            if nests["computed"]:
-                with unnoticed():
-                    self.model.load_state_dict(nests["computed"], strict=False)
+            switch_tables()
+            if computed:
+                with unnoticed(), rows_are_loaded():
+                    self.model.load_state_dict(computed, strict=False)
             with self.state.optimizer.unnoticed():
-                self.optimizer.replace_state(
-                    held, nests["groups"] if sets_hyperparameters else None
-                )
+                self.optimizer.replace_state(held, hyperparameters)
             self.skipped_steps = contents.get("skipped_steps", 0)
             self.stages.resume(contents["steps_done"], contents["seed"])
             self.state.reload(values, others)
         frozen = {key: Sent.of(inventory.own[key]) for key in saved.tensors("frozen")}
         self.frozen = _Frozen(frozen, saved.files.get("frozen", []))
-        return nests["extra"]
 
     def _check_optimizer(self, folder: Path, contents: Any, inventory: _Inventory) -> None:
         if contents["optimizer"] != self.optimizer.family:
@@ -140,14 +141,26 @@ class Checkpoints:
 class Saving:
     """The state as it is now. With `snapshots`, another thread may write it while steps go on."""
 
-    def __init__(self, owner: Checkpoints, extra: Any, snapshots: bool) -> None:
+    def __init__(
+        self,
+        owner: Checkpoints,
+        extra: Any,
+        snapshots: bool,
+        record: dict[str, Any] | None = None,
+        loop_state: dict[str, Any] | None = None,
+    ) -> None:
+        """A `Recovery` has the last two: more contents, and the state of the caller's objects."""
         self._owner, self._inventory = owner, owner.inventory()
         owner.state.look_at_others(self._inventory.own.values())
-        self._skipped_steps = owner.skipped_steps
+        self._skipped_steps, self._record = owner.skipped_steps, record or {}
+        self._tables = tables_in(owner.model)
+        self.tables_are_free = threading.Event()
+        if not self._tables:
+            self.tables_are_free.set()
         with unnoticed(), owner.state.optimizer.unnoticed():
-            self._take_stock(extra, snapshots)
+            self._take_stock({"extra": extra, "state": loop_state or {}}, snapshots)
 
-    def _take_stock(self, extra: Any, snapshots: bool) -> None:
+    def _take_stock(self, nests: dict[str, Any], snapshots: bool) -> None:
         owner = self._owner
         inventory, state, optimizer = self._inventory, owner.state, owner.optimizer
         self._steps_done, self._seed = owner.stages.steps_done, owner.stages.seed
@@ -186,7 +199,7 @@ class Saving:
         self._held = {id(t): Held(kept(optimizer.callers_state(t))) for t in own}
         self._awaited = dict(state.awaited)
         self._nest_tensors: list[tuple[str, Tensor]] = []
-        nests = {"extra": extra, "computed": inventory.computed, "groups": optimizer.plain_groups()}
+        nests = nests | {"computed": inventory.computed, "groups": optimizer.plain_groups()}
         self._nests = {"dict": [[name, self._encode(nest, name)] for name, nest in nests.items()]}
 
         self._fetch: Fetch = owner.stages.fetch
@@ -211,13 +224,15 @@ class Saving:
             for key, tensor in tensors.items():
                 keys.setdefault(id(tensor), []).append((part, key))
         with unnoticed(), drafting_checkpoint(folder) as draft:
+            write_tables(draft, self._tables)
+            self.tables_are_free.set()
             frozen = self._write_frozen(draft)
             states = {}
             for key, value, held in self._states():
                 for place in keys[id(self._tensors[key])]:
                     draft.add(*place, value)
                 if held is not None and (fields := {n: v for n, v in vars(held).items() if v}):
-                    states[key] = _encoded(fields, key, partial(draft.add, "optimizer"))
+                    states[key] = encoded(fields, key, partial(draft.add, "optimizer"))
             for key, tensor in self._awaited.items():
                 draft.add("others", key, tensor)
             for key, tensor in self._nest_tensors:
@@ -232,16 +247,19 @@ class Saving:
                 "computed_keys": list(inventory.computed),
                 "nests": self._nests,
             }
-            self._written = draft.commit(_KIND, contents, written)
+            self._written = draft.commit(_KIND, contents | self._record, written)
         owner.frozen = frozen
 
     def refill_from(self, folder: Path) -> Refill:
         """Gives new stages, from what `write` has written there, all that these had."""
         sent, unsaved, key_of = self._sent, self._unsaved, self._inventory.key_of
         changing, optimizer = set(self._names.values()), self._owner.optimizer
+        written = self._written
 
         def refill(stages: core.Pipeline) -> None:
-            saved = Checkpoint(folder, _KIND)
+            saved = open_checkpoint(folder)
+            if saved.written != written:
+                raise CheckpointError(f"{folder} is no longer the checkpoint that this job wrote")
             values = saved.tensors("weights") | saved.tensors("frozen") | saved.tensors("others")
 
             def entries() -> Iterator[tuple[str, Tensor]]:
@@ -263,7 +281,7 @@ class Saving:
             self._nest_tensors.append((key, tensor.detach().clone()))
             return key
 
-        return _encoded(nest, path, keep)
+        return encoded(nest, path, keep)
 
     def _names_for(self, tensor: Tensor) -> list[str]:
         name = self._names[id(tensor)]
@@ -295,15 +313,17 @@ class Saving:
         return _Frozen(self._frozen, draft.files.get("frozen", []))
 
 
-def extra_in(folder: Path) -> Any:
-    return _nests_in(Checkpoint(folder, _KIND))["extra"]
+def open_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint(folder, _KIND)
 
 
-def _nests_in(saved: Checkpoint) -> Any:
-    return decode(saved.contents["nests"], lambda key: saved.tensors("nests")[key].clone())
+def nest_in(saved: Checkpoint, name: str) -> Any:
+    """One of "extra", "computed", "groups" and "state"; None if it has none."""
+    nest = dict(saved.contents["nests"]["dict"]).get(name)
+    return decode(nest, lambda key: saved.tensors("nests")[key].clone())
 
 
-def _encoded(nest: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
+def encoded(nest: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
     try:
         return encode(nest, path, keep)
     except NotPlainError as error:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tugline._checkpoints.checkpoint import Refill
-from tugline._errors import NodeError, with_remark
+from tugline._errors import CheckpointError, NodeError, with_remark
 from tugline._native import core
 from tugline._pipeline.sent import MAX_COMPARED_ELEMENTS, Sent
 from tugline._pipeline.watching import unnoticed
@@ -217,7 +217,10 @@ class JournaledStages(core.Pipeline):
         if self._base.optimizer is not None:
             super().set_optimizer(self._base.optimizer)
         if self._refill is not None:
-            self._refill(self)
+            try:
+                self._refill(self)
+            except CheckpointError as error:
+                raise _GivenUpError(loss, f"no replay is possible, because {error}") from None
         for call in self._calls:
             call()
         self._loss = None

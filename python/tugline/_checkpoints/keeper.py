@@ -1,4 +1,4 @@
-"""Writes the periodic checkpoints that a `Recovery` asks for."""
+"""Writes the periodic checkpoints that a `Recovery` asks for, and goes on from them."""
 
 import threading
 import weakref
@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tugline._checkpoints.checkpoint import Checkpoints, Saving
+from tugline._checkpoints.experiment import Experiment
+from tugline._checkpoints.folder import Checkpoint
 from tugline._checkpoints.history import History
 from tugline._checkpoints.journal import JournaledStages, Mark
-from tugline._checkpoints.recovery import Recovery
 from tugline._errors import NodeError
 
 
@@ -24,6 +25,8 @@ class _Writer(threading.Thread):
             self._history.add(self.mark.steps_done, self.saving.write)
         except BaseException as error:
             self.failure = error
+        finally:
+            self.saving.tables_are_free.set()
 
 
 class Keeper:
@@ -31,34 +34,63 @@ class Keeper:
 
     def __init__(
         self,
-        recovery: Recovery,
+        every: int,
         history: History,
+        experiment: Experiment,
         checkpoints: Checkpoints,
         stages: JournaledStages,
     ) -> None:
-        self.history = history
+        self.history, self.stages = history, stages
         # A job file's loop has more to save, and so says itself when a step is over.
         self.extra: Callable[[], Any] = lambda: None
         self.is_automatic = True
-        self._recovery, self._checkpoints, self.stages = recovery, checkpoints, stages
+        self._every, self._experiment, self._checkpoints = every, experiment, checkpoints
         self._writer: _Writer | None = None
         self._failure: BaseException | None = None
-        self._is_overdue = self._is_put_off = False
-        self.saved_step = 0
+        self._is_overdue = self._is_due = self._may_begin = False
+        self._saved_step = 0
         stages.keeper = weakref.proxy(self)
+
+    def resume(self, saved: Checkpoint) -> str:
+        """Returns the news."""
+        remarks = self._experiment.resume(saved)
+        self._saved_step = self.stages.steps_done
+        return "; ".join([f"resuming after step {self._saved_step}, from {saved.folder}", *remarks])
+
+    def load(self, saved: Checkpoint) -> None:
+        """Nothing is saved or removed unless a step follows."""
+        self.settle()
+        self._experiment.load(saved, begin=self.stages.forget_all)
+        self._is_overdue = self._is_due = self._may_begin = False
+        self._saved_step = self.stages.steps_done
 
     def before_step(self) -> None:
         """Raises what has kept the last checkpoint from the disk."""
         if self._writer is not None and not self._writer.is_alive():
             self.settle()
         self._raise_failure()
+        self._experiment.before_step()
+        if self._may_begin:
+            self._checkpoints.state.refresh()
+            self._begin()
+        self._wait_for_tables()
 
     def after_step(self, is_skipped: bool = False) -> None:
         """While steps are not finite, the checkpoints from before stay as they are."""
-        self._is_put_off |= self.stages.steps_done % self._recovery.every == 0
-        if not is_skipped and (self._is_overdue or self._is_put_off):
-            self._is_put_off = False
+        self._experiment.loop.after_step()
+        self._is_due |= self.stages.steps_done % self._every == 0
+        self._may_begin = not is_skipped and (self._is_overdue or self._is_due)
+        # The caller has yet to step its scheduler.
+        if self._may_begin and not self._experiment.loop.objects:
             self._begin()
+            self._wait_for_tables()
+
+    def saving(self, extra: Any, snapshots: bool) -> Saving:
+        self.settle()
+        experiment = self._experiment
+        return Saving(
+            self._checkpoints, extra, snapshots, experiment.record(), experiment.loop.states()
+        )
 
     def save_now(self) -> None:
         # On this thread, since Python starts no other once it exits.
@@ -69,14 +101,9 @@ class Keeper:
 
     def finish(self) -> None:
         self.settle()
-        if self.saved_step != self.stages.steps_done:
+        if self._saved_step != self.stages.steps_done:
             self._failure = None
             self.save_now()
-
-    def forget_all(self) -> None:
-        """Another checkpoint is being loaded."""
-        self.stages.forget_all()
-        self.saved_step = -1
 
     def settle(self) -> None:
         """Waits for the checkpoint that is being written."""
@@ -88,13 +115,17 @@ class Keeper:
         self._writer, self._is_overdue = None, isinstance(writer.failure, NodeError)
         if writer.failure is None:
             self.stages.rebase(writer.mark, writer.saving.refill_from(writer.folder))
-            self.saved_step = writer.mark.steps_done
+            self._saved_step = writer.mark.steps_done
         elif not self._is_overdue:
             self._failure = writer.failure
 
+    def close(self) -> None:
+        self._experiment.loop.close()
+        self.history.close()
+
     def _begin(self, waits: bool = False) -> None:
-        self.settle()
-        saving = Saving(self._checkpoints, self.extra(), snapshots=True)
+        self._is_due = self._may_begin = False
+        saving = self.saving(self.extra(), snapshots=True)
         self._writer = _Writer(saving, self.stages.mark(), self.history)
         self._is_overdue = False
         if waits:
@@ -103,6 +134,11 @@ class Keeper:
         else:
             self._writer.start()
             self.stages.writers = [self._writer]
+
+    def _wait_for_tables(self) -> None:
+        """A table has no snapshot, so no step may change it before it is written."""
+        if self._writer is not None and self._writer.ident is not None:
+            self._writer.saving.tables_are_free.wait()
 
     def _raise_failure(self) -> None:
         failure, self._failure = self._failure, None

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import signal
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -12,12 +11,10 @@ import typer
 
 from tugline._capture.source import is_library, quote
 from tugline._errors import ConfigError, DataError, Error
-from tugline._jobs.sigterm import TerminatedError
+from tugline._jobs.sigterm import TERMINATED_STATUS, TerminatedError
 
 _JOB_FAILED = 1
 _BAD_INPUT = 2
-# As a shell reports that signal.
-_TERMINATED = 128 + signal.SIGTERM
 
 
 @contextlib.contextmanager
@@ -27,7 +24,7 @@ def exit_status(subject: Path | str) -> Iterator[None]:
     except Error as error:
         typer.echo(f"tugline: {subject}: {error}", err=True)
         if isinstance(error, TerminatedError):
-            raise typer.Exit(_TERMINATED) from None
+            raise typer.Exit(TERMINATED_STATUS) from None
         is_bad_input = isinstance(error, ConfigError | DataError)
         raise typer.Exit(_BAD_INPUT if is_bad_input else _JOB_FAILED) from None
     except Exception as error:

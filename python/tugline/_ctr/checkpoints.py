@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tugline._checkpoints.folder import Checkpoint, amend, drafting_checkpoint
 from tugline._checkpoints.history import History
+from tugline._checkpoints.identity import differences
 from tugline._ctr.setup import Setup, identity_of
 from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state
 from tugline._errors import CheckpointError, ConfigError
@@ -54,7 +55,7 @@ class Saved:
 class Checkpoints:
     def __init__(self, job: CtrJob, options: CheckpointTable, setup: Setup) -> None:
         """No other job can use the folder until `close`."""
-        self._job, self._setup = job, setup
+        self._job, self._setup, self._accepts_changes = job, setup, options.accept_changes
         self.every = options.every if "every" in options.model_fields_set else _DEFAULT_EVERY
         self._files: dict[str, str] = {}
         self._settings = _settings_of(job, setup)
@@ -71,11 +72,12 @@ class Checkpoints:
             return None  # That was an earlier day.
         check_unchanged(folder, files, self._files)
         old, new = saved.contents["settings"], self._settings
-        changes = [
-            f"{key} is {new.get(key)} and was {old.get(key)}"
+        changed = {
+            key: f"{key} is {new.get(key)} and was {old.get(key)}"
             for key in old | new
             if old.get(key) != new.get(key)
-        ]
+        }
+        changes = [text for key, text in changed.items() if not key.startswith("[args]")]
         if list(files) != list(self._files):
             changes.append("the files of train come in another order")
         if (begun := place.epochs + (place.steps_in_epoch > 0)) > self._job.train.epochs:
@@ -84,6 +86,13 @@ class Checkpoints:
             raise CheckpointError(
                 f"the job cannot go on from {folder}: {'; '.join(changes)}; undo that, or give "
                 "[checkpoint] another dir"
+            )
+        module = differences(saved.contents.get("identity", []), self._setup.identity)
+        if (changed or module) and not self._accepts_changes:
+            raise CheckpointError(
+                f"{folder} is of another experiment: {'; '.join(changed.values()) or module}. Name "
+                "another folder to start anew, or set accept_changes = true in [checkpoint] to go "
+                "on from it"
             )
         return saved
 
@@ -114,7 +123,8 @@ class Checkpoints:
                         draft.add("workers", f"{worker}/{name}", own)
                 if place.steps_in_epoch:
                     draft.add("metrics", "tally", trainer.tally())
-                contents = {"settings": self._settings, "files": self._files}
+                contents: dict[str, Any] = {"settings": self._settings, "files": self._files}
+                contents |= {"identity": [self._setup.identity]}
                 draft.commit(_KIND, contents | {"place": asdict(place)}, written)
 
         self._history.add(place.steps, write)

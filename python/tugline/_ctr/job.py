@@ -27,9 +27,9 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
     restarts_left = restarts = job.checkpoint.restarts if job.checkpoint else 0
     sigterm = Sigterm()
     with ExitStack() as stack:
-        if checkpoints:
+        if checkpoints and job.checkpoint:
             stack.callback(checkpoints.close)
-            stack.enter_context(sigterm.handled())
+            stack.enter_context(sigterm.handled(job.checkpoint.grace))
         while True:
             saved = checkpoints.newest() if checkpoints else None
             if saved and saved.place.ending and is_over(job, setup, saved.place):

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from tugline._checkpoints.identity import Identity, describe
 from tugline._ctr.capture import Captured, DenseModel
 from tugline._ctr.dump import check_dump, outputs_for
 from tugline._ctr.folder import SavedModel, check_portable, check_replaceable, read_model
@@ -30,6 +31,8 @@ class Setup:
     model: Captured
     earlier: SavedModel | None
     output: Path | None
+    # Of a model from an entry. The settings tell all of a built-in one.
+    identity: Identity
 
 
 def set_up(job: CtrJob) -> Setup:
@@ -57,6 +60,7 @@ def set_up(job: CtrJob) -> Setup:
     earlier = None if job.init_from is None else _earlier(job, Path(job.init_from), schema)
 
     model = DenseModel(job, sizes)
+    identity = describe(model.module) if job.model.entry else {}
     if earlier is None and sizes.dense_width and isinstance(model.norm, Standardize):
         reader = schema.reader(train_files, True, job.data.skip_bad_rows)
         model.norm.fit(reader.dense_sample(_SAMPLE_ROWS))
@@ -70,7 +74,9 @@ def set_up(job: CtrJob) -> Setup:
             raise ConfigError(f"output: {error}") from None
     if job.dump is not None:
         check_dump(job.dump, list(captured.state))
-    return Setup(train_files, test_files, schema, sizes, layout, captured, earlier, output)
+    return Setup(
+        train_files, test_files, schema, sizes, layout, captured, earlier, output, identity
+    )
 
 
 def _refuse_idle_keys(job: CtrJob) -> None:

@@ -41,6 +41,9 @@ class CheckpointTable(Table):
     every: Count = 50
     keep: Count = 2
     restarts: Index = 3
+    accept_changes: bool = False
+    # The seconds from SIGTERM to SIGKILL. Nodes outlive the first by two minutes at most.
+    grace: Annotated[float, Field(gt=0, le=120)] = 30
 
 
 class PipelineJob(Table):

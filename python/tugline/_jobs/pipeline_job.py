@@ -1,7 +1,7 @@
 """Plans and runs a pipeline job, or a graph job that has a [pipeline] table."""
 
 import inspect
-from contextlib import nullcontext
+from contextlib import ExitStack, closing, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ from rich.console import Console
 
 from tugline._batching.steps import Step
 from tugline._capture.blocks import Message
+from tugline._checkpoints.history import History
 from tugline._checkpoints.recovery import Recovery
 from tugline._errors import ConfigError
 from tugline._job_files.graph_tables import graph_of, rank_count
@@ -63,25 +64,33 @@ def plan(job: Job) -> tuple[Message, Message]:
 
 def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:
     """Returns the report's figures."""
-    output, place = _output(job), None
-    if job.checkpoint is not None:
-        place = Place(Path(job.checkpoint.dir).absolute(), job.args, [output] if output else [])
-    with nullcontext() if place is None else place.watching():
-        training, settings = _prepare(job)
-    parts = training.model, training.loss_fn, training.optimizer
-    sigterm = Sigterm(is_held=True)
-    with (
-        nullcontext() if place is None else sigterm.handled(),
-        Pipeline._with_settings(*parts, settings) as pipe,
-        nullcontext() if trace is None else pipe.trace(trace),
-    ):
+    output, options, sigterm = _output(job), job.checkpoint, Sigterm(is_held=True)
+    history = place = None
+    with ExitStack() as stack:
+        if options is not None:
+            history = History(Path(options.dir).absolute(), options.keep)
+            stack.enter_context(closing(history))
+            place = Place(history, job.args, [output] if output else [])
+        with nullcontext() if place is None else place.watching():
+            training, settings = _prepare(job)
+        if options is not None:
+            stack.enter_context(sigterm.handled(options.grace))
+        parts = training.model, training.loss_fn, training.optimizer
+        pipe = stack.enter_context(Pipeline._with_settings(*parts, settings, history, job.args))
+        if trace is not None:
+            stack.enter_context(pipe.trace(trace))
         if output is not None:
             _check_output(output, pipe._weights)
-        train = TrainingLoop(pipe, training, place, sigterm, console, metrics).train(job.steps)
+        loop = TrainingLoop(pipe, training, place, sigterm, console, metrics)
+        before = pipe.steps_done
+        train = loop.train(job.steps)
         if output is not None:
             pipe.save_weights(output)
-    plural = "s" * (train["steps"] > 1)
-    console.print(f"trained {train['steps']} step{plural} in {train['seconds']:.1f} s")
+    if made := train["steps"] - before:
+        after = f", after the {before} of earlier runs" if before else ""
+        console.print(f"trained {made} step{'s' * (made > 1)} in {train['seconds']:.1f} s{after}")
+    else:
+        console.print(f"trained nothing: earlier runs have made all {before} steps")
     if output is not None:
         console.print(f"saved the weights in {output}", soft_wrap=True)
     if training.finish is not None:
@@ -109,7 +118,7 @@ def _prepare(job: Job) -> tuple[Training, Settings]:
     if isinstance(job, GraphJob):
         keywords |= _graph_keywords(job)
     if job.checkpoint is not None:
-        keywords["recovery"] = Recovery(**job.checkpoint.model_dump())
+        keywords["recovery"] = Recovery(**job.checkpoint.model_dump(exclude={"grace"}))
     training = call_entry(job, Training)
     settings = pipeline_settings(training.model, **keywords)
     settings.job["saves_on_sigterm"] = job.checkpoint is not None

@@ -16,8 +16,8 @@ import xxhash
 
 from tugline._capture.batch import Batch
 from tugline._capture.variables import bytes_of
-from tugline._checkpoints.checkpoint import extra_in
-from tugline._checkpoints.history import newest_in
+from tugline._checkpoints.checkpoint import nest_in, open_checkpoint
+from tugline._checkpoints.history import History
 from tugline._checkpoints.plain_values import is_plain
 from tugline._errors import CheckpointError
 from tugline._jobs.fingerprints import check_unchanged, fingerprints_of, name_of
@@ -33,17 +33,20 @@ class Place:
     folder or in one that [args] names.
     """
 
-    def __init__(self, root: Path, args: Mapping[str, Any], outputs: list[Path]) -> None:
+    def __init__(self, history: History, args: Mapping[str, Any], outputs: list[Path]) -> None:
         """Call it before the job's entry, which may draw random numbers too."""
-        self._outputs = [root, *outputs, Path(sys.prefix) / "lib"]
+        self._outputs = [history.root, *outputs, Path(sys.prefix) / "lib"]
         self._opened: dict[Path, None] = {}
         self._written: set[Path] = set()
         self._is_watching = False
         self._files: dict[str, str] = {}
         self._drawn = xxhash.xxh3_64()
-        self.folder = newest_in(root)
-        self.saved: dict[str, Any] | None = None if self.folder is None else extra_in(self.folder)
-        if self.folder is not None:
+        self.folder = history.newest()
+        # Until the pipeline has loaded it.
+        self.checkpoint = None if self.folder is None else open_checkpoint(self.folder)
+        self.saved: dict[str, Any] | None = None
+        if self.folder is not None and self.checkpoint is not None:
+            self.saved = nest_in(self.checkpoint, "extra")
             if not (isinstance(self.saved, dict) and "generators" in self.saved):
                 raise CheckpointError(f"{self.folder} was not saved by a job, and has no place")
             self._files = self.saved["files"]

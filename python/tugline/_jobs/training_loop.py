@@ -4,7 +4,6 @@ import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
 from typing import Any
 
 from rich.console import Console
@@ -20,6 +19,9 @@ from tugline._jobs.progress import Progress
 from tugline._jobs.resumption import Place
 from tugline._jobs.sigterm import Sigterm, TerminatedError
 from tugline._pipeline.pipeline import Pipeline
+
+# A batch, with its digest.
+Item = tuple[Any, bytes]
 
 
 @dataclass
@@ -88,9 +90,13 @@ class TrainingLoop:
         assert keeper is not None
         keeper.is_automatic = False
         keeper.extra = lambda: place.extra(scheduler) | {"loss": self._loss}
-        self._pipe._resume(sets_hyperparameters=True)
-        if place.saved is None:
+        if place.checkpoint is None or place.saved is None:
             return
+        try:
+            news, place.checkpoint = keeper.resume(place.checkpoint), None
+        except BaseException:
+            self._pipe._abandon()
+            raise
         self._loss = place.saved["loss"]
         if hasattr(scheduler, "load_state_dict"):
             scheduler.load_state_dict(scheduler.state_dict() | place.saved["scheduler"])
@@ -98,17 +104,17 @@ class TrainingLoop:
             raise CheckpointError(
                 "the entry's scheduler has no load_state_dict, so the job cannot resume"
             )
-        self._console.print(
-            f"resuming after step {self._pipe.steps_done}, from {place.folder}", soft_wrap=True
-        )
+        self._console.print(news, soft_wrap=True)
 
-    def _run(self, batches: Iterator[tuple[Any, bytes]], steps: int | None) -> None:
+    def _run(self, batches: Iterator[Item], steps: int | None) -> None:
         pipe, training = self._pipe, self._training
-        batches = takewhile(lambda _: not self._sigterm.has_come, batches)
+        batches = self._until_sigterm(batches)
         if (first := next(batches, None)) is None:
             return
         # The first step captures the model, so it makes the plan and says nothing about speed.
         self._step(*first)
+        if self._sigterm.has_come:
+            return
         show_nodes(self._console, pipe._core.forecast(), pipe.nodes)
         steady_since, counted = time.perf_counter(), 0
         with Progress(self._console, steps or length_of(training.batches), training.unit) as bar:
@@ -119,18 +125,31 @@ class TrainingLoop:
                 self._rate = counted / (time.perf_counter() - steady_since)
                 bar.update(pipe.steps_done, self._loss, self._rate)
 
+    def _until_sigterm(self, batches: Iterator[Item]) -> Iterator[Item]:
+        while not self._sigterm.has_come:
+            following = None
+            with self._sigterm.given_up_if_late():
+                following = next(batches, None)
+            if following is None or self._sigterm.has_come:
+                return
+            yield following
+
     def _step(self, batch: Any, digest: bytes) -> None:
         pipe, before = self._pipe, self._pipe.steps_done
         rate = self._training.optimizer.param_groups[0].get("lr")
         try:
-            self._loss = pipe.step(batch)
+            with self._sigterm.given_up_if_late():
+                self._loss = pipe.step(batch)
         finally:
             # A signal's handler may raise after the commit, and that step will be saved.
             if pipe.steps_done > before:
                 self._count_step(digest)
+        if pipe.steps_done == before:
+            return
         figures = {"loss": self._loss, "lr": rate, "units_per_s": self._rate}
         self._metrics.record("train", pipe.steps_done, figures | pipe.metrics)
-        if pipe._keeper is not None:
+        # After SIGTERM, one save is all that there may be time for.
+        if pipe._keeper is not None and not self._sigterm.has_come:
             pipe._keeper.after_step(is_skipped=pipe._skipped_in_a_row > 0)
 
     def _count_step(self, digest: bytes) -> None:

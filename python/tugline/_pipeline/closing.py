@@ -44,7 +44,7 @@ class Closing:
             self._stages.close()
         finally:
             if self._keeper is not None:
-                self._keeper.history.close()
+                self._keeper.close()
         # Only now, when the stages' memory is free.
         self._optimizer.move_state_to_parameters()
         for message in self._warnings:

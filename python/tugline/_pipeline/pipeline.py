@@ -1,11 +1,13 @@
 """`tugline.Pipeline`."""
 
+import logging
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from types import TracebackType
 from typing import Any, Literal, Self
+from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +18,8 @@ from tugline._batching.steps import Step
 from tugline._capture.source import warn
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
-from tugline._checkpoints.checkpoint import Checkpoints, Saving
+from tugline._checkpoints.checkpoint import Checkpoints, Saving, nest_in, open_checkpoint
+from tugline._checkpoints.experiment import Experiment
 from tugline._checkpoints.folder import MANIFEST
 from tugline._checkpoints.history import History, newest_in
 from tugline._checkpoints.journal import JournaledStages
@@ -35,6 +38,7 @@ from tugline._pipeline.python_optimizer import for_stages
 from tugline._pipeline.state import StateMirror
 from tugline._pipeline.table_steps import TableSteps
 from tugline._pipeline.watching import unnoticed
+from tugline._sparse.embedding import tables_in
 from tugline._weights.save import save_weights
 from tugline._weights.weights import Weights
 
@@ -82,6 +86,7 @@ class Pipeline:
     Raises:
         ConfigError: An argument cannot be used.
         NodeError: A node did not start.
+        CheckpointError: The folder of `recovery` is in use, damaged or of another experiment.
     """
 
     __module__ = "tugline"
@@ -126,21 +131,35 @@ class Pipeline:
             recovery=recovery,
             device=device,
         )
-        self._open(model, loss_fn, optimizer, settings)
-        # The caller's scheduler sets them, by the steps that it is told of.
-        self._resume(sets_hyperparameters=False)
+        history = None
+        if recovery is not None:
+            history = History(checks.absolute_path("dir", recovery.dir), recovery.keep)
+        try:
+            self._open(model, loss_fn, optimizer, settings, history)
+            if self._keeper is not None and (folder := self._keeper.history.newest()):
+                news = self._keeper.resume(open_checkpoint(folder))
+                logging.getLogger("tugline").warning("tugline: %s", news)
+        except BaseException:
+            self._abandon()
+            if history is not None:
+                history.close()
+            raise
 
     @classmethod
-    def _with_settings(
-        cls, model: nn.Module, loss_fn: LossFn, optimizer: Optimizer, settings: options.Settings
-    ) -> Self:
-        """For a job file, which can say more than the keywords can."""
+    def _with_settings(cls, *arguments: Any) -> Self:
+        """With those of `_open`, for a job file, which can say more than the keywords can."""
         pipeline = cls.__new__(cls)
-        pipeline._open(model, loss_fn, optimizer, settings)
+        pipeline._open(*arguments)
         return pipeline
 
     def _open(
-        self, model: nn.Module, loss_fn: LossFn, optimizer: Optimizer, settings: options.Settings
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        settings: options.Settings,
+        history: History | None,
+        job_args: Mapping[str, Any] | None = None,
     ) -> None:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
@@ -157,9 +176,13 @@ class Pipeline:
         self._state = StateMirror(self._core, self._optimizer, self._weights, settings, self._turn)
         self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
         self._keeper: Keeper | None = None
-        if recovery is not None and isinstance(self._core, JournaledStages):
-            history = History(checks.absolute_path("dir", recovery.dir), recovery.keep)
-            self._keeper = Keeper(recovery, history, self._checkpoints, self._core)
+        if recovery is not None:
+            assert history is not None
+            assert isinstance(self._core, JournaledStages)
+            experiment = Experiment(recovery, self._checkpoints, loss_fn, optimizer, job_args)
+            self._keeper = Keeper(
+                recovery.every, history, experiment, self._checkpoints, self._core
+            )
             self._state.journal = self._core
         self._closing = Closing(self._core, self._state, self._optimizer, self._keeper)
         self._end_nodes = closer_of(self, self._closing, self._turn)
@@ -169,7 +192,7 @@ class Pipeline:
         self._home = first_gpu(model.parameters())
         self._metrics: dict[str, float] = {}
         self._skipped_in_a_row = 0
-        self._steps = TableSteps(self._core, self._state, self._optimizer)
+        self._steps = TableSteps(model, self._core, self._state, self._optimizer)
 
         def programs_for(function: LossFn, purpose: Purpose) -> Programs:
             parts = self._optimizer, self._state, settings, purpose, self._steps.lookups
@@ -192,17 +215,11 @@ class Pipeline:
         self._nodes = self._core.nodes()
         self._layout_remarks = [ONE_STAGE]
 
-    def _resume(self, sets_hyperparameters: bool) -> None:
-        if self._keeper is None:
-            return
-        try:
-            if (folder := self._keeper.history.newest()) is not None:
-                self._checkpoints.load(folder, sets_hyperparameters)
-                self._keeper.saved_step = self.steps_done
-        except BaseException:
+    def _abandon(self) -> None:
+        """Ends what a failed opening has started, and saves nothing."""
+        if hasattr(self, "_end_nodes"):
             self._closing.saves_last = False
             self._end_nodes()
-            raise
 
     @property
     def nodes(self) -> list[Node]:
@@ -249,7 +266,8 @@ class Pipeline:
             OpError: A kernel failed, or this is the tenth step in a row that is not finite. The
                 step is undone, as it is after Ctrl-C.
             NodeError: A node is lost, and no `recovery` has replaced it. Only `close` can follow.
-            CheckpointError: The last periodic checkpoint was not written. This step was not made.
+            CheckpointError: The last periodic checkpoint was not written, or the schedule of a
+                resumed pipeline has started over. This step was not made.
         """
         with self._call():
             if self._keeper is not None:
@@ -331,9 +349,12 @@ class Pipeline:
         with self._call():
             folder = checks.absolute_path("dir", dir)
             self._state.refresh()
-            if self._keeper is not None:
-                self._keeper.settle()
-            Saving(self._checkpoints, extra, snapshots=False).write(folder)
+            if self._steps.trains_other_tables():
+                warn("a SparseEmbedding outside the model is left out; save its table too")
+            if self._keeper is None:
+                Saving(self._checkpoints, extra, snapshots=False).write(folder)
+            else:
+                self._keeper.saving(extra, snapshots=False).write(folder)
 
     def load(self, dir: StrPath) -> Any:
         """Goes on from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
@@ -343,12 +364,16 @@ class Pipeline:
         """
         with self._call():
             folder = checks.absolute_path("dir", dir)
+            if self._keeper is not None:
+                self._keeper.settle()
             if not os.path.lexists(folder / MANIFEST):
                 folder = newest_in(folder) or folder
+            saved = open_checkpoint(folder)
             if self._keeper is None:
-                return self._checkpoints.load(folder)
-            self._keeper.settle()
-            return self._checkpoints.load(folder, begin=self._keeper.forget_all)
+                self._checkpoints.load(saved, nest_in(saved, "groups"))
+            else:
+                self._keeper.load(saved)
+            return nest_in(saved, "extra")
 
     def save_weights(
         self, dir: StrPath, dtype: torch.dtype | None = None, trainable_only: bool = False
@@ -373,6 +398,8 @@ class Pipeline:
             self._state.refresh()
             with unnoticed():
                 save_weights(self._model, self._state.value_of, folder, dtype, trainable_only)
+            for path, table in tables_in(self._model).items():
+                table.save(folder / f"{quote(path or 'model', safe='')}.table")
 
     def trace(self, path: StrPath) -> AbstractContextManager[None]:
         """Writes the steps of a `with` block as one timeline of all ranks, for Perfetto."""

@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from tugline._batching.steps import Outcome, Pieces
 from tugline._checkpoints.journal import JournaledStages
@@ -13,17 +13,28 @@ from tugline._nodes.handles import first_interrupt_held
 from tugline._pipeline.optimizer import StageOptimizer
 from tugline._pipeline.state import StateMirror, wait_for
 from tugline._sparse.bags import Bags, push_together
+from tugline._sparse.embedding import tables_in
 from tugline._sparse.lookups import Lookups
 
 
 class TableSteps:
     def __init__(
-        self, pipeline: core.Pipeline, state: StateMirror, optimizer: StageOptimizer
+        self,
+        model: nn.Module,
+        pipeline: core.Pipeline,
+        state: StateMirror,
+        optimizer: StageOptimizer,
     ) -> None:
         # By program, for those that have any.
         self.lookups: dict[int, Lookups] = {}
         self.value_at = state.value_at
         self._pipeline, self._state, self._optimizer = pipeline, state, optimizer
+        self._model = model
+
+    def trains_other_tables(self) -> bool:
+        """Than those of the model, which are the ones that a checkpoint holds."""
+        trained = {c.table for each in self.lookups.values() for c in each.calls if c.has_gradient}
+        return bool(trained and trained - {*tables_in(self._model).values()})
 
     def random_key(self) -> tuple[int, int]:
         return self._pipeline.seed, self._pipeline.steps_done
@@ -32,10 +43,10 @@ class TableSteps:
         """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
         if not (self.lookups and any(program in self.lookups for program, _, _ in pieces)):
             return _outcome(self._step(pieces, batches, kind))
-        if isinstance(self._pipeline, JournaledStages):
+        if isinstance(self._pipeline, JournaledStages) and self.trains_other_tables():
             raise ConfigError(
-                "recovery cannot replay the steps of a SparseEmbedding, whose table it does not "
-                "save; call save on both, and leave recovery out"
+                "the step trains a SparseEmbedding that is not a module of the model, so recovery "
+                "cannot save its rows; make it one"
             )
         total_rows = sum(rows for _, rows, _ in pieces)
         # The keys are looked up from the host.

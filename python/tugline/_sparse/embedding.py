@@ -2,6 +2,9 @@
 
 import itertools
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import numpy as np
@@ -11,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from tugline import _checks as checks
 from tugline._capture.recorder import Recorder
+from tugline._capture.source import warn
 from tugline._errors import ConfigError
 from tugline._sparse.bags import Bags, count_bags, push_together
 from tugline._sparse.lookups import record_lookup
@@ -18,6 +22,7 @@ from tugline._sparse.table import SparseTable
 
 _serial_numbers = itertools.count()
 _pending_by_pass: "weakref.WeakValueDictionary[int, _PendingPushes]" = weakref.WeakValueDictionary()
+_are_rows_loaded = ContextVar("rows are loaded", default=False)
 
 
 class SparseEmbedding(nn.Module):
@@ -70,6 +75,33 @@ class SparseEmbedding(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.table!r}, pooling={self.pooling!r}"
+
+    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
+        if not _are_rows_loaded.get():
+            warn(
+                f"a state_dict has no rows, so the table of the SparseEmbedding {prefix[:-1]!r} "
+                "stays as it is; Pipeline.save and SparseTable.save keep rows"
+            )
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def tables_in(model: nn.Module) -> dict[str, SparseTable]:
+    """Each by the path of the first module that has it."""
+    paths: dict[SparseTable, str] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, SparseEmbedding):
+            paths.setdefault(module.table, path)
+    return {path: table for table, path in paths.items()}
+
+
+@contextmanager
+def rows_are_loaded() -> Iterator[None]:
+    """For one who loads them beside a state_dict."""
+    token = _are_rows_loaded.set(True)
+    try:
+        yield
+    finally:
+        _are_rows_loaded.reset(token)
 
 
 class _PendingPushes:

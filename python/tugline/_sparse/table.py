@@ -2,8 +2,10 @@
 
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, Literal, NoReturn, Self
 
 import numpy as np
@@ -12,7 +14,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tugline import _checks as checks
-from tugline._errors import ConfigError, Error
+from tugline._errors import CheckpointError, ConfigError, Error
 from tugline._native import core
 from tugline._nodes.cluster import Cluster
 from tugline._nodes.handles import Node, StrPath, Turn, closer_of
@@ -21,6 +23,7 @@ from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
 from tugline._sparse.saved_table import SavedTable
 from tugline._sparse.saving import save_table
+from tugline._storage.locks import reading
 
 _TIMEOUT_S = 30.0
 
@@ -95,10 +98,11 @@ class SparseTable:
         Raises:
             CheckpointError: A file is missing or damaged; the message names it.
         """
-        saved = SavedTable.read(checks.absolute_path("dir", dir))
-        keywords = _overridden(saved.keywords, overrides)
         table = cls.__new__(cls)
-        table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
+        with reading(folder := checks.absolute_path("dir", dir)):
+            saved = SavedTable.read(folder)
+            keywords = _overridden(saved.keywords, overrides)
+            table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
         return table
 
     @classmethod
@@ -138,7 +142,9 @@ class SparseTable:
                 checks.whole_number("a shard's rank", r, 0, len(nodes) - 1) for r in shard_ranks
             ]
             self._nodes = [nodes[rank] for rank in ranks]
-            self._core = holdings.table = core.Table(site, table_options(keywords), ranks)
+            self._holdings = holdings
+            self._new_core = partial(core.Table, site, table_options(keywords), ranks)
+            self._core = holdings.table = self._new_core()
             if saved is not None:
                 saved.restore(self._core)
         except BaseException:
@@ -237,6 +243,30 @@ class SparseTable:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a SparseTable cannot be pickled; use its save and load")
+
+    @contextmanager
+    def _replacing_rows(self, folder: Path) -> Iterator[Callable[[], None]]:
+        """Reads a saved table beside this one. The call that it gives puts that in its place."""
+        saved = SavedTable.read(folder)
+        for keyword in ("dim", "optimizer"):
+            if saved.keywords[keyword] != self._keywords[keyword]:
+                raise CheckpointError(
+                    f"{folder} has rows with {keyword} {saved.keywords[keyword]!r}, and the table "
+                    f"has {self._keywords[keyword]!r}"
+                )
+
+        def switch() -> None:
+            self._base = saved
+            self._core = self._holdings.table = new
+
+        with self._using() as old:
+            new = self._new_core()
+            try:
+                saved.restore(new)
+                yield switch
+            finally:
+                with suppress(Error):
+                    (old if self._core is new else new).close()
 
     def _pull(self, keys: Tensor, unknown: str) -> Tensor:
         with self._using() as table:

@@ -1,0 +1,91 @@
+"""Follows the hyperparameters that a script changes as it trains, so that a resume keeps them."""
+
+import gc
+from numbers import Real
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+Groups = list[dict[str, Any]]
+Numbers = list[dict[str, list[float]]]
+
+
+class Schedule:
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        # The values at the first step of the experiment, which may have been in an earlier run.
+        self._first: Numbers = [{} for _ in optimizer.param_groups]
+        # The attributes of the optimiser's schedulers.
+        self._schedulers: list[dict[str, Any]] = []
+        self._scheduler_steps = 0
+
+    def record(self) -> dict[str, Any]:
+        """For a checkpoint."""
+        return {"first": self._first, "scheduler_steps": max(self._scheduler_steps, self._steps())}
+
+    def resume(self, record: dict[str, Any] | None, groups: Groups) -> Groups:
+        """Returns those of the saved `groups` that the earlier run had scheduled."""
+        if record is None:
+            # Version 1 tells only this much.
+            self._scheduler_steps = any(
+                g.get("lr") != g.get("initial_lr", g.get("lr")) for g in groups
+            )
+            return groups
+        self._scheduler_steps = record["scheduler_steps"]
+        self._first = [
+            {name: value for name, value in first.items() if saved.get(name, value) != value}
+            for first, saved in zip(_padded(record["first"], groups), _numbers(groups), strict=True)
+        ]
+        return [{n: group[n] for n in f} for f, group in zip(self._first, groups, strict=True)]
+
+    def find_schedulers(self) -> None:
+        """The caller has not named them, and this is how one is known to have been forgotten."""
+        referrers = gc.get_referrers(self._optimizer)
+        members = (r if type(r) is dict else getattr(r, "__dict__", {}) for r in referrers)
+        self._schedulers = [each for each in members if isinstance(each.get("last_epoch"), Real)]
+
+    def sign_of_starting_over(self) -> str:
+        """Empty if there is none. Ask before the first step of a resumed run."""
+        if self._steps() > 0:
+            return ""
+        if self._schedulers and self._scheduler_steps > 0:
+            return "the optimizer's scheduler has not been stepped"
+        now = _numbers(self._optimizer.param_groups)
+        for index, (first, group) in enumerate(zip(self._first, now, strict=False)):
+            for name in first:
+                if group.get(name) == first[name]:
+                    value = self._optimizer.param_groups[index][name]
+                    return f"{name} is back at its first value, {value}"
+        return ""
+
+    def begin(self) -> None:
+        """Call it before the first step of a run."""
+        now = _numbers(self._optimizer.param_groups)
+        self._first = [g | f for g, f in zip(now, _padded(self._first, now), strict=True)]
+        self._scheduler_steps = 0
+
+    def is_driven_by(self, candidate: object) -> bool:
+        members = getattr(candidate, "__dict__", {}).values()
+        return any(m is self._optimizer or m is self._optimizer.param_groups for m in members)
+
+    def _steps(self) -> float:
+        return max((float(each["last_epoch"]) for each in self._schedulers), default=0)
+
+
+def _padded(first: Numbers, groups: Groups) -> Numbers:
+    """A group may be added in the course of a run."""
+    return [*first, *({} for _ in groups)][: len(groups)]
+
+
+def _numbers(groups: Groups) -> Numbers:
+    def is_number(value: object) -> bool:
+        return isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)
+
+    found: Numbers = []
+    for group in groups:
+        items = {
+            n: v if isinstance(v, tuple | list) else [v] for n, v in group.items() if n != "params"
+        }
+        found.append({n: list(map(float, v)) for n, v in items.items() if all(map(is_number, v))})
+    return found

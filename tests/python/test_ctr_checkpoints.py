@@ -233,6 +233,20 @@ def test_it_refuses_other_data_or_settings_by_name(passes):
     assert (passes.count, contents_of(Path("saves"))) == (0, before)
 
 
+def test_another_entry_is_refused_unless_accepted_and_so_is_a_second_job(passes):
+    def second_job(_):
+        passes.plan({})
+        assert "saves is in use" in attempt(base=RICH).output
+        fail(None)
+
+    passes.plan({1: second_job})
+    assert "the test ends it" in attempt(base=RICH).output
+    assert "[args] width is 16 and was None" in attempt(base=RICH, args={"width": 16}).output
+    Path("tower.py").write_text(Path("tower.py").read_text().replace("ReLU", "Softsign"))
+    assert "layers.2 is a Softsign and was a ReLU" in attempt(base=RICH).output
+    assert "resuming" in attempt(base=RICH, checkpoint={"accept_changes": True}).output
+
+
 def test_a_finished_job_trains_no_more_unless_it_gets_more_epochs(passes):
     expected = undisturbed(RICH, train={"epochs": 3})
     report, files = run(base=RICH), contents_of(Path("model"))
@@ -268,17 +282,22 @@ def test_days_share_a_dir_and_kept_checkpoints_are_deltas_that_stand_alone(passe
     assert loaded_state(newer) == expected[3]
 
 
-def test_a_model_of_version_2_predicts_and_each_damaged_file_is_named():
-    model = Path(shutil.copytree(DATA / "ctr_model_v2", "model"))
-    assert predict(TEST)[:2] == pytest.approx([0.395897, 0.385256], rel=1e-5)
+@pytest.mark.parametrize(
+    ("version", "expected"), [(2, [0.395897, 0.385256]), (3, [0.390682, 0.375013])]
+)
+def test_a_stored_model_predicts_and_each_damaged_file_is_named(version, expected):
+    model = Path(shutil.copytree(DATA / f"ctr_model_v{version}", "model"))
+    assert predict(TEST)[:2] == pytest.approx(expected, rel=1e-5)
     for path in contents_of(model):
         for _ in each_damage(path):
             with pytest.raises(tugline.CheckpointError, match=path.name):
                 tugline.Predictor(model)
 
 
-def test_a_checkpoint_of_version_1_goes_on():
-    shutil.copytree(DATA / "ctr_checkpoint_v1", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_checkpoint_goes_on(version):
+    shutil.copy(DATA / "ctr_checkpoint_v1" / "train.csv", ".")
+    shutil.copytree(DATA / f"ctr_checkpoint_v{version}" / "saves", "saves")
     changes = {"model": {"dim": 2, "hidden": [4]}, "train": {"batch_size": 8}}
     result = attempt(base=PLAIN, **changes)
     assert "resuming after step 2" in result.output

@@ -73,6 +73,11 @@ AROUND = {
         (OPEN, "pipe.close(); import shutil; shutil.move('saved', 'first')"),
         ("", STEPPED),
         (
+            "from torchdata.stateful_dataloader import StatefulDataLoader\n"
+            "loader = StatefulDataLoader(batches, batch_size=None)",
+            STEPPED,
+        ),
+        (
             "from safetensors.torch import load_file; folder = Path('first'); model = MLP.model()",
             "assert not torch.equal(model[0].weight, MLP.model()[0].weight)",
         ),

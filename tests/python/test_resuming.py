@@ -21,7 +21,15 @@ from crashes import contents_of
 from nodes import TUGLINE, ending
 from reference import names_in
 from test_recovery import kill_a_node
-from tugline import CheckpointError, ConfigError, NodeError, Pipeline, Recovery
+from tugline import (
+    CheckpointError,
+    ConfigError,
+    NodeError,
+    Pipeline,
+    Recovery,
+    SparseEmbedding,
+    SparseTable,
+)
 
 ROWS = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 
@@ -373,6 +381,30 @@ def test_a_folder_of_version_1_resumes_and_says_what_it_lacks(tmp_path, caplog):
         assert "it has nothing for state['source']" in caplog.text
         pipe.step(ROWS)
     assert steps_in(tmp_path) == [2, 3]
+
+
+def test_a_folder_of_version_2_resumes_with_its_state_and_rows(tmp_path):
+    """The fixture is of this script after two steps."""
+
+    def run(folder, steps):
+        with SparseTable(3, 1) as table:
+            model, source = network(), Counting()
+            model[1].rows = SparseEmbedding(table)
+            optimizer = torch.optim.SGD(model.parameters(), 0.01)
+            scheduler = lr_scheduler.ExponentialLR(optimizer, 0.5)
+            state = {"scheduler": scheduler, "source": source}
+            with trainer(folder, model, optimizer, state=state) as pipe:
+                began = pipe.steps_done
+                while pipe.steps_done < steps:
+                    table.push([pipe.steps_done], ROWS[:1])
+                    pipe.step(next(source))
+                    scheduler.step()
+            return began, model.state_dict(), table.pull([0, 1, 2])
+
+    shutil.copytree(Path(__file__).parent / "data/checkpoint_v2", tmp_path / "step-000000002")
+    began, *resumed = run(tmp_path, 3)
+    assert began == 2
+    torch.testing.assert_close(resumed, run(None, 3)[1:])
 
 
 def test_state_that_cannot_be_saved_is_refused_before_any_step(tmp_path):

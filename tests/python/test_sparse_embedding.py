@@ -254,6 +254,21 @@ def test_recovery_resumes_and_replays_with_the_rows(tmp_path):
                 assert_trained_alike(model, losses, control("sum", steps=7))
 
 
+def test_recovery_replaces_a_tables_node_before_a_checkpoint_and_after(tmp_path, caplog):
+    with SparseTable(4, 1, initial_range=1, processes=True) as table:
+        model, pipe = opened(table, recovery=Recovery(tmp_path, 3))
+        with pipe:
+            losses = []
+            for step in range(5):
+                losses.append(pipe.step(batch_of(step)))
+                # The last is met by the closing save.
+                if step in (1, 3, 4):
+                    os.kill(table.nodes[0].pid, signal.SIGKILL)
+        assert caplog.text.count("restarting the table's shards") == 3
+        assert loaded_state(next(tmp_path.glob("step-*5/tugline-table-*"))) == state_of(table)
+        assert_trained_alike(model, losses, control("sum", steps=5))
+
+
 def test_a_checkpoint_brings_back_the_rows_or_changes_nothing(tmp_path):
     with SparseTable(4) as table, opened(table)[1] as pipe:
         pipe.step(batch_of(0))

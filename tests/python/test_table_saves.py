@@ -154,8 +154,9 @@ def test_a_table_json_of_the_users_is_not_replaced(tmp_path):
     assert contents_of(tmp_path) == {tmp_path / "table.json": b"[1, 2]"}
 
 
-def test_a_table_of_version_2_opens_and_each_damaged_file_is_named(tmp_path):
-    folder = shutil.copytree(DATA / "version_2.table", tmp_path / "table")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_table_opens_and_each_damaged_file_is_named(tmp_path, version):
+    folder = shutil.copytree(DATA / f"version_{version}.table", tmp_path / "table")
     assert loaded_state(folder, 3) == [state_of(table) for table in after_two_days()][1]
     for path in list(folder.iterdir()):
         for _ in each_damage(path):

@@ -10,7 +10,9 @@ from tugline._checkpoints.experiment import Experiment
 from tugline._checkpoints.folder import Checkpoint
 from tugline._checkpoints.history import History
 from tugline._checkpoints.journal import JournaledStages, Mark
+from tugline._checkpoints.recovery import Recovery
 from tugline._errors import NodeError
+from tugline._sparse.embedding import tables_in
 
 
 class _Writer(threading.Thread):
@@ -34,7 +36,7 @@ class Keeper:
 
     def __init__(
         self,
-        every: int,
+        recovery: Recovery,
         history: History,
         experiment: Experiment,
         checkpoints: Checkpoints,
@@ -44,11 +46,14 @@ class Keeper:
         # A job file's loop has more to save, and so says itself when a step is over.
         self.extra: Callable[[], Any] = lambda: None
         self.is_automatic = True
-        self._every, self._experiment, self._checkpoints = every, experiment, checkpoints
+        self._every, self._experiment, self._checkpoints = recovery.every, experiment, checkpoints
         self._writer: _Writer | None = None
         self._failure: BaseException | None = None
         self._is_overdue = self._is_due = self._may_begin = False
         self._saved_step = 0
+        self._tables = list(tables_in(checkpoints.model).values())
+        for table in self._tables:
+            table._survive_losses(recovery.restarts)
         stages.keeper = weakref.proxy(self)
 
     def resume(self, saved: Checkpoint) -> str:
@@ -120,6 +125,8 @@ class Keeper:
             self._failure = writer.failure
 
     def close(self) -> None:
+        for table in self._tables:
+            table._survive_losses(0)
         self._experiment.loop.close()
         self.history.close()
 

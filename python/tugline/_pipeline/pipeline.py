@@ -180,9 +180,7 @@ class Pipeline:
             assert history is not None
             assert isinstance(self._core, JournaledStages)
             experiment = Experiment(recovery, self._checkpoints, loss_fn, optimizer, job_args)
-            self._keeper = Keeper(
-                recovery.every, history, experiment, self._checkpoints, self._core
-            )
+            self._keeper = Keeper(recovery, history, experiment, self._checkpoints, self._core)
             self._state.journal = self._core
         self._closing = Closing(self._core, self._state, self._optimizer, self._keeper)
         self._end_nodes = closer_of(self, self._closing, self._turn)

@@ -4,9 +4,8 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,16 +13,19 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from tugline import _checks as checks
-from tugline._errors import CheckpointError, ConfigError, Error
+from tugline._errors import CheckpointError, ConfigError, Error, NodeError
 from tugline._native import core
 from tugline._nodes.cluster import Cluster
 from tugline._nodes.handles import Node, StrPath, Turn, closer_of
-from tugline._nodes.ranks import MAX_THREADS, job_options
+from tugline._nodes.ranks import MAX_THREADS, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
+from tugline._sparse.journal import Journal
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
 from tugline._sparse.saved_table import SavedTable
 from tugline._sparse.saving import save_table
 from tugline._storage.locks import reading
+
+Result = TypeVar("Result")
 
 _TIMEOUT_S = 30.0
 
@@ -53,6 +55,7 @@ class SparseTable:
     """
 
     __module__ = "tugline"
+    _starts_nodes = False
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class SparseTable:
         }
         keywords = table_keywords(dim, given)
         self._open(*_start_site(shards, processes, cluster), keywords, owns_site=True)
+        self._starts_nodes = processes and cluster is None and launched_size() is None
 
     @classmethod
     def load(
@@ -103,6 +107,7 @@ class SparseTable:
             saved = SavedTable.read(folder)
             keywords = _overridden(saved.keywords, overrides)
             table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
+        table._starts_nodes = processes and cluster is None and launched_size() is None
         return table
 
     @classmethod
@@ -132,24 +137,29 @@ class SparseTable:
         self._keywords = keywords
         # What the shards count their changes from.
         self._base = saved
+        self._journal: Journal | None = None
         self._pid = os.getpid()
         self._turn = Turn()
         holdings = _Holdings(site if owns_site else None)
         self._closer: weakref.finalize[..., Any] = closer_of(self, holdings, self._turn)
         try:
-            nodes = [Node(rank, *node) for rank, node in enumerate(site.nodes())]
-            ranks = [
-                checks.whole_number("a shard's rank", r, 0, len(nodes) - 1) for r in shard_ranks
-            ]
-            self._nodes = [nodes[rank] for rank in ranks]
-            self._holdings = holdings
-            self._new_core = partial(core.Table, site, table_options(keywords), ranks)
-            self._core = holdings.table = self._new_core()
+            last = len(site.nodes()) - 1
+            ranks = [checks.whole_number("a shard's rank", r, 0, last) for r in shard_ranks]
+            self._holdings, self._ranks = holdings, ranks
+            self._install(site, self._new_core(site))
             if saved is not None:
                 saved.restore(self._core)
         except BaseException:
             self.close()
             raise
+
+    def _new_core(self, site: core.Site) -> core.Table:
+        return core.Table(site, table_options(self._keywords), self._ranks)
+
+    def _install(self, site: core.Site, table: core.Table) -> None:
+        self._site, self._core, self._holdings.table = site, table, table
+        nodes = site.nodes()
+        self._nodes = [Node(rank, *nodes[rank]) for rank in self._ranks]
 
     @property
     def dim(self) -> int:
@@ -188,13 +198,14 @@ class SparseTable:
         """
         checked = as_keys(keys)
         rows = as_gradients(gradients, len(checked), self.width)
-        with self._using() as table:
-            table.push(checked, rows)
+        if self._journal is not None:
+            checked, rows = checked.clone(), rows.clone()
+        self._call(lambda table: table.push(checked, rows), changes=True)
 
     def shrink(self) -> int:
         """Ends a day: evicts stale rows, frees their memory, and returns how many they were."""
-        with self._using() as table:
-            return table.shrink(table_options(self._keywords))
+        options = table_options(self._keywords)
+        return self._call(lambda table: table.shrink(options), changes=True)
 
     def save(self, dir: StrPath, *, delta: bool = False) -> None:
         """Writes the rows and their optimiser's state to a folder, a bounded piece at a time.
@@ -209,12 +220,17 @@ class SparseTable:
             CheckpointError: The folder cannot be written.
         """
         folder, is_delta = checks.absolute_path("dir", dir), checks.flag("delta", delta)
-        with self._using() as table:
+
+        def save(table: core.Table) -> None:
             saved = save_table(table, self._keywords, folder, self._base if is_delta else None)
+            if self._journal is not None:
+                self._journal.rebase(saved)
             # An interruption must not leave a base that the shards do not count from.
             self._base = None
             table.mark_saved()
             self._base = saved
+
+        self._call(save)
 
     def close(self) -> None:
         """Frees the rows, and ends the nodes. Later calls do nothing."""
@@ -223,8 +239,7 @@ class SparseTable:
         self._closer()
 
     def __len__(self) -> int:
-        with self._using() as table:
-            return table.size()["rows"]
+        return self._call(core.Table.size)["rows"]
 
     def __enter__(self) -> Self:
         return self
@@ -257,10 +272,12 @@ class SparseTable:
 
         def switch() -> None:
             self._base = saved
-            self._core = self._holdings.table = new
+            self._install(self._site, new)
+            if self._journal is not None:
+                self._journal.rebase(saved)
 
         with self._using() as old:
-            new = self._new_core()
+            new = self._new_core(self._site)
             try:
                 saved.restore(new)
                 yield switch
@@ -269,8 +286,9 @@ class SparseTable:
                     (old if self._core is new else new).close()
 
     def _pull(self, keys: Tensor, unknown: str) -> Tensor:
-        with self._using() as table:
-            return table.pull(keys, unknown)
+        changes = unknown == "NEW_ROW" and self._journal is not None
+        own = keys.clone() if changes else keys
+        return self._call(lambda table: table.pull(own, unknown), changes)
 
     def _place(self) -> dict[str, Any]:
         """Its `TablePlace`."""
@@ -278,8 +296,42 @@ class SparseTable:
 
     def _bytes(self) -> int:
         """Of the shards' rows, keys and indices."""
-        with self._using() as table:
-            return table.size()["bytes"]
+        return self._call(core.Table.size)["bytes"]
+
+    def _survive_losses(self, restarts: int) -> None:
+        """From now on, so many of them, if the table has started its own nodes."""
+        self._journal = None
+        if restarts and self._starts_nodes:
+            self._journal = self._call(lambda table: Journal(table, self._base, restarts))
+
+    def _call(self, call: Callable[[core.Table], Result], changes: bool = False) -> Result:
+        is_lost = False
+        with self._using():
+            while True:
+                try:
+                    if is_lost:
+                        self._restart()
+                    result = call(self._core)
+                except NodeError as loss:
+                    if self._journal is None:
+                        raise
+                    self._journal.use_restart(loss)
+                    is_lost = True
+                    continue
+                if changes and self._journal is not None:
+                    self._journal.add(call)
+                return result
+
+    def _restart(self) -> None:
+        """The old nodes stay until the new ones have the rows, so an interruption loses nothing."""
+        assert self._journal is not None
+        old, (new, _) = self._site, _start_site(len(self._ranks), True, None)
+        try:
+            self._base = self._journal.replay(table := self._new_core(new))
+            self._holdings.site = new
+            self._install(new, table)
+        finally:
+            (old if self._site is new else new).close()
 
     @contextmanager
     def _using(self) -> Iterator[core.Table]:
@@ -295,13 +347,13 @@ class _Holdings:
     """What closing a table gives up: its own site, or only its rows on another's."""
 
     def __init__(self, site: core.Site | None) -> None:
-        self._site = site
+        self.site = site
         self._pid = os.getpid()
         self.table: core.Table | None = None
 
     def close(self) -> None:
-        if self._site is not None:
-            self._site.close()
+        if self.site is not None:
+            self.site.close()
         elif self.table is not None and self._pid == os.getpid():
             # If the site has ended, the rows are gone already.
             with suppress(Error):

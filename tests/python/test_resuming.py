@@ -33,7 +33,7 @@ from tugline import (
 
 ROWS = torch.randn(12, 3, generator=torch.Generator().manual_seed(0))
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes in total)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*worker processes in total")
 
 
 def network(activation=nn.Tanh):
@@ -144,6 +144,7 @@ from torch import nn
 from torch.nn import functional as F
 
 WEIGHT = 0.5
+args = __import__("argparse").Namespace(scale=2.0, device="cpu")
 criterion = nn.HuberLoss(delta=1.0)
 
 class Net(nn.Module):
@@ -156,7 +157,7 @@ class Net(nn.Module):
         return self.head(self.squash(F.gelu(self.body(x))))
 
 def penalty(model):
-    return sum(p.abs().sum() for p in model.parameters())
+    return sum(p.abs().sum() for p in model.parameters()).to(args.device) * args.scale
 
 def loss(model, rows):
     error = criterion(model(rows[:, :2]), rows[:, 2:])
@@ -189,6 +190,7 @@ def trained(tmp_path_factory):
         ("max=9", "min=9", "the code of the loss has changed"),
         ("p.abs()", "p.square()", "the code of penalty of the loss has changed"),
         ("WEIGHT = 0.5", "WEIGHT = 0.1", "WEIGHT of the loss is 0.1 and was 0.5"),
+        ("scale=2.0", "scale=3.0", "penalty.args.scale of the loss is 3.0 and was 2.0"),
         ("delta=1.0", "delta=2.0", "criterion.delta of the loss is 2.0 and was 1.0"),
     ],
 )

@@ -30,7 +30,7 @@ class Experiment:
         self._is_job = job_args is not None
         model = checkpoints.model
         self._describe = partial(describe, model, loss_fn, job_args)
-        self._at_opening = self._describe()
+        self._identities = [self._describe()]
         self._schedule = Schedule(optimizer)
         # These two are saved in any case.
         given = (recovery.state or {}).items()
@@ -43,16 +43,21 @@ class Experiment:
         self._awaited: Path | None = None
 
     def record(self) -> dict[str, Any]:
-        # The same model may be opened again, with a rate of dropout that training has changed.
+        return {"identity": self._identities, "schedule": self._schedule.record()}
+
+    def note_changes(self) -> bool:
+        """Whether training has changed its description, as a schedule of dropout does.
+
+        The same objects may be opened again, and so both descriptions count.
+        """
         now = self._describe()
-        return {
-            "identity": [self._at_opening] + [now] * (now != self._at_opening),
-            "schedule": self._schedule.record(),
-        }
+        is_new = now not in self._identities
+        self._identities = self._identities + [now] * is_new
+        return is_new
 
     def resume(self, saved: Checkpoint) -> list[str]:
         """Returns what the user should know of it."""
-        changes = differences(saved.contents.get("identity", []), self._at_opening)
+        changes = differences(saved.contents.get("identity", []), self._identities[0])
         if changes and not self._recovery.accept_changes:
             raise CheckpointError(
                 f"{saved.folder} is of another experiment: {changes}. Name another folder to "

@@ -13,7 +13,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from tugline._capture.source import is_library, names_read_by
 from tugline._storage.files import checksum_of
@@ -100,46 +100,50 @@ class _Description:
     def _add(self, name: str, value: object) -> None:
         if _is_plain(value):
             self.aspects[name] = repr(value)
-        elif callable(value) and id(value) not in self._seen:
-            self._seen.add(id(value))
-            self._add_callable(name, value)
-
-    def _add_callable(self, name: str, value: object) -> None:
-        if isinstance(value, functools.partial):
+        elif isinstance(value, functools.partial):
             self._add(name, value.func)
             for key, argument in (*enumerate(value.args), *value.keywords.items()):
                 self._add(_joined(name, key), argument)
-        elif isinstance(value, MethodType):
-            self._add(name, value.__func__)
-        elif isinstance(value, FunctionType) and _is_users(value):
+        elif isinstance(value, MethodType) and _is_users(value.__func__):
+            self._add_function(name, value.__func__, value.__self__)
+        elif _is_users(value):
             self._add_function(name, value)
         elif inspect.isroutine(value) or isinstance(value, type):
-            self.aspects[name] = value.__name__
-        elif isinstance(value, nn.Module):
-            for path, module in value.named_modules(prefix=name):
-                self.add_object(path, module)
-        else:
-            self.add_object(name, value)
+            self.aspects[name] = getattr(value, "__name__", "a function")
+        elif callable(value) and self._is_new(value):
+            modules = value.named_modules(prefix=name) if isinstance(value, nn.Module) else None
+            for path, each in modules or [(name, value)]:
+                self.add_object(path, each)
 
-    def _add_function(self, name: str, function: FunctionType) -> None:
-        function = inspect.unwrap(function, stop=_is_users_code)
+    def _add_function(self, name: str, given: Any, owner: object = None) -> None:
+        function = inspect.unwrap(given, stop=_is_users_code)
         code = function.__code__
         self.aspects.setdefault(name, "a function")
         self.aspects[f"{name} {_CODE}".strip()] = _digest(code)
-        defaults = [
-            *enumerate(function.__defaults__ or ()),
-            *(function.__kwdefaults__ or {}).items(),
-        ]
-        for key, default in defaults:
+        if not self._is_new(function):
+            return
+        keywords = function.__kwdefaults__ or {}
+        for key, default in (*enumerate(function.__defaults__ or ()), *keywords.items()):
             self._add(_joined(name, f"default {key}"), default)
-        read = {key: function.__globals__.get(key) for key in names_read_by(code)[0]}
+        global_names, attributes = names_read_by(code)
+        read = {key: function.__globals__.get(key) for key in global_names} | {"self": owner}
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # It is not assigned yet.
                 read[key] = cell.cell_contents
+        for key, value in list(read.items()):
+            # Such as `args.weight`, or a method of `self`.
+            if not isinstance(value, nn.Module | Tensor) and not _is_plain(value):
+                for member in sorted(attributes):
+                    read[f"{key}.{member}"] = inspect.getattr_static(value, member, None)
         for key, value in read.items():
             # A whole number there is as likely to count epochs as to be a setting.
             if value is not None and type(value) is not int:
                 self._add(_joined(name, key), value)
+
+    def _is_new(self, value: object) -> bool:
+        is_new = id(value) not in self._seen
+        self._seen.add(id(value))
+        return is_new
 
 
 def _joined(name: str, key: object) -> str:

@@ -50,7 +50,7 @@ class Keeper:
         self._writer: _Writer | None = None
         self._failure: BaseException | None = None
         self._is_overdue = self._is_due = self._may_begin = False
-        self._saved_step = 0
+        self._saved_step, self._has_stepped = 0, False
         self._tables = list(tables_in(checkpoints.model).values())
         for table in self._tables:
             table._survive_losses(recovery.restarts)
@@ -66,7 +66,7 @@ class Keeper:
         """Nothing is saved or removed unless a step follows."""
         self.settle()
         self._experiment.load(saved, begin=self.stages.forget_all)
-        self._is_overdue = self._is_due = self._may_begin = False
+        self._is_overdue = self._is_due = self._may_begin = self._has_stepped = False
         self._saved_step = self.stages.steps_done
 
     def before_step(self) -> None:
@@ -83,6 +83,7 @@ class Keeper:
     def after_step(self, is_skipped: bool = False) -> None:
         """While steps are not finite, the checkpoints from before stay as they are."""
         self._experiment.loop.after_step()
+        self._has_stepped = True
         self._is_due |= self.stages.steps_done % self._every == 0
         self._may_begin = not is_skipped and (self._is_overdue or self._is_due)
         # The caller has yet to step its scheduler.
@@ -106,7 +107,8 @@ class Keeper:
 
     def finish(self) -> None:
         self.settle()
-        if self._saved_step != self.stages.steps_done:
+        has_changed = self._has_stepped and self._experiment.note_changes()
+        if has_changed or self._saved_step != self.stages.steps_done:
             self._failure = None
             self.save_now()
 

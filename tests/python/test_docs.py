@@ -169,6 +169,14 @@ AROUND = {
             "    model = language_model(kind='Llama', intermediate_size=16)",
             "assert not any(p.is_meta for p in model.parameters() if p.requires_grad)",
         ),
+        (
+            f"import peft; {HUB}; {IDS}; loss_fn = lambda model, ids: model(ids).logits.sum()\n"
+            "base = language_model('base', kind='Llama', intermediate_size=16)\n"
+            "peft_model = peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False))\n"
+            "optimizer = torch.optim.SGD(peft_model.parameters(), lr=0.1)",
+            "for each in merged, adapted:\n"
+            "    torch.testing.assert_close(each(ids).logits, peft_model(ids).logits)",
+        ),
     ],
 }
 

@@ -200,8 +200,8 @@ def test_sharded_files_load_under_a_peft_wrapper(tmp_path):
         # transformers may take another path when it is traced.
         torch.testing.assert_close(pipe.state_dict(), plain.state_dict())
         pipe.save_weights(tmp_path / "adapters", trainable_only=True)
-    adapters = {key: value for key, value in model.state_dict().items() if "lora_" in key}
-    assert_same_bits(saved_in(tmp_path / "adapters"), adapters)
+    adapters = peft.get_peft_model_state_dict(model)
+    assert_same_bits(load_file(tmp_path / "adapters" / "adapter_model.safetensors"), adapters)
 
 
 @pytest.mark.parametrize("wrapped", [False, True])

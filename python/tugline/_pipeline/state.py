@@ -342,12 +342,11 @@ class StateMirror:
             self._shared = (self._shared - tensors.keys()) | shared.keys()
             self._changed_in_place = None
             at_hand = {n: t for n, t in tensors.items() if not weights.is_in_a_file(t)}
-            copied = {
-                name: like(t, weights.initial_value(t)) if t.is_meta else t
-                for name, t in at_hand.items()
-                if name not in shared
-            }
-            self.store(copied, [])
+            # A group at a time, because values for the meta device may have to be computed.
+            for group in in_groups((n, t) for n, t in at_hand.items() if n not in shared):
+                empty = {name: t for name, t in group.items() if t.is_meta}
+                values = {name: like(t, weights.initial_value(t)) for name, t in empty.items()}
+                self.store(group | values, [])
             stored = [
                 weights.describe(name, t) for name, t in tensors.items() if name not in at_hand
             ]

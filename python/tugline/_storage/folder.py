@@ -81,8 +81,7 @@ class Draft:
             _remove(path, self.folder, self._layout)
 
     def _switch(self, staged: File, name: str) -> None:
-        staged.path.replace(self.folder / name)
-        sync(self.folder)
+        sync(staged.path.replace(self.folder / name).parent)
 
     def _staged_name(self) -> str:
         return f".tugline-staged-{self.id}-{len(self._made)}"

@@ -1,15 +1,23 @@
-"""Writes a folder in Hugging Face's sharded layout, a shard at a time."""
+"""Writes a folder in one of Hugging Face's layouts: shards, one at a time, or adapters."""
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 from torch import Tensor
 
 from tugline._storage.folder import Layout, drafting
 from tugline._storage.tensors import safetensors_chunks
-from tugline._weights.files import INDEX_FILE, SINGLE_FILE, weight_map_in
+from tugline._weights.files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILE,
+    CONFIG_FILE,
+    GENERATION_CONFIG_FILE,
+    INDEX_FILE,
+    SINGLE_FILE,
+    weight_map_in,
+)
 
 # A shard is held in memory, so shards are small unless that would make too many.
 _SHARD_BYTES = 64 << 20
@@ -50,12 +58,56 @@ def write_folder(
             )
         # The new shards take over from inside the draft, because the old ones have their names.
         draft.commit(index(prefix))
-        for old in list(folder.iterdir()):
-            if old.name == SINGLE_FILE or _SHARD_NAME.fullmatch(old.name):
-                old.unlink()
+        # `from_pretrained` would put an earlier adapter on top of the new weights.
+        _remove_adapter(folder)
+        _remove_shards(folder)
         for name, file in files.items():
             draft.publish(name, file)
         draft.commit(index(""))
+
+
+def write_adapters(
+    folder: Path, adapters: Iterable[tuple[Path, bytes, Mapping[str, Tensor]]]
+) -> None:
+    """Each has its place in the folder, its config and its tensors. They replace a model's shards.
+
+    peft's layout has no manifest, so the files take their names one by one, once all are written.
+    """
+    with drafting(folder, _LAYOUT) as draft:
+        prefix = draft.make_folder(f".tugline-weights-{draft.id}").name
+        written = {
+            place: (
+                draft.write(f"{prefix}/{number}-{ADAPTER_CONFIG_FILE}", [config]),
+                draft.write(f"{prefix}/{number}-{ADAPTER_FILE}", safetensors_chunks(tensors)),
+            )
+            for number, (place, config, tensors) in enumerate(adapters)
+        }
+        for place, (config, weights) in written.items():
+            (folder / place).mkdir(exist_ok=True)
+            old_config = folder / place / ADAPTER_CONFIG_FILE
+            # With another rank or scale, the old config would open the new weights wrongly.
+            if old_config.exists() and old_config.read_bytes() != config.path.read_bytes():
+                old_config.unlink()
+            draft.publish(str(place / ADAPTER_FILE), weights)
+            draft.publish(str(place / ADAPTER_CONFIG_FILE), config)
+        if Path() not in written:
+            _remove_adapter(folder)
+        if any((folder / name).exists() for name in (INDEX_FILE, SINGLE_FILE)):
+            # With a config.json, `from_pretrained` would look here for the adapter's base model.
+            for name in (CONFIG_FILE, GENERATION_CONFIG_FILE, INDEX_FILE):
+                (folder / name).unlink(missing_ok=True)
+        _remove_shards(folder)
+
+
+def _remove_shards(folder: Path) -> None:
+    for old in list(folder.iterdir()):
+        if old.name == SINGLE_FILE or _SHARD_NAME.fullmatch(old.name):
+            old.unlink()
+
+
+def _remove_adapter(folder: Path) -> None:
+    for name in (ADAPTER_CONFIG_FILE, ADAPTER_FILE):
+        (folder / name).unlink(missing_ok=True)
 
 
 def shards_of(sizes: dict[str, int]) -> dict[str, list[str]]:

@@ -9,13 +9,17 @@ from torch import Tensor, nn
 
 from tugline._capture.source import printable
 from tugline._errors import ConfigError, suggestion
+from tugline._weights.adapters import stored_adapters
 from tugline._weights.files import Stored, stored_tensors
 from tugline._weights.keys import fitting_keys
-from tugline._weights.published_keys import with_published_keys
+from tugline._weights.merging import trainable_copies
+from tugline._weights.published_keys import Converted, converted_tensors, with_published_keys
 
 _MAX_NAMED = 8
 # The caller of `Pipeline`.
 _USER_FRAME = 4
+
+Source = Stored | Converted
 
 
 class Weights:
@@ -23,7 +27,9 @@ class Weights:
 
     def __init__(self, model: nn.Module, path: Path | None) -> None:
         # By id, with the tensor held so that no id is used twice.
-        self._sources: dict[int, tuple[Tensor, Stored]] = {}
+        self._sources: dict[int, tuple[Tensor, Source]] = {}
+        # The folder of the files, if they are read.
+        self.origin: Path | None = None
         self._folders: set[Path] = set()
         # Values from a checkpoint take their place.
         self._loaded: dict[int, Tensor] = {}
@@ -36,7 +42,7 @@ class Weights:
                     "safetensors file or folder as weights"
                 )
             return
-        stored = stored_tensors(path)
+        stored = stored_adapters(model, path) or stored_tensors(path)
         if first_empty is None:
             warnings.warn(
                 f"nothing is read from {path}, because the model has values of its own; build it "
@@ -47,10 +53,14 @@ class Weights:
 
         wanted = {id(t) for t in tensors.values() if t.is_meta} | _buffers_to_fill(model)
         # Real tensors take part, or their stored values would go to the next best key.
-        namings = tensors, with_published_keys(model, tensors)
-        fits = [(naming, fitting_keys(naming, stored)) for naming in namings]
-        sources = _match(*max(fits, key=lambda each: len(each[1])), stored, wanted)
+        naming, fits = _best_fit([tensors, with_published_keys(model, tensors)], stored)
+        converted = converted_tensors(model, stored)
+        sources = _match(naming, fits, stored, converted, wanted)
+        for copy, original in trainable_copies(model):
+            if id(copy) in wanted and id(original) in sources:
+                sources.setdefault(id(copy), (copy, sources[id(original)][1]))
         _refuse_unfilled(model, tensors, sources, stored, path)
+        self.origin = path if path.is_dir() else path.parent
         self._folders = {path, *(source.path.parent for source in stored.values())}
         for tensor, source in sources.values():
             if tensor.is_meta:
@@ -66,7 +76,9 @@ class Weights:
 
     def is_in_a_file(self, tensor: Tensor) -> bool:
         """Whether its stage can read it, from where `describe` says."""
-        return tensor.is_meta and id(tensor) not in self._loaded
+        _, source = self._sources.get(id(tensor), (None, None))
+        is_converted = isinstance(source, Converted)
+        return tensor.is_meta and id(tensor) not in self._loaded and not is_converted
 
     def check_not_in(self, folder: Path) -> None:
         """A tensor is read when it is first needed, so its file must outlast the pipeline."""
@@ -86,6 +98,7 @@ class Weights:
     def describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
         """The `StoredTensor` of messages/cluster.proto."""
         source = self._sources[id(tensor)][1]
+        assert isinstance(source, Stored)
         source.check_unchanged()
         return {
             "name": printable(name),
@@ -127,15 +140,38 @@ def _buffers_to_fill(model: nn.Module) -> set[int]:
     }
 
 
+def _best_fit(
+    namings: list[dict[str, Tensor]], stored: dict[str, Stored]
+) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
+    """The naming that fits the most tensors. One that is not the files' may seem ambiguous."""
+    fits, errors = [], []
+    for naming in namings:
+        try:
+            fits.append((naming, fitting_keys(naming, stored)))
+        except ConfigError as error:
+            errors.append(error)
+    if errors and not any(found for _, found in fits):
+        raise errors[0]
+    return max(fits, key=lambda each: len(each[1]))
+
+
 def _match(
     tensors: dict[str, Tensor],
     fits: dict[str, list[str]],
     stored: dict[str, Stored],
+    converted: dict[int, Converted],
     wanted: set[int],
-) -> dict[int, tuple[Tensor, Stored]]:
-    sources: dict[int, tuple[Tensor, Stored]] = {}
+) -> dict[int, tuple[Tensor, Source]]:
+    sources: dict[int, tuple[Tensor, Source]] = {}
     for key, tensor in tensors.items():
-        if key not in fits or id(tensor) not in wanted or id(tensor) in sources:
+        if id(tensor) not in wanted or id(tensor) in sources:
+            continue
+        made = converted.get(id(tensor))
+        if made is not None and (made.sizes == tensor.shape or key not in fits):
+            _check_fits(key, tensor, made)
+            sources[id(tensor)] = tensor, made
+            continue
+        if key not in fits:
             continue
         source, *others = (stored[each] for each in fits[key])
         if others:
@@ -144,7 +180,7 @@ def _match(
                 "under the model's own keys"
             )
         for rival, keys in fits.items():
-            if source.key in keys and tensors[rival] is not tensor:
+            if fits[key][0] in keys and tensors[rival] is not tensor:
                 raise ConfigError(
                     f"the weights are ambiguous: {source} fits both {key} and {rival}; save them "
                     "under the model's own keys"
@@ -154,7 +190,7 @@ def _match(
     return sources
 
 
-def _check_fits(key: str, tensor: Tensor, source: Stored) -> None:
+def _check_fits(key: str, tensor: Tensor, source: Source) -> None:
     if source.sizes != tensor.shape:
         raise ConfigError(
             f"{key} has the shape {list(tensor.shape)}, and {source} has {list(source.sizes)}; "
@@ -172,7 +208,7 @@ def _check_fits(key: str, tensor: Tensor, source: Stored) -> None:
 def _refuse_unfilled(
     model: nn.Module,
     tensors: dict[str, Tensor],
-    sources: dict[int, tuple[Tensor, Stored]],
+    sources: dict[int, tuple[Tensor, Source]],
     stored: dict[str, Stored],
     path: Path,
 ) -> None:
@@ -185,7 +221,8 @@ def _refuse_unfilled(
         named += f" and {len(unfilled) - _MAX_NAMED} more"
     module = first.rpartition(".")[0] or "the model"
     if first in model.state_dict(keep_vars=True):
-        unused = stored.keys() - {source.key for _, source in sources.values()} - tensors.keys()
+        used = {source for _, source in sources.values()}
+        unused = {key for key, source in stored.items() if source not in used} - tensors.keys()
         advice = (
             f"If {module} is new, as an adapter or a head is, build it on the CPU, or call its "
             '.to_empty(device="cpu") and initialise it; do so before you make the optimizer. '

@@ -25,6 +25,7 @@ void wait_until(const JobOptions& options, std::chrono::duration<double> limit,
 }
 
 constexpr auto kNoTimeLimit = std::chrono::duration<double>::max();
+constexpr int kMaxLoadAttempts = 3;
 
 pb::ExportedModel model_of(const DistModelConfig& config) {
   if (config.program_desc) return as_exported(*config.program_desc);
@@ -89,6 +90,7 @@ class LeadingRank final : public ServingRank {
 
   void make_plan() {
     pb::ExportedModel model = model_of(config_);
+    weight_files_.assign(model.weight_files().begin(), model.weight_files().end());
     plan_ = plan_serving(model, config_.layout());
     for (pb::Program* program : programs_of(model)) program->Clear();
     desk_ = std::make_shared<Desk>(std::move(model), config_.max_in_flight + config_.max_queue,
@@ -101,26 +103,46 @@ class LeadingRank final : public ServingRank {
       refuse_if_failed(requests[rank]);
       terms.push_back(Letter{requests[rank].terms()}.as<pb::RankTerms>());
     }
-    const std::vector<int> rings = agree_on_rings(terms);
-    job_->visit([&](Worker& worker) { worker.desk = desk_; });
+    for (int attempt = 1;; ++attempt) {
+      try {
+        load_stages(terms);
+        break;
+      } catch (const Error& error) {
+        const bool may_retry =
+            error.failure().kind() == pb::Failure::CONFIG && attempt < kMaxLoadAttempts;
+        if (!may_retry || !is_export_replaced()) throw;
+      }
+      make_plan();
+    }
     job_->post_office().employ(pb::Addressee::DESK_CLERK,
                                [desk = desk_] { return make_desk_clerk(desk); });
+    pb::Command command;
+    *command.mutable_install()->mutable_graph() = serving_graph(config_.layout());
+    job_->execute(job_->to_all(command));
+    job_->throw_if_interrupted();
+  }
 
+  /// Since the plan was made. Each export gives its weight files new names.
+  bool is_export_replaced() const {
+    return !config_.program_desc &&
+           !std::ranges::equal(read_exported(config_.model_dir).weight_files(), weight_files_);
+  }
+
+  /// `terms` has each rank's, or only rank 0's if that is the only caller.
+  void load_stages(const std::vector<pb::RankTerms>& terms) {
+    const std::vector<int> rings = agree_on_rings(terms);
+    job_->visit([&](Worker& worker) { worker.desk = desk_; });
     Orders orders;
     for (pb::StagePlan& plan : std::exchange(plan_.ranks, {})) {
       const auto rank = static_cast<int>(orders.size());
       plan.set_ring_id(rings[rank / config_.mp_degree]);
-      plan.set_folder(terms[requests.empty() ? 0 : rank].folder());
+      plan.set_folder(terms[terms.size() == 1 ? 0 : rank].folder());
       Order& order = orders.emplace_back(Order{rank, {}, make_parcel({})});
       order.command.set_stage(plan.SerializeAsString());
       for (int i = 0; i < plan.weights_size() && config_.program_desc; ++i)
         order.parcel->tensors.push_back(weight_from(*config_.scope, plan.weights(i)));
     }
     job_->execute(std::move(orders));
-    pb::Command command;
-    *command.mutable_install()->mutable_graph() = serving_graph(config_.layout());
-    job_->execute(job_->to_all(command));
-    job_->throw_if_interrupted();
   }
 
   void stand() {
@@ -145,6 +167,8 @@ class LeadingRank final : public ServingRank {
 
   DistModelConfig config_;
   ServingPlan plan_;
+  /// Of the export that the plan was made from.
+  std::vector<std::string> weight_files_;
   std::shared_ptr<Desk> desk_;
   std::atomic<bool> is_standing_ = false;
   std::atomic<bool> is_abandoned_ = false;

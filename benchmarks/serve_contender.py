@@ -36,7 +36,7 @@ def eager(job: str, model: Any) -> Answer:
         ids = torch.from_numpy(array)
         if job == "encode":
             return np.asarray(model(input_ids=ids).last_hidden_state.numpy())
-        tokens = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False)
+        tokens = model.generate(ids, max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=None)
         return np.asarray(tokens[:, ids.shape[1] :].numpy())
 
     return answer
@@ -72,7 +72,7 @@ def served(job: str, folder: Path, layout: str, threads: int) -> Answer:
     model = tugline.DistModel(config)
     model.init()
     if job == "generate":
-        return lambda ids: np.array([[*model.generate(ids[0].tolist(), max_new_tokens=NEW_TOKENS)]])
+        return lambda ids: np.array([[*model.generate(ids[0].tolist(), NEW_TOKENS, end_token=[])]])
     return lambda ids: model.run([tugline.DistModelTensor(ids, "input_ids")])[0].as_ndarray()
 
 

@@ -1,5 +1,6 @@
 add_library(
   tugline_runtime SHARED
+  base/checksum.cpp
   base/error.cpp
   base/files.cpp
   base/last_words.cpp
@@ -149,6 +150,7 @@ add_library(
   serving/desk.cpp
   serving/desk_letters.cpp
   serving/export_file.cpp
+  serving/export_weights.cpp
   serving/graph.cpp
   serving/model_source.cpp
   serving/plan.cpp

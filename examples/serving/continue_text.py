@@ -17,6 +17,6 @@ with tempfile.TemporaryDirectory() as folder:
     # From here on, nothing needs the model's source.
     with tugline.DistModel(tugline.DistModelConfig(model_dir=folder, pp_degree=2)) as served:
         print(prompt, end="")
-        for token in served.generate(ids, max_new_tokens=20, end_token=tokenizer.eos_token_id):
+        for token in served.generate(ids, max_new_tokens=20):
             print(tokenizer.decode([token]), end="", flush=True)
         print()

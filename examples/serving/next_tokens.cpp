@@ -1,5 +1,5 @@
 // Serves an exported language model in two stages, without Python. It prints the shape of the
-// logits for a prompt, and the eight tokens that follow.
+// logits for a prompt, and up to eight tokens that follow.
 // Run it as: build/examples/next_tokens python/tugline/tugline-node MODEL_DIR TOKEN...
 
 #include <ATen/ops/tensor.h>

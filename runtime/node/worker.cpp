@@ -313,6 +313,8 @@ Scopes& Worker::scopes() { return contents_->stage ? *contents_->stage : content
 
 void Worker::serve(const std::string& plan, const Parcel& given, int rank, StageGroup& group) {
   const Gpu* gpu = contents_->on_gpu ? &contents_->on_gpu->gpu() : nullptr;
+  // An earlier stage goes first, so that two sets of weights are never held.
+  contents_->stage.reset();
   contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, desk, gpu});
 }
 

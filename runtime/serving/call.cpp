@@ -84,6 +84,8 @@ class Sequence final : public Call {
                   wanted > 0 ? cat(", not ", wanted) : "");
     }
     if (wanted == 0) generation_.set_max_new_tokens(room);
+    if (generation_.end_tokens().empty()) *generation_.mutable_end_tokens() = model.end_tokens();
+    if (generation_.ignores_end_tokens()) generation_.clear_end_tokens();
   }
 
   std::optional<Lap> next_lap() override {

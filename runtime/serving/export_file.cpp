@@ -11,7 +11,7 @@ namespace tugline {
 namespace {
 
 constexpr std::string_view kExportFormat = "tugline exported model";
-constexpr uint32_t kExportVersion = 1;
+constexpr uint32_t kExportVersion = 2;
 
 bool is_consistent(const pb::Decoder& decoder) {
   const pb::Program& program = decoder.program();
@@ -24,7 +24,15 @@ bool is_consistent(const pb::Decoder& decoder) {
   return true;
 }
 
-void check_model(pb::ExportedModel& model) {
+/// Every byte counts: a field that the format lacks is damage too.
+bool is_intact(pb::ExportFile& file, size_t file_bytes) {
+  file.DiscardUnknownFields();
+  if (file.ByteSizeLong() != file_bytes || file.model().empty()) return false;
+  if (file.version() == 1) return file.has_crc32() && file.crc32() == crc32_of(file.model());
+  return file.version() == kExportVersion && file.xxh3() == checksum_of(file.model());
+}
+
+void check_model(pb::ExportedModel& model, uint32_t version) {
   for (pb::Program* program : programs_of(model)) {
     refuse_python(program->ops());
     check_program(*program);
@@ -40,7 +48,8 @@ void check_model(pb::ExportedModel& model) {
   };
   if (model.variants().empty() || !std::ranges::all_of(model.variants(), fits) ||
       (model.has_decoder() && !is_consistent(model.decoder())) ||
-      !std::ranges::all_of(model.weight_files(), is_inside)) {
+      !std::ranges::all_of(model.weight_files(), is_inside) ||
+      model.weight_checksums_size() != (version == 1 ? 0 : model.weight_files_size())) {
     throw Error(pb::Failure::CONFIG, "its contents are not a valid model");
   }
 }
@@ -56,12 +65,12 @@ std::vector<pb::Program*> programs_of(pb::ExportedModel& model) {
 }
 
 std::string to_export_file(pb::ExportedModel model) {
-  check_model(model);
+  check_model(model, kExportVersion);
   pb::ExportFile file;
   file.set_format(std::string(kExportFormat));
   file.set_version(kExportVersion);
   file.set_model(model.SerializeAsString());
-  file.set_crc32(crc32_of(file.model()));
+  file.set_xxh3(checksum_of(file.model()));
   return file.SerializeAsString();
 }
 
@@ -76,11 +85,10 @@ pb::ExportedModel from_export_file(const std::string& bytes) {
                 ", and this tugline reads up to ", kExportVersion, "; upgrade it");
   }
   pb::ExportedModel model;
-  if (!parses || file.model().empty() || file.crc32() != crc32_of(file.model()) ||
-      !model.ParseFromString(file.model())) {
+  if (!parses || !is_intact(file, bytes.size()) || !model.ParseFromString(file.model())) {
     throw Error(pb::Failure::CONFIG, "it is cut short or damaged");
   }
-  check_model(model);
+  check_model(model, file.version());
   return model;
 }
 

@@ -5,7 +5,6 @@
 #include "runtime/program/ops.h"
 #include "runtime/serving/export_file.h"
 #include "runtime/tensor/layout.h"
-#include "runtime/tensor/safetensors.h"
 #include "runtime/tensor/stored.h"
 
 namespace tugline {
@@ -71,34 +70,6 @@ pb::ExportedModel as_exported(const Program& program) {
                 "', which its forward ops do not make; give a whole program, and not a part");
   }
   return model;
-}
-
-void read_weights(const std::filesystem::path& folder,
-                  const google::protobuf::RepeatedPtrField<pb::WantedWeight>& wanted,
-                  State& state) {
-  std::map<std::string, pb::StoredTensor> stored;
-  const pb::ExportedModel model = read_exported(folder);
-  for (const std::string& file : model.weight_files())
-    stored.merge(list_safetensors(folder / file));
-  for (const pb::WantedWeight& weight : wanted) {
-    const pb::Variable& whole = weight.whole();
-    const auto found = stored.find(whole.name());
-    if (found == stored.end())
-      throw Error(pb::Failure::CONFIG, "the weights of ", folder.string(), " lack '", whole.name(),
-                  "'");
-    pb::StoredTensor place = found->second;
-    if (place.stored_dtype() != whole.dtype() ||
-        !std::ranges::equal(place.sizes(), whole.sizes())) {
-      throw Error(pb::Failure::CONFIG, "'", whole.name(), "' in ", place.path(), " is ",
-                  place.stored_dtype(), " ",
-                  c10::IntArrayRef(place.sizes().data(), place.sizes().size()),
-                  ", and the program needs ", whole.dtype(), " ", sizes_of(whole));
-    }
-    place.set_dtype(whole.dtype());
-    *place.mutable_strides() = whole.strides();
-    if (weight.has_slice()) *place.mutable_slice() = weight.slice();
-    state[weight.name()] = read_stored(place);
-  }
 }
 
 at::Tensor weight_from(const Scope& scope, const pb::WantedWeight& wanted) {

@@ -4,7 +4,6 @@
 
 #include "messages/serving.pb.h"
 #include "runtime/program/program.h"
-#include "runtime/tensor/frame.h"
 
 /// Where a served model and its weights come from. All throw CONFIG errors.
 namespace tugline {
@@ -13,10 +12,6 @@ pb::ExportedModel read_exported(const std::filesystem::path& folder);
 
 /// The forward ops of a captured program, for the sizes that it was captured with.
 pb::ExportedModel as_exported(const Program& program);
-
-/// Reads just those weights, or their slices, into `state`.
-void read_weights(const std::filesystem::path& folder,
-                  const google::protobuf::RepeatedPtrField<pb::WantedWeight>& wanted, State& state);
 
 /// It may share the scope's memory.
 at::Tensor weight_from(const Scope& scope, const pb::WantedWeight& wanted);

@@ -128,6 +128,8 @@ ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout) {
   if (model.has_decoder())
     planner.add(model.variants_size(), *programs.back(), model.decoder().growing_dims());
   ServingPlan plan = std::move(planner).take();
+  for (pb::StagePlan& rank : plan.ranks)
+    *rank.mutable_weight_checksums() = model.weight_checksums();
   plan.forecast.set_has_decoder(model.has_decoder());
   for (int stage = 0; stage < layout.pp_degree && layout.pp_degree > 1; ++stage) {
     if (plan.forecast.stages(stage).ops() > 0) continue;

@@ -10,8 +10,8 @@
 #include "runtime/program/executor.h"
 #include "runtime/program/frees.h"
 #include "runtime/serving/desk.h"
+#include "runtime/serving/export_weights.h"
 #include "runtime/serving/graph.h"
-#include "runtime/serving/model_source.h"
 #include "runtime/serving/sampling.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/copies.h"
@@ -61,7 +61,7 @@ class Stage final : public Scopes {
         answers_(plan.answers()),
         is_last_(plan.is_last()) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    if (!plan.folder().empty()) read_weights(plan.folder(), plan.weights(), state_);
+    if (!plan.folder().empty()) read_weights(plan, state_);
     for (int i = 0; i < std::ssize(given.tensors); ++i)
       state_[plan.weights(i).name()] = copy_with_layout(given.tensors[i]);
     std::vector<pb::RankProgram> programs;

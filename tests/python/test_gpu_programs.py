@@ -76,7 +76,7 @@ def test_a_served_model_answers_and_generates(gpu, exported, pp, mp):
             ids = torch.randint(3, 50, shape)
             assert_close(ask(served, input_ids=ids)["logits"], model(input_ids=ids).logits)
         tokens = [9, 4, 30]
-        for token in served.generate(list(tokens), max_new_tokens=5):
+        for token in served.generate(list(tokens), max_new_tokens=5, end_token=[]):
             assert token == model(input_ids=torch.tensor([tokens])).logits[0, -1].argmax()
             tokens.append(token)
         assert len(tokens) == 8

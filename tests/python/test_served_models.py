@@ -69,7 +69,9 @@ def test_every_layout_gives_eager_pytorchs_outputs_and_tokens(exported, name, pp
         if name in ("gpt2", "llama"):
             prompts = [[5], [7, 8], [9, 4, 30, 2, 11]]
             # All are in flight at once, and are read in turns.
-            steps = zip(*(served.generate(prompt, 9) for prompt in prompts), strict=True)
+            steps = zip(
+                *(served.generate(prompt, 9, end_token=[]) for prompt in prompts), strict=True
+            )
             tokens = [list(sequence) for sequence in zip(*steps, strict=True)]
             assert tokens == [greedy(model, prompt, 9) for prompt in prompts]
 
@@ -78,7 +80,7 @@ def test_a_sequence_ends_with_an_end_token_or_at_the_models_limit(exported):
     model, folder = exported("gpt2")
     expected = greedy(model, [5, 6], 14)
     with serve(folder, 2) as served:
-        assert list(served.generate(torch.tensor([[5, 6]]))) == expected
+        assert list(served.generate(torch.tensor([[5, 6]]), end_token=[])) == expected
         end = expected[4]
         assert (
             list(served.generate([5, 6], end_token=[WORDS, end]))
@@ -94,14 +96,49 @@ def test_a_sequence_ends_with_an_end_token_or_at_the_models_limit(exported):
                 served.generate(prompt, count)
         with pytest.raises(tugline.OpError, match="wte"):
             list(served.generate([WORDS], 3))
-        assert list(served.generate([5, 6], 3)) == expected[:3]
+        assert list(served.generate([5, 6], 3, end_token=[])) == expected[:3]
+
+
+class Wrapper(nn.Module):
+    """It gets no decoder."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def forward(self, input_ids):
+        return self.inner(input_ids, use_cache=False).logits
+
+
+@pytest.mark.parametrize("kind", ["plain", "wrapped", "meta"])
+def test_a_sequence_ends_where_that_of_transformers_does(kind, tmp_path):
+    torch.manual_seed(0)
+    model, prompt = library_models.gpt2(initializer_range=0.3).eval(), torch.tensor([[5, 6]])
+    free = greedy(model, [5, 6], 12)
+    second, third = list(dict.fromkeys(free))[1:3]
+    model.generation_config.eos_token_id = [WORDS, second]
+    expected = model.generate(prompt, max_new_tokens=12, pad_token_id=0)[0, 2:].tolist()
+    options = {}
+    if kind == "meta":
+        # Only the folder's generation_config.json has those tokens.
+        model.save_pretrained(options.setdefault("weights", tmp_path / "weights"))
+        with torch.device("meta"):
+            model = type(model)(model.config)
+    model = Wrapper(model) if kind == "wrapped" else model
+    tugline.export(model, {"input_ids": prompt}, tmp_path, **options)
+    with serve(tmp_path) as served:
+        assert list(served.generate(prompt, 12)) == expected == free[: free.index(second) + 1]
+        assert list(served.generate(prompt, 12, end_token=[])) == free
+        assert list(served.generate(prompt, 12, end_token=third)) == free[: free.index(third) + 1]
 
 
 def test_a_cancelled_sequence_gives_up_its_place(exported):
     model, folder = exported("llama")
     with serve(folder, 2, max_in_flight=1, max_queue=0) as served:
         for end in ("close", "drop", "time"):
-            tokens = served.generate([5], 2000, timeout=0.05 if end == "time" else None)
+            tokens = served.generate(
+                [5], 2000, end_token=[], timeout=0.05 if end == "time" else None
+            )
             if end == "close":
                 next(tokens)
                 tokens.close()
@@ -112,7 +149,7 @@ def test_a_cancelled_sequence_gives_up_its_place(exported):
             else:
                 del tokens
             # The slot's earlier cache must not show.
-            assert list(served.generate([7, 8], 4)) == greedy(model, [7, 8], 4)
+            assert list(served.generate([7, 8], 4, end_token=[])) == greedy(model, [7, 8], 4)
 
 
 @pytest.mark.parametrize(
@@ -127,7 +164,9 @@ def test_sampling_is_seeded_and_follows_the_models_distribution(exported, option
     expected = torch.zeros(WORDS).index_put_((order[:kept],), chances[:kept] / chances[:kept].sum())
 
     def sample(seed, count=1):
-        return tuple(served.generate([5], count, temperature=0.8, seed=seed, **options))
+        return tuple(
+            served.generate([5], count, end_token=[], temperature=0.8, seed=seed, **options)
+        )
 
     with serve(folder) as served, ThreadPoolExecutor(4) as threads:
         drawn = Counter(threads.map(sample, range(600)))
@@ -170,4 +209,6 @@ def test_the_cpp_example_serves_a_folder_without_python(exported):
         pytest.skip("`./dev test` builds it")
     model, folder = exported("gpt2")
     output = subprocess.check_output([program, NODE_PROGRAM, folder, "5", "6"], text=True)
-    assert output.splitlines() == [f"logits [1, 2, {WORDS}]", *map(str, greedy(model, [5, 6], 8))]
+    tokens = greedy(model, [5, 6], 8)
+    tokens = tokens[: tokens.index(model.generation_config.eos_token_id) + 1]
+    assert output.splitlines() == [f"logits [1, 2, {WORDS}]", *map(str, tokens)]

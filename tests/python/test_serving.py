@@ -271,8 +271,9 @@ def test_a_file_that_is_cut_short_is_named(deep, tmp_path, pattern):
         serve(folder, 2).init()
 
 
-def test_the_first_format_is_served():
-    folder = Path(__file__).parent / "data" / "export_v1"
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_is_served(version):
+    folder = Path(__file__).parent / "data" / f"export_v{version}"
     case = json.loads((folder / "expected.json").read_text())
     with serve(folder) as served:
         output = ask(served, input=torch.tensor(case["input"]))["output"]

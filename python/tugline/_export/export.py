@@ -13,6 +13,7 @@ from tugline._checks import absolute_path
 from tugline._errors import ConfigError
 from tugline._export.folder import write_folder
 from tugline._export.model import Forward, prepared
+from tugline._weights.configuration import end_tokens_of
 from tugline._weights.weights import Weights
 
 
@@ -51,6 +52,7 @@ def export(
         if fn is None and (found := decoder_of(forward, exported)):
             exported["decoder"] = found[0]
             traces.append(found[1])
+        exported["end_tokens"] = end_tokens_of(model, stored.origin)
         # Before the folder changes, because a caller may have made errors of warnings.
         for note in dict.fromkeys(forward.notes):
             warnings.warn(note, stacklevel=2)

@@ -39,4 +39,8 @@ def write_folder(
             )
             for name, keys in shards_of(sizes).items()
         ]
-        draft.commit(core.to_export_file(model | {"weight_files": [f.path.name for f in files]}))
+        listed = {
+            "weight_files": [file.path.name for file in files],
+            "weight_checksums": [{"bytes": f.size, "xxh3": int(f.checksum, 16)} for f in files],
+        }
+        draft.commit(core.to_export_file(model | listed))

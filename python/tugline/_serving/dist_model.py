@@ -102,14 +102,17 @@ class DistModel:
         Args:
             prompt: Token ids: a list, or an array with one row.
             max_new_tokens: By default, as many as the model has room for.
-            end_token: One or several. The sequence ends with it.
+            end_token: One or several. The sequence ends with it. By default they are the model's
+                own, and with `[]` it never ends early.
             timeout: In seconds, for the whole sequence.
         """
         most = 0 if max_new_tokens is None else _count("max_new_tokens", max_new_tokens)
+        end_tokens = None if end_token is None else token_ids("end_token", end_token)
         generation = {
             "prompt": token_ids("the prompt", prompt),
             "max_new_tokens": most,
-            "end_tokens": [] if end_token is None else token_ids("end_token", end_token),
+            "end_tokens": end_tokens or [],
+            "ignores_end_tokens": end_tokens == [],
             "sampling": _sampling(temperature, top_k, top_p, seed),
         }
         return Tokens(self, self._opened().generate(generation, _limit(timeout)))

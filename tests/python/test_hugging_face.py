@@ -3,7 +3,9 @@
 import copy
 import importlib
 import json
+import sys
 import weakref
+from pathlib import Path
 
 import peft
 import pytest
@@ -11,11 +13,13 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch import nn
+from typer.testing import CliRunner
 
 import tugline
 from crashes import crashes_of
 from library_models import BERT_LIKE, WORDS, bert, gpt2, llama, own_loss, t5
 from reference import assert_same_bits, sgd
+from tugline._cli.commands import app
 
 IDS = torch.tensor([[5, 9, 31, 7, 12, 40], [8, 3, 3, 22, 51, 6]])
 BATCH = {"input_ids": IDS, "labels": IDS}
@@ -245,6 +249,44 @@ def test_stop_tokens_and_settings_that_transformers_would_not_save_are_kept(tmp_
     assert again.generation_config.temperature == 0.5
     tokens = again.generate(IDS[:1], max_new_tokens=12)[0, 6:].tolist()
     assert tokens == free[: free.index(free[3]) + 1]
+
+
+def test_a_meta_model_keeps_the_generation_config_of_its_weights(tmp_path):
+    model = llama()
+    model.generation_config.update(eos_token_id=[2, 9], repetition_penalty=1.1)
+    model.save_pretrained(tmp_path / "base")
+    empty = emptied(llama())
+    empty.generation_config.pad_token_id = 7
+    with opened(empty, weights=tmp_path / "base") as pipe:
+        pipe.save_weights(tmp_path / "saved")
+    saved = reopened(tmp_path / "saved").generation_config
+    assert (saved.eos_token_id, saved.repetition_penalty, saved.pad_token_id) == ([2, 9], 1.1, 7)
+
+
+ENTRY = """
+from test_hugging_face import BATCH, UNMERGEABLE, llama, lora, own_loss, sgd, wrapped
+
+def build():
+    model = wrapped({})(llama())
+    optimizer = sgd(model.parameters())
+    return dict(model=model, loss_fn=own_loss, optimizer=optimizer, batches=[BATCH])
+"""
+
+
+@pytest.mark.parametrize(
+    ("config", "file"),
+    [("lora()", "config.json"), ("UNMERGEABLE['prompt']", "adapter_config.json")],
+)
+def test_a_jobs_output_is_merged_if_it_can_be(config, file, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.chdir(tmp_path)
+    entry = tmp_path / f"for_{Path(file).stem}.py"
+    entry.write_text(ENTRY.format(config))
+    job = f'kind = "pipeline"\nentry = "{entry.name}:build"\nstages = 1\noutput = "saved"\n'
+    Path("job.toml").write_text(job)
+    result = CliRunner().invoke(app, ["run", "job.toml"])
+    assert result.exit_code == 0, result.output
+    assert Path("saved", file).exists()
 
 
 @pytest.mark.parametrize("name", ADAPTED)

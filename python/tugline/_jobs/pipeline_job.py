@@ -27,6 +27,7 @@ from tugline._pipeline.programs import Programs, training_purpose
 from tugline._pipeline.python_optimizer import for_stages
 from tugline._pipeline.state import StateMirror
 from tugline._storage.files import obstacle_to_writing
+from tugline._weights.merging import UnmergeableError
 from tugline._weights.weights import Weights
 
 
@@ -85,7 +86,12 @@ def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dic
         before = pipe.steps_done
         train = loop.train(job.steps)
         if output is not None:
-            pipe.save_weights(output)
+            try:
+                pipe.save_weights(output)
+            except UnmergeableError:
+                # A job has no other way to keep what it has trained.
+                pipe.save_weights(output, trainable_only=True)
+                console.print("the adapter cannot be merged, so it is saved by itself, for peft")
     if made := train["steps"] - before:
         after = f", after the {before} of earlier runs" if before else ""
         console.print(f"trained {made} step{'s' * (made > 1)} in {train['seconds']:.1f} s{after}")

@@ -379,15 +379,16 @@ class Pipeline:
         """Writes the current weights to a folder in Hugging Face's sharded layout.
 
         It holds one shard at a time. Weights that are in the folder stay whole until the new ones
-        are, and its other files are left alone.
+        are, and its other files are left alone. peft's adapters are merged into what is written.
 
         Args:
             dir: The folder. It is made if need be.
             dtype: For the floating-point tensors. By default each keeps its own.
-            trainable_only: Only the parameters that require grad.
+            trainable_only: Only the parameters that require grad. Of a peft model, its adapters
+                in peft's layout.
 
         Raises:
-            ConfigError: An argument cannot be used.
+            ConfigError: An argument cannot be used, or an adapter cannot be merged.
             CheckpointError: The folder cannot be written.
         """
         with self._call():
@@ -395,7 +396,8 @@ class Pipeline:
             self._weights.check_not_in(folder)
             self._state.refresh()
             with unnoticed():
-                save_weights(self._model, self._state.value_of, folder, dtype, trainable_only)
+                value_of, origin = self._state.value_of, self._weights.origin
+                save_weights(self._model, value_of, folder, dtype, trainable_only, origin)
             for path, table in tables_in(self._model).items():
                 table.save(folder / f"{quote(path or 'model', safe='')}.table")
 

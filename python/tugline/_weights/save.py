@@ -26,7 +26,7 @@ def save_weights(
     folder: Path,
     dtype: torch.dtype | None,
     trainable_only: bool,
-    origin: Path | None = None,
+    origin: Path | None,
 ) -> None:
     """At every moment the folder holds its old weights or the new ones. Its other files stay.
 

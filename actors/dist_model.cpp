@@ -128,7 +128,7 @@ void DistModel::init() {
 }
 
 std::shared_ptr<ServingRank> DistModel::rank() const {
-  if (getpid() != process_)
+  if (!home_.is_current())
     throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's model");
   const std::scoped_lock lock(mutex_);
   if (!rank_)
@@ -183,7 +183,7 @@ std::unique_ptr<PendingCall> DistModel::generate(const pb::Generation& generatio
 }
 
 void DistModel::close() {
-  if (getpid() != process_) {
+  if (!home_.is_current()) {
     // A forked child has none of the threads, and the ranks are not its to end.
     static_cast<void>(new std::shared_ptr<ServingRank>(
         std::move(rank_)));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)

@@ -83,7 +83,7 @@ class DistModel {
   std::shared_ptr<ServingRank> rank_;
   bool is_closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
-  pid_t process_ = getpid();
+  HomeProcess home_;
 };
 
 }  // namespace tugline

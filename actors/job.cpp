@@ -3,6 +3,7 @@
 #include "actors/coordinator.h"
 #include "actors/muster.h"
 #include "actors/station.h"
+#include "runtime/base/descriptor_limit.h"
 #include "runtime/base/error.h"
 #include "runtime/device/gpu_library.h"
 #include "runtime/node/kernel_settings.h"
@@ -108,7 +109,7 @@ class Job::Impl {
 
   void visit(const std::function<void(Worker&)>& work) { station_->visit(work); }
 
-  Post& post_office() { return station_->post; }
+  PostOffice& post_office() { return station_->post; }
 
   void begin_trace(const std::string& path) {
     if (trace_) throw Error(pb::Failure::CONFIG, "a trace is already being written");
@@ -218,7 +219,11 @@ class Job::Impl {
   std::unique_ptr<TraceFile> trace_;
 };
 
-Job::Job(JobOptions options) : impl_(std::make_unique<Impl>(std::move(options))) {
+Job::Job(JobOptions options) {
+  require_descriptors(Station::kDescriptors + Muster::descriptors_for(options) +
+                          descriptors_to_link(options.ranks - 1, options.tls),
+                      cat("rank 0 of ", options.ranks));
+  impl_ = std::make_unique<Impl>(std::move(options));
   impl_->start();
   System::release_this_thread();
 }
@@ -227,19 +232,25 @@ Job::~Job() { close(); }
 
 void Job::close() {
   // A forked child has none of the job's threads, and the nodes are not its to end.
-  if (getpid() != process_) static_cast<void>(impl_.release());
+  if (!home_.is_current()) static_cast<void>(impl_.release());
   impl_.reset();
+}
+
+Job::Impl& Job::own() const {
+  if (!home_.is_current())
+    throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's job");
+  return *impl_;
 }
 
 const std::vector<pb::Join>& Job::nodes() const { return impl_->nodes(); }
 
-std::vector<ParcelPtr> Job::execute(Orders orders) { return impl_->execute(std::move(orders)); }
+std::vector<ParcelPtr> Job::execute(Orders orders) { return own().execute(std::move(orders)); }
 
-Orders Job::to_all(const pb::Command& command) const { return impl_->to_all(command); }
+Orders Job::to_all(const pb::Command& command) const { return own().to_all(command); }
 
-void Job::admit(int scope) { impl_->admit(scope); }
+void Job::admit(int scope) { own().admit(scope); }
 
-void Job::end_standing_run() { impl_->end_standing_run(); }
+void Job::end_standing_run() { own().end_standing_run(); }
 
 void Job::throw_first_cause() {
   Orders nothing(1);
@@ -247,22 +258,27 @@ void Job::throw_first_cause() {
   execute(std::move(nothing));
 }
 
-bool Job::has_ended() const { return impl_->has_ended(); }
+bool Job::has_ended() const { return own().has_ended(); }
 
-void Job::post(Orders orders) { impl_->post(std::move(orders)); }
+void Job::post(Orders orders) { own().post(std::move(orders)); }
 
-std::vector<pb::Request> Job::gather() { return impl_->gather(); }
+std::vector<pb::Request> Job::gather() { return own().gather(); }
 
-void Job::visit(const std::function<void(Worker&)>& work) { impl_->visit(work); }
+void Job::visit(const std::function<void(Worker&)>& work) { own().visit(work); }
 
-Post& Job::post_office() { return impl_->post_office(); }
+Post& Job::post_office() { return own().post_office(); }
 
-void Job::begin_trace(const std::string& path) { impl_->begin_trace(path); }
-
-void Job::end_trace() {
-  if (impl_) impl_->end_trace();
+void Job::adopt_table_shards(Job& inherited) {
+  TUGLINE_CHECK(inherited.impl_ && !inherited.home_.is_current(), "that job is not the parent's");
+  own().post_office().adopt(pb::Addressee::TABLE_SHARD, inherited.impl_->post_office());
 }
 
-void Job::throw_if_interrupted() { impl_->throw_if_interrupted(); }
+void Job::begin_trace(const std::string& path) { own().begin_trace(path); }
+
+void Job::end_trace() {
+  if (impl_ && home_.is_current()) own().end_trace();
+}
+
+void Job::throw_if_interrupted() { own().throw_if_interrupted(); }
 
 }  // namespace tugline

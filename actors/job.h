@@ -1,7 +1,5 @@
 #pragma once
 
-#include <unistd.h>
-
 #include <chrono>
 #include <functional>
 #include <memory>
@@ -10,6 +8,7 @@
 #include <vector>
 
 #include "messages/fleet.pb.h"
+#include "runtime/base/forks.h"
 #include "runtime/node/order.h"
 
 namespace tugline {
@@ -58,7 +57,7 @@ struct JobOptions {
 void dismiss_nodes(const JobOptions& options, bool has_failed);
 
 /// Rank 0 with its coordinator and nodes, for a caller that wants to block. One thread uses it at a
-/// time.
+/// time. In a forked child, closing or destroying it ends nothing, and calls throw a CONFIG error.
 class Job {
  public:
   /// Returns when all nodes have joined and are linked.
@@ -102,14 +101,20 @@ class Job {
   /// Rank 0's. Any thread may use it.
   Post& post_office();
 
+  /// In a forked child: takes over rank 0's table shards from its copy of a job of the parent's.
+  /// They must have been idle at the fork. Their pages stay shared until someone writes to them.
+  void adopt_table_shards(Job& inherited);
+
   /// Writes the runs between these two calls to a `TraceFile`. `close` also ends it.
   void begin_trace(const std::string& path);
   void end_trace();
 
  private:
   class Impl;
+  Impl& own() const;
+
   std::unique_ptr<Impl> impl_;
-  pid_t process_ = getpid();
+  HomeProcess home_;
 };
 
 }  // namespace tugline

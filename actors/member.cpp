@@ -3,6 +3,7 @@
 #include <thread>
 
 #include "actors/heart.h"
+#include "runtime/base/descriptor_limit.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/transport/identity.h"
 #include "runtime/transport/secret.h"
@@ -122,6 +123,8 @@ class Member::Impl {
 
 Member::Member(const Application& application, JobOptions options) {
   if (!application.advertise.empty()) Address::parse_host(application.advertise);
+  // Its socket to rank 0, which may ask for a tunnel, and a listener for other hosts.
+  require_descriptors(Station::kDescriptors + kTunnelDescriptors + 2, "a rank that joins");
   Entry entry = dial_patiently(options);
   if (entry.connection.standing == Standing::kDone) throw Dismissed();
   if (entry.connection.standing != Standing::kOpen) {
@@ -134,17 +137,23 @@ Member::Member(const Application& application, JobOptions options) {
 
 Member::~Member() {
   // A forked child has none of the job's threads.
-  if (getpid() != process_) static_cast<void>(impl_.release());
+  if (!home_.is_current()) static_cast<void>(impl_.release());
 }
 
-bool Member::serve() { return impl_->serve(); }
+Member::Impl& Member::own() const {
+  if (!home_.is_current())
+    throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's job");
+  return *impl_;
+}
 
-void Member::visit(const std::function<void(Worker&)>& work) { impl_->visit(work); }
+bool Member::serve() { return own().serve(); }
 
-Post& Member::post_office() { return impl_->post_office(); }
+void Member::visit(const std::function<void(Worker&)>& work) { own().visit(work); }
+
+Post& Member::post_office() { return own().post_office(); }
 
 std::pair<pb::Verdict, ParcelPtr> Member::ask(pb::Request request, ParcelPtr feeds) {
-  return impl_->ask(std::move(request), std::move(feeds));
+  return own().ask(std::move(request), std::move(feeds));
 }
 
 }  // namespace tugline

@@ -49,8 +49,11 @@ class Member {
 
  private:
   class Impl;
+  /// Throws in a forked child.
+  Impl& own() const;
+
   std::unique_ptr<Impl> impl_;
-  pid_t process_ = getpid();
+  HomeProcess home_;
 };
 
 }  // namespace tugline

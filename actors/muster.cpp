@@ -5,7 +5,10 @@
 
 #include <set>
 
+#include "runtime/base/descriptor_limit.h"
+#include "runtime/base/forks.h"
 #include "runtime/base/log.h"
+#include "runtime/node/roster.h"
 #include "runtime/transport/identity.h"
 #include "runtime/transport/secret.h"
 
@@ -70,6 +73,16 @@ void dismiss_nodes(const JobOptions& options, bool has_failed) {
 Muster::Muster(System& system, const JobOptions& options)
     : system_(system), options_(options), terms_(terms_of(options)) {}
 
+int Muster::descriptors_for(const JobOptions& options) {
+  // An address of each family.
+  constexpr int kForListeners = 2;
+  // Its socket twice, and its logbook.
+  constexpr int kForANode = 3;
+  const int nodes = options.ranks - 1;
+  if (nodes == 0) return 0;
+  return kForListeners + nodes * (kForANode + (options.tls ? kTunnelDescriptors : 0));
+}
+
 void Muster::begin(const RemoteCoordinator& coordinator) {
   if (options_.ranks == 1) return;
   // There, because the nodes die with the thread that started them, and the caller's may end.
@@ -89,6 +102,7 @@ void Muster::begin(const RemoteCoordinator& coordinator) {
 void Muster::admit(Connection connection, const RemoteCoordinator& coordinator) {
   std::erase_if(connections_, [](const Connection& earlier) { return has_hung_up(earlier); });
   FileDescriptor second(fcntl(connection.socket.get(), F_DUPFD_CLOEXEC, 0));
+  close_on_fork(second.get());
   system_.serve(std::exchange(connection.socket, std::move(second)), coordinator);
   connections_.push_back(std::move(connection));
 }
@@ -107,10 +121,22 @@ void Muster::start_nodes() {
 }
 
 std::optional<pb::Failure> Muster::setback() {
+  try {
+    // Other threads may have taken those that were free at the start.
+    if (!children_.empty()) require_descriptors(1, "rank 0, to admit its nodes,");
+  } catch (const Error& error) {
+    return error.failure();
+  }
   int rank = 0;
   for (ChildProcess& child : children_) {
     ++rank;
-    const auto ending = child.ending();
+    auto ending = child.ending();
+    // One that loads libtorch from a slow disk sends no heartbeat yet, but it does run.
+    int& polls = idle_polls_[child.pid()];
+    polls = child.has_run() ? 0 : polls + 1;
+    const auto missed_beats = static_cast<int>(polls * kInterruptInterval / kHeartbeatInterval);
+    if (!ending && is_overdue(missed_beats, options_.timeout))
+      ending = cat("has been stopped or stuck for ", options_.timeout.count(), " s");
     if (!ending) continue;
     pb::Join node = this_node(options_.torch_version);
     node.set_pid(child.pid());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <list>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,10 +19,14 @@ class Muster {
  public:
   Muster(System& system, const JobOptions& options);
 
+  /// The most descriptors that it opens.
+  static int descriptors_for(const JobOptions& options);
+
   const Terms& terms() const { return terms_; }
 
   void begin(const RemoteCoordinator& coordinator);
   /// Why they will never all join. The coordinator cannot miss a node that it has not met.
+  /// Call it once in each `kInterruptInterval`.
   std::optional<pb::Failure> setback();
   /// Closes the port.
   void end();
@@ -43,6 +48,8 @@ class Muster {
   /// Each with a second descriptor for the socket that CAF has.
   std::vector<Connection> connections_;
   std::list<ChildProcess> children_;
+  /// By pid, the calls of `setback` since a child last ran.
+  std::map<pid_t, int> idle_polls_;
 };
 
 }  // namespace tugline

@@ -51,6 +51,14 @@ void PostOffice::employ(pb::Addressee::Kind kind, ResidentMaker make) {
   makers_[kind] = std::move(make);
 }
 
+void PostOffice::adopt(pb::Addressee::Kind kind, PostOffice& inherited) {
+  // Not the other's lock, which a thread that is gone may hold.
+  const std::scoped_lock lock(mutex_);
+  for (auto& [key, home] : inherited.homes_) {
+    if (key.first == kind && home.resident) homes_[key].resident = std::move(home.resident);
+  }
+}
+
 std::string PostOffice::interface_ip() const {
   const std::scoped_lock lock(mutex_);
   return interface_ip_;
@@ -87,8 +95,9 @@ void PostOffice::deliver(int sender, const pb::Letter& letter, ParcelPtr parcel)
       const auto maker = makers_.find(letter.to().kind());
       home.resident =
           maker != makers_.end() ? maker->second() : make_resident(letter.to().kind(), *this);
-      home.actor = system_.actors().spawn<caf::detached>(resident_actor, this, home.resident.get());
     }
+    if (!home.actor)
+      home.actor = system_.actors().spawn<caf::detached>(resident_actor, this, home.resident.get());
     return caf::anon_send(home.actor, int32_t{sender}, letter, std::move(parcel));
   }
   std::promise<Letter> promise = std::move(awaited_.at(letter.number()));
@@ -113,7 +122,9 @@ void PostOffice::dismiss_residents() {
   close(Error(pb::Failure::NODE, "the job has ended").failure());
   // Nothing else touches them once it is closed.
   for (const auto& [key, home] : homes_) home.resident->interrupt();
-  for (const auto& [key, home] : homes_) system_.stop(home.actor.address());
+  for (const auto& [key, home] : homes_) {
+    if (home.actor) system_.stop(home.actor.address());
+  }
   homes_.clear();
 }
 

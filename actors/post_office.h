@@ -22,6 +22,9 @@ class PostOffice final : public Post {
   void close(pb::Failure cause);
   /// Closes it, and waits for the residents to end.
   void dismiss_residents();
+  /// Takes the residents of a kind from a forked child's copy of its parent's office. They must
+  /// hold no reference to that.
+  void adopt(pb::Addressee::Kind kind, PostOffice& inherited);
 
   std::future<Letter> ask(const pb::Addressee& to, Letter request) override;
   void employ(pb::Addressee::Kind kind, ResidentMaker make) override;

@@ -15,6 +15,9 @@ class Site {
   const std::vector<pb::Join>& nodes() const { return job_.nodes(); }
   Post& post() { return job_.post_office(); }
 
+  /// As the `Job`'s.
+  void adopt_table_shards(Site& inherited) { job_.adopt_table_shards(inherited.job_); }
+
   /// Does `work`, which uses the post. If a node is lost, it throws the job's own account of that.
   template <class Work>
   auto attempt(const Work& work) {

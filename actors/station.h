@@ -21,6 +21,10 @@ namespace tugline {
 /// One rank: its compute thread, the actors on it, and what they share. Destruction ends the
 /// actors. Once it has joined a job, only the compute thread touches the members.
 struct Station {
+  /// With its `System`, and before it has peers: three event loops, a doorbell and a listener, and
+  /// some for the files that it reads. CAF exits the process if it gets none, so ask beforehand.
+  static constexpr int kDescriptors = 14;
+
   Station(System& system, RemoteCoordinator coordinator, Terms terms);
   Station(const Station&) = delete;
   Station& operator=(const Station&) = delete;

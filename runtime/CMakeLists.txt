@@ -1,8 +1,10 @@
 add_library(
   tugline_runtime SHARED
   base/checksum.cpp
+  base/descriptor_limit.cpp
   base/error.cpp
   base/files.cpp
+  base/forks.cpp
   base/last_words.cpp
   base/log.cpp
   base/logbook.cpp
@@ -186,6 +188,7 @@ add_library(
   tensor/stored.cpp
   transport/address.cpp
   transport/connection.cpp
+  transport/cpu_limits.cpp
   transport/doorbell.cpp
   transport/handshake.cpp
   transport/identity.cpp

@@ -5,8 +5,11 @@
 #include <c10/util/Exception.h>
 
 #include "python/bindings/messages.h"
+#include "runtime/base/descriptor_limit.h"
 #include "runtime/base/error.h"
+#include "runtime/node/seating.h"
 #include "runtime/transport/address.h"
+#include "runtime/transport/cpu_limits.h"
 
 namespace tugline {
 namespace {
@@ -58,11 +61,20 @@ PYBIND11_MODULE(_core, module) {
       tugline::raise_in_python(error.failure());
     } catch (const c10::Error& error) {
       tugline::raise_in_python(tugline::to_failure(error));
+    } catch (const std::runtime_error& error) {
+      if (!tugline::with_descriptor_limit(error.what())) throw;
+      tugline::raise_in_python(tugline::to_failure(error));
     }
   });
   module.def("parse_address", [](const std::string& text) {
     const auto address = tugline::Address::parse(text);
     return std::pair(address.host, address.port);
+  });
+  module.def("usable_cpus", [] {
+    tugline::pb::Join node;
+    tugline::add_cpu_limits(node);
+    node.clear_max_threads();
+    return tugline::default_threads({node}, {0}, 0);
   });
   module.def("dismiss_nodes", [](const pybind11::dict& fields, bool has_failed) {
     const tugline::JobOptions options = tugline::to_job_options(fields);

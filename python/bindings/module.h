@@ -16,12 +16,16 @@ using Names = std::vector<std::string>;
 using ReleasesGil = py::call_guard<py::gil_scoped_release>;
 
 /// A compute thread may need the GIL to free a tensor, so never wait for one while holding it.
+/// A forked child has no such thread to wait for, and leaves its parent's object as it is.
 struct DeleteWithoutGil {
   template <class Object>
   void operator()(Object* object) const {
+    if (!home.is_current()) return;
     const py::gil_scoped_release released;
     delete object;
   }
+
+  HomeProcess home;
 };
 
 template <class Work>

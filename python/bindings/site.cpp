@@ -1,5 +1,7 @@
 #include "python/bindings/site.h"
 
+#include "runtime/node/seating.h"
+
 namespace tugline {
 
 void bind_site(py::module_& module) {
@@ -13,6 +15,13 @@ void bind_site(py::module_& module) {
            [](const SiteHandle& self) {
              return to_list(without_gil([&] { return self.site()->nodes(); }));
            })
+      .def(
+          "default_threads",
+          [](const SiteHandle& self, const std::vector<int>& workers, int rank) {
+            return default_threads(self.site()->nodes(), workers, rank);
+          },
+          ReleasesGil())
+      .def("adopt_table_shards", &SiteHandle::adopt_table_shards, ReleasesGil())
       .def("close", &SiteHandle::close, ReleasesGil());
   bind_table(module);
 }

@@ -14,6 +14,8 @@ class SiteHandle {
 
   /// Call it without the GIL. Throws a CONFIG error once it is closed.
   std::shared_ptr<Site> site() const {
+    if (!home_.is_current())
+      throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's job");
     const std::scoped_lock lock(mutex_);
     if (!site_) throw Error(pb::Failure::CONFIG, "it is closed");
     return site_;
@@ -28,7 +30,15 @@ class SiteHandle {
     });
   }
 
+  /// In a forked child, from its copy of the parent's handle.
+  void adopt_table_shards(const SiteHandle& inherited) const {
+    // Not the other's lock, which a thread that is gone may hold.
+    TUGLINE_CHECK(inherited.site_ != nullptr, "the parent's site is closed");
+    site()->adopt_table_shards(*inherited.site_);
+  }
+
   void close() {
+    if (!home_.is_current()) return;
     std::shared_ptr<Site> last;
     const std::scoped_lock lock(mutex_);
     last.swap(site_);
@@ -37,6 +47,7 @@ class SiteHandle {
  private:
   mutable std::mutex mutex_;
   std::shared_ptr<Site> site_;
+  HomeProcess home_;
 };
 
 void bind_table(py::module_& module);

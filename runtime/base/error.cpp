@@ -5,11 +5,21 @@
 #include <cerrno>
 #include <system_error>
 
+#include "runtime/base/descriptor_limit.h"
+
 namespace tugline {
+namespace {
+
+Error failure_of_the_system(const std::string& message) {
+  const auto explained = with_descriptor_limit(message);
+  return {explained ? pb::Failure::CONFIG : pb::Failure::INTERNAL, explained.value_or(message)};
+}
+
+}  // namespace
 
 pb::Failure to_failure(const std::exception& error) {
   if (const auto* ours = dynamic_cast<const Error*>(&error)) return ours->failure();
-  return Error(pb::Failure::INTERNAL, brief_message(error)).failure();
+  return failure_of_the_system(brief_message(error)).failure();
 }
 
 std::string brief_message(const std::exception& error) {
@@ -23,7 +33,7 @@ std::string brief_message(const std::exception& error) {
 void check_system_call(bool succeeded, const char* action) {
   if (succeeded) return;
   const std::string cause = std::generic_category().message(errno);
-  throw Error(pb::Failure::INTERNAL, "could not ", action, ": ", cause);
+  throw failure_of_the_system(cat("could not ", action, ": ", cause));
 }
 
 }  // namespace tugline

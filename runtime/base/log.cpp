@@ -2,6 +2,8 @@
 
 #include <spdlog/logger.h>
 #include <spdlog/sinks/stdout_sinks.h>
+// The library has its sinks compiled only for its own locks.
+#include <spdlog/sinks/stdout_sinks-inl.h>
 
 #include <algorithm>
 #include <cctype>
@@ -9,6 +11,7 @@
 #include <cstdlib>
 #include <memory>
 
+#include "runtime/base/forks.h"
 #include "runtime/base/last_words.h"
 #include "runtime/base/logbook.h"
 
@@ -18,8 +21,19 @@ namespace {
 static_assert(static_cast<int>(Level::kTrace) == spdlog::level::trace &&
               static_cast<int>(Level::kWarning) == spdlog::level::warn);
 
+/// In place of spdlog's own, which a forked child may find locked for good.
+struct StderrLock {
+  using mutex_t = ForkSafeMutex<>;
+
+  static mutex_t& mutex() {
+    static mutex_t instance;
+    return instance;
+  }
+};
+
 spdlog::logger* make_logger() {
-  auto* logger = new spdlog::logger("tugline", std::make_shared<spdlog::sinks::stderr_sink_mt>());
+  auto* logger =
+      new spdlog::logger("tugline", std::make_shared<spdlog::sinks::stderr_sink<StderrLock>>());
   logger->set_pattern("%H:%M:%S.%f tugline %l %v");
   logger->set_level(spdlog::level::warn);
   const char* setting = std::getenv("TUGLINE_LOG");

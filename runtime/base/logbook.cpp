@@ -11,6 +11,7 @@
 #include <sstream>
 #include <system_error>
 
+#include "runtime/base/forks.h"
 #include "runtime/base/text.h"
 
 namespace tugline::logbook {
@@ -33,7 +34,7 @@ struct Page {
 
 Page private_page;
 Page* own_page = &private_page;
-std::mutex text_mutex;
+ForkSafeMutex<> text_mutex;
 
 Page* map_page(const FileDescriptor& file) {
   void* address = mmap(nullptr, sizeof(Page), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);

@@ -10,6 +10,7 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
+#include <ctime>
 #include <string_view>
 #include <thread>
 
@@ -85,6 +86,15 @@ std::optional<std::string> ChildProcess::ending(std::chrono::milliseconds patien
     reap(WNOHANG);
   }
   return ending_;
+}
+
+bool ChildProcess::has_run() {
+  clockid_t clock{};
+  timespec used{};
+  if (clock_getcpuclockid(pid_, &clock) != 0 || clock_gettime(clock, &used) != 0)
+    return !is_stopped(pid_);
+  const auto total = std::chrono::seconds(used.tv_sec) + std::chrono::nanoseconds(used.tv_nsec);
+  return std::exchange(cpu_time_, total) != total;
 }
 
 std::string ChildProcess::account() const { return logbook::account_in(logbook_); }

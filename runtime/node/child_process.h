@@ -29,6 +29,8 @@ class ChildProcess {
   /// How it ended, such as "was killed by SIGKILL"; none if it is stopped, or still runs after
   /// `patience`.
   std::optional<std::string> ending(std::chrono::milliseconds patience = {});
+  /// Whether it has used any CPU time since the last call. A stopped or frozen one has not.
+  bool has_run();
   /// What its logbook tells.
   std::string account() const;
 
@@ -37,6 +39,7 @@ class ChildProcess {
 
   FileDescriptor logbook_;
   pid_t pid_ = -1;
+  std::chrono::nanoseconds cpu_time_{};
   std::optional<std::string> ending_;
 };
 

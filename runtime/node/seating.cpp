@@ -17,6 +17,43 @@ bool shares_cores(const pb::Join& one, const pb::Join& other) {
          std::ranges::find_first_of(one.cores(), other.cores()) != one.cores().end();
 }
 
+/// What a node may use, and how many workers draw on that.
+struct CpuPool {
+  double cpus;
+  int sharers;
+};
+
+/// Its cores, and then each of its quotas.
+std::vector<CpuPool> cpu_pools(const std::vector<pb::Join>& nodes, const std::vector<int>& workers,
+                               const pb::Join& node) {
+  auto pool = [&](double cpus, const auto& shares) {
+    const auto sharers =
+        std::ranges::count_if(workers, [&](int rank) { return shares(nodes.at(rank)); });
+    return CpuPool{cpus, std::max(static_cast<int>(sharers), 1)};
+  };
+  std::vector pools{
+      pool(node.cores_size(), [&](const pb::Join& other) { return shares_cores(node, other); })};
+  for (const auto& quota : node.cpu_quotas()) {
+    pools.push_back(pool(quota.second, [&](const pb::Join& other) {
+      return other.kernel() == node.kernel() && other.cpu_quotas().contains(quota.first);
+    }));
+  }
+  return pools;
+}
+
+/// A thread that spins yields its core to whoever wants it, but the quota that it burns is gone. So
+/// under a quota it needs one CPU to spare, for the caller and the network, unless the cores run
+/// out before the quota can.
+bool may_spin(const std::vector<CpuPool>& pools, int threads) {
+  const CpuPool& cores = pools.front();
+  auto has_room = [&](const CpuPool& quota) {
+    const bool is_idle = quota.cpus >= cores.cpus && quota.sharers <= cores.sharers;
+    return is_idle || quota.sharers * threads + 1 <= quota.cpus;
+  };
+  return cores.sharers * threads <= cores.cpus &&
+         std::all_of(pools.begin() + 1, pools.end(), has_room);
+}
+
 /// Rank 0's host may know only loopback for itself, but the other hosts know better.
 std::string interface_of(const std::vector<pb::Join>& nodes, const pb::Join& node) {
   auto is_outward = [](const std::string& ip) { return !ip.empty() && !is_loopback(ip); };
@@ -53,15 +90,27 @@ void tell_hosts_apart(std::vector<pb::Join>& nodes) {
   }
 }
 
+int default_threads(const std::vector<pb::Join>& nodes, const std::vector<int>& workers, int rank) {
+  const pb::Join& node = nodes.at(rank);
+  double share = node.cores_size();
+  for (const auto& [cpus, sharers] : cpu_pools(nodes, workers, node))
+    share = std::min(share, cpus / sharers);
+  if (node.has_max_threads()) {
+    const auto in_process = static_cast<double>(std::ranges::count(workers, rank));
+    share = std::min(share, node.max_threads() / in_process);
+  }
+  return std::max(static_cast<int>(share), 1);
+}
+
 pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads) {
   const pb::Join& node = nodes.at(rank);
-  const auto sharers = static_cast<int>(std::ranges::count_if(
-      nodes, [&](const pb::Join& other) { return shares_cores(node, other); }));
+  std::vector<int> ranks(nodes.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
   pb::Connect plan;
   plan.set_rank(rank);
   plan.mutable_nodes()->Assign(nodes.begin(), nodes.end());
-  plan.set_threads(threads > 0 ? threads : std::max(node.cores_size() / std::max(sharers, 1), 1));
-  plan.set_spin(sharers * plan.threads() <= node.cores_size());
+  plan.set_threads(threads > 0 ? threads : default_threads(nodes, ranks, rank));
+  plan.set_spin(may_spin(cpu_pools(nodes, ranks, node), plan.threads()));
   plan.set_interface_ip(interface_of(nodes, node));
   return plan;
 }

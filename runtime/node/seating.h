@@ -15,7 +15,12 @@ std::vector<int> seating_order(const std::vector<pb::Join>& nodes);
 /// Containers often have one name. A host whose name an earlier one has is named by its address.
 void tell_hosts_apart(std::vector<pb::Join>& nodes);
 
-/// With `threads` of 0, a node shares its cores out with all others that may use any of them.
+/// The threads that a worker on `rank` gets by default. `workers` has the rank of each one that
+/// computes, this one included. It shares its cores with all that may use any of them, each quota
+/// with all in that cgroup, and OMP_NUM_THREADS with those in its process.
+int default_threads(const std::vector<pb::Join>& nodes, const std::vector<int>& workers, int rank);
+
+/// With `threads` of 0, it has the default for one worker on each rank.
 pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads);
 
 /// A rank whose caller has chosen a GPU keeps it. Otherwise, if there is a `first`, each machine's

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "runtime/base/error.h"
+#include "runtime/base/forks.h"
 #include "runtime/program/embedded_python.h"
 #include "runtime/program/ops.h"
 
@@ -34,7 +35,7 @@ std::optional<std::string> load_library(const std::string& path, const pb::Exten
 }  // namespace
 
 void load_extensions(const pb::Extensions& extensions, const std::string& op_type) {
-  static std::mutex mutex;
+  static ForkSafeMutex<> mutex;
   const std::scoped_lock lock(mutex);
 
   if (is_python_op(op_type)) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "messages/program.pb.h"
+#include "runtime/base/forks.h"
 #include "runtime/program/seeded_random.h"
 
 namespace tugline {
@@ -44,7 +45,7 @@ class Scope {
   const std::string& resolved(const std::string& name) const;
 
   std::shared_ptr<const Scope> parent_;
-  mutable std::recursive_mutex mutex_;
+  mutable ForkSafeMutex<std::recursive_mutex> mutex_;
   NamedTensors tensors_;
   std::map<std::string, std::string> synonyms_;
   std::map<uint64_t, RandomStream> streams_;

@@ -14,7 +14,9 @@
 #include <list>
 #include <string_view>
 
+#include "runtime/base/descriptor_limit.h"
 #include "runtime/base/error.h"
+#include "runtime/base/forks.h"
 #include "runtime/base/log.h"
 
 namespace tugline {
@@ -44,6 +46,11 @@ std::string random_bytes(size_t count) {
       RAND_bytes(reinterpret_cast<unsigned char*>(bytes.data()), static_cast<int>(count));
   if (status != 1) throw Error(pb::Failure::INTERNAL, "OpenSSL has no source of random numbers");
   return bytes;
+}
+
+void keep_from_children(int socket) {
+  fcntl(socket, F_SETFD, FD_CLOEXEC);
+  close_on_fork(socket);
 }
 
 std::string ip_of(const Endpoint& endpoint) {
@@ -95,7 +102,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
   bool was_greeted() const { return was_greeted_; }
 
   void greet() {
-    fcntl(socket_.native_handle(), F_SETFD, FD_CLOEXEC);
+    keep_from_children(socket_.native_handle());
     greeting_ = cat(kMagic, kProtocolVersion, static_cast<char>(terms_.tls),
                     static_cast<char>(terms_.standing), random_bytes(kNonceBytes));
     peer_greeting_.resize(greeting_.size());
@@ -220,16 +227,18 @@ Connection dial(const Endpoint& endpoint, const Terms& terms, std::chrono::milli
   handshake->limit_to(timeout);
   handshake->connect(endpoint);
   io.run();
+  if (const auto explained = with_descriptor_limit(refusal))
+    throw Error(pb::Failure::CONFIG, *explained);
   if (!handshake->was_greeted()) throw Unreachable(pb::Failure::NODE, refusal);
   if (!refusal.empty()) throw Error(pb::Failure::NODE, refusal);
   return connection;
 }
 
-Connection dial(const Address& address, const Terms& terms) {
+Connection dial(const Address& address, const Terms& terms, std::chrono::milliseconds timeout) {
   const std::vector<TcpEndpoint> endpoints = address.resolve();
   for (size_t i = 0;; ++i) {
     try {
-      return dial(endpoints[i], terms);
+      return dial(endpoints[i], terms, timeout);
     } catch (const Unreachable&) {
       if (i + 1 == endpoints.size()) throw;
     }
@@ -250,7 +259,8 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
 
   /// Out of descriptors, most likely: trying again at once would only spin.
   void accept_later(ErrorCode error) {
-    log::line(log::Level::kWarning, rank, "listener", "cannot accept: ", error.message());
+    log::line(log::Level::kWarning, rank, "listener",
+              "cannot accept: ", with_descriptor_limit(error.message()).value_or(error.message()));
     pause.expires_after(std::chrono::seconds(1));
     pause.async_wait([self = shared_from_this()](ErrorCode cancelled) {
       if (!cancelled) self->accept();
@@ -298,7 +308,7 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
 Listener::Listener(asio::io_context& io, const Endpoint& endpoint, Terms terms, int rank,
                    Handler on_connection)
     : shared_(std::make_shared<Shared>(io, endpoint)) {
-  fcntl(shared_->acceptor.native_handle(), F_SETFD, FD_CLOEXEC);
+  keep_from_children(shared_->acceptor.native_handle());
   shared_->terms = std::move(terms);
   shared_->rank = rank;
   shared_->on_connection = std::move(on_connection);

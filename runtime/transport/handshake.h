@@ -33,7 +33,8 @@ std::string random_token(size_t bytes);
 Connection dial(const Endpoint& endpoint, const Terms& terms,
                 std::chrono::milliseconds timeout = kHandshakeTimeout);
 /// Tries each of the host's addresses.
-Connection dial(const Address& address, const Terms& terms);
+Connection dial(const Address& address, const Terms& terms,
+                std::chrono::milliseconds timeout = kHandshakeTimeout);
 
 /// Hands on each connection that proves the secret. Any other is dropped with one line in the log,
 /// and holds up nobody. It runs on `io`: destroy it there, or while `io` does not run.

@@ -1,32 +1,22 @@
 #include "runtime/transport/identity.h"
 
-#include <sched.h>
 #include <torch/headeronly/version.h>
 #include <unistd.h>
 
 #include <boost/asio/ip/host_name.hpp>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <thread>
 
 #include "runtime/base/error.h"
 #include "runtime/transport/address.h"
+#include "runtime/transport/cpu_limits.h"
 #include "runtime/transport/shared_memory.h"
 
 namespace tugline {
 namespace {
-
-void add_cores(pb::Join& node) {
-  cpu_set_t allowed;
-  // It fails on a machine with more cores than the set holds.
-  const bool is_known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  const int end = is_known ? CPU_SETSIZE : static_cast<int>(std::thread::hardware_concurrency());
-  for (int core = 0; core < end; ++core) {
-    if (!is_known || CPU_ISSET(core, &allowed)) node.add_cores(core);
-  }
-}
 
 void add_devices(pb::Join& node) {
   node.add_devices("cpu");
@@ -49,7 +39,7 @@ pb::Join this_node(const std::string& torch_version) {
   node.set_network(
       cat(node.host(), " ",
           std::filesystem::read_symlink("/proc/thread-self/ns/net", no_proc).string()));
-  add_cores(node);
+  add_cpu_limits(node);
   node.set_memory_bytes(static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_size());
   add_devices(node);
   // Builds of one release, such as "+cpu" and "+cu130", have the same operators.
@@ -69,8 +59,11 @@ std::string whereabouts(const pb::Join& node) {
 }
 
 std::string resources_of(const pb::Join& node) {
-  std::string text = cat(node.cores_size(), node.cores_size() == 1 ? " core, " : " cores, ",
-                         node.memory_bytes() >> 30, " GiB");
+  std::string text = cat(node.cores_size(), node.cores_size() == 1 ? " core, " : " cores, ");
+  double quota = node.cores_size();
+  for (const auto& [cgroup, cpus] : node.cpu_quotas()) quota = std::min(quota, cpus);
+  if (quota < node.cores_size()) text += cat("a CPU quota of ", quota, ", ");
+  text += cat(node.memory_bytes() >> 30, " GiB");
   for (const std::string& device : node.devices()) text += ", " + device;
   return cat(text, " and torch ", node.torch_version());
 }

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
+#include "runtime/base/forks.h"
 #include "runtime/tensor/parcel.h"
 
 namespace tugline {
@@ -26,6 +27,8 @@ class Lease {
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
   ~Lease() {
+    // The block is shared with the parent, which may still read it.
+    if (!home_.is_current()) return;
     if (one_off_) block_->discard_all_but_first_page();
     block_->as<InUse>().store(0, std::memory_order_release);
   }
@@ -33,6 +36,7 @@ class Lease {
  private:
   std::shared_ptr<Mapping> block_;
   bool one_off_;
+  HomeProcess home_;
 };
 
 }  // namespace

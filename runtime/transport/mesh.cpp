@@ -8,11 +8,13 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstring>
 #include <future>
 #include <list>
 #include <numeric>
 
+#include "runtime/base/descriptor_limit.h"
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
 #include "runtime/transport/identity.h"
@@ -59,12 +61,17 @@ void send_offer(const FileDescriptor& socket, int rank, Offer::Files files) {
                     "offer shared memory to a peer");
 }
 
-void await_peer(const FileDescriptor& socket) {
+void await_peer(const FileDescriptor& socket, std::chrono::milliseconds handshake_timeout) {
   pollfd readable{socket.get(), POLLIN, 0};
   // Longer than the peer may wait for another.
-  const auto timeout_ms =
-      static_cast<int>(std::chrono::milliseconds(2 * kHandshakeTimeout).count());
-  TEMP_FAILURE_RETRY(poll(&readable, 1, timeout_ms));
+  TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(2 * handshake_timeout.count())));
+}
+
+/// Just past the job's timeout, so that the coordinator is the first to name a silent node.
+std::chrono::milliseconds handshake_timeout(const pb::Connect& plan) {
+  const std::chrono::duration<double> limit(plan.timeout_seconds() + 1);
+  return std::chrono::ceil<std::chrono::milliseconds>(
+      std::min<std::chrono::duration<double>>(limit, kHandshakeTimeout));
 }
 
 /// Of two nodes, the one that is easier to reach is dialled.
@@ -89,15 +96,17 @@ class Linker {
     const Address address{node.address(), static_cast<uint16_t>(node.port())};
     try {
       if (shares_memory(node, plan_.nodes(plan_.rank()))) {
-        return swap_memory(dial(abstract_endpoint(node.link_address()), terms).socket);
+        return swap_memory(dial(abstract_endpoint(node.link_address()), terms, timeout_).socket);
       }
-      Connection connection = dial(address, terms);
+      Connection connection = dial(address, terms, timeout_);
       const boost::endian::little_int32_buf_t rank(plan_.rank());
       check_system_call(
           ::send(connection.socket.get(), &rank, sizeof rank, MSG_NOSIGNAL) == sizeof rank,
           "greet a peer");
       add_tcp(peer, std::move(connection));
     } catch (const Error& error) {
+      // The peer is not to blame for this rank's limits.
+      if (with_descriptor_limit(error.what())) throw;
       throw Error(node_failure(peer, node,
                                cat("cannot be reached from rank ", plan_.rank(), " at ",
                                    address.text(), ": ", error.what())));
@@ -106,7 +115,7 @@ class Linker {
 
   void accept_peer(Connection connection) {
     if (connection.peer_ip.empty()) return swap_memory(connection.socket);
-    await_peer(connection.socket);
+    await_peer(connection.socket, timeout_);
     boost::endian::little_int32_buf_t rank(-1);
     const ssize_t count = recv(connection.socket.get(), &rank, sizeof rank, MSG_DONTWAIT);
     if (count == sizeof rank && is_missing(rank.value()))
@@ -132,9 +141,12 @@ class Linker {
   void swap_memory(const FileDescriptor& socket) {
     FileDescriptor outbox = MemoryLink::make_outbox();
     send_offer(socket, plan_.rank(), {outbox.get(), doorbell_.file().get()});
-    await_peer(socket);
+    await_peer(socket, timeout_);
     Offer offer;
     const ssize_t received = recvmsg(socket.get(), &offer.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+    // The kernel drops the files that it has no descriptors for.
+    errno = EMFILE;
+    check_system_call((offer.message.msg_flags & MSG_CTRUNC) == 0, "take a peer's shared memory");
     const cmsghdr* rights = CMSG_FIRSTHDR(&offer.message);
     Offer::Files files{};
     if (received != sizeof offer.rank || rights == nullptr ||
@@ -150,11 +162,20 @@ class Linker {
 
   const pb::Connect& plan_;
   const Doorbell& doorbell_;
+  std::chrono::milliseconds timeout_ = handshake_timeout(plan_);
   std::shared_ptr<NetworkThread> network_;
   Links links_;
 };
 
 }  // namespace
+
+int descriptors_to_link(int peers, bool tls) {
+  // A link has a socket and three memory files, or over TCP a socket and a doorbell.
+  constexpr int kForALink = 4;
+  // The event loops of a dial and of the network thread.
+  constexpr int kForLoops = 6;
+  return peers == 0 ? 0 : kForLoops + peers * (kForALink + (tls ? kTunnelDescriptors : 0));
+}
 
 struct Mesh::Listeners {
   Endpoint add(const Endpoint& endpoint, const Terms& terms) {
@@ -200,6 +221,8 @@ void Mesh::introduce(pb::Join& node) const { node.MergeFrom(places_); }
 Links Mesh::connect(const pb::Connect& plan, const Doorbell& doorbell,
                     const std::atomic<bool>& stop) {
   TUGLINE_CHECK(listeners_ != nullptr, "a node was told to connect twice");
+  require_descriptors(descriptors_to_link(plan.nodes_size() - 1, terms_.tls),
+                      cat("rank ", plan.rank(), " of ", plan.nodes_size()));
   Linker linker(plan, doorbell);
   std::future<void> dialling = std::async(std::launch::async, [&] {
     for (const int peer : easiest_to_reach_first(plan)) {

@@ -11,6 +11,9 @@
 
 namespace tugline {
 
+/// The most descriptors that `Mesh::connect` opens.
+int descriptors_to_link(int peers, bool tls);
+
 /// Opens a link to each other node: shared memory on this host, and TCP beyond it. Memory files can
 /// only be passed over a Unix socket, so a node listens on one, in the abstract namespace. It
 /// listens only until its links are open.

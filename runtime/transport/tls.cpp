@@ -15,6 +15,7 @@
 #include <vector>
 
 #include "runtime/base/error.h"
+#include "runtime/base/forks.h"
 #include "runtime/base/log.h"
 
 namespace tugline {
@@ -136,6 +137,7 @@ TlsTunnel::TlsTunnel(FileDescriptor& socket, std::string key, bool is_client) {
   check_system_call(
       socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0, ends.data()) == 0,
       "open a tunnel for TLS");
+  for (const int end : ends) close_on_fork(end);
   FileDescriptor outer(socket.release());
   socket = FileDescriptor(ends[0]);
   pump_ =

@@ -7,6 +7,9 @@
 
 namespace tugline {
 
+/// A tunnel has a pair of sockets and an event loop.
+inline constexpr int kTunnelDescriptors = 5;
+
 /// Carries a stream over TLS 1.3, on a thread of its own, so that whatever reads and writes a plain
 /// socket can use it. Both ends hold one key, and so need no certificates.
 class TlsTunnel {

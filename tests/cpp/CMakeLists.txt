@@ -6,9 +6,11 @@ add_executable(
   buffer_pool_test.cpp
   communicator_test.cpp
   concurrency_test.cpp
+  cpu_limits_test.cpp
   deadlock_test.cpp
   executor_test.cpp
   firing_test.cpp
+  forks_test.cpp
   gpu_test.cpp
   handshake_test.cpp
   launch_order_test.cpp

@@ -67,6 +67,48 @@ TEST(Seating, NodesShareOutOnlyTheCoresThatTheyHaveInCommon) {
   EXPECT_FALSE(connect_plan(nodes, 0, 3).spin());
 }
 
+/// On a host of 64 cores.
+pb::Join node_under(std::initializer_list<std::pair<uint64_t, double>> quotas,
+                    const std::string& host = "a") {
+  pb::Join node = node_on(host);
+  for (int core = 0; core < 64; ++core) node.add_cores(core);
+  for (const auto& [cgroup, cpus] : quotas) (*node.mutable_cpu_quotas())[cgroup] = cpus;
+  return node;
+}
+
+std::vector<int> threads_of(const std::vector<pb::Join>& nodes) {
+  std::vector<int> threads(nodes.size());
+  for (int rank = 0; rank < std::ssize(nodes); ++rank)
+    threads[rank] = connect_plan(nodes, rank, 0).threads();
+  return threads;
+}
+
+TEST(Seating, NodesShareOutEachQuotaThatTheyHaveInCommon) {
+  const pb::Join pod = node_under({{1, 4}});
+  EXPECT_THAT(threads_of({pod, pod}), ElementsAre(2, 2));
+  EXPECT_THAT(threads_of({pod, node_under({{2, 4}})}), ElementsAre(4, 4));
+  EXPECT_THAT(threads_of({pod, node_under({{1, 4}}, "b")}), ElementsAre(4, 4));
+  EXPECT_THAT(threads_of({node_under({{1, 12}, {2, 8}}), node_under({{1, 12}, {3, 2.5}})}),
+              ElementsAre(6, 2));
+  EXPECT_THAT(threads_of({node_under({{1, 0.5}}), node_under({{2, 100}})}), ElementsAre(1, 32));
+}
+
+TEST(Seating, OmpNumThreadsBoundsEachProcessButNotAChosenCount) {
+  pb::Join node = node_under({});
+  node.set_max_threads(6);
+  EXPECT_THAT(threads_of({node, node, node_under({})}), ElementsAre(6, 6, 21));
+  EXPECT_EQ(default_threads({node, node}, {0, 0, 0, 1}, 0), 2);
+  EXPECT_EQ(connect_plan({node}, 0, 9).threads(), 9);
+}
+
+TEST(Seating, UnderAQuotaANodeSpinsOnlyWithACpuToSpare) {
+  const pb::Join pod = node_under({{1, 4}});
+  EXPECT_FALSE(connect_plan({pod, pod}, 0, 0).spin());
+  EXPECT_TRUE(connect_plan({pod, pod}, 0, 1).spin());
+  const pb::Join pinned = node_under({{1, 64}});
+  EXPECT_TRUE(connect_plan({pinned, pinned}, 0, 0).spin());
+}
+
 TEST(Seating, RankZerosHostLearnsItsAddressFromTheOthers) {
   std::vector nodes{node_on("a"), node_on("a"), node_on("b")};
   nodes[1].set_interface_ip("127.0.0.1");

@@ -1,28 +1,40 @@
 """`tugline run` under torchrun, and with the variables of Slurm and PaddlePaddle."""
 
 import json
+import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from torch.distributed import TCPStore
 
 from nodes import TUGLINE, ending, free_port
 from tugline import ConfigError
-from tugline._nodes.launchers import find_launch
+from tugline._nodes import launched
+from tugline._nodes.launchers import Launch, find_launch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TESTS = Path(__file__).parent
 
 SCRIPT = """
+import os
 import sys
 import torch
 import models
 from reference import assert_trains_like_the_plain_loop
 
 torch.set_num_threads(1)
-for _ in range(2):
+for index in range(2):
     twins = assert_trains_like_the_plain_loop(models.regression(models.mlp))
     print("trained on", [node.pid for node in twins.pipe.nodes], sys.argv[1:])
+    if index == 0 and "RANK" in os.environ:
+        # The child runs to the script's end, and must neither dismiss the nodes nor report.
+        if os.fork() == 0:
+            break
+        assert os.wait()[1] == 0 and not os.path.exists("report.json")
+print("OMP_NUM_THREADS is", os.environ.get("OMP_NUM_THREADS"))
 """
 ENTRY = """
 import torch
@@ -77,29 +89,70 @@ def on_two_ranks(processes, folder, variables, *arguments):
 
 def test_torchrun_runs_a_script_once_and_its_pipelines_on_all_ranks(processes, folder):
     place = ["--nproc-per-node=3", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = ["-m", "tugline", "run", "script.py", "--rate", "3"]
-    torchrun = processes.start(*TORCHRUN, *place, *command, cwd=folder, TUGLINE_SECRET=None)
+    command = ["-m", "tugline", "run", "--report=report.json", "script.py", "--rate", "3"]
+    unset = {"TUGLINE_SECRET": None, "OMP_NUM_THREADS": None}
+    torchrun = processes.start(*TORCHRUN, *place, *command, cwd=folder, **unset)
     status, output = ending(torchrun, 150)
     assert status == 0, output
     first, second = (line for line in output.splitlines() if line.startswith("trained on"))
     assert first == second
     assert first.endswith("] ['--rate', '3']")
     assert first.count(",") == 2 + 1
+    assert "OMP_NUM_THREADS is None" in output
 
 
-def test_two_torchruns_run_a_job_file(processes, folder):
-    place = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    command = ["--no-python", TUGLINE, "run", "job.toml", "--report", "report.json"]
+def test_a_thread_count_of_1_that_torchrun_was_given_is_kept(processes, monkeypatch):
+    agent = processes.start(
+        sys.executable, "-uc", "import time; print(); time.sleep(60)", OMP_NUM_THREADS=1
+    )
+    agent.stdout.readline()
+    monkeypatch.setattr(os, "getppid", lambda: agent.pid)
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    launched._drop_torchruns_thread_count()
+    assert os.environ["OMP_NUM_THREADS"] == "1"
+
+
+# The first agent counts its task's failure as a restart. The second only follows it.
+FAILS_AT_FIRST = """
+if mkdir $TUGLINE_HOST.tried; then
+  [ $TUGLINE_HOST = host1 ] && exec sleep 60
+  until [ -d host1.tried ]; do sleep 0.05; done
+  exit 1
+fi
+echo "restart count $TORCHELASTIC_RESTART_COUNT"
+exec "$@"
+"""
+
+
+def test_two_torchruns_whose_restart_counts_differ_run_a_job_file(processes, folder):
+    place = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    place += ["--local-addr=127.0.0.1", "--max-restarts=1", "--no-python"]
+    command = ["sh", "-c", FAILS_AT_FIRST.replace("$", "$$"), "sh", TUGLINE, "run", "job.toml"]
+    command += ["--report", "report.json"]
     agents = [
-        processes.start(
-            *TORCHRUN, *place, f"--node-rank={i}", *command, cwd=folder, TUGLINE_HOST=f"host{i}"
-        )
+        processes.start(*TORCHRUN, *place, *command, cwd=folder, TUGLINE_HOST=f"host{i}")
         for i in range(2)
     ]
     endings = [ending(agent, 150) for agent in agents]
     assert [status for status, _ in endings] == [0, 0], endings
-    assert "on host1 has joined" in endings[0][1]
+    assert "restart count 1" in endings[0][1]
+    assert "restart count 0" in endings[1][1]
+    assert "has joined" in endings[0][1] + endings[1][1]
     assert json.loads((folder / "report.json").read_text())["train"]["steps"] == 3
+
+
+def test_a_rank_never_takes_the_port_of_an_earlier_attempt():
+    store = TCPStore("127.0.0.1", 0, is_master=True)
+    leader = Launch("torchrun", 0, 2, 0, True, "127.0.0.1", store.port, port_is_a_store=True)
+    with launched._offering(leader, 1111):
+        store.wait(["tugline/offer/1"])
+    with ThreadPoolExecutor(1) as thread:
+        port = thread.submit(launched._await_port, replace(leader, rank=1), 30)
+        with pytest.raises(TimeoutError):
+            port.result(0.2)
+        with launched._offering(leader, 2222):
+            assert port.result(30) == 2222
 
 
 @pytest.mark.parametrize("variables", [slurm, paddle])

@@ -4,6 +4,7 @@ Other threads see the replacements too, so each must do what the original does u
 is recording.
 """
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,9 +21,26 @@ def undone_afterwards() -> Iterator[None]:
         try:
             yield
         finally:
-            while len(_patches) > earlier:
-                owner, name, original, _ = _patches.pop()
-                setattr(owner, name, original)
+            _undo_all_but(earlier)
+
+
+def _end_other_threads_capture() -> None:
+    """In a forked child, which lacks the thread that would."""
+    global _one_capture_at_a_time
+    if _one_capture_at_a_time.acquire(blocking=False):
+        _one_capture_at_a_time.release()
+    else:
+        _one_capture_at_a_time = threading.RLock()
+        _undo_all_but(0)
+
+
+os.register_at_fork(after_in_child=_end_other_threads_capture)
+
+
+def _undo_all_but(count: int) -> None:
+    while len(_patches) > count:
+        owner, name, original, _ = _patches.pop()
+        setattr(owner, name, original)
 
 
 def replace(owner: object, name: str, replacement: object) -> None:

@@ -1,11 +1,12 @@
 """Runs a forward and a backward pass on stand-in tensors, and returns its program."""
 
+import functools
 import inspect
 import logging
 import threading
 import traceback
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -143,6 +144,7 @@ class Recording:
         )
         self.recorder.examples.value_of = subject.value_of
         self.recorder.answers = whole.recorder.reads if whole else {}
+        _start_autograd()
         # Or ctypes and C++ extensions would be handed a null pointer.
         with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
             self._mode = fake_tensor.FakeTensorMode()
@@ -393,6 +395,15 @@ def _recording(
         stack.enter_context(mode)
         stack.enter_context(recorder)
         yield
+
+
+@functools.cache
+def _start_autograd() -> None:
+    """Its first pass starts a thread for each GPU, and a FakeTensorMode makes one up where there is
+    none. With such a thread, autograd would refuse to run in forked children.
+    """
+    with _disable_current_modes(), torch.inference_mode(False), suppress(RuntimeError):
+        torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True).backward()
 
 
 def _refuse_criterion(loss_fn: LossFn) -> None:

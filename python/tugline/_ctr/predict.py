@@ -2,13 +2,12 @@
 
 import csv
 import re
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from rich.console import Console
 
@@ -19,7 +18,7 @@ from tugline._errors import ConfigError
 from tugline._jobs.progress import Progress
 from tugline._native import core
 from tugline._nodes.handles import StrPath, Turn, closer_of
-from tugline._nodes.ranks import MAX_THREADS, job_options
+from tugline._nodes.ranks import callers_threads, job_options
 from tugline._storage.files import replacing
 
 _MEMORY_BYTES = 256 << 20
@@ -33,7 +32,8 @@ _FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 class Predictor:
     """A trained click-through model, from the `output` folder of its job.
 
-    It needs none of the model's source, and never adds a row to the table.
+    It needs none of the model's source, and never adds a row to the table. It also works in a
+    forked child, which shares the table's memory with its parent.
 
     Raises:
         ConfigError: The folder holds no such model, or a damaged one.
@@ -45,14 +45,9 @@ class Predictor:
         saved = read_model(absolute_path("model_dir", model_dir))
         manifest = saved.manifest
         self._schema = Schema.from_json(manifest.data)
-        self._turn = Turn()
-        # A site sets torch's thread count, and the caller's is to stay as it is.
-        threads = min(torch.get_num_threads(), MAX_THREADS)
-        site = core.Site(job_options(1, threads, _TIMEOUT_S, alone=True))
-        holdings = ExitStack()
-        holdings.callback(site.close)
-        self._closer = closer_of(self, holdings, self._turn)
-        options = {
+        self._turn = Turn(delays_forks=True)
+        self._is_closed = False
+        self._options = {
             "worker_ranks": [0],
             "batch_size": manifest.batch_size,
             "slots": manifest.slots,
@@ -61,19 +56,38 @@ class Predictor:
             "k": 1,
             "negative_keep_rate": 1.0,
             "memory_bytes": _MEMORY_BYTES,
-            "threads": threads,
             # Without labels there is no AUC, and each call would pay for the buckets.
             "auc_buckets": 1,
         }
+        self._model = {"predict": saved.program, "outputs": ["logits"]}
+        self._dense = saved.state_of_program()
+        with self._starting() as site:
+            self._table = saved.open_table(site, [0])
+            self._start_worker(site)
+
+    @contextmanager
+    def _starting(self) -> Iterator[core.Site]:
+        site = core.Site(job_options(1, callers_threads(), _TIMEOUT_S, alone=True))
+        self._closer = closer_of(self, site, self._turn)
         try:
-            self._table = holdings.enter_context(saved.open_table(site, [0]))
-            model = {"predict": saved.program, "outputs": ["logits"]}
-            self._trainer = core.Trainer(site, self._table._place(), options, model)
-            state = saved.state_of_program()
-            self._trainer.store(list(state), list(state.values()))
+            yield site
         except BaseException:
-            self._closer()
+            self._closer.detach()
+            site.close()
             raise
+        self._site = site
+
+    def _start_worker(self, site: core.Site) -> None:
+        options = self._options | {"threads": callers_threads()}
+        self._trainer = core.Trainer(site, self._table._place(), options, self._model)
+        self._trainer.store(list(self._dense), list(self._dense.values()))
+
+    def _restart_in_child(self) -> None:
+        """New threads take over the inherited rows. The folder may hold another model by now."""
+        with self._starting() as site:
+            self._start_worker(site)
+            site.adopt_table_shards(self._site)
+        self._turn.is_inherited = False
 
     def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:
         """The click probability of each row, given each column's raw values by its name.
@@ -82,11 +96,14 @@ class Predictor:
             DataError: A column is missing, or a value cannot be read.
         """
         parts = [np.empty(0)]
-        self._score(self._schema.source_of(columns), lambda _, values: parts.append(values))
+        # A fork must not find Arrow busy either.
+        with self._turn:
+            self._score(self._schema.source_of(columns), lambda _, values: parts.append(values))
         return np.concatenate(parts)
 
     def close(self) -> None:
         """Gives the table's memory back. Calling it is optional."""
+        self._is_closed = True
         self._closer()
 
     def __enter__(self) -> Self:
@@ -98,13 +115,16 @@ class Predictor:
     def _score(
         self, source: core.ExampleSource, take: Callable[[list[str], NDArray[np.float64]], object]
     ) -> int:
+        """The caller has the turn."""
+
         def on_pass(result: core.PassResult) -> None:
             take(result.ids, result.outputs[0].double().sigmoid().numpy())
 
-        with self._turn:
-            if not self._closer.alive:
-                raise ConfigError("the predictor is closed")
-            return self._trainer.predict(source, on_pass).examples
+        if self._turn.is_inherited and not self._is_closed:
+            self._restart_in_child()
+        if not self._closer.alive:
+            raise ConfigError("the predictor is closed")
+        return self._trainer.predict(source, on_pass).examples
 
 
 def predict_files(
@@ -137,7 +157,7 @@ def predict_files(
                 cells = map(_as_text, kept.split(_KEPT_SEPARATOR, len(keep) - 1))
                 (quoting_writer if "\r" in kept else writer).writerow([*cells, text])
 
-        with Progress(console, 1, "rows", is_brief=True) as progress:
+        with Progress(console, 1, "rows", is_brief=True) as progress, predictor._turn:
             return predictor._score(reader.source(), write)
 
 

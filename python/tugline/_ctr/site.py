@@ -1,8 +1,6 @@
 """Where a click-through job's workers and table shards run."""
 
 import math
-import os
-from collections import Counter
 from dataclasses import dataclass
 
 from tugline._capture.blocks import Message
@@ -58,7 +56,8 @@ def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:
     """A `TrainerOptions`, less the data's sizes."""
     train, nodes = job.train, site.nodes()
     hosts = [nodes[rank][0] for rank in layout.worker_ranks]
-    on_one_host = max(Counter(hosts).values())
+    # The number decides how kernels round, so all workers get the same.
+    threads = min(site.default_threads(layout.worker_ranks, rank) for rank in layout.worker_ranks)
     options: Message = {
         "worker_ranks": layout.worker_ranks,
         "batch_size": train.batch_size,
@@ -69,7 +68,7 @@ def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:
         "shuffle_window": train.shuffle_window,
         "negative_keep_rate": job.data.negative_keep_rate,
         "memory_bytes": max(1, int(train.memory_mb * 2**20)),
-        "threads": train.threads or max(1, len(os.sched_getaffinity(0)) // on_one_host),
+        "threads": train.threads or threads,
         "auc_buckets": _AUC_BUCKETS,
     }
     if (gpu := first_gpu(job)) is not None:

@@ -85,6 +85,7 @@ class FleetExecutor:
         gpu = None if place is None else checks.gpu_index("place", place)
         if not isinstance(task_id_to_rank, Mapping | None):
             raise ConfigError(f"task_id_to_rank must be a dict, not {task_id_to_rank!r:.40}")
+        self._turn.check_process("executor")
         with self._turn:
             self._core.init(
                 checks.text("carrier_id", carrier_id),
@@ -121,6 +122,7 @@ class FleetExecutor:
         if isinstance(feed, Mapping | Tensor):
             raise ConfigError("feed must be a list, with a dict for each micro-step")
         tensors = [named_tensors("each entry of feed", entry) for entry in feed or ()]
+        self._turn.check_process("executor")
         with self._turn:
             return self._core.run(
                 checks.text("carrier_id", carrier_id), tensors, checks.names("fetch", fetch)

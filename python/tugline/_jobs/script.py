@@ -28,7 +28,7 @@ def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
     watchers.append(watch)
-    start = time.perf_counter()
+    start, process = time.perf_counter(), os.getpid()
     try:
         runpy.run_path(str(script), run_name="__main__")
     except SystemExit as leaving:
@@ -41,6 +41,9 @@ def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any
         watchers.remove(watch)
         # One that was left open still holds the launcher's nodes.
         close_all()
+    if os.getpid() != process:
+        # The script has forked, and the report is the parent's to write.
+        raise SystemExit(0)
     steps = sum(pipeline.steps_done for pipeline in pipelines)
     return {"train": {"steps": steps, "seconds": time.perf_counter() - start}}
 

@@ -1,15 +1,21 @@
-"""What a Pipeline and a FleetExecutor share: both drive a job of ranks."""
+"""What all handles on a job share.
 
+A forked child has none of a job's threads or sockets. Its copy of a handle counts as closed, though
+nothing was ended, saved or written back.
+"""
+
+import itertools
 import os
 import signal
 import threading
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tugline._errors import ConfigError
+from tugline._nodes.torch_threads import prepare_torch_for_forks
 
 StrPath = str | os.PathLike[str]
 
@@ -24,9 +30,22 @@ class Node:
 class Turn:
     """Lets one call at a time into a job. Other threads wait; a signal handler cannot."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, delays_forks: bool = False) -> None:
+        """With `delays_forks`, a fork waits for the call in progress, so the job is idle."""
         self._lock = threading.RLock()
         self._is_taken = False
+        self._delays_forks = delays_forks
+        # The job is that of a process from which this one was forked.
+        self.is_inherited = False
+        _turns[next(_serial_numbers)] = self
+
+    def check_process(self, subject: str) -> None:
+        """For a call that needs the job."""
+        if self.is_inherited:
+            raise ConfigError(
+                f"the {subject} cannot be used in a forked process, such as a DataLoader's worker; "
+                "use it in the process that opened it, or open one after the fork"
+            )
 
     def __enter__(self) -> None:
         self._lock.acquire()
@@ -39,8 +58,13 @@ class Turn:
         self._is_taken = True
 
     def __exit__(self, *_: object) -> None:
-        self._is_taken = False
-        self._lock.release()
+        # A child that was forked within the block has a new lock.
+        if self._is_taken:
+            self._is_taken = False
+            self._lock.release()
+
+    def _inherit(self) -> None:
+        self._lock, self._is_taken, self.is_inherited = threading.RLock(), False, True
 
 
 class _Closable(Protocol):
@@ -53,18 +77,50 @@ class _Job(Protocol):
 
 
 _closers: list["weakref.finalize[..., Any]"] = []
+_serial_numbers = itertools.count()
+# In the order in which they were made, so that threads that fork at once take them in one order.
+_turns: "weakref.WeakValueDictionary[int, Turn]" = weakref.WeakValueDictionary()
+# By the thread that is forking.
+_held_for_forks: dict[int, ExitStack] = {}
+
+
+def _before_fork() -> None:
+    held = _held_for_forks[threading.get_ident()] = ExitStack()
+    for reference in _turns.valuerefs():
+        if (turn := reference()) is not None and turn._delays_forks:
+            held.enter_context(turn._lock)
+
+
+def _after_fork_in_parent() -> None:
+    _held_for_forks.pop(threading.get_ident()).close()
+
+
+def _after_fork_in_child() -> None:
+    _held_for_forks.clear()
+    for closer in _closers:
+        closer.detach()
+    for turn in _turns.values():
+        turn._inherit()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
+prepare_torch_for_forks()
 
 
 def closer_of(owner: object, job: _Closable, turn: Turn) -> "weakref.finalize[..., Any]":
     """It also runs at exit, while Python can still serve the threads that are being ended."""
 
     def close() -> None:
-        with turn:
-            job.close()
+        # A child's collector may run before that has detached the closers.
+        if os.getpid() == process:
+            with turn:
+                job.close()
 
-    _closers[:] = [closer for closer in _closers if closer.alive]
-    _closers.append(weakref.finalize(owner, close))
-    return _closers[-1]
+    process, closer = os.getpid(), weakref.finalize(owner, close)
+    _closers[:] = [*(each for each in _closers if each.alive), closer]
+    return closer
 
 
 def close_all() -> None:
@@ -75,12 +131,14 @@ def close_all() -> None:
 @contextmanager
 def tracing(job: _Job, turn: Turn, path: StrPath) -> Iterator[None]:
     with turn:
+        turn.check_process("job")
         job.begin_trace(os.fsencode(path))
     try:
         yield
     finally:
         with turn:
-            job.end_trace()
+            if not turn.is_inherited:
+                job.end_trace()
 
 
 @contextmanager

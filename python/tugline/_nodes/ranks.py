@@ -1,12 +1,13 @@
 """Where a job's other ranks come from: it starts them, a cluster has them, or a launcher."""
 
+import os
 from dataclasses import dataclass
 
 import torch
 
 from tugline import _checks as checks
 from tugline._errors import ConfigError
-from tugline._native import NODE_PROGRAM
+from tugline._native import NODE_PROGRAM, core
 from tugline._nodes.cluster import Cluster
 
 MAX_THREADS = 1024
@@ -22,6 +23,19 @@ class Launched:
 
 # Set while `tugline run` is a launcher's rank 0.
 launched: Launched | None = None
+
+
+def _leave_ranks_to_parent() -> None:
+    global launched
+    launched = None
+
+
+os.register_at_fork(after_in_child=_leave_ranks_to_parent)
+
+
+def callers_threads() -> int:
+    """For a job that works for the calling thread: torch's count, which knows no CPU quota."""
+    return min(torch.get_num_threads(), core.usable_cpus(), MAX_THREADS)
 
 
 def launched_size() -> int | None:

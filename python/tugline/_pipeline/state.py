@@ -1,6 +1,5 @@
 """Keeps the caller's tensors and the stages' copies of them in step."""
 
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol
@@ -54,7 +53,6 @@ class StateMirror:
         self._settings, self._stages, self._weights = settings, stages, weights
         self._turn = turn or Turn()
         self.journal: Journal | None = None
-        self._process = os.getpid()
         # During a capture, what the tensors that pose were before, by id.
         self._originals: dict[int, Tensor] = {}
         self._sent: dict[str, Sent] = {}
@@ -303,8 +301,11 @@ class StateMirror:
     def fetch(self, names: list[str]) -> list[Tensor | None]:
         if self._stages is None or not names:
             return [None] * len(names)
-        if os.getpid() != self._process:
-            raise ConfigError(f"{names[0]} is on a stage, which a forked process cannot reach")
+        if self._turn.is_inherited:
+            raise ConfigError(
+                f"{names[0]} is on a stage, which a forked process cannot reach; read it between "
+                "the last step and the fork"
+            )
         return self._stages.fetch(names)
 
     def _fetch_value(self, name: str) -> Tensor:

@@ -20,16 +20,18 @@ class Tokens(Iterator[int]):
     def __init__(self, model: "DistModel", call: core.PendingCall) -> None:
         # Or the model would close while its tokens are still being read.
         self._model = model
-        self._call = call
+        self._turn, self._call = model._turn, call
 
     def __next__(self) -> int:
+        self._turn.check_process("model")
         if (token := self._call.next_token()) is None:
             raise StopIteration
         return token
 
     def close(self) -> None:
         """Cancels it, from any thread."""
-        self._call.cancel()
+        if not self._turn.is_inherited:
+            self._call.cancel()
 
 
 class DistModel:
@@ -56,9 +58,11 @@ class DistModel:
         """
         with self._turn:
             if self._core is None:
+                # Until now it held nothing, so a forked child may open it.
+                self._turn.is_inherited = False
                 self._core = core.DistModel(native_config(self._config))
                 closer_of(self, self._core, self._turn)
-            self._core.init()
+            self._opened().init()
         return True
 
     @property
@@ -136,6 +140,7 @@ class DistModel:
     def _opened(self) -> core.DistModel:
         if self._core is None:
             raise ConfigError("call init first")
+        self._turn.check_process("model")
         return self._core
 
 

@@ -1,6 +1,5 @@
 """`tugline.SparseTable`."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from tugline._errors import CheckpointError, ConfigError, Error, NodeError
 from tugline._native import core
 from tugline._nodes.cluster import Cluster
 from tugline._nodes.handles import Node, StrPath, Turn, closer_of
-from tugline._nodes.ranks import MAX_THREADS, job_options, launched_size
+from tugline._nodes.ranks import callers_threads, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.journal import Journal
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
@@ -138,7 +136,6 @@ class SparseTable:
         # What the shards count their changes from.
         self._base = saved
         self._journal: Journal | None = None
-        self._pid = os.getpid()
         self._turn = Turn()
         holdings = _Holdings(site if owns_site else None)
         self._closer: weakref.finalize[..., Any] = closer_of(self, holdings, self._turn)
@@ -335,8 +332,7 @@ class SparseTable:
 
     @contextmanager
     def _using(self) -> Iterator[core.Table]:
-        if self._pid != os.getpid():
-            raise ConfigError("a table cannot be used in a forked process, such as a DataLoader's")
+        self._turn.check_process("table")
         with self._turn:
             if not self._closer.alive:
                 raise ConfigError("the table is closed")
@@ -348,13 +344,12 @@ class _Holdings:
 
     def __init__(self, site: core.Site | None) -> None:
         self.site = site
-        self._pid = os.getpid()
         self.table: core.Table | None = None
 
     def close(self) -> None:
         if self.site is not None:
             self.site.close()
-        elif self.table is not None and self._pid == os.getpid():
+        elif self.table is not None:
             # If the site has ended, the rows are gone already.
             with suppress(Error):
                 self.table.close()
@@ -364,9 +359,9 @@ def _start_site(shards: object, processes: object, cluster: object) -> tuple[cor
     count = checks.whole_number("shards", shards, 1, MAX_SHARDS)
     has_nodes = checks.flag("processes", processes) or cluster is not None
     ranks = list(range(1, count + 1)) if has_nodes else [0] * count
-    # A site sets torch's thread count, and the caller's is to stay as it is.
-    threads = min(torch.get_num_threads(), MAX_THREADS)
-    options = job_options(max(ranks) + 1, threads, _TIMEOUT_S, cluster, alone=not has_nodes)
+    options = job_options(
+        max(ranks) + 1, callers_threads(), _TIMEOUT_S, cluster, alone=not has_nodes
+    )
     return core.Site(options), ranks
 
 

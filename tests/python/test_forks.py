@@ -196,7 +196,7 @@ def test_calls_that_need_the_parents_nodes_raise_though_their_locks_were_held(tm
                 lambda: pipe.save(tmp_path),
                 lambda: pipe.trace(tmp_path / "trace").__enter__(),
             ):
-                with pytest.raises(ConfigError, match="the pipeline"):
+                with pytest.raises(ConfigError, match="pipeline cannot be used in a forked"):
                     call()
             for call in (
                 lambda: table.pull([1]),

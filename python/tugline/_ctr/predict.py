@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rich.console import Console
 
 from tugline._checks import absolute_path
-from tugline._ctr.folder import read_model
+from tugline._ctr.folder import SavedModel, read_model
 from tugline._data.schema import Schema, files_of
 from tugline._errors import ConfigError
 from tugline._jobs.progress import Progress
@@ -20,6 +20,7 @@ from tugline._native import core
 from tugline._nodes.handles import StrPath, Turn, closer_of
 from tugline._nodes.ranks import callers_threads, job_options
 from tugline._storage.files import replacing
+from tugline._storage.locks import reading
 
 _MEMORY_BYTES = 256 << 20
 _TIMEOUT_S = 30.0
@@ -42,7 +43,11 @@ class Predictor:
     __module__ = "tugline"
 
     def __init__(self, model_dir: StrPath) -> None:
-        saved = read_model(absolute_path("model_dir", model_dir))
+        # A job that retrains the model must not replace it between the manifest and the rows.
+        with reading(folder := absolute_path("model_dir", model_dir)):
+            self._open(read_model(folder))
+
+    def _open(self, saved: SavedModel) -> None:
         manifest = saved.manifest
         self._schema = Schema.from_json(manifest.data)
         self._turn = Turn(delays_forks=True)

@@ -32,6 +32,7 @@ class Sigterm:
         self.has_come = False
         self._is_held = is_held
         self._grace = 0.0
+        self._process = os.getpid()
         self._is_late = self._may_give_up = False
         self._is_over = threading.Event()
 
@@ -80,6 +81,10 @@ class Sigterm:
             raise TerminatedError("stopped by SIGTERM; run it again to go on")
 
     def _hear(self, *_: object) -> None:
+        if os.getpid() != self._process:
+            # A forked child has nothing to save, and Pool.terminate waits for it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGTERM)
         if not self.has_come:
             threading.Thread(target=self._keep_time, daemon=True).start()
         self.has_come = True

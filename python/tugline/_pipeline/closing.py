@@ -1,6 +1,5 @@
 """What ends a pipeline, whether it is closed, collected or left open at exit."""
 
-import os
 import warnings
 
 import torch
@@ -24,7 +23,6 @@ class Closing:
         self._stages, self._state, self._optimizer, self._keeper = stages, state, optimizer, keeper
         # Not of a run that has diverged.
         self.saves_last = True
-        self._process = os.getpid()
         self._warnings: list[str] = []
 
     def write_back(self) -> None:
@@ -54,8 +52,7 @@ class Closing:
         """The collector may call it in the middle of anything, such as a capture."""
         with _disable_current_modes(), torch._C.DisableTorchFunction():
             try:
-                if os.getpid() == self._process:
-                    self.write_back()
+                self.write_back()
             finally:
                 self.end()
 

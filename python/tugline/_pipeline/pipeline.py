@@ -431,6 +431,7 @@ class Pipeline:
         self.close()
 
     def _check_open(self) -> None:
+        self._turn.check_process("pipeline")
         if not self._end_nodes.alive:
             raise ConfigError("the pipeline is closed; the model has its weights")
 

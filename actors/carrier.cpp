@@ -1,6 +1,7 @@
 #include "actors/station.h"
 #include "runtime/base/error.h"
 #include "runtime/base/logbook.h"
+#include "runtime/collective/group_ranks.h"
 #include "runtime/node/kernel_settings.h"
 #include "runtime/schedule/topology.h"
 
@@ -104,16 +105,18 @@ class CarrierActor final : public ComputeActor<Carrier> {
     station_.rank = plan.rank();
     station_.nodes.assign(plan.nodes().begin(), plan.nodes().end());
     set_kernel_threads(plan.threads());
+    CollectiveTransport transport;
     try {
-      station_.links = station_.mesh.connect(plan, station_.loop.doorbell(), station_.stopping);
-      worker().connect(plan, station_.links, station_.rings, station_.group);
+      std::tie(station_.links, transport) = station_.mesh.connect(
+          plan, collective_peers(plan), station_.loop.doorbell(), station_.stopping);
+      worker().connect(transport, station_.links, station_.rings, station_.group);
     } catch (const std::exception& error) {
       // The peers that wait for this rank could obey no abort.
       pb::Failure failure = to_failure(error);
       failure.set_fatal(true);
       throw Error(failure);
     }
-    station_.post.open(station_.bus, plan.interface_ip());
+    station_.post.open(station_.bus, std::move(transport));
     if (!station_.stopping)
       station_.loop.watch(&station_.links, station_.launcher(), station_.bus, plan.spin());
     note("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");

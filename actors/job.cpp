@@ -146,6 +146,7 @@ class Job::Impl {
       pb::Connect& plan = *order.command.mutable_connect();
       plan = std::move(plans[order.rank]);
       plan.set_group_size(options_.group_size);
+      plan.set_workers(options_.workers);
       plan.set_timeout_seconds(options_.timeout.count());
     }
     // Rank 0's compute thread sets libtorch's default for the whole process as it sets its own.
@@ -220,8 +221,10 @@ class Job::Impl {
 };
 
 Job::Job(JobOptions options) {
+  const int channels =
+      options.replicas - 1 + options.group_size - 1 + std::max(options.workers - 1, 0);
   require_descriptors(Station::kDescriptors + Muster::descriptors_for(options) +
-                          descriptors_to_link(options.ranks - 1, options.tls),
+                          descriptors_to_link(options.ranks - 1, channels, options.tls),
                       cat("rank 0 of ", options.ranks));
   impl_ = std::make_unique<Impl>(std::move(options));
   impl_->start();

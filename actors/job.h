@@ -25,6 +25,8 @@ struct JobOptions {
   int replicas = 1;
   /// So many neighbouring ranks share each stage.
   int group_size = 1;
+  /// The first so many ranks have a click-through worker each.
+  int workers = 0;
   /// For each rank's kernels. With 0, the ranks of a machine share out its cores.
   int threads = 0;
   /// Computes on GPUs. On each machine the first rank takes this one, and the others count on.

@@ -88,7 +88,6 @@ class Member::Impl {
     if (options_.gpu) node.set_gpu(*options_.gpu);
     if (application.launcher_rank) node.set_launcher_rank(*application.launcher_rank);
     if (application.local_rank) node.set_local_rank(*application.local_rank);
-    node.set_coordinator_ip(connection_.peer_ip);
     if (!application.is_child) {
       const bool advertises = !application.advertise.empty();
       const Address address =

@@ -105,8 +105,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   }
 
   pb::Failure blame(int peer, const Link::Lost& loss) const {
-    const std::string witness = cat(", as rank ", station_.rank, " on ",
-                                    station_.nodes.at(station_.rank).host(), " sees it");
+    const std::string witness = as_seen_by(station_.rank, station_.nodes.at(station_.rank));
     return node_failure(peer, station_.nodes.at(peer), loss.what() + witness);
   }
 

@@ -40,10 +40,10 @@ ResidentActor::behavior_type resident_actor(ResidentActor::pointer /*self*/, Pos
 
 }  // namespace
 
-void PostOffice::open(MessageBus bus, std::string interface_ip) {
+void PostOffice::open(MessageBus bus, CollectiveTransport transport) {
   const std::scoped_lock lock(mutex_);
   if (!ending_) bus_ = std::move(bus);
-  interface_ip_ = std::move(interface_ip);
+  transport_ = std::move(transport);
 }
 
 void PostOffice::employ(pb::Addressee::Kind kind, ResidentMaker make) {
@@ -59,9 +59,9 @@ void PostOffice::adopt(pb::Addressee::Kind kind, PostOffice& inherited) {
   }
 }
 
-std::string PostOffice::interface_ip() const {
+CollectiveTransport PostOffice::take_transport() {
   const std::scoped_lock lock(mutex_);
-  return interface_ip_;
+  return std::exchange(transport_, {});
 }
 
 void PostOffice::send(int rank, const pb::Letter& letter, ParcelPtr parcel) {

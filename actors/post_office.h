@@ -7,6 +7,7 @@
 
 #include "actors/system.h"
 #include "runtime/node/post.h"
+#include "runtime/transport/channel.h"
 
 namespace tugline {
 
@@ -15,7 +16,7 @@ class PostOffice final : public Post {
  public:
   explicit PostOffice(System& system) : system_(system) {}
 
-  void open(MessageBus bus, std::string interface_ip);
+  void open(MessageBus bus, CollectiveTransport transport);
   /// For the bus.
   void deliver(int sender, const pb::Letter& letter, ParcelPtr parcel);
   /// From any thread: all that wait, and all that ask from now on, get the first such cause.
@@ -29,7 +30,7 @@ class PostOffice final : public Post {
   std::future<Letter> ask(const pb::Addressee& to, Letter request) override;
   void employ(pb::Addressee::Kind kind, ResidentMaker make) override;
   const std::atomic<bool>& stopping() const override { return stopping_; }
-  std::string interface_ip() const override;
+  CollectiveTransport take_transport() override;
 
   /// For a resident's actor.
   void send(int rank, const pb::Letter& letter, ParcelPtr parcel);
@@ -42,9 +43,9 @@ class PostOffice final : public Post {
 
   System& system_;
   std::atomic<bool> stopping_ = false;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   MessageBus bus_;
-  std::string interface_ip_;
+  CollectiveTransport transport_;
   uint64_t last_number_ = 0;
   std::unordered_map<uint64_t, std::promise<Letter>> awaited_;
   std::map<int, ResidentMaker> makers_;

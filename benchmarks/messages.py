@@ -1,4 +1,4 @@
-"""Times the runtime's messages: within a process, and between two beside Gloo's, in turns."""
+"""Times the runtime's messages and all-reduces, beside Gloo's and in turns."""
 
 import itertools
 import operator
@@ -18,6 +18,7 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
+import all_reduce
 from contest import TUNED_FOR_PYTORCH, cpu_name
 from hosts import start_node
 from tugline import Cluster, FleetExecutor, Program, Scope, TaskNode
@@ -188,5 +189,6 @@ def main() -> None:
 if __name__ == "__main__":
     if len(sys.argv) == 1:
         main()
+        all_reduce.main()
     else:
         serve_gloo(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

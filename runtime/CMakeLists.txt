@@ -12,13 +12,17 @@ add_library(
   collective/any_device.cpp
   collective/bucket.cpp
   collective/bucket_countdown.cpp
-  collective/gloo.cpp
+  collective/channel_group.cpp
+  collective/exchange.cpp
+  collective/group_ranks.cpp
   collective/job_groups.cpp
   collective/link_rendezvous.cpp
   collective/nccl.cpp
+  collective/nccl_sockets.cpp
   collective/notice_board.cpp
   collective/reducer.cpp
   collective/rings.cpp
+  collective/sum.cpp
   collective/thread_group.cpp
   ctr/dense_optimizer.cpp
   ctr/dense_sync.cpp
@@ -187,6 +191,7 @@ add_library(
   tensor/selected_rows.cpp
   tensor/stored.cpp
   transport/address.cpp
+  transport/channel.cpp
   transport/connection.cpp
   transport/cpu_limits.cpp
   transport/doorbell.cpp
@@ -219,15 +224,14 @@ set_source_files_properties(kernels/optimizers.cpp PROPERTIES COMPILE_OPTIONS -f
 # So that the loops over a row become vector instructions, and give the same bits on every CPU.
 set_source_files_properties(
   sparse/rows.cpp PROPERTIES COMPILE_OPTIONS "-O3;-fno-math-errno;-fno-trapping-math;-ffp-contract=off")
+# So that its loops become vector instructions.
+set_source_files_properties(collective/sum.cpp PROPERTIES COMPILE_OPTIONS -O3)
 # So that it rounds as a GPU's kernels do.
 set_source_files_properties(ctr/pooling.cpp PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 # A definition on the command line would take the loader out of its unit.
 file(CONFIGURE OUTPUT ${PROJECT_BINARY_DIR}/generated/cuda_major.h
      CONTENT "#pragma once\n#define TUGLINE_CUDA_MAJOR @CUDA_MAJOR@\n")
 set_source_files_properties(device/loader.cpp PROPERTIES UNITY_GROUP all_base)
-# So that torch's ProcessGroupGloo.hpp parses.
-target_include_directories(tugline_runtime SYSTEM PRIVATE collective/gloo_names
-                           ${TORCH_DIR}/include/torch/csrc/api/include)
 target_include_directories(tugline_runtime SYSTEM PRIVATE ${XXHASH_INCLUDE_DIR})
 set_source_files_properties(checkpoint/snapshot.cpp device/gpu.cpp device/graph_cache.cpp
                             PROPERTIES UNITY_GROUP all_node)

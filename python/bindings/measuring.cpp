@@ -7,7 +7,12 @@
 
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
+#include "python/bindings/tensors.h"
+#include "runtime/collective/channel_group.h"
+#include "runtime/collective/group_ranks.h"
 #include "runtime/pipeline/planner.h"
+#include "runtime/transport/identity.h"
+#include "runtime/transport/mesh.h"
 
 namespace tugline {
 namespace {
@@ -54,6 +59,43 @@ class OpClock {
   static inline Times times_;
 };
 
+/// One rank of a group on this machine, connected as a job's ranks are.
+class BareGroup {
+ public:
+  BareGroup(std::string secret, bool tls) : mesh_({std::move(secret), tls}) {
+    mesh_.listen({"127.0.0.1"}, "127.0.0.1");
+  }
+
+  py::bytes address() const {
+    pb::Join node = this_node("");
+    mesh_.introduce(node);
+    return node.SerializeAsString();
+  }
+
+  void connect(int rank, const std::vector<std::string>& addresses, bool spins) {
+    pb::Connect plan;
+    plan.set_rank(rank);
+    plan.set_timeout_seconds(JobOptions().timeout.count());
+    for (const std::string& address : addresses)
+      TUGLINE_CHECK(plan.add_nodes()->ParseFromString(address), "an address does not parse");
+    plan.set_replicas(plan.nodes_size());
+    auto [links, transport] = mesh_.connect(plan, collective_peers(plan), Doorbell(), {false});
+    links_ = std::move(links);
+    group_ = make_channel_group(transport, replica_ranks(plan), spins);
+  }
+
+  void all_reduce(const py::object& tensor) const {
+    TUGLINE_CHECK(group_ != nullptr, "a group is not connected");
+    const at::Tensor values = from_python(tensor);
+    without_gil([&] { group_->all_reduce(values); });
+  }
+
+ private:
+  Mesh mesh_;
+  Links links_;
+  std::unique_ptr<Communicator> group_;
+};
+
 /// Each rank's `RankProgram`, if `program` is a pipeline's first.
 py::list rank_programs(const py::dict& options, const py::dict& program) {
   Orders orders;
@@ -71,6 +113,11 @@ py::list rank_programs(const py::dict& options, const py::dict& program) {
 void bind_measuring(py::module_& module) {
   module.def("rank_programs", &rank_programs);
   module.def("time_ops", &OpClock::during);
+  py::class_<BareGroup>(module, "BareGroup")
+      .def(py::init<std::string, bool>())
+      .def("address", &BareGroup::address)
+      .def("connect", &BareGroup::connect, ReleasesGil())
+      .def("all_reduce", &BareGroup::all_reduce);
 }
 
 }  // namespace tugline

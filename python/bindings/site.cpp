@@ -7,10 +7,12 @@ namespace tugline {
 void bind_site(py::module_& module) {
   using SitePtr = std::unique_ptr<SiteHandle, DeleteWithoutGil>;
   py::class_<SiteHandle, SitePtr>(module, "Site")
-      .def(py::init([](const py::dict& fields) {
-        const JobOptions options = to_job_options(fields);
-        return SitePtr(without_gil([&] { return new SiteHandle(options); }));
-      }))
+      .def(py::init([](const py::dict& fields, int workers) {
+             JobOptions options = to_job_options(fields);
+             options.workers = workers;
+             return SitePtr(without_gil([&] { return new SiteHandle(options); }));
+           }),
+           py::arg("job"), py::arg("workers") = 0)
       .def("nodes",
            [](const SiteHandle& self) {
              return to_list(without_gil([&] { return self.site()->nodes(); }));

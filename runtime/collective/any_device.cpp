@@ -1,10 +1,5 @@
 #include "runtime/collective/any_device.h"
 
-#include <set>
-
-#include "runtime/base/text.h"
-#include "runtime/device/gpu_library.h"
-
 namespace tugline {
 namespace {
 
@@ -60,16 +55,6 @@ class AnyDevice final : public Communicator {
 std::unique_ptr<Communicator> for_any_device(std::unique_ptr<Communicator> group,
                                              c10::Device home) {
   return std::make_unique<AnyDevice>(std::move(group), home);
-}
-
-bool have_a_gpu_each(Rendezvous& rendezvous, int ring, int rank, int size, int gpu) {
-  const std::string own = require_gpu(gpu).identity(gpu);
-  rendezvous.publish(cat("gpu/", ring, "/", rank), own);
-  std::set<std::string> gpus{own};
-  for (int peer = 0; peer < size; ++peer) {
-    if (peer != rank) gpus.insert(rendezvous.await(cat("gpu/", ring, "/", peer)));
-  }
-  return std::ssize(gpus) == size;
 }
 
 }  // namespace tugline

@@ -31,7 +31,8 @@ class Communicator {
                                 std::vector<int64_t> rows_from) = 0;
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
 
-  /// It may wait for the peer's `receive`, into a tensor of the same size.
+  /// It may wait for the peer's `receive`, into a tensor of the same size and dtype. Both ranks
+  /// make these calls between the same two collectives.
   virtual void send(const at::Tensor& tensor, int peer) = 0;
   virtual void receive(const at::Tensor& tensor, int peer) = 0;
 
@@ -42,7 +43,7 @@ class Communicator {
   virtual void interrupt() = 0;
 };
 
-/// How the ranks of a group pass each other their addresses.
+/// How the ranks of a group pass each other what NCCL needs in order to connect.
 class Rendezvous {
  public:
   Rendezvous() = default;

@@ -1,9 +1,13 @@
 #include "runtime/collective/job_groups.h"
 
+#include <numeric>
+
 #include "runtime/collective/any_device.h"
-#include "runtime/collective/gloo.h"
+#include "runtime/collective/channel_group.h"
+#include "runtime/collective/group_ranks.h"
 #include "runtime/collective/link_rendezvous.h"
 #include "runtime/collective/nccl.h"
+#include "runtime/collective/nccl_sockets.h"
 #include "runtime/device/gpu.h"
 #include "runtime/transport/identity.h"
 
@@ -13,23 +17,31 @@ namespace {
 // Enough for the coordinator to hear that a process has died.
 constexpr std::chrono::seconds kTimeToNotice{2};
 
-pb::Failure blame_self(const pb::Connect& plan, const std::string& cause) {
-  return node_failure(plan.rank(), plan.nodes(plan.rank()), cause);
-}
-
 }  // namespace
 
-JobGroups::JobGroups(const pb::Connect& plan, const Links& links, std::optional<int> gpu,
+JobGroups::JobGroups(CollectiveTransport& transport, const Links& links, std::optional<int> gpu,
                      const std::atomic<bool>& stop)
-    : plan_(plan), links_(links), gpu_(gpu), stop_(stop) {
-  if (!gpu || plan.nodes_size() == 1) return;
-  LinkRendezvous rendezvous(peers(plan.nodes_size(), 1), notes_, stop);
-  uses_nccl_ = have_a_gpu_each(rendezvous, kAll, plan.rank(), plan.nodes_size(), *gpu);
+    : transport_(transport),
+      plan_(transport.plan),
+      all_(plan_.nodes_size()),
+      links_(links),
+      gpu_(gpu),
+      stop_(stop) {
+  std::iota(all_.begin(), all_.end(), 0);
+  if (!gpu || all_.size() == 1) return;
+  // The ranks of a stage may have one host even if the job does not.
+  if (nccl_would_bypass_tls(plan_, all_) && plan_.group_size() <= 1) return;
+  LinkRendezvous rendezvous(links_to(all_), notes_, stop);
+  has_nccl_ = prepare_nccl(rendezvous, transport, plan_.nodes_size(), *gpu);
+}
+
+bool JobGroups::uses_nccl(const std::vector<int>& ranks) const {
+  return has_nccl_ && !nccl_would_bypass_tls(plan_, ranks);
 }
 
 std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
-  if (!uses_nccl_) return nullptr;
-  LinkRendezvous rendezvous(peers(plan_.nodes_size(), 1), notes_, stop_);
+  if (!uses_nccl()) return nullptr;
+  LinkRendezvous rendezvous(links_to(all_), notes_, stop_);
   return [id = agree_on_nccl_id(rendezvous, kAll, plan_.rank(), *gpu_), rank = plan_.rank(),
           size = plan_.nodes_size(), gpu = *gpu_]() -> std::unique_ptr<Communicator> {
     return require_gpu(gpu).open_nccl(id, rank, size, gpu);
@@ -37,41 +49,35 @@ std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
 }
 
 std::unique_ptr<Communicator> JobGroups::replicas() {
-  return join(kReplicas, plan_.replicas(), plan_.nodes_size() / plan_.replicas(), "its replicas");
+  // On the CPU it is the reducer's thread that waits, and the cores are the compute threads'.
+  return join(kReplicas, replica_ranks(plan_), /*spins=*/gpu_ && plan_.spin());
 }
 
 std::unique_ptr<Communicator> JobGroups::stage() {
-  return join(kStage, plan_.group_size(), 1, "the ranks that share its stage");
+  return join(kStage, stage_ranks(plan_), plan_.spin());
 }
 
-/// The others of `size` ranks that lie `stride` apart.
-std::vector<Link*> JobGroups::peers(int size, int stride) const {
-  const int index = plan_.rank() / stride % size;
+std::vector<Link*> JobGroups::links_to(const std::vector<int>& ranks) const {
   std::vector<Link*> others;
-  for (int i = 0; i < size; ++i) {
-    if (i != index) others.push_back(links_.at(plan_.rank() + (i - index) * stride).get());
+  for (const int rank : ranks) {
+    if (rank != plan_.rank()) others.push_back(links_.at(rank).get());
   }
   return others;
 }
 
-std::unique_ptr<Communicator> JobGroups::join(Ring ring, int size, int stride, const char* others) {
-  const int index = plan_.rank() / stride % size;
-  LinkRendezvous rendezvous(peers(size, stride), notes_, stop_);
-  if (uses_nccl_)
-    return for_any_device(connect_nccl(rendezvous, ring, index, size, *gpu_), device_of(gpu_));
-  try {
-    auto group = connect_gloo(rendezvous, index, size, plan_.interface_ip(), kGlooDialPatience);
-    return gpu_ ? for_any_device(std::move(group), c10::kCPU) : std::move(group);
-  } catch (const std::exception& error) {
-    wait_for_a_better_cause(stop_, kTimeToNotice);
-    throw Error(
-        blame_self(plan_, cat("cannot connect to ", others, " from ", plan_.interface_ip(),
-                              ", where Gloo needs ports of its own: ", brief_message(error))));
-  }
+std::unique_ptr<Communicator> JobGroups::join(Ring ring, const std::vector<int>& ranks,
+                                              bool spins) {
+  std::unique_ptr<Communicator> on_host = make_channel_group(transport_, ranks, spins);
+  if (!gpu_) return on_host;
+  if (!uses_nccl(ranks)) return for_any_device(std::move(on_host), c10::kCPU);
+  LinkRendezvous rendezvous(links_to(ranks), notes_, stop_);
+  return for_any_device(connect_nccl(rendezvous, ring, on_host->rank(), on_host->size(), *gpu_),
+                        device_of(gpu_));
 }
 
 pb::Failure replica_breakdown(const pb::Connect& plan) {
-  return blame_self(plan, "cannot reduce with its replicas, though all nodes answer: ");
+  return node_failure(plan.rank(), plan.nodes(plan.rank()),
+                      "cannot reduce with its replicas, though all nodes answer: ");
 }
 
 std::chrono::duration<double> time_to_learn_of_a_loss(const pb::Connect& plan) {

@@ -9,6 +9,7 @@
 
 #include "messages/cluster.pb.h"
 #include "runtime/collective/reducer.h"
+#include "runtime/transport/channel.h"
 #include "runtime/transport/link.h"
 
 namespace tugline {
@@ -16,17 +17,18 @@ namespace tugline {
 /// The groups that a job's ranks form as they connect, while their links carry nothing else. All
 /// ranks make the same calls, and each waits for the others of its group.
 ///
-/// They are NCCL's if every rank has a GPU to itself, and otherwise Gloo's. On GPUs, both take
-/// tensors from any device.
+/// They are NCCL's if every rank has a GPU to itself, and `tls` allows it. Otherwise they use the
+/// job's channels. On GPUs, both kinds take tensors from any device.
 class JobGroups {
  public:
   /// The ids of their rings.
   enum Ring { kAll, kReplicas, kStage };
 
-  JobGroups(const pb::Connect& plan, const Links& links, std::optional<int> gpu,
+  JobGroups(CollectiveTransport& transport, const Links& links, std::optional<int> gpu,
             const std::atomic<bool>& stop);
 
-  bool uses_nccl() const { return uses_nccl_; }
+  /// For the group of all ranks, and so for each other one.
+  bool uses_nccl() const { return uses_nccl(all_); }
   /// What opens the NCCL group of all ranks at any later time. Null if there can be none.
   std::function<std::unique_ptr<Communicator>()> opener_of_all();
   /// The rank's counterparts in the other replicas.
@@ -35,16 +37,19 @@ class JobGroups {
   std::unique_ptr<Communicator> stage();
 
  private:
-  std::vector<Link*> peers(int size, int stride) const;
-  std::unique_ptr<Communicator> join(Ring ring, int size, int stride, const char* others);
+  bool uses_nccl(const std::vector<int>& ranks) const;
+  std::vector<Link*> links_to(const std::vector<int>& ranks) const;
+  std::unique_ptr<Communicator> join(Ring ring, const std::vector<int>& ranks, bool spins);
 
+  CollectiveTransport& transport_;
   const pb::Connect& plan_;
+  std::vector<int> all_;
   const Links& links_;
   std::optional<int> gpu_;
   const std::atomic<bool>& stop_;
   /// A quick peer's note for the next group may come during the wait for this one's.
   std::map<std::string, std::string> notes_;
-  bool uses_nccl_ = false;
+  bool has_nccl_ = false;
 };
 
 /// The failure of a rank whose replicas do not answer. The group's own message is to be appended.

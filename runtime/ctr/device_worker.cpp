@@ -9,7 +9,7 @@
 #include <optional>
 
 #include "runtime/collective/any_device.h"
-#include "runtime/collective/gloo.h"
+#include "runtime/collective/channel_group.h"
 #include "runtime/collective/notice_board.h"
 #include "runtime/collective/thread_group.h"
 #include "runtime/ctr/dense_sync.h"
@@ -122,20 +122,23 @@ class DeviceWorker final : public Resident {
     for (const char* name : {"@labels", "@weights"}) state_[name] = at::zeros({batch}, floats());
   }
 
-  void join_group() {
-    const auto& ranks = options().worker_ranks();
-    const int own = setup_.index();
-    BoardRendezvous rendezvous(post_, setup_.group());
-    std::shared_ptr<Communicator> group =
-        gpu_ ? gpu_->connect(rendezvous, own, ranks.size()) : nullptr;
-    if (!group) {
-      std::unique_ptr<Communicator> on_host =
-          std::ranges::count(ranks, ranks[0]) == ranks.size()
-              ? join_thread_group(setup_.group(), own, ranks.size())
-              : connect_gloo(rendezvous, own, ranks.size(), post_.interface_ip(),
-                             kGlooDialPatience);
-      group = gpu_ ? for_any_device(std::move(on_host), c10::kCPU) : std::move(on_host);
+  std::shared_ptr<Communicator> open_group() {
+    const std::vector<int> ranks(options().worker_ranks().begin(), options().worker_ranks().end());
+    std::unique_ptr<Communicator> on_host;
+    if (std::ranges::count(ranks, ranks[0]) == std::ssize(ranks)) {
+      on_host = join_thread_group(setup_.group(), setup_.index(), options().worker_ranks_size());
+    } else {
+      CollectiveTransport transport = post_.take_transport();
+      BoardRendezvous rendezvous(post_, setup_.group());
+      if (auto nccl = gpu_ ? gpu_->connect(rendezvous, transport) : nullptr) return nccl;
+      // Table shards and the reading of data need the cores while a worker waits.
+      on_host = make_channel_group(transport, ranks, /*spins=*/false);
     }
+    return gpu_ ? for_any_device(std::move(on_host), c10::kCPU) : std::move(on_host);
+  }
+
+  void join_group() {
+    std::shared_ptr<Communicator> group = open_group();
     {
       const std::scoped_lock lock(group_mutex_);
       group_ = std::move(group);

@@ -3,7 +3,8 @@
 #include <ATen/ops/empty.h>
 
 #include "runtime/base/error.h"
-#include "runtime/collective/any_device.h"
+#include "runtime/collective/group_ranks.h"
+#include "runtime/collective/nccl_sockets.h"
 #include "runtime/ctr/sparse_operators.h"
 #include "runtime/tensor/parcel.h"
 
@@ -50,10 +51,16 @@ std::shared_ptr<WorkerGpu> WorkerGpu::find(const pb::DenseRequest::Help& request
   return gpu;
 }
 
-std::shared_ptr<Communicator> WorkerGpu::connect(Rendezvous& rendezvous, int rank, int size) {
+std::shared_ptr<Communicator> WorkerGpu::connect(Rendezvous& rendezvous,
+                                                 const CollectiveTransport& transport) {
+  const pb::Connect& plan = transport.plan;
   const int index = static_cast<uint8_t>(gpu().device().index());
-  if (size == 1 || !have_a_gpu_each(rendezvous, 0, rank, size, index)) return nullptr;
-  std::shared_ptr<DeviceCommunicator> nccl = connect_nccl(rendezvous, 0, rank, size, index);
+  if (nccl_would_bypass_tls(plan, worker_ranks(plan)) ||
+      !prepare_nccl(rendezvous, transport, plan.workers(), index)) {
+    return nullptr;
+  }
+  std::shared_ptr<DeviceCommunicator> nccl =
+      connect_nccl(rendezvous, 0, plan.rank(), plan.workers(), index);
   const std::scoped_lock lock(mutex_);
   return nccl_ = std::move(nccl);
 }

@@ -12,6 +12,8 @@
 
 namespace tugline {
 
+struct CollectiveTransport;
+
 template <class T>
 using ArrayOnGpu = at::Tensor;
 
@@ -45,8 +47,10 @@ class WorkerGpu {
   const Gpu& gpu() const { return *own_; }
   pb::GpuReport report() const;
 
-  /// An NCCL group of all workers, which is still connecting. Null unless they have a GPU each.
-  std::shared_ptr<Communicator> connect(Rendezvous& rendezvous, int rank, int size);
+  /// An NCCL group of all workers, which is still connecting. Null unless they have a GPU each,
+  /// and `tls` allows it.
+  std::shared_ptr<Communicator> connect(Rendezvous& rendezvous,
+                                        const CollectiveTransport& transport);
   /// From any thread, interrupts that group.
   void abort();
   /// Until all that is enqueued has run. Throws if a transfer has failed, and so left garbage.

@@ -16,18 +16,13 @@ void communicate(const Work& work) {
   ThreadsGroup* const current = this_threads_group;
   TUGLINE_CHECK(current != nullptr && current->group != nullptr, "a collective has no group");
   ++current->begun;
-  work(*current->group);
+  try {
+    work(*current->group);
+  } catch (const Error& error) {
+    if (error.failure().fatal()) current->loss = error.failure();
+    throw;
+  }
   ++current->ended;
-}
-
-/// A ring takes several hops, and for a token's few numbers each costs more than all the bytes do.
-void add_up(Communicator& group, const at::Tensor& flat) {
-  constexpr size_t kBytesWorthARing = size_t{256} << 10;
-  if (flat.nbytes() * group.size() > kBytesWorthARing) return group.all_reduce(flat);
-  const std::vector<int64_t> one_each(group.size(), 1);
-  const at::Tensor shares = group.all_to_all(flat.repeat({group.size(), 1}), one_each, one_each);
-  flat.copy_(shares[0]);
-  for (int rank = 1; rank < group.size(); ++rank) flat.add_(shares[rank]);
 }
 
 }  // namespace
@@ -39,7 +34,7 @@ at::Tensor all_reduce(const at::Tensor& share) {
   // Each rank has rounded its share already; the sum is rounded only once more.
   const bool is_narrow = at::isReducedFloatingType(share.scalar_type());
   const at::Tensor sum = is_narrow ? share.to(at::kFloat) : share.clone();
-  communicate([&](Communicator& group) { add_up(group, sum.as_strided({sum.numel()}, {1})); });
+  communicate([&](Communicator& group) { group.all_reduce(sum.as_strided({sum.numel()}, {1})); });
   return sum.to(share.scalar_type());
 }
 

@@ -2,8 +2,10 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <optional>
 #include <vector>
 
+#include "messages/cluster.pb.h"
 #include "runtime/collective/communicator.h"
 #include "runtime/kernels/collective_names.h"
 
@@ -21,6 +23,8 @@ class ThreadsGroup {
   /// The collectives that have begun, and that have ended.
   int64_t begun = 0;
   int64_t ended = 0;
+  /// Set if one has failed because a rank is lost. What the op throws no longer says which.
+  std::optional<pb::Failure> loss;
   Communicator* const group;
 };
 

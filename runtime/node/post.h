@@ -33,6 +33,7 @@ struct Letter {
   bool recurs = false;
 };
 
+struct CollectiveTransport;
 class Resident;
 using ResidentMaker = std::function<std::unique_ptr<Resident>()>;
 
@@ -53,8 +54,8 @@ class Post {
 
   /// Set once the job is over. Long work looks at it.
   virtual const std::atomic<bool>& stopping() const = 0;
-  /// This rank's address, for a library that opens sockets of its own.
-  virtual std::string interface_ip() const = 0;
+  /// For the rank's click-through worker, which alone may ask.
+  virtual CollectiveTransport take_transport() = 0;
 };
 
 /// What an actor with a thread of its own does with each letter. It lives until its job ends.

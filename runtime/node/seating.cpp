@@ -6,7 +6,6 @@
 #include <tuple>
 
 #include "runtime/base/error.h"
-#include "runtime/transport/address.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
@@ -52,14 +51,6 @@ bool may_spin(const std::vector<CpuPool>& pools, int threads) {
   };
   return cores.sharers * threads <= cores.cpus &&
          std::all_of(pools.begin() + 1, pools.end(), has_room);
-}
-
-/// Rank 0's host may know only loopback for itself, but the other hosts know better.
-std::string interface_of(const std::vector<pb::Join>& nodes, const pb::Join& node) {
-  auto is_outward = [](const std::string& ip) { return !ip.empty() && !is_loopback(ip); };
-  if (is_outward(node.interface_ip())) return node.interface_ip();
-  const auto other = std::ranges::find_if(nodes, is_outward, &pb::Join::coordinator_ip);
-  return other != nodes.end() ? other->coordinator_ip() : "127.0.0.1";
 }
 
 }  // namespace
@@ -111,7 +102,6 @@ pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threa
   plan.mutable_nodes()->Assign(nodes.begin(), nodes.end());
   plan.set_threads(threads > 0 ? threads : default_threads(nodes, ranks, rank));
   plan.set_spin(may_spin(cpu_pools(nodes, ranks, node), plan.threads()));
-  plan.set_interface_ip(interface_of(nodes, node));
   return plan;
 }
 

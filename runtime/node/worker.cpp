@@ -148,9 +148,11 @@ Worker::Worker(const std::atomic<bool>& stop)
 
 Worker::~Worker() = default;
 
-void Worker::connect(const pb::Connect& plan, const Links& links, Rings& rings, StageGroup& group) {
+void Worker::connect(CollectiveTransport& transport, const Links& links, Rings& rings,
+                     StageGroup& group) {
+  const pb::Connect& plan = transport.plan;
   const std::optional<int> gpu = gpu_in(plan);
-  JobGroups groups(plan, links, gpu, stop_);
+  JobGroups groups(transport, links, gpu, stop_);
   if (gpu) {
     launcher_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).launcher();
     if (contents_->on_gpu->overlaps_reduction())

@@ -13,6 +13,7 @@
 
 namespace tugline {
 
+struct CollectiveTransport;
 class Desk;
 class Launcher;
 class Rings;
@@ -28,9 +29,9 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
   ~Worker();
 
-  /// Takes up its GPU, if it has one, and waits for the others of its groups. The arguments but
-  /// `plan` must outlive the worker.
-  void connect(const pb::Connect& plan, const Links& links, Rings& rings, StageGroup& group);
+  /// Takes up its GPU, if it has one, and waits for the others of its groups, whose channels it
+  /// takes out of `transport`. The other arguments must outlive the worker.
+  void connect(CollectiveTransport& transport, const Links& links, Rings& rings, StageGroup& group);
   /// Only on a GPU.
   Launcher* launcher() const { return launcher_; }
 

@@ -35,13 +35,16 @@ std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void
       (current.begun == current.ended && !stop_ && have_all_failed_after(current.ended));
   is_busy_ = false;
   if (is_in_step) return failure;
-  wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_));
+  if (current.loss) throw Error(*current.loss);
+  // A collective that has failed may be the effect of another rank's failure, which says more.
+  const std::chrono::seconds deference(current.begun == current.ended ? 0 : 1);
+  wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_) + deference);
   throw Error(node_failure(
       plan_.rank(), plan_.nodes(plan_.rank()),
       cat("is out of step with the others of ring ", ring_id, ": ", failure->message())));
 }
 
-/// By messages of their own, which no collective of a rank that has gone on can match.
+/// By messages of their own, which fail if they meet a collective of a rank that has gone on.
 bool StageGroup::have_all_failed_after(int64_t collectives) {
   std::future<bool> agreed = std::async(std::launch::async, [&] {
     const at::Tensor own = at::full({1}, collectives, at::kLong);

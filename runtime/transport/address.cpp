@@ -1,10 +1,13 @@
 #include "runtime/transport/address.h"
 
+#include <ifaddrs.h>
+
 #include <boost/asio/io_context.hpp>
 
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <memory>
 
 namespace tugline {
 namespace {
@@ -80,6 +83,20 @@ std::optional<TcpEndpoint> as_tcp(const Endpoint& endpoint) {
 bool is_loopback(const std::string& host) {
   const auto literal = as_ip(host);
   return literal ? literal->is_loopback() : host == "localhost";
+}
+
+std::string interface_with(const std::string& ip) {
+  ifaddrs* first = nullptr;
+  check_system_call(getifaddrs(&first) == 0, "list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> all(first, &freeifaddrs);
+  for (const ifaddrs* each = first; each != nullptr; each = each->ifa_next) {
+    if (each->ifa_addr == nullptr) continue;
+    const bool is_v6 = each->ifa_addr->sa_family == AF_INET6;
+    const auto tcp =
+        as_tcp(Endpoint(each->ifa_addr, is_v6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in)));
+    if (tcp && tcp->address() == as_ip(ip)) return each->ifa_name;
+  }
+  throw Error(pb::Failure::CONFIG, "no network interface of this host has the address ", ip);
 }
 
 }  // namespace tugline

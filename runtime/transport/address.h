@@ -43,4 +43,7 @@ std::optional<TcpEndpoint> as_tcp(const Endpoint& endpoint);
 /// Whether `host` is a loopback address, or "localhost". It looks no name up.
 bool is_loopback(const std::string& host);
 
+/// The name of this host's network interface that has the address `ip`, such as "eth0".
+std::string interface_with(const std::string& ip);
+
 }  // namespace tugline

@@ -13,10 +13,21 @@ namespace {
 constexpr int kMaxUnsentBytes = 512 * 1024;
 constexpr double kMaxSilenceSeconds = 1e6;
 constexpr double kMaxProbeSeconds = 60;
+constexpr double kMinProbes = 10;
+// The most that Linux takes.
+constexpr double kMaxProbes = 127;
 
 // None of these is needed for a right result, so a system that lacks one is no error.
 void try_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
+}
+
+int tcp_socket_of(const Connection& connection) {
+  return connection.tunnel ? connection.tunnel->tcp_socket() : connection.socket.get();
+}
+
+double bounded_seconds(std::chrono::duration<double> timeout) {
+  return std::clamp(timeout.count(), 1.0, kMaxSilenceSeconds);
 }
 
 }  // namespace
@@ -27,13 +38,20 @@ void send_promptly(int socket) {
 }
 
 void Connection::limit_silence(std::chrono::duration<double> timeout) const {
-  const int tcp = tunnel ? tunnel->tcp_socket() : socket.get();
-  const double seconds = std::clamp(timeout.count(), 1.0, kMaxSilenceSeconds);
+  limit_idle_silence(timeout);
+  try_option(tcp_socket_of(*this), IPPROTO_TCP, TCP_USER_TIMEOUT,
+             static_cast<int>(bounded_seconds(timeout) * 1000));
+}
+
+void Connection::limit_idle_silence(std::chrono::duration<double> timeout) const {
+  const int tcp = tcp_socket_of(*this);
+  const double seconds = bounded_seconds(timeout);
   const auto probe_seconds = static_cast<int>(std::clamp(seconds / 10, 1.0, kMaxProbeSeconds));
   try_option(tcp, SOL_SOCKET, SO_KEEPALIVE, 1);
   try_option(tcp, IPPROTO_TCP, TCP_KEEPIDLE, probe_seconds);
   try_option(tcp, IPPROTO_TCP, TCP_KEEPINTVL, probe_seconds);
-  try_option(tcp, IPPROTO_TCP, TCP_USER_TIMEOUT, static_cast<int>(seconds * 1000));
+  try_option(tcp, IPPROTO_TCP, TCP_KEEPCNT,
+             static_cast<int>(std::clamp(seconds / probe_seconds, kMinProbes, kMaxProbes)));
 }
 
 }  // namespace tugline

@@ -16,6 +16,9 @@ enum class Standing : char { kOpen, kDone, kFailed };
 struct Connection {
   /// Has the system end it once the peer's host has answered nothing for that long.
   void limit_silence(std::chrono::duration<double> timeout) const;
+  /// The same, but only while nothing waits to be sent. It is for a peer that may be slow to read,
+  /// which `limit_silence` takes for silence.
+  void limit_idle_silence(std::chrono::duration<double> timeout) const;
 
   /// Whoever takes this must keep `tunnel` alive.
   FileDescriptor socket;

@@ -68,6 +68,10 @@ std::string resources_of(const pb::Join& node) {
   return cat(text, " and torch ", node.torch_version());
 }
 
+std::string as_seen_by(int rank, const pb::Join& node) {
+  return cat(", as rank ", rank, " on ", node.host(), " sees it");
+}
+
 pb::Failure node_failure(int rank, const pb::Join& node, const std::string& cause) {
   pb::Failure failure =
       Error(pb::Failure::NODE, "rank ", rank, " (", whereabouts(node), ") ", cause).failure();

@@ -22,4 +22,7 @@ std::string resources_of(const pb::Join& node);
 /// The NODE failure that says that `node`, which had `rank`, is gone.
 pb::Failure node_failure(int rank, const pb::Join& node, const std::string& cause);
 
+/// Such as ", as rank 1 on node2 sees it".
+std::string as_seen_by(int rank, const pb::Join& node);
+
 }  // namespace tugline

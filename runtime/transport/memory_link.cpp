@@ -17,7 +17,9 @@ using FrameLength = uint32_t;
 using InUse = std::atomic<uint32_t>;
 constexpr size_t kPayloadOffset = kPayloadAlignment;
 
-size_t ring_bytes() { return (sizeof(Ring) + page_size() - 1) / page_size() * page_size(); }
+constexpr size_t kRingBytes = Ring::bytes_for(MemoryLink::kRingCapacity);
+
+size_t ring_bytes() { return (kRingBytes + page_size() - 1) / page_size() * page_size(); }
 
 /// Gives a block back to its sender when the last tensor in it dies.
 class Lease {
@@ -46,8 +48,10 @@ FileDescriptor MemoryLink::make_outbox() { return make_memory_file(ring_bytes())
 MemoryLink::MemoryLink(FileDescriptor outbox, FileDescriptor inbox, FileDescriptor peer_doorbell)
     : outbox_(std::move(outbox)),
       inbox_(std::move(inbox)),
-      out_ring_(outbox_, 0, ring_bytes()),
-      in_ring_(inbox_, 0, ring_bytes()),
+      out_memory_(outbox_, 0, kRingBytes),
+      in_memory_(inbox_, 0, kRingBytes),
+      out_ring_(out_memory_.bytes()),
+      in_ring_(in_memory_.bytes()),
       peer_doorbell_(std::move(peer_doorbell)),
       outbox_bytes_(ring_bytes()) {}
 
@@ -86,12 +90,12 @@ void MemoryLink::send(pb::Envelope& envelope, const Parcel* parcel, bool one_off
 
 void MemoryLink::flush() {
   if (backlog_.empty()) return;
-  backlog_.erase(0, out_ring_.as<Ring>().write(backlog_));
+  backlog_.erase(0, out_ring_.write(std::as_bytes(std::span(backlog_))));
   peer_doorbell_.ring();
 }
 
 bool MemoryLink::needs_service() const {
-  return in_ring_.as<Ring>().has_bytes() || (must_be_polled() && out_ring_.as<Ring>().has_room());
+  return in_ring_.has_bytes() || (must_be_polled() && out_ring_.has_room());
 }
 
 bool MemoryLink::receive(pb::Envelope& envelope, ParcelPtr& parcel) {
@@ -105,7 +109,9 @@ bool MemoryLink::receive(pb::Envelope& envelope, ParcelPtr& parcel) {
   if (!has_frame()) {
     flush();
     received_.erase(0, std::exchange(parsed_bytes_, 0));
-    in_ring_.as<Ring>().read(received_);
+    const size_t kept = received_.size();
+    received_.resize(kept + in_ring_.size());
+    in_ring_.read(std::as_writable_bytes(std::span(received_)).subspan(kept));
     if (!has_frame()) return false;
   }
   const char* frame = &received_[parsed_bytes_ + sizeof length];

@@ -19,6 +19,8 @@ namespace tugline {
 /// block is free again when the last tensor that views it dies, so the graph's credits bound it.
 class MemoryLink final : public Link {
  public:
+  static constexpr size_t kRingCapacity = size_t{32} * 1024;
+
   /// The file for one direction. Its maker writes to it.
   static FileDescriptor make_outbox();
 
@@ -43,8 +45,10 @@ class MemoryLink final : public Link {
 
   FileDescriptor outbox_;
   FileDescriptor inbox_;
-  Mapping out_ring_;
-  Mapping in_ring_;
+  Mapping out_memory_;
+  Mapping in_memory_;
+  Ring out_ring_;
+  Ring in_ring_;
   Doorbell peer_doorbell_;
   size_t outbox_bytes_;
   /// By size, which is a power of two: the pages that a parcel does not reach cost nothing.

@@ -6,33 +6,40 @@
 
 namespace tugline {
 
-size_t Ring::write(std::string_view bytes) {
-  const uint64_t written = written_.load(std::memory_order_relaxed);
-  bytes = bytes.substr(0, kCapacity - (written - read_.load(std::memory_order_acquire)));
-  const size_t start = written % kCapacity;
-  const size_t before_wrap = bytes.copy(&bytes_[start], kCapacity - start);
-  bytes.copy(bytes_.data(), bytes.size(), before_wrap);
-  written_.store(written + bytes.size(), std::memory_order_release);
-  return bytes.size();
+Ring::Ring(std::span<std::byte> memory) : counts_(reinterpret_cast<Counts*>(memory.data())) {
+  TUGLINE_CHECK(memory.size() > sizeof(Counts), "a ring in ", memory.size(), " bytes");
+  bytes_ = memory.subspan(sizeof(Counts));
 }
 
-bool Ring::has_room() const {
-  return written_.load(std::memory_order_relaxed) - read_.load(std::memory_order_relaxed) <
-         kCapacity;
+size_t Ring::size() const {
+  const uint64_t count = counts_->written.load(std::memory_order_acquire) -
+                         counts_->read.load(std::memory_order_acquire);
+  TUGLINE_CHECK(count <= bytes_.size(), "a ring claims to hold ", count, " bytes");
+  return count;
 }
 
-void Ring::read(std::string& bytes) {
-  const uint64_t read = read_.load(std::memory_order_relaxed);
-  const uint64_t count = written_.load(std::memory_order_acquire) - read;
-  TUGLINE_CHECK(count <= kCapacity, "a ring claims to hold ", count, " bytes");
-  const size_t start = read % kCapacity;
-  const size_t before_wrap = std::min(count, kCapacity - start);
-  bytes.append(&bytes_[start], before_wrap).append(bytes_.data(), count - before_wrap);
-  read_.store(read + count, std::memory_order_release);
+size_t Ring::write(std::span<const std::byte> bytes) const {
+  const size_t count = std::min(bytes.size(), bytes_.size() - size());
+  if (count == 0) return 0;
+  const uint64_t written = counts_->written.load(std::memory_order_relaxed);
+  const size_t start = written % bytes_.size();
+  const size_t before_wrap = std::min(count, bytes_.size() - start);
+  std::copy_n(bytes.data(), before_wrap, &bytes_[start]);
+  std::copy_n(bytes.data() + before_wrap, count - before_wrap, bytes_.data());
+  counts_->written.store(written + count, std::memory_order_release);
+  return count;
 }
 
-bool Ring::has_bytes() const {
-  return written_.load(std::memory_order_relaxed) != read_.load(std::memory_order_relaxed);
+size_t Ring::read(std::span<std::byte> space) const {
+  const size_t count = std::min(space.size(), size());
+  if (count == 0) return 0;
+  const uint64_t read = counts_->read.load(std::memory_order_relaxed);
+  const size_t start = read % bytes_.size();
+  const size_t before_wrap = std::min(count, bytes_.size() - start);
+  std::copy_n(&bytes_[start], before_wrap, space.data());
+  std::copy_n(bytes_.data(), count - before_wrap, space.data() + before_wrap);
+  counts_->read.store(read + count, std::memory_order_release);
+  return count;
 }
 
 }  // namespace tugline

@@ -1,34 +1,40 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
-#include <string>
-#include <string_view>
+#include <span>
 
 namespace tugline {
 
-/// A stream of bytes from one writer to one reader, without locks or pointers, so that it can lie
-/// in shared memory. It is empty when all its bytes are zero.
+/// A stream of bytes from one writer to one reader, without locks. All its state is in memory that
+/// it is given, which may be shared between processes, and it is empty when that is all zeros.
 class Ring {
  public:
-  static constexpr size_t kCapacity = size_t{32} * 1024;
-
-  /// Writes as much as fits, and returns how much that was.
-  size_t write(std::string_view bytes);
-  bool has_room() const;
-
-  /// Appends all that has been written to `bytes`.
-  void read(std::string& bytes);
-  bool has_bytes() const;
-
- private:
   static constexpr size_t kCacheLine = 64;
 
-  alignas(kCacheLine) std::atomic<uint64_t> written_{0};
-  alignas(kCacheLine) std::atomic<uint64_t> read_{0};
-  alignas(kCacheLine) std::array<char, kCapacity> bytes_{};
+  static constexpr size_t bytes_for(size_t capacity) { return sizeof(Counts) + capacity; }
+
+  /// `memory` begins at a cache line, and outlives the ring.
+  explicit Ring(std::span<std::byte> memory);
+
+  /// These move as much as they can, and return how much that was.
+  size_t write(std::span<const std::byte> bytes) const;
+  size_t read(std::span<std::byte> space) const;
+
+  /// The bytes that have been written and not read.
+  size_t size() const;
+  bool has_room() const { return size() < bytes_.size(); }
+  bool has_bytes() const { return size() > 0; }
+
+ private:
+  struct Counts {
+    alignas(kCacheLine) std::atomic<uint64_t> written;
+    alignas(kCacheLine) std::atomic<uint64_t> read;
+  };
+
+  Counts* counts_;
+  std::span<std::byte> bytes_;
 };
 
 }  // namespace tugline

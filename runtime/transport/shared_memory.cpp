@@ -18,12 +18,16 @@ void resize_memory_file(const FileDescriptor& file, size_t bytes) {
   check_system_call(ftruncate(file.get(), static_cast<off_t>(bytes)) == 0, "grow shared memory");
 }
 
+size_t memory_file_size(const FileDescriptor& file) {
+  struct stat status {};
+  check_system_call(fstat(file.get(), &status) == 0, "inspect shared memory");
+  return static_cast<size_t>(status.st_size);
+}
+
 size_t page_size() { return static_cast<size_t>(sysconf(_SC_PAGESIZE)); }
 
 Mapping::Mapping(const FileDescriptor& file, size_t offset, size_t bytes) {
-  struct stat status {};
-  check_system_call(fstat(file.get(), &status) == 0, "inspect shared memory");
-  const auto file_size = static_cast<size_t>(status.st_size);
+  const size_t file_size = memory_file_size(file);
   TUGLINE_CHECK(offset <= file_size && bytes <= file_size - offset, bytes, " bytes at ", offset,
                 " lie outside shared memory of ", file_size);
   void* address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),

@@ -11,6 +11,7 @@ namespace tugline {
 /// however that ends, and does not count against the size of /dev/shm.
 FileDescriptor make_memory_file(size_t bytes);
 void resize_memory_file(const FileDescriptor& file, size_t bytes);
+size_t memory_file_size(const FileDescriptor& file);
 
 size_t page_size();
 

@@ -77,6 +77,12 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     return true;
   }
 
+  void on_loss(std::function<void(const std::string&)> listener) {
+    const std::scoped_lock lock(arrivals_mutex_);
+    loss_listener_ = std::move(listener);
+    if (!loss_.empty()) loss_listener_(loss_);
+  }
+
   bool has_news() const { return has_news_; }
 
   void set_user(User user) {
@@ -205,6 +211,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     {
       const std::scoped_lock lock(arrivals_mutex_);
       loss_ = std::move(cause);
+      if (loss_listener_) loss_listener_(loss_);
       has_news_ = true;
     }
     doorbell_.ring();
@@ -232,6 +239,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   std::mutex arrivals_mutex_;
   std::deque<Arrival> arrivals_;
   std::string loss_;
+  std::function<void(const std::string&)> loss_listener_;
   std::atomic<bool> has_news_ = false;
 };
 
@@ -257,5 +265,9 @@ bool TcpLink::needs_service() const { return stream_->has_news(); }
 void TcpLink::set_user(User user) { stream_->set_user(user); }
 
 bool TcpLink::look() { return stream_->look(); }
+
+void TcpLink::on_loss(std::function<void(const std::string&)> listener) {
+  stream_->on_loss(std::move(listener));
+}
 
 }  // namespace tugline

@@ -3,7 +3,9 @@
 #include <boost/asio/executor_work_guard.hpp>
 #include <boost/asio/io_context.hpp>
 
+#include <functional>
 #include <memory>
+#include <string>
 #include <thread>
 
 #include "runtime/transport/connection.h"
@@ -44,6 +46,10 @@ class TcpLink final : public Link {
   bool needs_service() const override;
   void set_user(User user) override;
   bool look() override;
+
+  /// As soon as the link is lost, even if its user is busy, some thread calls `listener` with the
+  /// message of `Lost`.
+  void on_loss(std::function<void(const std::string&)> listener);
 
  private:
   class Stream;

@@ -1,16 +1,22 @@
+#include <ATen/Context.h>
 #include <ATen/ops/arange.h>
 #include <ATen/ops/full.h>
-#include <gtest/gtest.h>
+#include <ATen/ops/zeros.h>
+#include <gmock/gmock.h>
 
 #include <condition_variable>
 #include <future>
+#include <list>
 #include <map>
 #include <mutex>
 
-#include "runtime/collective/gloo.h"
+#include "runtime/collective/channel_group.h"
+#include "runtime/collective/group_ranks.h"
 #include "runtime/collective/nccl.h"
 #include "runtime/collective/thread_group.h"
 #include "runtime/device/survey.h"
+#include "runtime/transport/identity.h"
+#include "runtime/transport/mesh.h"
 
 namespace tugline {
 namespace {
@@ -35,36 +41,169 @@ class Noticeboard final : public Rendezvous {
   std::map<std::string, std::string> notes_;
 };
 
-/// Each rank is a thread. The parameter chooses Gloo, with real sockets on loopback.
-class Group : public testing::TestWithParam<bool> {
+/// Where the ranks are, with a letter for the host of each. Without letters they are a thread
+/// group.
+struct GroupLayout {
+  const char* name;
+  std::string hosts;
+  bool tls = false;
+  bool spins = false;
+};
+
+void PrintTo(const GroupLayout& layout, std::ostream* out) {  // NOLINT: GoogleTest's name.
+  *out << layout.name;
+}
+
+struct GroupEnd {
+  std::unique_ptr<Communicator> group;
+  Links links = {};
+};
+using GroupEnds = std::vector<GroupEnd>;
+
+constexpr std::chrono::seconds kGroupTimeout{1};
+
+/// Over real handshakes, memory files and loopback sockets.
+GroupEnds connect_channel_group(const GroupLayout& layout) {
+  std::list<Mesh> meshes;
+  pb::Connect plan;
+  for (const char host : layout.hosts) {
+    pb::Join& node = *plan.add_nodes() = this_node("");
+    node.set_network(std::string(1, host));
+    meshes.emplace_back(Terms{"s", layout.tls}).listen({"127.0.0.1"}, "127.0.0.1");
+    meshes.back().introduce(node);
+  }
+  plan.set_replicas(plan.nodes_size());
+  plan.set_timeout_seconds(kGroupTimeout.count());
+  std::vector<std::future<std::pair<Links, CollectiveTransport>>> connecting;
+  for (Mesh& mesh : meshes) {
+    plan.set_rank(static_cast<int>(connecting.size()));
+    connecting.push_back(std::async(std::launch::async, [&mesh, plan] {
+      return mesh.connect(plan, collective_peers(plan), Doorbell(), {false});
+    }));
+  }
+  GroupEnds ends;
+  for (auto& rank : connecting) {
+    auto [links, transport] = rank.get();
+    ends.push_back(
+        {make_channel_group(transport, replica_ranks(plan), layout.spins), std::move(links)});
+  }
+  return ends;
+}
+
+/// Each rank is a thread.
+void on_each_rank(const GroupEnds& ends, const std::function<void(Communicator&)>& work) {
+  std::vector<std::future<void>> ranks;
+  ranks.reserve(ends.size());
+  for (const auto& end : ends)
+    ranks.push_back(std::async(std::launch::async, [&] { work(*end.group); }));
+  for (auto& rank : ranks) rank.get();
+}
+
+/// Their sums round, and in another way in each order.
+at::Tensor awkward_numbers(int64_t count, int rank, at::ScalarType dtype = at::kFloat) {
+  const at::Tensor wave = at::arange(count, at::kDouble).add(rank).sin();
+  return wave.mul(100.0 / (1 + rank * rank)).to(dtype);
+}
+
+class Group : public testing::TestWithParam<GroupLayout> {
  protected:
-  static void on_three_ranks(const std::function<void(Communicator&)>& work,
-                             std::chrono::seconds patience = std::chrono::seconds(30)) {
-    constexpr int kRanks = 3;
-    Noticeboard board;
-    std::array<std::unique_ptr<Communicator>, kRanks> ends;
-    std::array<std::future<void>, kRanks> ranks;
-    for (int rank = 0; rank < kRanks; ++rank) {
-      ranks.at(rank) = std::async(std::launch::async, [&, rank] {
-        ends.at(rank) = GetParam() ? connect_gloo(board, rank, kRanks, "127.0.0.1", patience)
-                                   : join_thread_group("test", rank, kRanks);
-        work(*ends.at(rank));
-      });
-    }
-    for (auto& rank : ranks) rank.get();
+  static void on_three_ranks(const std::function<void(Communicator&)>& work) {
+    GroupEnds ends;
+    if (!GetParam().hosts.empty()) ends = connect_channel_group(GetParam());
+    for (int rank = 0; ends.size() < 3; ++rank)
+      ends.push_back({join_thread_group("test", rank, 3)});
+    on_each_rank(ends, work);
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(ThreadsAndGloo, Group, testing::Bool());
+/// What only channels do.
+class ChannelsGroup : public Group {};
 
-TEST_P(Group, AllReduceSumsEveryKindOfGradient) {
+const std::vector<GroupLayout> kChannelLayouts{{"Memory", "aaa"},
+                                               {"Tcp", "abc"},
+                                               {"Tls", "abc", true},
+                                               {"MixedAndSpinning", "aab", false, true}};
+
+INSTANTIATE_TEST_SUITE_P(Threads, Group, testing::Values(GroupLayout{"Threads", ""}));
+INSTANTIATE_TEST_SUITE_P(Channels, Group, testing::ValuesIn(kChannelLayouts));
+INSTANTIATE_TEST_SUITE_P(Channels, ChannelsGroup, testing::ValuesIn(kChannelLayouts));
+
+TEST_P(Group, AllReduceSumsEveryDtype) {
   on_three_ranks([](Communicator& group) {
     for (const auto dtype :
-         {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kComplexFloat}) {
-      const at::Tensor values = at::full({5}, group.rank() + 1, dtype);
-      group.all_reduce(values);
-      EXPECT_TRUE(values.equal(at::full({5}, 6, dtype))) << dtype;
+         {at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kComplexFloat, at::kComplexDouble,
+          at::kBool, at::kByte, at::kChar, at::kShort, at::kInt, at::kLong}) {
+      for (const int64_t count : {5, 40'001}) {
+        auto term = [&](int rank) { return at::arange(count).remainder(7).sub(rank).to(dtype); };
+        const at::Tensor values = term(group.rank());
+        group.all_reduce(values);
+        EXPECT_TRUE(values.equal(term(0).add(term(1)).add(term(2)))) << dtype << count;
+      }
     }
+  });
+}
+
+TEST_P(Group, AllReduceSumsInRankOrderAtEverySize) {
+  on_three_ranks([](Communicator& group) {
+    // The last is far more than any channel holds, and all ranks send it at once.
+    for (const int64_t count : {0, 1, 2, 8192, 8193, 98'305, 3'000'001}) {
+      const at::Tensor base = awkward_numbers(std::min<int64_t>(count, 1009), 0);
+      auto term = [&](int rank) {
+        return base.div(1 + 2 * rank).repeat({count / 1009 + 1}).slice(0, 0, count);
+      };
+      const at::Tensor values = term(group.rank());
+      group.all_reduce(values);
+      EXPECT_TRUE(values.equal(term(0).add(term(1)).add(term(2)))) << count;
+    }
+  });
+}
+
+TEST(ChannelGroup, NarrowFloatsAreRoundedOnce) {
+  on_each_rank(connect_channel_group({"", "aaa"}), [](Communicator& group) {
+    for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+      auto term = [&](int rank) { return awkward_numbers(5000, rank, dtype); };
+      const at::Tensor values = term(group.rank());
+      group.all_reduce(values);
+      EXPECT_TRUE(values.equal(term(0).to(at::kFloat).add(term(1)).add(term(2)).to(dtype)));
+    }
+  });
+}
+
+TEST(ChannelGroup, ARankThatFlushesDenormalsGetsTheSameBits) {
+  on_each_rank(connect_channel_group({"", "aa"}), [](Communicator& group) {
+    const at::Tensor bits = at::full({4}, 3, at::kInt);
+    at::globalContext().setFlushDenormal(group.rank() == 0);
+    group.all_reduce(bits.view(at::kFloat));
+    EXPECT_TRUE(bits.equal(at::full({4}, 6, at::kInt)));
+  });
+}
+
+TEST(ChannelGroup, GroupsOfAnySizeSumAndBroadcastFromAnyRoot) {
+  for (const char* hosts : {"a", "ab", "aabb", "aaabbbc"}) {
+    on_each_rank(connect_channel_group({"", hosts}), [](Communicator& group) {
+      for (int root = 0; root < group.size(); ++root) {
+        const at::Tensor values = awkward_numbers(50'000, group.rank());
+        group.broadcast(values, root);
+        EXPECT_TRUE(values.equal(awkward_numbers(50'000, root)));
+      }
+      const at::Tensor values = awkward_numbers(200'003, group.rank());
+      group.all_reduce(values);
+      const at::Tensor sum = awkward_numbers(200'003, 0);
+      for (int rank = 1; rank < group.size(); ++rank) sum.add_(awkward_numbers(200'003, rank));
+      EXPECT_TRUE(values.equal(sum));
+    });
+  }
+}
+
+TEST_P(Group, AllRanksMaySendMoreAtOnceThanTheChannelsHold) {
+  on_three_ranks([](Communicator& group) {
+    constexpr int64_t kRow = 2'000'000;
+    auto column = [](const at::Tensor& values) { return values.view({3, 1}).expand({3, kRow}); };
+    const at::Tensor ranks = at::arange(3, at::kInt);
+    EXPECT_TRUE(group.all_gather(at::full({kRow}, group.rank(), at::kInt)).equal(column(ranks)));
+    const at::Tensor sent = column(ranks.add(10 * group.rank())).contiguous();
+    EXPECT_TRUE(group.all_to_all(sent, {1, 1, 1}, {1, 1, 1})
+                    .equal(column(ranks.mul(10).add(group.rank()))));
   });
 }
 
@@ -104,18 +243,67 @@ TEST_P(Group, SendsArriveInOrder) {
   });
 }
 
-TEST_P(Group, WaitsForAPeerLongerThanItWouldToConnect) {
-  const std::chrono::seconds patience(2);
-  on_three_ranks(
-      [&](Communicator& group) {
-        if (group.rank() == 1) std::this_thread::sleep_for(patience * 1.25);
-        const at::Tensor values = at::full({4}, 1);
-        if (group.rank() == 1) group.send(values, 0);
-        if (group.rank() == 0) group.receive(values, 1);
-        group.all_reduce(values);
-        EXPECT_TRUE(values.equal(at::full({4}, 3)));
-      },
-      patience);
+TEST(ChannelGroup, APeerMayLeaveItsSocketFullForLongerThanTheTimeout) {
+  on_each_rank(connect_channel_group({"", "ab"}), [](Communicator& group) {
+    if (group.rank() == 1) std::this_thread::sleep_for(kGroupTimeout * 2.5);
+    const at::Tensor values = at::full({8'000'000}, 1, at::kInt);
+    group.all_reduce(values);
+    EXPECT_TRUE(values.eq(2).all().item<bool>());
+  });
+}
+
+TEST_P(ChannelsGroup, APeerThatIsGoneIsNamedToThoseThatReadAndThoseThatWrite) {
+  GroupEnds ends = connect_channel_group(GetParam());
+  GroupEnd last = std::move(ends.back());
+  const auto leaving = std::async(std::launch::async, [&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    last.group.reset();
+  });
+  ends.pop_back();
+  on_each_rank(ends, [](Communicator& group) {
+    const at::Tensor large = at::zeros({16'000'000});
+    EXPECT_THAT([&] { group.rank() == 0 ? group.send(large, 2) : group.receive(large, 2); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr("the connection to rank 2")));
+  });
+}
+
+TEST_P(ChannelsGroup, RanksThatMakeDifferentCallsAllFail) {
+  on_three_ranks([](Communicator& group) {
+    EXPECT_THROW(group.all_reduce(at::zeros({group.rank() == 1 ? 100'000 : 4})), Error);
+    EXPECT_THROW(group.all_gather(at::zeros({1})), Error);
+  });
+}
+
+TEST(ChannelGroup, ACallThatMeetsAnotherNamesBoth) {
+  const GroupEnds ends = connect_channel_group({"", "aa"});
+  ends[1].group->send(at::zeros({1}, at::kLong), 0);
+  EXPECT_THAT([&] { ends[0].group->all_reduce(at::zeros({2})); },
+              testing::ThrowsMessage<Error>(
+                  "rank 1 is at a send of 8 bytes of Long, and this rank at an all-reduce of 8 "
+                  "bytes of Float"));
+}
+
+TEST(ChannelGroup, ALostLinkEndsTheWaitAndBlamesItsPeer) {
+  GroupEnds ends = connect_channel_group({"", "ab"});
+  ends[1].links.clear();
+  EXPECT_THAT(
+      [&] { ends[0].group->all_reduce(at::zeros({2})); },
+      testing::ThrowsMessage<Error>(testing::ContainsRegex("^rank 1 .* is gone, as rank 0")));
+}
+
+TEST(GroupRanks, FollowTheLayout) {
+  pb::Connect plan;
+  for (int i = 0; i < 6; ++i) plan.add_nodes();
+  plan.set_rank(3);
+  EXPECT_THAT(collective_peers(plan), testing::IsEmpty());
+  plan.set_replicas(3);
+  plan.set_group_size(2);
+  plan.set_workers(3);
+  EXPECT_THAT(replica_ranks(plan), testing::ElementsAre(1, 3, 5));
+  EXPECT_THAT(stage_ranks(plan), testing::ElementsAre(2, 3));
+  EXPECT_THAT(collective_peers(plan), testing::ElementsAre(1, 2, 5));
+  plan.set_rank(2);
+  EXPECT_THAT(worker_ranks(plan), testing::ElementsAre(0, 1, 2));
 }
 
 TEST_P(Group, AnInterruptEndsAWaitForSilentPeers) {

@@ -52,22 +52,24 @@ class HandOver {
 
 // Both ends use one address here. TSan cannot relate the two mappings that a link has of a ring.
 TEST(Concurrently, ARingKeepsEveryByteWhileBothEndsSleepOnDoorbells) {
-  std::string sent(40 * Ring::kCapacity, '\0');
+  constexpr size_t kCapacity = 32768;
+  std::string sent(40 * kCapacity, '\0');
   for (size_t i = 0; i < sent.size(); ++i) sent[i] = static_cast<char>(i % 251);
-  const auto ring = std::make_unique<Ring>();
+  alignas(Ring::kCacheLine) std::array<std::byte, Ring::bytes_for(kCapacity)> memory{};
+  const Ring ring(memory);
   const Doorbell has_room;
   const Doorbell has_bytes;
   const std::jthread writer([&] {
-    for (std::string_view rest = sent; !rest.empty();) {
-      has_room.sleep_unless([&] { return ring->has_room(); });
-      rest.remove_prefix(ring->write(rest.substr(0, 1 + rest.size() % 5000)));
+    for (auto rest = std::as_bytes(std::span(sent)); !rest.empty();) {
+      has_room.sleep_unless([&] { return ring.has_room(); });
+      rest = rest.subspan(ring.write(rest.first(std::min(rest.size(), 1 + rest.size() % 5000))));
       has_bytes.ring();
     }
   });
-  std::string received;
-  while (received.size() < sent.size()) {
-    has_bytes.sleep_unless([&] { return ring->has_bytes(); });
-    ring->read(received);
+  std::string received(sent.size(), '\0');
+  for (auto rest = std::as_writable_bytes(std::span(received)); !rest.empty();) {
+    has_bytes.sleep_unless([&] { return ring.has_bytes(); });
+    rest = rest.subspan(ring.read(rest));
     has_room.ring();
   }
   EXPECT_TRUE(received == sent);

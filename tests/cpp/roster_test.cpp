@@ -109,16 +109,5 @@ TEST(Seating, UnderAQuotaANodeSpinsOnlyWithACpuToSpare) {
   EXPECT_TRUE(connect_plan({pinned, pinned}, 0, 0).spin());
 }
 
-TEST(Seating, RankZerosHostLearnsItsAddressFromTheOthers) {
-  std::vector nodes{node_on("a"), node_on("a"), node_on("b")};
-  nodes[1].set_interface_ip("127.0.0.1");
-  nodes[1].set_coordinator_ip("127.0.0.1");
-  nodes[2].set_interface_ip("10.0.0.2");
-  nodes[2].set_coordinator_ip("10.0.0.1");
-  EXPECT_EQ(connect_plan(nodes, 0, 0).interface_ip(), "10.0.0.1");
-  EXPECT_EQ(connect_plan(nodes, 1, 0).interface_ip(), "10.0.0.1");
-  EXPECT_EQ(connect_plan(nodes, 2, 0).interface_ip(), "10.0.0.2");
-}
-
 }  // namespace
 }  // namespace tugline

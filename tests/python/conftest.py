@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from gpus import cuda_gpu, gpu, simulated_gpu  # noqa: F401  (fixtures)
+from namespaces import Network
 from nodes import SECRET, Processes
 
 
@@ -29,3 +30,14 @@ def processes(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     with Processes() as started:
         yield started
+
+
+@pytest.fixture
+def network(processes):
+    try:
+        made = Network(3)
+    except OSError as error:
+        pytest.skip(f"no network namespaces: {error}")
+    # The nodes go first, so that nothing on a host is left waiting for them.
+    with made, processes:
+        yield made

@@ -3,24 +3,12 @@
 import pytest
 
 import models
-from namespaces import Network
 from nodes import SECRET, TUGLINE, ending
 from reference import Twins, assert_trains_like_the_plain_loop
 from tugline import Cluster, NodeError
 
 TIED = models.Case(lambda: models.Transformer(tied=True), models.sentences, models.class_loss)
 PORT = 7600
-
-
-@pytest.fixture
-def network(processes):
-    try:
-        made = Network(3)
-    except OSError as error:
-        pytest.skip(f"no network namespaces: {error}")
-    # The nodes go first, so that nothing on a host is left waiting for them.
-    with made, processes:
-        yield made
 
 
 def cluster_on(network, processes, ip=None, **keywords):

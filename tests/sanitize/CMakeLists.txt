@@ -38,7 +38,8 @@ else()
   unit(tests tests/cpp/*_test.cpp)
   unit(fuzz_targets tests/fuzz/frames.cpp tests/fuzz/mutation.cpp tests/fuzz/parcels.cpp
        tests/fuzz/tensors.cpp tests/fuzz/text.cpp)
-  unit(tensors runtime/tensor/*.cpp runtime/collective/gloo.cpp)
+  unit(tensors runtime/tensor/*.cpp runtime/collective/channel_group.cpp
+       runtime/collective/exchange.cpp runtime/collective/sum.cpp)
   unit(transport runtime/transport/*.cpp)
   unit(schedule runtime/schedule/*.cpp runtime/node/roster.cpp runtime/node/seating.cpp)
   unit(planning runtime/pipeline/placement.cpp runtime/program/cost.cpp
@@ -54,8 +55,7 @@ else()
 endif()
 
 target_include_directories(sanitized_tests PRIVATE ${root})
-target_include_directories(sanitized_tests SYSTEM PRIVATE ${main_build}/generated
-                           ${root}/runtime/collective/gloo_names ${XXHASH_INCLUDE_DIR})
+target_include_directories(sanitized_tests SYSTEM PRIVATE ${main_build}/generated ${XXHASH_INCLUDE_DIR})
 target_link_libraries(
   sanitized_tests
   PRIVATE ${main_build}/runtime/libtugline_runtime.so ${main_build}/messages/libtugline_messages.so

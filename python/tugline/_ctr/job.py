@@ -39,7 +39,7 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
             # If a cluster's nodes do not come, it has waited long enough.
             may_restart = not options["address"]
             try:
-                with closing(core.Site(options)) as site:
+                with closing(core.Site(options, len(set(setup.layout.worker_ranks)))) as site:
                     may_restart = True
                     with open_table(job, setup, site, saved) as table:
                         attempt = Run(

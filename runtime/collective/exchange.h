@@ -1,0 +1,83 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "runtime/transport/channel.h"
+
+namespace tugline {
+
+/// It precedes each message. The receiver knows what must come, and only compares.
+struct CallHeader {
+  enum Call : uint32_t { kAllReduce = 1, kAllGather, kAllToAll, kBroadcast, kSend };
+
+  bool operator==(const CallHeader&) const = default;
+
+  Call call = {};
+  /// torch's number for it.
+  int32_t dtype = 0;
+  uint64_t bytes = 0;
+};
+
+/// Moves a message to and from each peer of a group at once, on the caller's thread. All directions
+/// advance together, so ranks that all send more than the channels hold cannot block each other.
+class Exchange {
+ public:
+  /// `channels` are by rank in the group. With `spins`, the thread has a core to itself.
+  Exchange(Channels channels, bool spins);
+
+  /// These only note what `finish` is to do, and the memory must last until it has.
+  void send(int peer, const CallHeader& header, std::span<const std::byte> bytes);
+  void receive(int peer, const CallHeader& header, std::span<std::byte> space);
+  /// For the next part of the message that is being received.
+  void receive_more(int peer, std::span<std::byte> space);
+
+  /// Waits until all has come, and sends meanwhile.
+  void finish_receiving() { run(/*until_sent=*/false); }
+  /// Waits until all has come and gone.
+  void finish() { run(/*until_sent=*/true); }
+
+  /// From any thread. It ends the channels, so the peers' waits throw too.
+  void interrupt();
+
+ private:
+  template <class Byte>
+  struct Transfer {
+    bool is_open() const { return header_left > 0 || !body.empty(); }
+    std::span<std::byte> rest_of_header() {
+      return std::as_writable_bytes(std::span(&header, 1)).last(header_left);
+    }
+    void advance(size_t bytes) {
+      const size_t of_header = std::min(bytes, header_left);
+      header_left -= of_header;
+      body = body.subspan(bytes - of_header);
+    }
+
+    CallHeader header = {};
+    size_t header_left = 0;
+    std::span<Byte> body = {};
+  };
+
+  struct Peer {
+    /// Both return whether any bytes have moved.
+    bool write_some();
+    bool read_some();
+
+    std::shared_ptr<Channel> channel;
+    Transfer<const std::byte> out = {};
+    Transfer<std::byte> in = {};
+    CallHeader expected = {};
+  };
+
+  Peer& peer_at(int index);
+  void run(bool until_sent);
+  void sleep();
+
+  std::vector<Peer> peers_;
+  bool spins_;
+  std::atomic<bool> is_interrupted_ = false;
+};
+
+}  // namespace tugline

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <poll.h>
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "messages/cluster.pb.h"
+#include "runtime/transport/connection.h"
+
+namespace tugline {
+
+/// A stream of bytes to and from one other rank, for collectives. It is apart from their `Link`,
+/// which the compute thread serves only between tasks. One thread uses it at a time, and it never
+/// blocks: that thread waits for all its channels in one `poll`.
+class Channel {
+ public:
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  virtual ~Channel() = default;
+
+  /// The other end's rank in the job.
+  int peer() const { return peer_; }
+
+  /// These move as much as they can of `head` and then of `body`, and return how much that was.
+  /// They throw if the connection has ended and nothing more can move.
+  virtual size_t write(std::span<const std::byte> head, std::span<const std::byte> body) = 0;
+  virtual size_t read(std::span<std::byte> head, std::span<std::byte> body) = 0;
+
+  /// What to poll for, in order to sleep until it can read or write. None if it can already.
+  virtual std::optional<pollfd> prepare_to_sleep(bool reads, bool writes) = 0;
+  /// Takes what `poll` has made of that.
+  virtual void wake_up(const pollfd& polled);
+
+  /// From any thread: ends the connection, and so any sleep at either end.
+  void shut_down() const;
+  /// The same, because the peer is lost. This end then throws `cause`.
+  void fail(pb::Failure cause);
+
+ protected:
+  Channel(int peer, Connection connection) : peer_(peer), connection_(std::move(connection)) {}
+
+  int socket() const { return connection_.socket.get(); }
+  /// Returns `moved`, unless that is 0 and will remain so.
+  size_t unless_ended(size_t moved) const;
+  [[noreturn]] void throw_ended(const std::string& cause = "was closed") const;
+
+ private:
+  int peer_;
+  Connection connection_;
+  bool has_ended_ = false;
+  mutable std::mutex mutex_;
+  std::optional<pb::Failure> loss_;
+};
+
+/// By peer rank. An entry is null unless the two ranks are in a group.
+using Channels = std::vector<std::shared_ptr<Channel>>;
+
+/// What a rank needs in order to form its groups.
+struct CollectiveTransport {
+  pb::Connect plan;
+  Channels channels;
+  /// The rank's end of its connections to other hosts. Empty if they are all over loopback.
+  std::string outward_ip;
+};
+
+/// To a rank on another host.
+std::unique_ptr<Channel> make_socket_channel(int peer, Connection connection);
+
+/// The file for one direction of a memory channel, of which its maker has `channels`.
+FileDescriptor make_channel_outbox(size_t channels);
+/// To a process on this host. The bytes go through the files, and the Unix socket only wakes a peer
+/// that sleeps, and tells when it is gone.
+std::unique_ptr<Channel> make_memory_channel(int peer, Connection connection,
+                                             const FileDescriptor& outbox,
+                                             const FileDescriptor& inbox);
+
+}  // namespace tugline

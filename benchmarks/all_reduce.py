@@ -31,13 +31,12 @@ POLICIES = (os.SCHED_OTHER, os.SCHED_BATCH)
 Reduce = Callable[[torch.Tensor], object]
 
 
-def join_ours(rank: int, folder: str, path: str, waiting: str) -> Reduce:
+def join_ours(rank: int, path: str, waiting: str) -> Reduce:
     if path != "shared memory":
         os.environ["TUGLINE_HOST"] = f"host-{rank}"
     group = core.BareGroup(os.environ["TUGLINE_SECRET"], path == "TLS")
-    store = dist.FileStore(f"{folder}/{path} {waiting}", 2)
-    store.set(str(rank), group.address().hex())
-    addresses = [bytes.fromhex(store.get(str(each)).decode()) for each in range(2)]
+    addresses = [b"", b""]
+    dist.all_gather_object(addresses, group.address())
     group.connect(rank, addresses, waiting == "spins")
     os.environ.pop("TUGLINE_HOST", None)
     return group.all_reduce
@@ -47,9 +46,8 @@ def serve(rank: int, folder: str, policy: int) -> None:
     """Each line of input names a contender and a size. Gloo comes after ours."""
     os.sched_setscheduler(0, policy, os.sched_param(0))
     torch.set_num_threads(1)
-    contenders = [join_ours(rank, folder, *each) for each in OURS]
     dist.init_process_group("gloo", f"file://{folder}/gloo", rank=rank, world_size=2)
-    contenders.append(dist.all_reduce)
+    contenders: list[Reduce] = [*(join_ours(rank, *each) for each in OURS), dist.all_reduce]
     tensors = {size: torch.empty(elements) for size, (elements, _) in SIZES.items()}
     for line in sys.stdin:
         index, size = line.strip().split(maxsplit=1)

@@ -102,6 +102,7 @@ std::vector<WeightFile> weight_files_of(const pb::StagePlan& plan) {
                 "copy of one export");
   }
   std::vector<WeightFile> files;
+  files.reserve(model.weight_files_size());
   for (int i = 0; i < model.weight_files_size(); ++i) {
     files.emplace_back(
         folder / model.weight_files(i),

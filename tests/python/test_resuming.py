@@ -9,6 +9,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -355,6 +356,22 @@ def test_a_forgotten_scheduler_is_refused_and_one_that_catches_up_is_not(tmp_pat
     assert steps_in(tmp_path) == [2, 4]
     assert rates + by_steps(tmp_path, 8, kind, catches_up=True) == by_steps(None, 8, kind)
     assert by_steps(tmp_path, 10, kind, accept_changes=True) == rates[:2]
+
+
+def test_a_scheduler_inside_another_object_gets_its_rate_back(tmp_path):
+    def run(folder, steps):
+        model, rates = network(), []
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        inner = SCHEDULERS["cosine"](optimizer)
+        outer = SimpleNamespace(state_dict=inner.state_dict, load_state_dict=inner.load_state_dict)
+        with trainer(folder, model, optimizer, state={"outer": outer}) as pipe:
+            while pipe.steps_done < steps:
+                rates.append(optimizer.param_groups[0]["lr"])
+                pipe.step(ROWS)
+                inner.step()
+        return rates
+
+    assert run(tmp_path, 3) + run(tmp_path, 6) == run(None, 6)
 
 
 def test_a_rate_set_by_hand_may_differ_but_may_not_start_over(tmp_path):

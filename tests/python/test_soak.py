@@ -49,10 +49,15 @@ def footprint(pid):
 def assert_no_growth(what, work, times, pids, spare_mappings=0):
     for i in range(max(times // 10, 2)):
         work(i)
-    before = [footprint(pid) for pid in pids]
-    for i in range(times):
-        work(i)
     after = [footprint(pid) for pid in pids]
+    # A leak grows in each round. The kernel may once make a huge page of an earlier test's heap.
+    for _ in range(2):
+        before = after
+        for i in range(times):
+            work(i)
+        after = [footprint(pid) for pid in pids]
+        if after[0].kibibytes <= before[0].kibibytes + SLACK_KIB:
+            break
     for rank, (then, now) in enumerate(zip(before, after, strict=True)):
         changes = (f"{name} {a} -> {b}" for name, a, b in zip(now._fields, then, now, strict=True))
         print(f"\n{times:,} {what}, rank {rank}: {', '.join(changes)}", end="")

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 from contextlib import chdir, contextmanager, suppress
+from multiprocessing import forkserver, resource_tracker
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,9 @@ def start():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
         yield started
+    # Other tests count this process's children, and there is no public way to end these two.
+    forkserver._forkserver._stop()
+    resource_tracker._resource_tracker._stop()
 
 
 def heard(pipe):

@@ -65,13 +65,14 @@ class Experiment:
             )
         states, objects = nest_in(saved, "state") or {}, self.loop.objects
         scheduled = self._schedule.resume(saved.contents.get("schedule"), nest_in(saved, "groups"))
-        has_scheduler = self._is_job or any(
-            self._schedule.is_driven_by(objects[name]) for name in objects.keys() & states.keys()
-        )
-        self._checkpoints.load(saved, scheduled if has_scheduler else None)
-        self.loop.restore(states, saved.folder)
+        self._checkpoints.load(saved, None)
         self._checkpoints.optimizer.mark_stepped()
-        if not (has_scheduler or self._recovery.accept_changes):
+        self.loop.restore(states, saved.folder)
+        restored = [each for name, each in objects.items() if name in states]
+        # Otherwise the script steps its scheduler up to here, which needs the first values.
+        if self._is_job or self._schedule.is_taken_up_by(restored):
+            self._schedule.restore(scheduled)
+        elif not self._recovery.accept_changes:
             self._awaited = saved.folder
         return [
             *([f"it has changed: {changes}"] if changes else []),

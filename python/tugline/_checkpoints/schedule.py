@@ -65,9 +65,19 @@ class Schedule:
         self._first = [g | f for g, f in zip(now, _padded(self._first, now), strict=True)]
         self._scheduler_steps = 0
 
-    def is_driven_by(self, candidate: object) -> bool:
-        members = getattr(candidate, "__dict__", {}).values()
-        return any(m is self._optimizer or m is self._optimizer.param_groups for m in members)
+    def is_taken_up_by(self, restored: list[object]) -> bool:
+        """Whether one of those objects is a scheduler, or has restored one that it holds."""
+        own = self._optimizer, self._optimizer.param_groups
+        members = (member for each in restored for member in getattr(each, "__dict__", {}).values())
+        if any(member is own[0] or member is own[1] for member in members):
+            return True
+        if restored:
+            self.find_schedulers()
+        return self._steps() > 0
+
+    def restore(self, scheduled: Groups) -> None:
+        for group, entries in zip(self._optimizer.param_groups, scheduled, strict=False):
+            group.update(entries)
 
     def _steps(self) -> float:
         return max((float(each["last_epoch"]) for each in self._schedulers), default=0)

@@ -269,6 +269,22 @@ def test_recovery_replaces_a_tables_node_before_a_checkpoint_and_after(tmp_path,
         assert_trained_alike(model, losses, control("sum", steps=5))
 
 
+def test_a_tables_node_is_replaced_though_its_latest_save_is_gone(tmp_path):
+    """As it is when a checkpoint fails after its rows were written."""
+    with (
+        SparseTable(4, 1, processes=True) as table,
+        opened(table, recovery=Recovery(tmp_path, 2))[1] as pipe,
+    ):
+        for step in range(3):
+            pipe.step(batch_of(step))
+        table.save(tmp_path / "gone", delta=True)
+        shutil.rmtree(tmp_path / "gone")
+        table.push([1], torch.ones(1, 4))
+        expected = state_of(table)
+        os.kill(table.nodes[0].pid, signal.SIGKILL)
+        assert (len(table), state_of(table)) == (len(expected), expected)
+
+
 def test_a_checkpoint_brings_back_the_rows_or_changes_nothing(tmp_path):
     with SparseTable(4) as table, opened(table)[1] as pipe:
         pipe.step(batch_of(0))

@@ -1,43 +1,71 @@
-"""What has changed a table since its last save, so that new shards can get the same rows."""
+"""What has changed a table since its last saves, so that new shards can get the same rows."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
-from tugline._errors import NodeError, with_remark
+from tugline._errors import CheckpointError, NodeError, with_remark
 from tugline._native import core
 from tugline._sparse.saved_table import SavedTable
+
+
+@dataclass
+class _Segment:
+    # None is the empty table.
+    base: SavedTable | None
+    calls: list[Callable[[core.Table], object]] = field(default_factory=list)
+
+    def can_begin(self) -> bool:
+        return self.base is None or self.base.is_intact()
 
 
 class Journal:
     def __init__(self, table: core.Table, base: SavedTable | None, restarts: int) -> None:
         size = table.size()
-        self._base, self._restarts, self._restarts_left = base, restarts, restarts
-        # None while the table has changes from before the journal.
-        self._calls: list[Callable[[core.Table], object]] | None = None
-        if not (size["changed_rows"] or size["shrinks"] or (base is None and size["rows"])):
-            self._calls = []
+        self._restarts = self._restarts_left = restarts
+        has_changes = size["changed_rows"] or size["shrinks"] or (base is None and size["rows"])
+        self._segments = [] if has_changes else [_Segment(base)]
 
     def add(self, call: Callable[[core.Table], object]) -> None:
-        if self._calls is not None:
-            self._calls.append(call)
+        if self._segments:
+            self._segments[-1].calls.append(call)
 
     def rebase(self, base: SavedTable) -> None:
-        self._base, self._calls = base, []
+        """The save before stays in use, since a checkpoint that fails removes this one again."""
+        self._segments = [*self._usable(), _Segment(base)]
+
+    def start_from(self, base: SavedTable) -> None:
+        """Its rows have been replaced by those, so no earlier call leads to them."""
+        self._segments = [_Segment(base)]
 
     def use_restart(self, loss: NodeError) -> None:
         """Raises the loss if the rows cannot be made again."""
         if self._restarts_left == 0:
             raise with_remark(loss, f"all {self._restarts} restarts are used up") from None
-        if self._calls is None or not (self._base is None or self._base.is_intact()):
+        if not self._usable():
             raise with_remark(loss, "no checkpoint has its rows") from None
         self._restarts_left -= 1
         news = with_remark(loss, "restarting the table's shards")
         logging.getLogger("tugline").warning("tugline: %s", news)
 
-    def replay(self, table: core.Table) -> SavedTable | None:
+    def replay(self, table: core.Table, loss: NodeError) -> SavedTable | None:
         """Into an empty table. Returns the save that this then counts its changes from."""
-        if self._base is not None:
-            self._base.restore(table)
-        for call in self._calls or ():
-            call(table)
-        return self._base
+        if not (segments := self._usable()):
+            raise loss
+        if (base := segments[0].base) is not None:
+            try:
+                base.restore(table)
+            except CheckpointError:
+                if base.is_intact():
+                    raise
+                # The checkpoint that was being written has failed meanwhile.
+                raise loss from None
+        for segment in segments:
+            for call in segment.calls:
+                call(table)
+        return base
+
+    def _usable(self) -> list[_Segment]:
+        """From the latest one whose save is still there."""
+        starts = (i for i in reversed(range(len(self._segments))) if self._segments[i].can_begin())
+        return self._segments[next(starts, len(self._segments)) :]

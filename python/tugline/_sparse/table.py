@@ -271,7 +271,7 @@ class SparseTable:
             self._base = saved
             self._install(self._site, new)
             if self._journal is not None:
-                self._journal.rebase(saved)
+                self._journal.start_from(saved)
 
         with self._using() as old:
             new = self._new_core(self._site)
@@ -302,29 +302,29 @@ class SparseTable:
             self._journal = self._call(lambda table: Journal(table, self._base, restarts))
 
     def _call(self, call: Callable[[core.Table], Result], changes: bool = False) -> Result:
-        is_lost = False
+        lost: NodeError | None = None
         with self._using():
             while True:
                 try:
-                    if is_lost:
-                        self._restart()
+                    if lost is not None:
+                        self._restart(lost)
                     result = call(self._core)
                 except NodeError as loss:
                     if self._journal is None:
                         raise
                     self._journal.use_restart(loss)
-                    is_lost = True
+                    lost = loss
                     continue
                 if changes and self._journal is not None:
                     self._journal.add(call)
                 return result
 
-    def _restart(self) -> None:
+    def _restart(self, loss: NodeError) -> None:
         """The old nodes stay until the new ones have the rows, so an interruption loses nothing."""
         assert self._journal is not None
         old, (new, _) = self._site, _start_site(len(self._ranks), True, None)
         try:
-            self._base = self._journal.replay(table := self._new_core(new))
+            self._base = self._journal.replay(table := self._new_core(new), loss)
             self._holdings.site = new
             self._install(new, table)
         finally:

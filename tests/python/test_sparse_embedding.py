@@ -277,7 +277,8 @@ def test_a_tables_node_is_replaced_though_its_latest_save_is_gone(tmp_path):
     ):
         for step in range(3):
             pipe.step(batch_of(step))
-        table.save(tmp_path / "gone", delta=True)
+        for _ in range(2):
+            table.save(tmp_path / "gone", delta=True)
         shutil.rmtree(tmp_path / "gone")
         table.push([1], torch.ones(1, 4))
         expected = state_of(table)

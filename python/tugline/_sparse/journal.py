@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from tugline._errors import CheckpointError, NodeError, with_remark
 from tugline._native import core
@@ -15,8 +16,8 @@ class _Segment:
     base: SavedTable | None
     calls: list[Callable[[core.Table], object]] = field(default_factory=list)
 
-    def can_begin(self) -> bool:
-        return self.base is None or self.base.is_intact()
+    def can_begin(self, but_in: Path | None) -> bool:
+        return self.base is None or (self.base.folder != but_in and self.base.is_intact())
 
 
 class Journal:
@@ -32,7 +33,8 @@ class Journal:
 
     def rebase(self, base: SavedTable) -> None:
         """The save before stays in use, since a checkpoint that fails removes this one again."""
-        self._segments = [*self._usable(), _Segment(base)]
+        # An earlier attempt at the same folder would go with it.
+        self._segments = [*self._usable(but_in=base.folder), _Segment(base)]
 
     def start_from(self, base: SavedTable) -> None:
         """Its rows have been replaced by those, so no earlier call leads to them."""
@@ -65,7 +67,9 @@ class Journal:
                 call(table)
         return base
 
-    def _usable(self) -> list[_Segment]:
+    def _usable(self, but_in: Path | None = None) -> list[_Segment]:
         """From the latest one whose save is still there."""
-        starts = (i for i in reversed(range(len(self._segments))) if self._segments[i].can_begin())
-        return self._segments[next(starts, len(self._segments)) :]
+        for index in reversed(range(len(self._segments))):
+            if self._segments[index].can_begin(but_in):
+                return self._segments[index:]
+        return []

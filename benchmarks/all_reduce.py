@@ -4,7 +4,6 @@ import operator
 import os
 import secrets
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -16,8 +15,9 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from contest import TUNED_FOR_PYTORCH, cpu_name
+from contest import cpu_name
 from tugline._native import core
+from two_ranks import two_ranks
 
 ROUNDS = 15
 # A token's activations, a bucket of gradients and a large gradient: elements, and calls in a turn.
@@ -65,30 +65,14 @@ def serve(rank: int, folder: str, policy: int) -> None:
 
 
 @contextmanager
-def two_ranks(policy: int) -> Iterator[Callable[[int, str], float]]:
+def reducing(policy: int) -> Iterator[Callable[[int, str], float]]:
     """Gives the seconds of one call."""
-    environment = os.environ | TUNED_FOR_PYTORCH | {"TUGLINE_SECRET": secrets.token_hex(32)}
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, __file__, str(rank), folder, str(policy)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=environment,
-                text=True,
-            )
-            for rank in range(2)
-        ]
-        for process in processes:
-            stack.enter_context(process)
-            stack.callback(process.kill)
-
-        def turn(contender: int, size: str) -> float:
-            for process in processes:
-                print(contender, size, file=process.stdin, flush=True)
-            return max(float(process.stdout.readline()) for process in processes if process.stdout)
-
-        yield turn
+    secret = {"TUGLINE_SECRET": secrets.token_hex(32)}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        two_ranks(__file__, folder, policy, secret) as turn,
+    ):
+        yield lambda contender, size: max(turn(contender, size))
 
 
 def main() -> None:
@@ -97,7 +81,7 @@ def main() -> None:
         "size", "by", "µs", "Gloo's over it", "range", title=cpu_name(), caption=f"{ROUNDS} rounds"
     )
     with ExitStack() as stack:
-        pairs = [stack.enter_context(two_ranks(policy)) for policy in POLICIES]
+        pairs = [stack.enter_context(reducing(policy)) for policy in POLICIES]
         contenders = [(pairs[0], index) for index in range(len(OURS))]
         contenders += [(pair, len(OURS)) for pair in pairs]
         for size in SIZES:

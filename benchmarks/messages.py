@@ -5,7 +5,6 @@ import operator
 import os
 import socket
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -19,9 +18,10 @@ from rich.console import Console
 from rich.table import Table
 
 import all_reduce
-from contest import TUNED_FOR_PYTORCH, cpu_name
+from contest import cpu_name
 from hosts import start_node
 from tugline import Cluster, FleetExecutor, Program, Scope, TaskNode
+from two_ranks import two_ranks
 
 ROUNDS = 15
 CHAIN_TASKS = 16
@@ -126,27 +126,11 @@ def serve_gloo(rank: int, rendezvous: str, policy: int) -> None:
 
 @contextmanager
 def gloo(policy: int) -> Iterator[Callable[[int, int], float]]:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, __file__, str(rank), f"{folder}/rendezvous", str(policy)],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                env=os.environ | TUNED_FOR_PYTORCH,
-                text=True,
-            )
-            for rank in range(2)
-        ]
-        for process in processes:
-            stack.enter_context(process)
-            stack.callback(process.kill)
-
-        def turn(elements: int, trips: int) -> float:
-            for process in processes:
-                print(elements, trips, file=process.stdin, flush=True)
-            return min(float(process.stdout.readline()) for process in processes if process.stdout)
-
-        yield turn
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        two_ranks(__file__, f"{folder}/rendezvous", policy, {}) as turn,
+    ):
+        yield lambda elements, trips: min(turn(elements, trips))
 
 
 def main() -> None:

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from tugline._checkpoints.checkpoint import Checkpoints, encoded, nest_in
 from tugline._checkpoints.folder import Checkpoint
-from tugline._checkpoints.identity import describe, differences
+from tugline._checkpoints.identity import describe, differences, how_to_accept, other_experiment
 from tugline._checkpoints.loop_state import LoopState
 from tugline._checkpoints.recovery import Recovery
 from tugline._checkpoints.schedule import Schedule
@@ -59,10 +59,7 @@ class Experiment:
         """Returns what the user should know of it."""
         changes = differences(saved.contents.get("identity", []), self._identities[0])
         if changes and not self._recovery.accept_changes:
-            raise CheckpointError(
-                f"{saved.folder} is of another experiment: {changes}. Name another folder to "
-                f"start anew, or {self._how_to_accept()} to go on from it"
-            )
+            raise other_experiment(saved.folder, changes, self._is_job)
         states, objects = nest_in(saved, "state") or {}, self.loop.objects
         scheduled = self._schedule.resume(saved.contents.get("schedule"), nest_in(saved, "groups"))
         self._checkpoints.load(saved, None)
@@ -97,15 +94,10 @@ class Experiment:
                 f"the pipeline has resumed from {self._awaited}, but its schedule has "
                 f"started over: {sign}. Step the scheduler pipe.steps_done times before the first "
                 'step, and have later checkpoints hold it with Recovery(state={"scheduler": '
-                f"scheduler}}); or {self._how_to_accept()} to go on like this"
+                f"scheduler}}); or {how_to_accept(self._is_job)} to go on like this"
             )
         # What no checkpoint can hold must not come to light only at the first of them.
         for name, (state, _) in self.loop.states().items():
             encoded(state, f"state[{name!r}]", lambda path, _: path)
         self._schedule.begin()
         self._has_begun, self._awaited = True, None
-
-    def _how_to_accept(self) -> str:
-        if self._is_job:
-            return "set accept_changes = true in [checkpoint]"
-        return "pass Recovery(accept_changes=True)"

@@ -10,12 +10,14 @@ import inspect
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, nn
 
 from tugline._capture.source import is_library, names_read_by
+from tugline._errors import CheckpointError
 from tugline._storage.files import checksum_of
 
 # By subject, such as a module, what is known of it. An aspect that only one side has is ignored,
@@ -53,6 +55,19 @@ def differences(saved: list[Identity], now: Identity) -> str:
             found += _changes(subject, [each for each in before if each], now[subject])[:1]
     more = f", and {len(found) - _MAX_NAMED} more" if len(found) > _MAX_NAMED else ""
     return "; ".join(found[:_MAX_NAMED]) + more
+
+
+def other_experiment(folder: Path, changes: str, is_job: bool) -> CheckpointError:
+    return CheckpointError(
+        f"{folder} is of another experiment: {changes}. Name another folder to start anew, or "
+        f"{how_to_accept(is_job)} to go on from it"
+    )
+
+
+def how_to_accept(is_job: bool) -> str:
+    if is_job:
+        return "set accept_changes = true in [checkpoint]"
+    return "pass Recovery(accept_changes=True)"
 
 
 def _changes(subject: str, before: list[dict[str, str]], now: dict[str, str]) -> list[str]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tugline._checkpoints.folder import Checkpoint, amend, drafting_checkpoint
 from tugline._checkpoints.history import History
-from tugline._checkpoints.identity import differences
+from tugline._checkpoints.identity import differences, other_experiment
 from tugline._ctr.setup import Setup, identity_of
 from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state
 from tugline._errors import CheckpointError, ConfigError
@@ -89,11 +89,7 @@ class Checkpoints:
             )
         module = differences(saved.contents.get("identity", []), self._setup.identity)
         if (changed or module) and not self._accepts_changes:
-            raise CheckpointError(
-                f"{folder} is of another experiment: {'; '.join(changed.values()) or module}. Name "
-                "another folder to start anew, or set accept_changes = true in [checkpoint] to go "
-                "on from it"
-            )
+            raise other_experiment(folder, "; ".join(changed.values()) or module, is_job=True)
         return saved
 
     def restore(self, saved: Saved, trainer: core.Trainer) -> None:

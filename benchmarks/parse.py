@@ -15,6 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from contest import cpu_name
+from tugline._data.files import DataFile, files_of
 from tugline._data.schema import Schema
 from tugline._job_files.data_table import DataTable
 
@@ -59,11 +60,10 @@ def write_files(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
         yield folder / name, {"label": "click", "dense": names}
 
 
-def seconds_to_read(schema: Schema, path: Path) -> float:
+def seconds_to_read(schema: Schema, files: list[DataFile]) -> float:
     """Of the CPU, in all threads."""
     began = time.process_time()
-    source = schema.reader([path], labelled=True).source()
-    assert sum(map(len, iter(source.next, None))) == ROWS * REPEATS
+    assert sum(map(len, schema.reader(files, labelled=True).chunks())) == ROWS * REPEATS
     return time.process_time() - began
 
 
@@ -71,8 +71,9 @@ def main() -> None:
     results = Table("Format", "MB on disk", "MB/s", "Rows/s", title=cpu_name())
     with tempfile.TemporaryDirectory() as folder:
         for path, keys in write_files(Path(folder)):
-            schema = Schema.infer(DataTable(train=[str(path)], **keys), path)
-            seconds = min(seconds_to_read(schema, path) for _ in range(ROUNDS))
+            files = files_of("train", [str(path)])
+            schema = Schema.infer(DataTable(train=[str(path)], **keys), files)
+            seconds = min(seconds_to_read(schema, files) for _ in range(ROUNDS))
             size = path.stat().st_size / 1e6
             figures = (size, size / seconds, round(ROWS * REPEATS / seconds, -3))
             results.add_row(path.name, *(f"{figure:,.0f}" for figure in figures))

@@ -41,6 +41,13 @@ add_library(
   ctr/worker_pass.cpp
   data/arrow_columns.cpp
   data/cells.cpp
+  data/dates.cpp
+  data/example_cache.cpp
+  data/example_sample.cpp
+  data/examples.cpp
+  data/keys.cpp
+  data/lists.cpp
+  data/numbers.cpp
   data/row_builder.cpp
   data/text_formats.cpp
   device/gpu.cpp

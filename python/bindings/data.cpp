@@ -3,10 +3,15 @@
 #include <pybind11/numpy.h>
 
 #include <span>
+#include <system_error>
+
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "runtime/base/error.h"
 #include "runtime/data/arrow_columns.h"
+#include "runtime/data/dates.h"
+#include "runtime/data/example_cache.h"
+#include "runtime/data/example_sample.h"
 #include "runtime/data/text_formats.h"
 
 namespace tugline {
@@ -59,8 +64,9 @@ RowRules to_row_rules(const py::dict& fields) {
                  .kept = fields["kept"].cast<std::vector<size_t>>(),
                  .positive = fields["positive"].cast<Names>(),
                  .negative = fields["negative"].cast<Names>(),
+                 .missing = fields["missing"].cast<Names>(),
+                 .item_separator = fields["item_separator"].cast<char>(),
                  .zero_is_padding = fields["zero_is_padding"].cast<bool>(),
-                 .has_decimal_comma = fields["has_decimal_comma"].cast<bool>(),
                  .absent_is_zero = fields["absent_is_zero"].cast<bool>()};
   for (const py::handle column : fields["columns"]) {
     rules.columns.push_back({.name = column["name"].cast<std::string>(),
@@ -69,7 +75,8 @@ RowRules to_row_rules(const py::dict& fields) {
                              .slot = column["slot"].cast<int>(),
                              .dense_width = column["dense_width"].cast<int>(),
                              .dense_at = column["dense_at"].cast<int>(),
-                             .separator = column["separator"].cast<std::string>()});
+                             .separator = column["separator"].cast<std::string>(),
+                             .key_rule = column["key_rule"].cast<KeyRule>()});
   }
   return rules;
 }
@@ -126,34 +133,103 @@ void bind_examples(py::module_& module) {
       .def("next", &ExampleSource::next, ReleasesGil());
 }
 
+/// Python then sees an `OSError`.
+template <class Work>
+void writing(const Work& work) {
+  try {
+    without_gil(work);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw py::error_already_set();
+  }
+}
+
+void bind_stores(py::module_& module) {
+  py::class_<ExampleCache, std::shared_ptr<ExampleCache>>(module, "ExampleCache")
+      .def(py::init<int>())
+      .def("add",
+           [](ExampleCache& self, const Examples& chunk) { writing([&] { self.add(chunk); }); })
+      .def("finish", [](ExampleCache& self) { writing([&] { self.finish(); }); })
+      .def("source", &ExampleCache::source);
+  py::class_<ExampleSample>(module, "ExampleSample")
+      .def(py::init<size_t, size_t>())
+      .def("add", &ExampleSample::add, ReleasesGil())
+      .def("examples", &ExampleSample::examples, py::return_value_policy::copy);
+  py::class_<HoldOut>(module, "HoldOut")
+      .def(py::init<double>())
+      .def("take_from", &HoldOut::take_from, ReleasesGil());
+}
+
 void bind_parsers(py::module_& module) {
+  py::enum_<KeyRule>(module, "KeyRule")
+      .value("LITERAL", KeyRule::kLiteral)
+      .value("VERBATIM", KeyRule::kVerbatim)
+      .value("BY_VALUE", KeyRule::kByValue);
+  py::class_<RowRules>(module, "RowRules")
+      .def(py::init(&to_row_rules))
+      .def("set_notation", [](RowRules& self, size_t column, const std::string& decimal,
+                              const std::string& date_order) {
+        // An empty string gives 0.
+        self.columns.at(column).notation = {decimal[0], date_order[0]};
+      });
   py::class_<ParsedRows>(module, "ParsedRows")
       .def_readonly("examples", &ParsedRows::examples)
       .def_readonly("bad_rows", &ParsedRows::bad_rows)
+      .def_readonly("is_fatal", &ParsedRows::is_fatal)
+      .def_property_readonly(
+          "signs",
+          [](const ParsedRows& self) {
+            const auto columns = std::ssize(self.signs) / kSigns;
+            return py::array_t<uint32_t>({columns, py::ssize_t{kSigns}}, self.signs.data());
+          })
       .def_property_readonly(
           "first_fault", [](const ParsedRows& self) { return remark_to_python(self.first_fault); })
       .def_property_readonly("first_warning", [](const ParsedRows& self) {
         return remark_to_python(self.first_warning);
       });
-  for (const auto& [name, parser] :
-       {std::pair("parse_libsvm", &parse_libsvm), std::pair("parse_multislot", &parse_multislot),
-        std::pair("parse_slots", &parse_slots)}) {
-    module.def(name, [parse = parser](std::string_view text, const py::dict& fields) {
-      const RowRules rules = to_row_rules(fields);
-      return without_gil([&] { return parse(text, rules); });
-    });
-  }
+  module.def("parse_libsvm", &parse_libsvm, ReleasesGil());
+  module.def("parse_libffm", &parse_libffm, ReleasesGil());
+  module.def("parse_multislot", &parse_multislot, ReleasesGil());
+  module.def("parse_slots", &parse_slots, ReleasesGil());
   module.def("parse_columns",
-             [](const py::list& cells, size_t rows, bool is_csv, const py::dict& fields) {
-               const RowRules rules = to_row_rules(fields);
+             [](const py::list& cells, size_t rows, bool is_csv, const RowRules& rules) {
                std::vector<ArrowColumn> columns;
                for (const py::handle column : cells) columns.push_back(to_arrow_column(column));
                TUGLINE_CHECK(columns.size() == rules.columns.size(), "a column has no rule");
                return without_gil([&] { return parse_columns(columns, rows, is_csv, rules); });
              });
-  module.def("canonical_label",
-             [](std::string_view text) { return std::string(canonical_label(trimmed(text))); });
   module.def("count_lines", &count_lines);
+}
+
+/// For what `tugline init` asks of single cells.
+void bind_cells(py::module_& module) {
+  module.def("canonical_label", [](std::string_view text) {
+    std::string buffer;
+    return std::string(canonical_label(trimmed(text), buffer));
+  });
+  module.def("numbers_in", [](const Names& texts, char decimal) {
+    Notation notation{decimal};
+    py::array_t<double> numbers(std::ssize(texts));
+    std::ranges::transform(texts, numbers.mutable_data(), [&](const std::string& text) {
+      return number_in(text, notation).value_or(std::numeric_limits<double>::infinity());
+    });
+    return py::make_tuple(numbers, notation.signs);
+  });
+  module.def("is_date", [](std::string_view text) {
+    Notation notation{.first_in_date = 'd'};
+    std::string buffer;
+    return to_iso_date(text, notation, buffer);
+  });
+  module.def("items_of", [](std::string_view text, std::string_view separator) {
+    std::vector<std::string_view> items{text};
+    if (is_in_brackets(text)) {
+      split_bracketed(text, items);
+    } else if (!separator.empty()) {
+      split_at(text, separator, items);
+    }
+    return Names(items.begin(), items.end());
+  });
 }
 
 }  // namespace
@@ -168,7 +244,9 @@ void bind_data(py::module_& module) {
     }
   });
   bind_examples(module);
+  bind_stores(module);
   bind_parsers(module);
+  bind_cells(module);
 }
 
 }  // namespace tugline

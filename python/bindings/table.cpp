@@ -32,6 +32,12 @@ void bind_table(py::module_& module) {
   using Client = const TableClient&;
   py::class_<TableHandle>(module, "Table")
       .def(py::init(&open_table), py::keep_alive<1, 2>())
+      .def(
+          "on_site",
+          [](const TableHandle& self, const SiteHandle& site) {
+            return TableHandle{&site, self.place};
+          },
+          py::keep_alive<0, 2>())
       .def("place", [](const TableHandle& self) { return to_dict(self.place); })
       .def("widths",
            [](const TableHandle& self) {

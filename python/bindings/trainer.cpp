@@ -97,22 +97,21 @@ void bind_trainer(py::module_& module) {
            [](const SitedTrainer& self) {
              return to_python(at::tensor(self.trainer.tally(), at::kDouble));
            })
-      .def(
-          "train",
-          [](SitedTrainer& self, ExampleSource& source, uint64_t epoch, const py::function& on_pass,
-             int64_t steps, const py::object& tally) {
-            EpochPlace place{steps};
-            if (!tally.is_none()) {
-              const at::Tensor given = from_python(tally).contiguous();
-              const auto* values = given.const_data_ptr<double>();
-              place.tally.assign(values, values + given.numel());
-            }
-            return self.use([&](Trainer& trainer) {
-              return trainer.train(source, epoch, with_gil(on_pass), place);
-            });
-          },
-          py::arg("source"), py::arg("epoch"), py::arg("on_pass"), py::arg("steps") = 0,
-          py::arg("tally") = py::none())
+      .def("train",
+           [](SitedTrainer& self, ExampleSource& source, uint64_t epoch, size_t shuffle_window,
+              std::vector<int64_t> stops, const py::function& on_pass, int64_t steps,
+              const py::object& tally) {
+             const EpochPlan plan{epoch, shuffle_window, std::move(stops)};
+             EpochPlace place{steps};
+             if (!tally.is_none()) {
+               const at::Tensor given = from_python(tally).contiguous();
+               const auto* values = given.const_data_ptr<double>();
+               place.tally.assign(values, values + given.numel());
+             }
+             return self.use([&](Trainer& trainer) {
+               return trainer.train(source, plan, with_gil(on_pass), place);
+             });
+           })
       .def("predict", [](SitedTrainer& self, ExampleSource& source, const py::function& on_pass) {
         return self.use(
             [&](Trainer& trainer) { return trainer.predict(source, with_gil(on_pass)); });

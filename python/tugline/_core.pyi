@@ -248,6 +248,8 @@ class Site:
 
 class Table:
     def __init__(self, site: Site, options: dict[str, Any], shard_ranks: list[int], /) -> None: ...
+    def on_site(self, site: Site, /) -> Table:
+        """The same rows, once that site has adopted their shards."""
     def place(self) -> dict[str, Any]:
         """Its `TablePlace`."""
     def widths(self) -> tuple[int, int]:
@@ -282,21 +284,58 @@ class ExampleSource:
         """It empties each chunk that it hands on."""
     def next(self) -> Examples | None: ...
 
+class ExampleCache:
+    """As in runtime/data/example_cache.h. A failed write is an `OSError`."""
+
+    def __init__(self, descriptor: int, /) -> None: ...
+    def add(self, chunk: Examples, /) -> None: ...
+    def finish(self) -> None: ...
+    def source(self, seed: int | None, /) -> ExampleSource: ...
+
+class ExampleSample:
+    def __init__(self, max_rows: int, max_bytes: int, /) -> None: ...
+    def add(self, chunk: Examples, /) -> None: ...
+    def examples(self) -> Examples: ...
+
+class HoldOut:
+    def __init__(self, share: float, /) -> None: ...
+    def take_from(self, chunk: Examples, /) -> Examples:
+        """It leaves the others in `chunk`."""
+
+class KeyRule:
+    LITERAL: KeyRule
+    VERBATIM: KeyRule
+    BY_VALUE: KeyRule
+
+class RowRules:
+    def __init__(self, fields: dict[str, Any], /) -> None: ...
+    def set_notation(self, column: int, decimal: str, date_order: str, /) -> None:
+        """Either is empty if it is not known."""
+
 class ParsedRows:
     examples: Examples
     bad_rows: int
     # The row from 0, the column, and what there is to say.
     first_fault: tuple[int, str | None, str] | None
     first_warning: tuple[int, str | None, str] | None
+    is_fatal: bool
+    # By column and `Sign`.
+    signs: NDArray[np.uint32]
 
-def parse_libsvm(text: bytes, rules: dict[str, Any], /) -> ParsedRows: ...
-def parse_multislot(text: bytes, rules: dict[str, Any], /) -> ParsedRows: ...
-def parse_slots(text: bytes, rules: dict[str, Any], /) -> ParsedRows: ...
+def parse_libsvm(text: bytes, rules: RowRules, /) -> ParsedRows: ...
+def parse_libffm(text: bytes, rules: RowRules, /) -> ParsedRows: ...
+def parse_multislot(text: bytes, rules: RowRules, /) -> ParsedRows: ...
+def parse_slots(text: bytes, rules: RowRules, /) -> ParsedRows: ...
 def parse_columns(
-    cells: Sequence[object], rows: int, is_csv: bool, rules: dict[str, Any], /
+    cells: Sequence[object], rows: int, is_csv: bool, rules: RowRules, /
 ) -> ParsedRows: ...
-def canonical_label(text: str, /) -> str: ...
 def count_lines(text: bytes, /) -> int: ...
+def canonical_label(text: str, /) -> str: ...
+def numbers_in(texts: list[str], decimal: str, /) -> tuple[NDArray[np.float64], list[int]]:
+    """NaN for a missing value and infinity for other text; and the count of each `Sign`."""
+
+def is_date(text: str, /) -> bool: ...
+def items_of(text: str, separator: str, /) -> list[str]: ...
 
 class Scores:
     """Of the examples so far, by their weights. What cannot be said yet is NaN."""
@@ -340,11 +379,14 @@ class Trainer:
         self,
         source: ExampleSource,
         epoch: int,
+        shuffle_window: int,
+        stops: list[int],
         on_pass: Callable[[PassResult], object],
-        steps: int = 0,
-        tally: Tensor | None = None,
+        steps: int,
+        tally: Tensor | None,
+        /,
     ) -> Scores:
-        """With `steps` and `tally` it goes on from within the epoch."""
+        """See `EpochPlan` and `EpochPlace` in runtime/ctr/trainer.h."""
     def predict(self, source: ExampleSource, on_pass: Callable[[PassResult], object], /) -> Scores:
         """In the source's order. It adds and changes no row."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
-from pathlib import Path
 
 
 class Error(Exception):
@@ -94,7 +93,7 @@ def with_remark(loss: NodeError, remark: str) -> NodeError:
 
 
 def data_error(
-    file: Path | None, line: int | None, column: str | None, cause: str, unit: str = "line"
+    file: object, line: int | None, column: str | None, cause: str, unit: str = "line"
 ) -> DataError:
     """With the place before the cause."""
     name = None if file is None else str(file)

@@ -191,32 +191,35 @@ ExampleStream::Options Trainer::stream_options() const {
   return {workers_.size() * options.batch_size(), options.slots(), options.dense_width()};
 }
 
-Scores Trainer::train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass,
+Scores Trainer::train(ExampleSource& source, const EpochPlan& plan, const OnPass& on_pass,
                       const EpochPlace& place) {
   TUGLINE_CHECK(setup_.model().has_train(), "this model only predicts");
   ExampleStream::Options options = stream_options();
-  options.shuffle_window = setup_.options().shuffle_window();
+  options.shuffle_window = plan.shuffle_window;
   options.negative_keep_rate = setup_.options().negative_keep_rate();
   options.seed = setup_.options().seed();
-  options.epoch = epoch;
-  const Scores scores = run({source, options}, true, on_pass, place);
+  options.epoch = plan.number;
+  const Scores scores = run({source, options}, true, on_pass, place, plan.stops);
   merge_dense();
   return scores;
 }
 
 Scores Trainer::predict(ExampleSource& source, const OnPass& on_pass) {
-  return run({source, stream_options()}, false, on_pass, {});
+  return run({source, stream_options()}, false, on_pass, {}, {});
 }
 
 /// It depends on the place alone, so that a run that resumes cuts the same passes.
-int64_t Trainer::steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains) const {
-  const int64_t steps = std::min(kStepsInTheFirstPass + steps_before, kMaxStepsInAPass);
+int64_t Trainer::steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains,
+                                 std::span<const int64_t> stops) const {
+  int64_t steps = std::min(kStepsInTheFirstPass + steps_before, kMaxStepsInAPass);
+  if (const auto stop = std::ranges::upper_bound(stops, steps_before); stop != stops.end())
+    steps = std::min(steps, *stop - steps_before);
   const int64_t every = trains ? setup_.options().checkpoint_steps() : 0;
   return every == 0 ? steps : std::min(steps, every - static_cast<int64_t>(first_step) % every);
 }
 
 Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
-                    const EpochPlace& place) {
+                    const EpochPlace& place, std::span<const int64_t> stops) {
   // Drawing the batches again brings the reader and the random numbers to where they were.
   for (int64_t step = 0; step < place.steps; ++step) {
     if (check_interrupt_) check_interrupt_();
@@ -231,7 +234,7 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
   PassLimits limits{options.worker_ranks_size(), options.batch_size(),
                     2 * sizeof(float) * row_shape(setup_.table().options()).stored,
                     static_cast<size_t>(options.memory_bytes() / 2),
-                    steps_in_a_pass(steps, steps_done, trains)};
+                    steps_in_a_pass(steps, steps_done, trains, stops)};
   limits.gpu = gpu_room_;
   std::atomic<bool> stop = false;
   auto begin_building = [&] {
@@ -247,7 +250,7 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
   try {
     for (Pass pass = next.get(); pass.steps > 0; pass = next.get()) {
       steps += pass.steps;
-      limits.steps = steps_in_a_pass(steps, steps_done + pass.steps, trains);
+      limits.steps = steps_in_a_pass(steps, steps_done + pass.steps, trains, stops);
       limits.expected_keys = pass.keys;
       next = begin_building();
       std::vector<at::Tensor> outputs = run_pass(pass, trains);

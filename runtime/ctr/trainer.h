@@ -24,6 +24,15 @@ struct PassResult {
   std::vector<at::Tensor> outputs;
 };
 
+struct EpochPlan {
+  /// With the seed, it picks the order and the negatives that are kept.
+  uint64_t number = 0;
+  /// The examples that are shuffled together. With 0 they keep their order.
+  size_t shuffle_window = 0;
+  /// A pass ends after each of these counts of the epoch's steps, which rise.
+  std::vector<int64_t> stops = {};
+};
+
 /// How far an epoch had got at the end of some pass.
 struct EpochPlace {
   int64_t steps = 0;
@@ -52,7 +61,7 @@ class Trainer {
 
   /// One epoch, from `place` on. At its end all workers have the same dense weights and buffers.
   /// During `on_pass` the workers rest and all rows are in the table, so it may save them.
-  Scores train(ExampleSource& source, uint64_t epoch, const OnPass& on_pass,
+  Scores train(ExampleSource& source, const EpochPlan& plan, const OnPass& on_pass,
                const EpochPlace& place = {});
   Scores predict(ExampleSource& source, const OnPass& on_pass);
 
@@ -66,8 +75,10 @@ class Trainer {
   using Answers = std::vector<std::future<Letter>>;
 
   ExampleStream::Options stream_options() const;
-  Scores run(ExampleStream stream, bool trains, const OnPass& on_pass, const EpochPlace& place);
-  int64_t steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains) const;
+  Scores run(ExampleStream stream, bool trains, const OnPass& on_pass, const EpochPlace& place,
+             std::span<const int64_t> stops);
+  int64_t steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains,
+                          std::span<const int64_t> stops) const;
   void stage(Pass& pass);
   /// Counts its scores, and returns the model's outputs.
   std::vector<at::Tensor> run_pass(Pass& pass, bool trains);

@@ -20,11 +20,12 @@ std::string_view text_at(const ArrowColumn& column, size_t index, bool is_csv) {
 ParsedRows parse_columns(std::span<const ArrowColumn> columns, size_t rows, bool is_csv,
                          const RowRules& rules) {
   RowBuilder builder(rules, rows);
+  const bool skips_empty = is_csv && std::ranges::any_of(rules.columns, &ColumnRule::is_label);
   for (size_t row = 0; row < rows; ++row) {
     const auto is_empty = [&](const ArrowColumn& column) {
       return text_at(column, row, true).empty();
     };
-    if (is_csv && std::ranges::all_of(columns, is_empty)) continue;
+    if (skips_empty && std::ranges::all_of(columns, is_empty)) continue;
     builder.add_row(row, [&] {
       for (size_t place = 0; place < columns.size(); ++place) {
         const ArrowColumn& column = columns[place];

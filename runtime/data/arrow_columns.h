@@ -19,7 +19,8 @@ struct ArrowColumn {
   bool is_single = false;
 };
 
-/// `columns` go with those of `rules`. With `is_csv`, a row of empty cells is no example.
+/// `columns` go with those of `rules`. With `is_csv`, a row of empty cells is no example if there
+/// is a label.
 ParsedRows parse_columns(std::span<const ArrowColumn> columns, size_t rows, bool is_csv,
                          const RowRules& rules);
 

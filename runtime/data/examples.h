@@ -11,6 +11,10 @@ namespace tugline {
 /// Some examples of a click log, row by row.
 struct Examples {
   size_t rows() const { return labels.size(); }
+  /// Without the ids.
+  size_t bytes() const;
+  /// All of its rows must come from one reading.
+  void append(const Examples& from, size_t row);
 
   int slots = 0;
   int dense_width = 0;
@@ -36,7 +40,7 @@ class ExampleSource {
   ExampleSource& operator=(const ExampleSource&) = delete;
   virtual ~ExampleSource() = default;
 
-  /// Some megabytes of examples; none at the end.
+  /// Some examples, at most some megabytes; none at the end.
   virtual std::optional<Examples> next() = 0;
 };
 

@@ -19,19 +19,15 @@ std::string list_of_labels(const std::vector<std::string>& labels) {
 
 }  // namespace
 
-std::string_view canonical_label(std::string_view text) {
-  if (text.size() > 1 && text[0] == '+' && is_digits(text.substr(1, 1))) text.remove_prefix(1);
-  return canonical(text);
-}
-
 RowBuilder::RowBuilder(const RowRules& rules, size_t rows)
     : rules_(rules), states_(rules.columns.size()) {
   Examples& examples = parsed_.examples;
+  for (const size_t column : rules.kept) states_[column].is_kept = true;
   for (size_t column = 0; column < rules.columns.size(); ++column) {
     const ColumnRule& rule = rules.columns[column];
     ColumnState& state = states_[column];
     state.seed = seed_of_slot(rule.name);
-    state.is_kept = std::ranges::find(rules.kept, column) != rules.kept.end();
+    state.notation = rule.notation;
     const bool is_numeric = rule.dense_width > 0 || rule.is_weight;
     const bool is_plain = !state.is_kept && !rule.is_label && rule.separator.empty();
     state.is_only_keys = is_plain && rule.slot >= 0 && !is_numeric;
@@ -51,51 +47,69 @@ RowBuilder::RowBuilder(const RowRules& rules, size_t rows)
   examples.dense.reserve(std::min(rows * examples.dense_width, kMostReserved));
 }
 
+void RowBuilder::keep(size_t column, std::string_view text) {
+  ColumnState& state = states_[column];
+  if (!state.is_kept) return;
+  if (!state.kept_text.empty()) state.kept_text += rules_.item_separator;
+  state.kept_text += text;
+}
+
 void RowBuilder::add_to_any_column(size_t column, std::string_view text) {
-  if (ColumnState& state = states_[column]; state.is_kept) {
-    if (!state.kept_text.empty()) state.kept_text += ' ';
-    state.kept_text += text;
+  keep(column, text);
+  const ColumnRule& rule = rules_.columns[column];
+  if (rule.key_rule != KeyRule::kLiteral && is_in_brackets(text)) {
+    split_bracketed(text, items_);
+    // Such as [1|2].
+    if (items_.size() == 1 && !rule.separator.empty()) split_at(items_[0], rule.separator, items_);
+  } else if (!rule.separator.empty()) {
+    split_at(text, rule.separator, items_);
+  } else {
+    return add_value(column, text);
   }
-  const std::string& separator = rules_.columns[column].separator;
-  if (separator.empty()) return add_value(column, text);
-  if (text.empty()) return;
-  for (size_t end = 0; end != std::string_view::npos;) {
-    end = text.find(separator);
-    add_value(column, trimmed(text.substr(0, end)));
-    if (end != std::string_view::npos) text.remove_prefix(end + separator.size());
-  }
+  for (const std::string_view item : items_) add_value(column, item);
+}
+
+void RowBuilder::add_pair(size_t column, std::string_view index, std::string_view number) {
+  enter(column);
+  if (states_[column].is_kept) keep(column, std::string(index).append(":").append(number));
+  const double value = number_at(column, number);
+  if (rules_.columns[column].slot >= 0 && value != 0) add_key(column, index);
+  if (rules_.columns[column].dense_width > 0) add_number(column, value);
 }
 
 void RowBuilder::add_float(size_t column, double number, bool is_single) {
   enter(column);
   const ColumnRule& rule = rules_.columns[column];
   if (rule.slot < 0 && !rule.is_label && !states_[column].is_kept)
-    return add_number(column, number);
+    return add_number(column, std::isinf(number) ? std::nan("") : number);
   NumberText buffer;
   // What makes no key need not be exact.
-  if (rule.slot < 0 && std::abs(number) >= 0x1p24) {
-    const char* const end = std::to_chars(buffer.begin(), buffer.end(), number).ptr;
-    return add_text(column, std::string_view(buffer.data(), end));
-  }
-  add_text(column, text_of(number, is_single, buffer));
+  const std::string_view text =
+      rule.slot < 0 && std::abs(number) >= 0x1p24
+          ? std::string_view(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), number).ptr)
+          : text_of(number, is_single, buffer);
+  // This text is ours, so it shows nothing of how the column's is written.
+  Notation& notation = states_[column].notation;
+  const Notation of_text = std::exchange(notation, {});
+  keep(column, text);
+  add_value(column, text);
+  notation = of_text;
 }
 
 void RowBuilder::add_value(size_t column, std::string_view value) {
   const ColumnRule& rule = rules_.columns[column];
   if (rule.slot >= 0) add_key(column, value);
-  if (rule.dense_width > 0 || rule.is_weight)
-    add_number(column, number_of(value, rules_.has_decimal_comma));
+  if (rule.dense_width > 0 || rule.is_weight) add_number(column, number_at(column, value));
   if (rule.is_label) set_label(value);
 }
 
-[[gnu::flatten]] void RowBuilder::add_key(size_t column, std::string_view value) {
-  value = canonical(value);
+void RowBuilder::add_key(size_t column, std::string_view value) {
+  const ColumnRule& rule = rules_.columns[column];
+  value = canonical(value, rule.key_rule, states_[column].notation, buffer_);
   if (value.empty() || (rules_.zero_is_padding && value == "0")) return;
-  check_not_rounded(value);
-  const int slot = rules_.columns[column].slot;
   keys_.push_back(key_of(states_[column].seed, value));
-  slots_of_keys_.push_back(slot);
-  ++slot_sizes_[slot];
+  slots_of_keys_.push_back(rule.slot);
+  ++slot_sizes_[rule.slot];
 }
 
 void RowBuilder::add_number(size_t column, double number) {
@@ -113,7 +127,7 @@ void RowBuilder::add_number(size_t column, double number) {
 void RowBuilder::set_label(std::string_view value) {
   if (value.empty()) return;
   if (label_) throw BadCell{"the row has more than one label"};
-  const std::string_view label = canonical_label(value);
+  const std::string_view label = canonical_label(value, buffer_);
   if (std::ranges::find(rules_.negative, label) != rules_.negative.end()) {
     label_ = 0;
   } else if (std::ranges::find(rules_.positive, label) != rules_.positive.end()) {
@@ -185,8 +199,18 @@ void RowBuilder::append_id() {
   parsed_.examples.ids.push_back(std::move(id));
 }
 
-void RowBuilder::drop_row(std::string cause) {
-  if (parsed_.bad_rows++ == 0) parsed_.first_fault = remark(std::move(cause));
+void RowBuilder::drop_row(BadCell bad) {
+  if (parsed_.bad_rows++ > 0 && (parsed_.is_fatal || !bad.is_fatal)) return;
+  parsed_.first_fault = remark(std::move(bad.cause));
+  parsed_.is_fatal = bad.is_fatal;
+}
+
+ParsedRows RowBuilder::finish() && {
+  for (const ColumnState& state : states_) {
+    const auto& signs = state.notation.signs;
+    parsed_.signs.insert(parsed_.signs.end(), signs.begin(), signs.end());
+  }
+  return std::move(parsed_);
 }
 
 Remark RowBuilder::remark(std::string text) const {

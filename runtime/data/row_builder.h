@@ -7,6 +7,9 @@
 
 #include "runtime/data/cells.h"
 #include "runtime/data/examples.h"
+#include "runtime/data/keys.h"
+#include "runtime/data/lists.h"
+#include "runtime/data/numbers.h"
 
 namespace tugline {
 
@@ -22,6 +25,9 @@ struct ColumnRule {
   int dense_at = 0;
   /// What parts the values of one cell, if anything does.
   std::string separator = {};
+  KeyRule key_rule = KeyRule::kByValue;
+  /// Without signs.
+  Notation notation = {};
 };
 
 struct RowRules {
@@ -31,8 +37,11 @@ struct RowRules {
   std::vector<size_t> kept = {};
   std::vector<std::string> positive = {};
   std::vector<std::string> negative = {};
+  /// More words for a missing number.
+  std::vector<std::string> missing = {};
+  /// What joins the items of a kept list.
+  char item_separator = ' ';
   bool zero_is_padding = false;
-  bool has_decimal_comma = false;
   /// Whether a dense column that a row does not mention is 0, and not missing.
   bool absent_is_zero = false;
 };
@@ -48,8 +57,12 @@ struct ParsedRows {
   /// The good rows.
   Examples examples;
   size_t bad_rows = 0;
+  /// A fatal one comes before any other.
   std::optional<Remark> first_fault;
+  bool is_fatal = false;
   std::optional<Remark> first_warning;
+  /// For each column, the count of each `Sign`.
+  std::vector<uint32_t> signs;
 };
 
 /// Turns cells into examples: the one place where all formats meet. `rules` must outlive it.
@@ -67,7 +80,7 @@ class RowBuilder {
       fill();
       end_row();
     } catch (BadCell& bad) {
-      drop_row(std::move(bad.cause));
+      drop_row(std::move(bad));
     }
   }
 
@@ -75,10 +88,13 @@ class RowBuilder {
   void add_text(size_t column, std::string_view text) {
     enter(column);
     const ColumnState& state = states_[column];
+    if (is_in_brackets(text)) return add_to_any_column(column, text);
     if (state.is_only_keys) return add_key(column, text);
-    if (state.is_only_numbers) return add_number(column, number_of(text, rules_.has_decimal_comma));
+    if (state.is_only_numbers) return add_number(column, number_at(column, text));
     add_to_any_column(column, text);
   }
+  /// libffm's: a slot takes the index, and a dense column the number.
+  void add_pair(size_t column, std::string_view index, std::string_view number);
   void add_float(size_t column, double number, bool is_single);
 
   /// Names the column that a fault or warning from here on is about.
@@ -87,7 +103,7 @@ class RowBuilder {
   bool has_warning() const { return parsed_.first_warning.has_value(); }
   void warn(std::string text) { parsed_.first_warning = remark(std::move(text)); }
 
-  ParsedRows finish() && { return std::move(parsed_); }
+  ParsedRows finish() &&;
 
  private:
   struct ColumnState {
@@ -96,6 +112,7 @@ class RowBuilder {
     /// The two common cases: one use, and one value in a cell.
     bool is_only_keys = false;
     bool is_only_numbers = false;
+    Notation notation;
     /// Of this row.
     int numbers = 0;
     std::string kept_text;
@@ -103,7 +120,11 @@ class RowBuilder {
 
   void begin_row(size_t row);
   void end_row();
-  void drop_row(std::string cause);
+  void drop_row(BadCell bad);
+  double number_at(size_t column, std::string_view text) {
+    return number_of(text, states_[column].notation, rules_.missing);
+  }
+  void keep(size_t column, std::string_view text);
   void add_to_any_column(size_t column, std::string_view text);
   void add_value(size_t column, std::string_view value);
   void add_key(size_t column, std::string_view value);
@@ -120,6 +141,8 @@ class RowBuilder {
   std::optional<size_t> label_column_;
   std::optional<size_t> weight_column_;
   ParsedRows parsed_;
+  std::string buffer_;
+  std::vector<std::string_view> items_;
 
   // The row in the making.
   size_t row_ = 0;
@@ -131,8 +154,5 @@ class RowBuilder {
   std::vector<uint32_t> slots_of_keys_;
   std::vector<uint32_t> slot_sizes_;
 };
-
-/// The form in which labels are compared: canonical, and +1 is 1.
-std::string_view canonical_label(std::string_view text);
 
 }  // namespace tugline

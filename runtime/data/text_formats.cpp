@@ -106,10 +106,19 @@ bool parse_uint64(std::string_view word, uint64_t& number) {
 constexpr size_t kLibsvmLabel = 0;
 constexpr size_t kLibsvmFeatures = 1;
 
+/// Rows for prediction may have none. Returns the first word after it.
+std::string_view take_label(Words& words, RowBuilder& builder) {
+  const std::string_view word = words.next();
+  if (word.find(':') != std::string_view::npos) return word;
+  builder.add_text(kLibsvmLabel, word);
+  return words.next();
+}
+
 void add_libsvm_feature(std::string_view index, std::string_view value, RowBuilder& builder) {
   builder.enter_named(index);
   if (!is_digits(index)) throw BadCell{cat("the index ", in_quotes(index), " is not a number")};
-  const double number = value == "1" ? 1 : number_of(value, false);
+  Notation notation;
+  const double number = value == "1" ? 1 : number_of(value, notation);
   if (number == 1) return builder.add_text(kLibsvmFeatures, index);
   if (number == 0 || std::isnan(number)) return;
   if (!builder.has_warning()) {
@@ -129,8 +138,8 @@ void add_multislot_group(Words& words, size_t column, bool holds_keys, RowBuilde
   uint64_t count = 0;
   if (first == "1") {
     count = 1;
-  } else if (!parse_uint64(first, count) || count == 0) {
-    throw BadCell{cat("the count of values must be 1 or more, not ", in_quotes(first))};
+  } else if (!parse_uint64(first, count)) {
+    throw BadCell{cat("the count of values must be a whole number, not ", in_quotes(first))};
   }
   for (uint64_t done = 0, key = 0; done < count; ++done) {
     const auto [value, digits] = words.next_with_digits();
@@ -156,11 +165,7 @@ size_t count_lines(std::string_view text) {
 ParsedRows parse_libsvm(std::string_view text, const RowRules& rules) {
   const ColumnsByName named = columns_by_name(rules, kLibsvmFeatures + 1);
   return parse_lines(text, rules, [&](Words words, RowBuilder& builder) {
-    std::string_view word = words.next();
-    if (word.find(':') == std::string_view::npos) {
-      builder.add_text(kLibsvmLabel, word);
-      word = words.next();
-    }
+    std::string_view word = take_label(words, builder);
     for (; !word.empty() && word.front() != '#'; word = words.next()) {
       const auto [index, value] = split_pair(word, "index:value", builder);
       if (value.empty()) {
@@ -172,6 +177,23 @@ ParsedRows parse_libsvm(std::string_view text, const RowRules& rules) {
         builder.add_text(found->second, value);
       } else if (index != "qid") {
         add_libsvm_feature(index, value, builder);
+      }
+    }
+  });
+}
+
+ParsedRows parse_libffm(std::string_view text, const RowRules& rules) {
+  const ColumnsByName named = columns_by_name(rules, kLibsvmLabel + 1);
+  return parse_lines(text, rules, [&](Words words, RowBuilder& builder) {
+    for (std::string_view word = take_label(words, builder); !word.empty(); word = words.next()) {
+      const auto [field, pair] = split_pair(word, "field:index:value", builder);
+      const auto [index, value] = split_pair(pair, "index:value", builder);
+      const auto found = named.find(field);
+      if (found == named.end()) {
+        builder.enter_named(field);
+        if (!builder.has_warning()) builder.warn("this field is passed over");
+      } else {
+        builder.add_pair(found->second, index, value);
       }
     }
   });

@@ -15,6 +15,10 @@ size_t count_lines(std::string_view text);
 /// indices that have no column of their own.
 ParsedRows parse_libsvm(std::string_view text, const RowRules& rules);
 
+/// `label field:index:value ...`. The first column is the label. Fields without a column are passed
+/// over, and the first makes a warning.
+ParsedRows parse_libffm(std::string_view text, const RowRules& rules);
+
 /// For each column in turn, a count and that many values.
 ParsedRows parse_multislot(std::string_view text, const RowRules& rules);
 

@@ -6,6 +6,10 @@ list(TRANSFORM fuzz_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/)
 # The code that they test, which the fuzzer compiles again, instrumented.
 set(fuzzed_sources
     runtime/data/cells.cpp
+    runtime/data/dates.cpp
+    runtime/data/keys.cpp
+    runtime/data/lists.cpp
+    runtime/data/numbers.cpp
     runtime/data/row_builder.cpp
     runtime/data/text_formats.cpp
     runtime/tensor/dtype.cpp

@@ -23,8 +23,8 @@ const RowRules& rules() {
                             .kept = {5, 1},
                             .positive = {"1"},
                             .negative = {"0"},
-                            .zero_is_padding = true,
-                            .has_decimal_comma = true};
+                            .missing = {"unknown"},
+                            .zero_is_padding = true};
   return all;
 }
 
@@ -64,16 +64,19 @@ bool accepts(Parser parse, std::string_view text) {
 }
 
 std::vector<std::string> seeds() {
-  return {"+1 qid:3 1:7||8 2:0.5 2:NA 3:1 4:x 17:1 18:2.5 # note\n0 3:2 9:1\n",
-          "1 1 3 70 0 18446744073709551615 1 5 2 0,5 -1e3 1 2 1 id\n1 0 1 7 1 0 2 1 2 1 0 1 a\n",
-          "y:1 item:7.0 item:TRUE 1:a||b 2:0.5 2:nan 3:1 4:x\r\n\n3:+2 other:1 item:1E+09 y:0"};
+  return {
+      "+1 qid:3 1:7||8 2:0.5 2:NA 3:1 4:x 17:1 18:2.5 # note\n0 3:2 9:1\n",
+      "1 1 3 70 0 18446744073709551615 1 5 2 0,5 -1e3 1 2 1 id\n1 0 1 7 1 0 2 1 2 1 0 1 a\n",
+      "y:1 item:7.0 item:TRUE 1:a||b 2:0.5 2:nan 3:1 4:x\r\n\n3:+2 other:1 item:1E+09 y:0",
+      "y:1 3:$1,234.50 2:[1.5,(2)] item:2024-03-01T9:30:00.50+01:00 item:['a',007] 1:1-Mar-24\n",
+      "1 item:13/01/2024:1 2:0:1.234,5 2:1:5% 1:7:0 9:1:1\n"};
 }
 
 bool run(std::string_view input) {
   // More lines find nothing new, and under ASan each bad one is slow to throw.
   if (std::ranges::count(input, '\n') > 3) return false;
   bool is_accepted = false;
-  for (const Parser parse : {parse_libsvm, parse_multislot, parse_slots})
+  for (const Parser parse : {parse_libsvm, parse_libffm, parse_multislot, parse_slots})
     is_accepted |= accepts(parse, input);
   return is_accepted;
 }

@@ -181,6 +181,7 @@ def test_a_crash_at_any_moment_leaves_a_checkpoint_and_a_model(passes, tmp_path)
     base |= {"checkpoint": {"dir": "out/saves", "every": 48, "keep": 1}}
     base |= {"train": PLAIN["train"] | {"epochs": 1}, "table": {"delete_after_unseen_days": 5}}
     run(base=base, init_from=None, checkpoint=None)
+    write(Path("train.csv"), log(4096, 2))
     Path("out/model/tugline-save-1/notes.txt").write_text("mine")
     with crashes_of(tmp_path / "out", tmp_path / "crashes") as crashes:
         run(base=base)
@@ -283,7 +284,8 @@ def test_days_share_a_dir_and_kept_checkpoints_are_deltas_that_stand_alone(passe
 
 
 @pytest.mark.parametrize(
-    ("version", "expected"), [(2, [0.395897, 0.385256]), (3, [0.390682, 0.375013])]
+    ("version", "expected"),
+    [(2, [0.395897, 0.385256]), (3, [0.390682, 0.375013]), (4, [0.284889, 0.265705])],
 )
 def test_a_stored_model_predicts_and_each_damaged_file_is_named(version, expected):
     model = Path(shutil.copytree(DATA / f"ctr_model_v{version}", "model"))
@@ -301,8 +303,32 @@ def test_a_stored_checkpoint_goes_on(version):
     changes = {"model": {"dim": 2, "hidden": [4]}, "train": {"batch_size": 8}}
     result = attempt(base=PLAIN, **changes)
     assert "resuming after step 2" in result.output
-    resumed = predict()
-    shutil.rmtree("saves")
-    run(base=PLAIN, **changes)
-    # Another CPU may have made the checkpoint.
-    assert resumed == pytest.approx(predict(), rel=1e-4)
+    # What its release gave. Another CPU may have made the checkpoint.
+    assert predict()[:2] == pytest.approx([0.390682, 0.375013], rel=1e-4)
+
+
+def test_the_rate_and_the_calibration_go_on_from_any_point_of_an_epoch(passes):
+    write(Path("train.csv"), TRAIN | {"ad": [f"ad{row % 3000}" for row in range(4096)]})
+    base = PLAIN | {"train": {"threads": 1}, "checkpoint": {"dir": "saves", "every": 60}}
+    expected = undisturbed(base)
+    for count, steps in ((2, [60]), (5, [60, 120])):
+        stopped_after(passes, count, base=base)
+        assert steps_saved() == steps
+    run(base=base)
+    assert outcome() == expected
+
+
+def test_auto_keeps_its_best_epoch_through_stops(passes):
+    write(Path("train.csv"), TRAIN | {"ad": [f"ad{row % 2000}" for row in range(4096)]})
+    base = PLAIN | {"train": PLAIN["train"] | {"epochs": "auto", "lr": 0.05, "batch_size": 16}}
+    base["data"] = JOB["data"] | {"negative_keep_rate": 0.5}
+    expected = undisturbed(base)
+    train = expected[0]["train"]
+    assert train["best_epoch"] + 3 == train["epochs"]
+    # The table has no row that a later epoch added, and the state is that of a run that ended then.
+    shorter = undisturbed(base, train={"epochs": train["best_epoch"]}, data={"validation": 0.1})
+    assert (shorter[0]["test"], shorter[2:4]) == (expected[0]["test"], expected[2:4])
+    for count in (14, 14):
+        stopped_after(passes, count, base=base)
+    run(base=base)
+    assert outcome() == expected

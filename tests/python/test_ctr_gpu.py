@@ -93,7 +93,7 @@ def test_the_other_dense_modes_train_as_on_the_cpu(gpu, train):
 def test_a_step_neither_waits_for_the_gpu_nor_copies_from_it(simulated_gpu):
     def cost(batch_size):
         before = simulated_gpu.counts()
-        run(base=BASE, train=CUDA | {"batch_size": batch_size})
+        run(base=BASE, train=CUDA | {"batch_size": batch_size, "shuffle_window": 0})
         return simulated_gpu.counts() - before
 
     few, many = cost(128), cost(32)
@@ -104,7 +104,7 @@ def test_a_step_neither_waits_for_the_gpu_nor_copies_from_it(simulated_gpu):
 def test_a_pass_that_does_not_fit_is_split_and_gives_the_same_bits(gpu, passes):
     columns = log(ROWS, 2)
     write(Path("train.csv"), columns | {"ad": [f"ad{row % 1200}" for row in range(ROWS)]})
-    train = CUDA | {"workers": 1}
+    train = CUDA | {"workers": 1, "shuffle_window": 0}
     whole = trained(train=train)
     assert passes.count == 1
     split = trained(train=train | {"gpu_memory_mb": 0.2})
@@ -139,7 +139,7 @@ def with_an_outlier(term):
     columns = {name: column[:ROWS] for name, column in TRAIN.items()}
     columns["price"][200] = 1e6
     write(Path("train.csv"), columns)
-    model = {"entry": "faulty.py:build", "hidden": None}
+    model = {"entry": "faulty.py:build", "hidden": None, "normalize": "standard"}
     return attempt(base=BASE, model=model, train=CUDA | {"shuffle_window": 0})
 
 

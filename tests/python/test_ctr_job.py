@@ -9,6 +9,7 @@ import pytest
 import tomli_w
 import torch
 from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.preprocessing import QuantileTransformer
 from typer.testing import CliRunner
 from xxhash import xxh64_intdigest
 
@@ -16,7 +17,7 @@ import tugline
 from nodes import ending, free_port
 from tugline._cli.commands import app
 from tugline._ctr.folder import read_model
-from tugline._ctr.normalize import DataNorm, Standardize
+from tugline._ctr.normalize import PREFIX, DataNorm, Quantiles, Standardize, fit
 
 SHARED = Path(__file__).parents[3] / "shared" / "data"
 VERSION_1 = Path(__file__).parent / "data" / "ctr_model_v1"
@@ -182,16 +183,41 @@ def test_a_users_module_predicts_without_its_source():
 
 
 def test_a_huge_dense_value_spoils_neither_its_column_nor_its_row():
+    clean = run()["test"]["auc"]
     write(Path("train.csv"), TRAIN | {"price": [1e30, -3e38, *TRAIN["price"][2:]]})
-    assert run()["test"]["auc"] > 0.83
+    assert run()["test"]["auc"] == pytest.approx(clean, abs=0.002)
     assert np.isfinite(predict(TEST | {"price": [3e38] * 1500})).all()
 
 
+def fitted(norm, sample):
+    state = {PREFIX + name: buffer for name, buffer in norm.named_buffers()}
+    fit(state, np.array(sample, np.float32))
+    return norm
+
+
 def test_standardising_takes_missing_for_the_mean_and_survives_odd_columns():
-    norm = Standardize(3)
-    norm.fit([[1, 7, np.nan], [3, 7, np.nan], [np.nan, 7, np.nan]])
-    dense = torch.tensor([[3, 7, 2], [torch.nan, torch.inf, torch.nan]])
+    norm = fitted(Standardize(3), [[0, 7, np.nan], [4, 7, np.nan], [np.nan, 7, np.nan]])
+    dense = torch.tensor([[4, 7, 2], [torch.nan, torch.inf, torch.nan]])
     assert norm(dense, None).tolist() == [[1, 0, 2], [0, 10, 0]]
+
+
+def test_quantiles_agree_with_scikit_learn_and_keep_the_order_of_any_column():
+    random = np.random.default_rng(0)
+    tails, plain = random.lognormal(0, 3, 20_000), random.normal(size=20_000)
+    sentinels = np.where(random.random(20_000) < 0.3, 4294967295, plain)
+    rare = np.where(random.random(20_000) < 0.99, 0, tails)
+    sample = np.stack([tails, plain, sentinels, rare, np.full(20_000, 7)], 1).astype(np.float32)
+    norm = fitted(Quantiles(5), sample)
+    scores = norm(torch.from_numpy(sample), None).numpy()
+    expected = QuantileTransformer(output_distribution="normal", subsample=None).fit_transform(
+        sample
+    )
+    assert np.abs(scores - expected)[:, :2].mean(0).max() < 0.03
+    assert (np.diff(np.take_along_axis(scores, sample.argsort(0), 0), axis=0) >= -1e-6).all()
+    assert scores[sentinels < 10, 2].std() > 0.6
+    assert scores[rare > 0, 3].std() > 0.2
+    odd = norm(torch.tensor([[torch.nan, 3e38, -3e38, torch.nan, 9]]), None)[0]
+    assert (odd.sign().tolist(), odd.abs().max() < 6) == ([0, 1, -1, 0, 0], True)
 
 
 @pytest.mark.parametrize("scaling", [None, 0.01])
@@ -250,7 +276,7 @@ def test_init_from_keeps_the_statistics_of_dense_inputs():
     write(Path("train.csv"), TRAIN | {"price": [2 * price for price in TRAIN["price"]]})
     run(init_from="monday")
     before, after = read_model(Path("monday")).tensors, read_model(Path("model")).tensors
-    assert torch.equal(before["@norm.mean"], after["@norm.mean"])
+    assert torch.equal(before["@norm.knots"], after["@norm.knots"])
 
 
 def test_init_from_refuses_another_model_or_schema_by_name():
@@ -343,7 +369,7 @@ def test_a_model_of_version_1_still_predicts():
 @pytest.mark.parametrize(
     ("file", "old", "new", "message"),
     [
-        ("manifest.json", b'"version": 1', b'"version": 4', "format version 4"),
+        ("manifest.json", b'"version": 1', b'"version": 5', "format version 5"),
         ("manifest.json", b'"slots": 2', b'"slots": "two"', "bad 'slots'"),
         ("manifest.json", b"{", b"", "manifest.json is damaged"),
         ("*/predict.json", b"aten::", b"eten::", "predict.json has been altered"),
@@ -412,6 +438,9 @@ def test_check_and_plan_train_nothing():
         ({"epochs": 2}, "unknown key 'epochs'; it belongs in [train]"),
         ({"train": {"epoch": 2}}, "[train]: unknown key 'epoch'; did you mean 'epochs'?"),
         ({"train": {"batch_size": 0}}, "[train]: batch_size = 0"),
+        ({"train": {"epochs": "many"}}, "epochs = 'many': it must be \"auto\", or from 1"),
+        ({"data": {"validation": 10}}, "validation = 10: it must be a share"),
+        ({"data": {"validation": "train.*"}}, "holds out all files"),
         ({"train": {"k": 3}}, "'k' is only for dense_mode = \"k_step\""),
         ({"model": {"type": "fm"}}, "[model]: type = 'fm'"),
         ({"model": {"entry": "tower.py:two_outputs"}}, "[64] or [64, 1], not [64, 2]"),

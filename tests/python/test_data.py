@@ -12,6 +12,7 @@ import threading
 from pathlib import Path
 from typing import NamedTuple
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,8 +23,10 @@ from pydantic import ValidationError
 
 from tugline import ConfigError, DataError
 from tugline._data import blocks
-from tugline._data.schema import Schema, files_of
+from tugline._data.files import files_of
+from tugline._data.schema import Schema
 from tugline._job_files.data_table import DataTable
+from tugline._native import core
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 LONG_ID = 2**64 - 1
@@ -42,9 +45,9 @@ def key(slot, value):
     return xxhash.xxh3_64_intdigest(str(value).encode(), xxhash.xxh3_64_intdigest(slot.encode()))
 
 
-def rows_of(source):
+def rows_of(chunks):
     rows = []
-    while (chunk := source.next()) is not None:
+    for chunk in chunks:
         count = len(chunk)
         dense = chunk.dense.reshape(count, -1).tolist()
         keys, offsets, labels = chunk.keys.tolist(), chunk.offsets.tolist(), chunk.labels.tolist()
@@ -58,12 +61,16 @@ def rows_of(source):
     return rows
 
 
+def files(*paths):
+    return [file for path in paths for file in files_of("data", [str(path)])]
+
+
 def infer(path, **keys):
-    return Schema.infer(DataTable(train=[str(path)], **keys), path)
+    return Schema.infer(DataTable(train=[str(path)], **keys), files(path))
 
 
 def read(path, **keys):
-    return rows_of(infer(path, **keys).reader([path], labelled=True).source())
+    return rows_of(infer(path, **keys).reader(files(path), labelled=True).chunks())
 
 
 @pytest.fixture
@@ -96,23 +103,32 @@ SLOTS = (
     f"y:1 tags:70 user:7 tags:71 price:0.5\nprice:-2 user:{LONG_ID} y:0\ny:0 price:3 tags:70 user:0"
 )
 MULTISLOT = f"1 1 1 0.5 1 7 2 70 71\n1 0 1 -2 1 {LONG_ID} 1 0\n1 0 1 3 1 0 1 70\n"
+JSON_LINES = (
+    '{"y": 1, "price": 0.5, "user": 7, "tags": [70, 71]}\n\n'
+    f'{{"y": false, "price": "-2", "user": {LONG_ID}, "tags": null}}\n'
+    '{"y": "No", "price": 3.0, "tags": "70"}'
+)
 NAMES = ["y", "price", "user", "tags"]
 FORMATS = {
     "csv": (CSV, {}),
     "bare csv": (CSV.partition("\n")[2], {"columns": NAMES}),
     "parquet": (COLUMNS, {}),
+    "json lines": (JSON_LINES, {}),
     "slots": (SLOTS, {}),
+    "multislot with counts of 0": (MULTISLOT.replace(" 1 0\n", " 0\n"), {"columns": NAMES}),
     "multislot": (MULTISLOT, {"columns": NAMES}),
 }
 
 
-@pytest.mark.parametrize("is_gzipped", [False, True])
+@pytest.mark.parametrize("codec", [None, "gzip", "zstd", "bz2", "lz4"])
 @pytest.mark.parametrize("name", FORMATS)
-def test_one_table_gives_the_same_examples_in_every_format(write, name, is_gzipped):
+def test_one_table_gives_the_same_examples_in_every_format(write, name, codec):
     content, keys = FORMATS[name]
     path = write(content)
-    if is_gzipped:
-        path = write(gzip.compress(path.read_bytes()), "data.gz")
+    if codec:
+        with pa.output_stream(path.with_name("packed"), compression=codec) as packed:
+            packed.write(path.read_bytes())
+        path = path.with_name("packed")
     assert read(path, **KEYS, **keys) == EXPECTED
 
 
@@ -127,6 +143,11 @@ SAVED_AS = {
     "bom": codecs.BOM_UTF8 + CSV.encode(),
     "utf-16": CSV.replace(",", "\t").replace("\n", "\r\n").encode("utf-16"),
     "utf-16 be": codecs.BOM_UTF16_BE + CSV.encode("utf-16-be"),
+    "utf-32": CSV.encode("utf-32"),
+    "upper-case header": CSV.replace("y,price,user,tags", "Y,Price,user,Tags"),
+    "row names": "".join(f"{n}," * bool(n) + line for n, line in enumerate(CSV.splitlines(True))),
+    "last separator in the rows": CSV.replace("\n", ",\n").replace("tags,", "tags"),
+    "python lists": CSV.replace("70|71", '"[70, 71]"').replace(",70\n", ",['70']\n"),
     "crlf": CSV.replace("\n", "\r\n"),
     "cr": CSV.replace("\n", "\r"),
     "no last line end": CSV.rstrip(),
@@ -171,21 +192,22 @@ def test_what_stands_above_the_rows_of_a_file_without_a_header(write, top):
 def test_a_stored_schema_reads_other_files_by_name_and_without_labels(write, name, content):
     first, keys = FORMATS[name]
     stored = json.dumps(infer(write(first), **KEYS, **keys).to_json(), sort_keys=True)
-    reader = Schema.from_json(json.loads(stored)).reader([write(content, "new")], labelled=False)
-    assert rows_of(reader.source()) == [row._replace(label=0) for row in EXPECTED]
+    reader = Schema.from_json(json.loads(stored)).reader(
+        files(write(content, "new")), labelled=False
+    )
+    assert rows_of(reader.chunks()) == [row._replace(label=0) for row in EXPECTED]
 
 
 def test_missing_values_weights_and_kept_columns(write):
     path = write("id,y,w,x,c\n007,1,2,NA,NA\n8.0,0,0.5,?,\n9,0,0,+1e3,0\n")
     schema = infer(path, label="y", weight="w", id="id", dense=["x"])
-    assert rows_of(schema.reader([path], True).source()) == [
+    assert rows_of(schema.reader(files(path), True).chunks()) == [
         Row(1, [None], [[key("c", "NA")]], 2, "007"),
         Row(0, [None], [[]], 0.5, "8.0"),
         Row(0, [1000], [[key("c", 0)]], 0, "9"),
     ]
-    reader = schema.reader([path], False, keep=["c", "id"])
-    assert [row.id for row in rows_of(reader.source())] == ["NA\x1f007", "\x1f8.0", "0\x1f9"]
-    np.testing.assert_array_equal(reader.dense_sample(2), np.full((2, 1), np.nan, np.float32))
+    reader = schema.reader(files(path), False, keep=["c", "id"])
+    assert [row.id for row in rows_of(reader.chunks())] == ["NA\x1f007", "\x1f8.0", "0\x1f9"]
 
 
 @pytest.mark.parametrize(
@@ -201,7 +223,10 @@ def test_a_dense_column_may_hold_several_numbers(write, content, keys):
     path = write(content)
     schema = infer(path, label="y", dense=["p"], **keys)
     assert schema.dense == ["p[0]", "p[1]"]
-    assert schema.reader([path], True).dense_sample(9).tolist() == [[0.5, 0], [1.5, 2]]
+    assert [row.dense for row in rows_of(schema.reader(files(path), True).chunks())] == [
+        [0.5, 0],
+        [1.5, 2],
+    ]
 
 
 def test_libsvm_is_one_slot_and_drops_no_value_silently(write):
@@ -212,19 +237,87 @@ def test_libsvm_is_one_slot_and_drops_no_value_silently(write):
         assert read(path)[0].keys == [[zero, three, key("features", "5:0.25")]]
 
 
+def test_libffm_has_a_column_for_each_field(write):
+    path = write("1 0:4:0.25 1:7:0.5 1:8:0.5\n-1 1:7:1 2:9:0\n")
+    seven, eight = key("1", 7), key("1", 8)
+    assert read(path, dense=[0]) == [
+        Row(1, [0.25], [[seven, eight], []]),
+        Row(0, [0], [[seven], []]),
+    ]
+
+
+def test_json_lines_flatten_objects_and_name_a_key_that_never_comes(write):
+    schema = infer(
+        write('{"y": 1, "user": {"id": 7, "age": 1.234}}\n'), label="y", dense="user.age"
+    )
+    path = write('{"user": {"id": 7, "age": 1.5}}\n{}\n', "new")
+    assert rows_of(schema.reader(files(path), False).chunks()) == [
+        Row(0, [1.5], [[key("user.id", 7)]]),
+        Row(0, [None], [[]]),
+    ]
+    with pytest.warns(UserWarning, match="'user.age': no line has this key"):
+        rows_of(schema.reader(files(write('{"user": {"id": 7}}', "new")), False).chunks())
+
+
+def test_windows_1252_works_wherever_its_first_letter_comes_and_a_stray_byte_is_named(write):
+    start = "y,c\n" + f"0,{'x' * 997}\n" * 1100
+    assert read(write((start + "1,5 € é\n").encode("cp1252")), label="y")[-1].keys == [
+        [key("c", "5 € é")]
+    ]
+    with pytest.raises(DataError, match="line 3: the line is not in the encoding"):
+        read(write("y,c\n1,café\n".encode() + b"0,caf\xe9\n"), label="y")
+
+
+def test_prediction_keeps_a_row_of_empty_cells_and_no_empty_line(write):
+    schema = infer(write("y,a,b\n1,2,3\n"), label="y")
+    assert len(rows_of(schema.reader(files(write("a,b\n2,3\n\n,\n2,\n")), False).chunks())) == 3
+    schema = infer(write("y,a\n1,2\n"), label="y")
+    assert len(rows_of(schema.reader(files(write('a\n2\n\n""\n2\n')), False).chunks())) == 4
+
+
+@pytest.mark.parametrize("system", ["", "file://", "memory://"])
+@pytest.mark.parametrize("pattern", ["log", "log/*", "log/*/*", "log/**/*.*"])
+def test_a_folder_from_spark_gives_its_partition_columns(tmp_path, system, pattern):
+    root, parquet = f"{system}{tmp_path}/run=3", io.BytesIO()
+    pq.write_table(pa.table({"y": [1], "c": ["a"]}), parquet)
+    contents = {
+        "city=K%C3%B6ln/part-0.csv": b"",
+        "city=K%C3%B6ln/part-1.csv": b"y,c\n0,a\n,\n",
+        "city=__HIVE_DEFAULT_PARTITION__/part-0.parquet": parquet.getvalue(),
+        "city=__HIVE_DEFAULT_PARTITION__/.part-0.parquet.crc": b"\0",
+        "_temporary/part-9.csv": b"y,c\n1,b\n",
+        "_SUCCESS": b"",
+    }
+    for name, content in contents.items():
+        with fsspec.open(f"{root}/log/{name}", "wb", auto_mkdir=True) as file:
+            file.write(content)
+    found = files_of("train", [f"{root}/{pattern}"])
+    schema = Schema.infer(DataTable(train=["any"], label="y"), found)
+    assert rows_of(schema.reader(found, True).chunks()) == [
+        Row(0, [], [[key("c", "a")], [key("city", "Köln")]]),
+        Row(1, [], [[key("c", "a")], []]),
+    ]
+
+
+def test_a_url_that_leads_nowhere_is_named():
+    for url, message in [("memory://none/*", "no file matches"), ("nosuch://a", "cannot open")]:
+        with pytest.raises(ConfigError, match=f"train: {message}"):
+            files_of("train", [url])
+
+
 def test_a_slot_that_first_appears_late_gets_a_warning(write):
-    reader = infer(write("y:1 a:1\n"), label="y").reader([write("y:1 a:1 b:2\n", "new")], True)
+    reader = infer(write("y:1 a:1\n"), label="y").reader(files(write("y:1 a:1 b:2\n", "new")), True)
     with pytest.warns(UserWarning, match="column 'b': this slot is passed over"):
-        rows_of(reader.source())
+        rows_of(reader.chunks())
 
 
 def test_a_kept_slot_must_exist(write):
     path = write("y:1 a:1 row:r5\n")
     schema = infer(path, label="y", id="row")
-    assert rows_of(schema.reader([path], True).source())[0].id == "r5"
-    assert rows_of(schema.reader([write("a:1\n", "new")], False).source())[0].id is None
+    assert rows_of(schema.reader(files(path), True).chunks())[0].id == "r5"
+    assert rows_of(schema.reader(files(write("a:1\n", "new")), False).chunks())[0].id is None
     with pytest.raises(DataError, match="did you mean 'row'"):
-        rows_of(schema.reader([path], False, keep=["rwo"]).source())
+        rows_of(schema.reader(files(path), False, keep=["rwo"]).chunks())
 
 
 def test_numbers_are_read_as_python_reads_them(write):
@@ -244,6 +337,7 @@ def test_a_column_of_distinct_values_gets_a_warning(write):
 
 GOOD = {
     "csv": "1,2,a\n",
+    "jsonl": '{"y": 1, "x": 2, "c": "a"}\n',
     "slots": "y:1 x:2 c:a\n",
     "multislot": "1 1 1 2 1 3\n",
     "libsvm": "1 2:1\n",
@@ -256,13 +350,14 @@ GOOD = {
         ("csv", "2,2,a", "y", "'2' is neither positive"),
         ("csv", ",2,a", "y", "the label is missing"),
         ("csv", "1,two,a", "x", "'two' is not a number"),
-        ("csv", '1,"1,234",a', "x", "decimal point"),
+        ("csv", '1,"1,23,4",a', "x", "is not a number"),
         ("csv", "1,1e39,a", "x", "too large"),
         ("csv", "1,2,1.23457E+17", "c", "lost digits"),
         ("csv", "1,2", None, "has 2 cells, and should have 3"),
         ("csv", '1,2,"a', None, "never closes"),
         ("csv", '1,"2,a', None, "never closes"),
-        ("csv", "1,2,caf\udce9", None, "not valid UTF-8"),
+        ("jsonl", '{"y": 1, "x": 2', None, "not a JSON object"),
+        ("jsonl", '{"y": 1, "x": "two"}', "x", "'two' is not a number"),
         ("slots", "y:1 oops", None, "not of the form slot:value"),
         ("slots", "x:2 c:a", "y", "the label is missing"),
         ("slots", "y:1 y:0", "y", "more than one label"),
@@ -270,7 +365,7 @@ GOOD = {
         ("multislot", "1 1 1 2 3 4", "c", "ends after 1 of 3 values"),
         ("multislot", "1 1 1 2 1 12:45678901", "c", "not a whole number"),
         ("multislot", "1 1 1 2 1 1/", "c", "not a whole number"),
-        ("multislot", "1 1 0 1 3", "x", "must be 1 or more"),
+        ("multislot", "1 1 -1 1 3", "x", "must be a whole number"),
         ("multislot", f"1 1 1 2 1 {2**64}", "c", "not a whole number"),
         ("multislot", "1 1 1 2 1 3 4", "c", "follows the last slot"),
         ("libsvm", "3 2:1", "label", "neither positive"),
@@ -284,23 +379,24 @@ def test_a_bad_row_is_named_or_skipped_and_counted(write, form, row, column, cau
     keys = {} if form == "libsvm" else {"label": "y", "dense": ["x"], "columns": ["y", "x", "c"]}
     schema = infer(path, format=form, **keys)
     with pytest.raises(DataError, match=cause) as caught:
-        rows_of(schema.reader([path], True).source())
+        rows_of(schema.reader(files(path), True).chunks())
     error = pickle.loads(pickle.dumps(caught.value))
     assert (error.file, error.line, error.column) == (str(path), 4, column)
     assert str(error).startswith(f"{path}, line 4")
-    reader = schema.reader([path], True, skip_bad_rows=True)
+    reader = schema.reader(files(path), True, skip_bad_rows=True)
     for _ in range(2):
-        rows = rows_of(reader.source())
+        rows = rows_of(reader.chunks())
         assert (rows, reader.skipped) == ([rows[0]] * 3, 1)
 
 
 def test_a_third_label_is_never_read_as_negative(write):
-    path = write("y,c\nno,a\nyes,a\nno,a\nYes,a\n")
-    with pytest.raises(DataError, match=r"line 5.*'Yes' is neither positive \('yes'\) nor .*'no'"):
+    path = write("y,c\nno,a\nyes,a\nNO,a\nYep,a\n")
+    with pytest.raises(DataError, match=r"line 5.*'Yep' is neither positive \('yes'\) nor .*'no'"):
         read(path, label="y", positive=["yes"])
-    assert [row.label for row in read(path, label="y", positive=["yes", "Yes"])] == [0, 1, 0, 1]
+    assert [row.label for row in read(path, label="y", positive=["Yes", "yep"])] == [0, 1, 0, 1]
+    path = write("y,c\nnein,a\nja,a\n")
     with pytest.raises(DataError, match="every row is bad"):
-        rows_of(infer(path, label="y").reader([path], True, skip_bad_rows=True).source())
+        rows_of(infer(path, label="y").reader(files(path), True, skip_bad_rows=True).chunks())
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -314,16 +410,16 @@ def test_blocks_may_end_anywhere_and_lines_are_still_counted(write, monkeypatch,
     csv.writer(text, lineterminator="\n").writerows([["a", "y", "b"], *table])
     whole = text.getvalue() + " \n" + chance.choice(["a,5,b\n", "a,1\n"])
     path = write(whole.replace("\n", end).encode(chance.choice(["utf-8", "utf-16"])))
-    reader = infer(path, label="y").reader([path], True, skip_bad_rows=True)
+    reader = infer(path, label="y").reader(files(path), True, skip_bad_rows=True)
     expected = [[[key("a", a)], [key("b", b)]] for a, _, b in table]
-    assert [row.keys for row in rows_of(reader.source())] == expected
+    assert [row.keys for row in rows_of(reader.chunks())] == expected
     assert (reader.skipped, reader.first_skipped.line) == (1, whole.count("\n"))
 
 
 def test_files_stream_to_any_thread(write):
     path = write("y,c\n" + f"1,{'x' * 97}\n" * 30_000)
-    reader = infer(path, label="y").reader([path, write("", "empty"), path], True)
-    source, seen = reader.source(), []
+    reader = infer(path, label="y").reader(files(path, write("", "empty"), path), True)
+    source, seen = core.ExampleSource(reader.chunks()), []
 
     def draw():
         while (chunk := source.next()) is not None:
@@ -350,7 +446,7 @@ def test_parquet_floats_are_keys_only_while_they_are_exact(write):
     ("content", "keys", "message"),
     [
         ("", {}, "the file is empty"),
-        ("Y,c\n1,a\n", {}, "line 1, column 'y': there is no such column; did you mean 'Y'"),
+        ("yy,c\n1,a\n", {}, "line 1, column 'y': there is no such column; did you mean 'yy'"),
         ("1,a\n0,b\n", {}, "name its columns in `columns`"),
         ("1,a\n0,b\n", {"columns": ["y", "a", "b", "c"]}, "has 2 cells, and `columns` names 4"),
         ("y,c,c\n1,a,b\n", {}, "two columns have this name"),
@@ -386,19 +482,19 @@ def test_a_bad_file_is_named(write, content, keys, message):
 )
 def test_raw_columns_of_any_kind_give_one_key(write, values):
     schema = infer(write("y,x,c\n1,2,3\n"), label="y", dense=["x"])
-    rows = rows_of(schema.source_of({"c": values, "x": ["1.5", None], "more": 0}))
+    rows = rows_of(schema.examples_of({"c": values, "x": ["1.5", None], "more": 0}))
     assert rows == [Row(0, [1.5], [[key("c", 7)]]), Row(0, [None], [[]])]
 
 
 def test_raw_columns_may_be_tables_or_mixed_and_their_faults_are_named(write):
     schema = infer(write("y,x,c\n1,2,3\n"), label="y", dense=["x"])
-    mixed = rows_of(schema.source_of({"x": [1, "2", 3.0, 4], "c": [7, "7", 7.0, LONG_ID]}))
+    mixed = rows_of(schema.examples_of({"x": [1, "2", 3.0, 4], "c": [7, "7", 7.0, LONG_ID]}))
     assert [row.keys for row in mixed] == [[[key("c", 7)]]] * 3 + [[[key("c", LONG_ID)]]]
     for kind in (pd.DataFrame, pa.table):
-        assert rows_of(schema.source_of(kind({"x": [1], "c": [7]}))) == mixed[:1]
-    assert rows_of(schema.source_of({"x": [], "c": []})) == []
+        assert rows_of(schema.examples_of(kind({"x": [1], "c": [7]}))) == mixed[:1]
+    assert rows_of(schema.examples_of({"x": [], "c": []})) == []
     for columns, message in [
-        ({"x": [1], "C": [7]}, "column 'c': there is no such column; did you mean 'C'"),
+        ({"x": [1], "cc": [7]}, "column 'c': there is no such column; did you mean 'cc'"),
         ({"x": [1], "c": [7, 8]}, "its length is 2, and that of 'x' is 1"),
         ({"x": [1], "c": "abc"}, "one value for each row"),
         ({"x": [1, "a"], "c": [7, 8]}, "row 1, column 'x': 'a' is not a number"),
@@ -406,7 +502,7 @@ def test_raw_columns_may_be_tables_or_mixed_and_their_faults_are_named(write):
         ([{"x": 1, "c": 7}], "not a list"),
     ]:
         with pytest.raises(DataError, match=message):
-            schema.source_of(columns)
+            schema.examples_of(columns)
 
 
 def test_differences_name_what_changed_since_yesterday(write):
@@ -419,8 +515,8 @@ def test_differences_name_what_changed_since_yesterday(write):
 
 
 def test_patterns_are_sorted_and_must_match(write, tmp_path):
-    files = [write("", name) for name in ("b.csv", "a[1].csv")]
-    assert files_of("train", [str(tmp_path / "*.csv"), str(files[1])]) == files[::-1]
+    paths = [write("", name) for name in ("b.csv", "a[1].csv")]
+    assert files_of("train", [str(tmp_path / "*.csv"), str(paths[1])]) == files(*paths[::-1])
     with pytest.raises(ConfigError, match=r"train: no file matches .* did you mean 'b\.csv'"):
         files_of("train", [str(tmp_path / "b.cvs")])
 
@@ -453,6 +549,6 @@ OBD = {"label": "click", "dense": ["propensity_score"], "ignore": ["timestamp"]}
 )
 def test_public_data_loads_as_published(first, other, keys, slots, rows, positives):
     schema = infer(SHARED / first, **keys)
-    source = schema.reader([SHARED / other], True).source()
-    labels = np.concatenate([chunk.labels for chunk in iter(source.next, None)])
+    source = schema.reader(files(SHARED / other), True).chunks()
+    labels = np.concatenate([chunk.labels for chunk in source])
     assert (len(schema.slots), len(labels), labels.sum()) == (slots, rows, positives)

@@ -8,6 +8,8 @@ import sys
 import tomllib
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -16,13 +18,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from typer.testing import CliRunner
 
 from tugline._cli.commands import app
+from tugline._data import proposal
 from tugline._jobs import progress
 
 HEADER = ["request", "user_id", "age", "price", "job", "tags", "Clicked"]
 PROPOSED = {
     "label": "Clicked",
-    "positive": ["yes"],
     "dense": ["age", "price"],
+    "sparse": ["age", "job", "tags", "user_id"],
     "ignore": ["request"],
     "multi": {"tags": "|"},
 }
@@ -47,14 +50,16 @@ def log(separator=",", header=HEADER):
         job = chance.choice(["clerk", "pilot", "cook"])
         age = chance.choice(["", *map(str, range(18, 70))]) if row else "40"
         tags = "|".join(chance.sample("abcde", chance.randint(1, 3)))
-        user, price = str(chance.randrange(40)), f"{chance.random():.3f}"
-        rows.append([f"r{row}", user, age, price, job, tags, "yes" if job != "cook" else "no"])
+        user, price = f"u{chance.randrange(40)}", f"{chance.random():.3f}"
+        click = chance.random() < (0.2 if job == "cook" else 0.8)
+        rows.append([f"r{row}", user, age, price, job, tags, "yes" if click else "no"])
     return "".join(separator.join(row) + "\n" for row in rows)
 
 
 def proposed(*words):
     cli("init", *words)
     data = tomllib.loads(Path("job.toml").read_text())["data"]
+    assert data.pop("validation") == 0.1
     del data["train"]
     return data
 
@@ -133,10 +138,10 @@ def test_columns_get_their_uses(name, content):
     assert proposed(name) == PROPOSED
 
 
-def test_a_stray_word_among_numbers_is_named():
+def test_a_stray_word_among_numbers_means_that_one_is_missing():
     Path("log.csv").write_text(log().replace(",40,", ",#REF!,", 1))
-    with pytest.warns(UserWarning, match="'age' is taken for numbers, but also holds '#REF!'"):
-        assert proposed("log.csv") == PROPOSED
+    assert proposed("log.csv") == PROPOSED | {"missing": ["#REF!"]}
+    cli("check", "job.toml")
 
 
 def test_the_same_from_parquet():
@@ -153,9 +158,10 @@ def test_a_file_without_a_header_gets_names():
 @pytest.mark.parametrize(
     ("text", "data"),
     [
-        ("1 3:1 9:0.5\n0 4:1\n" * 9, {}),
+        ("1 3:1 9:0.5\n0 4:1\n" * 9, {"dense": ["9"]}),
+        ("1 0:0:0.5 1:7:0.3\n0 0:0:2 1:9:0.3\n" * 9, {"dense": ["0"]}),
         (
-            "click:1 ad:7 price:0.5\nclick:0 ad:9 price:2\n" * 9,
+            "click:1 ad:a price:0.5\nclick:0 ad:b price:2\n" * 9,
             {"label": "click", "dense": ["price"]},
         ),
     ],
@@ -172,6 +178,79 @@ def test_a_label_that_is_not_plain_is_asked_for():
     assert "did you mean 'bought'" in cli("init", "log.csv", "--label", "bougth", status=2)
     assert "have 3" in cli("init", "log.csv", "--label", "city", status=2)
     assert proposed("log.csv", "--label", "bought") == {"label": "bought"}
+
+
+def table(rows=6000):
+    """Each column but the last is named after nothing."""
+    random = np.random.default_rng(0)
+    ids, amounts = random.integers(200, size=rows), random.integers(10, 2000, rows)
+    logits = random.normal(size=200)[ids] + (amounts - 1000) / 500
+    clicks = (random.random(rows) < 1 / (1 + np.exp(-logits))).astype(int)
+    return pd.DataFrame({"a": ids, "b": amounts, "c": np.arange(rows) + 10**9, "click": clicks})
+
+
+def test_whole_numbers_are_typed_by_what_they_say_of_the_label():
+    rows = table()
+    # A trend, and a rate of its own.
+    rows["d"] = np.where(rows.click, rows.a % 50 // 2 * 2 + 20, rows.b % 50)
+    rows["e"] = rows.index * 1.2345678912345e18
+    rows.to_csv("log.csv", index=False)
+    assert proposed("log.csv") == {
+        "label": "click",
+        "dense": ["b", "d"],
+        "sparse": ["a", "d"],
+        "ignore": ["c", "e"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("write", "separator"),
+    [(each.join, each) for each in "^ ,;"] + [(str, None), (lambda ids: ids, None)],
+)
+def test_histories_are_found_however_they_are_joined(write, separator):
+    chance, rows = random.Random(0), table(500)[["click"]]
+    # With commas or spaces, each is also a number with marks of thousands.
+    ids = [[str(chance.randint(100, 400)) for _ in range(chance.randint(1, 4))] for _ in rows.index]
+    rows["seen"] = list(map(write, ids))
+    rows["city"] = chance.choices(["New York", "Los Angeles", "Bonn", "Paris, Texas"], k=500)
+    rows["price"] = [f"{chance.randint(1, 10**7):,}.50" for _ in rows.index]
+    rows.to_parquet("log.parquet")
+    multi = {"multi": {"seen": separator}} if separator else {}
+    assert proposed("log.parquet") == {"label": "click", "dense": ["price"]} | multi
+
+
+@pytest.mark.parametrize(
+    "leak",
+    [
+        lambda rows: rows.click * 2.5 + rows.b / 1000,
+        lambda rows: np.where(rows.click, rows.c.astype(str) + "x", ""),
+        lambda rows: np.where(rows.click, "paid", rows.a.astype(str).radd("left")),
+    ],
+)
+def test_a_column_that_gives_the_label_away_is_pointed_out(leak):
+    table().assign(later=leak).to_csv("log.csv", index=False)
+    with pytest.warns(UserWarning, match="'later' gives the label away"):
+        cli("init", "log.csv")
+    assert "# Note: column 'later' gives the label away" in Path("job.toml").read_text()
+
+
+@pytest.mark.parametrize("name", ["log.csv", "log.csv.gz", "log.parquet"])
+def test_the_sample_reaches_the_end_of_a_sorted_file(name, monkeypatch):
+    monkeypatch.setattr(proposal, "_BLOCKS", 4)
+    rows = table(100_000).sort_values("click")[["a", "b", "click"]]
+    rows["click"], rows["late"] = rows.click.map({0: "seen", 1: "clicked"}), rows.b / 7
+    rows.iloc[:30_000, -1] = np.nan
+    (rows.to_parquet if "parquet" in name else rows.to_csv)(name, index=False)
+    data = proposed(name)
+    assert (data["positive"], "late" in data["dense"]) == (["clicked"], True)
+
+
+def test_a_column_named_click_is_the_label_whatever_it_holds():
+    Path("log.csv").write_text("sex,Click\n" + "f,0\nm,0\nf,0\nm,1\nf,2\n" * 3)
+    with pytest.warns(UserWarning, match="any above 0 is a click"):
+        assert proposed("log.csv")["positive"] == ["1", "2"]
+    Path("other.csv").write_text("sex,label\nf,a\nm,b\nm,c\n")
+    assert "'label': a label needs two values" in cli("init", "other.csv", "other", status=2)
 
 
 def test_a_misspelt_kind_gets_the_right_one():

@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeGuard
+from typing import Annotated, Any, TypeGuard, get_args
 
 import typer
 from rich.console import Console
@@ -24,6 +24,7 @@ from tugline._ctr import job as ctr_job
 from tugline._ctr import predict as ctr_predict
 from tugline._ctr.setup import set_up
 from tugline._errors import ConfigError
+from tugline._job_files.data_table import DateOrder, Decimal
 from tugline._job_files.graph_files import dot_file, graph_file
 from tugline._job_files.graph_tables import without_ends
 from tugline._job_files.jobs import AnyJob, CtrJob, GraphJob, Job, read_job
@@ -42,6 +43,13 @@ JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="What to run, 
 Args = Annotated[
     list[str] | None,
     typer.Option(metavar="NAME=TEXT", help="Set one of the job's [args] to a string."),
+]
+DecimalMark = Annotated[
+    str | None,
+    typer.Option(metavar=".|,", help="The decimal mark, where a column does not show it."),
+]
+DateOrderFlag = Annotated[
+    str | None, typer.Option(metavar="dmy|mdy", help="For dates such as 01/02/2024.")
 ]
 
 app = typer.Typer(
@@ -82,7 +90,9 @@ def tugline(
 def init(
     what: Annotated[
         str,
-        typer.Argument(metavar="KIND|DATA", help="pipeline, graph or ctr, or a data file or glob."),
+        typer.Argument(
+            metavar="KIND|DATA", help="pipeline, graph or ctr, or a data file, folder, glob or URL."
+        ),
     ],
     folder: Annotated[
         Path, typer.Argument(metavar="FOLDER", help="It is made if need be.")
@@ -90,6 +100,8 @@ def init(
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="What to predict, if that is not plain.")
     ] = None,
+    decimal: DecimalMark = None,
+    date_order: DateOrderFlag = None,
 ) -> None:
     """Write a job that runs as it is. No file is overwritten.
 
@@ -101,10 +113,10 @@ def init(
     """
     with exit_status("init"):
         if what in starters.KINDS:
-            _refuse("a kind of job", label=label)
+            _refuse("a kind of job", label=label, decimal=decimal, date_order=date_order)
             files = starters.example(what)
         else:
-            files = starters.for_data(what, folder, label)
+            files = starters.for_data(what, folder, label, _notation(decimal, date_order))
         starters.write(files, folder)
     if what not in starters.KINDS:
         typer.echo(files[starters.JOB_FILE].partition("\n")[2])
@@ -286,13 +298,17 @@ def predict(
     model_dir: Annotated[
         Path, typer.Argument(metavar="MODEL_DIR", help="The output of a click-through job.")
     ],
-    data: Annotated[str, typer.Argument(metavar="DATA", help="A file or a glob; needs no labels.")],
+    data: Annotated[
+        str, typer.Argument(metavar="DATA", help="A file, folder, glob or URL; needs no labels.")
+    ],
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="OUT.csv", help="A row for each of DATA's.")
     ],
     keep: Annotated[
         list[str] | None, typer.Option(metavar="COLUMN", help="Copy this column to the output.")
     ] = None,
+    decimal: DecimalMark = None,
+    date_order: DateOrderFlag = None,
 ) -> None:
     """Write the click probability of each row of a data file.
 
@@ -302,7 +318,8 @@ def predict(
     if not can_write(output):
         raise typer.BadParameter(f"cannot write to {output}", param_hint="--output")
     with exit_status("predict"):
-        rows = ctr_predict.predict_files(model_dir, data, output, keep or [], _console(stderr=True))
+        given, console = _notation(decimal, date_order), _console(stderr=True)
+        rows = ctr_predict.predict_files(model_dir, data, output, keep or [], given, console)
     typer.echo(f"wrote {rows:,} prediction{'s' * (rows != 1)} to {output}", err=True)
 
 
@@ -315,7 +332,23 @@ def schema() -> None:
 def _refuse(subject: str, **flags: object) -> None:
     for flag, value in flags.items():
         if value is not None:
-            raise typer.BadParameter(f"it is not for {subject}", param_hint=f"--{flag}")
+            raise typer.BadParameter(f"it is not for {subject}", param_hint=_flag(flag))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _notation(decimal: str | None, date_order: str | None) -> dict[str, str]:
+    """The keys of [data] that these flags stand for."""
+    given = {}
+    for key, value, kind in (("decimal", decimal, Decimal), ("date_order", date_order, DateOrder)):
+        if value in get_args(kind):
+            given[key] = str(value)
+        elif value is not None:
+            choices = " or ".join(map(repr, get_args(kind)))
+            raise typer.BadParameter(f"it takes {choices}", param_hint=_flag(key))
+    return given
 
 
 def _has_own_programs(job: Job) -> TypeGuard[GraphJob]:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import tomli_w
 
+from tugline._data.files import files_of, is_url
 from tugline._data.proposal import propose
-from tugline._data.schema import files_of
 from tugline._errors import ConfigError, suggestion
 from tugline._job_files.schema import SCHEMA_FILE
 from tugline._storage.files import replacing
@@ -20,11 +20,17 @@ _TEMPLATES = Path(__file__).with_name("templates")
 # Editors that know TOML complete and check the keys from this line.
 _SCHEMA_LINE = f"#:schema {SCHEMA_FILE.name}\n"
 _REMARKS = {
+    "validation": "The share of the rows that is held out, to tell when to stop.",
     "label": "What to predict.",
     "positive": "The label of a click.",
+    "negative": "The label of any other row.",
     "columns": "The file has no header, so these are made up.",
-    "dense": "Quantities. Every other column is a category, so take out any that holds codes.",
-    "ignore": "Nearly all their values differ, so there is nothing to learn from them.",
+    "decimal": "The decimal mark, where a column does not show it.",
+    "date_order": "For dates such as 01/02/2024.",
+    "dense": "Numbers. Every other column is a category.",
+    "sparse": "The categories. One that is in `dense` too serves as both.",
+    "ignore": "New rows will have new values, so there is nothing to learn from these.",
+    "missing": "Words among the numbers, taken to say that there is none.",
     "multi": "Several values in one cell.",
 }
 
@@ -39,23 +45,29 @@ def example(kind: str) -> dict[str, str]:
     return _with_schema(files)
 
 
-def for_data(pattern: str, folder: Path, label: str | None) -> dict[str, str]:
-    path = Path(pattern).expanduser()
-    if not os.path.lexists(path) and not path.suffix and not glob.has_magic(pattern):
-        hint = suggestion(pattern, KINDS) or f"; the kinds are {', '.join(KINDS)}"
-        raise ConfigError(f"{pattern!r} is neither a kind of job nor a data file{hint}")
-    table = propose(files_of("DATA", [pattern])[0], label)
-    way = str(path)
-    if not path.is_absolute():
-        way = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+def for_data(
+    pattern: str, folder: Path, label: str | None, given: dict[str, str]
+) -> dict[str, str]:
+    path, way = Path(pattern).expanduser(), pattern
+    if not is_url(pattern):
+        if not os.path.lexists(path) and not path.suffix and not glob.has_magic(pattern):
+            hint = suggestion(pattern, KINDS) or f"; the kinds are {', '.join(KINDS)}"
+            raise ConfigError(f"{pattern!r} is neither a kind of job nor a data file{hint}")
+        way = str(path)
+        if not path.is_absolute():
+            way = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+        if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+            raise ConfigError(f"all files in {path} are data; name a folder for the job outside it")
     if not way.isprintable():
         raise ConfigError(f"a job file cannot hold the name {pattern!r}; rename the file")
+    table, leaks = propose(files_of("DATA", [pattern]), label, given)
     lines = [
-        "# Proposed from the first rows of the data. Check each column's use.\n",
+        "# Proposed from a sample of the data. Check each column's use.\n",
+        *(f"# Note: {leak}.\n" for leak in leaks),
         tomli_w.dumps({"kind": "ctr", "output": "model"}),
-        "\n[data]\n",
+        '\n[train]\nepochs = "auto"\n\n[data]\n',
         tomli_w.dumps({"train": [way]}),
-        '# test = ["held-out rows, for an AUC that can be trusted"]\n',
+        '# test = ["later rows, for the figures that new data will give"]\n',
     ]
     for key, value in table.items():
         # A table comes last, under a heading of its own.

@@ -14,9 +14,10 @@ from tugline._capture.blocks import Message
 from tugline._capture.context import Watcher
 from tugline._capture.step import Subject, capture
 from tugline._ctr.models import Sizes, built_in, cvm
-from tugline._ctr.normalize import DataNorm, Standardize
+from tugline._ctr.normalize import PREFIX, norm_of
 from tugline._errors import ConfigError
 from tugline._graphs.program_capture import Names
+from tugline._job_files.ctr_tables import ModelTable
 from tugline._job_files.jobs import CtrJob
 from tugline._jobs.entry import load_function
 from tugline._native import core
@@ -24,7 +25,9 @@ from tugline._pipeline.optimizer import NativeOptimizer
 
 # The state that a worker fills before each run.
 INPUTS = ("@pooled", "@dense", "@labels", "@weights")
-_NORM = "@norm."
+# What predictions add to the logits.
+CALIBRATION = "@calibration"
+LOSS_SCALE = "@loss_scale"
 
 
 @dataclass
@@ -52,13 +55,11 @@ def hyperparameters(lr: float) -> Tensor:
 class DenseModel:
     """The module, with what comes before it and after."""
 
-    def __init__(self, job: CtrJob, sizes: Sizes) -> None:
-        settings, rows = job.model, job.train.batch_size
+    def __init__(self, job: CtrJob, settings: ModelTable, sizes: Sizes, rows: int) -> None:
         torch.manual_seed(job.train.seed)
         self.module = _from_entry(job, sizes) if settings.entry else built_in(settings, sizes)
-        self.norm: Standardize | DataNorm = Standardize(sizes.dense_width)
-        if settings.normalize == "data_norm":
-            self.norm = DataNorm(sizes.dense_width, settings.scale_datanorm)
+        self.norm = norm_of(settings, sizes.dense_width)
+        self._calibration, self._loss_scale = torch.zeros(1), torch.ones(1)
         self._job = job
         self._cvm = settings.cvm if job.table.optimizer == "show_click" else None
         self._pooled = torch.zeros(rows, sizes.slots, sizes.row_width, requires_grad=True)
@@ -72,7 +73,9 @@ class DenseModel:
         names = Names(self.module, Watcher(self.module, None).look({}).tensors)
         inputs = self._pooled, self._dense, self._labels, self._weights
         for name, tensor in (*zip(INPUTS, inputs, strict=True), *self.norm.named_buffers()):
-            names.give(tensor, name if name in INPUTS else _NORM + name)
+            names.give(tensor, name if name in INPUTS else PREFIX + name)
+        names.give(self._calibration, CALIBRATION)
+        names.give(self._loss_scale, LOSS_SCALE)
         train, train_state = self._program(names, outputs, trains=True)
         predict, predict_state = self._program(names, outputs, trains=False)
         state = train_state | predict_state
@@ -81,7 +84,7 @@ class DenseModel:
         written = (variables[index] for op in train["ops"] for index in op["writes"])
         trained = {variables[v["parameter"]]["name"] for v in written if "parameter" in v}
         parameters = [name for name in state if name in trained and name not in INPUTS]
-        increments = _NORM + "increments"
+        increments = PREFIX + "increments"
         message = {
             "train": train,
             "predict": predict,
@@ -97,13 +100,13 @@ class DenseModel:
         fetched: list[Tensor] = []
 
         def run(*_: object) -> Tensor | list[Tensor]:
-            logits = self._logits()
+            logits = self._logits() if trains else self._logits() + self._calibration
             values = {"logits": logits, "pooled": self._pooled, "dense": self._dense}
             # Copies, because the next batch overwrites the inputs.
             fetched[:] = [values[name].detach().clone() for name in outputs]
             if not trains:
                 return fetched
-            labels, weights = self._labels, self._weights
+            labels, weights = self._labels, self._weights * self._loss_scale
             return binary_cross_entropy_with_logits(logits, labels, weights, reduction="sum")
 
         self.module.train(trains)

@@ -9,15 +9,15 @@ from torch import Tensor
 from tugline._checkpoints.folder import Checkpoint, amend, drafting_checkpoint
 from tugline._checkpoints.history import History
 from tugline._checkpoints.identity import differences, other_experiment
+from tugline._ctr.inputs import CHECKPOINT_KIND, same_files
 from tugline._ctr.setup import Setup, identity_of
-from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state
+from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state, under
 from tugline._errors import CheckpointError, ConfigError
 from tugline._job_files.jobs import CheckpointTable, CtrJob
-from tugline._jobs.fingerprints import check_unchanged, fingerprints_of
+from tugline._jobs.fingerprints import check_unchanged
 from tugline._native import core
 from tugline._sparse.table import SparseTable
 
-_KIND = "ctr"
 # Some seconds of work for the default model. A pipeline's steps are far longer.
 _DEFAULT_EVERY = 10_000
 
@@ -34,18 +34,29 @@ class Place:
     examples: int = 0
     steps_in_epoch: int = 0
     seconds: float = 0.0
-    # The report's, for the last complete epoch.
+    # The report's, for the epoch that is kept: the last, or under "auto" the best.
     figures: dict[str, Any] = field(default_factory=dict)
+    validation: dict[str, Any] | None = None
+    best_epoch: int = 0
+    validation_losses: list[float] = field(default_factory=list)
+    # The count and mean prediction of an epoch's rows before its rate was low, and since.
+    first_rows: tuple[int, float] | None = None
+    last_rows: tuple[int, float] | None = None
+    # Under "auto", whether the best epoch's state is back.
+    has_stopped: bool = False
     # What `Dump.settle` gave.
     dump: dict[str, int] | None = None
     # Once the job is over: its `report`, its `output` and its `test` files.
     ending: dict[str, Any] | None = None
 
+    def has_trained(self, job: CtrJob) -> bool:
+        return self.has_stopped if job.train.epochs == "auto" else self.epochs >= job.train.epochs
+
 
 class Saved:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.checkpoint = Checkpoint(folder, _KIND)
+        self.checkpoint = Checkpoint(folder, CHECKPOINT_KIND)
         self.contents = self.checkpoint.contents
         self.place = Place(**self.contents["place"])
         self.table = self.checkpoint.tables["table"]
@@ -57,17 +68,16 @@ class Checkpoints:
         """No other job can use the folder until `close`."""
         self._job, self._setup, self._accepts_changes = job, setup, options.accept_changes
         self.every = options.every if "every" in options.model_fields_set else _DEFAULT_EVERY
-        self._files: dict[str, str] = {}
+        self._files = setup.inputs.fingerprints
         self._settings = _settings_of(job, setup)
         self._history = History(Path(options.dir).absolute(), options.keep)
 
     def newest(self) -> Saved | None:
         """The one to go on from, if there is one. It is checked against the job."""
-        self._files = fingerprints_of(self._setup.train_files)
         if (folder := self._history.newest()) is None:
             return None
         saved = Saved(folder)
-        files, place = saved.contents["files"], saved.place
+        files, place = same_files(saved.contents["files"], self._files), saved.place
         if place.ending is not None and self._job.init_from is not None and files != self._files:
             return None  # That was an earlier day.
         check_unchanged(folder, files, self._files)
@@ -75,13 +85,15 @@ class Checkpoints:
         changed = {
             key: f"{key} is {new.get(key)} and was {old.get(key)}"
             for key in old | new
-            if old.get(key) != new.get(key)
+            # An earlier release's checkpoint lacks the keys that were added since.
+            if old.get(key) != new.get(key) and (key in old or new[key] not in ("None", "[]"))
         }
         changes = [text for key, text in changed.items() if not key.startswith("[args]")]
         if list(files) != list(self._files):
             changes.append("the files of train come in another order")
-        if (begun := place.epochs + (place.steps_in_epoch > 0)) > self._job.train.epochs:
-            changes.append(f"[train] epochs is {self._job.train.epochs}, and it is at {begun}")
+        epochs, begun = self._job.train.epochs, place.epochs + (place.steps_in_epoch > 0)
+        if epochs != "auto" and begun > epochs:
+            changes.append(f"[train] epochs is {epochs}, and it is at {begun}")
         if changes:
             raise CheckpointError(
                 f"the job cannot go on from {folder}: {'; '.join(changes)}; undo that, or give "
@@ -97,12 +109,12 @@ class Checkpoints:
         state = self._adopted(saved, common)
         trainer.store(list(state), list(state.values()))
         for worker in self._other_workers():
-            own = _under(f"{worker}/", saved.checkpoint.tensors("workers"))
+            own = under(f"{worker}/", saved.checkpoint.tensors("workers"))
             if own:
                 state = self._adopted(saved, common | own)
                 trainer.store_in_worker(worker, list(own), [state[name] for name in own])
 
-    def save(self, place: Place, trainer: core.Trainer, table: SparseTable) -> None:
+    def save(self, place: Place, trainer: core.Trainer, table: SparseTable, best: Tensors) -> None:
         model = self._setup.model
         common = fetch_state(trainer, model)
         differing = list(common)
@@ -117,11 +129,14 @@ class Checkpoints:
                 for worker in self._other_workers():
                     for name, own in fetch_differences(trainer, worker, differing, common).items():
                         draft.add("workers", f"{worker}/{name}", own)
+                for name, tensor in best.items():
+                    draft.add("best", name, tensor)
                 if place.steps_in_epoch:
                     draft.add("metrics", "tally", trainer.tally())
                 contents: dict[str, Any] = {"settings": self._settings, "files": self._files}
                 contents |= {"identity": [self._setup.identity]}
-                draft.commit(_KIND, contents | {"place": asdict(place)}, written)
+                contents |= {"choices": self._setup.inputs.choices.model_dump()}
+                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(place)}, written)
 
         self._history.add(place.steps, write)
 
@@ -144,17 +159,15 @@ class Checkpoints:
 
 def _settings_of(job: CtrJob, setup: Setup) -> dict[str, str]:
     """Those that give the place and the state their meaning."""
-    train = job.train.model_dump(include={"batch_size", "seed", "dense_mode", "shuffle_window"})
+    train = job.train.model_dump(include={"seed", "dense_mode", "shuffle_window"})
+    train |= {"epochs": "auto"} if job.train.epochs == "auto" else {}
     tables = {
         "data": job.data.model_dump(exclude={"train", "test"}),
-        "train": train | {"workers": len(setup.layout.worker_ranks)},
+        "train": train
+        | {"batch_size": setup.batch_size, "workers": len(setup.layout.worker_ranks)},
         "dump": job.dump.model_dump() if job.dump else {},
         "args": job.args,
     }
     settings = {f"[{name}] {key}": v for name, table in tables.items() for key, v in table.items()}
-    settings |= identity_of(job.model, job.table.optimizer) | {"init_from": job.init_from}
+    settings |= identity_of(setup.settings, job.table.optimizer) | {"init_from": job.init_from}
     return {key: repr(value) for key, value in settings.items()}
-
-
-def _under(prefix: str, tensors: Tensors) -> Tensors:
-    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}

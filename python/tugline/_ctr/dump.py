@@ -33,13 +33,15 @@ def check_dump(table: DumpTable, state: list[str]) -> None:
 
 
 class Dump:
-    def __init__(self, table: DumpTable, has_test: bool, place: dict[str, int] | None) -> None:
+    def __init__(
+        self, table: DumpTable, has_train: bool, has_test: bool, place: dict[str, int] | None
+    ) -> None:
         """With what `settle` gave, it drops the lines that came after, and goes on."""
         self._table = table
         self._folder = Path(table.folder)
-        parts = ["train", "test"][: 1 + has_test] if table.fields else []
+        parts = ["train"] * has_train + ["test"] * has_test if table.fields else []
         self._rows = dict.fromkeys(parts, 0)
-        self._parts = parts + [_PARAMETERS] * bool(table.parameters)
+        self._parts = parts + [_PARAMETERS] * (has_train and bool(table.parameters))
         place = place or {}
         self._rows["train"] = place.get("rows", 0)
         with self._reporting(ConfigError):

@@ -26,7 +26,7 @@ from tugline._storage.folder import Layout, drafting
 from tugline._storage.manifest import Format
 from tugline._storage.tensors import safetensors_chunks
 
-_FORMAT = Format("tugline-ctr", 3, checked_since=2)
+_FORMAT = Format("tugline-ctr", 4, checked_since=2)
 _MANIFEST = "manifest.json"
 _PROGRAM = "predict.json"
 _DENSE = "dense.safetensors"
@@ -45,6 +45,13 @@ class DamagedModelError(CheckpointError, ConfigError):
     """Callers catch it as either."""
 
 
+class SlotInTraining(BaseModel):
+    # The share of unknown keys to expect in rows like the training rows.
+    unknown: float
+    # One of its values, to show beside those that are unknown.
+    value: str
+
+
 class Manifest(BaseModel):
     data: dict[str, Any]
     model: ModelTable
@@ -55,6 +62,10 @@ class Manifest(BaseModel):
     dense_width: int = Field(ge=0)
     steps: int = Field(ge=0)
     epochs: int = Field(ge=0)
+    # These two since version 4.
+    slots_in_training: dict[str, SlotInTraining] = {}
+    # The fingerprints of the files, also those of the models that it went on from.
+    trained_on: list[str] = []
 
 
 @dataclass

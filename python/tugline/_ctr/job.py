@@ -7,7 +7,8 @@ from typing import Any
 from rich.console import Console
 
 from tugline._ctr.checkpoints import Checkpoints
-from tugline._ctr.run import Run, counted, is_over, open_table
+from tugline._ctr.figures import counted
+from tugline._ctr.run import Run, is_over, open_table
 from tugline._ctr.setup import Setup, set_up
 from tugline._ctr.site import first_gpu, site_options
 from tugline._errors import NodeError, with_remark
@@ -23,8 +24,10 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
         core.require_gpu(gpu)
     setup = set_up(job)
     show_plan(console, job, setup)
-    checkpoints = Checkpoints(job, job.checkpoint, setup) if job.checkpoint else None
-    restarts_left = restarts = job.checkpoint.restarts if job.checkpoint else 0
+    checkpoints = (
+        Checkpoints(job, job.checkpoint, setup) if job.checkpoint and setup.inputs.train else None
+    )
+    restarts_left = restarts = job.checkpoint.restarts if job.checkpoint and checkpoints else 0
     sigterm = Sigterm()
     with ExitStack() as stack:
         if checkpoints and job.checkpoint:
@@ -61,11 +64,14 @@ def show_plan(console: Console, job: CtrJob, setup: Setup) -> None:
     weights = sum(model.state[name].numel() for name in model.parameters)
     mode = job.train.dense_mode + ("" if first_gpu(job) is None else ", on GPUs")
     lines = [
-        f"data: {counted(len(setup.train_files), 'file')} to train on, "
+        f"data: {counted(len(setup.inputs.train), 'file')} to train on, "
         f"{counted(sizes.slots, 'slot')}, {counted(sizes.dense_width, 'dense input')}",
         f"model: {job.model.entry or job.model.type}, {counted(weights, 'dense parameter')}, "
         f"{job.table.optimizer} rows of {counted(sizes.row_width, 'value')}",
         f"actors: {counted(len(layout.worker_ranks), 'worker')} ({mode}) and "
         f"{counted(len(layout.shard_ranks), 'table shard')} on {counted(layout.ranks, 'rank')}",
     ]
+    if left_out := setup.inputs.choices.left_out:
+        files = left_out[0] + (f" and {len(left_out) - 1:,} more" if left_out[1:] else "")
+        lines.insert(1, f"left out, because the model has already been trained on that: {files}")
     console.print("\n".join(lines), soft_wrap=True)

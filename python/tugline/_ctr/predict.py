@@ -1,9 +1,11 @@
 """Scores raw rows with a saved click-through model."""
 
 import csv
+import logging
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,7 +15,10 @@ from rich.console import Console
 
 from tugline._checks import absolute_path
 from tugline._ctr.folder import SavedModel, read_model
-from tugline._data.schema import Schema, files_of
+from tugline._ctr.unknown_keys import UnknownKeys
+from tugline._data.files import files_of
+from tugline._data.reading import KEPT_SEPARATOR
+from tugline._data.schema import Schema
 from tugline._errors import ConfigError
 from tugline._jobs.progress import Progress
 from tugline._native import core
@@ -25,7 +30,8 @@ from tugline._storage.locks import reading
 _MEMORY_BYTES = 256 << 20
 _TIMEOUT_S = 30.0
 _PROBABILITY = "probability"
-_KEPT_SEPARATOR = "\x1f"
+# In fewer, unknown keys are no news.
+_ROWS_TO_JUDGE = 100
 # What a spreadsheet would run. Ids such as -12, +4420 and @name are not among them.
 _FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 
@@ -50,6 +56,9 @@ class Predictor:
     def _open(self, saved: SavedModel) -> None:
         manifest = saved.manifest
         self._schema = Schema.from_json(manifest.data)
+        self._slots_in_training = manifest.slots_in_training
+        self._slots_reported: set[str] = set()
+        self._large_calls = 0
         self._turn = Turn(delays_forks=True)
         self._is_closed = False
         self._options = {
@@ -68,6 +77,7 @@ class Predictor:
         self._dense = saved.state_of_program()
         with self._starting() as site:
             self._table = saved.open_table(site, [0])
+            self._rows = self._table._core
             self._start_worker(site)
 
     @contextmanager
@@ -92,10 +102,14 @@ class Predictor:
         with self._starting() as site:
             self._start_worker(site)
             site.adopt_table_shards(self._site)
+            self._rows = self._rows.on_site(site)
         self._turn.is_inherited = False
 
     def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:
         """The click probability of each row, given each column's raw values by its name.
+
+        The logger "tugline" warns, once for each slot, of a call in which far more keys are
+        unknown than training would lead one to expect.
 
         Raises:
             DataError: A column is missing, or a value cannot be read.
@@ -103,7 +117,18 @@ class Predictor:
         parts = [np.empty(0)]
         # A fork must not find Arrow busy either.
         with self._turn:
-            self._score(self._schema.source_of(columns), lambda _, values: parts.append(values))
+            chunks = self._schema.examples_of(columns)
+            is_large = sum(map(len, chunks)) >= _ROWS_TO_JUDGE
+            self._large_calls += is_large
+            # Ever more rarely, so that a server does not pay for it.
+            is_judged = is_large and self._large_calls.bit_count() == 1
+            unknown = self._unknown_keys() if is_judged else None
+            source = core.ExampleSource(unknown.watch(chunks) if unknown else iter(chunks))
+            self._score(source, lambda _, values: parts.append(values))
+            if unknown and (jumped := set(unknown.look_up(self._rows)) - self._slots_reported):
+                self._slots_reported |= jumped
+                for line in unknown.jumps(partial(self._schema.examples_of, columns), jumped):
+                    logging.getLogger("tugline").warning("tugline: %s", line)
         return np.concatenate(parts)
 
     def close(self) -> None:
@@ -116,6 +141,9 @@ class Predictor:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _unknown_keys(self) -> UnknownKeys:
+        return UnknownKeys(self._schema.slots, self._slots_in_training)
 
     def _score(
         self, source: core.ExampleSource, take: Callable[[list[str], NDArray[np.float64]], object]
@@ -133,11 +161,16 @@ class Predictor:
 
 
 def predict_files(
-    model_dir: Path, pattern: str, output: Path, keep: list[str], console: Console
+    model_dir: Path,
+    pattern: str,
+    output: Path,
+    keep: list[str],
+    given: dict[str, str],
+    console: Console,
 ) -> int:
-    """Writes a CSV file, and returns the number of its rows."""
+    """Writes a CSV file, and returns the number of its rows. `given` are keys of [data]."""
     files = files_of("DATA", [pattern])
-    if output.exists() and any(map(output.samefile, files)):
+    if output.exists() and any(not file.remote and output.samefile(file.name) for file in files):
         raise ConfigError(f"--output is the data file {output}")
     keep = list(dict.fromkeys(keep))
     if _PROBABILITY in keep:
@@ -148,7 +181,11 @@ def predict_files(
         quoting_writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL)
         writer.writerow([*map(_as_text, keep), _PROBABILITY])
 
-        reader, done = predictor._schema.reader(files, False, keep=keep), 0
+        schema, unknown = (
+            Schema(predictor._schema.fields.replace(**given)),
+            predictor._unknown_keys(),
+        )
+        reader, done = schema.reader(files, False, keep=keep), 0
 
         def write(ids: list[str], probabilities: NDArray[np.float64]) -> None:
             nonlocal done
@@ -159,11 +196,18 @@ def predict_files(
                 file.writelines(text + "\n" for text in texts)
                 return
             for kept, text in zip(ids, texts, strict=True):
-                cells = map(_as_text, kept.split(_KEPT_SEPARATOR, len(keep) - 1))
+                cells = map(_as_text, kept.split(KEPT_SEPARATOR, len(keep) - 1))
                 (quoting_writer if "\r" in kept else writer).writerow([*cells, text])
 
         with Progress(console, 1, "rows", is_brief=True) as progress, predictor._turn:
-            return predictor._score(reader.source(), write)
+            predictor._score(core.ExampleSource(unknown.watch(reader.chunks())), write)
+        jumped = unknown.look_up(predictor._rows)
+        if unknown.shares:
+            jumps = unknown.jumps(
+                lambda keep: schema.reader(files, False, keep=keep).chunks(), jumped
+            )
+            console.print("\n".join([unknown.summary(), *jumps]), soft_wrap=True)
+        return done
 
 
 def _as_text(cell: str) -> str:

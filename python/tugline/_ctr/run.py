@@ -1,24 +1,31 @@
 """A click-through job on one set of nodes: trains, shrinks the table, tests and saves."""
 
 import math
-import time
 from typing import Any
 
 from rich import filesize
 from rich.console import Console
-from torch import Tensor
 
-from tugline._ctr.capture import hyperparameters
 from tugline._ctr.checkpoints import Checkpoints, Place, Saved
 from tugline._ctr.dump import Dump
-from tugline._ctr.folder import Manifest, holds_model, write_model
+from tugline._ctr.epochs import Epochs
+from tugline._ctr.figures import (
+    NO_FIGURES,
+    Figures,
+    counted,
+    figures_of,
+    in_words,
+    skipped_in_words,
+)
+from tugline._ctr.folder import Manifest, SlotInTraining, holds_model, write_model
+from tugline._ctr.inputs import fingerprints_of, place_of
+from tugline._ctr.normalize import fit
 from tugline._ctr.setup import Setup
 from tugline._ctr.site import trainer_options
 from tugline._ctr.state import fetch_state
-from tugline._data.schema import Reader
+from tugline._ctr.unknown_keys import UnknownKeys, slots_in_training
 from tugline._errors import DataError
 from tugline._job_files.jobs import CtrJob
-from tugline._jobs.fingerprints import fingerprints_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
 from tugline._jobs.sigterm import Sigterm
@@ -27,10 +34,9 @@ from tugline._sparse.table import SparseTable
 
 # Gradients are those of a batch's mean loss, so plain SGD needs a large rate.
 _TABLE_RATES = {"sgd": 5.0, "adagrad": 0.1, "adam": 0.01, "show_click": 0.05}
-_DENSE_RATE = 0.005
-# Adam moves a weight by about its rate in a step, and a linear model's have far to go.
-_LINEAR_RATE = 0.05
 _INITIAL_RANGE = 0.05
+# The latest, so that a manifest stays within its limit.
+_MAX_FILES_REMEMBERED = 200_000
 _EVICTION_KEYS = {"decay", "delete_threshold", "delete_after_unseen_days"}
 
 
@@ -49,145 +55,140 @@ class Run:
         self._job, self._setup, self._table, self._console = job, setup, table, console
         self._metrics, self._checkpoints, self._sigterm = metrics, checkpoints, sigterm
         self._dump: Dump | None = None
-        options = trainer_options(job, setup.layout, site)
+        options = trainer_options(job, setup.layout, site) | {"batch_size": setup.batch_size}
         options |= {"slots": setup.sizes.slots, "dense_width": setup.sizes.dense_width}
         options["checkpoint_steps"] = checkpoints.every if checkpoints else 0
         self._trainer = core.Trainer(site, self._table._place(), options, setup.model.message)
-        rate = job.train.lr or (_LINEAR_RATE if job.model.type == "lr" else _DENSE_RATE)
-        state = setup.model.state | {core.HYPERPARAMETERS: hyperparameters(rate)}
-        self._trainer.store(list(state), list(state.values()))
-        earlier = setup.earlier and setup.earlier.manifest
+        earlier = setup.inputs.earlier and setup.inputs.earlier.manifest
         self._place = Place(earlier.steps, earlier.epochs) if earlier else Place(0, 0)
 
     def to_the_end(self, saved: Saved | None) -> dict[str, Any]:
-        job, setup = self._job, self._setup
+        job, setup, inputs = self._job, self._setup, self._setup.inputs
+        self._read_rows()
+        slots = self._prepare_model()
         if saved and self._checkpoints:
             self._checkpoints.restore(saved, self._trainer)
             self._place = saved.place
             self._say(f"resuming after step {saved.place.steps}, from {saved.folder}")
         place = self._place
         self._trainer.steps_done = place.steps
-        self._dump = Dump(job.dump, bool(setup.test_files), place.dump) if job.dump else None
-        if place.epochs < job.train.epochs:
+        if job.dump:
+            self._dump = Dump(job.dump, bool(inputs.train), bool(inputs.test), place.dump)
+        if inputs.train and not place.has_trained(job):
             place.ending = None
-            self._train(saved.tally if saved else None)
-        report = {"train": place.figures | {"examples": place.examples}}
-        report["train"] |= {"examples_per_s": place.examples / place.seconds}
-        report["train"] |= {"seconds": place.seconds, "steps": place.steps}
+            place.seconds, setup.rows.seconds = place.seconds + setup.rows.seconds, 0.0
+            Epochs(
+                job,
+                setup,
+                self._trainer,
+                self._table,
+                place,
+                self._dump,
+                self._checkpoints,
+                self._sigterm,
+            ).run(saved, self._console, self._metrics)
         # Before the test, so that its figures are the saved model's.
-        if job.table.model_fields_set & _EVICTION_KEYS:
+        if inputs.train and job.table.model_fields_set & _EVICTION_KEYS:
             self._say(f"shrink: evicted {counted(self._table.shrink(), 'row')}")
-        if setup.test_files:
-            report["test"] = self._test()
-            self._metrics.record("test", place.steps, report["test"])
+        report = (self._test(slots) if inputs.test else {}) | self._training_figures()
         rows, size = len(self._table), self._table._bytes()
         self._say(f"table: {counted(rows, 'row')}, {filesize.decimal(size)}")
         report["table"] = {"rows": rows, "bytes": size}
         self._sigterm.hold()
-        if not _has_saved_its_model(job, setup, place):
-            self._save_model()
+        if inputs.train and not _has_saved_its_model(job, setup, place):
+            self._save_model(slots)
         if self._checkpoints:
-            test = fingerprints_of(setup.test_files)
+            test = fingerprints_of(inputs.test)
             place.ending = {"report": report, "output": job.output, "test": test}
             self._checkpoints.mark_finished(place)
         return report
 
-    def _train(self, tally: Tensor | None) -> None:
-        place, epochs = self._place, self._job.train.epochs
-        start = time.perf_counter() - place.seconds
-
-        def on_pass(result: core.PassResult) -> None:
-            self._sigterm.hold()
-            so_far = result.scores
-            if self._dump:
-                self._dump.fields("train", result)
-                self._dump.parameters(self._trainer, result.steps_done)
-            place.steps_in_epoch += result.steps_done - place.steps
-            place.steps, place.seconds = result.steps_done, time.perf_counter() - start
-            if self._checkpoints and (
-                place.steps % self._checkpoints.every == 0 or self._sigterm.has_come
-            ):
-                self._save_checkpoint()
-                self._sigterm.hold()
-            done = place.examples + so_far.examples
-            figures = {"epoch": place.epochs + 1, "examples": done, "loss": so_far.log_loss}
-            figures |= {"auc": so_far.auc, "examples_per_s": done / place.seconds}
-            self._metrics.record("train", place.steps, figures)
-            text = f"epoch {place.epochs + 1}/{epochs}  {done:,} examples"
-            text += f"  loss {so_far.log_loss:.4f}  {done / place.seconds:,.0f} examples/s"
-            progress.show(place.epochs + reader.fraction_read(), text)
-
-        with Progress(self._console, epochs, "examples") as progress:
-            while place.epochs < epochs:
-                files, skips = self._setup.train_files, self._job.data.skip_bad_rows
-                reader = self._setup.schema.reader(files, True, skips)
-                epoch = place.epochs_before + place.epochs
-                scores = self._trainer.train(
-                    reader.source(), epoch, on_pass, place.steps_in_epoch, tally
+    def _read_rows(self) -> None:
+        rows = self._setup.rows
+        with Progress(self._console, 1, "rows", is_brief=True) as progress:
+            rows.read(
+                on_block=lambda: progress.show(
+                    rows.reader.fraction_read(), f"reading  {rows.count + rows.held_out:,} rows"
                 )
-                if scores.examples == 0:
-                    raise DataError("[data]: the files of train have no examples")
-                place.epochs, place.steps_in_epoch, tally = place.epochs + 1, 0, None
-                place.examples += scores.examples
-                place.figures = _figures(scores, reader)
-        place.seconds = time.perf_counter() - start
-        self._save_checkpoint()
-        self._say(
-            f"trained on {counted(place.examples, 'example')} in {place.seconds:.1f} s, "
-            f"{place.examples / place.seconds:,.0f} a second"
-        )
-        self._shown("train", place.figures, reader)
+            )
 
-    def _save_checkpoint(self) -> None:
-        if self._checkpoints is None:
-            return
-        self._sigterm.hold()
-        self._place.dump = self._dump.settle() if self._dump else None
-        self._checkpoints.save(self._place, self._trainer, self._table)
-        self._sigterm.release()
+    def _prepare_model(self) -> dict[str, SlotInTraining]:
+        """Gives the workers the state to start from, and describes the slots for the model."""
+        setup, inputs = self._setup, self._setup.inputs
+        sample, state = setup.rows.sample.examples(), setup.model.state
+        fit(state, sample.dense.reshape(len(sample), setup.sizes.dense_width))
+        self._trainer.store(list(state), list(state.values()))
+        if inputs.earlier and not inputs.train:
+            return inputs.earlier.manifest.slots_in_training
+        if not (inputs.test or setup.output):
+            return {}
+        return slots_in_training(inputs.schema, inputs.train, sample)
 
-    def _test(self) -> dict[str, Any]:
+    def _test(self, slots: dict[str, SlotInTraining]) -> dict[str, Figures]:
         def on_pass(result: core.PassResult) -> None:
             if self._dump:
                 self._dump.fields("test", result)
             progress.show(reader.fraction_read(), f"testing  {result.scores.examples:,} examples")
 
-        files, skips = self._setup.test_files, self._job.data.skip_bad_rows
-        reader = self._setup.schema.reader(files, True, skips)
-        with Progress(self._console, 1, "examples") as progress:
-            scores = self._trainer.predict(reader.source(), on_pass)
+        inputs, skips = self._setup.inputs, self._job.data.skip_bad_rows
+        reader = inputs.schema.reader(inputs.test, True, skips)
+        unknown = UnknownKeys(inputs.schema.slots, slots)
+        with Progress(self._console, 1, "examples", is_brief=True) as progress:
+            source = core.ExampleSource(unknown.watch(reader.chunks()))
+            scores = self._trainer.predict(source, on_pass)
         if scores.examples == 0:
             raise DataError("[data]: the files of test have no examples")
-        return self._shown("test", _figures(scores, reader), reader)
-
-    def _shown(self, part: str, figures: dict[str, Any], reader: Reader) -> dict[str, Any]:
-        known = {name: math.nan if value is None else value for name, value in figures.items()}
-        has_one_class = known["actual_rate"] in (0, 1)
-        auc = "none (all labels are the same)" if has_one_class else f"{known['auc']:.4f}"
-        self._say(
-            f"{part}: AUC {auc}, log loss {known['log_loss']:.4f}, click rate "
-            f"{known['predicted_rate']:.2%} predicted and {known['actual_rate']:.2%} actual"
-        )
-        if skipped := reader.skipped:
-            self._say(
-                f"{part}: skipped {counted(skipped, 'bad row')}, first {reader.first_skipped}"
+        figures = figures_of(scores, reader)
+        self._metrics.record("test", self._place.steps, figures)
+        is_held_out = set(map(place_of, inputs.test)).isdisjoint(map(place_of, inputs.train))
+        remark = "" if is_held_out else " (on training files, not held out)"
+        self._say(f"test{remark}: {in_words(figures)}")
+        if reader.skipped:
+            self._say(f"test: {skipped_in_words(reader)}")
+        if inputs.schema.slots:
+            jumps = unknown.jumps(
+                lambda keep: inputs.schema.reader(inputs.test, True, skips, keep).chunks(),
+                unknown.look_up(self._table._core),
             )
-        return figures
+            self._say("\n".join(f"test: {line}" for line in [unknown.summary(), *jumps]))
+        return {"test": figures, "unknown_keys": unknown.shares}
 
-    def _save_model(self) -> None:
-        job, setup = self._job, self._setup
+    def _training_figures(self) -> dict[str, Figures]:
+        place, inputs, report = self._place, self._setup.inputs, {}
+        if place.validation:
+            report["validation"] = place.validation
+            self._say(f"validation: {in_words(place.validation)}")
+        if inputs.train:
+            if not (place.validation or inputs.test):
+                self._say("no rows were held out; set `validation` or `test` to judge the model")
+            loss = place.figures["log_loss"]
+            self._say(f"training (not held out): log loss {math.nan if loss is None else loss:.4f}")
+        if self._setup.rows.reader.skipped:
+            self._say(f"train: {skipped_in_words(self._setup.rows.reader)}")
+        train = (place.figures or NO_FIGURES) | {"examples": place.examples}
+        train |= {"examples_per_s": place.examples and place.examples / place.seconds}
+        train |= {"seconds": place.seconds, "steps": place.steps, "epochs": place.epochs}
+        if self._job.train.epochs == "auto":
+            train["best_epoch"] = place.best_epoch
+        return report | {"train": train}
+
+    def _save_model(self, slots: dict[str, SlotInTraining]) -> None:
+        job, setup, inputs = self._job, self._setup, self._setup.inputs
         if setup.output is None:
             return
         tensors = fetch_state(self._trainer, setup.model)
+        before = inputs.earlier.manifest.trained_on if inputs.earlier else []
         manifest = Manifest(
-            data=setup.schema.to_json(),
-            model=job.model,
+            data=inputs.schema.to_json(),
+            model=setup.settings,
             table_optimizer=job.table.optimizer,
-            batch_size=job.train.batch_size,
+            batch_size=setup.batch_size,
             slots=setup.sizes.slots,
             dense_width=setup.sizes.dense_width,
             steps=self._trainer.steps_done,
-            epochs=self._place.epochs_before + job.train.epochs,
+            epochs=self._place.epochs_before + self._place.epochs,
+            slots_in_training=slots,
+            trained_on=list(dict.fromkeys([*before, *inputs.contents]))[-_MAX_FILES_REMEMBERED:],
         )
         program = setup.model.message["predict"]
         write_model(setup.output, manifest, program, tensors, self._table.save)
@@ -202,8 +203,8 @@ def open_table(job: CtrJob, setup: Setup, site: core.Site, saved: Saved | None) 
     chosen = job.table.model_dump(exclude_none=True, exclude={"optimizer"})
     if saved is not None:
         return SparseTable._load_on_site(site, ranks, saved.table, **chosen)
-    if setup.earlier is not None:
-        return setup.earlier.open_table(site, ranks, **chosen)
+    if setup.inputs.earlier is not None:
+        return setup.inputs.earlier.open_table(site, ranks, **chosen)
     options: dict[str, Any] = {"lr": _TABLE_RATES[optimizer], "seed": job.train.seed}
     if optimizer != "show_click":
         options["initial_range"] = _INITIAL_RANGE
@@ -216,8 +217,8 @@ def is_over(job: CtrJob, setup: Setup, place: Place) -> bool:
     """Whether nothing is left to train, to test or to save."""
     return (
         place.ending is not None
-        and place.epochs == job.train.epochs
-        and place.ending["test"] == fingerprints_of(setup.test_files)
+        and place.has_trained(job)
+        and place.ending["test"] == fingerprints_of(setup.inputs.test)
         and _has_saved_its_model(job, setup, place)
     )
 
@@ -231,13 +232,3 @@ def _has_saved_its_model(job: CtrJob, setup: Setup, place: Place) -> bool:
         and place.ending["output"] == job.output
         and holds_model(setup.output)
     )
-
-
-def _figures(scores: core.Scores, reader: Reader) -> dict[str, Any]:
-    names = "auc", "log_loss", "predicted_rate", "actual_rate"
-    figures = {n: v if math.isfinite(v := getattr(scores, n)) else None for n in names}
-    return {"examples": scores.examples, **figures, "skipped_rows": reader.skipped}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -7,29 +7,31 @@ from pathlib import Path
 from tugline._checkpoints.identity import Identity, describe
 from tugline._ctr.capture import Captured, DenseModel
 from tugline._ctr.dump import check_dump, outputs_for
-from tugline._ctr.folder import SavedModel, check_portable, check_replaceable, read_model
+from tugline._ctr.folder import Manifest, check_portable, check_replaceable
+from tugline._ctr.inputs import Inputs, inputs_of
 from tugline._ctr.models import Sizes, sizes_of
-from tugline._ctr.normalize import Standardize
+from tugline._ctr.schedule import batch_size_for, rows_for_full_batches
 from tugline._ctr.site import Layout, first_gpu, layout_of
 from tugline._ctr.state import adopted
-from tugline._data.schema import Schema, files_of
+from tugline._ctr.training_rows import TrainingRows
+from tugline._data.schema import Schema
 from tugline._errors import ConfigError
 from tugline._job_files.ctr_tables import ModelTable
 from tugline._job_files.jobs import CtrJob
 
-_SAMPLE_ROWS = 65536
-
 
 @dataclass
 class Setup:
-    train_files: list[Path]
-    test_files: list[Path]
-    schema: Schema
+    inputs: Inputs
+    # Only their start is read.
+    rows: TrainingRows
+    # [model], with what the job leaves open filled in.
+    settings: ModelTable
+    batch_size: int
     sizes: Sizes
     layout: Layout
-    # With the state that training starts from.
+    # With the state that training starts from, but for the statistics of the dense inputs.
     model: Captured
-    earlier: SavedModel | None
     output: Path | None
     # Of a model from an entry. The settings tell all of a built-in one.
     identity: Identity
@@ -48,25 +50,28 @@ def set_up(job: CtrJob) -> Setup:
         for key, path in others.items():
             if path and Path(os.path.realpath(path)).is_relative_to(output.resolve()):
                 raise ConfigError(f"{key} must be outside the job's output")
-    train_files = files_of("train", job.data.train)
-    test_files = files_of("test", job.data.test) if job.data.test else []
-    schema = Schema.infer(job.data, train_files[0])
-    sizes = sizes_of(job.model, job.table.optimizer, len(schema.slots), len(schema.dense))
-    if sizes.slots == sizes.dense_width == 0:
-        raise ConfigError("[data]: no column is left to learn from; name some in sparse or dense")
-    if test_files:
-        # A test file that does not fit must not come to light only after the training.
-        schema.reader(test_files, True, job.data.skip_bad_rows).dense_sample(1)
-    earlier = None if job.init_from is None else _earlier(job, Path(job.init_from), schema)
+    inputs = inputs_of(job)
+    schema, choices, workers = inputs.schema, inputs.choices, len(layout.worker_ranks)
+    settings = job.model.model_copy(update={"normalize": choices.normalize})
+    sizes = sizes_of(settings, job.table.optimizer, len(schema.slots), len(schema.dense))
+    # A file that does not fit must not come to light only after the training.
+    for files in (inputs.validation, inputs.test):
+        next(schema.reader(files, True, job.data.skip_bad_rows).chunks(), None)
+    if inputs.earlier is not None:
+        _check_fit(job, settings, inputs.earlier.manifest, schema)
 
-    model = DenseModel(job, sizes)
+    rows = TrainingRows(job, inputs)
+    rows.read(until=1 if choices.batch_size else rows_for_full_batches(workers))
+    # A short day must not shake a model that has learnt from long ones.
+    least = inputs.earlier.manifest.batch_size if inputs.earlier else 1
+    batch_size = choices.batch_size or batch_size_for(rows.count, workers, least)
+    choices.batch_size = batch_size
+    model = DenseModel(job, settings, sizes, batch_size)
     identity = describe(model.module) if job.model.entry else {}
-    if earlier is None and sizes.dense_width and isinstance(model.norm, Standardize):
-        reader = schema.reader(train_files, True, job.data.skip_bad_rows)
-        model.norm.fit(reader.dense_sample(_SAMPLE_ROWS))
     captured = model.capture(outputs_for(job.dump))
-    if earlier is not None:
-        captured.state = adopted(captured, earlier.tensors, f"init_from = {job.init_from!r}")
+    if inputs.earlier is not None:
+        subject = f"init_from = {job.init_from!r}"
+        captured.state = adopted(captured, inputs.earlier.tensors, subject)
     if output is not None:
         try:
             check_portable(captured.message["predict"])
@@ -74,9 +79,7 @@ def set_up(job: CtrJob) -> Setup:
             raise ConfigError(f"output: {error}") from None
     if job.dump is not None:
         check_dump(job.dump, list(captured.state))
-    return Setup(
-        train_files, test_files, schema, sizes, layout, captured, earlier, output, identity
-    )
+    return Setup(inputs, rows, settings, batch_size, sizes, layout, captured, output, identity)
 
 
 def _refuse_idle_keys(job: CtrJob) -> None:
@@ -103,18 +106,12 @@ def _refuse_idle_keys(job: CtrJob) -> None:
         raise ConfigError("[args] are only for the entry of [model], and it has none")
 
 
-def _earlier(job: CtrJob, folder: Path, schema: Schema) -> SavedModel:
-    try:
-        saved = read_model(folder.absolute())
-    except ConfigError as error:
-        raise type(error)(f"init_from: {error}") from None
-    manifest = saved.manifest
-    old = identity_of(manifest.model, manifest.table_optimizer)
-    new = identity_of(job.model, job.table.optimizer)
+def _check_fit(job: CtrJob, settings: ModelTable, earlier: Manifest, schema: Schema) -> None:
+    old = identity_of(earlier.model, earlier.table_optimizer)
+    new = identity_of(settings, job.table.optimizer)
     changes = [f"{key} is {new[key]!r} and was {old[key]!r}" for key in new if new[key] != old[key]]
-    if changes := changes + Schema.from_json(manifest.data).differences(schema):
+    if changes := changes + Schema.from_json(earlier.data).differences(schema):
         raise ConfigError(f"init_from = {job.init_from!r} does not fit: {'; '.join(changes)}")
-    return saved
 
 
 def identity_of(model: ModelTable, optimizer: str) -> dict[str, object]:

@@ -53,19 +53,17 @@ def site_options(job: CtrJob, layout: Layout) -> dict[str, object]:
 
 
 def trainer_options(job: CtrJob, layout: Layout, site: core.Site) -> Message:
-    """A `TrainerOptions`, less the data's sizes."""
+    """A `TrainerOptions`, less the sizes that the data decides."""
     train, nodes = job.train, site.nodes()
     hosts = [nodes[rank][0] for rank in layout.worker_ranks]
     # The number decides how kernels round, so all workers get the same.
     threads = min(site.default_threads(layout.worker_ranks, rank) for rank in layout.worker_ranks)
     options: Message = {
         "worker_ranks": layout.worker_ranks,
-        "batch_size": train.batch_size,
         "mean_pooling": job.model.pooling == "mean",
         "dense_mode": train.dense_mode.upper(),
         "k": train.k,
         "seed": train.seed,
-        "shuffle_window": train.shuffle_window,
         "negative_keep_rate": job.data.negative_keep_rate,
         "memory_bytes": max(1, int(train.memory_mb * 2**20)),
         "threads": train.threads or threads,

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tugline._ctr.capture import Captured, optimizer_state_of
+from tugline._ctr.capture import CALIBRATION, LOSS_SCALE, Captured, optimizer_state_of
 from tugline._errors import ConfigError, Error
 from tugline._native import core
 
@@ -29,6 +29,8 @@ def fetch_differences(
 
 def adopted(model: Captured, saved: Tensors, subject: str) -> Tensors:
     """The saved values with the captured strides, which the programs rely on."""
+    # Models up to version 3 have neither.
+    saved = {CALIBRATION: torch.zeros(1), LOSS_SCALE: torch.ones(1)} | saved
     for name, tensor in model.state.items():
         if name not in saved:
             raise ConfigError(f"{subject} does not fit: it lacks the model's {name}")
@@ -48,6 +50,10 @@ def adopted(model: Captured, saved: Tensors, subject: str) -> Tensors:
                 like.clone().copy_(value) if value.dim() and value.shape == like.shape else value
             )
     return state
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    return {key.removeprefix(prefix): t for key, t in tensors.items() if key.startswith(prefix)}
 
 
 def _those_set(names: list[str], fetched: list[Tensor | None]) -> Tensors:

@@ -1,23 +1,31 @@
-"""Opens a data file, and gives its text as blocks of whole UTF-8 lines."""
+"""Gives the text of a data file as blocks of whole UTF-8 lines."""
 
 import codecs
-import gzip
 import os
-import zlib
-from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from pathlib import Path
-from typing import IO, NamedTuple, cast
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import islice
+from typing import NamedTuple, cast
 
-from tugline._data.reading import Reading
+from tugline._data.files import DataFile, Opened, opened
+from tugline._data.reading import Reading, Sampling
 from tugline._errors import data_error
 from tugline._native import core
 
 BLOCK_BYTES = 1 << 20
 MAX_ROW_BYTES = 16 << 20
 
+# A block costs some time for each column, so with many of them it must hold as many rows.
+_COLUMNS_FOR_A_BLOCK = 512
 _HEAD_BYTES = 1 << 18
-_GZIP_MAGIC = b"\x1f\x8b"
+_SAMPLE_BLOCK_BYTES = 1 << 17
+# A compressed file can only be read from its start.
+_MAX_UNPACKED_FOR_A_SAMPLE = 1 << 30
+_USUAL_COMPRESSION = 4
+
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
+_NOT_ASCII = re.compile(rb"[\x80-\xff][^\n]*\n?")
 
 
 class Block(NamedTuple):
@@ -26,90 +34,120 @@ class Block(NamedTuple):
     first_line: int
 
 
-class Opened(NamedTuple):
-    raw: IO[bytes]
-    # The same, unless the file is gzipped.
-    content: IO[bytes]
-
-    def fraction_read(self) -> float:
-        return self.raw.tell() / max(1, os.fstat(self.raw.fileno()).st_size)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Opened]:
-    """What goes wrong in reading it becomes a DataError."""
-    try:
-        with path.open("rb") as raw:
-            is_gzip = raw.peek(2).startswith(_GZIP_MAGIC)
-            yield Opened(raw, cast(IO[bytes], gzip.GzipFile(fileobj=raw)) if is_gzip else raw)
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        cause = f"the gzip data is cut short or damaged ({error})"
-        raise data_error(path, None, None, cause) from None
-    except OSError as error:
-        raise data_error(path, None, None, f"cannot read it: {error.strerror or error}") from None
-
-
-def head_of(path: Path) -> list[str]:
+def head_of(file: DataFile) -> list[str]:
     """The first lines, from which a layout is told."""
-    with opened(path) as file, closing(_whole_lines(path, file, _HEAD_BYTES)) as blocks:
-        text = next(blocks, Block(b"", 1)).text
+    with opened(file) as streams:
+        pieces = _as_utf8(_pieces(streams, _HEAD_BYTES))
+        with closing(_whole_lines(file, pieces)) as blocks:
+            text = next(blocks, Block(b"", 1)).text
+            # A layout shows only in a few rows, however long they are.
+            while text.count(b"\n") < 4 and (block := next(blocks, None)):
+                text += block.text
     if b"\0" in text[:256].partition(b"\n")[0]:
         cause = "this is neither Parquet nor text; export it as Parquet or as CSV in UTF-8"
-        raise data_error(path, None, None, cause)
+        raise data_error(file, None, None, cause)
     return text.decode(errors="replace").split("\n")[:-1]
 
 
-def blocks_of(path: Path, reading: Reading, lines_before: int = 0) -> Iterator[Block]:
-    """All but the first `lines_before` lines. One that is not UTF-8 is a bad row."""
-    with opened(path) as file:
-        for text, first_line in _whole_lines(path, file, BLOCK_BYTES):
-            reading.fraction = file.fraction_read()
+def blocks_of(
+    file: DataFile, reading: Reading, lines_before: int = 0, columns: int = 1
+) -> Iterator[Block]:
+    """All but the first `lines_before` lines. One that cannot be decoded is a bad row."""
+    scale = max(1, columns // _COLUMNS_FOR_A_BLOCK)
+    with opened(file) as streams:
+        if reading.sampling:
+            size = _SAMPLE_BLOCK_BYTES * max(1, scale // 8)
+            pieces = _sampled_pieces(file, streams, size, reading.sampling)
+        else:
+            pieces = _pieces(streams, BLOCK_BYTES * scale)
+        for text, first_line in _whole_lines(file, _as_utf8(pieces)):
+            reading.fraction = streams.raw.tell() / max(1, file.size)
             if first_line <= lines_before:
                 *before, text = text.split(b"\n", lines_before + 1 - first_line)
                 first_line += len(before)
             if not _is_utf8(text):
-                text = _without_foreign_lines(path, Block(text, first_line), reading)
+                text = _without_foreign_lines(file, Block(text, first_line), reading)
             if text:
                 yield Block(text, first_line)
 
 
-def _whole_lines(path: Path, file: Opened, size: int) -> Generator[Block, None, None]:
+def _pieces(streams: Opened, size: int) -> Iterator[bytes]:
+    """Most end with a line, so that no character is cut where the encoding is told."""
+    content = streams.content
+    return iter(lambda: content.read(size) + content.readline(MAX_ROW_BYTES), b"")
+
+
+def _sampled_pieces(
+    file: DataFile, streams: Opened, size: int, sampling: Sampling
+) -> Iterator[bytes]:
+    content, is_plain = streams.content, streams.content is streams.raw
+    total = (
+        file.size if is_plain else min(file.size * _USUAL_COMPRESSION, _MAX_UNPACKED_FOR_A_SAMPLE)
+    )
+    # In whole characters of UTF-32.
+    gap = max(0, total // sampling.blocks - size) // 4 * 4 if sampling.is_spread else 0
+    taken = passed = 0
+    # A file may be compressed better than most.
+    for piece in islice(_pieces(streams, size), sampling.blocks * (1 + 3 * sampling.is_spread)):
+        taken += len(piece)
+        yield piece
+        if gap:
+            if is_plain:
+                content.seek(gap, os.SEEK_CUR)
+            else:
+                content.read(gap)
+            passed += gap + len(content.readline(MAX_ROW_BYTES))
+    share_passed = min(1.0, streams.raw.tell() / max(1, file.size))
+    sampling.share_read = share_passed * taken / (taken + passed) if taken else 1.0
+
+
+def _as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    """The first line that is not ASCII tells the encoding."""
+    decoder = None
+    for piece in pieces:
+        if decoder is None and not piece.isascii() and (found := _NOT_ASCII.search(piece)):
+            # It takes a tenth of a second to import.
+            import chardet
+
+            begin = piece.rfind(b"\n", 0, found.start()) + 1
+            # In whole characters of UTF-32.
+            line = piece[begin : found.end() + (begin - found.end()) % 4]
+            encoding = chardet.detect(line, max_bytes=len(line), include_encodings=_ENCODINGS)
+            decoder = codecs.getincrementaldecoder(encoding["encoding"] or "utf-8")(_KEEP_INVALID)
+        yield decoder.decode(piece).encode(errors="surrogateescape") if decoder else piece
+    if decoder:
+        yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
+
+
+# What cannot be decoded becomes a byte that is not UTF-8, and so a bad row with a line number.
+_KEEP_INVALID = "tugline.keep_invalid"
+codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+
+
+def _whole_lines(file: DataFile, pieces: Iterable[bytes]) -> Generator[Block, None, None]:
     line, rest = 1, b""
-    for piece in _utf8_pieces(file.content, size):
+    for piece in pieces:
         if b"\r" in piece or rest.endswith(b"\r"):
             piece, rest = (rest + piece).replace(b"\r\n", b"\n"), b""
             # The last byte may be half of a "\r\n".
             piece = piece[:-1].replace(b"\r", b"\n") + piece[-1:]
         if end := piece.rfind(b"\n") + 1:
             text, rest = rest + memoryview(piece)[:end], b""
+            # Only a block's last line can be much longer than the block was asked to be.
+            _check_length(file, text[text.rfind(b"\n", 0, -1) + 1 : -1], line, text)
             yield Block(text, line)
             line += core.count_lines(text)
         rest += piece[end:]
-        if len(rest) > MAX_ROW_BYTES:
-            raise data_error(path, line, None, f"the line is over {MAX_ROW_BYTES >> 20} MiB long")
-
-
-def _utf8_pieces(content: IO[bytes], size: int) -> Iterator[bytes]:
-    """The last ends in a line end."""
-    mark = content.read(4)
-    content.seek(len(codecs.BOM_UTF8) if mark.startswith(codecs.BOM_UTF8) else 0)
-    pieces = iter(lambda: content.read(size), b"")
-    if mark.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32" if mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE) else "utf-16"
-        decoded = codecs.iterdecode(pieces, encoding, errors=_KEEP_INVALID)
-        pieces = (text.encode(errors="surrogateescape") for text in decoded)
-    # One behind, so that the last is known.
-    piece = next(pieces, b"")
-    for following in pieces:
-        yield piece
-        piece = following
+        _check_length(file, rest, line, b"\n")
     # DOS ends a file with Ctrl-Z.
-    yield piece.removesuffix(b"\x1a").removesuffix(b"\n") + b"\n"
+    if rest := rest.removesuffix(b"\x1a"):
+        yield Block(rest.removesuffix(b"\r") + b"\n", line)
 
 
-# Broken UTF-16 becomes a byte that is not UTF-8, and so a bad row with a line number.
-_KEEP_INVALID = "tugline.keep_invalid"
-codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+def _check_length(file: DataFile, last: bytes, first_line: int, block: bytes) -> None:
+    if len(last) > MAX_ROW_BYTES:
+        cause = f"the line is over {MAX_ROW_BYTES >> 20} MiB long"
+        raise data_error(file, first_line + block.count(b"\n") - 1, None, cause)
 
 
 def _is_utf8(text: bytes) -> bool:
@@ -119,11 +157,11 @@ def _is_utf8(text: bytes) -> bool:
         return False
 
 
-def _without_foreign_lines(path: Path, block: Block, reading: Reading) -> bytes:
+def _without_foreign_lines(file: DataFile, block: Block, reading: Reading) -> bytes:
     lines = block.text.split(b"\n")
     for index, line in enumerate(lines):
         if not _is_utf8(line):
-            cause = "the line is not valid UTF-8; save the file as UTF-8"
-            reading.meet_bad_rows(data_error(path, block.first_line + index, None, cause))
+            cause = "the line is not in the encoding of those before it; save the file as UTF-8"
+            reading.meet_bad_rows(data_error(file, block.first_line + index, None, cause))
             lines[index] = b""
     return b"\n".join(lines)

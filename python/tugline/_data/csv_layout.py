@@ -1,18 +1,21 @@
 """Tells from the first lines of a CSV file its separator, its columns and where its rows begin."""
 
 import csv
+import re
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
+from tugline._data.files import DataFile
+from tugline._data.reading import folded
 from tugline._errors import data_error
 
 # In the order of preference, where two fit equally well.
 _SEPARATORS = ("\t", ",", ";", "|", "\x01", " ")
 _LINES_LOOKED_AT = 60
+NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 
 
 class CsvLayout(NamedTuple):
@@ -31,17 +34,18 @@ def layout_by_header(head: list[str], wanted: Sequence[str]) -> CsvLayout | None
     """The header is the row with the most of the `wanted` names. None for an empty file."""
     best: CsvLayout | None = None
     best_score: tuple[float, ...] = ()
+    spellings = set(map(folded, wanted))
     for separator in _SEPARATORS:
         rows = _rows_of(head, separator)
         widths = Counter(len(row.cells) for row in rows)
-        for row in rows:
+        for place, row in enumerate(rows):
             width = len(row.cells)
-            found = len(set(wanted).intersection(row.cells))
+            found = len(spellings.intersection(map(folded, row.cells))) if spellings else 0
             # A title may hold a wanted word too, but it has fewer cells than the rows below.
             filled = sum(map(bool, row.cells)) if found else 0
             score = (found, width > 1, widths[width] / len(rows), filled)
             if score > best_score:
-                best, best_score = CsvLayout(separator, row.cells, row.last_line), score
+                best, best_score = _below_header(separator, row, rows[place + 1 :]), score
     return best
 
 
@@ -50,15 +54,30 @@ def layout_by_shape(head: list[str]) -> CsvLayout | None:
     usual = layout_by_header(head, [])
     if usual is None:
         return None
-    width = len(usual.names)
-    for row in _rows_of(head, usual.separator):
+    width, rows = len(usual.names), _rows_of(head, usual.separator)
+    for place, row in enumerate(rows):
         if len(row.cells) == width and (width <= 1 or any(row.cells[1:])):
+            above = rows[place - 1].cells if place else []
+            if len(above) == width - 1 > 1 and any(map(NUMBER.fullmatch, row.cells)):
+                return _below_header(usual.separator, rows[place - 1], rows[place:])
             return CsvLayout(usual.separator, row.cells, row.last_line)
     return usual
 
 
+def _below_header(separator: str, header: _Row, rows: list[_Row]) -> CsvLayout:
+    """R and pandas may write row numbers without a name, and a loop a last separator."""
+    names = header.cells
+    if rows and all(len(row.cells) == len(names) + 1 for row in rows):
+        if not any(row.cells[-1] for row in rows):
+            names = [*names, ""]
+        # Otherwise the rows are bad, as a decimal comma without quotes would make them.
+        elif len(rows) > 1 and len({row.cells[0] for row in rows}) == len(rows):
+            names = ["", *names]
+    return CsvLayout(separator, names, header.last_line)
+
+
 def layout_by_columns(
-    path: Path, head: list[str], columns: list[str], unlabelled: list[str]
+    file: DataFile, head: list[str], columns: list[str], unlabelled: list[str]
 ) -> CsvLayout | None:
     """For a file that need not have a header, and that may have only the `unlabelled` columns."""
     tables = {separator: _rows_of(head, separator) for separator in _SEPARATORS}
@@ -76,12 +95,12 @@ def layout_by_columns(
         last_rows = [rows[-1] for rows in tables.values() if rows]
         row = next((row for row in last_rows if len(row.cells) > 1), last_rows[0])
         cause = f"the row has {len(row.cells)} cells, and `columns` names {len(columns)}"
-        raise data_error(path, row.last_line, None, cause)
+        raise data_error(file, row.last_line, None, cause)
 
     names = columns if width == len(columns) else unlabelled
     lines_before = 0
     for row in tables[separator]:
-        if sorted(row.cells) == sorted(names):
+        if sorted(map(folded, row.cells)) == sorted(map(folded, names)):
             return CsvLayout(separator, row.cells, row.last_line)
         if not _is_title(row.cells, width):
             break

@@ -1,17 +1,18 @@
 """Reads CSV through Arrow, a block at a time, and keeps count of the lines."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from tugline._data.arrow import text_cells
+from tugline._data.arrow import ArrayParser
 from tugline._data.blocks import MAX_ROW_BYTES, Block, blocks_of
 from tugline._data.csv_layout import CsvLayout, layout_by_columns, layout_by_header
-from tugline._data.reading import Reading
+from tugline._data.files import DataFile
+from tugline._data.reading import Reading, respelt
 from tugline._errors import DataError, data_error
 from tugline._native import core
 
@@ -29,63 +30,71 @@ class _Misfit(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    # Those that fit, empty ones too.
+    # Those that fit, also those of empty cells.
     table: pa.Table
     misfits: list[_Misfit]
     # Of a last row that the block holds only a part of.
     open_lines: int
 
 
-def csv_layout(path: Path, head: list[str], reading: Reading) -> CsvLayout | None:
+def csv_layout(file: DataFile, head: list[str], reading: Reading) -> CsvLayout | None:
     """None for an empty file."""
-    columns, needed = reading.fields.columns, reading.needed()
-    by_header = layout_by_header(head, needed)
+    columns = reading.fields.columns
+    needed = [name for name in reading.needed if name not in file.partition]
+    # The job's other columns help to find the header.
+    by_header = layout_by_header(head, [*needed, *dict(reading.fields.dense_widths)])
     if columns is None:
         return by_header
     # The model of a file without a header can still read a file with one.
-    if by_header and len(needed) > 1 and set(needed) <= set(by_header.names):
+    if by_header and len(needed) > 1 and set(needed) <= set(respelt(by_header.names, needed)):
         return by_header
-    unlabelled = [name for name in columns if name in needed or name not in reading.targets()]
-    return layout_by_columns(path, head, columns, unlabelled)
+    return layout_by_columns(file, head, columns, reading.unlabelled(columns))
 
 
-def check_header(path: Path, layout: CsvLayout, reading: Reading) -> None:
+def csv_parser(file: DataFile, layout: CsvLayout, reading: Reading) -> ArrayParser:
+    """Raises a DataError if the header lacks a column."""
     try:
-        reading.check_names(layout.names, path, layout.lines_before or None)
+        line = layout.lines_before or None
+        return ArrayParser(reading, file, layout.names, line, layout.separator)
     except DataError as error:
-        is_foreign = set(layout.names).isdisjoint(reading.needed())
+        is_foreign = set(layout.names).isdisjoint(reading.needed)
         if reading.fields.columns is None and is_foreign and not str(error).endswith("?"):
             message = f"{error}; if the file has no header, name its columns in `columns`"
             raise DataError(message, error.file, error.line, error.column) from None
         raise
 
 
-def read_csv(path: Path, head: list[str], reading: Reading) -> Iterator[core.Examples]:
-    layout = csv_layout(path, head, reading)
+def read_csv(file: DataFile, head: list[str], reading: Reading) -> Iterator[core.Examples]:
+    layout = csv_layout(file, head, reading)
     if layout is None:
         return
-    check_header(path, layout, reading)
-    rules = reading.rules(layout.names, has_decimal_comma=layout.separator == ";")
-    for rows, first_line in _row_blocks(path, layout, reading):
-        cells = [text_cells(column.combine_chunks()) for column in rows.table.columns]
-        parsed = core.parse_columns(cells, len(rows.table), True, rules)
+    parser = csv_parser(file, layout, reading)
+    for rows, block in _row_blocks(file, layout, reading):
+        table = rows.table
+        arrays = {name: _joined(table.column(place)) for name, place in parser.places.items()}
+        parsed = parser.parse_arrays(arrays, len(table))
         misfits = [row for row in rows.misfits if row.text.strip(layout.separator + ' \t"')]
         if misfits or parsed.first_fault:
-            error = _first_error(path, first_line, rows, misfits, parsed)
+            error = _first_error(file, block, rows, [] if parsed.is_fatal else misfits, parsed)
             # A stray quote makes one row of many lines.
             lost = sum(row.text.count("\n") + 1 for row in misfits)
-            reading.meet_bad_rows(error, lost + parsed.bad_rows)
+            reading.meet_bad_rows(error, lost + parsed.bad_rows, parsed.is_fatal)
         if len(parsed.examples):
             yield parsed.examples
 
 
-def _row_blocks(path: Path, layout: CsvLayout, reading: Reading) -> Iterator[tuple[_Rows, int]]:
-    """Each with the number of its first line."""
-    blocks = blocks_of(path, reading, layout.lines_before)
+def _joined(column: pa.ChunkedArray) -> pa.Array:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _row_blocks(
+    file: DataFile, layout: CsvLayout, reading: Reading
+) -> Iterator[tuple[_Rows, Block]]:
+    blocks = blocks_of(file, reading, layout.lines_before, len(layout.names))
     block = next(blocks, None)
     while block:
         rows = _split(block.text, layout)
-        yield rows, block.first_line
+        yield rows, block
         if not rows.open_lines:
             block = next(blocks, None)
             continue
@@ -97,7 +106,7 @@ def _row_blocks(path: Path, layout: CsvLayout, reading: Reading) -> Iterator[tup
             block = Block(rest.text + following.text, rest.first_line)
         else:
             cause = "a quote opens in this row and never closes"
-            reading.meet_bad_rows(data_error(path, rest.first_line, None, cause))
+            reading.meet_bad_rows(data_error(file, rest.first_line, None, cause))
             block = Block(rest.text.partition(b"\n")[2], rest.first_line + 1)
 
 
@@ -117,7 +126,8 @@ def _split(text: bytes, layout: CsvLayout) -> _Rows:
         arrow_csv.ParseOptions(
             delimiter=layout.separator,
             newlines_in_values=True,
-            ignore_empty_lines=False,
+            # With one column, an empty line is an empty cell.
+            ignore_empty_lines=width > 1,
             invalid_row_handler=note,
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_binary())),
@@ -127,17 +137,21 @@ def _split(text: bytes, layout: CsvLayout) -> _Rows:
         return _Rows(table, misfits, last[: last.rindex(_END_MARK)].count("\n"))
     whole = len(table) - 1
     is_mark = table.column(0)[whole].as_py() == _END_MARK.encode()
-    return _Rows(table.slice(0, whole), misfits, 0 if is_mark else _breaks(table.slice(whole)) - 1)
+    return _Rows(
+        table.slice(0, whole), misfits, 0 if is_mark else _breaks(table.slice(whole))[0] - 1
+    )
 
 
-def _breaks(table: pa.Table) -> int:
-    """The line ends within its cells."""
-    counts = (pc.sum(pc.count_substring(column, "\n"), min_count=0) for column in table.columns)
-    return sum(count.as_py() for count in counts)
+def _breaks(table: pa.Table) -> list[int]:
+    """For each row, the line ends within its cells."""
+    counts = np.zeros(len(table), np.int64)
+    for column in table.columns:
+        counts += pc.count_substring(column, "\n").to_numpy()
+    return list(counts.tolist())
 
 
 def _first_error(
-    path: Path, first_line: int, rows: _Rows, misfits: list[_Misfit], parsed: core.ParsedRows
+    file: DataFile, block: Block, rows: _Rows, misfits: list[_Misfit], parsed: core.ParsedRows
 ) -> DataError:
     faults: list[tuple[int, str | None, str]] = []
     if misfits:
@@ -150,6 +164,17 @@ def _first_error(
             place += misfit.place <= place
         faults.append((place, column, cause))
     place, column, cause = min(faults, key=lambda fault: fault[0])
-    before = [misfit.text.count("\n") for misfit in rows.misfits if misfit.place < place]
-    line = first_line + place + sum(before) + _breaks(rows.table.slice(0, place - len(before)))
-    return data_error(path, line, column, cause)
+    return data_error(file, _line_of(place, block, rows), column, cause)
+
+
+def _line_of(place: int, block: Block, rows: _Rows) -> int:
+    """`place` counts the misfits too, and no empty lines."""
+    of_misfits = {row.place: row.text.count("\n") for row in rows.misfits}
+    of_others = iter(_breaks(rows.table.slice(0, place + 1)))
+    lines, line = block.text.split(b"\n"), 0
+    for row in range(place + 1):
+        while rows.table.num_columns > 1 and not lines[line]:
+            line += 1
+        if row < place:
+            line += 1 + (of_misfits[row] if row in of_misfits else next(of_others))
+    return block.first_line + line

@@ -1,114 +1,126 @@
-"""Completes a job's [data] table from the beginning of its first file."""
+"""Completes a job's [data] table from the first lines of its files."""
 
 import re
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import numpy as np
-
-from tugline._data.arrow import parquet_names
-from tugline._data.csv_rows import check_header, csv_layout
-from tugline._data.formats import format_of, read_file, slots_in
-from tugline._data.reading import LIBSVM_SLOT, PADDED_FORMATS, Fields, Reading
+from tugline._data.csv_rows import csv_layout, csv_parser
+from tugline._data.fields import LIBSVM_SLOT, PADDED_FORMATS, Fields
+from tugline._data.files import DataFile, partition_columns
+from tugline._data.formats import format_of, read_file
+from tugline._data.json_lines import json_names
+from tugline._data.parquet import parquet_names
+from tugline._data.reading import ITEM_SEPARATOR, Reading, respelt
+from tugline._data.samples import only_for_text, samples_of, some_of, texts_in
+from tugline._data.spellings import with_spellings
+from tugline._data.words import slots_in
 from tugline._errors import ConfigError, data_error, suggestion
 from tugline._job_files.data_table import MAX_SLOTS, DataTable, Format
 from tugline._native import core
 
-# Of about a megabyte of text each.
-_SAMPLE_CHUNKS = 4
-_DISTINCT_SHARE = 0.95
-_DISTINCT_MIN_VALUES = 200
 NO_LABELS = {"", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
+POSITIVE_LABELS = ("1", "true", "yes")
+NEGATIVE_LABELS = ("0", "false", "no")
+# Their label is first on each line, and has no name.
+LABEL_FIRST_FORMATS = ("libsvm", "libffm")
+# They have neither a header nor a partition's columns.
+WORD_FORMATS = (*LABEL_FIRST_FORMATS, *PADDED_FORMATS)
+
+_BLOCKS_FOR_WIDTHS = 16
 
 
-def infer_fields(table: DataTable, path: Path) -> Fields:
-    fields = as_written(table)
-    form, head = format_of(path, fields)
-    if form != "parquet" and not any(line.strip() for line in head):
-        raise data_error(path, None, None, "the file is empty")
-    if table.label is None and form != "libsvm":
+def infer_fields(table: DataTable, files: list[DataFile], stored: Fields | None = None) -> Fields:
+    """What `table` leaves open is as in `stored`, if a model is to go on from those."""
+    if stored is not None:
+        table = _completed(table, stored)
+    fields = Fields.as_written(table)
+    file, form, head = first_with_rows(files, fields)
+    if table.label is None and form not in LABEL_FIRST_FORMATS:
         raise ConfigError(
             "[data]: the key 'label' is missing; name the column, as in label = \"y\""
         )
     if table.columns is None and form == "multislot":
         raise ConfigError("[data]: MultiSlot files do not name their slots; list them in `columns`")
 
-    slots = _slots_of(table, form, _names_in(path, form, head, table, fields))
+    slots = _slots_of(table, form, _names_in(files, file, form, head, fields))
     if len(slots) > MAX_SLOTS:
         raise ConfigError(
-            f"[data]: {path} has {len(slots):,} slots, and the limit is {MAX_SLOTS:,}; choose some "
+            f"[data]: {file} has {len(slots):,} slots, and the limit is {MAX_SLOTS:,}; choose some "
             "with `sparse`"
         )
-    fields = _with(fields, slots=slots, zero_is_padding=form in PADDED_FORMATS)
+    fields = fields.replace(slots=slots, zero_is_padding=form in PADDED_FORMATS)
     if not slots and not table.dense:
-        raise ConfigError(f"[data]: no column of {path} is left to learn from")
-    for name in table.multi:
-        if name not in [*slots, *table.dense, *table.ignore]:
-            hint = suggestion(name, slots)
-            raise ConfigError(f"[data]: `multi` names {name!r}, which is not a feature{hint}")
-    fields = _with(fields, dense_widths=_dense_widths(path, form, fields))
-    fields = _with(fields, **_labels(path, form, table, fields))
-    _warn_of_distinct_slots(path, fields)
-    return fields
+        raise ConfigError(f"[data]: no column of {file} is left to learn from")
+    for name in table.multi.keys() - {*slots, *table.dense, *table.ignore}:
+        hint = suggestion(name, slots)
+        raise ConfigError(f"[data]: `multi` names {name!r}, which is not a feature{hint}")
+    fields = fields.replace(dense_widths=_dense_widths(files, form, fields, stored))
+    fields = fields.replace(**_labels(files, form, table, fields))
+    return with_spellings(fields, files, stored)
 
 
-def as_written(table: DataTable) -> Fields:
-    return Fields(
-        format=table.format,
-        columns=table.columns,
-        label="label" if table.label is None else table.label,
-        positive=[],
-        negative=[],
-        weight=table.weight,
-        id=table.id,
-        slots=table.sparse or [],
-        dense_widths=[(name, 1) for name in table.dense],
-        multi=table.multi,
-        ignore=table.ignore,
-        zero_is_padding=False,
-        has_inferred_slots=table.sparse is None,
+def _completed(table: DataTable, stored: Fields) -> DataTable:
+    ignored = set(table.ignore)
+    keys = {
+        "sparse": [name for name in stored.slots if name not in ignored],
+        "dense": [name for name, _ in stored.dense_widths if name not in ignored],
+        "multi": stored.multi,
+        "missing": stored.missing,
+    }
+    return table.model_copy(
+        update={k: v for k, v in keys.items() if k not in table.model_fields_set}
     )
 
 
-def _with(fields: Fields, **changes: Any) -> Fields:
-    return fields.model_copy(update=changes)
+def first_with_rows(files: list[DataFile], fields: Fields) -> tuple[DataFile, Format, list[str]]:
+    """With its format and its first lines. Spark writes a file for an empty part too."""
+    for file in files:
+        form, head = format_of(file, fields)
+        if form == "parquet" or any(line.strip() for line in head):
+            return file, form, head
+    raise data_error(files[0], None, None, "the file is empty")
+
+
+def loose_names(files: list[DataFile], form: Format, fields: Fields) -> list[str]:
+    """For the formats in which a line names the columns that it has."""
+    names_in = json_names if form == "jsonl" else slots_in
+    heads = (format_of(file, fields) for file in some_of(files))
+    return list(dict.fromkeys(n for each, head in heads if each == form for n in names_in(head)))
 
 
 def _names_in(
-    path: Path, form: Format, head: list[str], table: DataTable, fields: Fields
+    files: list[DataFile], file: DataFile, form: Format, head: list[str], fields: Fields
 ) -> list[str]:
-    """The file's columns, once it is checked that those of `table` are among them."""
-    reading = Reading(fields, labelled=True, keep=[] if table.id is None else [table.id])
+    """The data's columns as the job spells them, once it is checked that it has the job's."""
+    reading = Reading(fields, labelled=True, keep=[] if fields.id is None else [fields.id])
     if form == "libsvm":
         return []
-    if form == "slots":
-        names = slots_in(head)
-        Reading(_with(fields, slots=[], dense_widths=[]), labelled=True).check_names(names, path)
+    folders = [] if form in WORD_FORMATS else list(file.partition)
+    if form in ("slots", "libffm", "jsonl"):
+        names = loose_names(files, form, fields) + [fields.label] * (form == "libffm")
+        found = respelt([*names, *folders], reading.needed) if form == "jsonl" else names
+        Reading(fields.replace(slots=[], dense_widths=[]), True).checked_names(found, file)
         # A slot may be rare.
-        for name in reading.needed():
-            if name not in names:
-                hint = suggestion(name, names)
-                warnings.warn(f"{path}: its first lines have no slot {name!r}{hint}", stacklevel=1)
-        return names
-    if form == "csv":
-        layout = csv_layout(path, head, reading)
-        if layout is None:
-            raise data_error(path, None, None, "the file is empty")
-        check_header(path, layout, reading)
-        names = layout.names
+        for name in set(reading.needed).difference(found):
+            hint = suggestion(name, names)
+            warnings.warn(f"{file}: its first lines have no slot {name!r}{hint}", stacklevel=1)
     else:
-        names = parquet_names(path) if form == "parquet" else table.columns or []
-        reading.check_names(names, path)
-    for name in table.ignore:
-        # It matters, because a misspelt name would leave the column in.
-        if name not in names and not is_index(name):
-            cause = "`ignore` names it, but there is no such column" + suggestion(name, names)
-            raise data_error(path, None, name, cause)
-    return names
+        if form == "csv":
+            if (layout := csv_layout(file, head, reading)) is None:
+                raise data_error(file, None, None, "the file is empty")
+            csv_parser(file, layout, reading)
+            names = layout.names
+        else:
+            names = parquet_names(file) if form == "parquet" else fields.columns or []
+        found = reading.checked_names([*names, *set(folders).difference(names)], file)
+        for name in set(fields.ignore).difference(respelt(found, fields.ignore)):
+            # It matters, because a misspelt name would leave the column in.
+            if not is_index(name):
+                cause = "`ignore` names it, but there is no such column" + suggestion(name, names)
+                raise data_error(file, None, name, cause)
+    names = [*names, *(partition_columns(files) if folders else [])]
+    return respelt(names, [*reading.needed, *fields.ignore, *fields.multi])
 
 
 def is_index(name: str) -> bool:
@@ -121,84 +133,72 @@ def _slots_of(table: DataTable, form: Format, names: list[str]) -> list[str]:
         return list(dict.fromkeys([*(table.sparse or []), LIBSVM_SLOT]))
     if table.sparse is not None:
         return table.sparse
-    taken = {table.label, table.weight, table.id, *table.dense, *table.ignore}
+    label = "label" if table.label is None else table.label
+    taken = {label, table.weight, table.id, *table.dense, *table.ignore}
+    return in_natural_order(name for name in names if name not in taken and not is_index(name))
+
+
+def in_natural_order(names: Iterable[str]) -> list[str]:
+    """So that a model does not depend on the order of a file's columns."""
 
     def natural(name: str) -> tuple[str, str]:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
 
-    # Sorted, so that the model does not depend on the order of the file's columns.
-    return sorted({name for name in names if name not in taken and not is_index(name)}, key=natural)
+    return sorted(set(names), key=natural)
 
 
-def texts_of(path: Path, fields: Fields, names: Sequence[str]) -> Iterator[list[str]]:
-    """For each chunk, the raw text of these columns, joined as `Examples.ids` are."""
-    # The slots stay, because they help to find the header.
-    reading = Reading(
-        _with(fields, dense_widths=[(name, 0) for name, _ in fields.dense_widths]),
-        labelled=False,
-        keep=names,
-        skip_bad_rows=True,
-        is_quiet=True,
-    )
-    return (examples.ids for examples in read_file(path, reading))
-
-
-def _dense_widths(path: Path, form: Format, fields: Fields) -> list[tuple[str, int]]:
+def _dense_widths(
+    files: list[DataFile], form: Format, fields: Fields, stored: Fields | None
+) -> list[tuple[str, int]]:
     """For each dense column, the most common count of numbers."""
     widths = dict(fields.dense_widths)
-    names = [name for name in widths if name in fields.multi or form not in ("csv", "libsvm")]
-    if names:
-        rows = [row.split("\x1f") for row in next(texts_of(path, fields, names), [])[:2000]]
-        for place, name in enumerate(names):
-            separator = fields.multi.get(name, " ")
-            counts = Counter(row[place].count(separator) + 1 for row in rows if row[place])
-            widths[name] = counts.most_common(1)[0][0] if counts else 1
+    if not widths or form == "libsvm":
+        return fields.dense_widths
+    earlier = dict(stored.dense_widths if stored else ())
+    samples = samples_of(files, only_for_text(fields), _BLOCKS_FOR_WIDTHS, list(widths))
+    chunks = [chunk for sample in samples for chunk in sample.chunks]
+    for name, cells in texts_in(chunks, list(widths)).items():
+        separator, filled = fields.multi.get(name, ""), list(filter(None, cells))
+        counts = Counter(
+            len(items_in(cell, separator)) for cell in filled[:: 1 + len(filled) // 50]
+        )
+        widths[name] = counts.most_common(1)[0][0] if counts else 0
+        widths[name] = widths[name] or earlier.get(name, 1)
     return list(widths.items())
 
 
-def _labels(path: Path, form: Format, table: DataTable, fields: Fields) -> dict[str, list[str]]:
+def items_in(cell: str, separator: str = "") -> list[str]:
+    """Of a sample's cell."""
+    return [item for part in cell.split(ITEM_SEPARATOR) for item in core.items_of(part, separator)]
+
+
+def _labels(
+    files: list[DataFile], form: Format, table: DataTable, fields: Fields
+) -> dict[str, list[str]]:
     def texts(labels: Sequence[object]) -> list[str]:
-        return list(dict.fromkeys(core.canonical_label(str(label)) for label in labels))
+        # The parser folds the case of ASCII letters only.
+        cases = (f(str(label)) for label in labels for f in (str, str.lower, str.upper, str.title))
+        return list(dict.fromkeys(map(core.canonical_label, cases)))
 
     positive, negative = texts(table.positive or []), texts(table.negative or [])
     for label in positive:
         if label in negative:
             raise ConfigError(f"[data]: the label {label!r} is in both `positive` and `negative`")
     if positive and not negative:
-        negative = _commonest_other_label(path, fields, positive)
-    zeros = ["0", "false", "-1"] if form == "libsvm" else ["0", "false"]
+        negative = texts(_commonest_other_label(files, fields, positive))
+    zeros = [*NEGATIVE_LABELS, *["-1"] * (form in LABEL_FIRST_FORMATS)]
     return {
-        "positive": positive or [label for label in ("1", "true") if label not in negative],
+        "positive": positive or [label for label in POSITIVE_LABELS if label not in negative],
         "negative": negative or [label for label in zeros if label not in positive],
     }
 
 
-def _commonest_other_label(path: Path, fields: Fields, positive: list[str]) -> list[str]:
+def _commonest_other_label(files: list[DataFile], fields: Fields, positive: list[str]) -> list[str]:
     """Only one is taken for the negative, so that a third value is still an error."""
-    for labels in texts_of(path, fields, [fields.label]):
-        for text, _ in Counter(labels).most_common():
-            label = core.canonical_label(text)
-            if label not in positive and label.lower() not in NO_LABELS:
+    reading = Reading(only_for_text(fields), False, [fields.label], True, is_quiet=True)
+    for chunk in (chunk for file in files for chunk in read_file(file, reading)):
+        counts = Counter(map(core.canonical_label, chunk.ids))
+        for label, _ in counts.most_common():
+            if label not in positive and label not in NO_LABELS:
                 return [label]
     return []
-
-
-def _warn_of_distinct_slots(path: Path, fields: Fields) -> None:
-    reading = Reading(fields, labelled=False, skip_bad_rows=True, is_quiet=True)
-    chunks = list(islice(read_file(path, reading), _SAMPLE_CHUNKS))
-    if not chunks or not fields.slots:
-        return
-    keys = np.concatenate([chunk.keys for chunk in chunks])
-    sizes = np.concatenate([np.diff(chunk.offsets) for chunk in chunks])
-    places = np.arange(len(fields.slots), dtype=np.int32)
-    slots = np.repeat(np.tile(places, len(sizes) // len(places)), sizes)
-    for place, name in enumerate(fields.slots):
-        values = np.sort(keys[slots == place])
-        distinct = 1 + np.count_nonzero(np.diff(values))
-        if len(values) >= _DISTINCT_MIN_VALUES and distinct > _DISTINCT_SHARE * len(values):
-            warnings.warn(
-                f"{path}, column {name!r}: {distinct} of its first {len(values)} values are "
-                "distinct, and a model learns nothing from a value that it meets once; "
-                "if it names the row or holds a quantity, list it in `id`, `ignore` or `dense`",
-                stacklevel=1,
-            )

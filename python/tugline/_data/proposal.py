@@ -1,147 +1,207 @@
-"""Proposes the [data] table of a click-through job from the first rows of a file."""
+"""Proposes the [data] table of a click-through job from a sample of its files."""
 
 import re
 import warnings
 from collections import Counter
-from itertools import chain, islice
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from tugline._data.arrow import parquet_names
-from tugline._data.csv_layout import layout_by_shape
-from tugline._data.formats import format_of, slots_in
-from tugline._data.inference import NO_LABELS, as_written, infer_fields, is_index, texts_of
+import numpy as np
+
+from tugline._data.column_uses import Use, use_of
+from tugline._data.csv_layout import NUMBER, layout_by_shape
+from tugline._data.evidence import Floats
+from tugline._data.fields import Fields
+from tugline._data.files import DataFile, partition_columns
+from tugline._data.inference import (
+    LABEL_FIRST_FORMATS,
+    NEGATIVE_LABELS,
+    NO_LABELS,
+    POSITIVE_LABELS,
+    WORD_FORMATS,
+    first_with_rows,
+    in_natural_order,
+    infer_fields,
+    is_index,
+    loose_names,
+)
+from tugline._data.parquet import parquet_names
+from tugline._data.reading import ITEM_SEPARATOR, folded, respelt
+from tugline._data.samples import samples_of, texts_in
 from tugline._errors import ConfigError, data_error, suggestion
-from tugline._job_files.data_table import DataTable, Format
+from tugline._job_files.data_table import MAX_SLOTS, DataTable, Format
 from tugline._native import core
 
-_SAMPLE_ROWS = 20_000
-# In the order of preference.
-_LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk", "y", "target", "class", "outcome")
+_BLOCKS = 64
+# In the order of preference. The others may be features too, and count only with two values.
+_SURE_LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk")
+_LABEL_NAMES = (*_SURE_LABEL_NAMES, "y", "target", "class", "outcome")
 _YES = ("yes", "y", "t", "click", "clicked", "positive", "pos")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_NAMES_A_THING = re.compile(r"(?i:(^|[\W_])(id|key|code|zip|hash|uuid)s?$)|[a-z]I[dD]$")
-# Whole numbers this long, or with a 0 in front, are codes or hashes.
-_CODE = re.compile(r"[-+]?\d{8,}|0\d+")
-_ENOUGH_TO_JUDGE = 50
-# A few cells that are no numbers are mistakes, and do not make categories of a column.
-_STRAY_SHARE = 0.02
+# From so many rows on, a hundredth of them is enough to validate with.
+_MANY_ROWS = 10_000_000
 
-Columns = dict[str, list[str]]
+Columns = dict[str, Sequence[str]]
 
 
-def propose(path: Path, label: str | None) -> dict[str, Any]:
-    """All keys but the files. The job that it gives has passed the checks of a job's start."""
-    form, head = format_of(path, as_written(DataTable(train=[str(path)])))
+class Proposal(NamedTuple):
+    # All keys but `train`.
+    table: dict[str, Any]
+    # A sentence for each column that gives the label away.
+    leaks: list[str]
+
+
+def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> Proposal:
+    """The job that it gives, with the keys `given`, has passed the checks of a job's start."""
+    table: dict[str, Any] = dict(given)
+    file, form, head = first_with_rows(files, _fields(table))
+    if form in LABEL_FIRST_FORMATS and label is not None:
+        raise ConfigError(f"{file} has its label first on each line, with no name; drop --label")
     if form == "libsvm":
-        if label is not None:
-            raise ConfigError(f"{path} is LIBSVM, whose label is first on each line; drop --label")
-        return {}
-    names, has_header = _names(path, form, head, label)
-    table: dict[str, Any] = {} if has_header else {"columns": names}
-    columns = _sample(path, table, [name for name in names if not is_index(name)])
-    table["label"] = label = _label(path, columns, label, has_header)
-    if positive := _positive(path, label, columns.pop(label)):
-        table["positive"] = positive
-    uses = {name: _use(name, values, form) for name, values in columns.items()}
-    for use in ("dense", "ignore"):
-        if chosen := [name for name in uses if uses[name] == use]:
-            table[use] = chosen
-    if multi := {name: "|" for name in uses if uses[name] == "multi"}:
-        table["multi"] = multi
-    infer_fields(DataTable(train=[str(path)], **table), path)
-    return table
+        return Proposal({"validation": 0.1} | table | _libsvm_numbers(head), [])
+    if form == "csv":
+        names, has_header = _header(file, head, label)
+        table |= {} if has_header else {"columns": names}
+    else:
+        names = parquet_names(file) if form == "parquet" else loose_names(files, form, _fields({}))
+        names, has_header = ["label"] * (form == "libffm") + names, True
+    names = [*names, *([] if form in WORD_FORMATS else partition_columns(files))]
+    columns, share = _sample(files, table, [n for n in dict.fromkeys(names) if not is_index(n)])
+
+    label = _label(file, columns, label, has_header)
+    classes = [core.canonical_label(cell) for cell in columns.pop(label)]
+    table |= {} if form == "libffm" else {"label": label}
+    table |= _classes(file, label, Counter(c for c in classes if c not in NO_LABELS), form)
+    positive = set(table.get("positive", POSITIVE_LABELS))
+    labels = np.array([each in positive for each in classes], float)
+    uses = {name: _use(cells, labels, share, form) for name, cells in columns.items()}
+    table |= _keys_for(uses)
+    infer_fields(DataTable(train=[file.name], **table), files)
+    ignored = set(table.get("ignore", ()))
+    leaks = [
+        f"column {name!r} gives the label away"
+        + (", and is left out" if name in ignored else "; unless it is known beforehand, ignore it")
+        for name, use in uses.items()
+        if use.gives_label_away
+    ]
+    for leak in leaks:
+        warnings.warn(leak, stacklevel=1)
+    return Proposal(
+        {"validation": 0.1 if len(labels) / share < _MANY_ROWS else 0.01} | table, leaks
+    )
 
 
-def _names(path: Path, form: Format, head: list[str], label: str | None) -> tuple[list[str], bool]:
-    """And whether the file has them."""
-    if form != "csv":
-        return parquet_names(path) if form == "parquet" else slots_in(head), True
+def _fields(table: dict[str, Any]) -> Fields:
+    return Fields.as_written(DataTable(train=["any"], **table))
+
+
+def _libsvm_numbers(head: list[str]) -> dict[str, list[str]]:
+    """The indices that have other values than 0 and 1."""
+    pairs = re.findall(r"\s(\d+):(\S+)", "\n".join(head))
+    numbers, _ = core.numbers_in([value for _, value in pairs], ".")
+    dense = in_natural_order(pairs[at][0] for at in np.flatnonzero((numbers != 0) & (numbers != 1)))
+    return {"dense": dense} if 0 < len(dense) <= MAX_SLOTS else {}
+
+
+def _header(file: DataFile, head: list[str], label: str | None) -> tuple[list[str], bool]:
+    """The columns of a CSV file, and whether it has their names."""
     layout = layout_by_shape(head)
     if layout is None:
-        raise data_error(path, None, None, "the file is empty")
-    if len(layout.names) < 2:
-        raise data_error(path, None, None, "it has one column, and a job needs a label and more")
-    is_known = label in layout.names or any(name.lower() == "label" for name in layout.names)
-    if is_known or not any(map(_NUMBER.fullmatch, layout.names)):
+        raise data_error(file, None, None, "the file is empty")
+    if len(layout.names) + len(file.partition) < 2:
+        raise data_error(file, None, None, "it has one column, and a job needs a label and more")
+    wanted = set(map(folded, ["label"] if label is None else ["label", label]))
+    is_known = not wanted.isdisjoint(map(folded, layout.names))
+    if (
+        is_known
+        or not any(map(NUMBER.fullmatch, layout.names))
+        or _is_unlike_rows(layout.names, head)
+    ):
         return layout.names, True
     return [f"c{place}" for place in range(1, len(layout.names) + 1)], False
 
 
-def _sample(path: Path, table: dict[str, Any], names: list[str]) -> Columns:
-    """The values that are not missing."""
-    fields = as_written(DataTable(train=[str(path)], **table))
-    texts = islice(chain.from_iterable(texts_of(path, fields, names)), _SAMPLE_ROWS)
-    rows = [cells for text in texts if len(cells := text.split("\x1f")) == len(names)]
-    if not rows:
-        raise data_error(path, None, None, "it has no rows that can be read")
-    return {
-        name: [cell for row in rows if (cell := row[place].strip()).lower() not in NO_LABELS]
-        for place, name in enumerate(names)
-    }
+def _is_unlike_rows(names: list[str], head: list[str]) -> bool:
+    """Whether the first row has a label's name that no later row has, as a value would be."""
+    text = "\n".join(head[:200]).lower()
+    return any(text.count(name) == 1 for name in _LABEL_NAMES if name in map(folded, names))
 
 
-def _classes(values: list[str]) -> Counter[str]:
-    return Counter(map(core.canonical_label, values))
+def _sample(
+    files: list[DataFile], table: dict[str, Any], names: list[str]
+) -> tuple[Columns, float]:
+    """And the share of all rows that it is."""
+    samples = list(samples_of(files, _fields(table), _BLOCKS, names, is_spread=True))
+    columns = texts_in([chunk for sample in samples for chunk in sample.chunks], names)
+    if not any(columns.values()):
+        raise data_error(files[0], None, None, "it has no rows that can be read")
+    read = sum(sample.file.size * sample.sampling.share_read for sample in samples)
+    return columns, read / max(1, sum(file.size for file in files)) or 1.0
 
 
-def _label(path: Path, columns: Columns, given: str | None, has_header: bool) -> str:
+def _label(file: DataFile, columns: Columns, given: str | None, has_header: bool) -> str:
     if given is not None:
-        if given not in columns:
+        spellings = dict(zip(respelt(list(columns), [given]), columns, strict=True))
+        if given not in spellings:
             hint = suggestion(given, columns) or f"; the columns are {', '.join(columns):.300}"
-            raise data_error(path, None, given, "there is no such column" + hint)
-        return given
-    by_name = {name.lower(): name for name in columns}
-    binary = [name for name, values in columns.items() if len(_classes(values)) == 2]
+            raise data_error(file, None, given, "there is no such column" + hint)
+        return spellings[given]
+
+    def is_binary(name: str) -> bool:
+        values = set(columns[name])
+        return len(values) < 20 and len(set(map(core.canonical_label, values)) - NO_LABELS) == 2
+
+    # RecBole's names end in a type, as label:float does.
+    by_name = {folded(name.partition(":")[0]): name for name in columns}
+    sure = [by_name[word] for word in _SURE_LABEL_NAMES if word in by_name]
+    if sure:
+        return next(filter(is_binary, sure), sure[0])
+    binary = list(filter(is_binary, columns))
     for name in (by_name[word] for word in _LABEL_NAMES if word in by_name):
-        # The start of a sorted file may hold one class.
-        if name in binary or len(_classes(columns[name])) == 1:
+        if name in binary:
             return name
     if len(binary) == 1:
         return binary[0]
     hint = "" if has_header else ", by its place: c1, c2 and so on"
     found = f"{', '.join(map(repr, binary)):.300} each have" if binary else "no column has"
-    raise ConfigError(f"{path}: {found} two values; name the one to predict with --label{hint}")
+    raise ConfigError(f"{file}: {found} two values; name the one to predict with --label{hint}")
 
 
-def _positive(path: Path, label: str, values: list[str]) -> list[str]:
-    """None for the labels that a job knows by itself."""
-    classes = _classes(values)
-    if set(classes) <= {"0", "1", "true", "false"}:
-        return []
-    if len(classes) != 2:
-        shown = ", ".join(repr(text) for text, _ in classes.most_common(5))
-        cause = f"a label needs two values, and its first rows have {len(classes)}: {shown}"
-        raise data_error(path, None, label, cause)
-    if all(map(_NUMBER.fullmatch, classes)):
-        return [max(classes, key=lambda text: float(text.replace(",", ".")))]
-    # Or else the rarer, as clicks are.
-    return [min(classes, key=lambda text: (text.lower() not in _YES, classes[text], text))]
+def _classes(
+    file: DataFile, label: str, counts: Counter[str], form: Format
+) -> dict[str, list[str]]:
+    """`positive` and `negative`, unless a job knows these labels by itself."""
+    known = {*POSITIVE_LABELS, *NEGATIVE_LABELS, *["-1"] * (form in LABEL_FIRST_FORMATS)}
+    if counts.keys() <= known:
+        return {}
+    if len(counts) == 2:
+        if all(map(NUMBER.fullmatch, counts)):
+            return {"positive": [max(counts, key=float)]}
+        # Or else the rarer, as clicks are.
+        return {"positive": [min(counts, key=lambda text: (text not in _YES, counts[text], text))]}
+    if all(map(str.isdecimal, counts)) and counts["0"] * 2 > counts.total() and len(counts) < 20:
+        warnings.warn(f"column {label!r} holds counts, and any above 0 is a click", stacklevel=1)
+        return {"positive": in_natural_order(counts.keys() - {"0"}), "negative": ["0"]}
+    shown = ", ".join(repr(text) for text, _ in counts.most_common(5))
+    cause = f"a label needs two values, and the sampled rows have {len(counts)}: {shown}"
+    raise data_error(file, None, label, cause)
 
 
-def _use(name: str, values: list[str], form: Format) -> str:
-    # Outside CSV a list's items are joined by spaces.
-    words = values if form == "csv" else [word for value in values for word in value.split()]
-    strays = [word for word in words if not _NUMBER.fullmatch(word)]
-    are_numbers = len(strays) < _STRAY_SHARE * len(words)
-    are_whole = are_numbers and all(re.fullmatch(r"[-+]?\d{1,99}", word) for word in words)
-    are_single = len(words) == len(values)
-    are_codes = bool(_NAMES_A_THING.search(name)) or (
-        are_whole and (form == "slots" or not are_single or any(map(_CODE.fullmatch, words)))
-    )
-    is_unique = len(values) >= _ENOUGH_TO_JUDGE and len(set(values)) > 0.95 * len(values)
-    if are_numbers and not are_codes and not (are_whole and is_unique and _counts_up(words)):
-        if strays:
-            warnings.warn(
-                f"column {name!r} is taken for numbers, but also holds {strays[0]!r:.60}; mend "
-                "that, set `skip_bad_rows`, or take the column out of `dense`",
-                stacklevel=1,
-            )
-        return "dense"
-    if any("|" in value for value in values):
-        return "multi"
-    return "ignore" if is_unique and are_single else "sparse"
+def _use(cells: Sequence[str], labels: Floats, share: float, form: Format) -> Use:
+    if form != "libffm":
+        return use_of(cells, labels, share)
+    pairs = [pair.partition(":") for cell in cells if cell for pair in cell.split(ITEM_SEPARATOR)]
+    # Values that merely scale a row to length 1 are as few as the rows' lengths.
+    is_number = len({pair[0] for pair in pairs}) == 1 and len({pair[2] for pair in pairs}) > 1
+    return Use(is_dense=is_number, is_sparse=not is_number)
 
 
-def _counts_up(numbers: list[str]) -> bool:
-    return int(numbers[-1]) - int(numbers[0]) == len(numbers) - 1
+def _keys_for(uses: dict[str, Use]) -> dict[str, Any]:
+    has_both = any(use.is_dense and use.is_sparse for use in uses.values())
+    keys = {
+        "dense": [name for name, use in uses.items() if use.is_dense],
+        "sparse": in_natural_order(n for n, use in uses.items() if has_both and use.is_sparse),
+        "ignore": [name for name, use in uses.items() if not (use.is_dense or use.is_sparse)],
+        "missing": sorted({word for use in uses.values() for word in use.missing}),
+        "multi": {name: use.separator for name, use in uses.items() if use.separator},
+    }
+    return {key: value for key, value in keys.items() if value}

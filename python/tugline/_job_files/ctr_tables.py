@@ -1,16 +1,32 @@
 """The tables of a click-through job file, [data] aside."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
+from pydantic_core import PydanticCustomError
 
-from tugline._job_files.tables import Table, Text
+from tugline._job_files.tables import Table, Text, shown_as
 from tugline._nodes.ranks import MAX_THREADS
 from tugline._pipeline.options import MAX_SEED
 
 _Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 _NotNegative = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_MAX_EPOCHS = 2**20
 
+
+def _epochs(value: Any) -> Any:
+    if value == "auto" or (type(value) is int and 1 <= value <= _MAX_EPOCHS):
+        return value
+    raise PydanticCustomError("epochs", f'it must be "auto", or from 1 to {_MAX_EPOCHS}')
+
+
+_Epochs = Annotated[
+    int | Literal["auto"],
+    PlainValidator(_epochs),
+    shown_as(Literal["auto"] | Annotated[int, Field(ge=1, le=_MAX_EPOCHS)]),
+]
+
+Normalize = Literal["quantile", "standard", "data_norm"]
 DumpField = Literal["logits", "label", "prediction", "pooled", "dense"]
 
 
@@ -29,14 +45,14 @@ class ModelTable(Table):
     hidden: list[Annotated[int, Field(ge=1, le=2**14)]] = [256, 128]
     pooling: Literal["sum", "mean"] = "sum"
     cvm: bool = True
-    normalize: Literal["standard", "data_norm"] = "standard"
+    normalize: Normalize = "quantile"
     scale_datanorm: _NotNegative | None = None
     sync_stats: bool = False
 
 
 class TrainTable(Table):
-    epochs: int = Field(default=1, ge=1, le=2**20)
-    batch_size: int = Field(default=512, ge=1, le=2**20)
+    epochs: _Epochs = 1
+    batch_size: int | None = Field(default=None, ge=1, le=2**20)
     workers: int = Field(default=2, ge=1, le=128)
     shards: int = Field(default=2, ge=1, le=128)
     seed: int = Field(default=0, ge=0, le=MAX_SEED)

@@ -3,12 +3,14 @@
 from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from pydantic_core import PydanticCustomError
 
 from tugline._job_files.tables import Table, Text, shown_as
 
-Format = Literal["csv", "parquet", "libsvm", "multislot", "slots"]
+Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm", "multislot", "slots"]
+Decimal = Literal[".", ","]
+DateOrder = Literal["dmy", "mdy"]
 
 # Also of dense columns.
 MAX_SLOTS = 16_384
@@ -27,6 +29,15 @@ def _format(value: Any) -> Any:
     return "csv" if value == "tsv" else value
 
 
+def _validation(value: Any) -> Any:
+    if isinstance(value, float) and 0 < value < 1:
+        return value
+    patterns = _listed(value)
+    if isinstance(patterns, list) and patterns and all(p and isinstance(p, str) for p in patterns):
+        return patterns
+    raise PydanticCustomError("validation", "it must be a share between 0 and 1, or globs")
+
+
 _Label = str | bool | int | float
 _Patterns = Annotated[list[Text], BeforeValidator(_listed), shown_as(str | list[str])]
 _Name = Annotated[str, BeforeValidator(_name), shown_as(str | int)]
@@ -34,11 +45,17 @@ _Names = Annotated[list[_Name], BeforeValidator(_listed), shown_as(str | int | l
 _Labels = Annotated[
     list[_Label], BeforeValidator(_listed), Field(min_length=1), shown_as(_Label | list[_Label])
 ]
+_Share = Annotated[float, Field(gt=0, lt=1)]
+_Validation = Annotated[
+    float | list[str], PlainValidator(_validation), shown_as(_Share | str | list[str])
+]
 _Format = Annotated[Format, BeforeValidator(_format), shown_as(Literal[Format, "tsv"])]
 
 
 class DataTable(Table):
     train: Annotated[_Patterns, Field(min_length=1)]
+    # A share of the training rows, or files.
+    validation: _Validation | None = None
     test: _Patterns = []
     format: _Format | None = None
     # Of a CSV file without a header, or MultiSlot's slots.
@@ -50,6 +67,9 @@ class DataTable(Table):
     sparse: _Names | None = None
     ignore: _Names = []
     multi: dict[str, Text] = {}
+    missing: _Names = []
+    decimal: Decimal | None = None
+    date_order: DateOrder | None = None
     weight: _Name | None = None
     id: _Name | None = None
     negative_keep_rate: float = Field(default=1.0, gt=0, le=1)

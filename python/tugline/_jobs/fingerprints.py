@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import IO
 
 import xxhash
 
@@ -36,15 +37,19 @@ def name_of(path: Path) -> str:
     return os.path.relpath(path) if path.absolute().is_relative_to(Path.cwd()) else str(path)
 
 
+def fingerprint_of(file: IO[bytes], size: int) -> str:
+    checksum, length = xxhash.xxh3_64(), _WHOLE_FILE_BYTES // _SAMPLES
+    stride = max(length, (size - length) // (_SAMPLES - 1))
+    for start in [*range(0, size, stride), max(size - length, 0)]:
+        file.seek(start)
+        checksum.update(file.read(length))
+    return f"{size}:{checksum.hexdigest()}"
+
+
 def _fingerprint(path: Path) -> str:
     """Empty if it cannot be read."""
     try:
         with path.open("rb") as file:
-            size, checksum = os.fstat(file.fileno()).st_size, xxhash.xxh3_64()
-            length = _WHOLE_FILE_BYTES // _SAMPLES
-            stride = max(length, (size - length) // (_SAMPLES - 1))
-            for start in [*range(0, size, stride), max(size - length, 0)]:
-                checksum.update(os.pread(file.fileno(), length, start))
+            return fingerprint_of(file, os.fstat(file.fileno()).st_size)
     except OSError:
         return ""
-    return f"{size}:{checksum.hexdigest()}"

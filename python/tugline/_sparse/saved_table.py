@@ -112,9 +112,7 @@ class SavedTable:
         for delta in self.deltas:
             # Only a shrink evicts, so one follows, and takes these rows with it.
             for piece in delta.evicted:
-                for keys in self._read_piece(piece, None)[0].split(max(1, 2**22 // width)):
-                    days = torch.full(keys.shape, _DOOMED_DAYS, dtype=torch.int32)
-                    table.restore([keys, days.new_zeros(len(keys), width).float(), days])
+                doom(table, self._read_piece(piece, None)[0])
             for _ in range(delta.shrinks):
                 table.shrink(table_options(delta.options))
             for piece in delta.pieces:
@@ -148,6 +146,14 @@ class SavedTable:
         return [
             torch.from_numpy(np.require(arrays[name], None, ["C", "A", "W"])) for name in expected
         ]
+
+
+def doom(table: core.Table, all_keys: Tensor) -> None:
+    """The next shrink evicts their rows."""
+    width = table.widths()[0]
+    for keys in all_keys.split(max(1, 2**22 // width)):
+        days = torch.full(keys.shape, _DOOMED_DAYS, dtype=torch.int32)
+        table.restore([keys, days.new_zeros(len(keys), width).float(), days])
 
 
 def piece_tensors(columns: list[Tensor]) -> dict[str, Tensor]:

@@ -74,7 +74,7 @@ class _Writer:
 
     def _write_pieces(self, subject: str) -> list[Piece]:
         pieces = []
-        for columns in _dump(self._table, subject):
+        for columns in dump_pieces(self._table, subject):
             file = self._draft.write(self._next_name(), safetensors_chunks(piece_tensors(columns)))
             pieces.append(self._listed(file, len(columns[0])))
         return pieces
@@ -94,7 +94,7 @@ def _is_worth_a_delta(base: SavedTable, size: dict[str, int]) -> bool:
     return stored < 2 * size["rows"] and replayed <= _MAX_REPLAYED
 
 
-def _dump(table: core.Table, subject: str) -> Iterator[list[Tensor]]:
+def dump_pieces(table: core.Table, subject: str) -> Iterator[list[Tensor]]:
     """Full pieces, however many shards it takes to fill one. `subject` is a `Dump.Subject`."""
     room = rows = max(1, _PIECE_BYTES // (12 + 4 * table.widths()[0]))
     parts: list[list[Tensor]] = []

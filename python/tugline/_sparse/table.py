@@ -1,7 +1,7 @@
 """`tugline.SparseTable`."""
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
@@ -19,8 +19,8 @@ from tugline._nodes.ranks import callers_threads, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.journal import Journal
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
-from tugline._sparse.saved_table import SavedTable
-from tugline._sparse.saving import save_table
+from tugline._sparse.saved_table import SavedTable, doom
+from tugline._sparse.saving import dump_pieces, save_table
 from tugline._storage.locks import reading
 
 Result = TypeVar("Result")
@@ -281,6 +281,20 @@ class SparseTable:
             finally:
                 with suppress(Error):
                     (old if self._core is new else new).close()
+
+    def _pieces(self) -> Iterator[list[Tensor]]:
+        """The keys, rows and unseen days of all rows, a bounded piece at a time."""
+        with self._using() as table:
+            yield from dump_pieces(table, "ALL")
+
+    def _overwrite(self, pieces: Iterable[list[Tensor]]) -> None:
+        """Leaves it with only these of `_pieces`, in the same shards."""
+        with self._using() as table:
+            for keys, *_ in dump_pieces(table, "ALL"):
+                doom(table, keys)
+            table.shrink(table_options(self._keywords))
+            for piece in pieces:
+                table.restore(piece)
 
     def _pull(self, keys: Tensor, unknown: str) -> Tensor:
         changes = unknown == "NEW_ROW" and self._journal is not None

@@ -1,0 +1,74 @@
+"""What the values of one sampled column say about the label."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+# In standard deviations. Chance reaches it in about one column of a hundred, since clicks are rare.
+_EVIDENT = 3.0
+_MAX_BINS = 16
+# Fewer rows than this say nothing of a value's rate.
+_MIN_GROUP_ROWS = 10
+# The share of the label's variance that only a copy of it explains.
+_GIVEAWAY = 0.9
+
+Codes = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+
+def has_effect(codes: Codes, labels: Floats) -> bool:
+    """Whether the rows that share a value also share their luck."""
+    return _agreement(codes, labels - labels.mean()) > _EVIDENT
+
+
+def trend_and_identity(ranks: Codes, labels: Floats) -> tuple[bool, bool]:
+    """For numbers, by their ranks among the distinct ones.
+
+    The first is whether neighbouring values have like rates, as those of a quantity do. The
+    second is whether a value's rate is also its own, as that of an id is.
+    """
+    counts = np.bincount(ranks)
+    bins = min(_MAX_BINS, max(1, len(counts) // 4))
+    bin_of_value = (counts.cumsum() - counts) * bins // len(ranks)
+    # Each value counts as one witness, however many rows it has.
+    deviations = np.bincount(ranks, labels - labels.mean()) / np.sqrt(counts)
+    has_trend = _agreement(bin_of_value, deviations) > _EVIDENT
+    rows = bin_of_value[ranks]
+    expected = _rates(rows, labels)[rows] if has_trend else labels.mean()
+    return has_trend, _agreement(ranks, labels - expected) > _EVIDENT
+
+
+def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
+    """Whether the label follows from the value, or from the number's side of a threshold.
+
+    `numbers` has one for each code, with NaN where there is none.
+    """
+    if min(labels.sum(), len(labels) - labels.sum()) < _MIN_GROUP_ROWS:
+        return False
+    is_rare = np.bincount(codes) < _MIN_GROUP_ROWS
+    if _explained(np.where(is_rare[codes], len(is_rare), codes), labels) > _GIVEAWAY:
+        return True
+    known = np.flatnonzero(np.isfinite(numbers))
+    if len(known) < 2:
+        return False
+    known = known[np.argsort(numbers[known])]
+    rows = np.bincount(codes)[known].cumsum()
+    clicks = np.bincount(codes, labels)[known].cumsum()
+    below, above = clicks[:-1] ** 2 / rows[:-1], (clicks[-1] - clicks[:-1]) ** 2
+    threshold = numbers[known[np.argmax(below + above / (rows[-1] - rows[:-1]))]]
+    sides = np.where(np.isfinite(numbers), numbers > threshold, 2)
+    return _explained(sides[codes], labels) > _GIVEAWAY
+
+
+def _agreement(groups: Codes, residuals: Floats) -> float:
+    """The sum of the products of pairs within a group, in its standard deviations by chance."""
+    sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
+    variance = 2 * (squares**2 - fourths).sum()
+    return float((sums**2 - squares).sum() / np.sqrt(variance)) if variance > 1e-12 else 0.0
+
+
+def _rates(groups: Codes, labels: Floats) -> Floats:
+    return np.bincount(groups, labels) / np.maximum(1, np.bincount(groups))
+
+
+def _explained(groups: Codes, labels: Floats) -> float:
+    return float(1 - np.square(labels - _rates(groups, labels)[groups]).mean() / labels.var())

@@ -31,6 +31,8 @@ add_subdirectory(messages)
 # GCC takes a source that `compile_together` includes for a header.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 add_compile_options(-Wall -Wextra $<$<BOOL:${TUGLINE_STRICT}>:-Werror>)
+# Otherwise some of torch's headers include every op, which is slow to compile and to lint.
+add_compile_definitions(AT_PER_OPERATOR_HEADERS)
 
 # The headers of torch, CAF and protobuf take far longer to compile, and to lint, than our own code.
 # So the sources of a target are compiled together: those of a folder, or of a group that it names.

@@ -14,8 +14,6 @@ add_library(
   peers.cpp
   streams.cpp)
 target_link_libraries(simulated_gpu PRIVATE tugline_runtime sparse_operators_on_host ${CMAKE_DL_LIBS})
-# So that SparseTensorImpl.h does not include every op.
-target_compile_definitions(simulated_gpu PRIVATE AT_PER_OPERATOR_HEADERS)
 target_compile_options(simulated_gpu PRIVATE -O1)
 compile_together(simulated_gpu)
 

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.timeout(900)
 ROOT = Path(__file__).resolve().parents[2]
 TORCH = version("torch").partition("+")[0]
 UV = Path(sys.executable).with_name("uv")
+# Without the last, the new environment compiles only the modules that are imported, and only once.
+DROPPED = ("PYTHONPATH", "LD_LIBRARY_PATH", "PYTHONDONTWRITEBYTECODE")
 
 SERVE = """
 import torch, tugline
@@ -37,7 +39,7 @@ NEIGHBOURS = {
 
 
 def run(*command, cwd=None, fails=False, **environment):
-    kept = {k: v for k, v in os.environ.items() if k not in ("PYTHONPATH", "LD_LIBRARY_PATH")}
+    kept = {k: v for k, v in os.environ.items() if k not in DROPPED}
     done = subprocess.run(
         [str(word) for word in command],
         cwd=cwd,
@@ -63,16 +65,7 @@ def installed(wheel, tmp_path_factory):
     """The bin folder of a new environment. uv links torch from its cache, which saves minutes."""
     folder = tmp_path_factory.mktemp("environment")
     run(UV, "venv", "--python", sys.executable, folder)
-    run(
-        UV,
-        "pip",
-        "install",
-        "--compile-bytecode",
-        "--python",
-        folder / "bin/python",
-        wheel,
-        cwd=folder,
-    )
+    run(UV, "pip", "install", "--python", folder / "bin/python", wheel, cwd=folder)
     return folder / "bin"
 
 

@@ -13,7 +13,8 @@ marked = {
     for check in re.findall(r"// finds (\S+)", line)
 }
 command = [*sys.argv[1:], FAULTS, "--", "-std=c++20", "-isystem", FAULTS.with_name("library")]
-done = subprocess.run(command, capture_output=True, text=True, timeout=1800, check=False)
+# Beside the tests, the lint may wait long for a core.
+done = subprocess.run(command, capture_output=True, text=True, timeout=3600, check=False)
 errors = re.findall(r"faults\.cpp:(\d+):\d+: error: .*\[([\w-]+)", done.stdout)
 found = {(int(number), check) for number, check in errors}
 if found != marked or done.returncode == 0:

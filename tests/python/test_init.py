@@ -249,6 +249,8 @@ def test_a_column_named_click_is_the_label_whatever_it_holds():
     Path("log.csv").write_text("sex,Click\n" + "f,0\nm,0\nf,0\nm,1\nf,2\n" * 3)
     with pytest.warns(UserWarning, match="any above 0 is a click"):
         assert proposed("log.csv")["positive"] == ["1", "2"]
+    Path("total.csv").write_text("sex,click\n" + "f,0\nm,0\nm,1\n" * 20 + "Total,20\n")
+    assert "'0', '1', '20'" in cli("init", "total.csv", "total", status=2)
     Path("other.csv").write_text("sex,label\nf,a\nm,b\nm,c\n")
     assert "'label': a label needs two values" in cli("init", "other.csv", "other", status=2)
 

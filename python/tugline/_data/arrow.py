@@ -1,6 +1,5 @@
 """Turns Arrow arrays into examples. All formats but those of plain words come here."""
 
-import unicodedata
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,13 +10,10 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from tugline._data.files import DataFile
-from tugline._data.parser import Parser
+from tugline._data.parser import Parser, normalized
 from tugline._data.reading import Reading
 from tugline._errors import data_error
 from tugline._native import core
-
-# UTF-8 without a byte this large has no combining mark, and so has only one form.
-_FIRST_BYTE_OF_MARKS = 0xCC
 
 
 class Cells(NamedTuple):
@@ -65,7 +61,7 @@ class ArrayParser(Parser):
                 raise data_error(self.file, None, name, cause) from None
         columns = [cells[name] for name in self.names]
         if not self.reading.fields.is_literal:
-            columns = list(map(_composed, columns))
+            columns = list(map(_normalized, columns))
         for place, name in enumerate(self.names):
             if name in arrays and pa.types.is_decimal(arrays[name].type):
                 self.trust_points(place)
@@ -116,20 +112,12 @@ def _flat_cells(array: pa.Array) -> Cells:
     return _text_cells(array.fill_null("") if array.null_count else array)
 
 
-def composed(text: bytes) -> bytes:
-    """In Unicode's form NFC. Bytes that are not UTF-8 stay."""
-    if text.isascii():
-        return text
-    decoded = text.decode(errors="surrogateescape")
-    return unicodedata.normalize("NFC", decoded).encode(errors="surrogateescape")
-
-
-def _composed(cells: Cells) -> Cells:
+def _normalized(cells: Cells) -> Cells:
     if cells.text is None or cells.offsets is None:
         return cells
     bounds = cells.offsets - cells.offsets[0]
-    used = cells.text[cells.offsets[0] : cells.offsets[-1]]
-    if used.max(initial=0) < _FIRST_BYTE_OF_MARKS or composed(text := used.tobytes()) == text:
+    text = cells.text[cells.offsets[0] : cells.offsets[-1]].tobytes()
+    if normalized(text) == text:
         return cells
-    values = [composed(text[begin:end]) for begin, end in pairwise(bounds.tolist())]
+    values = [normalized(text[begin:end]) for begin, end in pairwise(bounds.tolist())]
     return _text_cells(pa.array(values, pa.large_binary()))._replace(lists=cells.lists)

@@ -56,8 +56,10 @@ def blocks_of(
     scale = max(1, columns // _COLUMNS_FOR_A_BLOCK)
     with opened(file) as streams:
         if reading.sampling:
-            size = _SAMPLE_BLOCK_BYTES * max(1, scale // 8)
-            pieces = _sampled_pieces(file, streams, size, reading.sampling)
+            # Fewer and larger, but with at least as many rows as 4,096 columns would leave.
+            blocks = -(-reading.sampling.blocks // min(scale, 8))
+            size = _SAMPLE_BLOCK_BYTES * scale
+            pieces = _sampled_pieces(file, streams, size, blocks, reading.sampling)
         else:
             pieces = _pieces(streams, BLOCK_BYTES * scale)
         for text, first_line in _whole_lines(file, _as_utf8(pieces)):
@@ -78,17 +80,17 @@ def _pieces(streams: Opened, size: int) -> Iterator[bytes]:
 
 
 def _sampled_pieces(
-    file: DataFile, streams: Opened, size: int, sampling: Sampling
+    file: DataFile, streams: Opened, size: int, blocks: int, sampling: Sampling
 ) -> Iterator[bytes]:
     content, is_plain = streams.content, streams.content is streams.raw
     total = (
         file.size if is_plain else min(file.size * _USUAL_COMPRESSION, _MAX_UNPACKED_FOR_A_SAMPLE)
     )
     # In whole characters of UTF-32.
-    gap = max(0, total // sampling.blocks - size) // 4 * 4 if sampling.is_spread else 0
+    gap = max(0, total // blocks - size) // 4 * 4 if sampling.is_spread else 0
     taken = passed = 0
     # A file may be compressed better than most.
-    for piece in islice(_pieces(streams, size), sampling.blocks * (1 + 3 * sampling.is_spread)):
+    for piece in islice(_pieces(streams, size), blocks * (1 + 3 * sampling.is_spread)):
         taken += len(piece)
         yield piece
         if gap:

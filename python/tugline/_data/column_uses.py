@@ -45,16 +45,16 @@ class Use:
 
 
 class Column:
-    """`share` is the part of all rows that the sample is."""
+    """`share` is the part of all rows that the sample is, and `decimal` the file's usual mark."""
 
-    def __init__(self, cells: Sequence[str], labels: Floats, share: float) -> None:
+    def __init__(self, cells: Sequence[str], labels: Floats, share: float, decimal: str) -> None:
         self.labels, self.share = labels, share
         self.values = list(dict.fromkeys(cells))
         places = {value: place for place, value in enumerate(self.values)}
         self.codes: Codes = np.fromiter(map(places.__getitem__, cells), np.intp, len(cells))
         self.counts = np.bincount(self.codes, minlength=len(self.values))
         self.numbers, signs = core.numbers_in(self.values, ".")
-        if evident_decimal(Signs(*signs)) == ",":
+        if evident_decimal(Signs(*signs), of_file=decimal) == ",":
             self.numbers, _ = core.numbers_in(self.values, ",")
 
     def texts(self, chosen: NDArray[np.bool_]) -> list[str]:
@@ -66,10 +66,9 @@ class Column:
         return float(1 - alone ** (1 / self.share))
 
 
-def use_of(cells: Sequence[str], labels: Floats, share: float) -> Use:
-    column = Column(cells, labels, share)
+def use_of(column: Column) -> Use:
     use = _use_as_lists(column) or _use_as_numbers(column) or _use_as_text(column)
-    use.gives_label_away = gives_away(column.codes, column.numbers, labels)
+    use.gives_label_away = gives_away(column.codes, column.numbers, column.labels)
     return use
 
 

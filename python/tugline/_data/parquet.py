@@ -17,6 +17,8 @@ from tugline._errors import data_error
 from tugline._native import core
 
 _BATCH_ROWS = 8192
+# A batch costs some time for each column.
+_MIN_BATCH_ROWS = 256
 _BATCH_CELLS = 1 << 23
 # About as many as a sampled block of text has.
 _SAMPLE_CELLS = 1 << 15
@@ -37,7 +39,7 @@ def read_parquet(file: DataFile, reading: Reading) -> Iterator[core.Examples]:
         if reading.sampling:
             batches = _sampled_batches(parquet, columns, reading.sampling)
         else:
-            rows = min(_BATCH_ROWS, max(256, _BATCH_CELLS // max(1, len(columns))))
+            rows = min(_BATCH_ROWS, max(_MIN_BATCH_ROWS, _BATCH_CELLS // max(1, len(columns))))
             batches = parquet.iter_batches(rows, columns=columns, use_threads=False)
         for batch in batches:
             reading.fraction = (done + len(batch)) / max(1, parquet.metadata.num_rows)
@@ -50,16 +52,18 @@ def read_parquet(file: DataFile, reading: Reading) -> Iterator[core.Examples]:
 def _sampled_batches(
     parquet: pq.ParquetFile, columns: list[str], sampling: Sampling
 ) -> Iterator[pa.RecordBatch]:
-    size, groups = max(16, _SAMPLE_CELLS // max(1, len(columns))), range(parquet.num_row_groups)
+    wanted = sampling.blocks * max(16, _SAMPLE_CELLS // max(1, len(columns)))
+    size, groups = max(_MIN_BATCH_ROWS, wanted // sampling.blocks), range(parquet.num_row_groups)
+    blocks = -(-wanted // size)
     sizes = [parquet.metadata.row_group(group).num_rows for group in groups]
     chosen, stride = list(groups), 1
-    if sampling.is_spread and sum(sizes) > size * sampling.blocks:
-        count = max(_SAMPLE_ROW_GROUPS, size * sampling.blocks * len(sizes) // sum(sizes))
+    if sampling.is_spread and sum(sizes) > size * blocks:
+        count = max(_SAMPLE_ROW_GROUPS, size * blocks * len(sizes) // sum(sizes))
         chosen = np.unique(np.linspace(0, len(sizes) - 1, count).round().astype(int)).tolist()
-        stride = -(-sum(sizes[group] for group in chosen) // (size * sampling.blocks))
+        stride = -(-sum(sizes[group] for group in chosen) // (size * blocks))
     batches = parquet.iter_batches(size, chosen, columns, use_threads=False) if chosen else ()
     rows = 0
-    for batch in islice(batches, 0, stride * sampling.blocks, stride):
+    for batch in islice(batches, 0, stride * blocks, stride):
         rows += len(batch)
         sampling.share_read = rows / sum(sizes)
         yield batch

@@ -1,11 +1,13 @@
 """Runs a parser of runtime/data over the blocks of one file, in that file's notation."""
 
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
+from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.notation import Signs, date_order, evident_decimal, usual_decimal
 from tugline._data.reading import ITEM_SEPARATOR, Reading
@@ -36,9 +38,9 @@ class Parser:
         rules = {
             "columns": columns + [_NO_USE | {"name": name} for name in copies],
             "kept": [places[name] for name in reading.keep],
-            "positive": fields.positive,
-            "negative": fields.negative,
-            "missing": fields.missing,
+            "positive": _as_compared(fields, fields.positive),
+            "negative": _as_compared(fields, fields.negative),
+            "missing": _as_compared(fields, fields.missing),
             "item_separator": ITEM_SEPARATOR if reading.sampling else " ",
             "zero_is_padding": fields.zero_is_padding,
             "absent_is_zero": False,
@@ -108,9 +110,21 @@ class Parser:
             return signs.doubtful_mark if self._has_semicolons and signs.doubtful_mark else "."
         trained = fields.decimals.get(self.names[place], "")
         is_number = self._is_number[place]
-        mark = evident_decimal(signs, fields.decimal or "", trained, of_file if is_number else "")
+        mark = evident_decimal(signs, fields.decimal or "", trained, of_file)
         mark = mark or usual_decimal(signs, self._has_semicolons)
         return mark or ("" if is_number and not self.reading.sampling else ".")
+
+
+def normalized(text: bytes) -> bytes:
+    """In Unicode's form NFKC, which all other forms lead to. Bytes that are not UTF-8 stay."""
+    if text.isascii():
+        return text
+    decoded = text.decode(errors="surrogateescape")
+    return unicodedata.normalize("NFKC", decoded).encode(errors="surrogateescape")
+
+
+def _as_compared(fields: Fields, words: Iterable[str]) -> list[str]:
+    return [word if fields.is_literal else normalized(word.encode()).decode() for word in words]
 
 
 _NO_USE = {
@@ -129,6 +143,7 @@ def _column_rules(reading: Reading, names: list[str]) -> list[dict[str, Any]]:
     fields = reading.fields
     widths = dict(fields.dense_widths)
     starts = dict(zip(widths, accumulate(widths.values(), initial=0), strict=False))
+    separators = dict(zip(fields.multi, _as_compared(fields, fields.multi.values()), strict=True))
     slots = {name: place for place, name in enumerate(fields.slots)}
     return [
         {
@@ -138,7 +153,7 @@ def _column_rules(reading: Reading, names: list[str]) -> list[dict[str, Any]]:
             "slot": slots.get(name, -1),
             "dense_width": widths.get(name, 0),
             "dense_at": starts.get(name, 0),
-            "separator": fields.multi.get(name, ""),
+            "separator": separators.get(name, ""),
             "key_rule": key_rule,
         }
         for name, key_rule in zip(names, fields.key_rules(names), strict=True)

@@ -4,13 +4,13 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tugline._data.column_uses import Use, use_of
+from tugline._data.column_uses import Column, Use, use_of
 from tugline._data.csv_layout import NUMBER, layout_by_shape
-from tugline._data.evidence import Floats
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile, partition_columns
 from tugline._data.inference import (
@@ -25,6 +25,7 @@ from tugline._data.inference import (
     is_index,
     loose_names,
 )
+from tugline._data.notation import Signs
 from tugline._data.parquet import parquet_names
 from tugline._data.reading import ITEM_SEPARATOR, folded, respelt
 from tugline._data.samples import samples_of, texts_in
@@ -72,8 +73,14 @@ def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> 
     table |= {} if form == "libffm" else {"label": label}
     table |= _classes(file, label, Counter(c for c in classes if c not in NO_LABELS), form)
     positive = set(table.get("positive", POSITIVE_LABELS))
-    labels = np.array([each in positive for each in classes], float)
-    uses = {name: _use(cells, labels, share, form) for name, cells in columns.items()}
+    has_label = [each not in NO_LABELS for each in classes]
+    labels = np.array([each in positive for each in compress(classes, has_label)], float)
+    columns = {name: list(compress(cells, has_label)) for name, cells in columns.items()}
+    if form == "libffm":
+        uses = {name: _use_of_field(cells) for name, cells in columns.items()}
+    else:
+        decimal = given.get("decimal") or _usual_decimal(columns)
+        uses = {n: use_of(Column(cells, labels, share, decimal)) for n, cells in columns.items()}
     table |= _keys_for(uses)
     infer_fields(DataTable(train=[file.name], **table), files)
     ignored = set(table.get("ignore", ()))
@@ -171,14 +178,15 @@ def _classes(
 ) -> dict[str, list[str]]:
     """`positive` and `negative`, unless a job knows these labels by itself."""
     known = {*POSITIVE_LABELS, *NEGATIVE_LABELS, *["-1"] * (form in LABEL_FIRST_FORMATS)}
-    if counts.keys() <= known:
+    if counts and counts.keys() <= known:
         return {}
     if len(counts) == 2:
         if all(map(NUMBER.fullmatch, counts)):
             return {"positive": [max(counts, key=float)]}
         # Or else the rarer, as clicks are.
         return {"positive": [min(counts, key=lambda text: (text not in _YES, counts[text], text))]}
-    if all(map(str.isdecimal, counts)) and counts["0"] * 2 > counts.total() and len(counts) < 20:
+    # A larger number is more likely a row of totals.
+    if counts.keys() <= set(map(str, range(10))) and counts["0"] * 2 > counts.total():
         warnings.warn(f"column {label!r} holds counts, and any above 0 is a click", stacklevel=1)
         return {"positive": in_natural_order(counts.keys() - {"0"}), "negative": ["0"]}
     shown = ", ".join(repr(text) for text, _ in counts.most_common(5))
@@ -186,9 +194,14 @@ def _classes(
     raise data_error(file, None, label, cause)
 
 
-def _use(cells: Sequence[str], labels: Floats, share: float, form: Format) -> Use:
-    if form != "libffm":
-        return use_of(cells, labels, share)
+def _usual_decimal(columns: Columns) -> str:
+    read = (core.numbers_in(list(cells[:200]), ".") for cells in columns.values())
+    of_numbers = (signs for numbers, signs in read if not np.isinf(numbers).any())
+    return Signs(*map(sum, zip(*of_numbers, strict=True))).shown_decimal
+
+
+def _use_of_field(cells: Sequence[str]) -> Use:
+    """Of libffm, whose cells are pairs of an index and a value."""
     pairs = [pair.partition(":") for cell in cells if cell for pair in cell.split(ITEM_SEPARATOR)]
     # Values that merely scale a row to length 1 are as few as the rows' lengths.
     is_number = len({pair[0] for pair in pairs}) == 1 and len({pair[2] for pair in pairs}) > 1
@@ -198,7 +211,7 @@ def _use(cells: Sequence[str], labels: Floats, share: float, form: Format) -> Us
 def _keys_for(uses: dict[str, Use]) -> dict[str, Any]:
     has_both = any(use.is_dense and use.is_sparse for use in uses.values())
     keys = {
-        "dense": [name for name, use in uses.items() if use.is_dense],
+        "dense": in_natural_order(name for name, use in uses.items() if use.is_dense),
         "sparse": in_natural_order(n for n, use in uses.items() if has_both and use.is_sparse),
         "ignore": [name for name, use in uses.items() if not (use.is_dense or use.is_sparse)],
         "missing": sorted({word for use in uses.values() for word in use.missing}),

@@ -64,8 +64,9 @@ def _with_notations(fields: Fields, samples: list[FileSample]) -> Fields:
                 dates[name] = Signs(*map(sum, zip(signs, dates.get(name, Signs()), strict=True)))
             if not (signs.points or signs.commas or signs.doubtful_numbers):
                 continue
-            others = fields.decimals.get(name, ""), of_file if name in numbers else ""
-            mark = evident_decimal(signs, fields.decimal or "", *others)
+            mark = evident_decimal(
+                signs, fields.decimal or "", fields.decimals.get(name, ""), of_file
+            )
             if not mark and (mark := usual_decimal(signs, sampling.has_semicolons)):
                 is_a_guess = name in numbers and sampling.has_semicolons and not signs.ungrouped
                 if is_a_guess:

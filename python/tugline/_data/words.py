@@ -5,11 +5,10 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
-from tugline._data.arrow import composed
 from tugline._data.blocks import blocks_of
 from tugline._data.fields import LIBSVM_SLOT, PADDED_FORMATS
 from tugline._data.files import DataFile
-from tugline._data.parser import Parser
+from tugline._data.parser import Parser, normalized
 from tugline._data.reading import Reading
 from tugline._errors import data_error
 from tugline._job_files.data_table import Format
@@ -33,12 +32,20 @@ def read_words(
     hint = "; to use it or to silence this, list it in `sparse` or `ignore`" * (form != "libsvm")
     for text, first_line in blocks_of(file, reading):
         parsed = parser.parse(
-            partial(_PARSERS[form], text if fields.is_literal else composed(text))
+            partial(_PARSERS[form], text if fields.is_literal else _with_normal_words(text))
         )
         yield from parser.examples_of(parsed, first_line.__add__)
         if parsed.first_warning and (form == "libsvm" or fields.has_inferred_slots):
             row, column, remark = parsed.first_warning
             reading.warn_once(data_error(file, first_line + row, column, remark + hint))
+
+
+def _with_normal_words(text: bytes) -> bytes:
+    def normal(word: re.Match[bytes]) -> bytes:
+        # A no-break space must not come to part a word.
+        return word[0] if b" " in (changed := normalized(word[0])) else changed
+
+    return text if normalized(text) == text else re.sub(rb"[^\x00- ]+", normal, text)
 
 
 def slots_in(head: list[str]) -> list[str]:

@@ -8,6 +8,7 @@ namespace tugline {
 
 void split_bracketed(std::string_view text, std::vector<std::string_view>& items) {
   items.clear();
+  text = text.substr(1, text.size() - 2);
   const bool has_commas = text.find(',') != std::string_view::npos;
   const auto ends_item = [&](char character) {
     return std::string_view(",[]{}").find(character) != std::string_view::npos ||

@@ -1,5 +1,6 @@
 """Data files and raw columns become the same examples, and a bad row names its place."""
 
+import bz2
 import codecs
 import csv
 import gzip
@@ -453,6 +454,8 @@ def test_parquet_floats_are_keys_only_while_they_are_exact(write):
         ("y,c,time\n1,a,b\n", {"ignore": ["tiem"]}, "did you mean 'time'"),
         (b"PK\x03\x04\0\0", {}, "neither Parquet nor text"),
         (gzip.compress(b"y,c\n1,a\n", mtime=0)[:-9], {}, "cut short"),
+        (pa.compress(b"y,c\n1,a\n", "zstd", asbytes=True)[:-3], {}, "zstd data is cut short"),
+        (bz2.compress(b"y,c\n1,a\n")[:-9], {}, "bz2 data is cut short"),
         (b"PAR1 and no more", {}, "cannot read it as Parquet"),
         ({"y": [1], "c": [{"a": 1}]}, {}, "column 'c': values of the type struct"),
     ],

@@ -193,6 +193,7 @@ def test_whole_numbers_are_typed_by_what_they_say_of_the_label():
     rows = table()
     # A trend, and a rate of its own.
     rows["d"] = np.where(rows.click, rows.a % 50 // 2 * 2 + 20, rows.b % 50)
+    rows["b"] = rows.b.where(rows.index % 50 > 0, 4294967295)
     rows["e"] = rows.index * 1.2345678912345e18
     rows.to_csv("log.csv", index=False)
     assert proposed("log.csv") == {
@@ -243,6 +244,12 @@ def test_the_sample_reaches_the_end_of_a_sorted_file(name, monkeypatch):
     (rows.to_parquet if "parquet" in name else rows.to_csv)(name, index=False)
     data = proposed(name)
     assert (data["positive"], "late" in data["dense"]) == (["clicked"], True)
+
+
+def test_an_empty_column_is_pointed_out():
+    table(100).assign(later=None).to_csv("log.csv", index=False)
+    with pytest.warns(UserWarning, match="no value for 'later'"):
+        cli("init", "log.csv")
 
 
 def test_a_column_named_click_is_the_label_whatever_it_holds():

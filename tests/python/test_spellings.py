@@ -33,7 +33,15 @@ SAME = [
     ["1e-05", "0.00001", 1e-5],
     ["1", "TRUE", "yes", "1.0", True, np.True_],
     ["0", "False", "-0.0", "00", False],
-    ["Köln", unicodedata.normalize("NFD", "Köln"), "\uff2böln", "[Köln]", "['Köln']", ["Köln"]],
+    [
+        "Köln",
+        unicodedata.normalize("NFD", "Köln"),
+        "\uff2böln",
+        "[Köln]",
+        "['Köln']",
+        "('Köln',)",
+        ["Köln"],
+    ],
 ]
 
 

@@ -60,10 +60,10 @@ def for_data(
             raise ConfigError(f"all files in {path} are data; name a folder for the job outside it")
     if not way.isprintable():
         raise ConfigError(f"a job file cannot hold the name {pattern!r}; rename the file")
-    table, leaks = propose(files_of("DATA", [pattern]), label, given)
+    table, notes = propose(files_of("DATA", [pattern]), label, given)
     lines = [
         "# Proposed from a sample of the data. Check each column's use.\n",
-        *(f"# Note: {leak}.\n" for leak in leaks),
+        *(f"# Note: {note}.\n" for note in notes),
         tomli_w.dumps({"kind": "ctr", "output": "model"}),
         '\n[train]\nepochs = "auto"\n\n[data]\n',
         tomli_w.dumps({"train": [way]}),

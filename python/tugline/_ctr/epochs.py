@@ -44,12 +44,8 @@ class Epochs:
         sigterm: Sigterm,
     ) -> None:
         self._job, self._setup, self._trainer, self._table = job, setup, trainer, table
-        self._place, self._dump, self._checkpoints, self._sigterm = (
-            place,
-            dump,
-            checkpoints,
-            sigterm,
-        )
+        self._place, self._dump = place, dump
+        self._checkpoints, self._sigterm = checkpoints, sigterm
         self._rate = job.train.lr or (_LINEAR_RATE if job.model.type == "lr" else _DENSE_RATE)
         self._bias = memory_bias(setup.rows.sample.examples(), setup.sizes.slots)
         self._schedule = schedule_of(

@@ -37,19 +37,14 @@ class TrainingRows:
     def read(self, until: int | None = None, on_block: Callable[[], object] = lambda: None) -> None:
         """Goes on from where it was, to so many rows or to the end."""
         began = time.perf_counter() - self.seconds
+        for chunk in self._unread:
+            with _reporting_writes():
+                self._add(chunk)
+            self.seconds = time.perf_counter() - began
+            on_block()
+            if until is not None and self.count >= until:
+                return
         with _reporting_writes():
-            for chunk in self._unread:
-                if self._hold_out and self._held:
-                    self._held.add(held := self._hold_out.take_from(chunk))
-                    self.held_out += len(held)
-                self._count(chunk)
-                self.sample.add(chunk)
-                if self._cache:
-                    self._cache.add(chunk)
-                self.seconds = time.perf_counter() - began
-                on_block()
-                if until is not None and self.count >= until:
-                    return
             for cache in filter(None, (self._cache, self._held)):
                 cache.finish()
         if self._inputs.train and not self.count:
@@ -57,7 +52,13 @@ class TrainingRows:
         if self._inputs.train and self._held and not self.held_out:
             raise DataError(f"[data]: {self.count} rows are too few to hold any out for validation")
 
-    def _count(self, chunk: core.Examples) -> None:
+    def _add(self, chunk: core.Examples) -> None:
+        if self._hold_out and self._held:
+            self._held.add(held := self._hold_out.take_from(chunk))
+            self.held_out += len(held)
+        if self._cache:
+            self._cache.add(chunk)
+        self.sample.add(chunk)
         is_click = chunk.labels > 0
         weights = chunk.weights if len(chunk.weights) else np.ones(len(chunk))
         self.count += len(chunk)

@@ -17,7 +17,6 @@ _ENOUGH_TO_JUDGE = 50
 # Shares of the values that the whole data is expected to hold more than once.
 _FEW_REPEAT = 0.1
 _SOME_REPEAT = 0.3
-_MOST_REPEAT = 0.9
 # A few words among numbers say that a number is missing.
 _MAX_MISSING_WORDS = 8
 # With so few values, a trend cannot be told from their own rates.
@@ -91,7 +90,7 @@ def _use_as_lists(column: Column) -> Use | None:
 
 def _parts_lists(separator: str, cells: list[str]) -> bool:
     """`cells` are distinct."""
-    joined = [cell for cell in cells if separator in cell and cell[0] not in "[{"]
+    joined = [cell for cell in cells if separator in cell and cell[0] not in "[{("]
     if len(joined) * 50 < max(1, len(cells)) or not joined:
         return False
     if separator in _SURE_SEPARATORS:
@@ -128,16 +127,15 @@ def _use_as_numbers(column: Column) -> Use | None:
         return Use()
     if len(distinct) <= 2:
         # Only a category can tell a missing value from the one that is there.
-        is_sparse = not present.all()
-        return Use(is_dense=not is_sparse or len(distinct) == 1, is_sparse=is_sparse)
+        # Beside yes and no, a third word may come.
+        is_sparse = not present.all() or any(map(str.isalpha, texts))
+        # One that is all zeros may be a quantity that begins later.
+        return Use(is_dense=not is_sparse or texts == ["0"], is_sparse=is_sparse)
 
     has_trend, has_identity = trend_and_identity(ranks, column.labels[present])
     repeats = column.share_that_repeats(np.bincount(ranks))
-    if column.share < _LARGE_SHARE:
-        # The sample is too small to show what an id is worth, and the data can afford one.
-        may_be_id = repeats > _SOME_REPEAT
-    else:
-        may_be_id = repeats > _MOST_REPEAT and not has_trend
+    # A small part of the data may not show what an id is worth, and large data can afford one.
+    may_be_id = repeats > _SOME_REPEAT and (not has_trend or column.share < _LARGE_SHARE)
     is_sparse = (has_identity and repeats > _FEW_REPEAT) or (are_whole and may_be_id)
     if is_sparse and are_whole and has_identity and not has_trend and len(distinct) > _FEW_VALUES:
         return Use(is_sparse=True)

@@ -6,6 +6,8 @@ from numpy.typing import NDArray
 # In standard deviations. Chance reaches it in about one column of a hundred, since clicks are rare.
 _EVIDENT = 3.0
 _MAX_BINS = 16
+# A value or two that break a trend, as one for "unknown" does, do not make ids of the others.
+_SENTINELS = 2
 # Fewer rows than this say nothing of a value's rate.
 _MIN_GROUP_ROWS = 10
 # The share of the label's variance that only a copy of it explains.
@@ -34,7 +36,8 @@ def trend_and_identity(ranks: Codes, labels: Floats) -> tuple[bool, bool]:
     has_trend = _agreement(bin_of_value, deviations) > _EVIDENT
     rows = bin_of_value[ranks]
     expected = _rates(rows, labels)[rows] if has_trend else labels.mean()
-    return has_trend, _agreement(ranks, labels - expected) > _EVIDENT
+    odd_ones = _SENTINELS if has_trend else 0
+    return has_trend, _agreement(ranks, labels - expected, odd_ones) > _EVIDENT
 
 
 def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
@@ -59,11 +62,17 @@ def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
     return _explained(sides[codes], labels) > _GIVEAWAY
 
 
-def _agreement(groups: Codes, residuals: Floats) -> float:
-    """The sum of the products of pairs within a group, in its standard deviations by chance."""
+def _agreement(groups: Codes, residuals: Floats, left_out: int = 0) -> float:
+    """The sum of the products of pairs within a group, in its standard deviations by chance.
+
+    So many groups that agree most are `left_out`.
+    """
     sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
-    variance = 2 * (squares**2 - fourths).sum()
-    return float((sums**2 - squares).sum() / np.sqrt(variance)) if variance > 1e-12 else 0.0
+    counted = np.argsort(squares - sums**2)[left_out:]
+    variance = 2 * (squares**2 - fourths)[counted].sum()
+    return (
+        float((sums**2 - squares)[counted].sum() / np.sqrt(variance)) if variance > 1e-12 else 0.0
+    )
 
 
 def _rates(groups: Codes, labels: Floats) -> Floats:

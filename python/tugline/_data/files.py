@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, NoReturn
 from urllib.parse import unquote
 
 import fsspec
@@ -114,10 +114,16 @@ def files_of(key: str, patterns: list[str]) -> list[DataFile]:
     for pattern in patterns:
         try:
             files += _remote_files(pattern) if is_url(pattern) else _local_files(pattern)
-        except (ConfigError, ImportError, ValueError, OSError) as error:
-            subject = "" if isinstance(error, ConfigError) else f"cannot open {pattern}: "
-            raise ConfigError(f"{key}: {subject}{error}") from None
+        except ConfigError as error:
+            raise ConfigError(f"{key}: {error}") from None
+        # Each file system has errors of its own, such as for a missing key or package.
+        except Exception as error:
+            raise ConfigError(f"{key}: cannot open {pattern}: {error}") from None
     return list(dict.fromkeys(files))
+
+
+def _raise(error: OSError) -> NoReturn:
+    raise error
 
 
 def _local_files(pattern: str) -> list[DataFile]:
@@ -127,7 +133,7 @@ def _local_files(pattern: str) -> list[DataFile]:
     matches = [path] if is_plain else list(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207
     files = _without_markers([m for m in matches if m.is_file()], path, is_plain, False)
     if not files:
-        walks = (os.walk(match, followlinks=True) for match in matches)
+        walks = (os.walk(m, onerror=_raise, followlinks=True) for m in matches if m.is_dir())
         inside = [Path(at, name) for walk in walks for at, _, names in walk for name in names]
         files = _without_markers(inside, path, is_plain, True)
     found = [

@@ -47,8 +47,8 @@ Columns = dict[str, Sequence[str]]
 class Proposal(NamedTuple):
     # All keys but `train`.
     table: dict[str, Any]
-    # A sentence for each column that gives the label away.
-    leaks: list[str]
+    # What only the user can settle, such as a column that gives the label away.
+    notes: list[str]
 
 
 def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> Proposal:
@@ -84,16 +84,21 @@ def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> 
     table |= _keys_for(uses)
     infer_fields(DataTable(train=[file.name], **table), files)
     ignored = set(table.get("ignore", ()))
-    leaks = [
+    notes = [
         f"column {name!r} gives the label away"
         + (", and is left out" if name in ignored else "; unless it is known beforehand, ignore it")
         for name, use in uses.items()
         if use.gives_label_away
     ]
-    for leak in leaks:
-        warnings.warn(leak, stacklevel=1)
+    if empty := [name for name, cells in columns.items() if not any(cells)]:
+        notes.append(
+            f"the sample has no value for {', '.join(map(repr, empty)):.300}; list any that is to "
+            "hold quantities in `dense`"
+        )
+    for note in notes:
+        warnings.warn(note, stacklevel=1)
     return Proposal(
-        {"validation": 0.1 if len(labels) / share < _MANY_ROWS else 0.01} | table, leaks
+        {"validation": 0.1 if len(labels) / share < _MANY_ROWS else 0.01} | table, notes
     )
 
 

@@ -3,6 +3,7 @@
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
@@ -37,7 +38,7 @@ class TrainingRows:
     def read(self, until: int | None = None, on_block: Callable[[], object] = lambda: None) -> None:
         """Goes on from where it was, to so many rows or to the end."""
         began = time.perf_counter() - self.seconds
-        for chunk in self._unread:
+        for chunk in self._unread if until else _read_ahead(self._unread):
             with _reporting_writes():
                 self._add(chunk)
             self.seconds = time.perf_counter() - began
@@ -88,6 +89,15 @@ class TrainingRows:
             reader = self._inputs.schema.reader(files, True, self._job.data.skip_bad_rows)
             return core.ExampleSource(reader.chunks())
         return None
+
+
+def _read_ahead(chunks: Iterator[core.Examples]) -> Iterator[core.Examples]:
+    """The next block is parsed while the caller stores this one."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = pool.submit(next, chunks, None)
+            yield chunk
 
 
 def _new_cache() -> core.ExampleCache:

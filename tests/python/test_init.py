@@ -258,7 +258,7 @@ def test_a_column_named_click_is_the_label_whatever_it_holds():
         assert proposed("log.csv")["positive"] == ["1", "2"]
     Path("total.csv").write_text("sex,click\n" + "f,0\nm,0\nm,1\n" * 20 + "Total,20\n")
     assert "'0', '1', '20'" in cli("init", "total.csv", "total", status=2)
-    Path("other.csv").write_text("sex,label\nf,a\nm,b\nm,c\n")
+    Path("other.csv").write_text("clicked,label\n0,a\n1,b\n1,c\n")
     assert "'label': a label needs two values" in cli("init", "other.csv", "other", status=2)
 
 

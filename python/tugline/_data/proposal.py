@@ -4,7 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Sequence
-from itertools import compress
+from itertools import chain, compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,8 +35,8 @@ from tugline._native import core
 
 _BLOCKS = 64
 # In the order of preference. The others may be features too, and count only with two values.
-_SURE_LABEL_NAMES = ("label", "click", "clicked", "is_click", "clk")
-_LABEL_NAMES = (*_SURE_LABEL_NAMES, "y", "target", "class", "outcome")
+_SURE_LABEL_NAMES = (("label", "click"), ("clicked", "is_click", "clk"))
+_LABEL_NAMES = (*chain(*_SURE_LABEL_NAMES), "y", "target", "class", "outcome")
 _YES = ("yes", "y", "t", "click", "clicked", "positive", "pos")
 # From so many rows on, a hundredth of them is enough to validate with.
 _MANY_ROWS = 10_000_000
@@ -164,9 +164,10 @@ def _label(file: DataFile, columns: Columns, given: str | None, has_header: bool
 
     # RecBole's names end in a type, as label:float does.
     by_name = {folded(name.partition(":")[0]): name for name in columns}
-    sure = [by_name[word] for word in _SURE_LABEL_NAMES if word in by_name]
-    if sure:
-        return next(filter(is_binary, sure), sure[0])
+    by_name |= {folded(name): name for name in columns}
+    for words in _SURE_LABEL_NAMES:
+        if sure := [by_name[word] for word in words if word in by_name]:
+            return next(filter(is_binary, sure), sure[0])
     binary = list(filter(is_binary, columns))
     for name in (by_name[word] for word in _LABEL_NAMES if word in by_name):
         if name in binary:

@@ -73,8 +73,9 @@ void RowBuilder::add_pair(size_t column, std::string_view index, std::string_vie
   enter(column);
   if (states_[column].is_kept) keep(column, std::string(index).append(":").append(number));
   const double value = number_at(column, number);
-  if (rules_.columns[column].slot >= 0 && value != 0) add_key(column, index);
-  if (rules_.columns[column].dense_width > 0) add_number(column, value);
+  const ColumnRule& rule = rules_.columns[column];
+  if (rule.slot >= 0 && value != 0) add_key(column, index);
+  if (rule.dense_width > 0 || rule.is_weight) add_number(column, value);
 }
 
 void RowBuilder::add_float(size_t column, double number, bool is_single) {

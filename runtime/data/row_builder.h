@@ -93,7 +93,7 @@ class RowBuilder {
     if (state.is_only_numbers) return add_number(column, number_at(column, text));
     add_to_any_column(column, text);
   }
-  /// libffm's: a slot takes the index, and a dense column the number.
+  /// libffm's: a slot takes the index, and a dense column or the weight the number.
   void add_pair(size_t column, std::string_view index, std::string_view number);
   void add_float(size_t column, double number, bool is_single);
 

@@ -247,6 +247,10 @@ def test_libffm_has_a_column_for_each_field(write):
     ]
 
 
+def test_a_field_of_libffm_may_be_the_weight(write):
+    assert read(write("1 0:0:2.5 1:7:1\n"), weight=0) == [Row(1, [], [[key("1", 7)]], 2.5)]
+
+
 def test_json_lines_flatten_objects_and_name_a_key_that_never_comes(write):
     schema = infer(
         write('{"y": 1, "user": {"id": 7, "age": 1.234}}\n'), label="y", dense="user.age"

@@ -85,7 +85,8 @@ AROUND = {
     "click-through.md": [
         (
             "",
-            "Path('log.csv').write_text('ad,price,click\\n' + '17,9.5,1\\n4,2.5,0\\n' * 20)\n"
+            "rows = '17,9,1\\n4,2,0\\n4,9,0\\n4,2,1\\n' * 9\n"
+            "Path('log.csv').write_text('ad,price,click\\n' + rows)\n"
             "command('init', 'log.csv'); command('run', 'job.toml')\n"
             "assert Tower(2, 3, 1)(torch.ones(5, 2, 3), torch.ones(5, 1)).shape == (5, 1)",
         ),

@@ -1,5 +1,6 @@
 """Shifts a model's logits, so that it predicts as many clicks for new rows as there are."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor
 
 from tugline._ctr.capture import CALIBRATION
-from tugline._data.samples import keys_by_slot, share_met_once
 from tugline._native import core
 
 _MAX_SHIFT = 16.0
@@ -26,9 +26,9 @@ class UnseenRows(NamedTuple):
     predicted_rate: float
 
 
-def memory_bias(sample: core.Examples, slots: int) -> float:
+def memory_bias(shares_met_once: Iterable[float]) -> float:
     """Rare keys remember their rows, so the mean prediction for those is off by about this."""
-    bias = _MEMORY_BIAS * min(1.0, sum(map(share_met_once, keys_by_slot([sample], slots))))
+    bias = _MEMORY_BIAS * min(1.0, sum(shares_met_once))
     return bias if bias > _NO_BIAS else 0.0
 
 

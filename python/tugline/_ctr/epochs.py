@@ -47,7 +47,7 @@ class Epochs:
         self._place, self._dump = place, dump
         self._checkpoints, self._sigterm = checkpoints, sigterm
         self._rate = job.train.lr or (_LINEAR_RATE if job.model.type == "lr" else _DENSE_RATE)
-        self._bias = memory_bias(setup.rows.sample.examples(), setup.sizes.slots)
+        self._bias = memory_bias(setup.rows.shares_met_once.values())
         self._schedule = schedule_of(
             setup.rows.per_epoch,
             setup.batch_size * len(setup.layout.worker_ranks),

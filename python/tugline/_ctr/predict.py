@@ -147,7 +147,7 @@ class Predictor:
 
     def _score(
         self, source: core.ExampleSource, take: Callable[[list[str], NDArray[np.float64]], object]
-    ) -> int:
+    ) -> None:
         """The caller has the turn."""
 
         def on_pass(result: core.PassResult) -> None:
@@ -157,7 +157,7 @@ class Predictor:
             self._restart_in_child()
         if not self._closer.alive:
             raise ConfigError("the predictor is closed")
-        return self._trainer.predict(source, on_pass).examples
+        self._trainer.predict(source, on_pass)
 
 
 def predict_files(

@@ -122,7 +122,7 @@ class Run:
             return inputs.earlier.manifest.slots_in_training
         if not (inputs.test or setup.output):
             return {}
-        return slots_in_training(inputs.schema, inputs.train, sample)
+        return slots_in_training(inputs.schema, inputs.train, setup.rows.shares_met_once)
 
     def _test(self, slots: dict[str, SlotInTraining]) -> dict[str, Figures]:
         def on_pass(result: core.PassResult) -> None:

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 import xxhash
 
 from tugline._ctr.inputs import Inputs
+from tugline._data.samples import keys_by_slot, share_met_once
 from tugline._errors import DataError, Error
 from tugline._job_files.jobs import CtrJob
 from tugline._native import core
@@ -70,6 +72,13 @@ class TrainingRows:
     @property
     def rate(self) -> float:
         return self._weight and self._weight_of_clicks / self._weight
+
+    @cached_property
+    def shares_met_once(self) -> dict[str, float]:
+        """Of each slot that has keys in the sample. Ask only when all rows are read."""
+        slots = self._inputs.schema.slots
+        by_slot = zip(slots, keys_by_slot([self.sample.examples()], len(slots)), strict=True)
+        return {name: share_met_once(keys) for name, keys in by_slot if len(keys)}
 
     @property
     def per_epoch(self) -> int:

@@ -11,7 +11,7 @@ from tugline._ctr.training_rows import SAMPLE_BYTES, SAMPLE_ROWS
 from tugline._data.files import DataFile
 from tugline._data.inference import NO_LABELS
 from tugline._data.reading import ITEM_SEPARATOR, KEPT_SEPARATOR
-from tugline._data.samples import keys_by_slot, only_for_text, samples_of, share_met_once, texts_in
+from tugline._data.samples import keys_by_slot, only_for_text, samples_of, texts_in
 from tugline._data.schema import Schema
 from tugline._native import core
 from tugline._sparse.arrays import as_keys
@@ -29,18 +29,17 @@ Rereading = Callable[[list[str]], Iterable[core.Examples]]
 
 
 def slots_in_training(
-    schema: Schema, files: list[DataFile], sample: core.Examples
+    schema: Schema, files: list[DataFile], shares_met_once: dict[str, float]
 ) -> dict[str, SlotInTraining]:
     if not schema.slots:
         return {}
     samples = samples_of(files, only_for_text(schema.fields), 1, schema.slots)
     texts = texts_in([chunk for each in samples for chunk in each.chunks], schema.slots)
     found = {}
-    for name, keys in zip(schema.slots, keys_by_slot([sample], len(schema.slots)), strict=True):
-        unknown = share_met_once(keys) if len(keys) else 1.0
+    for name in schema.slots:
         value = next((text for text in texts[name] if text.lower() not in NO_LABELS), "")
         value = value.replace(ITEM_SEPARATOR, " ")[:_SHOWN_CHARACTERS]
-        found[name] = SlotInTraining(unknown=unknown, value=value)
+        found[name] = SlotInTraining(unknown=shares_met_once.get(name, 1.0), value=value)
     return found
 
 

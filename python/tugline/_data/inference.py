@@ -21,7 +21,6 @@ from tugline._native import core
 
 NO_LABELS = {"", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 POSITIVE_LABELS = ("1", "true", "yes")
-NEGATIVE_LABELS = ("0", "false", "no")
 # Their label is first on each line, and has no name.
 LABEL_FIRST_FORMATS = ("libsvm", "libffm")
 # They have neither a header nor a partition's columns.
@@ -43,7 +42,7 @@ def infer_fields(table: DataTable, files: list[DataFile], stored: Fields | None 
     if table.columns is None and form == "multislot":
         raise ConfigError("[data]: MultiSlot files do not name their slots; list them in `columns`")
 
-    slots = _slots_of(table, form, _names_in(files, file, form, head, fields))
+    slots = _slots_of(table, fields.label, form, _names_in(files, file, form, head, fields))
     if len(slots) > MAX_SLOTS:
         raise ConfigError(
             f"[data]: {file} has {len(slots):,} slots, and the limit is {MAX_SLOTS:,}; choose some "
@@ -128,12 +127,11 @@ def is_index(name: str) -> bool:
     return re.fullmatch(r"|Unnamed: \d+|__index_level_\d+__", name) is not None
 
 
-def _slots_of(table: DataTable, form: Format, names: list[str]) -> list[str]:
+def _slots_of(table: DataTable, label: str, form: Format, names: list[str]) -> list[str]:
     if form == "libsvm":
         return list(dict.fromkeys([*(table.sparse or []), LIBSVM_SLOT]))
     if table.sparse is not None:
         return table.sparse
-    label = "label" if table.label is None else table.label
     taken = {label, table.weight, table.id, *table.dense, *table.ignore}
     return in_natural_order(name for name in names if name not in taken and not is_index(name))
 
@@ -172,6 +170,11 @@ def items_in(cell: str, separator: str = "") -> list[str]:
     return [item for part in cell.split(ITEM_SEPARATOR) for item in core.items_of(part, separator)]
 
 
+def negative_labels(form: Format) -> list[str]:
+    """Those that need no `negative`."""
+    return ["0", "false", "no", *["-1"] * (form in LABEL_FIRST_FORMATS)]
+
+
 def _labels(
     files: list[DataFile], form: Format, table: DataTable, fields: Fields
 ) -> dict[str, list[str]]:
@@ -186,10 +189,9 @@ def _labels(
             raise ConfigError(f"[data]: the label {label!r} is in both `positive` and `negative`")
     if positive and not negative:
         negative = texts(_commonest_other_label(files, fields, positive))
-    zeros = [*NEGATIVE_LABELS, *["-1"] * (form in LABEL_FIRST_FORMATS)]
     return {
         "positive": positive or [label for label in POSITIVE_LABELS if label not in negative],
-        "negative": negative or [label for label in zeros if label not in positive],
+        "negative": negative or [label for label in negative_labels(form) if label not in positive],
     }
 
 

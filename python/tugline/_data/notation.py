@@ -1,5 +1,6 @@
 """Tells from the other cells of a column what 11.833 and 01/02/2024 mean."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 # With so many, it is no accident that each number with a mark has three digits after it.
@@ -36,6 +37,10 @@ class Signs(NamedTuple):
     @property
     def shown_date_order(self) -> str:
         return _only("dmy", self.days_first, "mdy", self.months_first)
+
+
+def sum_of(counts: Iterable[Iterable[int]]) -> Signs:
+    return Signs(*map(sum, zip(*counts, strict=True)))
 
 
 def evident_decimal(signs: Signs, given: str = "", trained: str = "", of_file: str = "") -> str:

@@ -15,7 +15,6 @@ from tugline._data.fields import Fields
 from tugline._data.files import DataFile, partition_columns
 from tugline._data.inference import (
     LABEL_FIRST_FORMATS,
-    NEGATIVE_LABELS,
     NO_LABELS,
     POSITIVE_LABELS,
     WORD_FORMATS,
@@ -24,8 +23,9 @@ from tugline._data.inference import (
     infer_fields,
     is_index,
     loose_names,
+    negative_labels,
 )
-from tugline._data.notation import Signs
+from tugline._data.notation import sum_of
 from tugline._data.parquet import parquet_names
 from tugline._data.reading import ITEM_SEPARATOR, folded, respelt
 from tugline._data.samples import samples_of, texts_in
@@ -183,7 +183,7 @@ def _classes(
     file: DataFile, label: str, counts: Counter[str], form: Format
 ) -> dict[str, list[str]]:
     """`positive` and `negative`, unless a job knows these labels by itself."""
-    known = {*POSITIVE_LABELS, *NEGATIVE_LABELS, *["-1"] * (form in LABEL_FIRST_FORMATS)}
+    known = {*POSITIVE_LABELS, *negative_labels(form)}
     if counts and counts.keys() <= known:
         return {}
     if len(counts) == 2:
@@ -203,7 +203,7 @@ def _classes(
 def _usual_decimal(columns: Columns) -> str:
     read = (core.numbers_in(list(cells[:200]), ".") for cells in columns.values())
     of_numbers = (signs for numbers, signs in read if not np.isinf(numbers).any())
-    return Signs(*map(sum, zip(*of_numbers, strict=True))).shown_decimal
+    return sum_of(of_numbers).shown_decimal
 
 
 def _use_of_field(cells: Sequence[str]) -> Use:

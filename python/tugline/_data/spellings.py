@@ -7,7 +7,7 @@ import numpy as np
 
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
-from tugline._data.notation import Signs, date_order, evident_decimal, usual_decimal
+from tugline._data.notation import Signs, date_order, evident_decimal, sum_of, usual_decimal
 from tugline._data.samples import FileSample, counts_of, keys_by_slot, samples_of
 from tugline._errors import data_error
 
@@ -58,10 +58,10 @@ def _with_notations(fields: Fields, samples: list[FileSample]) -> Fields:
     dates: dict[str, Signs] = {}
     for file, _, sampling in samples:
         in_numbers = (signs for name, signs in sampling.signs.items() if name in numbers)
-        of_file = Signs(*map(sum, zip(*in_numbers, strict=True))).shown_decimal
+        of_file = sum_of(in_numbers).shown_decimal
         for name, signs in sampling.signs.items():
             if signs.days_first or signs.months_first or signs.doubtful_dates:
-                dates[name] = Signs(*map(sum, zip(signs, dates.get(name, Signs()), strict=True)))
+                dates[name] = sum_of([signs, dates.get(name, Signs())])
             if not (signs.points or signs.commas or signs.doubtful_numbers):
                 continue
             mark = evident_decimal(

@@ -1,8 +1,8 @@
-#include "actors/station.h"
+#include "actors/system/rank_context.h"
 #include "runtime/base/error.h"
-#include "runtime/base/logbook.h"
+#include "runtime/base/flight_recorder.h"
 #include "runtime/collective/group_ranks.h"
-#include "runtime/node/kernel_settings.h"
+#include "runtime/exec/kernel_settings.h"
 #include "runtime/schedule/topology.h"
 
 namespace tugline {
@@ -11,14 +11,14 @@ namespace {
 /// Carries out the coordinator's commands on one rank, and owns that rank's interceptors.
 class CarrierActor final : public ComputeActor<Carrier> {
  public:
-  CarrierActor(caf::actor_config& config, Station* station)
-      : ComputeActor(config, station->loop), station_(*station) {}
+  CarrierActor(caf::actor_config& config, RankContext* context)
+      : ComputeActor(config, context->loop), context_(*context) {}
 
   behavior_type make_behavior() override {
-    station_.worker = std::make_unique<Worker>(station_.stopping);
+    context_.worker = std::make_unique<Worker>(context_.stopping);
     return {
         [this](const pb::Command& command) { handle(command, nullptr); },
-        [this](const pb::Command& command, const ParcelPtr& parcel) { handle(command, parcel); },
+        [this](const pb::Command& command, const BundlePtr& bundle) { handle(command, bundle); },
         [this](FinishedAtom, uint64_t attempt) {
           if (attempt == worker().attempt() && --busy_sinks_ == 0) sinks_are_done();
         },
@@ -31,31 +31,31 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   void on_exit() override {
     dismiss_interceptors();
-    station_.loop.watch(nullptr, nullptr, {}, false);
-    station_.worker.reset();
-    station_.staged_feeds.reset();
+    context_.loop.watch(nullptr, nullptr, {}, false);
+    context_.worker.reset();
+    context_.staged_feeds.reset();
   }
 
  private:
-  Worker& worker() const { return *station_.worker; }
+  Worker& worker() const { return *context_.worker; }
 
   template <class... Parts>
   void note(const Parts&... message) const {
-    log::line(log::Level::kInfo, station_.rank, "carrier", message...);
+    log::line(log::Level::kInfo, context_.rank, "carrier", message...);
   }
 
-  void handle(const pb::Command& command, const ParcelPtr& parcel) {
+  void handle(const pb::Command& command, const BundlePtr& bundle) {
     // An abort comes through CAF, and can overtake the command that it aborts.
-    if (command.ticket() < station_.ticket) return;
-    station_.ticket = command.ticket();
+    if (command.ticket() < context_.ticket) return;
+    context_.ticket = command.ticket();
     try {
-      obey(command, parcel);
+      obey(command, bundle);
     } catch (const std::exception& error) {
-      station_.report("carrier", command.ticket(), to_failure(error));
+      context_.report("carrier", command.ticket(), to_failure(error));
     }
   }
 
-  void obey(const pb::Command& command, const ParcelPtr& parcel) {
+  void obey(const pb::Command& command, const BundlePtr& bundle) {
     switch (command.action_case()) {
       case pb::Command::kConnect:
         connect(command.connect());
@@ -66,7 +66,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
         return answer();
       case pb::Command::kStore:
         note("takes ", command.store().names_size(), " tensors from rank 0");
-        worker().store(command.store(), *parcel);
+        worker().store(command.store(), *bundle);
         return answer();
       case pb::Command::kLoad:
         if (const auto& tensors = command.load().tensors(); !tensors.empty())
@@ -75,20 +75,20 @@ class CarrierActor final : public ComputeActor<Carrier> {
         return answer();
       case pb::Command::kStage:
         note("loads its stage of a served model");
-        worker().serve(command.stage(), *parcel, station_.rank, station_.group);
+        worker().serve(command.stage(), *bundle, context_.rank, context_.group);
         return answer();
       case pb::Command::kFetch:
         return answer_over_bus(worker().fetch(command.fetch()));
       case pb::Command::kRun:
         return start(command.run(),
-                     parcel ? parcel : std::exchange(station_.staged_feeds, nullptr));
+                     bundle ? bundle : std::exchange(context_.staged_feeds, nullptr));
       case pb::Command::kFinish:
         return answer_over_bus(worker().finish());
-      case pb::Command::kVerdict:
-        hold_verdict(command.verdict(), parcel);
+      case pb::Command::kCallResult:
+        hold_call_result(command.call_result(), bundle);
         return answer();
       case pb::Command::kRelease:
-        return station_.inbox.release();
+        return context_.inbox.release();
       case pb::Command::kAbort:
         abort(command.abort());
         return when_launched([this] { answer(); });
@@ -102,23 +102,23 @@ class CarrierActor final : public ComputeActor<Carrier> {
   }
 
   void connect(const pb::Connect& plan) {
-    station_.rank = plan.rank();
-    station_.nodes.assign(plan.nodes().begin(), plan.nodes().end());
+    context_.rank = plan.rank();
+    context_.nodes.assign(plan.nodes().begin(), plan.nodes().end());
     set_kernel_threads(plan.threads());
     CollectiveTransport transport;
     try {
-      std::tie(station_.links, transport) = station_.mesh.connect(
-          plan, collective_peers(plan), station_.loop.doorbell(), station_.stopping);
-      worker().connect(transport, station_.links, station_.rings, station_.group);
+      std::tie(context_.links, transport) = context_.connector.connect(
+          plan, collective_peers(plan), context_.loop.doorbell(), context_.stopping);
+      worker().connect(transport, context_.links, context_.rings, context_.group);
     } catch (const std::exception& error) {
       // The peers that wait for this rank could obey no abort.
       pb::Failure failure = to_failure(error);
       failure.set_fatal(true);
       throw Error(failure);
     }
-    station_.post.open(station_.bus, std::move(transport));
-    if (!station_.stopping)
-      station_.loop.watch(&station_.links, station_.launcher(), station_.bus, plan.spin());
+    context_.post.open(context_.bus, std::move(transport));
+    if (!context_.stopping)
+      context_.loop.watch(&context_.links, context_.sequencer(), context_.bus, plan.spin());
     note("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");
   }
 
@@ -126,42 +126,42 @@ class CarrierActor final : public ComputeActor<Carrier> {
     dismiss_interceptors();
     stands_ = graph.stands();
     for (const pb::Task& task : graph.tasks()) {
-      station_.tasks[task.id()] = {task.name().empty() ? label(task) : task.name(), task.rank()};
+      context_.tasks[task.id()] = {task.name().empty() ? label(task) : task.name(), task.rank()};
     }
-    const pb::TaskGraph local = local_graph(graph, station_.rank);
+    const pb::TaskGraph local = local_graph(graph, context_.rank);
     for (int i = 0; i < local.tasks_size(); ++i) {
       const pb::Task& task = local.tasks(i);
-      station_.tasks[task.id()].interceptor = spawn_interceptor(station_, i, local);
+      context_.tasks[task.id()].interceptor = spawn_interceptor(context_, i, local);
       if (task.type() == pb::Task::SOURCE) sources_.push_back(task.id());
       if (task.type() == pb::Task::SINK) ++sinks_;
     }
-    log::line(log::Level::kDebug, station_.rank, "carrier", "installed ", local.tasks_size(),
+    log::line(log::Level::kDebug, context_.rank, "carrier", "installed ", local.tasks_size(),
               " tasks");
   }
 
   void dismiss_interceptors() {
-    for (const auto& [id, task] : std::exchange(station_.tasks, {})) {
+    for (const auto& [id, task] : std::exchange(context_.tasks, {})) {
       if (task.interceptor) send_exit(task.interceptor, caf::exit_reason::user_shutdown);
     }
     sources_.clear();
     sinks_ = 0;
   }
 
-  void hold_verdict(const std::string& bytes, const ParcelPtr& values) {
-    pb::Verdict verdict;
-    TUGLINE_CHECK(verdict.ParseFromString(bytes), "a verdict does not parse");
-    station_.inbox.hold({std::move(verdict), values});
+  void hold_call_result(const std::string& bytes, const BundlePtr& values) {
+    pb::CallResult call_result;
+    TUGLINE_CHECK(call_result.ParseFromString(bytes), "a verdict does not parse");
+    context_.inbox.hold({std::move(call_result), values});
   }
 
-  void start(const pb::Run& run, const ParcelPtr& feeds) {
+  void start(const pb::Run& run, const BundlePtr& feeds) {
     TUGLINE_CHECK(feeds != nullptr, "a run has no feeds");
-    log::line(log::Level::kDebug, station_.rank, "carrier", "begins step ", run.step() + 1);
-    logbook::begin_step(run.step());
-    worker().begin(station_.ticket, run, *feeds);
+    log::line(log::Level::kDebug, context_.rank, "carrier", "begins step ", run.step() + 1);
+    flight_recorder::begin_step(run.step());
+    worker().begin(context_.ticket, run, *feeds);
     lingers_ = run.lingers();
     busy_sinks_ = sinks_;
     if (!stands_) start_sources(0);
-    send(station_.bus, PollAtom::value);
+    send(context_.bus, PollAtom::value);
     if (sinks_ == 0) sinks_are_done();
   }
 
@@ -171,8 +171,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
       message.set_target(source);
       message.set_signal(pb::START);
       message.set_scope(scope);
-      message.set_attempt(station_.ticket);
-      send(station_.tasks.at(source).interceptor, std::move(message), ParcelPtr());
+      message.set_attempt(context_.ticket);
+      send(context_.tasks.at(source).interceptor, std::move(message), BundlePtr());
     }
   }
 
@@ -182,34 +182,34 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   /// On a GPU, transfers that other ranks wait for may be left when this rank's tasks are over.
   void when_launched(std::function<void()> then) {
-    station_.launcher() != nullptr ? station_.launcher()->when_through(std::move(then)) : then();
+    context_.sequencer() != nullptr ? context_.sequencer()->when_through(std::move(then)) : then();
   }
 
   void abort(const pb::Abort& failed) {
     worker().abort(failed);
-    send(station_.bus, PollAtom::value);
+    send(context_.bus, PollAtom::value);
     if (worker().has_committed(failed.attempt())) {
       throw Error(pb::Failure::INTERNAL, "some stages have already updated their weights");
     }
   }
 
-  pb::Outcome outcome() {
-    pb::Outcome outcome;
-    outcome.set_ticket(station_.ticket);
-    outcome.set_rank(station_.rank);
-    station_.tracer.hand_over(outcome);
-    return outcome;
+  pb::CommandResult command_result() {
+    pb::CommandResult command_result;
+    command_result.set_ticket(context_.ticket);
+    command_result.set_rank(context_.rank);
+    context_.tracer.hand_over(command_result);
+    return command_result;
   }
 
-  void answer() { caf::anon_send(station_.coordinator, outcome()); }
+  void answer() { caf::anon_send(context_.coordinator, command_result()); }
 
-  void answer_over_bus(ParcelPtr parcel) {
+  void answer_over_bus(BundlePtr bundle) {
     pb::Envelope envelope;
-    *envelope.mutable_outcome() = outcome();
-    send(station_.bus, int32_t{0}, std::move(envelope), std::move(parcel));
+    *envelope.mutable_command_result() = command_result();
+    send(context_.bus, int32_t{0}, std::move(envelope), std::move(bundle));
   }
 
-  Station& station_;
+  RankContext& context_;
   std::vector<int64_t> sources_;
   int sinks_ = 0;
   int busy_sinks_ = 0;
@@ -219,8 +219,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
 }  // namespace
 
-Carrier spawn_carrier(Station& station) {
-  return station.system.actors().spawn<CarrierActor>(&station);
+Carrier spawn_carrier(RankContext& context) {
+  return context.system.actors().spawn<CarrierActor>(&context);
 }
 
 }  // namespace tugline

@@ -6,8 +6,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
-#include "runtime/node/roster.h"
-#include "runtime/node/tracer.h"
+#include "runtime/base/tracer.h"
+#include "runtime/rank/membership.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
@@ -22,7 +22,7 @@ class CoordinatorActor final : public Coordinator::base {
   CoordinatorActor(caf::actor_config& config, const JobOptions& options,
                    std::function<void(const pb::Failure&)> on_failure)
       : Coordinator::base(config),
-        roster_(options.ranks, options.timeout),
+        membership_(options.ranks, options.timeout),
         patience_(options.starts_nodes() ? kStartTimeout : options.patience),
         is_cluster_(!options.starts_nodes() && !options.ranks_are_callers),
         restarts_(options.restarts),
@@ -32,7 +32,7 @@ class CoordinatorActor final : public Coordinator::base {
 
   behavior_type make_behavior() override {
     set_down_handler([this](const caf::down_msg& down) {
-      if (const auto rank = rank_of(down.source)) lose(roster_.lost(*rank, "is gone"));
+      if (const auto rank = rank_of(down.source)) lose(membership_.lost(*rank, "is gone"));
     });
     // By default, a message that bounces off a dead node would end this actor too.
     set_error_handler([](const caf::error& /*bounce*/) {});
@@ -43,19 +43,19 @@ class CoordinatorActor final : public Coordinator::base {
                        caf::actor_cast<caf::actor>(current_sender())});
         },
         [this](pb::Heartbeat& beat, const caf::strong_actor_ptr& carrier) {
-          if (const auto rank = rank_of(carrier)) roster_.heard_from(*rank);
+          if (const auto rank = rank_of(carrier)) membership_.heard_from(*rank);
           beat.set_answered_ns(Tracer::now_ns());
-          beat.set_timeout_seconds(roster_.timeout().count());
+          beat.set_timeout_seconds(membership_.timeout().count());
           return std::move(beat);
         },
-        [this](LogbookAtom, std::string& ending, std::string& account, bool names_signals,
+        [this](FlightRecordAtom, std::string& ending, std::string& account, bool names_signals,
                const caf::strong_actor_ptr& carrier) {
           if (const auto rank = rank_of(carrier))
             seats_[*rank].news = {std::move(ending), std::move(account), names_signals};
         },
-        [this](const pb::Outcome& outcome) { collect(outcome, nullptr); },
-        [this](const pb::Outcome& outcome, ParcelPtr& parcel) {
-          collect(outcome, std::move(parcel));
+        [this](const pb::CommandResult& command_result) { collect(command_result, nullptr); },
+        [this](const pb::CommandResult& command_result, BundlePtr& bundle) {
+          collect(command_result, std::move(bundle));
         },
         [this](pb::Request& request) {
           requests_[request.rank()] = std::move(request);
@@ -86,7 +86,7 @@ class CoordinatorActor final : public Coordinator::base {
   struct Seat {
     RemoteCarrier carrier;
     /// Rank 0 has none.
-    caf::actor heart;
+    caf::actor heartbeat;
     News news = {};
   };
 
@@ -107,59 +107,60 @@ class CoordinatorActor final : public Coordinator::base {
   void admit(const pb::Join& node, Seat seat) {
     try {
       if (fatal_) throw Error(*fatal_);
-      const int rank = roster_.join(node);
+      const int rank = membership_.join(node);
       monitor(seat.carrier);
-      if (seat.heart) caf::anon_send(seat.heart, PolicyAtom::value, restarts_, saves_on_sigterm_);
+      if (seat.heartbeat)
+        caf::anon_send(seat.heartbeat, PolicyAtom::value, restarts_, saves_on_sigterm_);
       seats_[rank] = std::move(seat);
       if (rank > 0)
         tell(cat(whereabouts(node), " has joined, with ", resources_of(node), "; ",
-                 roster_.absence()));
+                 membership_.absence()));
     } catch (const Error& refusal) {
       log::line(log::Level::kWarning, 0, "coordinator", "refused ", whereabouts(node), ": ",
                 refusal.what());
       return caf::anon_send(
-          seat.heart,
+          seat.heartbeat,
           Error(pb::Failure::NODE, "rank 0 has refused this node: ", refusal.what()).failure());
     }
-    if (roster_.missing() > 0) return;
+    if (membership_.missing() > 0) return;
     std::vector<Seat> settled;
-    for (const int earlier : roster_.settle()) settled.push_back(seats_[earlier]);
+    for (const int earlier : membership_.settle()) settled.push_back(seats_[earlier]);
     seats_ = std::move(settled);
     begin_round();
   }
 
   void lose(const pb::Failure& loss) {
-    if (!is_cluster_ || roster_.missing() == 0) return fail(loss);
-    const pb::Join node = roster_.nodes().at(loss.rank());
-    roster_.leave(loss.rank());
-    caf::anon_send(std::exchange(seats_[loss.rank()], {}).heart, loss);
-    tell(cat(whereabouts(node), " has left; ", roster_.absence()));
+    if (!is_cluster_ || membership_.missing() == 0) return fail(loss);
+    const pb::Join node = membership_.nodes().at(loss.rank());
+    membership_.leave(loss.rank());
+    caf::anon_send(std::exchange(seats_[loss.rank()], {}).heartbeat, loss);
+    tell(cat(whereabouts(node), " has left; ", membership_.absence()));
   }
 
   void tick() {
-    if (const auto loss = roster_.tick()) lose(*loss);
-    roster_.missing() > 0 ? watch_joining() : watch_barrier();
+    if (const auto loss = membership_.tick()) lose(*loss);
+    membership_.missing() > 0 ? watch_joining() : watch_barrier();
     if (!fatal_) delayed_anon_send(Coordinator(this), kHeartbeatInterval, caf::tick_atom::value);
   }
 
   void watch_joining() {
     if (++joining_ticks_ * kHeartbeatInterval > patience_) {
       return fail(Error(pb::Failure::NODE, "not all nodes joined within ", patience_.count(),
-                        " s: ", roster_.progress())
+                        " s: ", membership_.progress())
                       .failure());
     }
-    if (joining_ticks_ % kTicksBetweenReminders == 0) tell(roster_.progress());
+    if (joining_ticks_ % kTicksBetweenReminders == 0) tell(membership_.progress());
   }
 
   void begin_round() {
     if (!round_) return;
     if (fatal_) return end_round(fatal_);
-    if (roster_.missing() > 0) return;
+    if (membership_.missing() > 0) return;
     if (round_->gathers) return gather();
     ++ticket_;
-    parcels_.assign(seats_.size(), nullptr);
-    // Rank 0 comes last: once its bus has set it to work, the others' orders would have to wait.
-    for (auto order = round_->orders.rbegin(); order != round_->orders.rend(); ++order) {
+    bundles_.assign(seats_.size(), nullptr);
+    // Rank 0 comes last: once its bus has set it to work, the others' commands would have to wait.
+    for (auto order = round_->commands.rbegin(); order != round_->commands.rend(); ++order) {
       if (!round_->posts) awaited_.insert(order->rank);
       dispatch(std::move(*order));
     }
@@ -167,8 +168,8 @@ class CoordinatorActor final : public Coordinator::base {
   }
 
   void gather() {
-    if (std::ssize(requests_) < roster_.size() - 1) return;
-    std::vector<pb::Request> requests(roster_.size());
+    if (std::ssize(requests_) < membership_.size() - 1) return;
+    std::vector<pb::Request> requests(membership_.size());
     for (auto& [rank, request] : std::exchange(requests_, {}))
       requests.at(rank) = std::move(request);
     end_round(std::nullopt, std::move(requests));
@@ -181,39 +182,39 @@ class CoordinatorActor final : public Coordinator::base {
     if (barrier_ticks_ * kHeartbeatInterval <= patience_) return;
     int late = round_ ? 1 : 0;
     while (requests_.contains(late)) ++late;
-    fail(roster_.lost(late,
-                      cat("has not made its call within ", patience_.count(), " s of the others")));
+    fail(membership_.lost(
+        late, cat("has not made its call within ", patience_.count(), " s of the others")));
   }
 
-  void dispatch(Order order) {
+  void dispatch(RankCommand order) {
     order.command.set_ticket(ticket_);
     const bool is_of_a_run =
         order.command.has_run() || order.command.has_cancel() || order.command.has_finish();
-    if (!order.parcel && !is_of_a_run) {
+    if (!order.bundle && !is_of_a_run) {
       return send(seats_.at(order.rank).carrier, std::move(order.command));
     }
     pb::Envelope envelope;
     if (order.command.has_run())
       envelope.set_profiling(round_->is_traced ? pb::Envelope::ON : pb::Envelope::OFF);
     *envelope.mutable_command() = std::move(order.command);
-    send(bus_, int32_t{order.rank}, std::move(envelope), std::move(order.parcel));
+    send(bus_, int32_t{order.rank}, std::move(envelope), std::move(order.bundle));
   }
 
   /// Rank 0 alone decides, since the commit is there. It goes the way that the run went.
   void cancel() {
     if (awaited_.empty()) return;
-    Order order;
+    RankCommand order;
     order.command.mutable_cancel();
     dispatch(std::move(order));
   }
 
-  void collect(const pb::Outcome& outcome, ParcelPtr parcel) {
-    if (outcome.failure().fatal()) return fail(outcome.failure());
-    if (outcome.ticket() != ticket_ || awaited_.empty()) return;
-    if (outcome.has_failure()) return end_round(outcome.failure());
-    if (!outcome.events().empty()) traced_.push_back(outcome);
-    parcels_.at(outcome.rank()) = std::move(parcel);
-    awaited_.erase(outcome.rank());
+  void collect(const pb::CommandResult& command_result, BundlePtr bundle) {
+    if (command_result.failure().fatal()) return fail(command_result.failure());
+    if (command_result.ticket() != ticket_ || awaited_.empty()) return;
+    if (command_result.has_failure()) return end_round(command_result.failure());
+    if (!command_result.events().empty()) traced_.push_back(command_result);
+    bundles_.at(command_result.rank()) = std::move(bundle);
+    awaited_.erase(command_result.rank());
     if (awaited_.empty()) end_round(std::nullopt);
   }
 
@@ -224,7 +225,7 @@ class CoordinatorActor final : public Coordinator::base {
       return failure;
     const News& news = seats_[rank].news;
     if (!news.ending.empty()) {
-      failure = roster_.lost(rank, news.ending);
+      failure = membership_.lost(rank, news.ending);
     } else if (news.names_signals && failure.message().find(") is gone") != std::string::npos) {
       failure.mutable_message()->append(
           "; it named no signal, so most likely it was killed by SIGKILL, by someone or for lack "
@@ -242,7 +243,7 @@ class CoordinatorActor final : public Coordinator::base {
     fatal_ = failure;
     on_failure_(failure);
     for (const Seat& seat : seats_) {
-      if (seat.heart) caf::anon_send(seat.heart, failure);
+      if (seat.heartbeat) caf::anon_send(seat.heartbeat, failure);
     }
     if (round_) end_round(fatal_);
   }
@@ -251,11 +252,11 @@ class CoordinatorActor final : public Coordinator::base {
     barrier_ticks_ = 0;
     awaited_.clear();
     std::exchange(round_, nullptr)
-        ->result.set_value({std::move(failure), ticket_, std::move(parcels_),
-                            std::exchange(traced_, {}), roster_.nodes(), std::move(requests)});
+        ->result.set_value({std::move(failure), ticket_, std::move(bundles_),
+                            std::exchange(traced_, {}), membership_.nodes(), std::move(requests)});
   }
 
-  Roster roster_;
+  Membership membership_;
   std::chrono::duration<double> patience_;
   bool is_cluster_;
   bool restarts_;
@@ -270,8 +271,8 @@ class CoordinatorActor final : public Coordinator::base {
   RoundPtr round_;
   uint64_t ticket_ = 0;
   std::set<int> awaited_;
-  std::vector<ParcelPtr> parcels_;
-  std::vector<pb::Outcome> traced_;
+  std::vector<BundlePtr> bundles_;
+  std::vector<pb::CommandResult> traced_;
   std::optional<pb::Failure> fatal_;
 };
 

@@ -4,7 +4,7 @@
 #include <deque>
 #include <mutex>
 
-#include "actors/serving_rank.h"
+#include "actors/api/serving_rank.h"
 
 namespace tugline {
 
@@ -20,13 +20,13 @@ using TimeLimit = std::optional<std::chrono::duration<double>>;
 /// A call that is under way. To destroy it cancels that.
 class PendingCall {
  public:
-  PendingCall(std::shared_ptr<Counter> counter, const pb::DeskRequest& request, ParcelPtr inputs,
-              TimeLimit limit, std::function<void()> check_interrupt);
+  PendingCall(std::shared_ptr<RequestQueue> counter, const pb::ServingRequest& request,
+              BundlePtr inputs, TimeLimit limit, std::function<void()> check_interrupt);
 
   /// Waits for a place in the queue.
   void await_acceptance();
   /// Of a run.
-  ParcelPtr await_outputs();
+  BundlePtr await_outputs();
   /// None at the sequence's end, or once it is cancelled. One thread calls it at a time.
   std::optional<int64_t> next_token();
   /// From any thread.
@@ -36,16 +36,16 @@ class PendingCall {
   /// Throws the call's failure, or TIMEOUT. Either ends the call.
   void wait_until(const std::function<bool()>& holds);
 
-  std::shared_ptr<Counter> counter_;
+  std::shared_ptr<RequestQueue> queue_;
   std::mutex mutex_;
-  std::unique_ptr<Ticket> ticket_;
+  std::unique_ptr<RequestHandle> ticket_;
   std::atomic<bool> is_cancelled_ = false;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   TimeLimit limit_;
   std::function<void()> check_interrupt_;
   bool is_accepted_ = false;
   std::deque<int64_t> tokens_;
-  ParcelPtr outputs_;
+  BundlePtr outputs_;
 };
 
 /// Serves a model that is split across ranks. Any number of threads may call it at once.
@@ -74,7 +74,7 @@ class DistModel {
 
  private:
   std::shared_ptr<ServingRank> rank() const;
-  std::unique_ptr<PendingCall> begin(pb::DeskRequest request, ParcelPtr inputs, TimeLimit limit);
+  std::unique_ptr<PendingCall> begin(pb::ServingRequest request, BundlePtr inputs, TimeLimit limit);
 
   DistModelConfig config_;
   /// Held by `init` and `close`.

@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
-#include "actors/fleet.h"
-#include "runtime/fleet/task_node.h"
+#include "actors/api/fleet.h"
+#include "runtime/graphs/task_node.h"
 
 namespace tugline {
 

@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "actors/station.h"
+#include "actors/system/rank_context.h"
 #include "runtime/base/error.h"
-#include "runtime/base/logbook.h"
+#include "runtime/base/flight_recorder.h"
 #include "runtime/schedule/firing.h"
 
 namespace tugline {
@@ -12,18 +12,18 @@ namespace {
 /// allows, and sends what the rule says.
 class InterceptorActor final : public ComputeActor<Interceptor> {
  public:
-  InterceptorActor(caf::actor_config& config, Station* station, int listed,
+  InterceptorActor(caf::actor_config& config, RankContext* context, int listed,
                    const pb::TaskGraph& graph)
-      : ComputeActor(config, station->loop),
-        station_(*station),
+      : ComputeActor(config, context->loop),
+        context_(*context),
         task_(graph.tasks(listed)),
         listed_(listed),
         rule_(FiringRule::make(task_, graph)) {}
 
   behavior_type make_behavior() override {
     return {
-        [this](const pb::TaskMessage& message, const ParcelPtr& parcel) {
-          within(message.attempt(), [&] { receive(message, parcel); });
+        [this](const pb::TaskMessage& message, const BundlePtr& bundle) {
+          within(message.attempt(), [&] { receive(message, bundle); });
         },
         [this](TurnAtom) {
           wants_turn_ = false;
@@ -33,9 +33,9 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   }
 
  private:
-  Worker& worker() const { return *station_.worker; }
+  Worker& worker() const { return *context_.worker; }
   Scopes& scopes() const { return worker().scopes(); }
-  const std::string& task_name() const { return station_.tasks.at(task_.id()).name; }
+  const std::string& task_name() const { return context_.tasks.at(task_.id()).name; }
 
   /// Where the task's body works when its token is for `scope`.
   int body_scope(int scope) const {
@@ -45,7 +45,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   /// Does `work` if `attempt` is the one in progress, and reports what it throws.
   template <class Work>
   void within(uint64_t attempt, const Work& work) {
-    if (!station_.worker || attempt != worker().attempt()) return;
+    if (!context_.worker || attempt != worker().attempt()) return;
     if (std::exchange(attempt_, attempt) != attempt) {
       rule_->reset();
       credit_wait_.reset();
@@ -54,14 +54,14 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       work();
     } catch (const std::exception& error) {
       effects_.clear();
-      logbook::end_task();
-      station_.report(task_name(), attempt, to_failure(error));
+      flight_recorder::end_task();
+      context_.report(task_name(), attempt, to_failure(error));
     }
   }
 
-  void receive(const pb::TaskMessage& message, const ParcelPtr& parcel) {
-    if (parcel)
-      scopes().receive(task_.id(), message.source(), body_scope(message.scope()), *parcel);
+  void receive(const pb::TaskMessage& message, const BundlePtr& bundle) {
+    if (bundle)
+      scopes().receive(task_.id(), message.source(), body_scope(message.scope()), *bundle);
     rule_->on(message.source(), message.signal(), message.scope(), effects_);
     emit(true);
     advance(false);
@@ -69,14 +69,14 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void advance(bool has_turn) {
     while (const auto firing = rule_->ready()) {
-      Launcher* const launcher = station_.launcher();
-      if (launcher != nullptr && !launcher->may_fire(task_.id())) return;
+      GpuSequencer* const sequencer = context_.sequencer();
+      if (sequencer != nullptr && !sequencer->may_fire(task_.id())) return;
       if (task_.reduces() && !has_reduced()) return;
       if (credit_wait_) end_credit_wait(firing->scope);
       const int scope = body_scope(firing->scope);
       const bool has_ops = firing->runs_ops && scopes().has_ops(task_.id(), scope);
       if (has_ops && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
-      if (launcher != nullptr) launcher->fire(task_.id(), firing->scope);
+      if (sequencer != nullptr) sequencer->fire(task_.id(), firing->scope);
       const bool condition = has_ops && run(scope, firing->scope);
       if (task_.checks() && scope + 1 >= worker().minibatch_scope())
         worker().check_finite(task_.id(), /*has_run=*/task_.in_minibatch_scope());
@@ -84,29 +84,29 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       // What is done once a step is also sent once a step.
       emit(firing->runs_ops || !task_.in_minibatch_scope());
     }
-    if (station_.tracer.is_on() && !credit_wait_) begin_credit_wait();
+    if (context_.tracer.is_on() && !credit_wait_) begin_credit_wait();
   }
 
   /// The compute thread goes on with other messages until the buckets are back.
   bool has_reduced() {
     auto wake = [self = Interceptor(this)] { caf::anon_send(self, TurnAtom::value); };
-    return worker().has_reduced(std::move(wake), station_.tracer);
+    return worker().has_reduced(std::move(wake), context_.tracer);
   }
 
   void ask_for_turn(int scope) {
     if (std::exchange(wants_turn_, true)) return;
-    station_.loop.request_turn(TurnKey::of(task_, listed_, scope), this);
+    context_.loop.request_turn(TurnKey::of(task_, listed_, scope), this);
   }
 
   /// Returns a Cond's condition.
   bool run(int scope, int micro_step) {
-    log::line(log::Level::kTrace, station_.rank, task_name(), "fires in scope ", micro_step);
+    log::line(log::Level::kTrace, context_.rank, task_name(), "fires in scope ", micro_step);
     if (task_.type() == pb::Task::COND) return scopes().condition(task_.id(), scope);
-    Tracer& tracer = station_.tracer;
+    Tracer& tracer = context_.tracer;
     const int64_t begin = tracer.is_on() ? Tracer::now_ns() : 0;
-    logbook::begin_task(task_name(), micro_step);
+    flight_recorder::begin_task(task_name(), micro_step);
     scopes().run(task_.id(), scope);
-    logbook::end_task();
+    flight_recorder::end_task();
     if (tracer.is_on()) tracer.add(pb::TraceEvent::TASK, task_name(), "", micro_step, begin);
     return false;
   }
@@ -119,7 +119,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void end_credit_wait(int scope) {
     const auto [peer, begin] = *std::exchange(credit_wait_, std::nullopt);
-    station_.tracer.add(pb::TraceEvent::WAIT, task_name(), station_.tasks.at(peer).name, scope,
+    context_.tracer.add(pb::TraceEvent::WAIT, task_name(), context_.tasks.at(peer).name, scope,
                         begin);
   }
 
@@ -129,7 +129,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       deliver(notice, with_tensors);
     }
     for (const int scope : effects_.done_scopes) scopes().release(task_.id(), body_scope(scope));
-    if (effects_.finished) send(station_.carrier, FinishedAtom::value, attempt_);
+    if (effects_.finished) send(context_.carrier, FinishedAtom::value, attempt_);
     effects_.clear();
   }
 
@@ -140,19 +140,19 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
     message.set_signal(notice.signal);
     message.set_scope(notice.scope);
     message.set_attempt(attempt_);
-    const Station::Task& target = station_.tasks.at(notice.target);
+    const RankContext::Task& target = context_.tasks.at(notice.target);
     // The tasks of a rank share their scopes, so no tensor passes between them.
-    if (target.interceptor) return send(target.interceptor, std::move(message), ParcelPtr());
-    ParcelPtr parcel;
+    if (target.interceptor) return send(target.interceptor, std::move(message), BundlePtr());
+    BundlePtr bundle;
     if (with_tensors && notice.is_token()) {
-      parcel = scopes().pack(task_.id(), notice.target, body_scope(notice.scope));
+      bundle = scopes().pack(task_.id(), notice.target, body_scope(notice.scope));
     }
     pb::Envelope envelope;
     *envelope.mutable_task() = std::move(message);
-    send(station_.bus, int32_t{target.rank}, std::move(envelope), std::move(parcel));
+    send(context_.bus, int32_t{target.rank}, std::move(envelope), std::move(bundle));
   }
 
-  Station& station_;
+  RankContext& context_;
   pb::Task task_;
   int listed_;
   std::unique_ptr<FiringRule> rule_;
@@ -165,8 +165,8 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
 }  // namespace
 
-Interceptor spawn_interceptor(Station& station, int listed, const pb::TaskGraph& graph) {
-  return station.system.actors().spawn<InterceptorActor>(&station, listed, graph);
+Interceptor spawn_interceptor(RankContext& context, int listed, const pb::TaskGraph& graph) {
+  return context.system.actors().spawn<InterceptorActor>(&context, listed, graph);
 }
 
 }  // namespace tugline

@@ -16,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from contest import cpu_name
-from tugline._native import core
+from tugline._base.native import core
 from two_ranks import two_ranks
 
 ROUNDS = 15

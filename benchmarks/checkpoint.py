@@ -52,9 +52,9 @@ def measure(job: Job, folder: str) -> list[str]:
         recovery=recovery,
     ) as pipe:
         # What `step` does last is done here, so that it can be timed apart.
-        keeper = pipe._keeper
-        assert keeper is not None
-        keeper.is_automatic = False
+        manager = pipe._manager
+        assert manager is not None
+        manager.is_automatic = False
 
         def steps(count: int) -> float:
             return seconds(lambda: [pipe.step(batch) for _ in range(count)])
@@ -63,11 +63,11 @@ def measure(job: Job, folder: str) -> list[str]:
         stalls, copies, slowdowns, recoveries = [], [], [], []
         for _ in range(ROUNDS):
             copies.append(seconds(lambda: [tensor.clone() for tensor in state]))
-            stalls.append(seconds(keeper.after_step))
-            beside_the_writer = steps(EVERY) + seconds(keeper.settle)
+            stalls.append(seconds(manager.after_step))
+            beside_the_writer = steps(EVERY) + seconds(manager.settle)
             slowdowns.append(beside_the_writer - steps(EVERY))
         for _ in range(ROUNDS):
-            keeper.save_now()
+            manager.save_now()
             os.kill(pipe.nodes[1].pid, signal.SIGKILL)
             recoveries.append(steps(1) - steps(1))
     ratio = statistics.median(stall / copy for stall, copy in zip(stalls, copies, strict=True))

@@ -19,8 +19,8 @@ from rich.table import Table
 import tugline
 from contest import cpu_name
 from cut_models import CASES, Batch, Case
+from tugline._base.native import core
 from tugline._capture.step import Capture, Subject, capture
-from tugline._native import core
 
 MICRO_BATCHES = 8
 PROFILED_STEPS = 2
@@ -63,7 +63,7 @@ class Trial:
             numerics=self.numerics,
             threads=1,
         )
-        with mock.patch("tugline._pipeline.programs.capture", capture_once):
+        with mock.patch("tugline._train.programs.capture", capture_once):
             pipe.step(self.batch)
         return pipe
 

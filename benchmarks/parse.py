@@ -15,9 +15,9 @@ from rich.console import Console
 from rich.table import Table
 
 from contest import cpu_name
+from tugline._data.data_table import DataTable
 from tugline._data.files import DataFile, files_of
 from tugline._data.schema import Schema
-from tugline._job_files.data_table import DataTable
 
 # Generated rows in Criteo's shape.
 ROWS, REPEATS, ROUNDS = 10_000, 10, 7

@@ -1,5 +1,5 @@
-// `tugline_gpu::elementwise`: the steps of runtime/fast/formula.h as one kernel, which NVRTC
-// compiles at the first call.
+// `tugline_gpu::elementwise`: the steps of runtime/compiler/passes/formula.h as one kernel, which
+// NVRTC compiles at the first call.
 
 #include <ATen/cuda/CUDAContextLight.h>
 #include <ATen/ops/empty.h>
@@ -14,7 +14,7 @@
 #include <mutex>
 
 #include "runtime/base/error.h"
-#include "runtime/vector/kernels.h"
+#include "runtime/kernels/cpu/kernels.h"
 
 namespace tugline {
 namespace {

@@ -1,4 +1,4 @@
-set(click_through bindings/data.cpp bindings/site.cpp bindings/table.cpp bindings/trainer.cpp)
+set(click_through bindings/data.cpp bindings/parameter_server_job.cpp bindings/table.cpp bindings/trainer.cpp)
 set(serving bindings/export.cpp bindings/freezing.cpp bindings/serving.cpp)
 pybind11_add_module(
   _core NO_EXTRAS bindings/batch_cut.cpp bindings/fleet.cpp bindings/measuring.cpp

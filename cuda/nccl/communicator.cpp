@@ -11,7 +11,7 @@
 
 #include "cuda/nccl/group.h"
 #include "runtime/base/error.h"
-#include "runtime/tensor/label.h"
+#include "runtime/tensor/tensor_meta.h"
 
 namespace tugline {
 namespace {

@@ -1,4 +1,4 @@
-#include "runtime/sharding/batch_cut.h"
+#include "runtime/compiler/sharding/batch_cut.h"
 
 #include <pybind11/functional.h>
 

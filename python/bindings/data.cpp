@@ -50,7 +50,7 @@ class IteratorSource : public ExampleSource {
     if (chunk) return std::exchange(chunk.cast<Examples&>(), {});
     if (PyErr_Occurred() == nullptr) return std::nullopt;
     const py::error_already_set error;
-    if (error.matches(py::module_::import("tugline._errors").attr("DataError")))
+    if (error.matches(py::module_::import("tugline._base.errors").attr("DataError")))
       throw DataError(error);
     throw py::error_already_set(error);
   }

@@ -2,9 +2,9 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
-#include "runtime/program/executor.h"
-#include "runtime/program/frees.h"
-#include "runtime/program/rewrites.h"
+#include "runtime/compiler/passes/liveness.h"
+#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/exec/executor.h"
 #include "runtime/serving/export_file.h"
 
 namespace tugline {

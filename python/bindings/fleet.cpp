@@ -3,8 +3,8 @@
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
 #include "runtime/base/error.h"
-#include "runtime/fleet/declared_graph.h"
-#include "runtime/fleet/linked_graph.h"
+#include "runtime/graphs/declared_graph.h"
+#include "runtime/graphs/linked_graph.h"
 
 namespace tugline {
 namespace {

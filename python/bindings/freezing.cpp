@@ -2,9 +2,9 @@
 
 #include "python/bindings/messages.h"
 #include "python/bindings/tensors.h"
-#include "runtime/freezing/freeze.h"
-#include "runtime/program/executor.h"
-#include "runtime/program/frees.h"
+#include "runtime/compiler/passes/freeze.h"
+#include "runtime/compiler/passes/liveness.h"
+#include "runtime/exec/executor.h"
 
 namespace tugline {
 namespace {

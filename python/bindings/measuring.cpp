@@ -10,9 +10,9 @@
 #include "python/bindings/tensors.h"
 #include "runtime/collective/channel_group.h"
 #include "runtime/collective/group_ranks.h"
-#include "runtime/pipeline/planner.h"
+#include "runtime/train/planner.h"
 #include "runtime/transport/identity.h"
-#include "runtime/transport/mesh.h"
+#include "runtime/transport/peer_connector.h"
 
 namespace tugline {
 namespace {
@@ -62,13 +62,13 @@ class OpClock {
 /// One rank of a group on this machine, connected as a job's ranks are.
 class BareGroup {
  public:
-  BareGroup(std::string secret, bool tls) : mesh_({std::move(secret), tls}) {
-    mesh_.listen({"127.0.0.1"}, "127.0.0.1");
+  BareGroup(std::string secret, bool tls) : connector_({std::move(secret), tls}) {
+    connector_.listen({"127.0.0.1"}, "127.0.0.1");
   }
 
   py::bytes address() const {
     pb::Join node = this_node("");
-    mesh_.introduce(node);
+    connector_.introduce(node);
     return node.SerializeAsString();
   }
 
@@ -79,7 +79,7 @@ class BareGroup {
     for (const std::string& address : addresses)
       TUGLINE_CHECK(plan.add_nodes()->ParseFromString(address), "an address does not parse");
     plan.set_replicas(plan.nodes_size());
-    auto [links, transport] = mesh_.connect(plan, collective_peers(plan), Doorbell(), {false});
+    auto [links, transport] = connector_.connect(plan, collective_peers(plan), Doorbell(), {false});
     links_ = std::move(links);
     group_ = make_channel_group(transport, replica_ranks(plan), spins);
   }
@@ -91,19 +91,19 @@ class BareGroup {
   }
 
  private:
-  Mesh mesh_;
+  PeerConnector connector_;
   Links links_;
   std::unique_ptr<Communicator> group_;
 };
 
 /// Each rank's `RankProgram`, if `program` is a pipeline's first.
 py::list rank_programs(const py::dict& options, const py::dict& program) {
-  Orders orders;
+  RankCommands commands;
   const int id = Planner(to_message<pb::PipelineOptions>(options))
-                     .add_program(to_message<pb::Program>(program), orders)
+                     .add_program(to_message<pb::Program>(program), commands)
                      .id;
   py::list parts;
-  for (const Order& order : orders)
+  for (const RankCommand& order : commands)
     parts.append(to_dict(order.command.install().programs().at(id)));
   return parts;
 }

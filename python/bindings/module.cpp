@@ -7,7 +7,7 @@
 #include "python/bindings/messages.h"
 #include "runtime/base/descriptor_limit.h"
 #include "runtime/base/error.h"
-#include "runtime/node/seating.h"
+#include "runtime/rank/rank_assignment.h"
 #include "runtime/transport/address.h"
 #include "runtime/transport/cpu_limits.h"
 
@@ -16,7 +16,7 @@ namespace {
 
 void raise_in_python(const pb::Failure& failure) {
   const py::object error =
-      py::module_::import("tugline._errors")
+      py::module_::import("tugline._base.errors")
           .attr("from_failure")(pb::Failure::Kind_Name(failure.kind()), to_text(failure.message()),
                                 failure.rank(), to_text(failure.host()));
   PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
@@ -88,6 +88,6 @@ PYBIND11_MODULE(_core, module) {
   tugline::bind_export(module);
   tugline::bind_serving(module);
   tugline::bind_data(module);
-  tugline::bind_site(module);
+  tugline::bind_parameter_server(module);
   tugline::bind_trainer(module);
 }

@@ -5,7 +5,7 @@
 
 #include <memory>
 
-#include "actors/job.h"
+#include "actors/job/job.h"
 
 /// What the parts of tugline._core share.
 namespace tugline {
@@ -48,7 +48,7 @@ void bind_batch_cut(py::module_& module);
 void bind_measuring(py::module_& module);
 void bind_program(py::module_& module);
 void bind_fleet(py::module_& module);
-void bind_site(py::module_& module);
+void bind_parameter_server(py::module_& module);
 void bind_trainer(py::module_& module);
 void bind_export(py::module_& module);
 void bind_serving(py::module_& module);

@@ -1,11 +1,11 @@
-#include "actors/pipeline.h"
+#include "actors/api/pipeline.h"
 
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
 #include "runtime/base/error.h"
+#include "runtime/exec/optimizer_ops.h"
 #include "runtime/kernels/optimizers.h"
-#include "runtime/program/optimizer_ops.h"
 
 namespace tugline {
 namespace {
@@ -22,7 +22,7 @@ PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
 StepResult step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, size_t>>& fields,
                 const std::vector<py::list>& objects, const py::handle& hyperparameters,
                 StepKind kind) {
-  std::vector<Piece> pieces;
+  std::vector<MicroBatch> pieces;
   pieces.reserve(fields.size());
   for (const auto& [program, rows, batch] : fields) pieces.push_back({program, rows, batch});
   Batches batches(objects.size());
@@ -59,7 +59,7 @@ void bind_optimizers(py::module_& module) {
   module.def("optimizer_state_name", &optimizer_state_name);
 }
 
-/// On its own, with no ranks to take its orders.
+/// On its own, with no ranks to take its commands.
 void bind_planner(py::module_& module) {
   py::class_<Planner::Planned>(module, "Planned")
       .def_readonly("id", &Planner::Planned::id)
@@ -70,8 +70,8 @@ void bind_planner(py::module_& module) {
           [](const py::dict& fields) { return Planner(to_message<pb::PipelineOptions>(fields)); }))
       .def("add_program",
            [](Planner& self, const py::dict& fields) {
-             Orders orders;
-             return self.add_program(to_message<pb::Program>(fields), orders);
+             RankCommands commands;
+             return self.add_program(to_message<pb::Program>(fields), commands);
            })
       .def("drop_program", [](Planner& self, int id) { self.drop_program(id); })
       .def("use_one_rank", &Planner::use_one_rank)

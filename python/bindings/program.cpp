@@ -3,13 +3,13 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
+#include "runtime/compiler/passes/complete.h"
 #include "runtime/device/gpu.h"
-#include "runtime/program/complete.h"
-#include "runtime/program/listing.h"
-#include "runtime/program/optimizer_ops.h"
+#include "runtime/exec/optimizer_ops.h"
+#include "runtime/ir/listing.h"
 #include "runtime/program/program_file.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
-#include "runtime/tensor/parcel.h"
 
 namespace tugline {
 namespace {

@@ -1,5 +1,5 @@
 #include "python/bindings/messages.h"
-#include "python/bindings/site.h"
+#include "python/bindings/parameter_server_job.h"
 #include "python/bindings/tensors.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/sparse/table_client.h"
@@ -11,17 +11,17 @@ namespace {
 struct TableHandle {
   template <class Work>
   auto with_client(const Work& work) const {
-    return site->with_post([&](Post& post) { return work(TableClient(post, place)); });
+    return server->with_post([&](Post& post) { return work(TableClient(post, place)); });
   }
 
-  const SiteHandle* site;
+  const ServerHandle* server;
   pb::TablePlace place;
 };
 
-TableHandle open_table(const SiteHandle& site, const py::dict& fields,
+TableHandle open_table(const ServerHandle& server, const py::dict& fields,
                        const std::vector<int>& ranks) {
   const auto options = to_message<pb::TableOptions>(fields);
-  return {&site, site.with_post([&](Post& post) {
+  return {&server, server.with_post([&](Post& post) {
             return pb::TablePlace(TableClient::open(post, options, ranks).place());
           })};
 }
@@ -33,9 +33,9 @@ void bind_table(py::module_& module) {
   py::class_<TableHandle>(module, "Table")
       .def(py::init(&open_table), py::keep_alive<1, 2>())
       .def(
-          "on_site",
-          [](const TableHandle& self, const SiteHandle& site) {
-            return TableHandle{&site, self.place};
+          "on_server",
+          [](const TableHandle& self, const ServerHandle& server) {
+            return TableHandle{&server, self.place};
           },
           py::keep_alive<0, 2>())
       .def("place", [](const TableHandle& self) { return to_dict(self.place); })

@@ -3,7 +3,7 @@
 #include <ATen/ops/tensor.h>
 
 #include "python/bindings/messages.h"
-#include "python/bindings/site.h"
+#include "python/bindings/parameter_server_job.h"
 #include "python/bindings/tensors.h"
 #include "runtime/device/gpu_library.h"
 
@@ -11,13 +11,13 @@ namespace tugline {
 namespace {
 
 /// A trainer holds its site's post, and so is used only while that is open.
-struct SitedTrainer {
+struct ServerTrainer {
   template <class Work>
   auto use(const Work& work) {
-    return site.with_post([&](Post&) { return work(trainer); });
+    return server.with_post([&](Post&) { return work(trainer); });
   }
 
-  const SiteHandle& site;
+  const ServerHandle& server;
   Trainer trainer;
 };
 
@@ -59,46 +59,46 @@ void bind_trainer(py::module_& module) {
     const GpuLibrary& library = require_gpu(index);
     return std::pair(library.count(), c10::DeviceTypeName(library.type, /*lower_case=*/true));
   });
-  py::class_<SitedTrainer>(module, "Trainer")
-      .def(py::init([](const SiteHandle& site, const py::dict& table_fields,
+  py::class_<ServerTrainer>(module, "Trainer")
+      .def(py::init([](const ServerHandle& server, const py::dict& table_fields,
                        const py::dict& option_fields, const py::dict& model_fields) {
              const auto table = to_message<pb::TablePlace>(table_fields);
              const auto options = to_message<pb::TrainerOptions>(option_fields);
              const auto model = to_message<pb::DenseModel>(model_fields);
-             return site.with_post([&](Post& post) {
-               return std::make_unique<SitedTrainer>(
-                   site, Trainer(post, table, options, model, check_signals));
+             return server.with_post([&](Post& post) {
+               return std::make_unique<ServerTrainer>(
+                   server, Trainer(post, table, options, model, check_signals));
              });
            }),
            py::keep_alive<1, 2>())
       .def_property(
-          "steps_done", [](const SitedTrainer& self) { return self.trainer.steps_done; },
-          [](SitedTrainer& self, uint64_t steps) { self.trainer.steps_done = steps; })
+          "steps_done", [](const ServerTrainer& self) { return self.trainer.steps_done; },
+          [](ServerTrainer& self, uint64_t steps) { self.trainer.steps_done = steps; })
       .def("store",
-           [](SitedTrainer& self, const Names& names, const py::list& objects) {
+           [](ServerTrainer& self, const Names& names, const py::list& objects) {
              const std::vector<at::Tensor> tensors = to_tensors(objects);
              self.use([&](Trainer& trainer) { trainer.store(names, tensors); });
            })
       .def("fetch",
-           [](SitedTrainer& self, const Names& names) {
+           [](ServerTrainer& self, const Names& names) {
              return to_list(self.use([&](Trainer& trainer) { return trainer.fetch(names); }));
            })
       .def("store_in_worker",
-           [](SitedTrainer& self, int worker, const Names& names, const py::list& objects) {
+           [](ServerTrainer& self, int worker, const Names& names, const py::list& objects) {
              const std::vector<at::Tensor> tensors = to_tensors(objects);
              self.use([&](Trainer& trainer) { trainer.store_in_worker(worker, names, tensors); });
            })
       .def("fetch_from_worker",
-           [](SitedTrainer& self, int worker, const Names& names) {
+           [](ServerTrainer& self, int worker, const Names& names) {
              return to_list(self.use(
                  [&](Trainer& trainer) { return trainer.fetch_from_worker(worker, names); }));
            })
       .def("tally",
-           [](const SitedTrainer& self) {
+           [](const ServerTrainer& self) {
              return to_python(at::tensor(self.trainer.tally(), at::kDouble));
            })
       .def("train",
-           [](SitedTrainer& self, ExampleSource& source, uint64_t epoch, size_t shuffle_window,
+           [](ServerTrainer& self, ExampleSource& source, uint64_t epoch, size_t shuffle_window,
               std::vector<int64_t> stops, const py::function& on_pass, int64_t steps,
               const py::object& tally) {
              const EpochPlan plan{epoch, shuffle_window, std::move(stops)};
@@ -112,7 +112,7 @@ void bind_trainer(py::module_& module) {
                return trainer.train(source, plan, with_gil(on_pass), place);
              });
            })
-      .def("predict", [](SitedTrainer& self, ExampleSource& source, const py::function& on_pass) {
+      .def("predict", [](ServerTrainer& self, ExampleSource& source, const py::function& on_pass) {
         return self.use(
             [&](Trainer& trainer) { return trainer.predict(source, with_gil(on_pass)); });
       });

@@ -235,7 +235,7 @@ class FleetExecutor:
     def end_trace(self) -> None: ...
     def close(self) -> None: ...
 
-class Site:
+class ParameterServerJob:
     """A job whose ranks hold table shards and click-through workers."""
 
     def __init__(self, job: dict[str, Any], workers: int = 0) -> None:
@@ -243,13 +243,15 @@ class Site:
 
     def nodes(self) -> list[tuple[str, int]]: ...
     def default_threads(self, worker_ranks: list[int], rank: int, /) -> int: ...
-    def adopt_table_shards(self, inherited: Site, /) -> None: ...
+    def adopt_table_shards(self, inherited: ParameterServerJob, /) -> None: ...
     def close(self) -> None: ...
 
 class Table:
-    def __init__(self, site: Site, options: dict[str, Any], shard_ranks: list[int], /) -> None: ...
-    def on_site(self, site: Site, /) -> Table:
-        """The same rows, once that site has adopted their shards."""
+    def __init__(
+        self, server: ParameterServerJob, options: dict[str, Any], shard_ranks: list[int], /
+    ) -> None: ...
+    def on_server(self, server: ParameterServerJob, /) -> Table:
+        """The same rows, once that server has adopted their shards."""
     def place(self) -> dict[str, Any]:
         """Its `TablePlace`."""
     def widths(self) -> tuple[int, int]:
@@ -360,7 +362,7 @@ class Trainer:
     steps_done: int
     def __init__(
         self,
-        site: Site,
+        server: ParameterServerJob,
         table_place: dict[str, Any],
         options: dict[str, Any],
         model: dict[str, Any],

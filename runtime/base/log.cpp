@@ -11,9 +11,9 @@
 #include <cstdlib>
 #include <memory>
 
+#include "runtime/base/crash_handler.h"
+#include "runtime/base/flight_recorder.h"
 #include "runtime/base/forks.h"
-#include "runtime/base/last_words.h"
-#include "runtime/base/logbook.h"
 
 namespace tugline::log {
 namespace {
@@ -63,9 +63,9 @@ bool is_shown(Level level) {
 bool enabled(Level level) { return level >= Level::kInfo || is_shown(level); }
 
 void write(Level level, int rank, std::string_view actor, const std::string& message) {
-  // What is shown reaches a node's logbook by way of standard error.
-  if (!is_shown(level) || !last_words::is_listening())
-    logbook::add(cat("[", actor, "] ", message, "\n"));
+  // What is shown reaches a node's flight recorder by way of standard error.
+  if (!is_shown(level) || !crash_handler::is_listening())
+    flight_recorder::add(cat("[", actor, "] ", message, "\n"));
   logger().log(static_cast<spdlog::level::level_enum>(level), "[rank {}] [{}] {}",
                rank == kNoRank ? "?" : std::to_string(rank), actor, message);
 }

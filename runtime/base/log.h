@@ -6,7 +6,8 @@
 #include "runtime/base/text.h"
 
 /// Lines on standard error, each with its rank and actor. `TUGLINE_LOG` names the lowest level
-/// that is shown; the default is "warning". The logbook gets them from "info" up in any case.
+/// that is shown; the default is "warning". The flight recorder gets them from "info" up in any
+/// case.
 namespace tugline::log {
 
 enum class Level { kTrace, kDebug, kInfo, kWarning };

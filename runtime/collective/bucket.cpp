@@ -10,10 +10,10 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
-#include "runtime/program/ops.h"
+#include "runtime/ir/ops.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
-#include "runtime/tensor/parcel.h"
 #include "runtime/tensor/selected_rows.h"
 
 namespace tugline {
@@ -50,13 +50,13 @@ at::Tensor gather_rows(Communicator& group, const at::Tensor& rows, const at::Te
   return at::cat(parts);
 }
 
-/// As a parcel, because a kernel may have resized a buffer. Only rank 0 reads its `tensors`.
+/// As a bundle, because a kernel may have resized a buffer. Only rank 0 reads its `tensors`.
 int64_t copy_from_first(Communicator& group, const std::vector<at::Tensor*>& tensors) {
   const bool is_first = group.rank() == 0;
-  Parcel own;
+  TensorBundle own;
   for (size_t i = 0; is_first && i < tensors.size(); ++i)
     own.tensors.push_back(moved_to(c10::kCPU, *tensors[i]));
-  const ParcelWriter writer(own);
+  const BundleWriter writer(own);
   const at::Tensor sizes = at::tensor({static_cast<int64_t>(writer.payload_size()),
                                        static_cast<int64_t>(writer.header().ByteSizeLong())});
   group.broadcast(sizes, 0);
@@ -73,11 +73,11 @@ int64_t copy_from_first(Communicator& group, const std::vector<at::Tensor*>& ten
   group.broadcast(bytes, 0);
   if (is_first) return payload_size;
 
-  pb::ParcelHeader header;
+  pb::BundleHeader header;
   TUGLINE_CHECK(header.ParseFromArray(payload + payload_size, header_size),
                 "the first replica's buffers do not parse");
-  const ParcelPtr first =
-      read_parcel(header, {payload, static_cast<size_t>(payload_size)}, nullptr);
+  const BundlePtr first =
+      read_bundle(header, {payload, static_cast<size_t>(payload_size)}, nullptr);
   for (size_t i = 0; i < tensors.size(); ++i)
     assign_copy(*tensors[i], first->tensors.at(i), tensors[i]->device());
   return payload_size;

@@ -17,10 +17,10 @@ void LinkRendezvous::publish(const std::string& key, const std::string& value) {
 
 std::string LinkRendezvous::await(const std::string& key) {
   pb::Envelope envelope;
-  ParcelPtr parcel;
+  BundlePtr bundle;
   while (true) {
     for (Link* peer : peers_) {
-      while (peer->receive(envelope, parcel))
+      while (peer->receive(envelope, bundle))
         notes_[envelope.note().key()] = envelope.note().value();
     }
     if (const auto note = notes_.find(key); note != notes_.end()) return note->second;

@@ -6,8 +6,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/device/gpu_library.h"
-#include "runtime/tensor/label.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
+#include "runtime/tensor/tensor_meta.h"
 
 namespace tugline {
 
@@ -25,19 +25,19 @@ std::unique_ptr<DeviceCommunicator> connect_nccl(Rendezvous& rendezvous, int rin
   return library.open_nccl(agree_on_nccl_id(rendezvous, ring, rank, device), rank, size, device);
 }
 
-ParcelPtr nccl_id_parcel(const std::string& id) {
+BundlePtr nccl_id_bundle(const std::string& id) {
   TUGLINE_CHECK(std::ssize(id) == kNcclIdBytes, "an NCCL id of ", id.size(), " bytes");
-  ParcelPtr parcel = make_parcel({at::empty({kNcclIdBytes}, at::kByte)});
-  std::memcpy(parcel->tensors[0].data_ptr(), id.data(), id.size());
-  parcel->labels.emplace_back().set_is_nccl_id(true);
-  return parcel;
+  BundlePtr bundle = make_bundle({at::empty({kNcclIdBytes}, at::kByte)});
+  std::memcpy(bundle->tensors[0].data_ptr(), id.data(), id.size());
+  bundle->labels.emplace_back().set_is_nccl_id(true);
+  return bundle;
 }
 
-std::string nccl_id_of(const Parcel& parcel) {
-  if (parcel.tensors.size() != 1 || parcel.labels.size() != 1 || !parcel.labels[0].is_nccl_id())
+std::string nccl_id_of(const TensorBundle& bundle) {
+  if (bundle.tensors.size() != 1 || bundle.labels.size() != 1 || !bundle.labels[0].is_nccl_id())
     throw Error(pb::Failure::CONFIG, "expected one tensor that is labelled as an NCCL id");
-  check_label(parcel.labels[0], parcel.tensors[0]);
-  return {static_cast<const char*>(parcel.tensors[0].const_data_ptr()), kNcclIdBytes};
+  check_meta(bundle.labels[0], bundle.tensors[0]);
+  return {static_cast<const char*>(bundle.tensors[0].const_data_ptr()), kNcclIdBytes};
 }
 
 }  // namespace tugline

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "runtime/collective/communicator.h"
-#include "runtime/tensor/parcel_fwd.h"
+#include "runtime/tensor/bundle_fwd.h"
 
 namespace tugline {
 
@@ -33,8 +33,8 @@ std::unique_ptr<DeviceCommunicator> connect_nccl(Rendezvous& rendezvous, int rin
                                                  int size, int device);
 
 /// The typed message for an id, where there is no rendezvous.
-ParcelPtr nccl_id_parcel(const std::string& id);
-/// Throws a CONFIG error unless the parcel is such a message.
-std::string nccl_id_of(const Parcel& parcel);
+BundlePtr nccl_id_bundle(const std::string& id);
+/// Throws a CONFIG error unless the bundle is such a message.
+std::string nccl_id_of(const TensorBundle& bundle);
 
 }  // namespace tugline

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "runtime/collective/communicator.h"
-#include "runtime/node/post.h"
+#include "runtime/rpc/post.h"
 
 namespace tugline {
 

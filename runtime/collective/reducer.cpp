@@ -4,7 +4,7 @@
 #include <pthread.h>
 
 #include "runtime/base/error.h"
-#include "runtime/node/tracer.h"
+#include "runtime/base/tracer.h"
 
 namespace tugline {
 

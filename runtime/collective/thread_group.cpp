@@ -47,13 +47,13 @@ class Meeting {
 
   void leave_for(int from, int to, at::Tensor tensor) {
     const std::scoped_lock lock(mutex_);
-    parcels_[{from, to}].push_back(std::move(tensor));
+    bundles_[{from, to}].push_back(std::move(tensor));
     changed_.notify_all();
   }
 
   at::Tensor collect(int from, int to) {
     std::unique_lock lock(mutex_);
-    std::deque<at::Tensor>& waiting = parcels_[{from, to}];
+    std::deque<at::Tensor>& waiting = bundles_[{from, to}];
     await(lock, [&] { return !waiting.empty(); });
     at::Tensor tensor = std::move(waiting.front());
     waiting.pop_front();
@@ -81,7 +81,7 @@ class Meeting {
   size_t arrived_ = 0;
   std::atomic<uint64_t> rounds_ = 0;
   bool is_interrupted_ = false;
-  std::map<std::pair<int, int>, std::deque<at::Tensor>> parcels_;
+  std::map<std::pair<int, int>, std::deque<at::Tensor>> bundles_;
 };
 
 class ThreadGroup final : public Communicator {

@@ -6,7 +6,7 @@
 #include <map>
 
 #include "runtime/base/error.h"
-#include "runtime/program/optimizer_ops.h"
+#include "runtime/exec/optimizer_ops.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {

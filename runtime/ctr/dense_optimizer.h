@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "messages/ctr.pb.h"
-#include "runtime/program/executor.h"
+#include "runtime/exec/executor.h"
 
 namespace tugline {
 

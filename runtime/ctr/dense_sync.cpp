@@ -68,14 +68,14 @@ void DenseSync::push() {
   request.set_push(true);
   for (int table = 0; table < setup_.dense_tables_size(); ++table) {
     pushes_.push_back(post_.ask(setup_.dense_tables(table),
-                                Letter::of(request, make_parcel(std::move(shares[table])), true)));
+                                Letter::of(request, make_bundle(std::move(shares[table])), true)));
   }
 }
 
 void DenseSync::settle() {
   if (pushes_.empty()) return;
-  std::vector<ParcelPtr> answers;
-  for (std::future<Letter>& push : std::exchange(pushes_, {})) answers.push_back(push.get().parcel);
+  std::vector<BundlePtr> answers;
+  for (std::future<Letter>& push : std::exchange(pushes_, {})) answers.push_back(push.get().bundle);
   std::vector<size_t> taken(answers.size());
   const std::vector<at::Tensor> weights = optimizer_.weights();
   for (size_t i = 0; i < weights.size(); ++i) {

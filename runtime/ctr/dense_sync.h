@@ -5,7 +5,7 @@
 
 #include "runtime/collective/communicator.h"
 #include "runtime/ctr/dense_optimizer.h"
-#include "runtime/node/post.h"
+#include "runtime/rpc/post.h"
 
 namespace tugline {
 

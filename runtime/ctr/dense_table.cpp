@@ -4,7 +4,7 @@
 
 #include "runtime/ctr/dense_optimizer.h"
 #include "runtime/ctr/state_letters.h"
-#include "runtime/node/kernel_settings.h"
+#include "runtime/exec/kernel_settings.h"
 
 namespace tugline {
 namespace {
@@ -13,16 +13,16 @@ class DenseTable final : public Resident {
  public:
   Letter serve(const Letter& letter) override {
     const auto request = letter.as<pb::DenseRequest>();
-    if (request.has_store()) return store_state(state_, request.store(), *letter.parcel);
+    if (request.has_store()) return store_state(state_, request.store(), *letter.bundle);
     if (request.has_fetch()) return fetch_state(state_, request.fetch());
     if (request.has_open()) return open(request.open());
     TUGLINE_CHECK(optimizer_.has_value(), "a dense table is pushed to before it is open");
     for (size_t i = 0; i < optimizer_->gradients().size(); ++i)
-      optimizer_->gradients()[i].copy_(letter.parcel->tensors.at(i));
+      optimizer_->gradients()[i].copy_(letter.bundle->tensors.at(i));
     optimizer_->step();
     std::vector<at::Tensor> weights = optimizer_->weights();
     for (at::Tensor& each : weights) each = each.clone();
-    return {.parcel = make_parcel(std::move(weights)), .recurs = true};
+    return {.bundle = make_bundle(std::move(weights)), .recurs = true};
   }
 
  private:

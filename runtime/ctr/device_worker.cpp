@@ -12,13 +12,13 @@
 #include "runtime/collective/channel_group.h"
 #include "runtime/collective/notice_board.h"
 #include "runtime/collective/thread_group.h"
+#include "runtime/compiler/passes/fast_passes.h"
+#include "runtime/compiler/passes/liveness.h"
+#include "runtime/compiler/passes/rewrites.h"
 #include "runtime/ctr/dense_sync.h"
 #include "runtime/ctr/gpu_cache.h"
 #include "runtime/ctr/state_letters.h"
-#include "runtime/fast/passes.h"
-#include "runtime/node/kernel_settings.h"
-#include "runtime/program/frees.h"
-#include "runtime/program/rewrites.h"
+#include "runtime/exec/kernel_settings.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/tensor/buffer_pool.h"
 
@@ -42,11 +42,11 @@ void fill_up(const at::Tensor& batch, int64_t rows) {
   }
 }
 
-Letter help(const pb::DenseRequest& request, const ParcelPtr& parcel) {
+Letter help(const pb::DenseRequest& request, const BundlePtr& bundle) {
   if (request.has_abort()) {
     WorkerGpu::find(request.abort())->abort();
   } else {
-    WorkerGpu::find(request.stage())->stage(request.stage().number(), parcel);
+    WorkerGpu::find(request.stage())->stage(request.stage().number(), bundle);
   }
   return {};
 }
@@ -58,15 +58,15 @@ class DeviceWorker final : public Resident {
   Letter serve(const Letter& letter) override {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     const auto request = letter.as<pb::DenseRequest>();
-    if (request.has_stage() || request.has_abort()) return help(request, letter.parcel);
+    if (request.has_stage() || request.has_abort()) return help(request, letter.bundle);
     if (request.has_store())
-      return store_state(state_, request.store(), *letter.parcel, place_.device);
+      return store_state(state_, request.store(), *letter.bundle, place_.device);
     if (request.has_fetch()) return fetch_state(state_, request.fetch());
     if (request.has_open()) return open(request.open());
     try {
-      return {.parcel =
-                  make_parcel(gpu_ ? run_on_gpu(request.pass())
-                                   : run_on_host(request.pass(), view_of_pass(*letter.parcel)))};
+      return {.bundle =
+                  make_bundle(gpu_ ? run_on_gpu(request.pass())
+                                   : run_on_host(request.pass(), view_of_pass(*letter.bundle)))};
     } catch (...) {
       // The others would wait for this one's next step.
       if (options().worker_ranks_size() > 1) stop_group();

@@ -6,7 +6,7 @@
 #include "runtime/ctr/scores.h"
 #include "runtime/ctr/sparse_operators.h"
 #include "runtime/device/gpu.h"
-#include "runtime/program/ops.h"
+#include "runtime/ir/ops.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <span>
 
-#include "runtime/sparse/pages.h"
+#include "runtime/base/pages.h"
 #include "runtime/sparse/rows.h"
 
 namespace tugline {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <span>
 
-#include "runtime/sparse/pages.h"
+#include "runtime/base/pages.h"
 
 namespace tugline {
 

@@ -1,21 +1,21 @@
 #pragma once
 
 #include "messages/cluster.pb.h"
-#include "runtime/node/post.h"
-#include "runtime/program/optimizer_ops.h"
+#include "runtime/exec/optimizer_ops.h"
+#include "runtime/rpc/post.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/frame.h"
-#include "runtime/tensor/parcel.h"
 
 /// How the residents that hold dense state take it in and hand it out: always as copies,
 /// which travel on the host.
 namespace tugline {
 
-inline Letter store_state(State& state, const pb::StateNames& names, const Parcel& parcel,
+inline Letter store_state(State& state, const pb::StateNames& names, const TensorBundle& bundle,
                           c10::Device device = c10::kCPU) {
   for (int i = 0; i < names.names_size(); ++i) {
     const std::string& name = names.names(i);
-    assign_copy(state[name], parcel.tensors.at(i), home_of(name, device));
+    assign_copy(state[name], bundle.tensors.at(i), home_of(name, device));
   }
   return {};
 }
@@ -28,7 +28,7 @@ inline Letter fetch_state(const State& state, const pb::StateNames& names) {
                          ? copy_with_layout(found->second, c10::kCPU)
                          : at::Tensor());
   }
-  return {.parcel = make_parcel(std::move(copies))};
+  return {.bundle = make_bundle(std::move(copies))};
 }
 
 }  // namespace tugline

@@ -8,7 +8,7 @@
 #include "runtime/ctr/dense_optimizer.h"
 #include "runtime/ctr/gpu_room.h"
 #include "runtime/ctr/worker_gpu.h"
-#include "runtime/node/kernel_settings.h"
+#include "runtime/exec/kernel_settings.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/transport/handshake.h"
 
@@ -129,7 +129,7 @@ void Trainer::store_in(const std::vector<pb::Addressee>& holders,
   request.mutable_store()->mutable_names()->Assign(names.begin(), names.end());
   Answers answers;
   for (const pb::Addressee& to : holders)
-    answers.push_back(post_.ask(to, Letter::of(request, make_parcel(tensors))));
+    answers.push_back(post_.ask(to, Letter::of(request, make_bundle(tensors))));
   await(std::move(answers));
 }
 
@@ -149,7 +149,7 @@ std::vector<at::Tensor> Trainer::fetch_from(const pb::Addressee& holder,
   request.mutable_fetch()->mutable_names()->Assign(names.begin(), names.end());
   Answers answers;
   answers.push_back(post_.ask(holder, Letter::of(request)));
-  std::vector<at::Tensor> tensors = await(std::move(answers)).at(0).parcel->tensors;
+  std::vector<at::Tensor> tensors = await(std::move(answers)).at(0).bundle->tensors;
   // Or they would keep a block of another rank's memory.
   for (at::Tensor& tensor : tensors) tensor = tensor.defined() ? tensor.clone() : tensor;
   return tensors;
@@ -274,14 +274,14 @@ void Trainer::stage(Pass& pass) {
     request.mutable_stage()->set_worker(worker.id());
     answers.push_back(
         post_.ask(helper_of(setup_.options(), worker.id(), WorkerHelper::kStager),
-                  Letter::of(request, to_parcel(std::move(pass.workers[worker.id()])))));
+                  Letter::of(request, to_bundle(std::move(pass.workers[worker.id()])))));
   }
   for (std::future<Letter>& answer : answers) answer.get();
 }
 
 void Trainer::count_scores(const Pass& pass, const at::Tensor& logits,
                            const std::vector<Letter>& answers) {
-  auto met_nan = [](const Letter& answer) { return answer.parcel->tensors.back().item<bool>(); };
+  auto met_nan = [](const Letter& answer) { return answer.bundle->tensors.back().item<bool>(); };
   // The keeper throws for a NaN, and knows its place among all workers' examples.
   if (!gpu_room_ || std::ranges::any_of(answers, met_nan)) {
     const at::Tensor floats = logits.to(at::kFloat).contiguous();
@@ -289,7 +289,7 @@ void Trainer::count_scores(const Pass& pass, const at::Tensor& logits,
     return;
   }
   for (const Letter& answer : answers) {
-    const at::Tensor& tally = answer.parcel->tensors.at(setup_.model().outputs_size());
+    const at::Tensor& tally = answer.bundle->tensors.at(setup_.model().outputs_size());
     keeper_.add_tally({tally.const_data_ptr<double>(), static_cast<size_t>(tally.numel())});
   }
 }
@@ -301,7 +301,7 @@ std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
   request.mutable_pass()->set_staged(pass.staged);
   Answers answers;
   for (size_t i = 0; i < workers_.size(); ++i) {
-    ParcelPtr part = gpu_room_ ? nullptr : to_parcel(std::move(pass.workers[i]));
+    BundlePtr part = gpu_room_ ? nullptr : to_bundle(std::move(pass.workers[i]));
     answers.push_back(post_.ask(workers_[i], Letter::of(request, std::move(part))));
   }
   const std::vector<Letter> letters = await(std::move(answers));
@@ -316,7 +316,7 @@ std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
     for (int64_t i = 0; i * batch < std::ssize(pass.labels); ++i) {
       const int64_t first = i / workers * batch;
       parts.push_back(
-          letters[i % workers].parcel->tensors.at(output).slice(0, first, first + batch));
+          letters[i % workers].bundle->tensors.at(output).slice(0, first, first + batch));
     }
     outputs.push_back(at::cat(parts));
   }

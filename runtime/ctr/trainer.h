@@ -9,7 +9,7 @@
 #include "messages/ctr.pb.h"
 #include "runtime/ctr/pass_builder.h"
 #include "runtime/ctr/scores.h"
-#include "runtime/node/post.h"
+#include "runtime/rpc/post.h"
 
 namespace tugline {
 

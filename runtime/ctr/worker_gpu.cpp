@@ -6,7 +6,7 @@
 #include "runtime/collective/group_ranks.h"
 #include "runtime/collective/nccl_sockets.h"
 #include "runtime/ctr/sparse_operators.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 namespace {
@@ -75,12 +75,12 @@ void WorkerGpu::wait(const std::atomic<bool>& stop) const {
   gpu().wait(stop);
 }
 
-void WorkerGpu::stage(uint64_t number, const ParcelPtr& parcel) {
+void WorkerGpu::stage(uint64_t number, const BundlePtr& bundle) {
   // Not the worker's streams, which may be recording a graph.
   if (!stagers_) stagers_.emplace(own_->device().index());
   const Gpu& gpu = *stagers_;
-  Arrival arrival{{parcel, view_of_pass(*parcel), {}}, c10::Event(gpu.device().type())};
-  const std::vector<at::Tensor> arrays = gpu.upload(parcel->tensors, own_->compute_stream());
+  Arrival arrival{{bundle, view_of_pass(*bundle), {}}, c10::Event(gpu.device().type())};
+  const std::vector<at::Tensor> arrays = gpu.upload(bundle->tensors, own_->compute_stream());
   size_t next = 0;
   arrival.pass.device.for_each([&](at::Tensor& array) { array = arrays.at(next++); });
   arrival.done.record(gpu.transfer_stream());

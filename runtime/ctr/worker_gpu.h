@@ -20,7 +20,7 @@ using ArrayOnGpu = at::Tensor;
 /// A worker's part of a pass, on the host and on its GPU.
 struct StagedPass {
   /// `host` points into it.
-  ParcelPtr parcel;
+  BundlePtr bundle;
   WorkerPassView host;
   BasicWorkerPass<ArrayOnGpu> device;
 };
@@ -57,7 +57,7 @@ class WorkerGpu {
   void wait(const std::atomic<bool>& stop) const;
 
   /// On the stager's thread. It does not wait for the copy.
-  void stage(uint64_t number, const ParcelPtr& parcel);
+  void stage(uint64_t number, const BundlePtr& bundle);
   /// The compute stream waits for its copy. Earlier passes, which never ran, are dropped.
   StagedPass take(uint64_t number);
 

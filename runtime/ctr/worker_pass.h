@@ -5,7 +5,7 @@
 #include <span>
 
 #include "runtime/ctr/paged_array.h"
-#include "runtime/tensor/parcel_fwd.h"
+#include "runtime/tensor/bundle_fwd.h"
 
 namespace tugline {
 
@@ -50,8 +50,8 @@ using ArrayView = std::span<const T>;
 using WorkerPass = BasicWorkerPass<PagedArray>;
 using WorkerPassView = BasicWorkerPass<ArrayView>;
 
-/// Neither copies. The view points into the parcel.
-ParcelPtr to_parcel(WorkerPass pass);
-WorkerPassView view_of_pass(const Parcel& parcel);
+/// Neither copies. The view points into the bundle.
+BundlePtr to_bundle(WorkerPass pass);
+WorkerPassView view_of_pass(const TensorBundle& bundle);
 
 }  // namespace tugline

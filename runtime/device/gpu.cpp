@@ -11,8 +11,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
-#include "runtime/tensor/parcel.h"
 
 namespace tugline {
 namespace {
@@ -49,7 +49,7 @@ void free_also_after_a_failure(void* context) {
 }
 
 /// As `record_stream`: once the tensor is freed, its memory is not reused before `stream` has done
-/// what is on it then. It must own its memory, as the tensors of a parcel do not.
+/// what is on it then. It must own its memory, as the tensors of a bundle do not.
 void keep_for(c10::Stream stream, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   c10::DataPtr& memory = tensor.storage().mutable_data_ptr();
@@ -135,7 +135,7 @@ void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) co
 
 std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
                                     std::optional<c10::Stream> reader) const {
-  const ParcelWriter writer(Parcel{{tensors.begin(), tensors.end()}}, kGpuAlignment);
+  const BundleWriter writer(TensorBundle{{tensors.begin(), tensors.end()}}, kGpuAlignment);
   const at::Tensor pinned = pinned_bytes(writer.payload_size());
   writer.write_payload(static_cast<std::byte*>(pinned.data_ptr()));
   // torch's allocator keeps pinned memory from reuse until the copy is done.
@@ -143,7 +143,7 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
     target.copy_(pinned, /*non_blocking=*/true);
   });
   if (reader) keep_for(*reader, bytes);
-  return std::move(read_parcel(writer.header(), bytes)->tensors);
+  return std::move(read_bundle(writer.header(), bytes)->tensors);
 }
 
 Gpu::InFlight Gpu::download(const at::Tensor& bytes) const {

@@ -3,8 +3,8 @@
 #include <array>
 #include <cmath>
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 namespace {

@@ -4,10 +4,10 @@
 
 #include "runtime/kernels/batch_norm.h"
 #include "runtime/kernels/elementwise.h"
+#include "runtime/kernels/im2col.h"
 #include "runtime/kernels/losses.h"
 #include "runtime/kernels/matmul.h"
 #include "runtime/kernels/max_pool.h"
-#include "runtime/kernels/patches.h"
 #include "runtime/kernels/row_sums.h"
 #include "runtime/kernels/short_attention.h"
 

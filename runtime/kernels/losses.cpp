@@ -6,8 +6,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 namespace {

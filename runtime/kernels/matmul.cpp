@@ -4,9 +4,9 @@
 
 #include <array>
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/padded_matmul.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 namespace {

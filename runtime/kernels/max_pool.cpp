@@ -4,9 +4,9 @@
 #include <limits>
 #include <vector>
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/window.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 

@@ -1,7 +1,7 @@
 #include "runtime/kernels/row_sums.h"
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
-#include "runtime/vector/kernels.h"
 
 namespace tugline {
 namespace {

@@ -3,7 +3,7 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/InferenceMode.h>
 
-#include "runtime/program/frees.h"
+#include "runtime/compiler/passes/liveness.h"
 #include "runtime/tensor/copies.h"
 
 namespace tugline {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "runtime/program/executor.h"
+#include "runtime/exec/executor.h"
 
 namespace tugline {
 

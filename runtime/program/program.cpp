@@ -8,10 +8,10 @@
 #include <span>
 
 #include "runtime/base/error.h"
-#include "runtime/program/data_flow.h"
-#include "runtime/program/executor.h"
-#include "runtime/program/frees.h"
-#include "runtime/program/optimizer_ops.h"
+#include "runtime/compiler/passes/liveness.h"
+#include "runtime/exec/executor.h"
+#include "runtime/exec/optimizer_ops.h"
+#include "runtime/ir/data_flow.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/layout.h"

@@ -10,9 +10,9 @@
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
-#include "runtime/program/program_checks.h"
+#include "runtime/ir/program_checks.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
-#include "runtime/tensor/parcel.h"
 
 namespace tugline {
 namespace {
@@ -70,12 +70,12 @@ Program parse(std::string bytes, const pb::Extensions& extensions) {
 
   const auto payload =
       std::as_writable_bytes(std::span(bytes)).subspan(sizeof prelude + prelude.head_bytes);
-  const ParcelPtr parcel = read_parcel(saved.state(), payload, nullptr);
-  require(std::ssize(parcel->tensors) == saved.state_names_size());
+  const BundlePtr bundle = read_bundle(saved.state(), payload, nullptr);
+  require(std::ssize(bundle->tensors) == saved.state_names_size());
   NamedTensors state;
   for (int i = 0; i < saved.state_names_size(); ++i) {
-    require(parcel->tensors[i].defined());
-    state[saved.state_names(i)] = copy_with_layout(parcel->tensors[i]);
+    require(bundle->tensors[i].defined());
+    state[saved.state_names(i)] = copy_with_layout(bundle->tensors[i]);
   }
   return {std::move(*saved.mutable_program()), std::move(state)};
 }
@@ -85,12 +85,12 @@ std::string serialise(const Program& program) {
   pb::SavedProgram saved;
   *saved.mutable_program() = program.description();
   saved.mutable_program()->clear_extensions();
-  Parcel parcel;
+  TensorBundle bundle;
   for (const auto& [name, tensor] : program.initial_state()) {
     saved.add_state_names(name);
-    parcel.tensors.push_back(tensor);
+    bundle.tensors.push_back(tensor);
   }
-  const ParcelWriter writer(parcel);
+  const BundleWriter writer(bundle);
   *saved.mutable_state() = writer.header();
 
   std::string bytes = std::string(sizeof(Prelude), '\0') + saved.SerializeAsString();

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "runtime/program/calls.h"
-#include "runtime/program/complete.h"
+#include "runtime/compiler/passes/complete.h"
+#include "runtime/exec/calls.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {

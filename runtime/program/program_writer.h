@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/program/ops.h"
+#include "runtime/ir/ops.h"
 #include "runtime/program/program.h"
 #include "runtime/tensor/frame.h"
 

@@ -6,10 +6,10 @@
 #include <c10/core/InferenceMode.h>
 
 #include "runtime/base/error.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/layout.h"
-#include "runtime/tensor/parcel.h"
 
 namespace tugline {
 

@@ -10,7 +10,7 @@
 
 #include "messages/program.pb.h"
 #include "runtime/base/forks.h"
-#include "runtime/program/seeded_random.h"
+#include "runtime/exec/seeded_random.h"
 
 namespace tugline {
 

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "runtime/base/error.h"
-#include "runtime/program/data_flow.h"
+#include "runtime/ir/data_flow.h"
 #include "runtime/program/program.h"
 
 namespace tugline {

@@ -16,15 +16,15 @@ class PlainCall final : public Call {
  public:
   explicit PlainCall(BoundInputs bound) : bound_(std::move(bound)) {}
 
-  std::optional<Lap> next_lap() override {
+  std::optional<Iteration> next_iteration() override {
     if (answer.is_done) return std::nullopt;
-    Lap lap{{}, std::move(bound_.feeds)};
-    lap.waybill.set_part(bound_.variant);
-    return lap;
+    Iteration iteration{{}, std::move(bound_.feeds)};
+    iteration.header.set_part(bound_.variant);
+    return iteration;
   }
 
   void take(std::vector<at::Tensor> results) override {
-    answer.outputs = make_parcel(std::move(results));
+    answer.outputs = make_bundle(std::move(results));
     answer.outputs->labels = std::move(bound_.output_labels);
     answer.is_done = true;
   }
@@ -64,7 +64,8 @@ int64_t max_length_of(const pb::ExportedModel& model) {
   return range == ranges.end() ? 0 : range->most();
 }
 
-/// With a decoder, each lap reads the new tokens and the stages' caches. Else it reads all again.
+/// With a decoder, each iteration reads the new tokens and the stages' caches. Else it reads all
+/// again.
 class Sequence final : public Call {
  public:
   Sequence(const pb::ExportedModel& model, pb::Generation generation)
@@ -88,17 +89,17 @@ class Sequence final : public Call {
     if (generation_.ignores_end_tokens()) generation_.clear_end_tokens();
   }
 
-  std::optional<Lap> next_lap() override {
-    Lap lap;
+  std::optional<Iteration> next_iteration() override {
+    Iteration iteration;
     if (answer.is_done) {
-      lap.waybill.set_is_farewell(true);
-      return std::exchange(cached_, 0) > 0 ? std::optional(lap) : std::nullopt;
+      iteration.header.set_is_farewell(true);
+      return std::exchange(cached_, 0) > 0 ? std::optional(iteration) : std::nullopt;
     }
-    *lap.waybill.mutable_sampling() = generation_.sampling();
-    lap.waybill.set_index(answer.tokens.size());
-    lap.waybill.set_logits(logits_);
-    model_.has_decoder() ? feed_decoder(lap) : feed_all(lap);
-    return lap;
+    *iteration.header.mutable_sampling() = generation_.sampling();
+    iteration.header.set_index(answer.tokens.size());
+    iteration.header.set_logits(logits_);
+    model_.has_decoder() ? feed_decoder(iteration) : feed_all(iteration);
+    return iteration;
   }
 
   void take(std::vector<at::Tensor> results) override {
@@ -110,15 +111,15 @@ class Sequence final : public Call {
   }
 
  private:
-  void feed_decoder(Lap& lap) {
-    lap.waybill.set_part(model_.variants_size());
-    lap.tensors = {as_row(std::span(tokens_).first(cached_)),
-                   as_row(std::span(tokens_).subspan(cached_))};
+  void feed_decoder(Iteration& iteration) {
+    iteration.header.set_part(model_.variants_size());
+    iteration.tensors = {as_row(std::span(tokens_).first(cached_)),
+                         as_row(std::span(tokens_).subspan(cached_))};
     cached_ = tokens_.size();
   }
 
-  void feed_all(Lap& lap) const {
-    Parcel inputs;
+  void feed_all(Iteration& iteration) const {
+    TensorBundle inputs;
     const at::Tensor ids = as_row(tokens_);
     for (const pb::TensorSpec& input : model_.inputs()) {
       const at::Tensor values = inputs.tensors.empty() ? ids : at::ones_like(ids);
@@ -126,8 +127,8 @@ class Sequence final : public Call {
       inputs.labels.emplace_back().set_name(input.name());
     }
     BoundInputs bound = bind_inputs(model_, inputs);
-    lap.waybill.set_part(bound.variant);
-    lap.tensors = std::move(bound.feeds);
+    iteration.header.set_part(bound.variant);
+    iteration.tensors = std::move(bound.feeds);
   }
 
   const pb::ExportedModel& model_;
@@ -140,7 +141,7 @@ class Sequence final : public Call {
 
 }  // namespace
 
-std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const Parcel& inputs) {
+std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs) {
   return std::make_unique<PlainCall>(bind_inputs(model, inputs));
 }
 

@@ -5,13 +5,13 @@
 #include <vector>
 
 #include "messages/serving.pb.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 
 /// What goes round the stages once.
-struct Lap {
-  pb::Waybill waybill;
+struct Iteration {
+  pb::BatchHeader header;
   std::vector<at::Tensor> tensors = {};
 };
 
@@ -19,7 +19,7 @@ struct Lap {
 struct Answer {
   std::vector<int64_t> tokens;
   /// With labels. They may lie in another rank's memory: copy what you keep.
-  ParcelPtr outputs;
+  BundlePtr outputs;
   std::optional<pb::Failure> failure;
   bool is_done = false;
 };
@@ -33,14 +33,14 @@ class Call {
   virtual ~Call() = default;
 
   /// None once it has nothing left on the stages. `answer.is_done` may be set before that.
-  virtual std::optional<Lap> next_lap() = 0;
+  virtual std::optional<Iteration> next_iteration() = 0;
   virtual void take(std::vector<at::Tensor> results) = 0;
 
   Answer answer;
 };
 
 /// Both throw CONFIG errors, and `model` must outlive them. Ops may change `inputs`.
-std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const Parcel& inputs);
+std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs);
 std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation);
 
 }  // namespace tugline

@@ -8,45 +8,46 @@ constexpr std::chrono::milliseconds kClerksPatience{100};
 
 class DeskClerk final : public Resident {
  public:
-  explicit DeskClerk(std::shared_ptr<Desk> desk) : desk_(std::move(desk)) {}
+  explicit DeskClerk(std::shared_ptr<Scheduler> scheduler) : scheduler_(std::move(scheduler)) {}
 
   Letter serve(const Letter& letter) override {
-    const auto request = letter.as<pb::DeskRequest>();
+    const auto request = letter.as<pb::ServingRequest>();
     if (!request.has_more()) ticket_.reset();
-    if (request.has_depart()) desk_->note_departure();
-    if (request.has_run() || request.has_generate()) ticket_ = desk_->open(request, letter.parcel);
+    if (request.has_depart()) scheduler_->note_departure();
+    if (request.has_run() || request.has_generate())
+      ticket_ = scheduler_->open(request, letter.bundle);
     if (!ticket_) return {};
     Progress progress = ticket_->poll(kClerksPatience);
     return Letter::of(progress.news, std::move(progress.outputs), true);
   }
 
  private:
-  std::shared_ptr<Desk> desk_;
-  std::unique_ptr<Ticket> ticket_;
+  std::shared_ptr<Scheduler> scheduler_;
+  std::unique_ptr<RequestHandle> ticket_;
 };
 
 }  // namespace
 
-std::unique_ptr<Resident> make_desk_clerk(std::shared_ptr<Desk> desk) {
-  return std::make_unique<DeskClerk>(std::move(desk));
+std::unique_ptr<Resident> make_desk_clerk(std::shared_ptr<Scheduler> scheduler) {
+  return std::make_unique<DeskClerk>(std::move(scheduler));
 }
 
-class FarCounter::FarTicket final : public Ticket {
+class RemoteRequestQueue::RemoteHandle final : public RequestHandle {
  public:
-  FarTicket(FarCounter& counter, const pb::DeskRequest& request, ParcelPtr inputs)
-      : counter_(counter),
+  RemoteHandle(RemoteRequestQueue& counter, const pb::ServingRequest& request, BundlePtr inputs)
+      : queue_(counter),
         clerk_(counter.hire_clerk()),
         answer_(counter.ask(clerk_, request, std::move(inputs))) {}
-  FarTicket(const FarTicket&) = delete;
-  FarTicket& operator=(const FarTicket&) = delete;
+  RemoteHandle(const RemoteHandle&) = delete;
+  RemoteHandle& operator=(const RemoteHandle&) = delete;
 
-  ~FarTicket() override {
+  ~RemoteHandle() override {
     try {
-      pb::DeskRequest request;
+      pb::ServingRequest request;
       request.set_cancel(true);
-      counter_.ask(clerk_, request);
-      const std::scoped_lock lock(counter_.mutex_);
-      counter_.idle_clerks_.push_back(clerk_);
+      queue_.ask(clerk_, request);
+      const std::scoped_lock lock(queue_.mutex_);
+      queue_.idle_clerks_.push_back(clerk_);
     } catch (const std::exception&) {
       return;  // The job is over, and the call with it.
     }
@@ -54,32 +55,33 @@ class FarCounter::FarTicket final : public Ticket {
 
   Progress poll(std::chrono::milliseconds patience) override {
     if (!answer_.valid()) {
-      pb::DeskRequest request;
+      pb::ServingRequest request;
       request.set_more(true);
-      answer_ = counter_.ask(clerk_, request);
+      answer_ = queue_.ask(clerk_, request);
     }
     if (answer_.wait_for(patience) == std::future_status::timeout) return {};
     const Letter letter = answer_.get();
-    return {letter.as<pb::DeskAnswer>(), letter.parcel};
+    return {letter.as<pb::RequestStatus>(), letter.bundle};
   }
 
  private:
-  FarCounter& counter_;
+  RemoteRequestQueue& queue_;
   int clerk_;
   std::future<Letter> answer_;
 };
 
-std::unique_ptr<Ticket> FarCounter::open(const pb::DeskRequest& request, ParcelPtr inputs) {
-  return std::make_unique<FarTicket>(*this, request, std::move(inputs));
+std::unique_ptr<RequestHandle> RemoteRequestQueue::open(const pb::ServingRequest& request,
+                                                        BundlePtr inputs) {
+  return std::make_unique<RemoteHandle>(*this, request, std::move(inputs));
 }
 
-void FarCounter::depart() {
-  pb::DeskRequest request;
+void RemoteRequestQueue::depart() {
+  pb::ServingRequest request;
   request.set_depart(true);
   ask(hire_clerk(), request);
 }
 
-int FarCounter::hire_clerk() {
+int RemoteRequestQueue::hire_clerk() {
   const std::scoped_lock lock(mutex_);
   if (idle_clerks_.empty()) return std::exchange(next_clerk_, next_clerk_ + ranks_);
   const int clerk = idle_clerks_.back();
@@ -87,7 +89,8 @@ int FarCounter::hire_clerk() {
   return clerk;
 }
 
-std::future<Letter> FarCounter::ask(int clerk, const pb::DeskRequest& request, ParcelPtr inputs) {
+std::future<Letter> RemoteRequestQueue::ask(int clerk, const pb::ServingRequest& request,
+                                            BundlePtr inputs) {
   pb::Addressee to;
   to.set_kind(pb::Addressee::DESK_CLERK);
   to.set_id(clerk);

@@ -2,28 +2,30 @@
 
 #include <memory>
 
-#include "runtime/node/post.h"
-#include "runtime/serving/desk.h"
+#include "runtime/rpc/post.h"
+#include "runtime/serving/scheduler.h"
 
-/// Carries the calls of another rank's callers to rank 0's desk, where a clerk holds each ticket.
+/// Carries the calls of another rank's callers to rank 0's scheduler, where a clerk holds each
+/// ticket.
 namespace tugline {
 
-std::unique_ptr<Resident> make_desk_clerk(std::shared_ptr<Desk> desk);
+std::unique_ptr<Resident> make_desk_clerk(std::shared_ptr<Scheduler> scheduler);
 
-class FarCounter final : public Counter {
+class RemoteRequestQueue final : public RequestQueue {
  public:
   /// `post` must outlive it.
-  FarCounter(Post& post, int rank, int ranks) : post_(post), next_clerk_(rank), ranks_(ranks) {}
+  RemoteRequestQueue(Post& post, int rank, int ranks)
+      : post_(post), next_clerk_(rank), ranks_(ranks) {}
 
-  std::unique_ptr<Ticket> open(const pb::DeskRequest& request, ParcelPtr inputs) override;
-  /// Tells the desk that no more calls will come.
+  std::unique_ptr<RequestHandle> open(const pb::ServingRequest& request, BundlePtr inputs) override;
+  /// Tells the scheduler that no more calls will come.
   void depart();
 
  private:
-  class FarTicket;
+  class RemoteHandle;
 
   int hire_clerk();
-  std::future<Letter> ask(int clerk, const pb::DeskRequest& request, ParcelPtr inputs = nullptr);
+  std::future<Letter> ask(int clerk, const pb::ServingRequest& request, BundlePtr inputs = nullptr);
 
   Post& post_;
   std::mutex mutex_;

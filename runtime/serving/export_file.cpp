@@ -4,7 +4,7 @@
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
-#include "runtime/program/program_checks.h"
+#include "runtime/ir/program_checks.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {

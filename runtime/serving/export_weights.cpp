@@ -7,7 +7,7 @@
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
-#include "runtime/program/ops.h"
+#include "runtime/ir/ops.h"
 #include "runtime/serving/model_source.h"
 #include "runtime/tensor/layout.h"
 #include "runtime/tensor/safetensors.h"

@@ -2,7 +2,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
-#include "runtime/program/ops.h"
+#include "runtime/ir/ops.h"
 #include "runtime/serving/export_file.h"
 #include "runtime/tensor/layout.h"
 #include "runtime/tensor/stored.h"

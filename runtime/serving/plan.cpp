@@ -3,11 +3,11 @@
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/compiler/partition/stage_parts.h"
+#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/sharding/shard.h"
 #include "runtime/kernels/collectives.h"
-#include "runtime/program/rewrites.h"
 #include "runtime/serving/export_file.h"
-#include "runtime/serving/stage_parts.h"
-#include "runtime/sharding/shard.h"
 
 namespace tugline {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/tensor/dtype.h"
-#include "runtime/tensor/label.h"
+#include "runtime/tensor/tensor_meta.h"
 
 namespace tugline {
 namespace {
@@ -18,14 +18,14 @@ class InputBinder {
   explicit InputBinder(const pb::ExportedModel& model)
       : model_(model), feeds_(model.inputs_size()) {}
 
-  BoundInputs bind(const Parcel& given) && {
+  BoundInputs bind(const TensorBundle& given) && {
     for (size_t i = 0; i < given.tensors.size(); ++i) take(given.labels.at(i), given.tensors[i]);
-    for (const pb::Label& label : given.labels) take_offsets(label);
+    for (const pb::TensorMeta& label : given.labels) take_offsets(label);
     for (int i = 0; i < model_.inputs_size(); ++i) check(model_.inputs(i), feeds_[i]);
     BoundInputs bound{.variant = choose_variant(), .feeds = std::move(feeds_), .output_labels = {}};
     for (const pb::TensorSpec& output : model_.outputs()) {
-      pb::Label& label = bound.output_labels.emplace_back();
-      for (const pb::Label& input : given.labels) {
+      pb::TensorMeta& label = bound.output_labels.emplace_back();
+      for (const pb::TensorMeta& input : given.labels) {
         if (!input.lod().empty() && have_same_rows(model_.inputs(index_of(input.name())), output))
           *label.mutable_lod() = input.lod();
       }
@@ -58,16 +58,16 @@ class InputBinder {
     return found == model_.inputs().end() ? -1 : static_cast<int>(found - model_.inputs().begin());
   }
 
-  void take(const pb::Label& label, const at::Tensor& tensor) {
+  void take(const pb::TensorMeta& label, const at::Tensor& tensor) {
     const int index = index_of(label.name());
     if (index < 0) refuse("there is no input '", label.name(), "'");
     if (feeds_[index].defined()) refuse("the input '", label.name(), "' is given twice");
-    check_label(label, tensor);
+    check_meta(label, tensor);
     feeds_[index] = tensor;
   }
 
   /// Those that are named after the input have the first claim.
-  void take_offsets(const pb::Label& label) {
+  void take_offsets(const pb::TensorMeta& label) {
     std::vector<int> open;
     for (const bool must_be_own : {true, false}) {
       for (int i = 0; i < model_.inputs_size() && !label.lod().empty(); ++i) {
@@ -148,7 +148,7 @@ class InputBinder {
 
 }  // namespace
 
-BoundInputs bind_inputs(const pb::ExportedModel& model, const Parcel& given) {
+BoundInputs bind_inputs(const pb::ExportedModel& model, const TensorBundle& given) {
   return InputBinder(model).bind(given);
 }
 

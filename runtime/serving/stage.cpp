@@ -4,15 +4,15 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
+#include "runtime/compiler/passes/freeze.h"
+#include "runtime/compiler/passes/liveness.h"
 #include "runtime/device/gpu.h"
-#include "runtime/freezing/freeze.h"
-#include "runtime/node/post.h"
-#include "runtime/program/executor.h"
-#include "runtime/program/frees.h"
-#include "runtime/serving/desk.h"
+#include "runtime/exec/executor.h"
+#include "runtime/rpc/post.h"
 #include "runtime/serving/export_weights.h"
 #include "runtime/serving/graph.h"
 #include "runtime/serving/sampling.h"
+#include "runtime/serving/scheduler.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
@@ -21,23 +21,23 @@ namespace tugline {
 namespace {
 
 // Long enough to keep the buffers of a size that comes back now and then.
-constexpr uint64_t kLapsBetweenTrims = 64;
+constexpr uint64_t kIterationsBetweenTrims = 64;
 
-ParcelPtr to_parcel(const Lap& lap) {
-  const std::string bytes = lap.waybill.SerializeAsString();
-  ParcelPtr parcel = make_parcel({at::empty({std::ssize(bytes)}, at::kByte)});
-  std::ranges::copy(bytes, parcel->tensors[0].mutable_data_ptr<uint8_t>());
-  parcel->tensors.insert(parcel->tensors.end(), lap.tensors.begin(), lap.tensors.end());
-  return parcel;
+BundlePtr to_bundle(const Iteration& iteration) {
+  const std::string bytes = iteration.header.SerializeAsString();
+  BundlePtr bundle = make_bundle({at::empty({std::ssize(bytes)}, at::kByte)});
+  std::ranges::copy(bytes, bundle->tensors[0].mutable_data_ptr<uint8_t>());
+  bundle->tensors.insert(bundle->tensors.end(), iteration.tensors.begin(), iteration.tensors.end());
+  return bundle;
 }
 
-Lap to_lap(const Parcel& parcel) {
-  const at::Tensor& bytes = parcel.tensors.at(0);
-  Lap lap{{}, {parcel.tensors.begin() + 1, parcel.tensors.end()}};
+Iteration to_iteration(const TensorBundle& bundle) {
+  const at::Tensor& bytes = bundle.tensors.at(0);
+  Iteration iteration{{}, {bundle.tensors.begin() + 1, bundle.tensors.end()}};
   TUGLINE_CHECK(
-      lap.waybill.ParseFromArray(bytes.const_data_ptr(), static_cast<int>(bytes.nbytes())),
+      iteration.header.ParseFromArray(bytes.const_data_ptr(), static_cast<int>(bytes.nbytes())),
       "a waybill does not parse");
-  return lap;
+  return iteration;
 }
 
 std::vector<at::Tensor> empty_cache_of(const pb::StagePlan::Part& part) {
@@ -55,7 +55,7 @@ std::vector<at::Tensor> empty_cache_of(const pb::StagePlan::Part& part) {
 
 class Stage final : public Scopes {
  public:
-  Stage(pb::StagePlan plan, const Parcel& given, StageSetting setting)
+  Stage(pb::StagePlan plan, const TensorBundle& given, StageSetting setting)
       : setting_(std::move(setting)),
         ring_id_(plan.ring_id()),
         answers_(plan.answers()),
@@ -84,10 +84,10 @@ class Stage final : public Scopes {
     setting_.pool.trim();
   }
 
-  void receive(int64_t task, int64_t /*peer*/, int scope, const Parcel& parcel) override {
-    Lap lap = to_lap(parcel);
-    task == kServingTail ? finish_lap(visits_[scope], std::move(lap))
-                         : static_cast<void>(visits_[scope].lap = std::move(lap));
+  void receive(int64_t task, int64_t /*peer*/, int scope, const TensorBundle& bundle) override {
+    Iteration iteration = to_iteration(bundle);
+    task == kServingTail ? finish_iteration(visits_[scope], std::move(iteration))
+                         : static_cast<void>(visits_[scope].iteration = std::move(iteration));
   }
 
   bool has_ops(int64_t task, int /*scope*/) const override {
@@ -96,38 +96,40 @@ class Stage final : public Scopes {
 
   void run(int64_t /*task*/, int scope) override {
     Visit& visit = visits_.at(scope);
-    pb::Waybill& waybill = visit.lap.waybill;
-    if (waybill.is_farewell()) visit.cache.clear();
-    if (!waybill.is_farewell() && !waybill.has_failure()) {
+    pb::BatchHeader& header = visit.iteration.header;
+    if (header.is_farewell()) visit.cache.clear();
+    if (!header.is_farewell() && !header.has_failure()) {
       if (const auto failure = setting_.group.run(ring_id_, [&] { compute(visit); }))
-        fail(visit.lap, *failure);
+        fail(visit.iteration, *failure);
     }
-    if (is_last_) conclude(visit.lap);
-    if (is_last_ && setting_.desk) finish_lap(visit, visit.lap);
-    if (++laps_ % kLapsBetweenTrims == 0) setting_.pool.trim();
+    if (is_last_) conclude(visit.iteration);
+    if (is_last_ && setting_.scheduler) finish_iteration(visit, visit.iteration);
+    if (++iterations_ % kIterationsBetweenTrims == 0) setting_.pool.trim();
   }
 
   bool condition(int64_t /*task*/, int scope) override {
     Visit& visit = visits_[scope];
-    std::optional<Lap> next = setting_.desk->next_lap(scope, std::exchange(visit.back, {}));
+    std::optional<Iteration> next =
+        setting_.scheduler->next_iteration(scope, std::exchange(visit.back, {}));
     if (!next) return false;
-    visit.lap = std::move(*next);
-    visit.lap.waybill.set_number(++numbers_);
+    visit.iteration = std::move(*next);
+    visit.iteration.header.set_number(++numbers_);
     return true;
   }
 
-  ParcelPtr pack(int64_t task, int64_t /*peer*/, int scope) const override {
-    const Lap& lap = visits_.at(scope).lap;
-    ParcelPtr parcel = to_parcel(lap);
-    parcel->whole_storages = is_stage(task) && parts_.at(lap.waybill.part()).sends_whole_storages;
+  BundlePtr pack(int64_t task, int64_t /*peer*/, int scope) const override {
+    const Iteration& iteration = visits_.at(scope).iteration;
+    BundlePtr bundle = to_bundle(iteration);
+    bundle->whole_storages =
+        is_stage(task) && parts_.at(iteration.header.part()).sends_whole_storages;
     // Rank 0's own stage gets the same tensors, and may write to them.
-    parcel->may_change = task == kServingCond;
-    return parcel;
+    bundle->may_change = task == kServingCond;
+    return bundle;
   }
 
   void release(int64_t task, int scope) override {
-    if (is_stage(task)) visits_.at(scope).lap.tensors.clear();
-    if (task == kServingCond) setting_.desk->vacate(scope);
+    if (is_stage(task)) visits_.at(scope).iteration.tensors.clear();
+    if (task == kServingCond) setting_.scheduler->vacate(scope);
   }
 
  private:
@@ -139,56 +141,59 @@ class Stage final : public Scopes {
 
   struct Visit {
     /// As it comes to this stage, and then as it leaves.
-    Lap lap;
+    Iteration iteration;
     std::vector<at::Tensor> cache;
     /// On rank 0: what the ranks of the last stage have made of it.
-    std::optional<Lap> back;
+    std::optional<Iteration> back;
   };
 
   void compute(Visit& visit) {
-    const pb::Waybill& waybill = visit.lap.waybill;
-    const Part& part = parts_.at(waybill.part());
-    std::vector<at::Tensor>& tensors = visit.lap.tensors;
+    const pb::BatchHeader& header = visit.iteration.header;
+    const Part& part = parts_.at(header.part());
+    std::vector<at::Tensor>& tensors = visit.iteration.tensors;
     // Later stages get on the host only what belongs there.
     if (setting_.gpu != nullptr && setting_.group.is_of_first_stage(setting_.rank))
       tensors = setting_.gpu->upload(tensors);
     std::vector<at::Tensor> cache = std::exchange(visit.cache, {});
-    std::ranges::copy(waybill.index() == 0 ? part.empty_cache : cache, std::back_inserter(tensors));
-    tensors = part.executor->run_once(tensors, RandomStream(0, waybill.number(), 0), setting_.stop);
+    std::ranges::copy(header.index() == 0 ? part.empty_cache : cache, std::back_inserter(tensors));
+    tensors = part.executor->run_once(tensors, RandomStream(0, header.number(), 0), setting_.stop);
     visit.cache.assign(tensors.end() - std::ssize(part.empty_cache), tensors.end());
     tensors.resize(tensors.size() - visit.cache.size());
   }
 
-  void fail(Lap& lap, pb::Failure failure) const {
+  void fail(Iteration& iteration, pb::Failure failure) const {
     if (failure.kind() == pb::Failure::OP)
       failure.set_message(cat("rank ", setting_.rank, ": ", failure.message()));
     // A guard has found that the inputs are not of the kind that was exported.
     if (failure.kind() == pb::Failure::CAPTURE) failure.set_kind(pb::Failure::CONFIG);
     failure.set_rank(setting_.rank);
-    *lap.waybill.mutable_failure() = std::move(failure);
-    lap.tensors.clear();
+    *iteration.header.mutable_failure() = std::move(failure);
+    iteration.tensors.clear();
   }
 
   /// Leaves only what rank 0 needs.
-  void conclude(Lap& lap) const {
-    if (!answers_) lap.tensors.clear();
-    if (lap.tensors.empty()) return;
+  void conclude(Iteration& iteration) const {
+    if (!answers_) iteration.tensors.clear();
+    if (iteration.tensors.empty()) return;
     try {
-      const bool samples = lap.waybill.has_sampling();
-      if (samples) lap.tensors = {lap.tensors.at(lap.waybill.logits())};
-      if (setting_.gpu != nullptr) lap.tensors = setting_.gpu->to_host(lap.tensors, setting_.stop);
+      const bool samples = iteration.header.has_sampling();
+      if (samples) iteration.tensors = {iteration.tensors.at(iteration.header.logits())};
+      if (setting_.gpu != nullptr)
+        iteration.tensors = setting_.gpu->to_host(iteration.tensors, setting_.stop);
       if (!samples) return;
-      lap.tensors = {at::scalar_tensor(
-          choose_token(lap.tensors[0], lap.waybill.sampling(), lap.waybill.index()), at::kLong)};
+      iteration.tensors = {at::scalar_tensor(
+          choose_token(iteration.tensors[0], iteration.header.sampling(), iteration.header.index()),
+          at::kLong)};
     } catch (const std::exception& error) {
-      fail(lap, to_failure(error));
+      fail(iteration, to_failure(error));
     }
   }
 
   /// One of the ranks has the tensors, and any may have failed.
-  static void finish_lap(Visit& visit, Lap lap) {
-    const bool is_news = lap.waybill.has_failure() || !lap.tensors.empty();
-    if (!visit.back || (is_news && !visit.back->waybill.has_failure())) visit.back = std::move(lap);
+  static void finish_iteration(Visit& visit, Iteration iteration) {
+    const bool is_news = iteration.header.has_failure() || !iteration.tensors.empty();
+    if (!visit.back || (is_news && !visit.back->header.has_failure()))
+      visit.back = std::move(iteration);
   }
 
   StageSetting setting_;
@@ -198,13 +203,13 @@ class Stage final : public Scopes {
   State state_;
   std::vector<Part> parts_;
   std::unordered_map<int, Visit> visits_;
-  uint64_t laps_ = 0;
+  uint64_t iterations_ = 0;
   uint64_t numbers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Scopes> make_stage(const std::string& plan, const Parcel& given,
+std::unique_ptr<Scopes> make_stage(const std::string& plan, const TensorBundle& given,
                                    StageSetting setting) {
   return std::make_unique<Stage>(Letter{plan}.as<pb::StagePlan>(), given, std::move(setting));
 }

@@ -4,13 +4,13 @@
 #include <memory>
 #include <string>
 
-#include "runtime/node/scopes.h"
+#include "runtime/exec/scopes.h"
 #include "runtime/serving/stage_group.h"
 
 namespace tugline {
 
 class BufferPool;
-class Desk;
+class Scheduler;
 class Gpu;
 
 /// What a stage works with. All of it outlives the stage.
@@ -20,7 +20,7 @@ struct StageSetting {
   BufferPool& pool;
   const std::atomic<bool>& stop;
   /// Only on rank 0.
-  std::shared_ptr<Desk> desk;
+  std::shared_ptr<Scheduler> scheduler;
   /// Null on the CPU.
   const Gpu* gpu;
 };
@@ -29,7 +29,7 @@ struct StageSetting {
 /// call: the failure goes on round the stages in place of tensors.
 ///
 /// `plan` is a `pb::StagePlan`, and `given` has its weights if they are not in a folder.
-std::unique_ptr<Scopes> make_stage(const std::string& plan, const Parcel& given,
+std::unique_ptr<Scopes> make_stage(const std::string& plan, const TensorBundle& given,
                                    StageSetting setting);
 
 }  // namespace tugline

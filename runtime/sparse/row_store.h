@@ -6,7 +6,7 @@
 #include <cstring>
 #include <span>
 
-#include "runtime/sparse/pages.h"
+#include "runtime/base/pages.h"
 #include "runtime/sparse/prefetch.h"
 #include "runtime/sparse/row_math.h"
 

@@ -10,7 +10,7 @@
 #include <span>
 
 #include "runtime/sparse/rows.h"
-#include "runtime/sparse/table_parcels.h"
+#include "runtime/sparse/table_bundles.h"
 
 namespace tugline {
 namespace {
@@ -75,10 +75,10 @@ at::Tensor gather_for(const ShardErrand& errand, const at::Tensor& column) {
 void finish_errand(ShardErrand& errand, const at::Tensor& answers) {
   const Letter answer = errand.answer.get();
   if (!answers.defined()) return;
-  TUGLINE_CHECK(answer.parcel && answer.parcel->tensors.size() == 1, "a shard sent no rows");
+  TUGLINE_CHECK(answer.bundle && answer.bundle->tensors.size() == 1, "a shard sent no rows");
   const size_t bytes = bytes_of_a_row(answers);
   const auto* from = reinterpret_cast<const std::byte*>(rows_in(
-      answer.parcel->tensors[0], errand.positions.size(), static_cast<int>(answers.size(1))));
+      answer.bundle->tensors[0], errand.positions.size(), static_cast<int>(answers.size(1))));
   auto* to = static_cast<std::byte*>(answers.mutable_data_ptr()) + errand.first * bytes;
   for (const uint32_t position : errand.positions) {
     copy_row(to + position * bytes, from, bytes);
@@ -193,8 +193,8 @@ DumpedRows TableClient::dump(int shard, const pb::ShardRequest::Dump& wanted) co
   pb::ShardRequest request;
   *request.mutable_dump() = wanted;
   const Letter answer = post_->ask(place_.shards(shard), Letter::of(request)).get();
-  TUGLINE_CHECK(answer.parcel, "a shard sent no rows");
-  return {answer.parcel->tensors, answer.as<pb::TableSize>().next()};
+  TUGLINE_CHECK(answer.bundle, "a shard sent no rows");
+  return {answer.bundle->tensors, answer.as<pb::TableSize>().next()};
 }
 
 void TableClient::mark_saved() const {
@@ -245,7 +245,7 @@ void TableClient::exchange(const pb::ShardRequest& request, const std::vector<at
       for (const at::Tensor& column : columns) parts.push_back(gather_for(errand, column));
       errand.answer =
           post_->ask(place_.shards(shard),
-                     Letter::of(request, table_parcel(place_.name(), std::move(parts)), true));
+                     Letter::of(request, table_bundle(place_.name(), std::move(parts)), true));
       pending.push_back(std::move(errand));
     }
   }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "messages/table.pb.h"
-#include "runtime/node/post.h"
-#include "runtime/sparse/table_parcels.h"
+#include "runtime/rpc/post.h"
+#include "runtime/sparse/table_bundles.h"
 
 namespace tugline {
 

@@ -8,11 +8,11 @@
 #include <optional>
 #include <span>
 
-#include "runtime/node/post.h"
+#include "runtime/rpc/post.h"
 #include "runtime/sparse/change_log.h"
 #include "runtime/sparse/row_store.h"
 #include "runtime/sparse/rows.h"
-#include "runtime/sparse/table_parcels.h"
+#include "runtime/sparse/table_bundles.h"
 
 namespace tugline {
 namespace {
@@ -151,10 +151,10 @@ class TableShard final : public Resident {
     if (request.has_open()) open(request.open());
     if (!rows_) throw Error(pb::Failure::CONFIG, "the table is closed");
     pb::TableSize size;
-    ParcelPtr answer;
+    BundlePtr answer;
     switch (request.kind_case()) {
       case pb::ShardRequest::kPull:
-        answer = table_parcel(name_, {rows_->pull(keys_in(column(letter, 0)), request.pull())});
+        answer = table_bundle(name_, {rows_->pull(keys_in(column(letter, 0)), request.pull())});
         break;
       case pb::ShardRequest::kPush:
         rows_->push(keys_in(column(letter, 0)), column(letter, 1));
@@ -164,7 +164,7 @@ class TableShard final : public Resident {
         break;
       case pb::ShardRequest::kDump: {
         DumpedRows dumped = rows_->dump(request.dump());
-        answer = table_parcel(name_, std::move(dumped.columns));
+        answer = table_bundle(name_, std::move(dumped.columns));
         size.set_next(dumped.next);
         break;
       }
@@ -196,10 +196,10 @@ class TableShard final : public Resident {
 
   /// Undefined if the letter has no such tensor.
   at::Tensor column(const Letter& letter, size_t index) const {
-    if (!letter.parcel || index >= letter.parcel->labels.size()) return {};
-    const std::string& table = letter.parcel->labels[index].table_name();
+    if (!letter.bundle || index >= letter.bundle->labels.size()) return {};
+    const std::string& table = letter.bundle->labels[index].table_name();
     TUGLINE_CHECK(table == name_, "rows of ", table, " reached a shard of ", name_);
-    return letter.parcel->tensors[index];
+    return letter.bundle->tensors[index];
   }
 
   std::string name_;

@@ -9,8 +9,8 @@
 #include <system_error>
 
 #include "runtime/base/error.h"
-#include "runtime/transport/ring.h"
 #include "runtime/transport/shared_memory.h"
+#include "runtime/transport/shm_queue.h"
 
 namespace tugline {
 namespace {
@@ -68,14 +68,14 @@ class Mailbox {
  public:
   explicit Mailbox(const FileDescriptor& file)
       : mapping_(file, 0, memory_file_size(file)),
-        ring_(mapping_.bytes().subspan(Ring::kCacheLine)) {}
+        ring_(mapping_.bytes().subspan(ShmQueue::kCacheLine)) {}
 
   std::atomic<uint32_t>& writer_sleeps() const { return mapping_.as<std::atomic<uint32_t>>(); }
-  const Ring& ring() const { return ring_; }
+  const ShmQueue& ring() const { return ring_; }
 
  private:
   Mapping mapping_;
-  Ring ring_;
+  ShmQueue ring_;
 };
 
 class MemoryChannel final : public Channel {
@@ -167,7 +167,7 @@ std::unique_ptr<Channel> make_socket_channel(int peer, Connection connection) {
 FileDescriptor make_channel_outbox(size_t channels) {
   const size_t capacity =
       std::clamp(std::bit_floor(kBytesOfAllOutboxes / channels), kMinOutboxBytes, kMaxOutboxBytes);
-  return make_memory_file(Ring::kCacheLine + Ring::bytes_for(capacity));
+  return make_memory_file(ShmQueue::kCacheLine + ShmQueue::bytes_for(capacity));
 }
 
 std::unique_ptr<Channel> make_memory_channel(int peer, Connection connection,

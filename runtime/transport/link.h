@@ -5,7 +5,7 @@
 
 #include "messages/cluster.pb.h"
 #include "runtime/base/error.h"
-#include "runtime/tensor/parcel_fwd.h"
+#include "runtime/tensor/bundle_fwd.h"
 
 namespace tugline {
 
@@ -25,13 +25,13 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  /// `parcel` may be null. Unless it says that they may change, its tensors must stay as they are
+  /// `bundle` may be null. Unless it says that they may change, its tensors must stay as they are
   /// until the peer has them. `one_off` marks a transfer that will not recur, such as weights: its
   /// memory is not kept for the next.
-  virtual void send(pb::Envelope& envelope, const Parcel* parcel, bool one_off) = 0;
+  virtual void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) = 0;
 
   /// Takes the next envelope, if a whole one has come. Throws `Lost`, once, after the last.
-  virtual bool receive(pb::Envelope& envelope, ParcelPtr& parcel) = 0;
+  virtual bool receive(pb::Envelope& envelope, BundlePtr& bundle) = 0;
 
   /// Whether `receive` has something to do.
   virtual bool needs_service() const = 0;

@@ -6,7 +6,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/forks.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 namespace {
@@ -17,7 +17,7 @@ using FrameLength = uint32_t;
 using InUse = std::atomic<uint32_t>;
 constexpr size_t kPayloadOffset = kPayloadAlignment;
 
-constexpr size_t kRingBytes = Ring::bytes_for(MemoryLink::kRingCapacity);
+constexpr size_t kRingBytes = ShmQueue::bytes_for(MemoryLink::kRingCapacity);
 
 size_t ring_bytes() { return (kRingBytes + page_size() - 1) / page_size() * page_size(); }
 
@@ -71,9 +71,9 @@ const MemoryLink::Block& MemoryLink::claim_block(size_t bytes) {
   return *block;
 }
 
-void MemoryLink::send(pb::Envelope& envelope, const Parcel* parcel, bool one_off) {
-  if (parcel != nullptr) {
-    ParcelWriter writer(*parcel);
+void MemoryLink::send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) {
+  if (bundle != nullptr) {
+    BundleWriter writer(*bundle);
     const Block& block = claim_block(kPayloadOffset + writer.payload_size());
     writer.write_payload(&block.mapping->bytes()[kPayloadOffset]);
     pb::Attachment& place = *envelope.mutable_attachment();
@@ -98,7 +98,7 @@ bool MemoryLink::needs_service() const {
   return in_ring_.has_bytes() || (must_be_polled() && out_ring_.has_room());
 }
 
-bool MemoryLink::receive(pb::Envelope& envelope, ParcelPtr& parcel) {
+bool MemoryLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
   FrameLength length = 0;
   auto has_frame = [&] {
     const size_t unparsed = received_.size() - parsed_bytes_;
@@ -118,14 +118,14 @@ bool MemoryLink::receive(pb::Envelope& envelope, ParcelPtr& parcel) {
   parsed_bytes_ += sizeof length + length;
   TUGLINE_CHECK(envelope.ParseFromArray(frame, static_cast<int>(length)),
                 "a peer sent an unreadable envelope");
-  parcel = envelope.has_attachment() ? open_block(envelope.attachment()) : nullptr;
+  bundle = envelope.has_attachment() ? open_block(envelope.attachment()) : nullptr;
   return true;
 }
 
-ParcelPtr MemoryLink::open_block(const pb::Attachment& block) {
+BundlePtr MemoryLink::open_block(const pb::Attachment& block) {
   std::shared_ptr<Mapping>& mapping = peer_blocks_[block.offset()];
   if (!mapping) mapping = std::make_shared<Mapping>(inbox_, block.offset(), block.size());
-  return read_parcel(block.header(), mapping->bytes().subspan(kPayloadOffset),
+  return read_bundle(block.header(), mapping->bytes().subspan(kPayloadOffset),
                      std::make_shared<Lease>(mapping, block.one_off()));
 }
 

@@ -8,14 +8,14 @@
 
 #include "runtime/transport/doorbell.h"
 #include "runtime/transport/link.h"
-#include "runtime/transport/ring.h"
+#include "runtime/transport/shm_queue.h"
 
 namespace tugline {
 
 /// A link to another process on this host.
 ///
 /// Each direction is one memory file: a ring of length-prefixed envelopes, then blocks for tensors.
-/// The sender copies a parcel into a block. The receiver computes on it where it lies, and the
+/// The sender copies a bundle into a block. The receiver computes on it where it lies, and the
 /// block is free again when the last tensor that views it dies, so the graph's credits bound it.
 class MemoryLink final : public Link {
  public:
@@ -26,9 +26,9 @@ class MemoryLink final : public Link {
 
   MemoryLink(FileDescriptor outbox, FileDescriptor inbox, FileDescriptor peer_doorbell);
 
-  void send(pb::Envelope& envelope, const Parcel* parcel, bool one_off) override;
+  void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) override;
   /// It also goes on with sends that the ring had no room for.
-  bool receive(pb::Envelope& envelope, ParcelPtr& parcel) override;
+  bool receive(pb::Envelope& envelope, BundlePtr& bundle) override;
   bool needs_service() const override;
   /// The peer does not ring when it makes room.
   bool must_be_polled() const override { return !backlog_.empty(); }
@@ -40,18 +40,18 @@ class MemoryLink final : public Link {
   };
 
   const Block& claim_block(size_t bytes);
-  ParcelPtr open_block(const pb::Attachment& block);
+  BundlePtr open_block(const pb::Attachment& block);
   void flush();
 
   FileDescriptor outbox_;
   FileDescriptor inbox_;
   Mapping out_memory_;
   Mapping in_memory_;
-  Ring out_ring_;
-  Ring in_ring_;
+  ShmQueue out_ring_;
+  ShmQueue in_ring_;
   Doorbell peer_doorbell_;
   size_t outbox_bytes_;
-  /// By size, which is a power of two: the pages that a parcel does not reach cost nothing.
+  /// By size, which is a power of two: the pages that a bundle does not reach cost nothing.
   std::map<size_t, std::vector<Block>> own_blocks_;
   /// By offset.
   std::unordered_map<size_t, std::shared_ptr<Mapping>> peer_blocks_;

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "runtime/base/error.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 namespace {

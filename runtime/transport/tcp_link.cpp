@@ -62,7 +62,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     spent = writer_.take_spent();
   }
 
-  bool receive(pb::Envelope& envelope, ParcelPtr& parcel) {
+  bool receive(pb::Envelope& envelope, BundlePtr& bundle) {
     if (!has_news_) return false;
     free_spent();
     const std::scoped_lock lock(arrivals_mutex_);
@@ -72,7 +72,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
       return false;
     }
     envelope = std::move(arrivals_.front().envelope);
-    parcel = std::move(arrivals_.front().parcel);
+    bundle = std::move(arrivals_.front().bundle);
     arrivals_.pop_front();
     return true;
   }
@@ -252,12 +252,12 @@ TcpLink::TcpLink(Connection connection, std::shared_ptr<NetworkThread> network,
 
 TcpLink::~TcpLink() { stream_->stop(); }  // NOLINT(bugprone-exception-escape)
 
-void TcpLink::send(pb::Envelope& envelope, const Parcel* parcel, bool one_off) {
-  stream_->send(Outgoing(envelope, parcel, one_off));
+void TcpLink::send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) {
+  stream_->send(Outgoing(envelope, bundle, one_off));
 }
 
-bool TcpLink::receive(pb::Envelope& envelope, ParcelPtr& parcel) {
-  return stream_->receive(envelope, parcel);
+bool TcpLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
+  return stream_->receive(envelope, bundle);
 }
 
 bool TcpLink::needs_service() const { return stream_->has_news(); }

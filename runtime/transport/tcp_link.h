@@ -41,8 +41,8 @@ class TcpLink final : public Link {
   TcpLink& operator=(const TcpLink&) = delete;
   ~TcpLink() override;  // NOLINT(bugprone-exception-escape): it only posts.
 
-  void send(pb::Envelope& envelope, const Parcel* parcel, bool one_off) override;
-  bool receive(pb::Envelope& envelope, ParcelPtr& parcel) override;
+  void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) override;
+  bool receive(pb::Envelope& envelope, BundlePtr& bundle) override;
   bool needs_service() const override;
   void set_user(User user) override;
   bool look() override;

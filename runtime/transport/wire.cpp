@@ -7,7 +7,7 @@
 #include <cstring>
 
 #include "runtime/base/error.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 namespace {
@@ -43,16 +43,16 @@ template <class... Parts>
 
 }  // namespace
 
-Outgoing::Outgoing(pb::Envelope& envelope, const Parcel* parcel, bool one_off)
-    : is_credit(parcel == nullptr && envelope.task().signal() == pb::DATA_IS_USELESS) {
-  if (parcel != nullptr) {
-    const auto writer = std::make_shared<ParcelWriter>(*parcel);
+Outgoing::Outgoing(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off)
+    : is_credit(bundle == nullptr && envelope.task().signal() == pb::DATA_IS_USELESS) {
+  if (bundle != nullptr) {
+    const auto writer = std::make_shared<BundleWriter>(*bundle);
     payload_size = writer->payload_size();
     pb::Attachment& attachment = *envelope.mutable_attachment();
     attachment.set_size(payload_size);
     attachment.set_one_off(one_off);
     *attachment.mutable_header() = writer->header();
-    if (parcel->may_change && payload_size > 0) {
+    if (bundle->may_change && payload_size > 0) {
       const auto copy = std::make_shared<std::vector<std::byte>>(payload_size);
       writer->write_payload(copy->data());
       pieces.emplace_back(*copy);
@@ -188,7 +188,7 @@ void WireReader::open(pb::Envelope envelope, std::deque<Arrival>& arrivals) {
   if (open_) refuse_frame("tensors before the last ones were whole");
   if (size > max_payload_) refuse_frame("an oversized payload, of ", size, " bytes");
   std::shared_ptr<std::byte> payload = pool_.take(size, envelope.attachment().one_off());
-  open_.emplace(OpenParcel{std::move(envelope), std::move(payload)});
+  open_.emplace(OpenBundle{std::move(envelope), std::move(payload)});
   fill(0, arrivals);
 }
 
@@ -197,9 +197,9 @@ void WireReader::fill(size_t bytes, std::deque<Arrival>& arrivals) {
   open_->filled += bytes;
   const pb::Attachment& attachment = open_->envelope.attachment();
   if (open_->filled < attachment.size()) return;
-  ParcelPtr parcel =
-      read_parcel(attachment.header(), {open_->payload.get(), open_->filled}, open_->payload);
-  arrivals.push_back({std::move(open_->envelope), std::move(parcel)});
+  BundlePtr bundle =
+      read_bundle(attachment.header(), {open_->payload.get(), open_->filled}, open_->payload);
+  arrivals.push_back({std::move(open_->envelope), std::move(bundle)});
   open_.reset();
 }
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "messages/cluster.pb.h"
-#include "runtime/tensor/parcel_fwd.h"
+#include "runtime/tensor/bundle_fwd.h"
 #include "runtime/transport/payload_pool.h"
 
 /// Envelopes and their tensors as a stream of frames, without a socket. docs/wire.md has the
@@ -27,7 +27,7 @@ inline constexpr size_t kMaxPayloadBytes = size_t{1} << 40;
 /// One envelope on its way out. It points into its tensors' memory, and keeps that alive.
 struct Outgoing {
   /// Fills in the envelope's attachment. Tensors that may change are copied.
-  Outgoing(pb::Envelope& envelope, const Parcel* parcel, bool one_off);
+  Outgoing(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off);
 
   std::string envelope_frame;
   /// What is left of the payload, the last piece first.
@@ -66,7 +66,7 @@ class WireWriter {
 
 struct Arrival {
   pb::Envelope envelope;
-  ParcelPtr parcel;
+  BundlePtr bundle;
 };
 
 class WireReader {
@@ -79,7 +79,7 @@ class WireReader {
   void commit(size_t bytes, std::deque<Arrival>& arrivals);
 
  private:
-  struct OpenParcel {
+  struct OpenBundle {
     pb::Envelope envelope;
     std::shared_ptr<std::byte> payload;
     size_t filled = 0;
@@ -95,7 +95,7 @@ class WireReader {
   PayloadPool pool_;
   std::vector<std::byte> staging_;
   size_t staged_ = 0;
-  std::optional<OpenParcel> open_;
+  std::optional<OpenBundle> open_;
   size_t chunk_left_ = 0;
 };
 

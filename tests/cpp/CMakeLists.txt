@@ -15,10 +15,10 @@ add_executable(
   handshake_test.cpp
   launch_order_test.cpp
   memory_link_test.cpp
-  parcel_test.cpp
+  bundle_test.cpp
   partition_test.cpp
   rewrites_test.cpp
-  roster_test.cpp
+  membership_test.cpp
   schedule_test.cpp
   sixteen_lanes.cpp
   tcp_link_test.cpp

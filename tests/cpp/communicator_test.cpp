@@ -16,7 +16,7 @@
 #include "runtime/collective/thread_group.h"
 #include "runtime/device/survey.h"
 #include "runtime/transport/identity.h"
-#include "runtime/transport/mesh.h"
+#include "runtime/transport/peer_connector.h"
 
 namespace tugline {
 namespace {
@@ -64,7 +64,7 @@ constexpr std::chrono::seconds kGroupTimeout{1};
 
 /// Over real handshakes, memory files and loopback sockets.
 GroupEnds connect_channel_group(const GroupLayout& layout) {
-  std::list<Mesh> meshes;
+  std::list<PeerConnector> meshes;
   pb::Connect plan;
   for (const char host : layout.hosts) {
     pb::Join& node = *plan.add_nodes() = this_node("");
@@ -75,10 +75,10 @@ GroupEnds connect_channel_group(const GroupLayout& layout) {
   plan.set_replicas(plan.nodes_size());
   plan.set_timeout_seconds(kGroupTimeout.count());
   std::vector<std::future<std::pair<Links, CollectiveTransport>>> connecting;
-  for (Mesh& mesh : meshes) {
+  for (PeerConnector& connector : meshes) {
     plan.set_rank(static_cast<int>(connecting.size()));
-    connecting.push_back(std::async(std::launch::async, [&mesh, plan] {
-      return mesh.connect(plan, collective_peers(plan), Doorbell(), {false});
+    connecting.push_back(std::async(std::launch::async, [&connector, plan] {
+      return connector.connect(plan, collective_peers(plan), Doorbell(), {false});
     }));
   }
   GroupEnds ends;

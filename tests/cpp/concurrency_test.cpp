@@ -10,10 +10,10 @@
 #include <thread>
 
 #include "runtime/base/error.h"
-#include "runtime/base/logbook.h"
+#include "runtime/base/flight_recorder.h"
 #include "runtime/collective/reducer.h"
 #include "runtime/collective/thread_group.h"
-#include "runtime/serving/desk.h"
+#include "runtime/serving/scheduler.h"
 #include "runtime/transport/memory_link.h"
 #include "runtime/transport/payload_pool.h"
 
@@ -55,8 +55,8 @@ TEST(Concurrently, ARingKeepsEveryByteWhileBothEndsSleepOnDoorbells) {
   constexpr size_t kCapacity = 32768;
   std::string sent(40 * kCapacity, '\0');
   for (size_t i = 0; i < sent.size(); ++i) sent[i] = static_cast<char>(i % 251);
-  alignas(Ring::kCacheLine) std::array<std::byte, Ring::bytes_for(kCapacity)> memory{};
-  const Ring ring(memory);
+  alignas(ShmQueue::kCacheLine) std::array<std::byte, ShmQueue::bytes_for(kCapacity)> memory{};
+  const ShmQueue ring(memory);
   const Doorbell has_room;
   const Doorbell has_bytes;
   const std::jthread writer([&] {
@@ -93,7 +93,7 @@ TEST(Concurrently, ADoorbellLosesNoRingOfManyThreads) {
 }
 
 TEST(Concurrently, ALinksBlocksAreLetGoOnAThirdThread) {
-  constexpr int kParcels = 500;
+  constexpr int kBundles = 500;
   auto second = [](const FileDescriptor& file) { return FileDescriptor(dup(file.get())); };
   const FileDescriptor forth = MemoryLink::make_outbox();
   const FileDescriptor back = MemoryLink::make_outbox();
@@ -102,24 +102,24 @@ TEST(Concurrently, ALinksBlocksAreLetGoOnAThirdThread) {
   MemoryLink sender(second(forth), second(back), second(receivers_bell.file()));
   MemoryLink receiver(second(back), second(forth), second(senders_bell.file()));
   std::counting_semaphore<> credits(4);
-  HandOver<ParcelPtr> arrived;
+  HandOver<BundlePtr> arrived;
   on_threads(3, [&](int thread) {
-    for (int i = 0; i < kParcels; ++i) {
+    for (int i = 0; i < kBundles; ++i) {
       pb::Envelope envelope;
-      ParcelPtr parcel;
+      BundlePtr bundle;
       if (thread == 0) {
         credits.acquire();
-        const Parcel sent{{at::full({1000}, i, at::kInt)}};
+        const TensorBundle sent{{at::full({1000}, i, at::kInt)}};
         sender.send(envelope, &sent, i % 7 == 0);
       } else if (thread == 1) {
-        while (!receiver.receive(envelope, parcel))
+        while (!receiver.receive(envelope, bundle))
           receivers_bell.sleep_unless([&] { return receiver.needs_service(); });
-        arrived.put(std::move(parcel));
+        arrived.put(std::move(bundle));
       } else {
-        parcel = arrived.take();
+        bundle = arrived.take();
         credits.release();
-        EXPECT_EQ(std::count(parcel->tensors[0].const_data_ptr<int>(),
-                             parcel->tensors[0].const_data_ptr<int>() + 1000, i),
+        EXPECT_EQ(std::count(bundle->tensors[0].const_data_ptr<int>(),
+                             bundle->tensors[0].const_data_ptr<int>() + 1000, i),
                   1000);
       }
     }
@@ -202,43 +202,44 @@ TEST(Concurrently, ADeskGivesEachCallerItsOwnAnswerWhileOthersCancel) {
   model.mutable_inputs(0)->set_dtype("int64");
   model.add_outputs()->set_name("y");
   model.add_variants();
-  Desk desk(model, 2, 1);
+  Scheduler scheduler(model, 2, 1);
   HandOver<int> knocks;
-  desk.begin([&](int scope) { knocks.put(scope); });
+  scheduler.begin([&](int scope) { knocks.put(scope); });
   // The graph gives back what it is fed.
   const std::jthread graph([&] {
     for (int scope = knocks.take(); scope >= 0; scope = knocks.take()) {
-      for (auto lap = desk.next_lap(scope, std::nullopt); lap;) lap = desk.next_lap(scope, lap);
-      desk.vacate(scope);
+      for (auto iteration = scheduler.next_iteration(scope, std::nullopt); iteration;)
+        iteration = scheduler.next_iteration(scope, iteration);
+      scheduler.vacate(scope);
     }
   });
-  pb::DeskRequest request;
+  pb::ServingRequest request;
   request.set_run(true);
   on_threads(4, [&](int caller) {
     for (int i = 0; i < 300; ++i) {
-      const ParcelPtr inputs = make_parcel({at::full({}, 4 * i + caller, at::kLong)});
+      const BundlePtr inputs = make_bundle({at::full({}, 4 * i + caller, at::kLong)});
       inputs->labels.emplace_back().set_name("x");
-      const auto ticket = desk.open(request, inputs);
+      const auto ticket = scheduler.open(request, inputs);
       if (i % 3 == 0) continue;
       Progress progress;
       while (!progress.news.is_done()) progress = ticket->poll(std::chrono::seconds(1));
       EXPECT_EQ(progress.outputs->tensors.at(0).item<int64_t>(), 4 * i + caller);
     }
   });
-  EXPECT_TRUE(desk.await_emptiness(std::chrono::seconds(30)));
+  EXPECT_TRUE(scheduler.await_emptiness(std::chrono::seconds(30)));
   knocks.put(-1);
 }
 
 TEST(Concurrently, TheLogbookKeepsItsLatestLinesWhole) {
   on_threads(3, [](int thread) {
     for (int i = 0; i < 500; ++i) {
-      logbook::add(cat("thread ", thread, " says ", i, "\n"));
-      logbook::begin_step(6);
-      logbook::begin_task("forward.1", 2);
-      EXPECT_NE(logbook::account().find(" says "), std::string::npos);
+      flight_recorder::add(cat("thread ", thread, " says ", i, "\n"));
+      flight_recorder::begin_step(6);
+      flight_recorder::begin_task("forward.1", 2);
+      EXPECT_NE(flight_recorder::account().find(" says "), std::string::npos);
     }
   });
-  const std::string told = logbook::account();
+  const std::string told = flight_recorder::account();
   EXPECT_TRUE(
       told.ends_with(" says 499\n  had begun step 7, and was running forward.1 on micro-batch 2"))
       << told;

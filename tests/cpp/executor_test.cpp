@@ -1,4 +1,4 @@
-#include "runtime/program/executor.h"
+#include "runtime/exec/executor.h"
 
 #include <ATen/ops/ones.h>
 #include <gmock/gmock.h>

@@ -282,19 +282,19 @@ pb::TaskGraph without_limits(pb::TaskGraph graph) {
 }
 
 TEST(Firing, OnRandomGraphsAndOrdersTheCheckAgreesWithTheRun) {
-  std::map<std::string, int> verdicts;
+  std::map<std::string, int> call_results;
   for (uint64_t seed = 0; seed < 4000 && !HasFailure(); ++seed) {
     RandomGraph random(seed);
     const pb::TaskGraph& graph = random.builder.graph;
     const std::string refusal = refusal_of([&] { checked_graph(graph, kRanks); });
     SCOPED_TRACE(cat("seed ", seed, ": ", refusal));
     if (refusal.starts_with("the graph would stall, whatever its buffers")) {
-      ++verdicts["hopeless"];
+      ++call_results["hopeless"];
       EXPECT_FALSE(drains(graph, seed));
       EXPECT_FALSE(drains(without_limits(graph), seed));
       continue;
     }
-    ++verdicts[refusal.empty() ? "accepted" : "cured"];
+    ++call_results[refusal.empty() ? "accepted" : "cured"];
     if (!refusal.empty()) {
       EXPECT_THAT(refusal, testing::HasSubstr(" waits for a credit from "));
       EXPECT_FALSE(drains(graph, seed));
@@ -302,9 +302,9 @@ TEST(Firing, OnRandomGraphsAndOrdersTheCheckAgreesWithTheRun) {
     }
     for (const uint64_t order : {seed, ~seed}) expect_each_micro_batch_to_run_once(random, order);
   }
-  EXPECT_GT(verdicts["accepted"], 2000);
-  EXPECT_GT(verdicts["cured"], 100);
-  EXPECT_GT(verdicts["hopeless"], 100);
+  EXPECT_GT(call_results["accepted"], 2000);
+  EXPECT_GT(call_results["cured"], 100);
+  EXPECT_GT(call_results["hopeless"], 100);
 }
 
 }  // namespace

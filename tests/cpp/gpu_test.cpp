@@ -4,8 +4,8 @@
 #include "runtime/collective/rings.h"
 #include "runtime/collective/thread_group.h"
 #include "runtime/device/survey.h"
-#include "runtime/tensor/label.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
+#include "runtime/tensor/tensor_meta.h"
 #include "tests/cpp/task_graphs.h"
 
 namespace tugline {
@@ -34,10 +34,10 @@ TEST(GpuSurvey, NamesTheFirstThingThatIsMissing) {
 TEST(NcclId, CrossesAsALabelledTensor) {
   std::string id(kNcclIdBytes, '\0');
   for (size_t i = 0; i < id.size(); ++i) id[i] = static_cast<char>(2 * i);
-  const ParcelWriter writer(*nccl_id_parcel(id));
+  const BundleWriter writer(*nccl_id_bundle(id));
   alignas(kPayloadAlignment) std::array<std::byte, 2 * kNcclIdBytes> payload{};
   writer.write_payload(payload.data());
-  const ParcelPtr arrived = read_parcel(writer.header(), payload, nullptr);
+  const BundlePtr arrived = read_bundle(writer.header(), payload, nullptr);
   EXPECT_EQ(nccl_id_of(*arrived), id);
   arrived->labels[0].set_is_nccl_id(false);
   EXPECT_THAT(refusal_of([&] { nccl_id_of(*arrived); }), HasSubstr("labelled as an NCCL id"));
@@ -52,7 +52,7 @@ TEST(Rings, FindsEachByItsIdAndInterruptsAllEvenLateOnes) {
               HasSubstr("ring 7 has a communicator already"));
   rings.interrupt();
   Communicator& late = rings.add(8, join_thread_group("late", 0, 2));
-  const at::Tensor values = nccl_id_parcel(std::string(kNcclIdBytes, 'a'))->tensors[0];
+  const at::Tensor values = nccl_id_bundle(std::string(kNcclIdBytes, 'a'))->tensors[0];
   EXPECT_ANY_THROW(early.all_reduce(values));
   EXPECT_ANY_THROW(late.all_reduce(values));
 }

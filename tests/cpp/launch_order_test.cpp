@@ -62,9 +62,9 @@ DeviceStep device_step(pb::Schedule schedule, int ranks, int stages, int micro_b
 class BlockingRun {
  public:
   enum class Streams { kOneForARank, kOneForEachCommunicator };
-  enum class Outcome { kFinished, kStalled, kMixedUp };
+  enum class CommandResult { kFinished, kStalled, kMixedUp };
 
-  static Outcome of(const DeviceStep& step, const LaunchOrders& orders, Streams streams) {
+  static CommandResult of(const DeviceStep& step, const LaunchOrders& orders, Streams streams) {
     return BlockingRun(step, orders, streams).run();
   }
 
@@ -91,20 +91,20 @@ class BlockingRun {
     return streams_[{rank, kind_of_streams_ == Streams::kOneForARank ? kCompute : peer}];
   }
 
-  Outcome run() {
+  CommandResult run() {
     for (bool has_moved = true; has_moved && !is_mixed_up_;) {
       has_moved = false;
       for (auto& [key, launches] : streams_) {
         while (!launches.empty() && advance(key.first, launches)) has_moved = true;
       }
     }
-    if (is_mixed_up_) return Outcome::kMixedUp;
+    if (is_mixed_up_) return CommandResult::kMixedUp;
     auto is_empty = [](const auto& entry) { return entry.second.empty(); };
     auto is_settled = [](const auto& entry) { return entry.second->is_settled(); };
     const bool is_over = std::ranges::all_of(streams_, is_empty) &&
                          std::ranges::all_of(unsent_, is_empty) &&
                          std::ranges::all_of(rules_, is_settled);
-    return is_over ? Outcome::kFinished : Outcome::kStalled;
+    return is_over ? CommandResult::kFinished : CommandResult::kStalled;
   }
 
   bool advance(int rank, std::deque<Launch>& launches) {
@@ -183,11 +183,11 @@ class BlockingRun {
   bool is_mixed_up_ = false;
 };
 
-void expect_outcome(const DeviceStep& step, const LaunchOrders& orders,
-                    BlockingRun::Outcome outcome) {
+void expect_command_result(const DeviceStep& step, const LaunchOrders& orders,
+                           BlockingRun::CommandResult command_result) {
   using enum BlockingRun::Streams;
-  EXPECT_EQ(BlockingRun::of(step, orders, kOneForARank), outcome);
-  EXPECT_EQ(BlockingRun::of(step, orders, kOneForEachCommunicator), outcome);
+  EXPECT_EQ(BlockingRun::of(step, orders, kOneForARank), command_result);
+  EXPECT_EQ(BlockingRun::of(step, orders, kOneForEachCommunicator), command_result);
 }
 
 /// Each task receives its inputs, runs, and sends its outputs.
@@ -219,7 +219,7 @@ TEST(LaunchOrder, NoScheduleStallsOrMixesUpItsTensors) {
                              " ranks, ", micro_batches, " micro-batches, trial ", trial));
             const DeviceStep step = device_step(schedule, ranks, stages, micro_batches, replicas,
                                                 trial < 3 ? nullptr : &chance);
-            expect_outcome(step, step.orders(), BlockingRun::Outcome::kFinished);
+            expect_command_result(step, step.orders(), BlockingRun::CommandResult::kFinished);
           }
         }
       }
@@ -246,10 +246,12 @@ TEST(LaunchOrder, KeepsTheScheduleAndSendsAsSoonAsItCan) {
 
 TEST(LaunchOrder, ReceivingOnDemandStallsOnceTensorsFlowBothWays) {
   const DeviceStep one_way = device_step(pb::GPIPE, 2, 2, 1);
-  expect_outcome(one_way, receiving_on_demand(one_way.orders()), BlockingRun::Outcome::kFinished);
+  expect_command_result(one_way, receiving_on_demand(one_way.orders()),
+                        BlockingRun::CommandResult::kFinished);
   for (int stages = 2; stages <= 8; ++stages) {
     const DeviceStep step = device_step(pb::ONE_F_ONE_B, stages, stages, 2 * stages);
-    expect_outcome(step, receiving_on_demand(step.orders()), BlockingRun::Outcome::kStalled);
+    expect_command_result(step, receiving_on_demand(step.orders()),
+                          BlockingRun::CommandResult::kStalled);
   }
 }
 
@@ -259,14 +261,14 @@ TEST(LaunchOrder, SwappedReceivesGetEachOthersTensors) {
   const auto first = std::ranges::find(orders[1], Launch::Kind::kReceive, &Launch::kind);
   std::iter_swap(
       first, std::ranges::find(first + 1, orders[1].end(), Launch::Kind::kReceive, &Launch::kind));
-  expect_outcome(step, orders, BlockingRun::Outcome::kMixedUp);
+  expect_command_result(step, orders, BlockingRun::CommandResult::kMixedUp);
 }
 
 TEST(LaunchOrder, AReplicaThatLeavesOutItsReductionStallsTheOthers) {
   const DeviceStep step = device_step(pb::ONE_F_ONE_B, 2, 2, 2, 2);
   LaunchOrders orders = step.orders();
   orders[3].erase(std::ranges::find(orders[3], Launch::Kind::kReduce, &Launch::kind));
-  expect_outcome(step, orders, BlockingRun::Outcome::kStalled);
+  expect_command_result(step, orders, BlockingRun::CommandResult::kStalled);
 }
 
 TEST(LaunchOrder, ALoopAndAStandingGraphAreRefused) {

@@ -7,7 +7,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 
 namespace tugline {
 namespace {
@@ -19,9 +19,9 @@ class LinkPair : public testing::Test {
   /// Sends a tensor of 1 MiB that holds `value`.
   at::Tensor pass(float value, bool one_off = false) {
     pb::Envelope envelope;
-    const Parcel sent{{at::full({1 << 18}, value)}};
+    const TensorBundle sent{{at::full({1 << 18}, value)}};
     sender_.send(envelope, &sent, one_off);
-    ParcelPtr received;
+    BundlePtr received;
     EXPECT_TRUE(receiver_.receive(envelope, received));
     return received->tensors.at(0);
   }
@@ -63,20 +63,20 @@ TEST_F(LinkPair, EnvelopesOfAnySizeReachASleepingReceiverInOrder) {
   };
   const std::jthread sending([&] {
     pb::Envelope envelope;
-    ParcelPtr none;
+    BundlePtr none;
     for (int i = 0; i < kCount; ++i) {
-      envelope.mutable_outcome()->mutable_failure()->set_message(text(i));
+      envelope.mutable_command_result()->mutable_failure()->set_message(text(i));
       sender_.send(envelope, nullptr, false);
       while (sender_.must_be_polled()) sender_.receive(envelope, none);
     }
   });
   pb::Envelope envelope;
-  ParcelPtr parcel;
+  BundlePtr bundle;
   for (int i = 0; i < kCount; ++i) {
-    while (!receiver_.receive(envelope, parcel)) {
+    while (!receiver_.receive(envelope, bundle)) {
       receivers_bell_.sleep_unless([&] { return receiver_.needs_service(); });
     }
-    EXPECT_EQ(envelope.outcome().failure().message(), text(i));
+    EXPECT_EQ(envelope.command_result().failure().message(), text(i));
   }
 }
 

@@ -1,10 +1,10 @@
-#include "runtime/program/partition.h"
+#include "runtime/compiler/partition/partition.h"
 
 #include <gmock/gmock.h>
 
 #include "runtime/base/error.h"
-#include "runtime/pipeline/placement.h"
-#include "runtime/program/cost.h"
+#include "runtime/compiler/cost/cost.h"
+#include "runtime/compiler/partition/placement.h"
 #include "tests/cpp/program_builder.h"
 
 namespace tugline {

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "messages/task.pb.h"
-#include "runtime/program/frees.h"
-#include "runtime/program/ops.h"
+#include "runtime/compiler/passes/liveness.h"
+#include "runtime/ir/ops.h"
 
 namespace tugline {
 

@@ -1,8 +1,8 @@
-#include "runtime/program/rewrites.h"
+#include "runtime/compiler/passes/rewrites.h"
 
 #include <gmock/gmock.h>
 
-#include "runtime/fast/passes.h"
+#include "runtime/compiler/passes/fast_passes.h"
 #include "tests/cpp/program_builder.h"
 
 // These say where each rewrite applies. tests/python compares its results with plain PyTorch's.

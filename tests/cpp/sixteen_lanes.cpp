@@ -5,7 +5,7 @@
 // No register of that target holds 16 floats, so `load_once` must not ask for one.
 #define TUGLINE_LANES_SPAN_REGISTERS
 
-#include "runtime/vector/all_kernels.h"
+#include "runtime/kernels/cpu/all_kernels.h"
 
 namespace tugline::vector {
 

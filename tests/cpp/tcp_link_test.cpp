@@ -8,7 +8,7 @@
 
 #include <future>
 
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/transport/handshake.h"
 #include "runtime/transport/wire.h"
 
@@ -35,15 +35,15 @@ class TcpPair : public testing::TestWithParam<bool> {
     return std::make_unique<TcpLink>(std::move(connection), network_, doorbell_);
   }
 
-  void send(const Parcel* parcel, pb::Signal signal = pb::DATA_IS_READY) {
+  void send(const TensorBundle* bundle, pb::Signal signal = pb::DATA_IS_READY) {
     pb::Envelope envelope;
     envelope.mutable_task()->set_signal(signal);
-    sender_->send(envelope, parcel, false);
+    sender_->send(envelope, bundle, false);
   }
 
   Arrival await() {
     Arrival arrival;
-    while (!receiver_->receive(arrival.envelope, arrival.parcel)) {
+    while (!receiver_->receive(arrival.envelope, arrival.bundle)) {
       doorbell_.sleep_unless([&] { return receiver_->needs_service(); });
     }
     return arrival;
@@ -58,8 +58,8 @@ class TcpPair : public testing::TestWithParam<bool> {
 TEST_P(TcpPair, TensorsOfAnySizeReachASleepingReceiverInOrder) {
   constexpr int kCount = 300;
   auto tensor = [](int64_t i) { return at::arange(i, i + (i % 50 == 0 ? 1'000'000 : i * 7)); };
-  for (int i = 0; i < kCount; ++i) send(make_parcel({tensor(i)}).get());
-  for (int i = 0; i < kCount; ++i) ASSERT_TRUE(at::equal(await().parcel->tensors.at(0), tensor(i)));
+  for (int i = 0; i < kCount; ++i) send(make_bundle({tensor(i)}).get());
+  for (int i = 0; i < kCount; ++i) ASSERT_TRUE(at::equal(await().bundle->tensors.at(0), tensor(i)));
 }
 
 TEST_P(TcpPair, APeerThatLeavesIsLostOnceAndAfterItsLastMessage) {
@@ -82,14 +82,14 @@ TEST_P(PlainTcpPair, ATensorOverFourGibPassesAndACreditOvertakesIt) {
   void* zeros = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE,
                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   ASSERT_NE(zeros, MAP_FAILED);
-  const Parcel sent{{at::from_blob(
+  const TensorBundle sent{{at::from_blob(
       zeros, {kBytes}, [](void* memory) { munmap(memory, kBytes); }, at::kByte)}};
   const std::vector<int64_t> marked{0, (int64_t{1} << 31) + 1, (int64_t{1} << 32) + 1, kBytes - 1};
   for (size_t i = 0; i < marked.size(); ++i) static_cast<uint8_t*>(zeros)[marked[i]] = i + 1;
   send(&sent);
   send(nullptr, pb::DATA_IS_USELESS);
   EXPECT_EQ(await().envelope.task().signal(), pb::DATA_IS_USELESS);
-  const at::Tensor received = await().parcel->tensors.at(0);
+  const at::Tensor received = await().bundle->tensors.at(0);
   ASSERT_EQ(received.numel(), kBytes);
   for (size_t i = 0; i < marked.size(); ++i)
     EXPECT_EQ(received.const_data_ptr<uint8_t>()[marked[i]], i + 1);

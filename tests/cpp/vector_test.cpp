@@ -9,7 +9,7 @@
 
 #include <random>
 
-#include "runtime/vector/kernels.h"
+#include "runtime/kernels/cpu/kernels.h"
 
 // Each width against libtorch in float64.
 namespace tugline::vector {

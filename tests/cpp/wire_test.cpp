@@ -12,9 +12,9 @@
 #include <random>
 
 #include "runtime/base/error.h"
-#include "runtime/tensor/label.h"
-#include "runtime/tensor/parcel.h"
+#include "runtime/tensor/bundle.h"
 #include "runtime/tensor/selected_rows.h"
+#include "runtime/tensor/tensor_meta.h"
 #include "tests/fuzz/target.h"
 
 namespace tugline {
@@ -25,10 +25,10 @@ using testing::ThrowsMessage;
 
 class Wire : public testing::Test {
  protected:
-  void push(const Parcel* parcel, pb::Signal signal = pb::DATA_IS_READY) {
+  void push(const TensorBundle* bundle, pb::Signal signal = pb::DATA_IS_READY) {
     pb::Envelope envelope;
     envelope.mutable_task()->set_signal(signal);
-    writer_.push(Outgoing(envelope, parcel, false));
+    writer_.push(Outgoing(envelope, bundle, false));
   }
 
   /// Moves at most `limit` bytes, as one write and one read would.
@@ -41,10 +41,10 @@ class Wire : public testing::Test {
     reader_.commit(count, arrivals_);
   }
 
-  ParcelPtr pass(const Parcel& parcel) {
-    push(&parcel);
+  BundlePtr pass(const TensorBundle& bundle) {
+    push(&bundle);
     while (!writer_.is_idle()) move_bytes(1 + random_() % 5000);
-    return arrivals_.back().parcel;
+    return arrivals_.back().bundle;
   }
 
   void feed(const std::string& bytes) {
@@ -63,8 +63,8 @@ std::string_view memory_of(const at::Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()};
 }
 
-pb::Label with_lod(const std::vector<std::vector<int64_t>>& levels) {
-  pb::Label label;
+pb::TensorMeta with_lod(const std::vector<std::vector<int64_t>>& levels) {
+  pb::TensorMeta label;
   label.set_name("words");
   for (const auto& level : levels)
     label.add_lod()->mutable_offsets()->Add(level.begin(), level.end());
@@ -96,12 +96,12 @@ TEST_F(Wire, NanInfinitiesAndNegativeZeroKeepTheirBits) {
 }
 
 TEST_F(Wire, ManyViewsKeepTheirStrides) {
-  Parcel sent{{at::Tensor(), at::ones({0, 3}), at::ones({})}};
+  TensorBundle sent{{at::Tensor(), at::ones({0, 3}), at::ones({})}};
   for (int i = 0; i < 400; ++i) {
     const at::Tensor grid = at::arange(i, i + 600).view({20, 30});
     sent.tensors.push_back(i % 2 == 0 ? grid.t().slice(0, 1, 30, 3) : grid[i % 20].expand({4, 30}));
   }
-  const ParcelPtr received = pass(sent);
+  const BundlePtr received = pass(sent);
   EXPECT_FALSE(received->tensors.at(0).defined());
   for (size_t i = 1; i < sent.tensors.size(); ++i) {
     EXPECT_EQ(received->tensors.at(i).strides(), sent.tensors[i].strides());
@@ -112,12 +112,12 @@ TEST_F(Wire, ManyViewsKeepTheirStrides) {
 TEST_F(Wire, CarriesLodSelectedRowsAndAnNcclIdWithTheirNames) {
   const at::Tensor ids = at::tensor({7, 2, 7}, at::kLong).view({1, 3});
   const at::Tensor rows = selected_rows(ids, at::arange(6.0).view({3, 2}), 9, false);
-  Parcel sent{{at::ones({5, 2}), rows, at::arange(kNcclIdBytes).to(at::kByte)}};
+  TensorBundle sent{{at::ones({5, 2}), rows, at::arange(kNcclIdBytes).to(at::kByte)}};
   sent.labels = {with_lod({{0, 2, 3}, {0, 2, 2, 5}}), {}, {}};
   sent.labels[1].set_output_name("gradient");
   sent.labels[1].set_table_name("items");
   sent.labels[2].set_is_nccl_id(true);
-  const ParcelPtr received = pass(sent);
+  const BundlePtr received = pass(sent);
   for (size_t i = 0; i < sent.tensors.size(); ++i) {
     EXPECT_EQ(received->labels.at(i).DebugString(), sent.labels[i].DebugString());
     EXPECT_TRUE(at::equal(received->tensors.at(i).to_dense(), sent.tensors[i].to_dense()));
@@ -129,22 +129,22 @@ TEST_F(Wire, RefusesALodThatDoesNotFit) {
   const std::vector<std::vector<std::vector<int64_t>>> wrong{
       {{0, 4}}, {{1, 5}}, {{0, 6, 5}}, {{5}}, {{0, 3}, {0, 2, 5}}};
   for (const auto& levels : wrong) {
-    EXPECT_THAT([&] { check_label(with_lod(levels), at::ones({5})); },
+    EXPECT_THAT([&] { check_meta(with_lod(levels), at::ones({5})); },
                 ThrowsMessage<Error>(HasSubstr("the LoD of 'words'")));
   }
 }
 
 TEST_F(Wire, RefusesAnNcclIdWhoseBytesAreNotInARow) {
-  pb::Label label;
+  pb::TensorMeta label;
   label.set_is_nccl_id(true);
   for (const at::Tensor& id : {at::ones({1}, at::kByte).expand({kNcclIdBytes}),
                                at::ones({kNcclIdBytes}, at::kByte)._neg_view()}) {
-    EXPECT_THAT([&] { check_label(label, id); }, ThrowsMessage<Error>(HasSubstr("in a row")));
+    EXPECT_THAT([&] { check_meta(label, id); }, ThrowsMessage<Error>(HasSubstr("in a row")));
   }
 }
 
 TEST_F(Wire, PayloadsLeaveFromTheTensorAndLandInTheResult) {
-  const Parcel sent{{at::ones({1 << 20})}};
+  const TensorBundle sent{{at::ones({1 << 20})}};
   push(&sent);
   EXPECT_EQ(writer_.next().back().iov_base, sent.tensors[0].const_data_ptr());
   std::span<std::byte> last_space;
@@ -152,21 +152,21 @@ TEST_F(Wire, PayloadsLeaveFromTheTensorAndLandInTheResult) {
     last_space = reader_.space();
     move_bytes();
   }
-  const std::string_view received = memory_of(arrivals_.at(0).parcel->tensors.at(0));
+  const std::string_view received = memory_of(arrivals_.at(0).bundle->tensors.at(0));
   EXPECT_EQ(static_cast<const void*>(last_space.data() + last_space.size()),
             received.data() + received.size());
 }
 
 TEST_F(Wire, WhatMayChangeIsSentAsItWas) {
-  const Parcel sent{.tensors = {at::ones({1 << 18})}, .may_change = true};
+  const TensorBundle sent{.tensors = {at::ones({1 << 18})}, .may_change = true};
   push(&sent);
   sent.tensors[0].zero_();
   while (!writer_.is_idle()) move_bytes();
-  EXPECT_TRUE(at::equal(arrivals_.at(0).parcel->tensors.at(0), at::ones({1 << 18})));
+  EXPECT_TRUE(at::equal(arrivals_.at(0).bundle->tensors.at(0), at::ones({1 << 18})));
 }
 
 TEST_F(Wire, ACreditWaitsForOneChunkAndATokenForTheWholeTensor) {
-  const Parcel big{{at::ones({1 << 22})}};
+  const TensorBundle big{{at::ones({1 << 22})}};
   push(&big);
   move_bytes();
   push(nullptr, pb::DATA_IS_READY);
@@ -177,7 +177,7 @@ TEST_F(Wire, ACreditWaitsForOneChunkAndATokenForTheWholeTensor) {
   EXPECT_LT(moved, kMaxChunkBytes + 4 * kStep);
   while (!writer_.is_idle()) move_bytes();
   EXPECT_EQ(arrivals_.at(0).envelope.task().signal(), pb::DATA_IS_USELESS);
-  EXPECT_NE(arrivals_.at(1).parcel, nullptr);
+  EXPECT_NE(arrivals_.at(1).bundle, nullptr);
   EXPECT_EQ(arrivals_.at(2).envelope.task().signal(), pb::DATA_IS_READY);
 }
 
@@ -188,7 +188,7 @@ TEST_F(Wire, ReadsTheBytesThatTheDocsDescribe) {
   feed("\x01\x01\0\0\x1b\0\0\0\x22\x17\x10\x02\x1a\x13"s + header +
        "\x28\x03\x01\x02\0\0\x02\0\0\0\x07\x09"s);
   EXPECT_EQ(arrivals_.at(0).envelope.sender(), 3);
-  EXPECT_EQ(memory_of(arrivals_.at(0).parcel->tensors.at(0)), "\x07\x09");
+  EXPECT_EQ(memory_of(arrivals_.at(0).bundle->tensors.at(0)), "\x07\x09");
 }
 
 TEST_F(Wire, RefusesBadFramesBeforeTheirContents) {

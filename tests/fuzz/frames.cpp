@@ -10,8 +10,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/transport/wire.h"
+#include "tests/fuzz/bundles.h"
 #include "tests/fuzz/mutation.h"
-#include "tests/fuzz/parcels.h"
 #include "tests/fuzz/target.h"
 
 namespace tugline::fuzz::frames {
@@ -55,7 +55,7 @@ Reading read_in_pieces(std::string_view stream, size_t longest_piece, Random& ra
   }
   for (const Arrival& arrival : arrivals) {
     reading.arrivals.push_back(with_sorted_maps(arrival.envelope) +
-                               (arrival.parcel ? contents_of(*arrival.parcel) : ""));
+                               (arrival.bundle ? contents_of(*arrival.bundle) : ""));
   }
   return reading;
 }
@@ -71,11 +71,11 @@ bool run(std::string_view stream) {
   return whole.refusal.empty() && !whole.arrivals.empty();
 }
 
-std::string encode(const Parcel* parcel, pb::Signal signal, bool one_off) {
+std::string encode(const TensorBundle* bundle, pb::Signal signal, bool one_off) {
   pb::Envelope envelope;
   envelope.mutable_task()->set_signal(signal);
   WireWriter writer;
-  writer.push(Outgoing(envelope, parcel, one_off));
+  writer.push(Outgoing(envelope, bundle, one_off));
   std::string stream;
   while (!writer.is_idle()) {
     const iovec part = writer.next().front();
@@ -87,16 +87,16 @@ std::string encode(const Parcel* parcel, pb::Signal signal, bool one_off) {
 
 std::vector<std::string> seeds() {
   const std::string credit = encode(nullptr, pb::DATA_IS_USELESS, false);
-  std::vector<Parcel> parcels = sample_parcels();
+  std::vector<TensorBundle> bundles = sample_bundles();
   // An envelope, and a payload, that are longer than the reader reads ahead.
-  Parcel long_name = parcels.back();
+  TensorBundle long_name = bundles.back();
   long_name.labels.at(0).set_name(std::string(5000, 'n'));
-  parcels.push_back(long_name);
-  parcels.push_back({{long_name.tensors.at(0).repeat(40)}});
+  bundles.push_back(long_name);
+  bundles.push_back({{long_name.tensors.at(0).repeat(40)}});
   std::vector<std::string> all;
-  all.reserve(parcels.size());
-  for (const Parcel& parcel : parcels) {
-    all.push_back(encode(&parcel, pb::DATA_IS_READY, all.size() % 2 == 0) + credit);
+  all.reserve(bundles.size());
+  for (const TensorBundle& bundle : bundles) {
+    all.push_back(encode(&bundle, pb::DATA_IS_READY, all.size() % 2 == 0) + credit);
   }
   return all;
 }

@@ -1,13 +1,13 @@
-// What read_parcel accepts is safe to read in full, and survives writing and reading again.
-// An input is the length of a ParcelHeader in two bytes, that header, and the payload.
+// What read_bundle accepts is safe to read in full, and survives writing and reading again.
+// An input is the length of a BundleHeader in two bytes, that header, and the payload.
 
 #include <algorithm>
 #include <cstring>
 #include <new>
 
 #include "runtime/base/error.h"
+#include "tests/fuzz/bundles.h"
 #include "tests/fuzz/mutation.h"
-#include "tests/fuzz/parcels.h"
 #include "tests/fuzz/target.h"
 
 namespace tugline::fuzz::tensors {
@@ -33,15 +33,15 @@ std::string join(const Input& input) {
          input.payload;
 }
 
-Input encode(const Parcel& parcel) {
-  const ParcelWriter writer(parcel);
+Input encode(const TensorBundle& bundle) {
+  const BundleWriter writer(bundle);
   Input input{writer.header().SerializeAsString(), std::string(writer.payload_size(), '\0')};
   writer.write_payload(reinterpret_cast<std::byte*>(input.payload.data()));
   return input;
 }
 
-ParcelPtr decode(const Input& input) {
-  pb::ParcelHeader header;
+BundlePtr decode(const Input& input) {
+  pb::BundleHeader header;
   if (!header.ParseFromString(input.header)) throw Error(pb::Failure::NODE, "not a header");
   // Of the exact size, so that ASan sees one byte too many.
   constexpr std::align_val_t kAlignment{kPayloadAlignment};
@@ -49,34 +49,34 @@ ParcelPtr decode(const Input& input) {
   const std::shared_ptr<void> memory(::operator new(size, kAlignment),
                                      [](void* held) { ::operator delete(held, kAlignment); });
   std::memcpy(memory.get(), input.payload.data(), size);
-  return read_parcel(header, {static_cast<std::byte*>(memory.get()), size}, memory);
+  return read_bundle(header, {static_cast<std::byte*>(memory.get()), size}, memory);
 }
 
 std::vector<std::string> seeds() {
   std::vector<std::string> all;
-  for (const Parcel& parcel : sample_parcels()) all.push_back(join(encode(parcel)));
+  for (const TensorBundle& bundle : sample_bundles()) all.push_back(join(encode(bundle)));
   return all;
 }
 
 bool run(std::string_view input) {
   const google::protobuf::LogSilencer quiet;
-  ParcelPtr parcel;
+  BundlePtr bundle;
   try {
-    parcel = decode(split(input));
+    bundle = decode(split(input));
   } catch (const Error&) {
     return false;
   }
-  const std::string contents = contents_of(*parcel);
+  const std::string contents = contents_of(*bundle);
   for (const bool whole_storages : {false, true}) {
-    parcel->whole_storages = whole_storages;
-    TUGLINE_CHECK(contents_of(*decode(encode(*parcel))) == contents, "a parcel changed on its way");
+    bundle->whole_storages = whole_storages;
+    TUGLINE_CHECK(contents_of(*decode(encode(*bundle))) == contents, "a parcel changed on its way");
   }
   return true;
 }
 
 void mutate(std::string& bytes, Random& random) {
   Input input = split(bytes);
-  mutate_message(input.header, pb::ParcelHeader(), random);
+  mutate_message(input.header, pb::BundleHeader(), random);
   bytes = join(input);
 }
 

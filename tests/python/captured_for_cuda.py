@@ -10,12 +10,12 @@ from torch.utils.checkpoint import checkpoint
 
 import library_models
 from models import MLP, RESNET, Case, Wired, class_loss, regression, sentences
-from tugline._native import core
-from tugline._pipeline.options import pipeline_settings
-from tugline._pipeline.programs import Programs, Purpose
-from tugline._pipeline.python_optimizer import for_stages
-from tugline._pipeline.state import StateMirror
-from tugline._weights.weights import Weights
+from tugline._base.native import core
+from tugline._storage.weights.weights import Weights
+from tugline._train.options import pipeline_settings
+from tugline._train.programs import Programs, Purpose
+from tugline._train.python_optimizer import for_stages
+from tugline._train.state import StateMirror
 
 
 class Planner(core.Planner):

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 import tugline
 from tugline._cli.commands import app
-from tugline._job_files import jobs
+from tugline._jobs.files import jobs
 
 RECORD = Path(__file__).parent / "data" / "interface.txt"
 

@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from tugline._native import NODE_PROGRAM
+from tugline._base.native import NODE_PROGRAM
 
 TUGLINE = str(Path(sys.executable).with_name("tugline"))
 SECRET = "a secret that only this test knows"

@@ -21,7 +21,7 @@ from models import MLP, RESNET, Case, Transformer, Wired, class_loss, mlp, regre
 from nodes import stop
 from reference import assert_same_bits, names_in, pipeline, plain_step, sgd
 from tugline import CheckpointError
-from tugline._checkpoints.checkpoint import Saving
+from tugline._train.checkpoints.checkpoint import Saving
 
 MANIFEST = "tugline-manifest.json"
 DROPOUT = Case(lambda: Transformer(tied=True, dropout=0.2), sentences, class_loss)

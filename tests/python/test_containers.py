@@ -13,15 +13,15 @@ import pytest
 
 import tugline
 from nodes import ending, free_port
-from tugline._native import NODE_PROGRAM, core
-from tugline._nodes import ranks
+from tugline._base.native import NODE_PROGRAM, core
+from tugline._cluster import ranks
 
 # In a mount namespace, where files of ours stand for the kernel's account of its cgroups.
 THREADS = """
 import os, subprocess, sys, torch, tugline
 from pathlib import Path
-from tugline._native import core
-from tugline._nodes.ranks import callers_threads, job_options
+from tugline._base.native import core
+from tugline._cluster.ranks import callers_threads, job_options
 
 mounts = f"1 1 0:1 / {Path.cwd()} rw - cgroup2 cgroup rw"
 for name, text in [("cgroup", "0::/pod/box"), ("mountinfo", mounts)]:
@@ -34,9 +34,9 @@ def show(**keywords):
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters())
     tugline.Pipeline(model, lambda m, x: m(x).sum(), optimizer, stages=1, **keywords).close()
-    site = core.Site(job_options(1, 1, 30))
-    print("worker", site.default_threads([0], 0), "predictor", callers_threads(), flush=True)
-    site.close()
+    server = core.ParameterServerJob(job_options(1, 1, 30))
+    print("worker", server.default_threads([0], 0), "predictor", callers_threads(), flush=True)
+    server.close()
 
 os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
 torch.set_num_threads(2)
@@ -82,7 +82,7 @@ def node_script(tmp_path, monkeypatch):
 
 
 def two_ranks(timeout=30):
-    return core.Site(ranks.job_options(2, 1, timeout))
+    return core.ParameterServerJob(ranks.job_options(2, 1, timeout))
 
 
 def test_a_node_that_is_stopped_as_it_starts_is_named_after_the_timeout(node_script, tmp_path):

@@ -19,10 +19,10 @@ from xxhash import xxh3_64_intdigest
 import tugline
 from nodes import free_port
 from reference import assert_same_bits
+from tugline._base.native import core
 from tugline._cli.commands import app
 from tugline._ctr import run as ctr_run
 from tugline._ctr.folder import read_model
-from tugline._native import core
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 
@@ -196,8 +196,10 @@ def test_workers_and_shards_on_other_hosts(processes):
 
 @pytest.mark.parametrize(("victim", "rank"), [("a worker", 1), ("a shard", 3)])
 def test_a_killed_node_is_named(monkeypatch, victim, rank):
-    sites, open_site = [], core.Site
-    monkeypatch.setattr(core, "Site", lambda *a: sites.append(open_site(*a)) or sites[0])
+    sites, open_server = [], core.ParameterServerJob
+    monkeypatch.setattr(
+        core, "ParameterServerJob", lambda *a: sites.append(open_server(*a)) or sites[0]
+    )
     monkeypatch.setattr(
         ctr_run.Progress, "show", lambda *_: os.kill(sites[0].nodes()[rank][1], signal.SIGKILL)
     )

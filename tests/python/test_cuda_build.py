@@ -15,7 +15,7 @@ import torch
 
 import tugline
 from nodes import SECRET, Processes
-from tugline._native import NODE_PROGRAM
+from tugline._base.native import NODE_PROGRAM
 
 
 def output_of(*command, **environment):

@@ -23,11 +23,11 @@ import xxhash
 from pydantic import ValidationError
 
 from tugline import ConfigError, DataError
+from tugline._base.native import core
 from tugline._data import blocks
+from tugline._data.data_table import DataTable
 from tugline._data.files import files_of
 from tugline._data.schema import Schema
-from tugline._job_files.data_table import DataTable
-from tugline._native import core
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 LONG_ID = 2**64 - 1

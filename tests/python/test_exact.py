@@ -82,7 +82,7 @@ def test_batches_that_change_size():
 
 
 def test_more_batch_sizes_than_programs_are_kept(monkeypatch):
-    monkeypatch.setattr("tugline._pipeline.programs._MAX_STEPS", 2)
+    monkeypatch.setattr("tugline._train.programs._MAX_STEPS", 2)
     batches = [batch for rows in (4, 9, 17, 4, 9) for batch in MLP.batches(1, rows)]
     assert_trains_like_the_plain_loop(MLP, batches)
 

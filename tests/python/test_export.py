@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import tugline
-from tugline._export import check as export_check
-from tugline._native import core
+from tugline._base.native import core
+from tugline._serve.export import check as export_check
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

@@ -15,7 +15,7 @@ import tugline
 from nodes import ending, free_port
 from served import ask, assert_close, serve
 from tugline import ConfigError
-from tugline._native import core
+from tugline._base.native import core
 
 X = torch.linspace(-1, 1, 32).view(2, 16)
 
@@ -25,7 +25,7 @@ def export(folder, seed=0):
     torch.manual_seed(seed)
     model = nn.Sequential(*(nn.Linear(16, 16) for _ in range(4))).requires_grad_(False)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("tugline._weights.folder._SHARD_BYTES", 17 * 16 * 4)
+        patch.setattr("tugline._storage.weights.folder._SHARD_BYTES", 17 * 16 * 4)
         tugline.export(model, {"input": X}, folder)
     return model
 

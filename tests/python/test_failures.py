@@ -148,7 +148,7 @@ def test_a_kernel_that_outlasts_the_timeout_is_no_failure():
 
 
 def test_a_node_that_cannot_start(monkeypatch):
-    monkeypatch.setattr("tugline._nodes.ranks.NODE_PROGRAM", "/bin/false")
+    monkeypatch.setattr("tugline._cluster.ranks.NODE_PROGRAM", "/bin/false")
     with pytest.raises(tugline.NodeError, match="exited with status 1 while the job was starting"):
         open_mlp()
 

@@ -10,7 +10,7 @@ from torch import nn
 import tugline
 from models import RESNET, TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
 from reference import assert_same_bits, pipeline, sgd, train_in_a_pipeline, train_plain
-from tugline._native import core
+from tugline._base.native import core
 
 needs_vectors = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import library_models
 import tugline
-from tugline._native import core
+from tugline._base.native import core
 
 PRODUCT, LOOKUP = "tugline::packed_product", "tugline::packed_lookup"
 packs = pytest.mark.skipif(

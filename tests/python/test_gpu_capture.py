@@ -21,7 +21,7 @@ def captured(tmp_path_factory):
     environment = dict(os.environ)
     if not torch.cuda.is_available():
         with pytest.raises(tugline.ConfigError) as refusal:
-            tugline._native.core.require_gpu(0)
+            tugline._base.native.core.require_gpu(0)
         nvcc = shutil.which("nvcc") or "/usr/local/cuda/bin/nvcc"
         headers = Path(nvcc).resolve().parents[1] / "include"
         if (

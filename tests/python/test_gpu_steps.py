@@ -12,8 +12,8 @@ import models
 import tugline
 from models import MLP, Case, class_loss, regression
 from reference import assert_same_bits, pipeline, plain_step, sgd
-from tugline._job_files.jobs import PipelineJob
 from tugline._jobs import pipeline_job
+from tugline._jobs.files.jobs import PipelineJob
 
 pytestmark = pytest.mark.timeout(120, method="thread")
 

@@ -386,7 +386,7 @@ def test_a_meta_model_trains_in_stages_and_is_merged_as_peft_would(build, tmp_pa
 
 
 def test_a_merge_holds_no_more_than_a_shard_and_a_layer(tmp_path, monkeypatch):
-    monkeypatch.setattr("tugline._weights.folder._SHARD_BYTES", 1)
+    monkeypatch.setattr("tugline._storage.weights.folder._SHARD_BYTES", 1)
     alive, counts, merge = weakref.WeakSet(), [], peft.tuners.lora.Linear.merge
 
     def counting(layer):

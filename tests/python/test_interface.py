@@ -9,8 +9,8 @@ import jsonschema
 import pytest
 
 from interface import RECORD, interface
-from tugline._job_files.jobs import read_job
-from tugline._job_files.schema import SCHEMA_FILE, job_schema
+from tugline._jobs.files.jobs import read_job
+from tugline._jobs.files.schema import SCHEMA_FILE, job_schema
 
 ROOT = Path(__file__).parents[2]
 SHIPPED = json.loads(SCHEMA_FILE.read_text())
@@ -32,7 +32,7 @@ def test_the_shipped_schema_has_every_key():
     def keys(schema):
         return {name: list(table["properties"]) for name, table in schema["$defs"].items()}
 
-    assert keys(SHIPPED) == keys(job_schema()), "run python -m tugline._job_files.schema"
+    assert keys(SHIPPED) == keys(job_schema()), "run python -m tugline._jobs.files.schema"
 
 
 @pytest.mark.parametrize("path", JOB_FILES, ids=lambda path: path.parent.name)

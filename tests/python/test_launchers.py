@@ -12,8 +12,8 @@ from torch.distributed import TCPStore
 
 from nodes import TUGLINE, ending, free_port
 from tugline import ConfigError
-from tugline._nodes import launched
-from tugline._nodes.launchers import Launch, find_launch
+from tugline._cluster import launched
+from tugline._cluster.launchers import Launch, find_launch
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 TESTS = Path(__file__).parent

@@ -11,7 +11,7 @@ from library_models import CASES, WORDS
 from models import MLP, Case, class_loss
 from reference import Twins, assert_same_bits, pipeline, plain_step, sgd
 from tugline._capture import context
-from tugline._pipeline import programs
+from tugline._train import programs
 from whole_batch import assert_gives_the_whole_batchs_step
 
 LENGTHS = [5, 6, 7, 9, 16, 3, 12, 4, 8, 11]

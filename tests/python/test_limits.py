@@ -22,7 +22,7 @@ from resident import peak_mebibytes, reset_own_peak
 from served import serve
 from tugline import CheckpointError, ConfigError
 from tugline._cli.commands import app
-from tugline._job_files.jobs import read_job
+from tugline._jobs.files.jobs import read_job
 
 DATA = Path(__file__).with_name("data")
 HUGE = 16 << 30

@@ -19,7 +19,7 @@ from models import MLP, RESNET
 from nodes import ending, free_port
 from reference import assert_same_bits, pipeline, plain_step, sgd
 from tugline._cli.commands import app
-from tugline._nodes import ranks as ranks_module
+from tugline._cluster import ranks as ranks_module
 
 pytestmark = [pytest.mark.timeout(60), pytest.mark.filterwarnings("ignore:Sparse invariant")]
 

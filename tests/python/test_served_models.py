@@ -12,7 +12,7 @@ import library_models
 import tugline
 from library_models import WORDS
 from served import ask, assert_close, serve
-from tugline._native import NODE_PROGRAM
+from tugline._base.native import NODE_PROGRAM
 
 ROOT = Path(__file__).parents[2]
 LAYOUTS = [(1, 1), (2, 1), (1, 2), (2, 2)]

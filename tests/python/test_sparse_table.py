@@ -15,8 +15,8 @@ import torch
 
 from nodes import ending, free_port
 from tugline import CheckpointError, Cluster, ConfigError, NodeError, SparseTable
-from tugline._native import core
-from tugline._nodes.ranks import job_options
+from tugline._base.native import core
+from tugline._cluster.ranks import job_options
 
 VERSION_1 = Path(__file__).parent / "data" / "version_1.table"
 EDGES = np.array([0, 1, 2**32, 2**63 - 1, 2**63, 2**64 - 1], dtype=np.uint64)
@@ -269,15 +269,15 @@ def test_shards_on_a_clusters_nodes_give_the_same_bits(processes):
     assert [ending(node)[0] for node in nodes] == [0, 0]
 
 
-def test_tables_share_a_site_and_leave_it_open():
-    site = core.Site(job_options(1, 1, 30))
-    with SparseTable._load_on_site(site, [0], VERSION_1, lr=0.1) as first:
-        with SparseTable._on_site(site, [0, 0], 3, optimizer="sgd") as second:
+def test_tables_share_a_server_and_leave_it_open():
+    server = core.ParameterServerJob(job_options(1, 1, 30))
+    with SparseTable._load_on_server(server, [0], VERSION_1, lr=0.1) as first:
+        with SparseTable._on_server(server, [0, 0], 3, optimizer="sgd") as second:
             second.pull([1])
             assert (len(first), len(second)) == (6, 1)
         assert first._place()["options"]["lr"] == 0.1
         assert len(first) == 6
-        site.close()
+        server.close()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from torch import nn
 import tugline
 from served import ask, serve
 from split_models import WIDTH, Block, SideBySide, pair, splittable, unsplittable
-from tugline._native import core
+from tugline._base.native import core
 
 LAYERS, WORDS = 2, 61
 TINY = {

@@ -18,7 +18,7 @@ from crashes import files_limited_to
 from models import MLP, RESNET, TIED, Wired, regression
 from reference import assert_same_bits, pipeline, plain_step, sgd
 from tugline._cli.commands import app
-from tugline._weights.keys import fitting_keys
+from tugline._storage.weights.keys import fitting_keys
 
 
 def on_meta(build):
@@ -226,7 +226,7 @@ def test_files_load_whose_keys_transformers_renames(wrapped, tmp_path):
 
 @pytest.mark.parametrize("dtype", [None, torch.bfloat16])
 def test_from_pretrained_opens_what_was_saved(dtype, tmp_path, monkeypatch):
-    monkeypatch.setattr("tugline._weights.folder._SHARD_BYTES", 4000)
+    monkeypatch.setattr("tugline._storage.weights.folder._SHARD_BYTES", 4000)
     # Without the head's wrapper, as GPT-2 is published.
     gpt2().transformer.save_pretrained(tmp_path / "base")
     # A single file would go before the shards, if it were left there.
@@ -334,7 +334,7 @@ def test_a_file_that_changes_before_it_is_read_is_refused(mlp_file):
 
 
 def test_a_node_that_cannot_read_its_part_says_so_and_goes_on(mlp_file, monkeypatch):
-    monkeypatch.setattr("tugline._weights.files.Stored.check_unchanged", lambda self: None)
+    monkeypatch.setattr("tugline._storage.weights.files.Stored.check_unchanged", lambda self: None)
     whole = mlp_file.read_bytes()
     with opened(on_meta(MLP.build), mlp_file) as pipe:
         mlp_file.write_bytes(whole[:-1])

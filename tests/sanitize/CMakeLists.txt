@@ -24,10 +24,10 @@ function(unit name)
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${name})
 endfunction()
 
-unit(queues runtime/base/logbook.cpp runtime/collective/bucket.cpp runtime/collective/reducer.cpp
-     runtime/collective/thread_group.cpp runtime/serving/call.cpp runtime/serving/desk.cpp
-     runtime/tensor/parcel.cpp runtime/transport/doorbell.cpp runtime/transport/memory_link.cpp
-     runtime/transport/payload_pool.cpp runtime/transport/ring.cpp
+unit(queues runtime/base/flight_recorder.cpp runtime/collective/bucket.cpp runtime/collective/reducer.cpp
+     runtime/collective/thread_group.cpp runtime/serving/call.cpp runtime/serving/scheduler.cpp
+     runtime/tensor/bundle.cpp runtime/transport/doorbell.cpp runtime/transport/memory_link.cpp
+     runtime/transport/payload_pool.cpp runtime/transport/shm_queue.cpp
      runtime/transport/shared_memory.cpp)
 unit(queue_tests tests/cpp/concurrency_test.cpp tests/cpp/memory_link_test.cpp)
 if(SANITIZER STREQUAL tsan)
@@ -36,22 +36,22 @@ if(SANITIZER STREQUAL tsan)
 else()
   set(flags -fsanitize=address,undefined -fno-sanitize-recover=all)
   unit(tests tests/cpp/*_test.cpp)
-  unit(fuzz_targets tests/fuzz/frames.cpp tests/fuzz/mutation.cpp tests/fuzz/parcels.cpp
+  unit(fuzz_targets tests/fuzz/frames.cpp tests/fuzz/mutation.cpp tests/fuzz/bundles.cpp
        tests/fuzz/tensors.cpp tests/fuzz/text.cpp)
   unit(tensors runtime/tensor/*.cpp runtime/collective/channel_group.cpp
        runtime/collective/exchange.cpp runtime/collective/sum.cpp)
   unit(transport runtime/transport/*.cpp)
-  unit(schedule runtime/schedule/*.cpp runtime/node/roster.cpp runtime/node/seating.cpp)
-  unit(planning runtime/pipeline/placement.cpp runtime/program/cost.cpp
-       runtime/program/partition.cpp runtime/program/prune.cpp runtime/program/recompute.cpp
-       runtime/program/split_backward.cpp)
-  unit(fast runtime/fast/*.cpp)
-  foreach(source runtime/vector/avx2.cpp runtime/vector/kernels.cpp tests/cpp/sixteen_lanes.cpp)
+  unit(schedule runtime/schedule/*.cpp runtime/rank/membership.cpp runtime/rank/rank_assignment.cpp)
+  unit(planning runtime/compiler/partition/placement.cpp runtime/compiler/cost/cost.cpp
+       runtime/compiler/partition/partition.cpp runtime/compiler/passes/dead_code.cpp runtime/compiler/passes/recompute.cpp
+       runtime/compiler/passes/split_backward.cpp)
+  unit(fast runtime/compiler/passes/*.cpp)
+  foreach(source runtime/kernels/cpu/avx2.cpp runtime/kernels/cpu/kernels.cpp tests/cpp/sixteen_lanes.cpp)
     target_sources(sanitized_tests PRIVATE ${root}/${source})
   endforeach()
-  unit(programs runtime/program/calls.cpp runtime/program/constants.cpp
-       runtime/program/data_flow.cpp runtime/program/executor.cpp runtime/program/frees.cpp
-       runtime/program/ops.cpp runtime/program/seeded_random.cpp)
+  unit(programs runtime/exec/calls.cpp runtime/exec/constants.cpp
+       runtime/ir/data_flow.cpp runtime/exec/executor.cpp runtime/compiler/passes/liveness.cpp
+       runtime/ir/ops.cpp runtime/exec/seeded_random.cpp)
 endif()
 
 target_include_directories(sanitized_tests PRIVATE ${root})

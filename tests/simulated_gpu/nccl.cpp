@@ -8,7 +8,7 @@
 #include <random>
 
 #include "runtime/base/error.h"
-#include "runtime/tensor/label.h"
+#include "runtime/tensor/tensor_meta.h"
 #include "tests/simulated_gpu/counters.h"
 #include "tests/simulated_gpu/graph.h"
 #include "tests/simulated_gpu/host_views.h"

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from tugline._base.errors import ConfigError
 from tugline._capture import arrays
-from tugline._errors import ConfigError
 
 _MAX_DEPTH = 64
 

@@ -12,8 +12,8 @@ import torch
 from torch import DispatchKey, DispatchKeySet, Tensor
 from torch.utils._pytree import tree_leaves
 
+from tugline._base.source import location, quote
 from tugline._capture.shipping import Unpacked
-from tugline._capture.source import location, quote
 
 # A rank with a GPU gives the first copies on the host.
 OP_TYPE = "tugline_python::call"

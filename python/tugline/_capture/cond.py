@@ -14,12 +14,12 @@ from torch.autograd.function import Function
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
+from tugline._base.errors import UnsupportedError
 from tugline._capture import blocks, patches
 from tugline._capture.blocks import Message
 from tugline._capture.callback import describe
 from tugline._capture.python_calls import tensors_in
 from tugline._capture.recorder import Recorder
-from tugline._errors import UnsupportedError
 
 
 def _recording() -> Callable[..., Any] | None:

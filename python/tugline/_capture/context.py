@@ -21,8 +21,8 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
+from tugline._base.source import is_framework, is_library, names_read_by, uses_in
 from tugline._capture.kernels import code_behind, operators_named_by
-from tugline._capture.source import is_framework, is_library, names_read_by, uses_in
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)

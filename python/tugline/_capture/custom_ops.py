@@ -14,14 +14,14 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tugline._base.errors import UnsupportedError
+from tugline._base.native import loaded_op_libraries
 from tugline._capture import kernels, patches
 from tugline._capture.blocks import Message, inner_ops
 from tugline._capture.callback import GPU_OP_TYPE, OP_TYPE
 from tugline._capture.python_calls import Outcome, PythonCall, callback_device, tensors_in
 from tugline._capture.recorder import Recorder
 from tugline._capture.schemas import bind, written_by
-from tugline._errors import UnsupportedError
-from tugline._native import loaded_op_libraries
 
 
 def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch.autograd.function import Function, FunctionCtx, FunctionMeta
 
+from tugline._base.source import is_framework
 from tugline._capture import patches
 from tugline._capture.gradients import Method
 from tugline._capture.kernels import closure_of
 from tugline._capture.recorder import Recorder
-from tugline._capture.source import is_framework
 
 _METHODS = ("forward", "setup_context", "backward", "vjp")
 # What torch.library calls the Function that it makes for an operator.

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 from torch.utils._pytree import tree_leaves
 
+from tugline._base.errors import CaptureError, Error, UnsupportedError
 from tugline._capture.callback import keep, kept
 from tugline._capture.guards import WatchReads
 from tugline._capture.python_calls import PythonCall, tensors_in
@@ -22,7 +23,6 @@ from tugline._capture.side_effects import (
     python_random_states,
     python_randomness_put_back,
 )
-from tugline._errors import CaptureError, Error, UnsupportedError
 
 # On autograd's ctx, the attributes that are not the user's.
 _NOT_THE_USERS = ("_tugline_", "_pt_")

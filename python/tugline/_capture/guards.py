@@ -9,10 +9,10 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.overrides import TorchFunctionMode
 
+from tugline._base.errors import UnsupportedError
+from tugline._base.source import quote
 from tugline._capture.recorder import Recorder
-from tugline._capture.source import quote
 from tugline._capture.variables import bytes_of
-from tugline._errors import UnsupportedError
 
 READS_A_VALUE = (
     "it needs a tensor's value in Python, and no Python runs in a step. Keep the value in a "

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tugline._base.errors import ConfigError, UnsupportedError
 from tugline._capture import blocks
 from tugline._capture.recorder import Recorder
-from tugline._errors import ConfigError, UnsupportedError
 
 
 def scalars_of(returned: object) -> dict[str, Tensor]:

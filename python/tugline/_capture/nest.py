@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from tugline._errors import UnsupportedError
+from tugline._base.errors import UnsupportedError
 
 
 @dataclass

@@ -18,13 +18,13 @@ from torch.utils._pytree import (
     tree_unflatten,
 )
 
+from tugline._base.errors import CaptureError, UnsupportedError
+from tugline._base.source import location
 from tugline._capture.blocks import Message
 from tugline._capture.cond import as_seen_here
 from tugline._capture.gradients import CallbackContext, Method
 from tugline._capture.python_calls import tensors_in
 from tugline._capture.recorder import Recorder
-from tugline._capture.source import location
-from tugline._errors import CaptureError, UnsupportedError
 
 
 class PyLayerValueError(CaptureError, ValueError):

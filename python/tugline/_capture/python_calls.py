@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
+from tugline._base.errors import UnsupportedError
 from tugline._capture import callback, patches
 from tugline._capture.blocks import list_of
 from tugline._capture.callback import Input, Layout, Signature
 from tugline._capture.recorder import Recorder
 from tugline._capture.shipping import Packer, Unpacked
 from tugline._capture.side_effects import python_randomness_put_back
-from tugline._errors import UnsupportedError
 
 
 @dataclass

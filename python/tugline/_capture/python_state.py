@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
+from tugline._base.source import is_framework, is_library, names_read_by
 from tugline._capture.context import Context
-from tugline._capture.source import is_framework, is_library, names_read_by
 
 _CACHED_FUNCTION = type(functools.cache(print))
 _SEQUENCES = (list, set, deque)

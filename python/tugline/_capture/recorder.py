@@ -24,14 +24,14 @@ from torch.utils._python_dispatch import (
 )
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tugline._base.errors import UnsupportedError
+from tugline._base.source import location
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
 from tugline._capture.schemas import bind, is_random, tensors_among, without_unused, written_by
-from tugline._capture.source import location
 from tugline._capture.target import Target
 from tugline._capture.variables import VariableTable, bytes_of, geometry
-from tugline._errors import UnsupportedError
 
 if TYPE_CHECKING:
     from tugline._capture.sizes import Sizes

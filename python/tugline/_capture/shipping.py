@@ -17,9 +17,9 @@ from torch import Tensor
 from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 
+from tugline._base.source import is_library, names_read_by
 from tugline._capture import kernels
 from tugline._capture.kernels import Kernel
-from tugline._capture.source import is_library, names_read_by
 
 _CACHED_FUNCTION = type(functools.cache(print))
 # Where cloudpickle's makers of classes take the id by which they would find the original.

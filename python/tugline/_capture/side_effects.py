@@ -15,11 +15,11 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tugline._base.errors import UnsupportedError
 from tugline._capture.blocks import variables_in
 from tugline._capture.context import KEPT_BY_FORWARD
 from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
-from tugline._errors import UnsupportedError
 
 # A larger tensor would cost every step its journey, whether or not anyone reads it.
 MAX_NOTED_ELEMENTS = 1 << 16

@@ -15,11 +15,11 @@ from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._pytree import tree_leaves
 
+from tugline._base.errors import UnsupportedError
 from tugline._capture.blocks import Message
 from tugline._capture.guards import append_guard
 from tugline._capture.python_calls import tensors_in
 from tugline._capture.recorder import Recorder
-from tugline._errors import UnsupportedError
 
 aten = torch.ops.aten
 

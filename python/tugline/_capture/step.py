@@ -17,6 +17,8 @@ from torch._subclasses import fake_tensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
+from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
+from tugline._base.source import location, printable, quote
 from tugline._capture import (
     attention_masks,
     blocks,
@@ -37,14 +39,12 @@ from tugline._capture.composites import spelled_out
 from tugline._capture.context import Context
 from tugline._capture.python_state import Change, PythonState
 from tugline._capture.recorder import Follow, Recorder
-from tugline._capture.source import location, printable, quote
 from tugline._capture.sparse_gradients import SparseEmbeddings
 from tugline._capture.target import Target
-from tugline._errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._sparse.lookups import LookupRecorder, Lookups
 
 if TYPE_CHECKING:
-    from tugline._capture.free_sizes import Domain, FreeSizes
+    from tugline._capture.dynamic_shapes import Domain, FreeSizes
 
 LossFn = Callable[[Any, Any], Any]
 # Each feed's variable and stand-in.
@@ -332,7 +332,7 @@ def _feeds(
     if not subject.free:
         return [recorder.table.new_feed(path, example) for path, example in examples.items()], None
     # Late, because it loads sympy.
-    from tugline._capture.free_sizes import FreeSizes
+    from tugline._capture.dynamic_shapes import FreeSizes
 
     sizes = recorder.sizes(mode)
     free = FreeSizes(sizes.symbols, subject.batch.shape, subject.free, subject.rows)

@@ -9,10 +9,10 @@ from torch import SymBool, SymFloat, SymInt, Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._pytree import tree_map_only
 
+from tugline._base.errors import UnsupportedError
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
 from tugline._capture.target import CPU, Target
-from tugline._errors import UnsupportedError
 
 if TYPE_CHECKING:
     from tugline._capture.sizes import Sizes

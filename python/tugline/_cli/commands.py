@@ -16,28 +16,28 @@ import typer
 from rich.console import Console
 from typer.core import TyperCommand
 
+from tugline._base.errors import ConfigError
+from tugline._base.native import BUILT_FOR_TORCH, core
 from tugline._capture.blocks import Message
 from tugline._cli import starters
 from tugline._cli.endings import exit_status, format_warning
 from tugline._cli.outputs import can_write, checked_outputs, write_text
+from tugline._cluster import launched
+from tugline._cluster.cluster import Cluster
+from tugline._cluster.launchers import find_launch
+from tugline._cluster.node import become_node
 from tugline._ctr import job as ctr_job
 from tugline._ctr import predict as ctr_predict
 from tugline._ctr.setup import set_up
-from tugline._errors import ConfigError
-from tugline._job_files.data_table import DateOrder, Decimal
-from tugline._job_files.graph_files import dot_file, graph_file
-from tugline._job_files.graph_tables import without_ends
-from tugline._job_files.jobs import AnyJob, CtrJob, GraphJob, Job, read_job
-from tugline._job_files.schema import SCHEMA_FILE
+from tugline._data.data_table import DateOrder, Decimal
 from tugline._jobs import graph_job, pipeline_job, script
 from tugline._jobs.display import show_plan, show_serving_plan
+from tugline._jobs.files.graph_files import dot_file, graph_file
+from tugline._jobs.files.graph_tables import without_ends
+from tugline._jobs.files.jobs import AnyJob, CtrJob, GraphJob, Job, read_job
+from tugline._jobs.files.schema import SCHEMA_FILE
 from tugline._jobs.metrics import Metrics
-from tugline._native import BUILT_FOR_TORCH, core
-from tugline._nodes import launched
-from tugline._nodes.cluster import Cluster
-from tugline._nodes.launchers import find_launch
-from tugline._nodes.node import become_node
-from tugline._pipeline.options import MAX_RANKS
+from tugline._train.options import MAX_RANKS
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="What to run, and how.")]
 Args = Annotated[

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import typer
 
-from tugline._capture.source import is_library, quote
-from tugline._errors import ConfigError, DataError, Error
+from tugline._base.errors import ConfigError, DataError, Error
+from tugline._base.source import is_library, quote
 from tugline._jobs.sigterm import TERMINATED_STATUS, TerminatedError
 
 _JOB_FAILED = 1

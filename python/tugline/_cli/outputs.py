@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from tugline._errors import Error
+from tugline._base.errors import Error
 
 
 def checked_outputs(job_file: Path, **flags: Path | None) -> list[Path | None]:

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import tomli_w
 
+from tugline._base.errors import ConfigError, suggestion
 from tugline._data.files import files_of, is_url
 from tugline._data.proposal import propose
-from tugline._errors import ConfigError, suggestion
-from tugline._job_files.schema import SCHEMA_FILE
+from tugline._jobs.files.schema import SCHEMA_FILE
 from tugline._storage.files import replacing
 
 KINDS = ("pipeline", "graph", "ctr")

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tugline._base.errors import Error
+from tugline._base.native import core
 from tugline._ctr.capture import Captured
 from tugline._ctr.state import Tensors, adopted, fetch_state, under
-from tugline._errors import Error
-from tugline._native import core
 from tugline._sparse.table import SparseTable
 
 _COLUMNS = ("keys", "rows", "unseen_days")

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tugline._base.native import core
 from tugline._ctr.capture import CALIBRATION
-from tugline._native import core
 
 _MAX_SHIFT = 16.0
 _BISECTIONS = 30

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
 from tugline._capture.batch import Batch
 from tugline._capture.blocks import Message
 from tugline._capture.context import Watcher
 from tugline._capture.step import Subject, capture
 from tugline._ctr.models import Sizes, built_in, cvm
 from tugline._ctr.normalize import PREFIX, norm_of
-from tugline._errors import ConfigError
 from tugline._graphs.program_capture import Names
-from tugline._job_files.ctr_tables import ModelTable
-from tugline._job_files.jobs import CtrJob
 from tugline._jobs.entry import load_function
-from tugline._native import core
-from tugline._pipeline.optimizer import NativeOptimizer
+from tugline._jobs.files.ctr_tables import ModelTable
+from tugline._jobs.files.jobs import CtrJob
+from tugline._train.optimizer import NativeOptimizer
 
 # The state that a worker fills before each run.
 INPUTS = ("@pooled", "@dense", "@labels", "@weights")

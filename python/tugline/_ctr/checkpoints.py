@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from tugline._checkpoints.folder import Checkpoint, amend, drafting_checkpoint
-from tugline._checkpoints.history import History
-from tugline._checkpoints.identity import differences, other_experiment
+from tugline._base.errors import CheckpointError, ConfigError
+from tugline._base.native import core
 from tugline._ctr.inputs import CHECKPOINT_KIND, same_files
 from tugline._ctr.setup import Setup, identity_of
 from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state, under
-from tugline._errors import CheckpointError, ConfigError
-from tugline._job_files.jobs import CheckpointTable, CtrJob
+from tugline._jobs.files.jobs import CheckpointTable, CtrJob
 from tugline._jobs.fingerprints import check_unchanged
-from tugline._native import core
 from tugline._sparse.table import SparseTable
+from tugline._train.checkpoints.folder import Checkpoint, amend, drafting_checkpoint
+from tugline._train.checkpoints.history import History
+from tugline._train.checkpoints.identity import differences, other_experiment
 
 # Some seconds of work for the default model. A pipeline's steps are far longer.
 _DEFAULT_EVERY = 10_000

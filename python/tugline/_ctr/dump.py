@@ -9,9 +9,9 @@ from pathlib import Path
 from torch import Tensor
 from xxhash import xxh64_intdigest
 
-from tugline._errors import ConfigError, Error, suggestion
-from tugline._job_files.ctr_tables import DumpTable
-from tugline._native import core
+from tugline._base.errors import ConfigError, Error, suggestion
+from tugline._base.native import core
+from tugline._jobs.files.ctr_tables import DumpTable
 from tugline._storage.files import sync
 
 _PARAMETERS = "parameters"

@@ -7,6 +7,8 @@ import torch
 from rich.console import Console
 from torch import Tensor
 
+from tugline._base.errors import DataError
+from tugline._base.native import core
 from tugline._ctr.best_state import copy_state, restore_state
 from tugline._ctr.calibration import UnseenRows, memory_bias, set_shift, shift_for, trust_in
 from tugline._ctr.capture import LOSS_SCALE, hyperparameters
@@ -16,12 +18,10 @@ from tugline._ctr.figures import Figures, counted, figures_of
 from tugline._ctr.schedule import has_converged, schedule_of
 from tugline._ctr.setup import Setup
 from tugline._ctr.state import Tensors
-from tugline._errors import DataError
-from tugline._job_files.jobs import CtrJob
+from tugline._jobs.files.jobs import CtrJob
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
 from tugline._jobs.sigterm import Sigterm
-from tugline._native import core
 from tugline._sparse.table import SparseTable
 
 _DENSE_RATE = 0.005

@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
+from tugline._base.native import core
 from tugline._data.schema import Reader
-from tugline._native import core
 
 Figures = dict[str, Any]
 

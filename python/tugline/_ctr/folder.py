@@ -14,11 +14,11 @@ import safetensors.torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
+from tugline._base.errors import CheckpointError, ConfigError
+from tugline._base.native import core
 from tugline._capture.blocks import Message, inner_ops
 from tugline._capture.callback import OP_TYPE
-from tugline._errors import CheckpointError, ConfigError
-from tugline._job_files.ctr_tables import ModelTable
-from tugline._native import core
+from tugline._jobs.files.ctr_tables import ModelTable
 from tugline._sparse import saved_table
 from tugline._sparse.table import SparseTable
 from tugline._storage.files import File, check_checksum, obstacle_to_writing
@@ -76,9 +76,11 @@ class SavedModel:
     tensors: dict[str, Tensor]
     table: Path
 
-    def open_table(self, site: core.Site, shard_ranks: list[int], **overrides: Any) -> SparseTable:
+    def open_table(
+        self, server: core.ParameterServerJob, shard_ranks: list[int], **overrides: Any
+    ) -> SparseTable:
         try:
-            return SparseTable._load_on_site(site, shard_ranks, self.table, **overrides)
+            return SparseTable._load_on_server(server, shard_ranks, self.table, **overrides)
         except CheckpointError as error:
             raise DamagedModelError(f"the model's table is damaged: {error}") from None
 

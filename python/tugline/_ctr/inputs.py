@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from tugline._checkpoints.folder import read_manifest
-from tugline._checkpoints.history import newest_in
+from tugline._base.errors import ConfigError
 from tugline._ctr.folder import SavedModel, read_model
 from tugline._data.files import DataFile, files_of, opened
 from tugline._data.schema import Schema
-from tugline._errors import ConfigError
-from tugline._job_files.ctr_tables import Normalize
-from tugline._job_files.jobs import CtrJob
+from tugline._jobs.files.ctr_tables import Normalize
+from tugline._jobs.files.jobs import CtrJob
 from tugline._jobs.fingerprints import fingerprint_of, name_of
+from tugline._train.checkpoints.folder import read_manifest
+from tugline._train.checkpoints.history import newest_in
 
 CHECKPOINT_KIND = "ctr"
 

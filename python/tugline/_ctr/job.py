@@ -6,16 +6,16 @@ from typing import Any
 
 from rich.console import Console
 
+from tugline._base.errors import NodeError, with_remark
+from tugline._base.native import core
 from tugline._ctr.checkpoints import Checkpoints
 from tugline._ctr.figures import counted
+from tugline._ctr.parameter_server import first_gpu, server_options
 from tugline._ctr.run import Run, is_over, open_table
 from tugline._ctr.setup import Setup, set_up
-from tugline._ctr.site import first_gpu, site_options
-from tugline._errors import NodeError, with_remark
-from tugline._job_files.jobs import CtrJob
+from tugline._jobs.files.jobs import CtrJob
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.sigterm import Sigterm
-from tugline._native import core
 
 
 def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
@@ -38,15 +38,17 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
             if saved and saved.place.ending and is_over(job, setup, saved.place):
                 console.print(f"the job has finished already: see {saved.folder}", soft_wrap=True)
                 return dict(saved.place.ending["report"])
-            options = site_options(job, setup.layout) | {"restarts": restarts_left > 0}
+            options = server_options(job, setup.layout) | {"restarts": restarts_left > 0}
             # If a cluster's nodes do not come, it has waited long enough.
             may_restart = not options["address"]
             try:
-                with closing(core.Site(options, len(set(setup.layout.worker_ranks)))) as site:
+                with closing(
+                    core.ParameterServerJob(options, len(set(setup.layout.worker_ranks)))
+                ) as server:
                     may_restart = True
-                    with open_table(job, setup, site, saved) as table:
+                    with open_table(job, setup, server, saved) as table:
                         attempt = Run(
-                            job, setup, site, table, console, metrics, checkpoints, sigterm
+                            job, setup, server, table, console, metrics, checkpoints, sigterm
                         )
                         return attempt.to_the_end(saved)
             except NodeError as loss:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from tugline._job_files.ctr_tables import ModelTable
+from tugline._jobs.files.ctr_tables import ModelTable
 
 _DLRM_BOTTOM_WIDTH = 64
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from tugline._job_files.ctr_tables import ModelTable
+from tugline._jobs.files.ctr_tables import ModelTable
 
 # Of the buffers' names in a model's state.
 PREFIX = "@norm."

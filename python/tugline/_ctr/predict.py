@@ -13,17 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
 
-from tugline._checks import absolute_path
+from tugline._base.checks import absolute_path
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
+from tugline._cluster.handles import StrPath, Turn, closer_of
+from tugline._cluster.ranks import callers_threads, job_options
 from tugline._ctr.folder import SavedModel, read_model
 from tugline._ctr.unknown_keys import UnknownKeys
 from tugline._data.files import files_of
 from tugline._data.reading import KEPT_SEPARATOR
 from tugline._data.schema import Schema
-from tugline._errors import ConfigError
 from tugline._jobs.progress import Progress
-from tugline._native import core
-from tugline._nodes.handles import StrPath, Turn, closer_of
-from tugline._nodes.ranks import callers_threads, job_options
 from tugline._storage.files import replacing
 from tugline._storage.locks import reading
 
@@ -75,34 +75,34 @@ class Predictor:
         }
         self._model = {"predict": saved.program, "outputs": ["logits"]}
         self._dense = saved.state_of_program()
-        with self._starting() as site:
-            self._table = saved.open_table(site, [0])
+        with self._starting() as server:
+            self._table = saved.open_table(server, [0])
             self._rows = self._table._core
-            self._start_worker(site)
+            self._start_worker(server)
 
     @contextmanager
-    def _starting(self) -> Iterator[core.Site]:
-        site = core.Site(job_options(1, callers_threads(), _TIMEOUT_S, alone=True))
-        self._closer = closer_of(self, site, self._turn)
+    def _starting(self) -> Iterator[core.ParameterServerJob]:
+        server = core.ParameterServerJob(job_options(1, callers_threads(), _TIMEOUT_S, alone=True))
+        self._closer = closer_of(self, server, self._turn)
         try:
-            yield site
+            yield server
         except BaseException:
             self._closer.detach()
-            site.close()
+            server.close()
             raise
-        self._site = site
+        self._server = server
 
-    def _start_worker(self, site: core.Site) -> None:
+    def _start_worker(self, server: core.ParameterServerJob) -> None:
         options = self._options | {"threads": callers_threads()}
-        self._trainer = core.Trainer(site, self._table._place(), options, self._model)
+        self._trainer = core.Trainer(server, self._table._place(), options, self._model)
         self._trainer.store(list(self._dense), list(self._dense.values()))
 
     def _restart_in_child(self) -> None:
         """New threads take over the inherited rows. The folder may hold another model by now."""
-        with self._starting() as site:
-            self._start_worker(site)
-            site.adopt_table_shards(self._site)
-            self._rows = self._rows.on_site(site)
+        with self._starting() as server:
+            self._start_worker(server)
+            server.adopt_table_shards(self._server)
+            self._rows = self._rows.on_server(server)
         self._turn.is_inherited = False
 
     def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:

@@ -6,6 +6,8 @@ from typing import Any
 from rich import filesize
 from rich.console import Console
 
+from tugline._base.errors import DataError
+from tugline._base.native import core
 from tugline._ctr.checkpoints import Checkpoints, Place, Saved
 from tugline._ctr.dump import Dump
 from tugline._ctr.epochs import Epochs
@@ -20,16 +22,14 @@ from tugline._ctr.figures import (
 from tugline._ctr.folder import Manifest, SlotInTraining, holds_model, write_model
 from tugline._ctr.inputs import fingerprints_of, place_of
 from tugline._ctr.normalize import fit
+from tugline._ctr.parameter_server import trainer_options
 from tugline._ctr.setup import Setup
-from tugline._ctr.site import trainer_options
 from tugline._ctr.state import fetch_state
 from tugline._ctr.unknown_keys import UnknownKeys, slots_in_training
-from tugline._errors import DataError
-from tugline._job_files.jobs import CtrJob
+from tugline._jobs.files.jobs import CtrJob
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
 from tugline._jobs.sigterm import Sigterm
-from tugline._native import core
 from tugline._sparse.table import SparseTable
 
 # Gradients are those of a batch's mean loss, so plain SGD needs a large rate.
@@ -45,7 +45,7 @@ class Run:
         self,
         job: CtrJob,
         setup: Setup,
-        site: core.Site,
+        server: core.ParameterServerJob,
         table: SparseTable,
         console: Console,
         metrics: Metrics,
@@ -55,10 +55,10 @@ class Run:
         self._job, self._setup, self._table, self._console = job, setup, table, console
         self._metrics, self._checkpoints, self._sigterm = metrics, checkpoints, sigterm
         self._dump: Dump | None = None
-        options = trainer_options(job, setup.layout, site) | {"batch_size": setup.batch_size}
+        options = trainer_options(job, setup.layout, server) | {"batch_size": setup.batch_size}
         options |= {"slots": setup.sizes.slots, "dense_width": setup.sizes.dense_width}
         options["checkpoint_steps"] = checkpoints.every if checkpoints else 0
-        self._trainer = core.Trainer(site, self._table._place(), options, setup.model.message)
+        self._trainer = core.Trainer(server, self._table._place(), options, setup.model.message)
         earlier = setup.inputs.earlier and setup.inputs.earlier.manifest
         self._place = Place(earlier.steps, earlier.epochs) if earlier else Place(0, 0)
 
@@ -198,18 +198,20 @@ class Run:
         self._console.print(text, soft_wrap=True)
 
 
-def open_table(job: CtrJob, setup: Setup, site: core.Site, saved: Saved | None) -> SparseTable:
+def open_table(
+    job: CtrJob, setup: Setup, server: core.ParameterServerJob, saved: Saved | None
+) -> SparseTable:
     ranks, optimizer = setup.layout.shard_ranks, job.table.optimizer
     chosen = job.table.model_dump(exclude_none=True, exclude={"optimizer"})
     if saved is not None:
-        return SparseTable._load_on_site(site, ranks, saved.table, **chosen)
+        return SparseTable._load_on_server(server, ranks, saved.table, **chosen)
     if setup.inputs.earlier is not None:
-        return setup.inputs.earlier.open_table(site, ranks, **chosen)
+        return setup.inputs.earlier.open_table(server, ranks, **chosen)
     options: dict[str, Any] = {"lr": _TABLE_RATES[optimizer], "seed": job.train.seed}
     if optimizer != "show_click":
         options["initial_range"] = _INITIAL_RANGE
-    return SparseTable._on_site(
-        site, ranks, setup.sizes.dim, optimizer=optimizer, **options | chosen
+    return SparseTable._on_server(
+        server, ranks, setup.sizes.dim, optimizer=optimizer, **options | chosen
     )
 
 

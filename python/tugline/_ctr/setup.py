@@ -4,20 +4,20 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from tugline._checkpoints.identity import Identity, describe
+from tugline._base.errors import ConfigError
 from tugline._ctr.capture import Captured, DenseModel
 from tugline._ctr.dump import check_dump, outputs_for
 from tugline._ctr.folder import Manifest, check_portable, check_replaceable
 from tugline._ctr.inputs import Inputs, inputs_of
 from tugline._ctr.models import Sizes, sizes_of
+from tugline._ctr.parameter_server import Layout, first_gpu, layout_of
 from tugline._ctr.schedule import batch_size_for, rows_for_full_batches
-from tugline._ctr.site import Layout, first_gpu, layout_of
 from tugline._ctr.state import adopted
 from tugline._ctr.training_rows import TrainingRows
 from tugline._data.schema import Schema
-from tugline._errors import ConfigError
-from tugline._job_files.ctr_tables import ModelTable
-from tugline._job_files.jobs import CtrJob
+from tugline._jobs.files.ctr_tables import ModelTable
+from tugline._jobs.files.jobs import CtrJob
+from tugline._train.checkpoints.identity import Identity, describe
 
 
 @dataclass

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from tugline._base.errors import ConfigError, Error
+from tugline._base.native import core
 from tugline._ctr.capture import CALIBRATION, LOSS_SCALE, Captured, optimizer_state_of
-from tugline._errors import ConfigError, Error
-from tugline._native import core
 
 Tensors = dict[str, Tensor]
 

@@ -10,11 +10,11 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
+from tugline._base.errors import DataError, Error
+from tugline._base.native import core
 from tugline._ctr.inputs import Inputs
 from tugline._data.samples import keys_by_slot, share_met_once
-from tugline._errors import DataError, Error
-from tugline._job_files.jobs import CtrJob
-from tugline._native import core
+from tugline._jobs.files.jobs import CtrJob
 
 _DEFAULT_VALIDATION = 0.1
 SAMPLE_ROWS = 1 << 16

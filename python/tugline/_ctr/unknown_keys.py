@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
+from tugline._base.native import core
 from tugline._ctr.folder import SlotInTraining
 from tugline._ctr.training_rows import SAMPLE_BYTES, SAMPLE_ROWS
 from tugline._data.files import DataFile
@@ -13,7 +14,6 @@ from tugline._data.inference import NO_LABELS
 from tugline._data.reading import ITEM_SEPARATOR, KEPT_SEPARATOR
 from tugline._data.samples import keys_by_slot, only_for_text, samples_of, texts_in
 from tugline._data.schema import Schema
-from tugline._native import core
 from tugline._sparse.arrays import as_keys
 
 _SHOWN_SLOTS = 40

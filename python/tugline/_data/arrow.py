@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.files import DataFile
 from tugline._data.parser import Parser, normalized
 from tugline._data.reading import Reading
-from tugline._errors import data_error
-from tugline._native import core
 
 
 class Cells(NamedTuple):

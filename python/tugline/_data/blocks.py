@@ -8,10 +8,10 @@ from contextlib import closing
 from itertools import islice
 from typing import NamedTuple, cast
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.files import DataFile, Opened, opened
 from tugline._data.reading import Reading, Sampling
-from tugline._errors import data_error
-from tugline._native import core
 
 BLOCK_BYTES = 1 << 20
 MAX_ROW_BYTES = 16 << 20

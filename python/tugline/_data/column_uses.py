@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from tugline._base.native import core
 from tugline._data.evidence import Codes, Floats, gives_away, has_effect, trend_and_identity
 from tugline._data.inference import NO_LABELS, items_in
 from tugline._data.notation import Signs, evident_decimal
-from tugline._native import core
 
 _ENOUGH_TO_JUDGE = 50
 # Shares of the values that the whole data is expected to hold more than once.

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tugline._base.errors import DataError, data_error
+from tugline._base.native import core
 from tugline._data.arrow import ArrayParser
 from tugline._data.reading import Reading
-from tugline._errors import DataError, data_error
-from tugline._native import core
 
 _BATCH_ROWS = 8192
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from tugline._base.errors import data_error
 from tugline._data.files import DataFile
 from tugline._data.reading import folded
-from tugline._errors import data_error
 
 # In the order of preference, where two fit equally well.
 _SEPARATORS = ("\t", ",", ";", "|", "\x01", " ")

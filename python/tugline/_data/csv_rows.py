@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from tugline._base.errors import DataError, data_error
+from tugline._base.native import core
 from tugline._data.arrow import ArrayParser
 from tugline._data.blocks import MAX_ROW_BYTES, Block, blocks_of
 from tugline._data.csv_layout import CsvLayout, layout_by_columns, layout_by_header
 from tugline._data.files import DataFile
 from tugline._data.reading import Reading, respelt
-from tugline._errors import DataError, data_error
-from tugline._native import core
 
 # A row that follows each block. If it does not come out as a row, the block ends within quotes.
 _END_MARK = "\x02tugline\x02"

@@ -4,8 +4,8 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from tugline._job_files.data_table import DataTable, DateOrder, Decimal, Format
-from tugline._native import core
+from tugline._base.native import core
+from tugline._data.data_table import DataTable, DateOrder, Decimal, Format
 
 # The formats in which the key 0 is padding.
 PADDED_FORMATS = ("multislot", "slots")

@@ -14,7 +14,7 @@ from urllib.parse import unquote
 import fsspec
 import pyarrow as pa
 
-from tugline._errors import ConfigError, data_error, suggestion
+from tugline._base.errors import ConfigError, data_error, suggestion
 
 # By their first bytes, since a name may say nothing.
 _CODECS = {

@@ -3,17 +3,17 @@
 import re
 from collections.abc import Iterator
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.blocks import head_of
 from tugline._data.csv_rows import read_csv
+from tugline._data.data_table import Format
 from tugline._data.fields import LIBSVM_SLOT, Fields
 from tugline._data.files import DataFile, opened
 from tugline._data.json_lines import read_json_lines, record_in
 from tugline._data.parquet import read_parquet
 from tugline._data.reading import Reading
 from tugline._data.words import groups_in, read_words, sample_lines
-from tugline._errors import data_error
-from tugline._job_files.data_table import Format
-from tugline._native import core
 
 _LIBSVM_LINE = re.compile(r"([^\s:,;]+|\d+:\S+)(\s+qid:\S+)?(\s+\d+:[^\s:,;]+)+(\s+#.*)?")
 _LIBFFM_LINE = re.compile(r"([^\s:,;]+|\d+:\d+:[^\s:,;]+)(\s+\d+:\d+:[^\s:,;]+)+")

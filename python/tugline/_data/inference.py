@@ -5,7 +5,10 @@ import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from tugline._base.errors import ConfigError, data_error, suggestion
+from tugline._base.native import core
 from tugline._data.csv_rows import csv_layout, csv_parser
+from tugline._data.data_table import MAX_SLOTS, DataTable, Format
 from tugline._data.fields import LIBSVM_SLOT, PADDED_FORMATS, Fields
 from tugline._data.files import DataFile, partition_columns
 from tugline._data.formats import format_of, read_file
@@ -15,9 +18,6 @@ from tugline._data.reading import ITEM_SEPARATOR, Reading, respelt
 from tugline._data.samples import only_for_text, samples_of, some_of, texts_in
 from tugline._data.spellings import with_spellings
 from tugline._data.words import slots_in
-from tugline._errors import ConfigError, data_error, suggestion
-from tugline._job_files.data_table import MAX_SLOTS, DataTable, Format
-from tugline._native import core
 
 NO_LABELS = {"", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"}
 POSITIVE_LABELS = ("1", "true", "yes")

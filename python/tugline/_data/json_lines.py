@@ -6,12 +6,12 @@ from typing import Any
 
 import pyarrow as pa
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.arrow import ArrayParser
 from tugline._data.blocks import Block, blocks_of
 from tugline._data.files import DataFile
 from tugline._data.reading import Reading, respelt
-from tugline._errors import data_error
-from tugline._native import core
 
 
 class _Fraction(str):

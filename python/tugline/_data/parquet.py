@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.arrow import ArrayParser
 from tugline._data.files import DataFile, opened
 from tugline._data.reading import Reading, Sampling
-from tugline._errors import data_error
-from tugline._native import core
 
 _BATCH_ROWS = 8192
 # A batch costs some time for each column.

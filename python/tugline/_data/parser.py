@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.notation import Signs, date_order, evident_decimal, usual_decimal
 from tugline._data.reading import ITEM_SEPARATOR, Reading
-from tugline._errors import data_error
-from tugline._native import core
 
 _DOUBTS = [place for place, name in enumerate(Signs._fields) if name.startswith("doubtful")]
 

@@ -9,8 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tugline._base.errors import ConfigError, data_error, suggestion
+from tugline._base.native import core
 from tugline._data.column_uses import Column, Use, use_of
 from tugline._data.csv_layout import NUMBER, layout_by_shape
+from tugline._data.data_table import MAX_SLOTS, DataTable, Format
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile, partition_columns
 from tugline._data.inference import (
@@ -29,9 +32,6 @@ from tugline._data.notation import sum_of
 from tugline._data.parquet import parquet_names
 from tugline._data.reading import ITEM_SEPARATOR, folded, respelt
 from tugline._data.samples import samples_of, texts_in
-from tugline._errors import ConfigError, data_error, suggestion
-from tugline._job_files.data_table import MAX_SLOTS, DataTable, Format
-from tugline._native import core
 
 _BLOCKS = 64
 # In the order of preference. The others may be features too, and count only with two values.

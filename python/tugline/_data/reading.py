@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from tugline._base.errors import DataError, data_error, suggestion
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.notation import Signs
-from tugline._errors import DataError, data_error, suggestion
 
 # They join the kept columns of a row, and in a sample the items of a list.
 KEPT_SEPARATOR = "\x1f"

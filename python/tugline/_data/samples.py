@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tugline._base.native import core
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.formats import read_file
 from tugline._data.reading import KEPT_SEPARATOR, Reading, Sampling
-from tugline._native import core
 
 _MAX_FILES = 16
 

@@ -6,15 +6,15 @@ from typing import Any, Self
 
 from pydantic import ValidationError
 
+from tugline._base.errors import ConfigError, DataError
+from tugline._base.native import core
 from tugline._data.columns import read_columns
+from tugline._data.data_table import DataTable
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.formats import read_file
 from tugline._data.inference import infer_fields
 from tugline._data.reading import Reading
-from tugline._errors import ConfigError, DataError
-from tugline._job_files.data_table import DataTable
-from tugline._native import core
 
 
 class Schema:

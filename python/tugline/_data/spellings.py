@@ -5,11 +5,11 @@ from collections import defaultdict
 
 import numpy as np
 
+from tugline._base.errors import data_error
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
 from tugline._data.notation import Signs, date_order, evident_decimal, sum_of, usual_decimal
 from tugline._data.samples import FileSample, counts_of, keys_by_slot, samples_of
-from tugline._errors import data_error
 
 _BLOCKS = 32
 _DISTINCT_SHARE = 0.95

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from tugline._base.errors import data_error
+from tugline._base.native import core
 from tugline._data.blocks import blocks_of
+from tugline._data.data_table import Format
 from tugline._data.fields import LIBSVM_SLOT, PADDED_FORMATS
 from tugline._data.files import DataFile
 from tugline._data.parser import Parser, normalized
 from tugline._data.reading import Reading
-from tugline._errors import data_error
-from tugline._job_files.data_table import Format
-from tugline._native import core
 
 _PARSERS = {
     "libsvm": core.parse_libsvm,

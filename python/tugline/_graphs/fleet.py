@@ -7,16 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tugline import _checks as checks
-from tugline._errors import ConfigError
+from tugline._base import checks
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
+from tugline._cluster.cluster import Cluster
+from tugline._cluster.handles import Node, StrPath, Turn, closer_of, tracing
+from tugline._cluster.ranks import job_options, launched_size
 from tugline._graphs.program import Program, native_program
 from tugline._graphs.scope import Scope, named_tensors, native_scope
 from tugline._graphs.task_node import TaskNode, native_nodes
-from tugline._native import core
-from tugline._nodes.cluster import Cluster
-from tugline._nodes.handles import Node, StrPath, Turn, closer_of, tracing
-from tugline._nodes.ranks import job_options, launched_size
-from tugline._pipeline import options
+from tugline._train import options
 
 
 class FleetExecutor:

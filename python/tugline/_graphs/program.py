@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from tugline import _checks as checks
+from tugline._base import checks
+from tugline._base.errors import ConfigError
+from tugline._base.native import core, loaded_op_libraries
 from tugline._capture.step import LossFn
-from tugline._errors import ConfigError
+from tugline._cluster.handles import StrPath
 from tugline._graphs.program_capture import capture_function, capture_step
 from tugline._graphs.scope import Scope, named_tensors, native_scope
-from tugline._native import core, loaded_op_libraries
-from tugline._nodes.handles import StrPath
 
 
 class Role(enum.StrEnum):

@@ -7,16 +7,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from tugline._base.errors import CaptureError
+from tugline._base.native import core
+from tugline._base.source import printable
 from tugline._capture.batch import Batch, check_dense
 from tugline._capture.context import Watcher
 from tugline._capture.posing import copied_to_host
-from tugline._capture.source import printable
 from tugline._capture.step import Capture, LossFn, Subject, capture
-from tugline._errors import CaptureError
-from tugline._native import core
-from tugline._pipeline.optimizer import NativeOptimizer
-from tugline._pipeline.options import seed_from_torch
-from tugline._pipeline.state import refuse_shared_memory
+from tugline._train.optimizer import NativeOptimizer
+from tugline._train.options import seed_from_torch
+from tugline._train.state import refuse_shared_memory
 
 
 class Names:

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tugline._errors import ConfigError, suggestion
-from tugline._native import core
-from tugline._pipeline.optimizer import NativeOptimizer
+from tugline._base.errors import ConfigError, suggestion
+from tugline._base.native import core
+from tugline._train.optimizer import NativeOptimizer
 
 
 class Scope(Mapping[str, Tensor]):

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Any, overload
 
-from tugline import _checks as checks
-from tugline._errors import ConfigError
+from tugline._base import checks
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
 from tugline._graphs.program import Op, Program, Role, native_program
-from tugline._native import core
-from tugline._pipeline import options
+from tugline._train import options
 
 
 class TaskNode:

@@ -9,10 +9,10 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from tugline._capture.blocks import Message
-from tugline._job_files.graph_files import task_name
-from tugline._job_files.graph_tables import without_ends
-from tugline._nodes.handles import Node
-from tugline._pipeline.options import SCHEDULES
+from tugline._cluster.handles import Node
+from tugline._jobs.files.graph_files import task_name
+from tugline._jobs.files.graph_tables import without_ends
+from tugline._train.options import SCHEDULES
 
 _MAX_SHOWN_VALUES = 8
 

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from tugline._checks import whole_number
-from tugline._errors import ConfigError, suggestion
-from tugline._job_files.jobs import Job
-from tugline._pipeline.options import MAX_SEED
+from tugline._base.checks import whole_number
+from tugline._base.errors import ConfigError, suggestion
+from tugline._jobs.files.jobs import Job
+from tugline._train.options import MAX_SEED
 
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance

@@ -7,7 +7,7 @@ from typing import IO
 
 import xxhash
 
-from tugline._errors import CheckpointError
+from tugline._base.errors import CheckpointError
 
 # A larger file is known by its size and by samples of these many bytes in all.
 _WHOLE_FILE_BYTES = 64 << 20

@@ -11,16 +11,16 @@ from typing import Any
 from rich.console import Console
 from torch import Tensor
 
+from tugline._base.errors import ConfigError, suggestion
 from tugline._capture.blocks import Message
-from tugline._errors import ConfigError, suggestion
 from tugline._graphs.fleet import FleetExecutor, forecast
 from tugline._graphs.program import Program
 from tugline._graphs.scope import Scope
 from tugline._graphs.task_node import TaskNode
-from tugline._job_files.graph_tables import graph_of, rank_count
-from tugline._job_files.jobs import GraphJob, TaskTable, cluster_of, place_of
 from tugline._jobs.display import show_fetched, show_nodes
 from tugline._jobs.entry import call_entry, each_step, length_of
+from tugline._jobs.files.graph_tables import graph_of, rank_count
+from tugline._jobs.files.jobs import GraphJob, TaskTable, cluster_of, place_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
 

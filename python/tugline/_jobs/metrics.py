@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TextIO
 
-from tugline._errors import ConfigError, Error
+from tugline._base.errors import ConfigError, Error
 
 
 class Metrics(ExitStack):

@@ -7,28 +7,28 @@ from typing import Any
 
 from rich.console import Console
 
-from tugline._batching.steps import Step
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
+from tugline._capture.batching.steps import Step
 from tugline._capture.blocks import Message
-from tugline._checkpoints.history import History
-from tugline._checkpoints.recovery import Recovery
-from tugline._errors import ConfigError
-from tugline._job_files.graph_tables import graph_of, rank_count
-from tugline._job_files.jobs import GraphJob, Job, cluster_of, place_of
 from tugline._jobs.entry import call_entry, each_step
+from tugline._jobs.files.graph_tables import graph_of, rank_count
+from tugline._jobs.files.jobs import GraphJob, Job, cluster_of, place_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.resumption import Place
 from tugline._jobs.sigterm import Sigterm
 from tugline._jobs.training_loop import Training, TrainingLoop
-from tugline._native import core
-from tugline._pipeline.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
-from tugline._pipeline.pipeline import Pipeline
-from tugline._pipeline.plan import ONE_STAGE
-from tugline._pipeline.programs import Programs, training_purpose
-from tugline._pipeline.python_optimizer import for_stages
-from tugline._pipeline.state import StateMirror
 from tugline._storage.files import obstacle_to_writing
-from tugline._weights.merging import UnmergeableError
-from tugline._weights.weights import Weights
+from tugline._storage.weights.merging import UnmergeableError
+from tugline._storage.weights.weights import Weights
+from tugline._train.checkpoints.history import History
+from tugline._train.checkpoints.recovery import Recovery
+from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
+from tugline._train.pipeline import Pipeline
+from tugline._train.plan import ONE_STAGE
+from tugline._train.programs import Programs, training_purpose
+from tugline._train.python_optimizer import for_stages
+from tugline._train.state import StateMirror
 
 
 def plan(job: Job) -> tuple[Message, Message]:

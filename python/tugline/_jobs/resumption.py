@@ -14,13 +14,13 @@ import numpy as np
 import torch
 import xxhash
 
+from tugline._base.errors import CheckpointError
 from tugline._capture.batch import Batch
 from tugline._capture.variables import bytes_of
-from tugline._checkpoints.checkpoint import nest_in, open_checkpoint
-from tugline._checkpoints.history import History
-from tugline._checkpoints.plain_values import is_plain
-from tugline._errors import CheckpointError
 from tugline._jobs.fingerprints import check_unchanged, fingerprints_of, name_of
+from tugline._train.checkpoints.checkpoint import nest_in, open_checkpoint
+from tugline._train.checkpoints.history import History
+from tugline._train.checkpoints.plain_values import is_plain
 
 _MAX_FILES = 1000
 _NOT_DATA = (".py", ".pyc", ".so", ".toml", ".log", ".lock")

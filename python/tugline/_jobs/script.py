@@ -8,10 +8,10 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from tugline._errors import ConfigError
-from tugline._native import core
-from tugline._nodes.handles import close_all
-from tugline._pipeline.pipeline import watchers
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
+from tugline._cluster.handles import close_all
+from tugline._train.pipeline import watchers
 
 
 def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any]:

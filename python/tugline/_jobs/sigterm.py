@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from tugline._errors import Error
+from tugline._base.errors import Error
 
 # As a shell reports that signal.
 TERMINATED_STATUS = 128 + signal.SIGTERM

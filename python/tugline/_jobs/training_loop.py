@@ -10,15 +10,15 @@ from rich.console import Console
 from torch import nn
 from torch.optim import Optimizer
 
+from tugline._base.errors import CheckpointError
 from tugline._capture.step import LossFn
-from tugline._errors import CheckpointError
 from tugline._jobs.display import show_nodes
 from tugline._jobs.entry import each_step, length_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
 from tugline._jobs.resumption import Place
 from tugline._jobs.sigterm import Sigterm, TerminatedError
-from tugline._pipeline.pipeline import Pipeline
+from tugline._train.pipeline import Pipeline
 
 # A batch, with its digest.
 Item = tuple[Any, bytes]
@@ -71,8 +71,8 @@ class TrainingLoop:
             # The same signal has ended a DataLoader's workers.
             if not self._sigterm.has_come:
                 raise
-        if pipe._keeper is not None:
-            pipe._keeper.finish()
+        if pipe._manager is not None:
+            pipe._manager.finish()
         if self._sigterm.has_come:
             raise TerminatedError(
                 f"stopped by SIGTERM after step {pipe.steps_done}; run it again to go on"
@@ -86,14 +86,14 @@ class TrainingLoop:
         }
 
     def _resume(self, place: Place) -> None:
-        keeper, scheduler = self._pipe._keeper, self._training.scheduler
-        assert keeper is not None
-        keeper.is_automatic = False
-        keeper.extra = lambda: place.extra(scheduler) | {"loss": self._loss}
+        manager, scheduler = self._pipe._manager, self._training.scheduler
+        assert manager is not None
+        manager.is_automatic = False
+        manager.extra = lambda: place.extra(scheduler) | {"loss": self._loss}
         if place.checkpoint is None or place.saved is None:
             return
         try:
-            news, place.checkpoint = keeper.resume(place.checkpoint), None
+            news, place.checkpoint = manager.resume(place.checkpoint), None
         except BaseException:
             self._pipe._abandon()
             raise
@@ -149,8 +149,8 @@ class TrainingLoop:
         figures = {"loss": self._loss, "lr": rate, "units_per_s": self._rate}
         self._metrics.record("train", pipe.steps_done, figures | pipe.metrics)
         # After SIGTERM, one save is all that there may be time for.
-        if pipe._keeper is not None and not self._sigterm.has_come:
-            pipe._keeper.after_step(is_skipped=pipe._skipped_in_a_row > 0)
+        if pipe._manager is not None and not self._sigterm.has_come:
+            pipe._manager.after_step(is_skipped=pipe._skipped_in_a_row > 0)
 
     def _count_step(self, digest: bytes) -> None:
         if self._place is not None:

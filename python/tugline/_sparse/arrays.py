@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tugline._errors import ConfigError
+from tugline._base.errors import ConfigError
 
 _KEYS = "keys must be whole numbers of 64 bits, as uint64 or the same bits as int64"
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tugline._errors import ConfigError
+from tugline._base.errors import ConfigError
 from tugline._sparse.table import SparseTable
 
 

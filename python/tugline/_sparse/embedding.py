@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from tugline import _checks as checks
+from tugline._base import checks
+from tugline._base.errors import ConfigError
+from tugline._base.source import warn
 from tugline._capture.recorder import Recorder
-from tugline._capture.source import warn
-from tugline._errors import ConfigError
 from tugline._sparse.bags import Bags, count_bags, push_together
 from tugline._sparse.lookups import record_lookup
 from tugline._sparse.table import SparseTable

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tugline._errors import CheckpointError, NodeError, with_remark
-from tugline._native import core
+from tugline._base.errors import CheckpointError, NodeError, with_remark
+from tugline._base.native import core
 from tugline._sparse.saved_table import SavedTable
 
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tugline._base.errors import UnsupportedError
+from tugline._base.native import core
 from tugline._capture import blocks, custom_ops
 from tugline._capture.blocks import Message
 from tugline._capture.recorder import Recorder
-from tugline._errors import UnsupportedError
-from tugline._native import core
 from tugline._sparse.bags import Bags
 from tugline._sparse.table import SparseTable
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tugline import _checks as checks
-from tugline._errors import ConfigError, suggestion
+from tugline._base import checks
+from tugline._base.errors import ConfigError, suggestion
 
 OPTIMIZERS = ("sgd", "adagrad", "adam", "show_click")
 MAX_DIM = 1 << 16

@@ -13,8 +13,8 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from tugline._errors import CheckpointError, ConfigError
-from tugline._native import core
+from tugline._base.errors import CheckpointError, ConfigError
+from tugline._base.native import core
 from tugline._sparse.options import table_keywords, table_options
 from tugline._storage.files import File, check_checksum
 from tugline._storage.folder import Layout

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._errors import CheckpointError
-from tugline._native import core
+from tugline._base.errors import CheckpointError
+from tugline._base.native import core
 from tugline._sparse.saved_table import (
     FORMAT,
     LAYOUT,

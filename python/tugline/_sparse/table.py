@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from tugline import _checks as checks
-from tugline._errors import CheckpointError, ConfigError, Error, NodeError
-from tugline._native import core
-from tugline._nodes.cluster import Cluster
-from tugline._nodes.handles import Node, StrPath, Turn, closer_of
-from tugline._nodes.ranks import callers_threads, job_options, launched_size
+from tugline._base import checks
+from tugline._base.errors import CheckpointError, ConfigError, Error, NodeError
+from tugline._base.native import core
+from tugline._cluster.cluster import Cluster
+from tugline._cluster.handles import Node, StrPath, Turn, closer_of
+from tugline._cluster.ranks import callers_threads, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.journal import Journal
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
@@ -80,7 +80,7 @@ class SparseTable:
             "delete_after_unseen_days": delete_after_unseen_days,
         }
         keywords = table_keywords(dim, given)
-        self._open(*_start_site(shards, processes, cluster), keywords, owns_site=True)
+        self._open(*_start_server(shards, processes, cluster), keywords, owns_server=True)
         self._starts_nodes = processes and cluster is None and launched_size() is None
 
     @classmethod
@@ -104,58 +104,62 @@ class SparseTable:
         with reading(folder := checks.absolute_path("dir", dir)):
             saved = SavedTable.read(folder)
             keywords = _overridden(saved.keywords, overrides)
-            table._open(*_start_site(shards, processes, cluster), keywords, saved, owns_site=True)
+            table._open(
+                *_start_server(shards, processes, cluster), keywords, saved, owns_server=True
+            )
         table._starts_nodes = processes and cluster is None and launched_size() is None
         return table
 
     @classmethod
-    def _on_site(cls, site: core.Site, shard_ranks: list[int], dim: int, **keywords: Any) -> Self:
-        """It leaves the site open."""
+    def _on_server(
+        cls, server: core.ParameterServerJob, shard_ranks: list[int], dim: int, **keywords: Any
+    ) -> Self:
+        """It leaves the server open."""
         table = cls.__new__(cls)
-        table._open(site, shard_ranks, table_keywords(dim, keywords), owns_site=False)
+        table._open(server, shard_ranks, table_keywords(dim, keywords), owns_server=False)
         return table
 
     @classmethod
-    def _load_on_site(
-        cls, site: core.Site, shard_ranks: list[int], dir: StrPath, **overrides: Any
+    def _load_on_server(
+        cls, server: core.ParameterServerJob, shard_ranks: list[int], dir: StrPath, **overrides: Any
     ) -> Self:
         saved = SavedTable.read(checks.absolute_path("dir", dir))
         table = cls.__new__(cls)
-        table._open(site, shard_ranks, _overridden(saved.keywords, overrides), saved, False)
+        table._open(server, shard_ranks, _overridden(saved.keywords, overrides), saved, False)
         return table
 
     def _open(
         self,
-        site: core.Site,
+        server: core.ParameterServerJob,
         shard_ranks: list[int],
         keywords: dict[str, Any],
         saved: SavedTable | None = None,
-        owns_site: bool = False,
+        owns_server: bool = False,
     ) -> None:
         self._keywords = keywords
         # What the shards count their changes from.
         self._base = saved
         self._journal: Journal | None = None
         self._turn = Turn()
-        holdings = _Holdings(site if owns_site else None)
+        holdings = _Holdings(server if owns_server else None)
         self._closer: weakref.finalize[..., Any] = closer_of(self, holdings, self._turn)
         try:
-            last = len(site.nodes()) - 1
+            last = len(server.nodes()) - 1
             ranks = [checks.whole_number("a shard's rank", r, 0, last) for r in shard_ranks]
             self._holdings, self._ranks = holdings, ranks
-            self._install(site, self._new_core(site))
+            self._install(server, self._new_core(server))
             if saved is not None:
                 saved.restore(self._core)
         except BaseException:
             self.close()
             raise
 
-    def _new_core(self, site: core.Site) -> core.Table:
-        return core.Table(site, table_options(self._keywords), self._ranks)
+    def _new_core(self, server: core.ParameterServerJob) -> core.Table:
+        return core.Table(server, table_options(self._keywords), self._ranks)
 
-    def _install(self, site: core.Site, table: core.Table) -> None:
-        self._site, self._core, self._holdings.table = site, table, table
-        nodes = site.nodes()
+    def _install(self, server: core.ParameterServerJob, table: core.Table) -> None:
+        self._server, self._core, self._holdings.table = server, table, table
+        nodes = server.nodes()
         self._nodes = [Node(rank, *nodes[rank]) for rank in self._ranks]
 
     @property
@@ -269,12 +273,12 @@ class SparseTable:
 
         def switch() -> None:
             self._base = saved
-            self._install(self._site, new)
+            self._install(self._server, new)
             if self._journal is not None:
                 self._journal.start_from(saved)
 
         with self._using() as old:
-            new = self._new_core(self._site)
+            new = self._new_core(self._server)
             try:
                 saved.restore(new)
                 yield switch
@@ -336,13 +340,13 @@ class SparseTable:
     def _restart(self, loss: NodeError) -> None:
         """The old nodes stay until the new ones have the rows, so an interruption loses nothing."""
         assert self._journal is not None
-        old, (new, _) = self._site, _start_site(len(self._ranks), True, None)
+        old, (new, _) = self._server, _start_server(len(self._ranks), True, None)
         try:
             self._base = self._journal.replay(table := self._new_core(new), loss)
-            self._holdings.site = new
+            self._holdings.server = new
             self._install(new, table)
         finally:
-            (old if self._site is new else new).close()
+            (old if self._server is new else new).close()
 
     @contextmanager
     def _using(self) -> Iterator[core.Table]:
@@ -354,29 +358,31 @@ class SparseTable:
 
 
 class _Holdings:
-    """What closing a table gives up: its own site, or only its rows on another's."""
+    """What closing a table gives up: its own server, or only its rows on another's."""
 
-    def __init__(self, site: core.Site | None) -> None:
-        self.site = site
+    def __init__(self, server: core.ParameterServerJob | None) -> None:
+        self.server = server
         self.table: core.Table | None = None
 
     def close(self) -> None:
-        if self.site is not None:
-            self.site.close()
+        if self.server is not None:
+            self.server.close()
         elif self.table is not None:
-            # If the site has ended, the rows are gone already.
+            # If the server has ended, the rows are gone already.
             with suppress(Error):
                 self.table.close()
 
 
-def _start_site(shards: object, processes: object, cluster: object) -> tuple[core.Site, list[int]]:
+def _start_server(
+    shards: object, processes: object, cluster: object
+) -> tuple[core.ParameterServerJob, list[int]]:
     count = checks.whole_number("shards", shards, 1, MAX_SHARDS)
     has_nodes = checks.flag("processes", processes) or cluster is not None
     ranks = list(range(1, count + 1)) if has_nodes else [0] * count
     options = job_options(
         max(ranks) + 1, callers_threads(), _TIMEOUT_S, cluster, alone=not has_nodes
     )
-    return core.Site(options), ranks
+    return core.ParameterServerJob(options), ranks
 
 
 def _overridden(saved: Mapping[str, Any], overrides: Mapping[str, object]) -> dict[str, Any]:

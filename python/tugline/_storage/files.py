@@ -11,7 +11,7 @@ from typing import Self, TextIO
 
 import xxhash
 
-from tugline._errors import CheckpointError, Error
+from tugline._base.errors import CheckpointError, Error
 
 CHUNK_BYTES = 4 << 20
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tugline._errors import CheckpointError, Error
+from tugline._base.errors import CheckpointError, Error
 from tugline._storage.files import Chunks, File, stamp_at, sync
 from tugline._storage.locks import writing
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from tugline._errors import CheckpointError
+from tugline._base.errors import CheckpointError
 from tugline._storage.files import sync
 
 _CLAIM = ".tugline-lock"

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tugline._errors import CheckpointError
+from tugline._base.errors import CheckpointError
 from tugline._storage.files import checksum_of, reporting_reads
 
 MAX_MANIFEST_BYTES = 64 << 20

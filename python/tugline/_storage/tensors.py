@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._errors import ConfigError
+from tugline._base.errors import ConfigError
 from tugline._storage.files import CHUNK_BYTES
 
 # Those that tugline computes with.

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "actors/job/job.h"
+#include "messages/serving.pb.h"
+#include "runtime/program/program.h"
+#include "runtime/serving/graph.h"
+
+namespace tugline {
+
+/// docs/serving.md explains each field. What is unset, or -1, is derived.
+struct DistModelConfig {
+  std::filesystem::path model_dir = {};
+  std::optional<Program> program_desc = {};
+  std::shared_ptr<Scope> scope = {};
+  std::string place = "CPU";
+  int device_id = 0;
+  std::vector<std::string> trainer_endpoints = {};
+  std::string current_endpoint = {};
+  std::optional<int> nranks = {};
+  std::optional<int> local_rank = {};
+  int mp_degree = 1;
+  int pp_degree = 1;
+  int mp_ring_id = -1;
+  int pp_upstream_ring_id = -1;
+  int pp_downstream_ring_id = -1;
+  bool enable_timer = false;
+  int max_in_flight = 16;
+  int max_queue = 64;
+  /// For the operators that libtorch lacks, since an exported model names no libraries.
+  pb::Extensions extensions = {};
+  /// Its ranks, and with endpoints its address, are derived.
+  JobOptions job = {};
+
+  ServingLayout layout() const {
+    return {pp_degree, mp_degree, max_in_flight, max_queue, place == "GPU"};
+  }
+};
+
+/// With `local_rank` and `job` filled in. Throws a CONFIG error if the fields contradict each
+/// other.
+DistModelConfig completed(DistModelConfig config);
+
+/// What the other ranks must agree with.
+pb::RankTerms terms_of(const DistModelConfig& config);
+
+/// Throws a CONFIG error unless they fit together. Returns each stage's ring id.
+std::vector<int> agree_on_rings(const std::vector<pb::RankTerms>& ranks);
+
+}  // namespace tugline

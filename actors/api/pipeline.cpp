@@ -1,0 +1,179 @@
+#include "actors/api/pipeline.h"
+
+#include <limits>
+#include <unordered_map>
+
+#include "runtime/rpc/post.h"
+#include "runtime/tensor/bundle.h"
+
+namespace tugline {
+
+namespace {
+
+/// From the answers to commands that fetch, in the order of `names`.
+std::vector<at::Tensor> in_order(const std::vector<std::string>& names,
+                                 const RankCommands& commands,
+                                 const std::vector<BundlePtr>& bundles) {
+  std::unordered_map<std::string, at::Tensor> by_name;
+  for (const RankCommand& order : commands) {
+    const auto& asked = order.command.fetch().names();
+    for (int i = 0; i < asked.size(); ++i) by_name[asked[i]] = bundles[order.rank]->tensors.at(i);
+  }
+  std::vector<at::Tensor> tensors;
+  tensors.reserve(names.size());
+  for (const std::string& name : names) tensors.push_back(by_name.at(name));
+  return tensors;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(pb::PipelineOptions options, JobOptions job_options)
+    : planner_(std::move(options)),
+      job_options_(std::move(job_options)),
+      job_(std::make_unique<Job>(job_options_)) {}
+
+Job& Pipeline::job() const {
+  if (!job_) throw Error(pb::Failure::NODE, "the pipeline has no nodes any more");
+  return *job_;
+}
+
+void Pipeline::resume(uint64_t steps_done, uint64_t seed) {
+  steps_done_ = steps_done;
+  planner_.set_seed(seed);
+}
+
+void Pipeline::restart(bool again) {
+  job_.reset();
+  planner_.forget_step();
+  JobOptions options = job_options_;
+  options.restarts = again;
+  job_ = std::make_unique<Job>(std::move(options));
+  for (const auto& [id, commands] : installs_) execute(commands);
+}
+
+void Pipeline::use_one_rank() {
+  job_.reset();
+  planner_.use_one_rank();
+  installs_.clear();
+  job_options_.ranks = 1;
+  job_ = std::make_unique<Job>(job_options_);
+  if (trace_path_) job_->begin_trace(*trace_path_);
+}
+
+void Pipeline::begin_trace(const std::string& path) {
+  job().begin_trace(path);
+  trace_path_ = path;
+}
+
+void Pipeline::end_trace() {
+  trace_path_.reset();
+  if (job_) job_->end_trace();
+}
+
+std::vector<BundlePtr> Pipeline::execute(RankCommands commands) {
+  std::vector<BundlePtr> bundles = job().execute(std::move(commands));
+  job().throw_if_interrupted();
+  return bundles;
+}
+
+Planner::Planned Pipeline::add_program(pb::Program program) {
+  RankCommands commands;
+  Planner::Planned planned = planner_.add_program(std::move(program), commands);
+  execute(commands);
+  if (job_options_.restarts) installs_[planned.id] = std::move(commands);
+  return planned;
+}
+
+void Pipeline::drop_program(int id) {
+  installs_.erase(id);
+  execute(planner_.drop_program(id));
+}
+
+void Pipeline::set_optimizer(pb::Optimizer optimizer) {
+  planner_.set_optimizer(std::move(optimizer));
+}
+
+void Pipeline::store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+                     bool shared) {
+  execute(planner_.store(names, tensors, shared));
+}
+
+void Pipeline::load(const pb::Load& load) { execute(planner_.load(load)); }
+
+std::vector<at::Tensor> Pipeline::fetch(const std::vector<std::string>& names, int replica) {
+  const RankCommands commands = planner_.fetch(names, replica);
+  return in_order(names, commands, execute(commands));
+}
+
+std::vector<BundlePtr> Pipeline::ask_snapshot_keepers(const RankCommands& commands) {
+  std::vector<std::future<Letter>> answers;
+  pb::Addressee keeper;
+  keeper.set_kind(pb::Addressee::SNAPSHOT_KEEPER);
+  for (const RankCommand& order : commands) {
+    keeper.set_rank(order.rank);
+    answers.push_back(job().post_office().ask(keeper, Letter::of(order.command)));
+  }
+  // All of them, since the state must not change while one still copies it.
+  for (const std::future<Letter>& answer : answers) answer.wait();
+  std::vector<BundlePtr> bundles(job().nodes().size());
+  for (size_t i = 0; i < commands.size(); ++i) bundles[commands[i].rank] = answers[i].get().bundle;
+  return bundles;
+}
+
+void Pipeline::take_snapshot(const std::vector<std::string>& names) {
+  RankCommands commands = planner_.fetch(names, 0);
+  snapshot_ranks_.clear();
+  for (RankCommand& order : commands) {
+    const pb::StateNames own = order.command.fetch();
+    for (const std::string& name : own.names()) snapshot_ranks_[name] = order.rank;
+    *order.command.mutable_store() = own;
+  }
+  try {
+    ask_snapshot_keepers(commands);
+  } catch (const Error& error) {
+    if (error.failure().fatal()) job().throw_first_cause();
+    throw;
+  }
+}
+
+std::vector<at::Tensor> Pipeline::read_snapshot(const std::vector<std::string>& names) {
+  RankCommands commands = job().to_all({});
+  for (const std::string& name : names)
+    commands[snapshot_ranks_.at(name)].command.mutable_fetch()->add_names(name);
+  std::erase_if(commands, [](const RankCommand& order) { return !order.command.has_fetch(); });
+  return in_order(names, commands, ask_snapshot_keepers(commands));
+}
+
+StepResult Pipeline::run(const std::vector<MicroBatch>& pieces, RankCommands commands) {
+  try {
+    return planner_.result(pieces, job().execute(std::move(commands)));
+  } catch (const Error& error) {
+    if (error.failure().kind() != pb::Failure::NOT_FINITE || error.failure().fatal()) throw;
+    return {.loss = std::numeric_limits<double>::quiet_NaN(), .not_finite = error.what()};
+  }
+}
+
+StepResult Pipeline::step(const std::vector<MicroBatch>& pieces, const Batches& batches,
+                          const at::Tensor& hyperparameters, StepKind kind) {
+  try {
+    execute(planner_.prepare_step(pieces));
+  } catch (...) {
+    planner_.forget_step();
+    throw;
+  }
+  const auto attempt = [&](bool stops_at_nan) {
+    RankCommands commands = planner_.step(pieces, batches, hyperparameters, steps_done_);
+    for (RankCommand& order : commands) {
+      order.command.mutable_run()->set_is_dry(kind == StepKind::kDry);
+      order.command.mutable_run()->set_stops_at_nan(stops_at_nan);
+    }
+    return run(pieces, std::move(commands));
+  };
+  StepResult result = attempt(false);
+  if (kind == StepKind::kTrainAndExplain && !result.not_finite.empty()) result = attempt(true);
+  if (kind >= StepKind::kTrain) ++steps_done_;
+  job().throw_if_interrupted();
+  return result;
+}
+
+}  // namespace tugline

@@ -1,0 +1,87 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "actors/job/job.h"
+#include "runtime/train/planner.h"
+
+namespace tugline {
+
+enum class StepKind : uint8_t {
+  /// It is not counted. Programs without a backward pass change no weight.
+  kEvaluate,
+  /// The same, and what it writes to buffers is put back.
+  kDry,
+  kTrain,
+  /// If it is not finite, it runs once more to find the op that gives the first NaN.
+  kTrainAndExplain,
+};
+
+/// Trains captured programs on a job's ranks: the planner says what, and the job sees it done.
+/// Every call blocks, and throws as `Job::execute` does. One thread uses it at a time.
+class Pipeline {
+ public:
+  Pipeline(pb::PipelineOptions options, JobOptions job_options);
+
+  const std::vector<pb::Join>& nodes() const { return job().nodes(); }
+  uint64_t steps_done() const { return steps_done_; }
+  uint64_t seed() const { return planner_.seed(); }
+  /// Together with the state, these two decide what the next step does.
+  void resume(uint64_t steps_done, uint64_t seed);
+
+  void close() { job_.reset(); }
+  /// After a node is lost, in a job that `restarts`: opens a new job with the same programs and no
+  /// state. `again` is its own `restarts`.
+  void restart(bool again);
+
+  /// Ends the other nodes, and goes on with no programs and no state. A trace begins anew.
+  void use_one_rank();
+  int rank_of(const std::string& name) const { return planner_.rank_of(name); }
+
+  void begin_trace(const std::string& path);
+  void end_trace();
+  pb::Forecast forecast(std::optional<int> pieces) const { return planner_.forecast(pieces); }
+
+  /// Its state must be stored before a step uses it.
+  Planner::Planned add_program(pb::Program program);
+  void drop_program(int id);
+  void set_optimizer(pb::Optimizer optimizer);
+
+  /// The owners keep copies. An undefined tensor makes the state empty, as it was at first.
+  void store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
+             bool shared = false);
+  /// The owners read these from their files.
+  void load(const pb::Load& load);
+  /// Good until the next call: copy what you keep. What was never set is undefined or empty.
+  std::vector<at::Tensor> fetch(const std::vector<std::string>& names, int replica);
+
+  /// Has the owners copy that state. It waits only for that.
+  void take_snapshot(const std::vector<std::string>& names);
+  /// As `fetch`, from the copy. Another thread may call this during all but `take_snapshot`,
+  /// `restart` and `close`, and what it gives is good until one of those.
+  std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
+
+  /// One that is not finite is undone, and yet counted.
+  StepResult step(const std::vector<MicroBatch>& pieces, const Batches& batches,
+                  const at::Tensor& hyperparameters, StepKind kind);
+
+ private:
+  std::vector<BundlePtr> execute(RankCommands commands);
+
+  Job& job() const;
+  StepResult run(const std::vector<MicroBatch>& pieces, RankCommands commands);
+  std::vector<BundlePtr> ask_snapshot_keepers(const RankCommands& commands);
+
+  Planner planner_;
+  JobOptions job_options_;
+  std::unique_ptr<Job> job_;
+  /// Only if the job restarts: by program, the commands that install it.
+  std::map<int, RankCommands> installs_;
+  /// By name.
+  std::map<std::string, int> snapshot_ranks_;
+  uint64_t steps_done_ = 0;
+  std::optional<std::string> trace_path_;
+};
+
+}  // namespace tugline

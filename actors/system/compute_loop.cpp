@@ -1,0 +1,161 @@
+#include "actors/system/compute_loop.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <chrono>
+#include <limits>
+
+namespace tugline {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// It spans the Python between two steps. A thread that sleeps then may wake on its peer's core.
+constexpr std::chrono::microseconds kSpinTime{5000};
+constexpr std::chrono::microseconds kBacklogRetry{100};
+
+thread_local const ComputeLoop* this_threads_loop = nullptr;
+
+}  // namespace
+
+ComputeLoop::ComputeLoop(caf::actor_system& system)
+    : execution_unit(&system), thread_([this] { run(); }) {
+  pthread_setname_np(thread_.native_handle(), "tugline-compute");
+}
+
+ComputeLoop::~ComputeLoop() {
+  stopping_ = true;
+  doorbell_.ring();
+  thread_.join();
+}
+
+void ComputeLoop::exec_later(caf::resumable* actor) {
+  if (this_threads_loop == this) return ready_.push_back(actor);
+  const std::scoped_lock lock(mutex_);
+  from_other_threads_.push_back(actor);
+  has_mail_ = true;
+  doorbell_.ring();
+}
+
+void ComputeLoop::run_there(const std::function<void()>& work) {
+  std::future<void> done;
+  {
+    const std::scoped_lock lock(mutex_);
+    done = visits_.emplace_back(work).get_future();
+    has_mail_ = true;
+    doorbell_.ring();
+  }
+  done.get();
+}
+
+void ComputeLoop::watch(const Links* links, const GpuSequencer* sequencer, MessageBus bus,
+                        bool spin) {
+  links_ = links;
+  sequencer_ = sequencer;
+  bus_ = std::move(bus);
+  spin_ = spin;
+}
+
+void ComputeLoop::request_turn(TurnKey key, Interceptor interceptor) {
+  waiting_for_turn_.emplace_back(key, std::move(interceptor));
+}
+
+void ComputeLoop::run() {
+  this_threads_loop = this;
+  while (true) {
+    run_actors();
+    look_at_links();
+    if (has_mail_) {
+      take_mail();
+    } else if (links_need_service()) {
+      caf::anon_send(bus_, PollAtom::value);
+    } else if (!waiting_for_turn_.empty()) {
+      give_turn();
+    } else if (stopping_) {
+      return;
+    } else {
+      wait_for_work();
+    }
+  }
+}
+
+void ComputeLoop::take_mail() {
+  std::vector<std::packaged_task<void()>> visits;
+  {
+    const std::scoped_lock lock(mutex_);
+    ready_.insert(ready_.end(), from_other_threads_.begin(), from_other_threads_.end());
+    from_other_threads_.clear();
+    visits.swap(visits_);
+    has_mail_ = false;
+  }
+  if (!visits.empty()) run_actors();
+  for (auto& visit : visits) visit();
+}
+
+void ComputeLoop::run_actors() {
+  // With this unit, a control actor that one of ours writes to still runs on its own thread.
+  caf::execution_unit* const unit = system().dummy_execution_unit();
+  while (!ready_.empty()) {
+    caf::resumable* actor = ready_.front();
+    ready_.pop_front();
+    const auto result = actor->resume(unit, std::numeric_limits<size_t>::max());
+    result == caf::resumable::resume_later ? ready_.push_back(actor) : intrusive_ptr_release(actor);
+  }
+}
+
+bool ComputeLoop::links_need_service() const {
+  if (sequencer_ != nullptr && sequencer_->needs_service()) return true;
+  return links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
+           return link && link->needs_service();
+         });
+}
+
+bool ComputeLoop::look_at_links() const {
+  return links_ != nullptr &&
+         std::ranges::count_if(*links_, [](const auto& link) { return link && link->look(); }) > 0;
+}
+
+void ComputeLoop::tell_links(Link::User state) const {
+  if (links_ == nullptr) return;
+  for (const auto& link : *links_) {
+    if (link) link->set_user(state);
+  }
+}
+
+void ComputeLoop::give_turn() {
+  const auto first =
+      std::ranges::min_element(waiting_for_turn_, {}, &std::pair<TurnKey, Interceptor>::first);
+  caf::anon_send(first->second, TurnAtom::value);
+  waiting_for_turn_.erase(first);
+}
+
+bool ComputeLoop::has_work() const { return has_mail_ || stopping_ || links_need_service(); }
+
+bool ComputeLoop::spin() {
+  tell_links(Link::User::kWatching);
+  for (auto until = Clock::now() + kSpinTime; Clock::now() < until;) {
+    const bool is_transferring = look_at_links();
+    if (has_work()) return true;
+    if (is_transferring) {
+      until = Clock::now() + kSpinTime;
+    } else {
+      std::this_thread::yield();
+    }
+  }
+  return false;
+}
+
+void ComputeLoop::wait_for_work() {
+  if (spin_ && spin()) return tell_links(Link::User::kBusy);
+  const bool has_backlog = links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
+                             return link && link->must_be_polled();
+                           });
+  const bool is_copying = sequencer_ != nullptr && sequencer_->must_be_polled();
+  tell_links(Link::User::kAsleep);
+  doorbell_.sleep_unless([this] { return has_work(); },
+                         has_backlog || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
+  tell_links(Link::User::kBusy);
+}
+
+}  // namespace tugline

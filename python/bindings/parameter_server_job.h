@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+
+#include "actors/api/parameter_server_job.h"
+#include "python/bindings/module.h"
+
+namespace tugline {
+
+/// `_core.Site`. Calls in progress keep the site alive, so it may be closed at any time.
+class ServerHandle {
+ public:
+  explicit ServerHandle(JobOptions options)
+      : server_(std::make_shared<ParameterServerJob>(std::move(options))) {}
+
+  /// Call it without the GIL. Throws a CONFIG error once it is closed.
+  std::shared_ptr<ParameterServerJob> server() const {
+    if (!home_.is_current())
+      throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's job");
+    const std::scoped_lock lock(mutex_);
+    if (!server_) throw Error(pb::Failure::CONFIG, "it is closed");
+    return server_;
+  }
+
+  /// Runs `work(post)` with the GIL released.
+  template <class Work>
+  auto with_post(const Work& work) const {
+    return without_gil([&] {
+      const std::shared_ptr<ParameterServerJob> open = server();
+      return open->attempt([&] { return work(open->post()); });
+    });
+  }
+
+  /// In a forked child, from its copy of the parent's handle.
+  void adopt_table_shards(const ServerHandle& inherited) const {
+    // Not the other's lock, which a thread that is gone may hold.
+    TUGLINE_CHECK(inherited.server_ != nullptr, "the parent's site is closed");
+    server()->adopt_table_shards(*inherited.server_);
+  }
+
+  void close() {
+    if (!home_.is_current()) return;
+    std::shared_ptr<ParameterServerJob> last;
+    const std::scoped_lock lock(mutex_);
+    last.swap(server_);
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  std::shared_ptr<ParameterServerJob> server_;
+  HomeProcess home_;
+};
+
+void bind_table(py::module_& module);
+
+}  // namespace tugline

@@ -1,0 +1,163 @@
+"""What all handles on a job share.
+
+A forked child has none of a job's threads or sockets. Its copy of a handle counts as closed, though
+nothing was ended, saved or written back.
+"""
+
+import itertools
+import os
+import signal
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tugline._base.errors import ConfigError
+from tugline._cluster.torch_threads import prepare_torch_for_forks
+
+StrPath = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Node:
+    rank: int
+    host: str
+    pid: int
+
+
+class Turn:
+    """Lets one call at a time into a job. Other threads wait; a signal handler cannot."""
+
+    def __init__(self, *, delays_forks: bool = False) -> None:
+        """With `delays_forks`, a fork waits for the call in progress, so the job is idle."""
+        self._lock = threading.RLock()
+        self._is_taken = False
+        self._delays_forks = delays_forks
+        # The job is that of a process from which this one was forked.
+        self.is_inherited = False
+        _turns[next(_serial_numbers)] = self
+
+    def check_process(self, subject: str) -> None:
+        """For a call that needs the job."""
+        if self.is_inherited:
+            raise ConfigError(
+                f"the {subject} cannot be used in a forked process, such as a DataLoader's worker; "
+                "use it in the process that opened it, or open one after the fork"
+            )
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        if self._is_taken:
+            self._lock.release()
+            raise ConfigError(
+                "tugline was called from a signal handler or a hook while it was busy; set a "
+                "flag there, and call it between steps"
+            )
+        self._is_taken = True
+
+    def __exit__(self, *_: object) -> None:
+        # A child that was forked within the block has a new lock.
+        if self._is_taken:
+            self._is_taken = False
+            self._lock.release()
+
+    def _inherit(self) -> None:
+        self._lock, self._is_taken, self.is_inherited = threading.RLock(), False, True
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+class _Job(Protocol):
+    def begin_trace(self, path: bytes, /) -> None: ...
+    def end_trace(self) -> None: ...
+
+
+_closers: list["weakref.finalize[..., Any]"] = []
+_serial_numbers = itertools.count()
+# In the order in which they were made, so that threads that fork at once take them in one order.
+_turns: "weakref.WeakValueDictionary[int, Turn]" = weakref.WeakValueDictionary()
+# By the thread that is forking.
+_held_for_forks: dict[int, ExitStack] = {}
+
+
+def _before_fork() -> None:
+    held = _held_for_forks[threading.get_ident()] = ExitStack()
+    for reference in _turns.valuerefs():
+        if (turn := reference()) is not None and turn._delays_forks:
+            held.enter_context(turn._lock)
+
+
+def _after_fork_in_parent() -> None:
+    _held_for_forks.pop(threading.get_ident()).close()
+
+
+def _after_fork_in_child() -> None:
+    _held_for_forks.clear()
+    for closer in _closers:
+        closer.detach()
+    for turn in _turns.values():
+        turn._inherit()
+
+
+os.register_at_fork(
+    before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child
+)
+prepare_torch_for_forks()
+
+
+def closer_of(owner: object, job: _Closable, turn: Turn) -> "weakref.finalize[..., Any]":
+    """It also runs at exit, while Python can still serve the threads that are being ended."""
+
+    def close() -> None:
+        # A child's collector may run before that has detached the closers.
+        if os.getpid() == process:
+            with turn:
+                job.close()
+
+    process, closer = os.getpid(), weakref.finalize(owner, close)
+    _closers[:] = [*(each for each in _closers if each.alive), closer]
+    return closer
+
+
+def close_all() -> None:
+    for closer in list(_closers):
+        closer()
+
+
+@contextmanager
+def tracing(job: _Job, turn: Turn, path: StrPath) -> Iterator[None]:
+    with turn:
+        turn.check_process("job")
+        job.begin_trace(os.fsencode(path))
+    try:
+        yield
+    finally:
+        with turn:
+            if not turn.is_inherited:
+                job.end_trace()
+
+
+@contextmanager
+def first_interrupt_held() -> Iterator[None]:
+    """For what must not be left half done. A second Ctrl-C is not held."""
+    handler = signal.getsignal(signal.SIGINT)
+    if not callable(handler) or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[tuple[Any, ...]] = []
+
+    def hold(*arguments: Any) -> None:
+        held.append(arguments)
+        signal.signal(signal.SIGINT, handler)
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        for arguments in held:
+            handler(*arguments)

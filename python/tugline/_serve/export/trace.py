@@ -1,0 +1,167 @@
+"""Captures one program for export, and leaves in it only what a server needs."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import PurePath
+
+import torch
+from torch import Tensor, nn
+
+from tugline._base.errors import CaptureError
+from tugline._base.source import quote
+from tugline._capture import blocks
+from tugline._capture.batch import Batch
+from tugline._capture.blocks import Message
+from tugline._capture.callback import OP_TYPE
+from tugline._capture.step import Subject, capture
+from tugline._serve.export.model import CHANGES_STATE, Forward, Tensors
+from tugline._serve.export.sizes import Dim
+from tugline._serve.export.symbols import SIZES_REFUSED, Symbols
+
+VALUES_REFUSED = "the model was exported for other values"
+
+_GUARD = "tugline::guard"
+_COMPLAINT = re.compile(r"cannot go on from (.*?): ")
+
+
+@dataclass
+class Trace:
+    program: Message
+    state: Tensors
+    symbols: Symbols
+    # Each is a `TensorSpec`.
+    outputs: list[Message]
+    # The "file:line" of each read of a value that requests may change.
+    reads: list[str]
+
+
+def trace(
+    forward: Forward,
+    function: Callable[[Tensors, Symbols], Tensors],
+    inputs: Tensors,
+    names: dict[Dim, str],
+    may_tie: bool = False,
+) -> Trace:
+    """The dimensions in `names` are free. Raises CaptureError."""
+    symbols = Symbols(inputs, names)
+    outputs: list[Message] = []
+    guards: list[range] = []
+
+    def call(_: nn.Module, feeds: Tensors) -> list[Tensor]:
+        with torch.no_grad():
+            own = {k: t.clone() if k in forward.overwritten else t for k, t in feeds.items()}
+            results = function(own, symbols)
+            # Each output is a tensor of its own, which an op has made.
+            seen = {id(feed) for feed in feeds.values()}
+            for name, result in results.items():
+                is_made = id(result) not in seen and hasattr(result, "fake_mode")
+                results[name] = result if is_made else result.clone()
+                seen.add(id(result))
+        if not guards:  # A capture may call twice.
+            guards.append(symbols.settle(may_tie))
+            outputs.extend(spec(n, t, [*map(symbols.size_of, t.shape)]) for n, t in results.items())
+        return list(results.values())
+
+    vars(call)["__wrapped__"] = forward.entry
+    subject = Subject(
+        forward.model,
+        call,
+        Batch(inputs),
+        trained=None,
+        look=forward.look,
+        name_of=forward.names,
+        is_piece=False,
+        is_function=True,
+        value_of=forward.weights.initial_value,
+        make_feeds=symbols.feeds,
+        target=forward.target,
+    )
+    captured = capture(subject)
+    program = captured.program
+    _move_forward(program, guards[0], len(symbols.point))
+    _prune(program)
+    _refuse_what_cannot_be_served(program)
+    reads = _reads_of_values(program)
+    _forget_this_machine(program)
+    used = [v["name"] for v in program["variables"] if v.get("kind") == "STATE"]
+    return Trace(program, {name: captured.state[name] for name in used}, symbols, outputs, reads)
+
+
+def spec(name: str, tensor: Tensor, sizes: list[Message]) -> Message:
+    return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "sizes": sizes}
+
+
+def _all(ops: list[Message]) -> Iterator[Message]:
+    for op in ops:
+        yield op
+        yield from _all(blocks.inner_ops(op))
+
+
+def _move_forward(program: Message, moved: range, start: int) -> None:
+    """So that sizes are refused before an op fails on them."""
+    ops = program["ops"]
+    ops[start : moved.stop] = ops[moved.start : moved.stop] + ops[start : moved.start]
+    for call in program["calls"]:
+        call["position"] += len(moved)
+    for position, op in enumerate(ops):
+        for each in _all([op]):
+            each["position"] = position
+
+
+def _prune(program: Message) -> None:
+    needed, kept = set(program["fetches"]), []
+    for op in reversed(program["ops"]):
+        made = blocks.defined_by([op])
+        if op["writes"] or not made or made & needed:
+            kept.append(op)
+            needed |= blocks.read_by([op])
+    program["ops"] = kept[::-1]
+    for index, variable in enumerate(program["variables"]):
+        if index not in needed and variable.get("kind") in ("STATE", "CONSTANT"):
+            for field in ("kind", "name", "data"):
+                variable.pop(field, None)
+
+
+def _refuse_what_cannot_be_served(program: Message) -> None:
+    variables = program["variables"]
+    for op in _all(program["ops"]):
+        owners = [variables[variables[index]["storage"]] for index in op["writes"]]
+        if changed := [owner["name"] for owner in owners if owner.get("kind") == "STATE"]:
+            reason = CHANGES_STATE.format(changed[0])
+        elif op["type"] == OP_TYPE:
+            reason = "it runs Python, and a served model has none. Write it with torch's operators"
+        elif not op["type"].startswith(("aten::", "tugline::")):
+            reason = f"{op['type']} is not one of torch's operators, and a server loads no others"
+        elif op.get("random_ordinal"):
+            reason = (
+                f"it draws random numbers in eval mode ({op['type']}), so its program cannot be "
+                "checked. Make them an input"
+            )
+        else:
+            continue
+        place = op["source"]
+        raise CaptureError(f"cannot export {place or 'the model'}: {reason}{quote(place)}")
+
+
+def _reads_of_values(program: Message) -> list[str]:
+    varying, places = set(program["feeds"]), []
+    for op in program["ops"]:
+        if op["type"] != "tugline::size" and varying & blocks.read_by([op]):
+            varying.update(blocks.defined_by([op]), op["writes"])
+            if op["type"] == _GUARD:
+                places.append(op["source"])
+    return places
+
+
+def _forget_this_machine(program: Message) -> None:
+    """Its folders, and the lines of source that guards quote."""
+    for op in _all(program["ops"]):
+        op["source"] = PurePath(op["source"]).name
+        text = op["arguments"][2]["text"] if op["type"] == _GUARD else ""
+        if text and not text.startswith(SIZES_REFUSED):
+            place = PurePath(found[1]).name if (found := _COMPLAINT.match(text)) else op["source"]
+            op["arguments"][2]["text"] = (
+                f"{VALUES_REFUSED}: its Python code read one at {place}, and only the path that "
+                "the example took from there was recorded"
+            )

@@ -1,0 +1,320 @@
+"""Finds the programs that together serve a model's sizes, and checks them against PyTorch.
+
+torch takes a free size for 2 or more, without a guard. So one general program is captured and tried
+at other sizes, and where it is wrong, or stops short of what the model takes, another is added.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+import torch
+
+from tugline._base.errors import CaptureError, Error
+from tugline._capture.blocks import Message
+from tugline._serve.export.check import agree, run_trace
+from tugline._serve.export.model import Forward, Tensors
+from tugline._serve.export.sizes import InputSizes, Point
+from tugline._serve.export.symbols import SIZES_REFUSED
+from tugline._serve.export.trace import VALUES_REFUSED, Trace, spec, trace
+
+_MAX_VARIANTS = 12
+# Each mix of sizes of 1 is tried for so many free sizes.
+_MAX_MIXED = 4
+# Sizes beyond a bound are not tried where that would take long.
+_MAX_TRIED_SIZE = 1025
+
+
+@dataclass(eq=False)
+class _Variant:
+    trace: Trace
+    # The least and the most of each free size.
+    ranges: dict[str, tuple[int, int | None]]
+    checked: list[Point] = field(default_factory=list)
+    # The model itself takes no longer sequence.
+    is_at_limit: bool = False
+
+    def admits(self, point: Point) -> bool:
+        return all(
+            least <= point[name] <= (most or point[name])
+            for name, (least, most) in self.ranges.items()
+        )
+
+    def absorb(self, other: "_Variant") -> bool:
+        """Takes over the next range of one size, if the ops are the same there. torch bounds a size
+        also where it only chooses among the kernels of one op.
+        """
+        differing = [name for name in self.ranges if self.ranges[name] != other.ranges[name]]
+        if len(differing) != 1 or _essence(self.trace) != _essence(other.trace):
+            return False
+        low, high = sorted((v.ranges[differing[0]] for v in (self, other)), key=lambda r: r[0])
+        if low[1] != high[0] - 1:
+            return False
+        self.ranges[differing[0]] = low[0], high[1]
+        return True
+
+
+def _essence(traced: Trace) -> object:
+    """A program without the example's values for its free sizes."""
+    variables = traced.program["variables"]
+    fixed = [v if v["strides"] else v | {"sizes": len(v["sizes"])} for v in variables]
+    return traced.program | {"variables": fixed}, traced.outputs
+
+
+def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
+    """An `ExportedModel` without decoder and files, and the traces of its variants."""
+    expected = forward.run(forward.example)
+    sizes = InputSizes(forward)
+    search = _Search(forward, sizes, expected)
+    general = search.find_general()
+    variants = search.variants
+
+    names = sizes.names(search.free)
+    inputs = []
+    for key, tensor in forward.example.items():
+        dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
+        inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
+        inputs[-1]["offsets"] = sizes.kind_of_offsets(key)
+    if "batch" not in sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
+        forward.notes.append("the batch size stays as in the example: the model failed on others")
+    for variant in variants:
+        symbols = variant.trace.symbols
+        forward.notes += [
+            f"the model reads a value of its inputs in Python at {place}, so requests on which it "
+            "would take another path are refused. Write torch.where or torch.cond there"
+            for place in variant.trace.reads
+        ]
+        texts = map(symbols.text, symbols.conditions)
+        conditions = " and ".join(t for t in texts if not any(name in t for name in sizes.follows))
+        if variant is general and conditions:
+            forward.notes.append(f"the export serves only sizes with {conditions}")
+    exported = {
+        "inputs": inputs,
+        "outputs": _outputs(general, variants),
+        "variants": [{"program": v.trace.program, "ranges": _ranges(v)} for v in variants],
+    }
+    return exported, [variant.trace for variant in variants]
+
+
+class _Search:
+    def __init__(self, forward: Forward, sizes: InputSizes, expected: Tensors) -> None:
+        self._forward = forward
+        self._sizes = sizes
+        self._example_outputs = expected
+        self.free = list(sizes.dims)
+        self.variants: list[_Variant] = []
+
+    def find_general(self) -> _Variant:
+        """Frees as many sizes as it can."""
+        try:
+            return self._cover()
+        except CaptureError as error:
+            if not self.free:
+                raise
+            reason = error
+        names, self.free = self.free, []
+        # What fails even so is no matter of sizes.
+        general = self._cover()
+        for name in names if len(names) > 1 else ():
+            before = self.free, self.variants
+            try:
+                self.free = [*self.free, name]
+                general = self._cover()
+            except CaptureError as error:
+                reason, (self.free, self.variants) = error, before
+        for name in names:
+            if name not in self.free and name in self._sizes.given:
+                self._note_fixed(name, str(reason))
+        return general
+
+    def _note_fixed(self, name: str, reason: str) -> None:
+        key, dim = self._sizes.dims[name][0]
+        self._forward.notes.append(
+            f"dimension {dim} of {key} stays {self._sizes.given[name]}, as in the example: {reason}"
+        )
+
+    def _cover(self) -> _Variant:
+        general = self._capture_general()
+        self.variants = [general]
+        points = self._points()
+        unserved: list[Point] = []
+        while todo := [p for p in points if p not in unserved and not self._is_checked(p)]:
+            if not self._serve(todo[0], general):
+                unserved.append(todo[0])
+            more = (self._sizes.linked(p) for v in self.variants for p in self._beyond(v))
+            points += [point for point in more if point not in points]
+        if (given := self._at(self._sizes.given)) in unserved:
+            raise CaptureError(f"no program was found for the example's sizes, {given}")
+        return general
+
+    def _serve(self, point: Point, general: _Variant) -> bool:
+        """Checks a point, and adds or narrows a variant if need be. False if it stays unserved."""
+        server, expected = self._server(point), self._expected(point)
+        ones = [name for name in self.free if point[name] == 1]
+        if expected is not None:
+            fault = self._fault(server, point, expected) if server else "no program takes them"
+            if not fault:
+                return True
+            if server and not ones:
+                if fault in (SIZES_REFUSED, VALUES_REFUSED):
+                    return False
+                raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
+            if not self._add(point, expected, general):
+                self._forward.notes.append(f"the export does not serve the sizes {point}: {fault}")
+        if server and ones:
+            # Also where another has taken over, because that one's other ranges may be narrower.
+            free_ones = [name for name in ones if server.ranges[name][1] != 1]
+            server.ranges |= {name: (2, server.ranges[name][1]) for name in free_ones}
+            if not free_ones and expected is not None and self._server(point) is server:
+                self.variants.remove(server)
+        return self._server(point) not in (None, server)
+
+    def _capture_general(self) -> _Variant:
+        general = self._capture(self._at(self._sizes.base), may_tie=True)
+        symbols = general.trace.symbols
+        if symbols.pinned:
+            for name in sorted(symbols.pinned):
+                self._note_fixed(name, "it is taken as a plain number, as len() takes it")
+            self.free = [name for name in self.free if name not in symbols.pinned]
+            return self._capture_general()
+        for name, first in symbols.same_as.items():
+            self._sizes.merge(name, first)
+            self.free.remove(name)
+            del general.ranges[name]
+        self._bound_by_positions(general)
+        return general
+
+    def _bound_by_positions(self, variant: _Variant) -> None:
+        """A lookup past the end of a table of positions would say less."""
+        most = _table_of_positions(self._forward, variant.trace)
+        least, bound = variant.ranges.get("sequence", (1, 1))
+        if most and bound is None:
+            inputs = self._sizes.inputs(self._at(self._sizes.other) | {"sequence": most + 1})
+            if "position_ids" in inputs:
+                given = inputs["position_ids"]
+                inputs["position_ids"] = torch.arange(given.shape[-1]).to(given).expand_as(given)
+            if self._forward.attempt(inputs) is None:
+                variant.ranges["sequence"] = least, most
+                variant.is_at_limit = True
+
+    def _capture(self, point: Point, may_tie: bool = False) -> _Variant:
+        names = self._sizes.names(name for name in point if point[name] > 1)
+        inputs = self._sizes.inputs(point)
+        traced = trace(self._forward, lambda feeds, _: self._forward(feeds), inputs, names, may_tie)
+        ranges: dict[str, tuple[int, int | None]] = {name: (n, n) for name, n in point.items()}
+        for name, (least, most) in traced.symbols.bounds.items():
+            if name not in traced.symbols.pinned:
+                ranges[name] = 1 if least <= 2 else least, most
+        return _Variant(traced, ranges)
+
+    def _add(self, point: Point, expected: Tensors, general: _Variant) -> bool:
+        if len(self.variants) >= _MAX_VARIANTS:
+            return False
+        try:
+            variant = self._capture(point)
+        except CaptureError:
+            return False
+        self._bound_by_positions(variant)
+        kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
+        fits = kinds[0] == kinds[1] and variant.admits(point)
+        if not fits or self._fault(variant, point, expected):
+            return False
+        if not self._server(point) and any(each.absorb(variant) for each in self.variants):
+            return True
+        # One for sizes of 1 takes them over from those before it.
+        self.variants.insert(0 if self._server(point) else len(self.variants), variant)
+        return True
+
+    def _at(self, point: Point) -> Point:
+        return {name: point[name] for name in self.free}
+
+    def _points(self) -> list[Point]:
+        sizes = self._sizes
+        other = self._at(sizes.other)
+        points = [other, self._at(sizes.base), dict.fromkeys(other, 2), *self._with_ones(other)]
+        return [sizes.linked(point) for point in (*points, self._at(sizes.given))]
+
+    def _with_ones(self, point: Point) -> list[Point]:
+        count = len(point)
+        counts = range(1, count + 1) if count <= _MAX_MIXED else (1, count)
+        mixes = (mix for n in counts for mix in itertools.combinations(point, n))
+        return [point | dict.fromkeys(mix, 1) for mix in mixes]
+
+    def _beyond(self, variant: _Variant) -> list[Point]:
+        """The sizes just outside its ranges, and those of 1 within them."""
+        small = self._at(self._sizes.other)
+        for name, (least, most) in variant.ranges.items():
+            small[name] = min(max(small[name], least), most or small[name] + least)
+        points = [point for point in self._with_ones(small) if variant.admits(point)]
+        for name, (least, most) in variant.ranges.items():
+            is_last = most in (None, 1) or (name == "sequence" and variant.is_at_limit)
+            outside = [least - 1] + ([] if is_last else [(most or 0) + 1])
+            points += [small | {name: size} for size in outside if 1 < size <= _MAX_TRIED_SIZE]
+        return points
+
+    def _server(self, point: Point) -> _Variant | None:
+        return next((variant for variant in self.variants if variant.admits(point)), None)
+
+    def _is_checked(self, point: Point) -> bool:
+        server = self._server(point)
+        return server is not None and point in server.checked
+
+    def _expected(self, point: Point) -> Tensors | None:
+        if point == self._at(self._sizes.given):
+            return self._example_outputs
+        return self._forward.attempt(self._sizes.inputs(point))
+
+    def _fault(self, variant: _Variant, point: Point, expected: Tensors) -> str:
+        has_branches = any("blocks" in op for op in variant.trace.program["ops"])
+        if has_branches and any(point[name] == 1 for name in variant.trace.symbols.bounds):
+            return "a branch that was not taken may be wrong there"
+        feeds = list(self._sizes.inputs(point).values())
+        try:
+            actual = run_trace(variant.trace, self._forward.weights, feeds)
+        except Error as error:
+            return next((r for r in (SIZES_REFUSED, VALUES_REFUSED) if r in str(error)), str(error))
+        if list(expected) != [output["name"] for output in variant.trace.outputs]:
+            return "the model has other outputs there"
+        for (name, wanted), got in zip(expected.items(), actual, strict=True):
+            if not agree(variant.trace, got, wanted):
+                return f"{name} differs from PyTorch's"
+        variant.checked.append(point)
+        return ""
+
+
+def _table_of_positions(forward: Forward, traced: Trace) -> int:
+    """The length that the model's config allows, if an embedding has that many rows. Else 0."""
+    most = getattr(getattr(forward.model, "config", None), "max_position_embeddings", None)
+    variables = traced.program["variables"]
+    tables = [op["arguments"][0] for op in traced.program["ops"] if op["type"] == "aten::embedding"]
+    rows = [variables[table["variable"]]["sizes"][0] for table in tables]
+    # Some keep two rows for padding.
+    return most if isinstance(most, int) and any(most <= n <= most + 2 for n in rows) else 0
+
+
+def _ranges(variant: _Variant) -> list[Message]:
+    return [
+        {"free": name, "least": least} | ({} if most is None else {"most": most})
+        for name, (least, most) in variant.ranges.items()
+        if (least, most) != (1, None)
+    ]
+
+
+def _outputs(general: _Variant, variants: list[_Variant]) -> list[Message]:
+    """Those of the general variant, without the sizes that another one contradicts."""
+
+    def holds(size: Message, dim: int, index: int, variant: _Variant) -> bool:
+        sizes = variant.trace.outputs[index]["sizes"]
+        least, most = variant.ranges.get(size.get("free", ""), (0, None))
+        fitting = [size, {"fixed": least}] if least == most else [size]
+        return len(sizes) == len(general.trace.outputs[index]["sizes"]) and sizes[dim] in fitting
+
+    return [
+        output
+        | {
+            "sizes": [
+                size if all(holds(size, dim, index, variant) for variant in variants) else {}
+                for dim, size in enumerate(output["sizes"])
+            ]
+        }
+        for index, output in enumerate(general.trace.outputs)
+    ]

@@ -1,0 +1,365 @@
+"""Saves and loads all that a pipeline's next step depends on, whatever its layout."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from tugline._base.errors import CheckpointError, suggestion
+from tugline._base.native import core
+from tugline._cluster.handles import first_interrupt_held
+from tugline._sparse.embedding import rows_are_loaded, tables_in
+from tugline._storage.files import File
+from tugline._train.checkpoints.folder import Checkpoint, CheckpointDraft, drafting_checkpoint
+from tugline._train.checkpoints.plain_values import NotPlainError, decode, encode
+from tugline._train.checkpoints.tables import loading_tables, write_tables
+from tugline._train.optimizer import Entries, Held, StageOptimizer
+from tugline._train.sent import Sent
+from tugline._train.state import StateMirror, in_groups, like
+from tugline._train.watching import unnoticed
+
+_KIND = "pipeline"
+# Of the parameters whose state is fetched in one go.
+_FETCHED_BYTES = 32 << 20
+
+Fetch = Callable[[list[str]], list[Tensor | None]]
+Refill = Callable[[core.Pipeline], None]
+
+
+class _Inventory:
+    """The tensors that a checkpoint holds, by their keys there."""
+
+    def __init__(self, model: nn.Module, optimizer: StageOptimizer, state: StateMirror) -> None:
+        members = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+        with unnoticed():
+            entries = model.state_dict(keep_vars=True)
+        self.own: dict[str, Tensor] = {k: v for k, v in entries.items() if id(v) in members}
+        # What `get_extra_state` and hooks add.
+        self.computed = {key: value for key, value in entries.items() if key not in self.own}
+        self.key_of = {id(tensor): key for key, tensor in reversed(self.own.items())}
+        # What the optimizer trains beside the model, and what else steps write.
+        self.trained: dict[str, Tensor] = {}
+        self.written: dict[str, Tensor] = {}
+        for index, group in enumerate(optimizer.groups()):
+            for place, parameter in enumerate(group):
+                self._add(self.trained, f"param_groups.{index}.{place}", parameter)
+        for name, tensor in state.changing.items():
+            self._add(self.written, name, tensor)
+        self.groups = [[self.key_of[id(p)] for p in group] for group in optimizer.groups()]
+
+    def _add(self, tensors: dict[str, Tensor], key: str, tensor: Tensor) -> None:
+        if id(tensor) not in self.key_of:
+            self.key_of[id(tensor)], tensors[key] = key, tensor
+
+
+@dataclass
+class _Frozen:
+    """Files that hold the parameters which are not trained."""
+
+    tensors: dict[str, Sent]
+    files: list[File]
+
+    def hold(self, tensors: dict[str, Tensor]) -> bool:
+        return (
+            tensors.keys() == self.tensors.keys()
+            and all(self.tensors[key].matches(tensor) for key, tensor in tensors.items())
+            and all(file.is_intact() for file in self.files)
+        )
+
+
+class Checkpoints:
+    def __init__(
+        self, model: nn.Module, optimizer: StageOptimizer, state: StateMirror, stages: core.Pipeline
+    ) -> None:
+        self.model, self.optimizer, self.state, self.stages = model, optimizer, state, stages
+        self.frozen = _Frozen({}, [])
+        self.skipped_steps = 0
+
+    def inventory(self) -> _Inventory:
+        return _Inventory(self.model, self.optimizer, self.state)
+
+    def load(
+        self,
+        saved: Checkpoint,
+        hyperparameters: list[Entries] | None,
+        begin: Callable[[], None] = lambda: None,
+    ) -> None:
+        """It calls `begin` once all is checked, and changes nothing before."""
+        folder, inventory = saved.folder, self.inventory()
+        self.state.look_at_others(inventory.own.values())
+        contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
+        _check_fit(folder, inventory.own, weights, contents["computed_keys"], inventory.computed)
+        self._check_optimizer(folder, contents, inventory)
+        others = dict(saved.tensors("others"))
+        known = inventory.trained | {k: t for k, t in inventory.written.items() if k in others}
+        _check_fit(folder, known, {key: others[key] for key in known if key in others})
+        values = [(tensor, weights[key]) for key, tensor in inventory.own.items()]
+        values += [(tensor, others.pop(key)) for key, tensor in known.items()]
+        computed = nest_in(saved, "computed")
+
+        parameters = [p for group in self.optimizer.groups() for p in group]
+        held = {p: _held_in(saved, inventory.key_of[id(p)], p) for p in parameters}
+
+        with loading_tables(saved, tables_in(self.model)) as switch_tables, first_interrupt_held():
+            begin()
+            switch_tables()
+            if computed:
+                with unnoticed(), rows_are_loaded():
+                    self.model.load_state_dict(computed, strict=False)
+            with self.state.optimizer.unnoticed():
+                self.optimizer.replace_state(held, hyperparameters)
+            self.skipped_steps = contents.get("skipped_steps", 0)
+            self.stages.resume(contents["steps_done"], contents["seed"])
+            self.state.reload(values, others)
+        frozen = {key: Sent.of(inventory.own[key]) for key in saved.tensors("frozen")}
+        self.frozen = _Frozen(frozen, saved.files.get("frozen", []))
+
+    def _check_optimizer(self, folder: Path, contents: Any, inventory: _Inventory) -> None:
+        if contents["optimizer"] != self.optimizer.family:
+            raise CheckpointError(
+                f"{folder} has the state of {contents['optimizer']}, and the optimizer is "
+                f"{self.optimizer.family}"
+            )
+        saved, own = (
+            {key: index for index, group in enumerate(groups) for key in group}
+            for groups in (contents["groups"], inventory.groups)
+        )
+        for key in saved | own:
+            if saved.get(key) != own.get(key):
+                places = [f"group {p[key]}" if key in p else "no group" for p in (saved, own)]
+                raise CheckpointError(
+                    f"{key} was in {places[0]} of the optimizer when {folder} was saved, and is in "
+                    f"{places[1]} now"
+                )
+
+
+class Saving:
+    """The state as it is now. With `snapshots`, another thread may write it while steps go on."""
+
+    def __init__(
+        self,
+        owner: Checkpoints,
+        extra: Any,
+        snapshots: bool,
+        record: dict[str, Any] | None = None,
+        loop_state: dict[str, Any] | None = None,
+    ) -> None:
+        """A `Recovery` has the last two: more contents, and the state of the caller's objects."""
+        self._owner, self._inventory = owner, owner.inventory()
+        owner.state.look_at_others(self._inventory.own.values())
+        self._skipped_steps, self._record = owner.skipped_steps, record or {}
+        self._tables = tables_in(owner.model)
+        self.tables_are_free = threading.Event()
+        if not self._tables:
+            self.tables_are_free.set()
+        with unnoticed(), owner.state.optimizer.unnoticed():
+            self._take_stock({"extra": extra, "state": loop_state or {}}, snapshots)
+
+    def _take_stock(self, nests: dict[str, Any], snapshots: bool) -> None:
+        owner = self._owner
+        inventory, state, optimizer = self._inventory, owner.state, owner.optimizer
+        self._steps_done, self._seed = owner.stages.steps_done, owner.stages.seed
+        self._names = {id(tensor): name for name, tensor in state.changing.items()}
+        self._parameters = {id(p): p for group in optimizer.groups() for p in group}
+        self._tensors = {
+            inventory.key_of[id(t)]: t
+            for t in (inventory.own | inventory.trained | inventory.written).values()
+        }
+        self._frozen = {
+            key: Sent.of(tensor)
+            for key, tensor in inventory.own.items()
+            if isinstance(tensor, nn.Parameter)
+            and id(tensor) not in self._names
+            and not (tensor.requires_grad and id(tensor) in self._parameters)
+        }
+        frozen = {key: sent.tensor for key, sent in self._frozen.items()}
+        self._frozen_files = owner.frozen.files if owner.frozen.hold(frozen) else []
+        # These are written without a copy. A meta tensor cannot change, but seems to in a capture.
+        self._live_frozen = {
+            key: sent
+            for key, sent in self._frozen.items()
+            if not (self._frozen_files or sent.tensor.is_meta)
+        }
+
+        def kept(nest: Any) -> Any:
+            return tree_map_only(Tensor, lambda t: t.detach().clone(), nest) if snapshots else nest
+
+        # What no stage changes, the caller has.
+        own = [
+            t
+            for k, t in self._tensors.items()
+            if id(t) not in self._names and k not in self._frozen
+        ]
+        self._values = {id(tensor): kept(state.initial_value(tensor)) for tensor in own}
+        self._held = {id(t): Held(kept(optimizer.callers_state(t))) for t in own}
+        self._awaited = dict(state.awaited)
+        self._nest_tensors: list[tuple[str, Tensor]] = []
+        nests = nests | {"computed": inventory.computed, "groups": optimizer.plain_groups()}
+        self._nests = {"dict": [[name, self._encode(nest, name)] for name, nest in nests.items()]}
+
+        self._fetch: Fetch = owner.stages.fetch
+        if snapshots:
+            changing = [t for t in self._tensors.values() if id(t) in self._names]
+            owner.stages.take_snapshot([name for t in changing for name in self._names_for(t)])
+            self._fetch = owner.stages.read_snapshot
+            self._sent = state.sent_tensors()
+            self._unsaved = {
+                name: state.initial_value(tensor) if tensor.is_meta else kept(tensor)
+                for name, tensor in self._sent.items()
+                if id(tensor) not in inventory.key_of
+            }
+
+    def write(self, folder: Path, written: int | None = None) -> None:
+        owner, inventory = self._owner, self._inventory
+        keys: dict[int, list[tuple[str, str]]] = {}
+        for part, tensors in (
+            ("weights", inventory.own),
+            ("others", inventory.trained | inventory.written),
+        ):
+            for key, tensor in tensors.items():
+                keys.setdefault(id(tensor), []).append((part, key))
+        with unnoticed(), drafting_checkpoint(folder) as draft:
+            write_tables(draft, self._tables)
+            self.tables_are_free.set()
+            frozen = self._write_frozen(draft)
+            states = {}
+            for key, value, held in self._states():
+                for place in keys[id(self._tensors[key])]:
+                    draft.add(*place, value)
+                if held is not None and (fields := {n: v for n, v in vars(held).items() if v}):
+                    states[key] = encoded(fields, key, partial(draft.add, "optimizer"))
+            for key, tensor in self._awaited.items():
+                draft.add("others", key, tensor)
+            for key, tensor in self._nest_tensors:
+                draft.add("nests", key, tensor)
+            contents = {
+                "steps_done": self._steps_done,
+                "skipped_steps": self._skipped_steps,
+                "seed": self._seed,
+                "optimizer": owner.optimizer.family,
+                "groups": inventory.groups,
+                "optimizer_state": states,
+                "computed_keys": list(inventory.computed),
+                "nests": self._nests,
+            }
+            self._written = draft.commit(_KIND, contents | self._record, written)
+        owner.frozen = frozen
+
+    def refill_from(self, folder: Path) -> Refill:
+        """Gives new stages, from what `write` has written there, all that these had."""
+        sent, unsaved, key_of = self._sent, self._unsaved, self._inventory.key_of
+        changing, optimizer = set(self._names.values()), self._owner.optimizer
+        written = self._written
+
+        def refill(stages: core.Pipeline) -> None:
+            saved = open_checkpoint(folder)
+            if saved.written != written:
+                raise CheckpointError(f"{folder} is no longer the checkpoint that this job wrote")
+            values = saved.tensors("weights") | saved.tensors("frozen") | saved.tensors("others")
+
+            def entries() -> Iterator[tuple[str, Tensor]]:
+                for name, tensor in sent.items():
+                    key = key_of.get(id(tensor), "")
+                    yield name, like(tensor, values[key] if key else unsaved[name])
+                    if name in changing:
+                        held = _held_in(saved, key, tensor, copies=False)
+                        yield from optimizer.for_stages(name, held).items()
+
+            for group in in_groups(entries()):
+                core.Pipeline.store(stages, list(group), list(group.values()))
+
+        return refill
+
+    def _encode(self, nest: Any, path: str) -> Any:
+        def keep(place: str, tensor: Tensor) -> str:
+            key = f"{place!a:.100}#{len(self._nest_tensors)}".replace("'", "")
+            self._nest_tensors.append((key, tensor.detach().clone()))
+            return key
+
+        return encoded(nest, path, keep)
+
+    def _names_for(self, tensor: Tensor) -> list[str]:
+        name = self._names[id(tensor)]
+        is_trained = id(tensor) in self._parameters
+        return [name, *(self._owner.optimizer.state_names(name) if is_trained else ())]
+
+    def _states(self) -> Iterator[tuple[str, Tensor, Held | None]]:
+        """Of all but the frozen tensors, a few at a time."""
+        for key, tensor in self._tensors.items():
+            if id(tensor) in self._values:
+                yield key, self._values[id(tensor)], self._held[id(tensor)]
+        changing = ((key, t) for key, t in self._tensors.items() if id(t) in self._names)
+        for group in in_groups(changing, _FETCHED_BYTES):
+            fetched = iter(self._fetch([n for t in group.values() for n in self._names_for(t)]))
+            for key, tensor in group.items():
+                value, *entries = (next(fetched) for _ in self._names_for(tensor))
+                assert value is not None
+                yield key, value, self._owner.optimizer.held_in(entries) if entries else None
+
+    def _write_frozen(self, draft: CheckpointDraft) -> _Frozen:
+        for file in self._frozen_files:
+            draft.reuse("frozen", file)
+        for key, sent in ({} if self._frozen_files else self._frozen).items():
+            draft.add("frozen", key, self._owner.state.initial_value(sent.tensor))
+        draft.flush()
+        for key, sent in self._live_frozen.items():
+            if not sent.matches(sent.tensor):
+                raise CheckpointError(f"{key} was changed while a checkpoint was being written")
+        return _Frozen(self._frozen, draft.files.get("frozen", []))
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    return Checkpoint(folder, _KIND)
+
+
+def nest_in(saved: Checkpoint, name: str) -> Any:
+    """One of "extra", "computed", "groups" and "state"; None if it has none."""
+    nest = dict(saved.contents["nests"]["dict"]).get(name)
+    return decode(nest, lambda key: saved.tensors("nests")[key].clone())
+
+
+def encoded(nest: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
+    try:
+        return encode(nest, path, keep)
+    except NotPlainError as error:
+        raise CheckpointError(str(error)) from None
+
+
+def _held_in(saved: Checkpoint, key: str, parameter: Tensor, copies: bool = True) -> Held:
+    def tensor_at(name: str) -> Tensor:
+        value = saved.tensors("optimizer")[name]
+        # A meta model's state may not fit this process, so it stays on the file's pages.
+        value = value.clone() if copies and not parameter.is_meta else value
+        return like(parameter, value) if value.shape == parameter.shape else value
+
+    return Held(**decode(saved.contents["optimizer_state"].get(key, {"dict": []}), tensor_at))
+
+
+def _check_fit(
+    folder: Path,
+    own: Mapping[str, Tensor],
+    saved: Mapping[str, Tensor],
+    saved_computed: Any = (),
+    computed: Any = (),
+) -> None:
+    have, need = dict.fromkeys([*saved, *saved_computed]), dict.fromkeys([*own, *computed])
+    other = "; it is of another model"
+    for key in need:
+        if key not in have or (key in own) != (key in saved):
+            raise CheckpointError(
+                f"{folder} lacks {key}{suggestion(key, have.keys() - need) or other}"
+            )
+    for key in have:
+        if key not in need:
+            raise CheckpointError(f"{folder} has {key}, which the model lacks{other}")
+    for key, tensor in own.items():
+        if (tensor.dtype, tensor.shape) != (saved[key].dtype, saved[key].shape):
+            raise CheckpointError(
+                f"{key} is {saved[key].dtype} {list(saved[key].shape)} in {folder}, and "
+                f"{tensor.dtype} {list(tensor.shape)} in the model"
+            )

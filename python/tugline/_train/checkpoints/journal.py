@@ -1,0 +1,244 @@
+"""Stages that survive the loss of a node, by doing again all that they did since a checkpoint."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from tugline._base.errors import CheckpointError, NodeError, with_remark
+from tugline._base.native import core
+from tugline._train.checkpoints.checkpoint import Refill
+from tugline._train.sent import MAX_COMPARED_ELEMENTS, Sent
+from tugline._train.watching import unnoticed
+
+Result = TypeVar("Result")
+
+_CACHE_LINE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Mark:
+    """A moment in the journal, with what a checkpoint of it does not hold."""
+
+    calls: int
+    steps_done: int
+    seed: int
+    optimizer: dict[str, Any] | None
+    dropped: tuple[int, ...] = ()
+
+
+class _Keeper(Protocol):
+    def settle(self) -> None: ...
+    def save_now(self) -> None: ...
+
+
+class JournaledStages(core.Pipeline):
+    """The journal holds calls to the stages and not steps of the model, so a replay runs no Python:
+    it has the programs of the time, whatever the model and the loss have become since.
+    """
+
+    def __init__(self, options: dict[str, Any], job: dict[str, Any], restarts: int) -> None:
+        super().__init__(options, job | {"restarts": restarts > 0})
+        self.manager: _Keeper
+        self.writers: list[threading.Thread] = []
+        self.latest_nodes = self.nodes()
+        self._restarts = self._restarts_left = restarts
+        self._loss: NodeError | None = None
+        self._steps_at_loss = 0
+        self._optimizer: dict[str, Any] | None = None
+        self._changing: set[str] = set()
+        self._writers: set[int] = set()
+        # A replay may need a program that the caller has dropped.
+        self._dropped: list[int] = []
+        self._droppable: list[int] = []
+        self._calls: list[Callable[[], object]] = []
+        self._stored: set[str] = set()
+        # Large tensors are not copied the first time that they are stored. By name.
+        self._borrowed: dict[str, tuple[int, Sent]] = {}
+        # The same for what steps change: the call's list of tensors, and the place in it.
+        self._first_values: dict[str, tuple[int, list[Tensor], int]] = {}
+        self._base = Mark(0, 0, self.seed, None)
+        self._refill: Refill | None = None
+
+    @property
+    def steps_done(self) -> int:
+        """A replay that was interrupted or given up has not undone any."""
+        return super().steps_done if self._loss is None else self._steps_at_loss
+
+    def mark(self) -> Mark:
+        calls = self._base.calls + len(self._calls)
+        return Mark(calls, self.steps_done, self.seed, self._optimizer, tuple(self._dropped))
+
+    def rebase(self, mark: Mark, refill: Refill | None) -> None:
+        """Forgets the calls before `mark`, whose state `refill` can give back."""
+        del self._calls[: mark.calls - self._base.calls]
+        self._borrowed = {n: each for n, each in self._borrowed.items() if each[0] >= mark.calls}
+        self._first_values = {n: x for n, x in self._first_values.items() if x[0] >= mark.calls}
+        self._droppable += [program for program in mark.dropped if program in self._dropped]
+        self._dropped = [program for program in self._dropped if program not in mark.dropped]
+        self._base, self._refill = mark, refill
+
+    def forget_all(self) -> None:
+        """All state is about to be stored anew."""
+        self.rebase(self.mark(), None)
+        self._stored.clear()
+
+    def add_program(self, program: dict[str, Any], /) -> core.Planned:
+        planned = self._attempt(partial(super().add_program, program))
+        self._changing.update(planned.changing)
+        if planned.changing:
+            self._writers.add(planned.id)
+        return planned
+
+    def drop_program(self, program_id: int, /) -> None:
+        self._dropped.append(program_id)
+
+    def set_optimizer(self, optimizer: dict[str, Any], /) -> None:
+        self._record(partial(super().set_optimizer, optimizer))
+        self._optimizer = optimizer
+
+    def resume(self, steps_done: int, seed: int, /) -> None:
+        self._record(partial(super().resume, steps_done, seed))
+        self._base = replace(self._base, steps_done=steps_done)
+
+    def load(self, load: dict[str, Any], /) -> None:
+        self._record(partial(super().load, load))
+
+    def forget(self, names: list[str], /) -> None:
+        self._record(partial(super().forget, names))
+
+    def store(self, names: list[str], tensors: list[Tensor], /) -> None:
+        if any(name in self._borrowed for name in names):
+            self.manager.save_now()
+        kept: list[Tensor] = []
+        borrowed = {}
+        for name, tensor in zip(names, tensors, strict=True):
+            is_borrowed = name not in self._stored and tensor.numel() > MAX_COMPARED_ELEMENTS
+            kept.append(tensor if is_borrowed else _copy(tensor))
+            if is_borrowed and name not in self._changing:
+                borrowed[name] = self.mark().calls, Sent.of(tensor)
+            elif is_borrowed:
+                self._first_values[name] = self.mark().calls, kept, len(kept) - 1
+        self._record(partial(super().store, names, kept))
+        self._stored.update(names)
+        self._borrowed |= borrowed
+
+    def stop_borrowing(self, names: list[str]) -> None:
+        for name in self._first_values.keys() & names:
+            _, kept, index = self._first_values.pop(name)
+            kept[index] = _copy(kept[index])
+
+    def use_one_rank(self) -> None:
+        self.manager.settle()
+        self.forget_all()
+        self._droppable.clear()
+        super().use_one_rank()
+        self.latest_nodes = self.nodes()
+
+    def fetch(self, names: list[str], /, replica: int = 0) -> list[Tensor | None]:
+        return self._attempt(partial(super().fetch, names, replica))
+
+    def take_snapshot(self, names: list[str], /) -> None:
+        self._attempt(partial(super().take_snapshot, names))
+
+    def step(
+        self,
+        pieces: list[tuple[int, int, int]],
+        batches: list[list[Tensor]],
+        hyperparameters: Tensor,
+        kind: core.StepKind,
+        /,
+    ) -> core.StepResult:
+        while self._droppable:
+            self._attempt(partial(super().drop_program, self._droppable.pop()))
+        step, before = super().step, self.steps_done
+        copies = [[_copy(tensor) for tensor in batch] for batch in batches]
+
+        def again() -> core.StepResult:
+            # Ops may write to a batch.
+            return step(pieces, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind)
+
+        attempts = iter([partial(step, pieces, batches, hyperparameters, kind)])
+        try:
+            result = self._attempt(lambda: next(attempts, again)())
+        finally:
+            # Ctrl-C may come after the commit.
+            if self.steps_done > before:
+                self._calls.append(again)
+        if kind == core.StepKind.EVALUATE and any(
+            program in self._writers for program, _, _ in pieces
+        ):
+            self._calls.append(again)
+        return result
+
+    def wait_for_writers(self) -> None:
+        for thread in self.writers:
+            thread.join()
+
+    def close(self) -> None:
+        # A checkpoint that is being written still reads from the nodes.
+        self.wait_for_writers()
+        super().close()
+
+    def _record(self, call: Callable[[], object]) -> None:
+        self._attempt(call)
+        self._calls.append(call)
+
+    def _attempt(self, call: Callable[[], Result]) -> Result:
+        while True:
+            try:
+                if self._loss is not None:
+                    self._recover(self._loss)
+                return call()
+            except _GivenUpError as given_up:
+                raise given_up.error from None
+            except NodeError as loss:
+                self._steps_at_loss, self._loss = self.steps_done, loss
+
+    def _recover(self, loss: NodeError) -> None:
+        """If this is interrupted, the next call begins it again."""
+        self.manager.settle()
+        if self._restarts_left == 0:
+            raise _GivenUpError(loss, f"all {self._restarts} restarts are used up")
+        for name, (_, sent) in self._borrowed.items():
+            if not sent.matches(sent.tensor):
+                raise _GivenUpError(loss, f"no replay is possible, because {name} has changed")
+        self._restarts_left -= 1
+        news = with_remark(loss, f"restarting from step {self._base.steps_done}")
+        logging.getLogger("tugline").warning("tugline: %s", news)
+        self.restart(self._restarts_left > 0)
+        self.latest_nodes = self.nodes()
+        super().resume(self._base.steps_done, self._base.seed)
+        if self._base.optimizer is not None:
+            super().set_optimizer(self._base.optimizer)
+        if self._refill is not None:
+            try:
+                self._refill(self)
+            except CheckpointError as error:
+                raise _GivenUpError(loss, f"no replay is possible, because {error}") from None
+        for call in self._calls:
+            call()
+        self._loss = None
+
+
+class _GivenUpError(Exception):
+    def __init__(self, loss: NodeError, reason: str) -> None:
+        self.error = with_remark(loss, reason)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """On the host, with its strides and its place in a cache line, because those choose kernels."""
+    with unnoticed():
+        tensor = tensor.detach()
+    if tensor.layout != torch.strided or tensor.numel() == 0:
+        return tensor.to("cpu", copy=True)
+    reach = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    lead = tensor.data_ptr() % _CACHE_LINE_BYTES // tensor.itemsize
+    memory = tensor.new_empty(lead + reach, device="cpu")
+    memory[lead:] = tensor.as_strided([reach], [1])
+    return memory.as_strided(tensor.shape, tensor.stride(), lead)

@@ -1,0 +1,73 @@
+"""What ends a pipeline, whether it is closed, collected or left open at exit."""
+
+import warnings
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tugline._base.errors import CheckpointError, Error
+from tugline._base.native import core
+from tugline._train.checkpoints.manager import CheckpointManager
+from tugline._train.optimizer import StageOptimizer
+from tugline._train.state import StateMirror
+
+
+class Closing:
+    def __init__(
+        self,
+        stages: core.Pipeline,
+        state: StateMirror,
+        optimizer: StageOptimizer,
+        manager: CheckpointManager | None,
+    ) -> None:
+        self._stages, self._state, self._optimizer, self._manager = (
+            stages,
+            state,
+            optimizer,
+            manager,
+        )
+        # Not of a run that has diverged.
+        self.saves_last = True
+        self._warnings: list[str] = []
+
+    def write_back(self) -> None:
+        self._warnings = []
+        try:
+            self._save_last()
+            self._state.write_back()
+        except Error as error:
+            self._warnings = [
+                "nothing was written back to the model, so its weights of other ranks than 0 may "
+                f"be of an earlier step: {error}"
+            ]
+
+    def end(self) -> None:
+        self._state.stop_watching()
+        try:
+            self._stages.close()
+        finally:
+            if self._manager is not None:
+                self._manager.close()
+        # Only now, when the stages' memory is free.
+        self._optimizer.move_state_to_parameters()
+        for message in self._warnings:
+            warnings.warn(message, stacklevel=3)
+
+    def close(self) -> None:
+        """The collector may call it in the middle of anything, such as a capture."""
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            try:
+                self.write_back()
+            finally:
+                self.end()
+
+    def _save_last(self) -> None:
+        if self._manager is None:
+            return
+        try:
+            self._manager.settle()
+            if self.saves_last:
+                self._state.refresh()
+                self._manager.finish()
+        except CheckpointError as error:
+            self._warnings.append(f"the last checkpoint was not saved: {error}")

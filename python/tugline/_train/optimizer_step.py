@@ -1,0 +1,103 @@
+"""The operator by which a stage runs an optimiser's own `step`, on the parameters that it owns."""
+
+import functools
+import pickle
+from collections import defaultdict
+from dataclasses import dataclass
+
+import cloudpickle
+import torch
+from torch import Tensor
+from torch.optim import Adagrad, Optimizer
+
+from tugline._capture.callback import as_kernel
+from tugline._capture.shipping import Unpacked
+from tugline._train.optimizer import Entries, Held, entries_of
+from tugline._train.packed import pack, unpack
+
+
+@dataclass
+class Recipe:
+    """The optimiser as the caller has it at this step, less its parameters and their state."""
+
+    # The pickle of a function that returns its class.
+    kind: bytes
+    attributes: Entries
+    groups: list[Entries]
+
+
+def step(
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: list[Tensor],
+    groups: list[int],
+    recipe: Tensor,
+) -> None:
+    given: Recipe = unpack(recipe.clone())
+    helds: list[Held] = [unpack(state) or Held() for state in states]
+    handles = [torch.nn.Parameter(parameter.data) for parameter in parameters]
+    members: dict[int, list[Tensor]] = defaultdict(list)
+    own_entries: dict[int, Entries] = defaultdict(dict)
+    own_attributes: Entries = {}
+    for handle, gradient, held, group in zip(handles, gradients, helds, groups, strict=True):
+        handle.grad = gradient.data
+        members[group].append(handle)
+        own_entries[group] |= held.group
+        own_attributes |= held.attributes
+
+    optimizer = object.__new__(_class_of(given.kind))
+    entries = [each | own_entries[i] for i, each in enumerate(given.groups)]
+    attributes = given.attributes | own_attributes
+    before = [_pickles(each) for each in (attributes, *entries)]
+    state = {handle: held.state for handle, held in zip(handles, helds, strict=True) if held.state}
+    if isinstance(optimizer, Adagrad):
+        # Before torch 2.12 only its constructor makes the state.
+        start = attributes["defaults"]["initial_accumulator_value"]
+        for handle in (handle for handle in handles if handle not in state):
+            state[handle] = Adagrad([handle], initial_accumulator_value=start).state[handle]
+    built = {"param_groups": [each | {"params": members[i]} for i, each in enumerate(entries)]}
+    Optimizer.__setstate__(optimizer, attributes | built | {"state": defaultdict(dict, state)})
+    optimizer.step()
+
+    own_attributes = _changes(attributes_of(optimizer), before[0], own_attributes)
+    for i, each in enumerate(optimizer.param_groups):
+        own_entries[i] = _changes(entries_of(each), before[i + 1], own_entries[i])
+    for parameter, handle, packed, group in zip(parameters, handles, states, groups, strict=True):
+        if not handle.is_set_to(parameter):  # As after `p.data = p.data - update`.
+            parameter.data.copy_(handle.data)
+        held = Held(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
+        if (repacked := pack(held, packed)) is not packed:
+            packed.set_(repacked)  # type: ignore[call-overload]
+
+
+def attributes_of(optimizer: Optimizer) -> Entries:
+    """A scheduler adds `step` and `_opt_called`."""
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in ("state", "param_groups", "step", "_opt_called", "_zero_grad_profile_name")
+        and not (name.startswith("_optimizer_") and name.endswith("_hooks"))
+    }
+
+
+def _pickles(entries: Entries) -> dict[str, bytes]:
+    return {name: cloudpickle.dumps(value) for name, value in entries.items()}
+
+
+def _changes(entries: Entries, before: dict[str, bytes], known: Entries) -> Entries:
+    after = _pickles(entries)
+    return {k: v for k, v in entries.items() if k in known or after[k] != before.get(k)}
+
+
+@functools.lru_cache(maxsize=8)
+def _class_of(kind: bytes) -> type[Optimizer]:
+    found: type[Optimizer] = Unpacked(kind, []).call(pickle.dumps((((), {}), [])), [])
+    return found
+
+
+_library = torch.library.Library("tugline_python", "FRAGMENT")
+_library.define(
+    "step(Tensor(a!)[] parameters, Tensor(b!)[] gradients, Tensor(c!)[] states, int[] groups, "
+    "Tensor recipe) -> ()"
+)
+_library.impl("step", as_kernel(step), "CompositeExplicitAutograd")

@@ -1,0 +1,201 @@
+"""Turns the keywords of `Pipeline` into settings for the planner and the job."""
+
+import hashlib
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tugline._base.checks import absolute_path, flag, gpu_index, one_of, positive, whole_number
+from tugline._base.errors import ConfigError, suggestion
+from tugline._base.native import core
+from tugline._capture.target import CPU, Target, first_gpu
+from tugline._cluster.ranks import job_options, launched_size
+from tugline._train.checkpoints.recovery import Recovery
+
+MAX_STAGES = 64
+# Interleaving gives a rank several parts of the model.
+MAX_CUTS = 1024
+# Each has a link to every other.
+MAX_RANKS = 256
+# Of an edge, in the order of their numbers.
+DEPEND_TYPES = ("NORMAL", "LOOP", "STOP_LOOP")
+# Planning simulates a step, and learns nothing more from a longer one.
+MAX_PLANNED_MICRO_BATCHES = 4096
+MAX_SEED = 2**64 - 1
+_DEFAULT_STAGES = 2
+_DEFAULT_MICRO_BATCHES = 8
+SCHEDULES = {
+    "auto": "AUTO",
+    "1f1b": "ONE_F_ONE_B",
+    "gpipe": "GPIPE",
+    "interleaved": "INTERLEAVED",
+    "zero_bubble": "ZERO_BUBBLE",
+}
+NUMERICS = ("fast", "exact")
+
+
+@dataclass
+class Settings:
+    micro_batches: int
+    is_auto: bool
+    # The user has left the layout open, and no other host or GPU is waiting for work.
+    may_use_one_rank: bool
+    # The `PipelineOptions` of messages/pipeline.proto, and the `JobOptions` of actors/job/job.h.
+    planner: dict[str, Any]
+    job: dict[str, object]
+    weights: Path | None
+    recovery: Recovery | None
+    target: Target
+
+    @property
+    def trains_in_place(self) -> bool:
+        """Whether rank 0 works on the caller's own tensors. A replay would need the old values."""
+        on_own_gpu = self.target.is_cuda_script and self.job["gpu"] == self.target.device.index
+        is_possible = self.job["gpu"] is None or (on_own_gpu and self.job["ranks"] == 1)
+        return is_possible and self.recovery is None
+
+    @property
+    def may_divide(self) -> bool:
+        """Whether there can be more than one stage."""
+        planner = self.planner
+        return planner["ranks"] > 1 or planner["schedule"] == "INTERLEAVED" or "edited" in planner
+
+
+def pipeline_settings(
+    model: object,
+    stages: object,
+    micro_batches: object,
+    split: object,
+    schedule: object,
+    numerics: object,
+    seed: object,
+    threads: object,
+    timeout: object,
+    clip_grad_norm: object,
+    recompute: object,
+    edited: dict[str, Any] | None = None,
+    weights: object = None,
+    cluster: object = None,
+    replicas: object = 1,
+    recovery: object = None,
+    device: object = None,
+) -> Settings:
+    """`edited` is a `TaskGraph`, less its micro-steps, that takes the place of the schedule."""
+    if not isinstance(model, nn.Module):
+        raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
+    pieces = _DEFAULT_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
+    home = first_gpu(itertools.chain(model.parameters(), model.buffers()))
+    device = (home or CPU) if device is None else device
+    gpus, target = _gpus_and_target(gpu_index("device", device), home)
+    schedule = one_of("schedule", schedule, SCHEDULES)
+    paths = _split_paths(model, split)
+    copies = whole_number("replicas", replicas, 1, MAX_RANKS)
+    is_open = (stages, paths, threads, cluster, edited, launched_size()) == (None,) * 6
+    if stages is None:
+        # Two processes would only take turns on one GPU.
+        are_few = cluster is None and 0 < gpus < _DEFAULT_STAGES * copies
+        usual = 1 if are_few else _DEFAULT_STAGES
+        stages = _launched_stages(copies) or (usual if paths is None else len(paths) + 1)
+    ranks = whole_number("stages", stages, 1, MAX_STAGES)
+    is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
+    if is_auto and gpus and is_fast and ranks == 1:
+        # There is no pipeline to fill, and a GPU is fastest on large pieces.
+        pieces = copies
+    if ranks * copies > MAX_RANKS:
+        raise ConfigError(
+            f"{copies} replicas of {ranks} stages are more than the {MAX_RANKS} ranks of a job"
+        )
+    planner = {
+        "ranks": ranks,
+        "replicas": copies,
+        "split": paths or [],
+        "schedule": SCHEDULES[schedule],
+        "micro_batches": min(pieces, MAX_PLANNED_MICRO_BATCHES),
+        "fast": is_fast,
+        "seed": whole_number("seed", seed_from_torch() if seed is None else seed, 0, MAX_SEED),
+        "clip_norm": 0.0 if clip_grad_norm is None else positive("clip_grad_norm", clip_grad_norm),
+        "recompute": flag("recompute", recompute),
+    }
+    if edited is not None:
+        planner["edited"] = edited | {"micro_steps": pieces}
+    elif paths is not None:
+        _check_split_fits(paths, ranks, schedule == "interleaved")
+    files = None if weights is None else absolute_path("weights", weights)
+    if not isinstance(recovery, Recovery | None):
+        raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
+    job = job_options(ranks * copies, threads, timeout, cluster, device=device)
+    planner["on_gpus"] = job["gpu"] is not None
+    planner["for_cuda"] = target.is_cuda
+    may_use_one_rank = is_open and schedule == "auto" and copies == 1 and job["gpu"] is None
+    return Settings(pieces, is_auto, may_use_one_rank, planner, job, files, recovery, target)
+
+
+def _gpus_and_target(first: int | None, home: torch.device | None) -> tuple[int, Target]:
+    """How many GPUs the job finds on this host, and what its steps are captured for."""
+    script = (home or CPU).type
+    try:
+        count, kind = (0, "cpu") if first is None else core.require_gpu(first)
+    except ConfigError:
+        # A job may be planned without its GPUs. One that is run says what is missing.
+        count, kind = 0, "cpu"
+    return count, Target(home or torch.device(kind, first or 0) if kind == "cuda" else CPU, script)
+
+
+def _launched_stages(replicas: int) -> int | None:
+    ranks = launched_size()
+    if ranks and ranks % replicas != 0:
+        raise ConfigError(
+            f"the launcher has started {ranks} ranks, which {replicas} replicas cannot share"
+        )
+    return ranks and ranks // replicas
+
+
+def _split_paths(model: nn.Module, split: object) -> list[str] | None:
+    """The modules that begin stages; None for an automatic split."""
+    if isinstance(split, str) and split == "auto":
+        return None
+    if isinstance(split, str) or not isinstance(split, Sequence):
+        raise ConfigError(
+            f'split must be "auto" or a list of module paths, such as ["layers.6"], not {split!r}'
+        )
+    if len(split) > MAX_CUTS:
+        raise ConfigError(f"split names {len(split):,} modules, and the limit is {MAX_CUTS:,}")
+    paths = [_module_path(model, path) for path in split]
+    for path in split:
+        if split.count(path) > 1:
+            raise ConfigError(f"split names {path!r} twice")
+    return paths
+
+
+def _check_split_fits(paths: list[str], ranks: int, interleaved: bool) -> None:
+    if (len(paths) + 1) % ranks != 0 if interleaved else len(paths) != ranks - 1:
+        more = f", or {2 * ranks - 1}, {3 * ranks - 1} and so on to interleave"
+        raise ConfigError(
+            f"split names the module that begins each stage but the first, so {ranks} stages "
+            f"need {ranks - 1} of them, not {len(paths)}: {paths}{more if interleaved else ''}"
+        )
+
+
+def _module_path(model: nn.Module, path: object) -> str:
+    """The name under which capture knows the module: its first, if it has several."""
+    modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
+    del modules[""]
+    if not isinstance(path, str):
+        raise ConfigError(f"split holds module paths as strings, such as {str(path)!r}")
+    if path not in modules:
+        children = ", ".join(repr(name) for name, _ in list(model.named_children())[:12])
+        hint = suggestion(path, modules) or f"; its top-level modules are {children or 'none'}"
+        raise ConfigError(f"split names {path!r}, which is not a module of the model{hint}")
+    return next(name for name, module in modules.items() if module is modules[path])
+
+
+def seed_from_torch() -> int:
+    """Follows `torch.manual_seed` without drawing from the user's stream."""
+    digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

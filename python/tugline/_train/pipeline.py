@@ -1,0 +1,451 @@
+"""`tugline.Pipeline`."""
+
+import logging
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from types import TracebackType
+from typing import Any, Literal, Self
+from urllib.parse import quote
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from tugline._base import checks
+from tugline._base.errors import ConfigError, NodeError, OpError
+from tugline._base.native import core
+from tugline._base.source import warn
+from tugline._capture.batching.steps import Step
+from tugline._capture.step import LossFn
+from tugline._capture.target import first_gpu
+from tugline._cluster.cluster import Cluster
+from tugline._cluster.handles import Node, StrPath, Turn, closer_of, tracing
+from tugline._sparse.embedding import tables_in
+from tugline._storage.weights.save import save_weights
+from tugline._storage.weights.weights import Weights
+from tugline._train import options
+from tugline._train.checkpoints.checkpoint import Checkpoints, Saving, nest_in, open_checkpoint
+from tugline._train.checkpoints.experiment import Experiment
+from tugline._train.checkpoints.folder import MANIFEST
+from tugline._train.checkpoints.history import History, newest_in
+from tugline._train.checkpoints.journal import JournaledStages
+from tugline._train.checkpoints.manager import CheckpointManager
+from tugline._train.checkpoints.recovery import Recovery
+from tugline._train.closing import Closing
+from tugline._train.evaluation import Evaluation
+from tugline._train.plan import ONE_STAGE, Plan
+from tugline._train.programs import Programs, Purpose, training_purpose
+from tugline._train.python_optimizer import for_stages
+from tugline._train.state import StateMirror
+from tugline._train.table_steps import TableSteps
+from tugline._train.watching import unnoticed
+
+# `tugline run` learns here of each pipeline that a script opens.
+watchers: list[Callable[[core.Pipeline], None]] = []
+
+_MAX_SKIPPED_IN_A_ROW = 10
+
+
+class Pipeline:
+    """Trains an unmodified model with one process for each stage. The caller holds the first.
+
+    A step gives the loss and the gradients of the whole batch. Between steps, `model` and
+    `optimizer` may be read and written as in plain PyTorch.
+
+    Args:
+        model: Any module, on the CPU, on a GPU or, with `weights`, on the meta device.
+        loss_fn: `loss_fn(model, batch)` returns the loss of a batch, or a dict
+            with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
+        optimizer: Any; SGD, Adam and AdamW run in C++. Its hyperparameters are read at each step.
+        stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
+            many as `split` makes, or 2, or 1 if two would share a GPU or the batch cannot be cut.
+        micro_batches: The number of pieces that each batch is cut into. "auto" is 8, but one for
+            each replica where a single stage runs on a GPU under "fast", and 1 for a model that
+            writes a buffer. With a number, such as BatchNorm sees each piece by itself.
+        split: "auto", or the paths of the modules that begin stages 1, 2, ...
+        schedule: "1f1b" holds few pieces at a time; "gpipe" may hold all; "zero_bubble" is
+            "1f1b" with the gradients of weights in the idle time; "interleaved" gives each
+            process two parts of the model. "auto" simulates them, and takes the fastest.
+        numerics: "exact" gives the same bits under every layout; "fast" may round differently.
+        replicas: Copies of the pipeline. They share out each batch's pieces, and add up their
+            gradients. Buffers that a step writes get the first one's values.
+        clip_grad_norm: The most that the norm of all gradients, over all stages, may be.
+        recompute: Keep few activations, and compute the rest again for the backward pass.
+        seed: For dropout and other random ops. By default it follows `torch.manual_seed`.
+        threads: For each stage's kernels. By default the cores are shared out.
+        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". By
+            default it is the model's. The stages move what they need, from wherever it is.
+        weights: A safetensors file or folder. Each stage reads from it its own part of what is
+            on the meta device; get the result with `save_weights`.
+        cluster: Wait for nodes that join, on this host or others, and start none.
+        recovery: Save checkpoints as it goes, and go on from the last when a node is lost.
+        timeout: The seconds of silence after which a node counts as lost.
+
+    Raises:
+        ConfigError: An argument cannot be used.
+        NodeError: A node did not start.
+        CheckpointError: The folder of `recovery` is in use, damaged or of another experiment.
+    """
+
+    __module__ = "tugline"
+
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        *,
+        stages: int | None = None,
+        micro_batches: int | Literal["auto"] = "auto",
+        split: Literal["auto"] | Sequence[str] = "auto",
+        schedule: Literal["auto", "1f1b", "gpipe", "interleaved", "zero_bubble"] = "auto",
+        numerics: Literal["fast", "exact"] = "fast",
+        replicas: int = 1,
+        clip_grad_norm: float | None = None,
+        recompute: bool = False,
+        seed: int | None = None,
+        threads: int | None = None,
+        device: str | torch.device | None = None,
+        weights: StrPath | None = None,
+        cluster: Cluster | None = None,
+        recovery: Recovery | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        settings = options.pipeline_settings(
+            model,
+            stages,
+            micro_batches,
+            split,
+            schedule,
+            numerics,
+            seed,
+            threads,
+            timeout,
+            clip_grad_norm,
+            recompute,
+            weights=weights,
+            cluster=cluster,
+            replicas=replicas,
+            recovery=recovery,
+            device=device,
+        )
+        history = None
+        if recovery is not None:
+            history = History(checks.absolute_path("dir", recovery.dir), recovery.keep)
+        try:
+            self._open(model, loss_fn, optimizer, settings, history)
+            if self._manager is not None and (folder := self._manager.history.newest()):
+                news = self._manager.resume(open_checkpoint(folder))
+                logging.getLogger("tugline").warning("tugline: %s", news)
+        except BaseException:
+            self._abandon()
+            if history is not None:
+                history.close()
+            raise
+
+    @classmethod
+    def _with_settings(cls, *arguments: Any) -> Self:
+        """With those of `_open`, for a job file, which can say more than the keywords can."""
+        pipeline = cls.__new__(cls)
+        pipeline._open(*arguments)
+        return pipeline
+
+    def _open(
+        self,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        settings: options.Settings,
+        history: History | None,
+        job_args: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not callable(loss_fn):
+            raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
+        self._model, self._settings = model, settings
+        self._optimizer = for_stages(optimizer, settings.may_divide)
+        self._weights = Weights(model, settings.weights)
+        recovery = settings.recovery
+        self._core = (
+            core.Pipeline(settings.planner, settings.job)
+            if recovery is None
+            else JournaledStages(settings.planner, settings.job, recovery.restarts)
+        )
+        self._turn = Turn()
+        self._state = StateMirror(self._core, self._optimizer, self._weights, settings, self._turn)
+        self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
+        self._manager: CheckpointManager | None = None
+        if recovery is not None:
+            assert history is not None
+            assert isinstance(self._core, JournaledStages)
+            experiment = Experiment(recovery, self._checkpoints, loss_fn, optimizer, job_args)
+            self._manager = CheckpointManager(
+                recovery, history, experiment, self._checkpoints, self._core
+            )
+            self._state.journal = self._core
+        self._closing = Closing(self._core, self._state, self._optimizer, self._manager)
+        self._end_nodes = closer_of(self, self._closing, self._turn)
+        for watch in watchers:
+            watch(self._core)
+        self._nodes = self._core.nodes()
+        self._home = first_gpu(model.parameters())
+        self._metrics: dict[str, float] = {}
+        self._skipped_in_a_row = 0
+        self._steps = TableSteps(model, self._core, self._state, self._optimizer)
+
+        def programs_for(function: LossFn, purpose: Purpose) -> Programs:
+            parts = self._optimizer, self._state, settings, purpose, self._steps.lookups
+            return Programs(self._core, model, function, *parts)
+
+        self._programs = programs_for(loss_fn, training_purpose(settings))
+        self._evaluation = Evaluation(model, loss_fn, programs_for)
+        self._layout_remarks: list[str] = []
+        choose_layout = weakref.WeakMethod(self._choose_layout)
+        self._programs.before_adding = lambda step: choose_layout()(step)  # type: ignore[misc]
+
+    def _choose_layout(self, step: Step) -> None:
+        """By the first step that trains."""
+        self._programs.before_adding = lambda step: None
+        if not (step.is_prevented and self._settings.may_use_one_rank):
+            return
+        self._evaluation.drop_all()
+        self._state.start_over()
+        self._core.use_one_rank()
+        self._nodes = self._core.nodes()
+        self._layout_remarks = [ONE_STAGE]
+
+    def _abandon(self) -> None:
+        """Ends what a failed opening has started, and saves nothing."""
+        if hasattr(self, "_end_nodes"):
+            self._closing.saves_last = False
+            self._end_nodes()
+
+    @property
+    def nodes(self) -> list[Node]:
+        """The processes in rank order, each with `rank`, `host` and `pid`."""
+        if self._manager is not None:
+            self._nodes = self._manager.stages.latest_nodes
+        return [Node(rank, *node) for rank, node in enumerate(self._nodes)]
+
+    @property
+    def steps_done(self) -> int:
+        """With those that were skipped."""
+        return self._core.steps_done
+
+    @property
+    def skipped_steps(self) -> int:
+        """Those whose loss or gradients were not finite, and which changed nothing."""
+        return self._checkpoints.skipped_steps
+
+    @property
+    def plan(self) -> Plan | None:
+        """How the latest step was laid out and cut, and why. None before the first."""
+        if not (latest := self._programs.latest):
+            return None
+        pieces = sum(len(pieces) for _, pieces in latest)
+        reasons = latest[0][0].step.remarks + self._layout_remarks
+        forecast = self._core.forecast(min(pieces, options.MAX_PLANNED_MICRO_BATCHES))
+        return Plan.of(forecast, pieces, reasons, self._optimizer.count_moments())
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The other scalars of the latest loss, and `grad_norm` if it clips."""
+        return dict(self._metrics)
+
+    def step(self, batch: Any = None, *, micro_batches: Iterable[Any] | None = None) -> float:
+        """Trains on one batch and returns its loss. Waits with the GIL released.
+
+        `batch` is a nest of tuples, lists, dicts and dataclasses. A new kind of batch is captured
+        first. Or give `micro_batches`, whose gradients are accumulated, weighted by their rows.
+        A step that is not finite is skipped with a warning, and returns NaN.
+
+        Raises:
+            ConfigError: The batch, or a change to the model or the optimizer, cannot be used.
+            CaptureError: The model or the loss cannot be recorded.
+            OpError: A kernel failed, or this is the tenth step in a row that is not finite. The
+                step is undone, as it is after Ctrl-C.
+            NodeError: A node is lost, and no `recovery` has replaced it. Only `close` can follow.
+            CheckpointError: The last periodic checkpoint was not written, or the schedule of a
+                resumed pipeline has started over. This step was not made.
+        """
+        with self._call():
+            if self._manager is not None:
+                self._manager.before_step()
+            nests = _batches(batch, micro_batches)
+            is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
+            kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
+            outcome = self._programs.run(nests, micro_batches is not None, self._steps, kind)
+            self._metrics = outcome.metrics
+            self._optimizer.mark_stepped()
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.not_finite else 0
+            self._checkpoints.skipped_steps += bool(outcome.not_finite)
+            self._closing.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
+            if self._manager is not None and self._manager.is_automatic:
+                self._manager.after_step(is_skipped=bool(outcome.not_finite))
+        if outcome.not_finite and is_last_chance:
+            raise OpError(
+                f"{self._skipped_in_a_row} steps in a row were not finite, up to step "
+                f"{self.steps_done}, and none of them changed the model: {outcome.not_finite}"
+            )
+        if outcome.not_finite:
+            warn(f"step {self.steps_done} was skipped, because {outcome.not_finite}")
+        return outcome.loss
+
+    def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
+        """Runs the current weights in eval mode, without gradients, and raises as `step` does.
+
+        Returns the loss, as a float, or else what `fn(model, batch)` does, with a 0-d tensor as
+        one element.
+        """
+        if fn is not None and not callable(fn):
+            raise ConfigError(f"fn must be callable, not a {type(fn).__name__}")
+        with self._call():
+            if fn is not None:
+                return self._evaluation.outputs(batch, fn, self._steps, self._home)
+            outcome = self._evaluation.loss(batch, self._steps)
+            self._metrics = outcome.metrics
+            return outcome.loss
+
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        with self._turn:
+            self._check_open()
+            try:
+                yield
+            except NodeError:
+                raise
+            except BaseException:
+                self._state.watch_again()
+                raise
+            self._state.watch_again()
+
+    def state_dict(self) -> dict[str, Any]:
+        """A copy of the current weights and buffers, under the model's own keys."""
+        with self._call():
+            self._state.refresh()
+            with unnoticed():
+                state = self._model.state_dict(keep_vars=True)
+            copies: dict[int, Tensor] = {}
+            for key, entry in state.items():
+                if isinstance(entry, Tensor):
+                    if id(entry) not in copies:
+                        copies[id(entry)] = self._state.value_of(entry).clone()
+                    state[key] = copies[id(entry)]
+            return state
+
+    def save(self, dir: StrPath, extra: Any = None) -> None:
+        """Writes a checkpoint that opens under any layout, a few tensors at a time.
+
+        One that is in the folder stays whole until the new one is, and other files are left alone.
+
+        Args:
+            dir: The folder, on this host. It is made if need be.
+            extra: A nest of plain values and tensors, such as a scheduler's state.
+
+        Raises:
+            CheckpointError: The folder cannot be written, or `extra` is not plain.
+        """
+        with self._call():
+            folder = checks.absolute_path("dir", dir)
+            self._state.refresh()
+            if self._steps.trains_other_tables():
+                warn("a SparseEmbedding outside the model is left out; save its table too")
+            if self._manager is None:
+                Saving(self._checkpoints, extra, snapshots=False).write(folder)
+            else:
+                self._manager.saving(extra, snapshots=False).write(folder)
+
+    def load(self, dir: StrPath) -> Any:
+        """Goes on from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
+
+        Raises:
+            CheckpointError: It is damaged, or of another model. Nothing has changed.
+        """
+        with self._call():
+            folder = checks.absolute_path("dir", dir)
+            if self._manager is not None:
+                self._manager.settle()
+            if not os.path.lexists(folder / MANIFEST):
+                folder = newest_in(folder) or folder
+            saved = open_checkpoint(folder)
+            if self._manager is None:
+                self._checkpoints.load(saved, nest_in(saved, "groups"))
+            else:
+                self._manager.load(saved)
+            return nest_in(saved, "extra")
+
+    def save_weights(
+        self, dir: StrPath, dtype: torch.dtype | None = None, trainable_only: bool = False
+    ) -> None:
+        """Writes the current weights to a folder in Hugging Face's sharded layout.
+
+        It holds one shard at a time. Weights that are in the folder stay whole until the new ones
+        are, and its other files are left alone. peft's adapters are merged into what is written.
+
+        Args:
+            dir: The folder. It is made if need be.
+            dtype: For the floating-point tensors. By default each keeps its own.
+            trainable_only: Only the parameters that require grad. Of a peft model, its adapters
+                in peft's layout.
+
+        Raises:
+            ConfigError: An argument cannot be used, or an adapter cannot be merged.
+            CheckpointError: The folder cannot be written.
+        """
+        with self._call():
+            folder = checks.absolute_path("dir", dir)
+            self._weights.check_not_in(folder)
+            self._state.refresh()
+            with unnoticed():
+                value_of, origin = self._state.value_of, self._weights.origin
+                save_weights(self._model, value_of, folder, dtype, trainable_only, origin)
+            for path, table in tables_in(self._model).items():
+                table.save(folder / f"{quote(path or 'model', safe='')}.table")
+
+    def trace(self, path: StrPath) -> AbstractContextManager[None]:
+        """Writes the steps of a `with` block as one timeline of all ranks, for Perfetto."""
+        self._check_open()
+        return tracing(self._core, self._turn, path)
+
+    def close(self) -> None:
+        """Gives the model and the optimizer what the other ranks hold, and ends those.
+
+        That also happens if the pipeline is collected, or at exit. Tensors on the meta device get
+        nothing: call `save_weights` first. If a node is lost, it warns. Later calls do nothing.
+        """
+        with self._turn:
+            if self._end_nodes.alive:
+                # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
+                self._closing.write_back()
+                self._end_nodes.detach()
+                self._closing.end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        self._turn.check_process("pipeline")
+        if not self._end_nodes.alive:
+            raise ConfigError("the pipeline is closed; the model has its weights")
+
+
+def _batches(batch: Any, micro_batches: Iterable[Any] | None) -> list[Any]:
+    if micro_batches is None:
+        return [batch]
+    if batch is not None:
+        raise ConfigError("give step either a batch or micro_batches, not both")
+    is_list = isinstance(micro_batches, Iterable) and not isinstance(
+        micro_batches, Tensor | Mapping
+    )
+    if not (given := list(micro_batches) if is_list else []):
+        raise ConfigError(f"micro_batches must be a list of pieces, not {micro_batches!r:.40}")
+    return given

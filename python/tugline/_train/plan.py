@@ -1,0 +1,43 @@
+"""What a pipeline has made of a step, and why."""
+
+from dataclasses import dataclass
+
+from tugline._capture.blocks import Message
+from tugline._train.options import SCHEDULES
+
+ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
+_BYTES_IN_A_MEBIBYTE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: int
+    replicas: int
+    tensor_parallel: int
+    micro_batches: int
+    # By rank, the predicted peak above an idle rank's.
+    memory_mb: list[float]
+    schedule: str
+    reasons: list[str]
+
+    @classmethod
+    def of(cls, forecast: Message, micro_batches: int, reasons: list[str], moments: int) -> "Plan":
+        """The optimiser keeps so many `moments` of each gradient's size."""
+        sizes = [
+            rank["parameter_bytes"]
+            + (1 + moments) * rank["gradient_bytes"]
+            + rank["activation_bytes"]
+            for rank in forecast["ranks"]
+        ]
+        memory = [size / _BYTES_IN_A_MEBIBYTE for size in sizes] * forecast["replicas"]
+        names = {value: name for name, value in SCHEDULES.items()}
+        schedule = names.get(forecast["schedule"], "as the graph has it")
+        return cls(len(sizes), forecast["replicas"], 1, micro_batches, memory, schedule, reasons)
+
+    def __str__(self) -> str:
+        lines = [
+            f"stages: {self.stages}, replicas: {self.replicas}, schedule: {self.schedule}",
+            f"micro-batches: {self.micro_batches}",
+            f"memory by rank, in MiB: {', '.join(f'{size:,.1f}' for size in self.memory_mb)}",
+        ]
+        return "\n".join(lines + self.reasons)

@@ -1,0 +1,100 @@
+"""Runs programs on the stages, with pulls before and pushes after those that use sparse tables."""
+
+import itertools
+import math
+
+from torch import Tensor, nn
+
+from tugline._base.errors import ConfigError
+from tugline._base.native import core
+from tugline._capture.batching.steps import Outcome, Pieces
+from tugline._cluster.handles import first_interrupt_held
+from tugline._sparse.bags import Bags, push_together
+from tugline._sparse.embedding import tables_in
+from tugline._sparse.lookups import Lookups
+from tugline._train.checkpoints.journal import JournaledStages
+from tugline._train.optimizer import StageOptimizer
+from tugline._train.state import StateMirror, wait_for
+
+
+class TableSteps:
+    def __init__(
+        self,
+        model: nn.Module,
+        pipeline: core.Pipeline,
+        state: StateMirror,
+        optimizer: StageOptimizer,
+    ) -> None:
+        # By program, for those that have any.
+        self.lookups: dict[int, Lookups] = {}
+        self.value_at = state.value_at
+        self._pipeline, self._state, self._optimizer = pipeline, state, optimizer
+        self._model = model
+
+    def trains_other_tables(self) -> bool:
+        """Than those of the model, which are the ones that a checkpoint holds."""
+        trained = {c.table for each in self.lookups.values() for c in each.calls if c.has_gradient}
+        return bool(trained and trained - {*tables_in(self._model).values()})
+
+    def random_key(self) -> tuple[int, int]:
+        return self._pipeline.seed, self._pipeline.steps_done
+
+    def run(self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind) -> Outcome:
+        """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
+        if not (self.lookups and any(program in self.lookups for program, _, _ in pieces)):
+            return _outcome(self._step(pieces, batches, kind))
+        if isinstance(self._pipeline, JournaledStages) and self.trains_other_tables():
+            raise ConfigError(
+                "the step trains a SparseEmbedding that is not a module of the model, so recovery "
+                "cannot save its rows; make it one"
+            )
+        total_rows = sum(rows for _, rows, _ in pieces)
+        # The keys are looked up from the host.
+        feeds = _cut(pieces, [[tensor.cpu() for tensor in batch] for batch in batches])
+        awaiting: list[list[tuple[Bags, float]]] = [[] for _ in pieces]
+        for (program, rows, _), feed, own in zip(pieces, feeds, awaiting, strict=True):
+            if (lookups := self.lookups.get(program)) is None:
+                continue
+            for call, bags in zip(lookups.calls, lookups.bags(feed, self.value_at), strict=True):
+                # A new key's row is added by its push, with the values that it has shown here.
+                feed.append(bags.pooled("PREVIEW" if call.trains else "ZEROS"))
+                if call.has_gradient and kind != core.StepKind.DRY:
+                    own.append((bags, total_rows / rows))
+        apart = [(program, rows, index) for index, (program, rows, _) in enumerate(pieces)]
+        if not any(awaiting):
+            return _outcome(self._step(apart, feeds, kind))
+        with first_interrupt_held():
+            outcome = _outcome(result := self._step(apart, feeds, kind))
+            if outcome.not_finite:
+                return outcome
+            fetched, outcome.outputs, pushes = iter(outcome.outputs), [], []
+            others = (len(result.outputs) - sum(map(len, awaiting))) // len(pieces)
+            for own in awaiting:
+                outcome.outputs += itertools.islice(fetched, others)
+                pushes += [(b, b.pushes(next(fetched) / result.divisor, share)) for b, share in own]
+            push_together(pushes)
+        return outcome
+
+    def _step(
+        self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind
+    ) -> core.StepResult:
+        # The caller's kernels may still make the batch.
+        wait_for(itertools.chain(*batches))
+        with self._state.running():
+            return self._pipeline.step(pieces, batches, self._optimizer.hyperparameters(), kind)
+
+
+def _outcome(result: core.StepResult) -> Outcome:
+    if result.not_finite:
+        return Outcome(math.nan, not_finite=result.not_finite)
+    return Outcome(result.loss, result.metrics, result.outputs)
+
+
+def _cut(pieces: Pieces, batches: list[list[Tensor]]) -> list[list[Tensor]]:
+    if len(batches) == len(pieces):
+        return batches
+    starts = itertools.accumulate((rows for _, rows, _ in pieces), initial=0)
+    return [
+        [t[first : first + rows] if t.dim() else t for t in batches[0]]
+        for first, (_, rows, _) in zip(starts, pieces, strict=False)
+    ]

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/ir/ops.h"
+
+/// Estimates from sizes alone, never from timing, so that a plan is repeatable.
+namespace tugline {
+
+/// The constants are those of one core of a current x86-64 server, or of an H100.
+enum class Processor : uint8_t { kCpu, kGpu };
+
+double op_seconds(const pb::Op& op, const Variables& variables, Processor processor);
+double ops_seconds(const Ops& ops, const Variables& variables, Processor processor);
+
+/// What a step spends, once, on a trained parameter of `bytes`.
+double update_seconds(int64_t bytes, Processor processor);
+
+/// What each side of a cut spends on `bytes` that cross it.
+double crossing_seconds(int64_t bytes, Processor processor);
+
+}  // namespace tugline

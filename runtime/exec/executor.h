@@ -1,0 +1,105 @@
+#pragma once
+
+#include <atomic>
+#include <set>
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "messages/task.pb.h"
+#include "runtime/exec/calls.h"
+#include "runtime/tensor/bundle.h"
+
+namespace tugline {
+
+class GraphCache;
+
+/// Hears of a gradient after each op, before the optimiser's, that writes it or, as a hook may,
+/// reads it.
+using GradientListener = std::function<void(const at::Tensor*)>;
+
+/// Runs one rank's part of a program, task by task, below autograd. A task that has no body does
+/// nothing. It points into `state`, which must outlive it. One thread uses it at a time.
+class Executor {
+ public:
+  /// Throws a CAPTURE error for an operator that this process lacks. State that the program names
+  /// and `state` lacks is added as an empty tensor, for a kernel or a later store to fill.
+  ///
+  /// On a GPU it only enqueues, on the thread's current stream, and the state must be there too.
+  /// With `graphs`, which are of that stream and outlive it, it replays what repeats.
+  Executor(pb::RankProgram program, State& state, c10::Device device = c10::kCPU,
+           GraphCache* graphs = nullptr);
+  Executor(const Executor&) = delete;
+  Executor& operator=(const Executor&) = delete;
+  ~Executor();
+
+  /// For each feed, whether the ops want it on the GPU.
+  std::vector<bool> feeds_for_gpu() const;
+
+  /// Sizes an empty frame and fills in the feeds, which it takes from the front of `feeds`. It
+  /// moves those that are on the wrong device, unless they have no dimension and may be sizes.
+  void open(Frame& frame, std::span<const at::Tensor>& feeds) const;
+
+  /// Takes in what came with a token from `peer`.
+  void receive(int64_t task, int64_t peer, const TensorBundle& bundle, Frame& frame) const;
+
+  bool has_ops(int64_t task) const;
+  /// Whether it holds an optimiser's ops.
+  bool updates() const;
+
+  /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set. With
+  /// `stops_at_nan`, it throws NOT_FINITE when an op gives a NaN.
+  void run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
+           const GradientListener& listener = {}, bool stops_at_nan = false);
+
+  /// Appends what the task's body lists as `finite`.
+  void list_checked(int64_t task, Frame& frame, std::vector<at::Tensor>& tensors,
+                    std::vector<const pb::Variable*>& variables) const;
+
+  /// Element 0 of the variable that a Cond reads.
+  bool condition(int64_t task, Frame& frame) const;
+
+  /// What goes with a token to `peer`; null if nothing does.
+  BundlePtr pack(int64_t task, int64_t peer, Frame& frame) const;
+
+  /// Call when the task has sent its tokens: it frees what no later task needs.
+  void release(int64_t task, Frame& frame) const;
+
+  /// Appends the program's fetches.
+  void fetch(Frame& frame, std::vector<at::Tensor>& fetched) const;
+
+  /// For a program of one body: runs that in a frame of its own, and returns the fetches.
+  std::vector<at::Tensor> run_once(std::span<const at::Tensor> feeds, RandomStream random,
+                                   const std::atomic<bool>& stop);
+
+  /// The entries of the state that must be put back if a run fails.
+  const std::vector<at::Tensor*>& written_state() const { return written_state_; }
+
+  /// What a `GradientListener` hears in one scope.
+  const std::vector<const at::Tensor*>& gradient_uses() const { return gradient_uses_; }
+
+ private:
+  struct CompiledBody {
+    const pb::Body& body;
+    Calls calls;
+  };
+
+  const pb::Body& body_of(int64_t task) const;
+  void tell_gradients(const pb::Op& op, const GradientListener& listener) const;
+
+  void refuse_nan(const pb::Op& op, Frame& frame) const;
+  c10::Device device_of(int variable) const;
+
+  pb::RankProgram program_;
+  std::set<int> on_host_;
+  std::vector<at::Tensor> constants_;
+  std::unique_ptr<ReplaySetting> replay_;
+  Bindings bindings_;
+  std::unordered_map<int64_t, CompiledBody> bodies_;
+  std::vector<at::Tensor*> written_state_;
+  std::vector<const at::Tensor*> gradient_uses_;
+  std::unordered_set<const pb::Channel*> changing_channels_;
+};
+
+}  // namespace tugline

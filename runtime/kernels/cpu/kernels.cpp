@@ -1,0 +1,28 @@
+#define TUGLINE_LANES 4
+#define TUGLINE_LANES_NAME baseline
+#define TUGLINE_LANES_TARGET "sse2"
+
+#include "runtime/kernels/cpu/all_kernels.h"
+
+namespace tugline::vector {
+
+const Kernels& avx2_kernels();
+const Kernels& avx512_kernels();
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> all{&baseline::kKernels};
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    all.push_back(&avx2_kernels());
+  if (__builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq"))
+    all.push_back(&avx512_kernels());
+#endif
+  return all;
+}
+
+const Kernels& kernels() {
+  static const Kernels& widest = *runnable_kernels().back();
+  return widest;
+}
+
+}  // namespace tugline::vector

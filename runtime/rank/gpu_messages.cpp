@@ -1,0 +1,63 @@
+#include "runtime/rank/gpu_messages.h"
+
+#include <cstring>
+
+#include "runtime/base/error.h"
+#include "runtime/tensor/bundle.h"
+#include "runtime/tensor/copies.h"
+
+namespace tugline {
+
+PackedMessage pack(EdgeMessage token, const Gpu& gpu) {
+  if (!token.bundle) return {std::move(token), {}};
+  auto on_host = std::make_shared<TensorBundle>(*token.bundle);
+  TensorBundle on_gpu{std::vector<at::Tensor>(on_host->tensors.size()), on_host->whole_storages};
+  bool has_payload = false;
+  for (size_t i = 0; i < on_gpu.tensors.size(); ++i) {
+    at::Tensor& tensor = on_host->tensors[i];
+    if (tensor.defined() && !tensor.is_cpu()) {
+      has_payload = true;
+      std::swap(tensor, on_gpu.tensors[i]);
+    } else if (tensor.defined() && on_host->may_change) {
+      // The token may have to wait for its turn.
+      tensor = copy_with_layout(tensor);
+    }
+  }
+  token.bundle = on_host;
+  if (!has_payload) return {std::move(token), {}};
+
+  BundleWriter writer(on_gpu, kGpuAlignment);
+  at::Tensor payload = gpu.new_bytes(writer.payload_size());
+  writer.copy_payload(payload);
+  pb::GpuAttachment& attachment = *token.envelope.mutable_gpu_attachment();
+  attachment.set_size(writer.payload_size());
+  *attachment.mutable_header() = std::move(writer).header();
+  return {std::move(token), std::move(payload)};
+}
+
+Gpu::InFlight unpack(EdgeMessage& token, const Gpu& gpu, Communicator* group) {
+  const pb::GpuAttachment& attachment = token.envelope.gpu_attachment();
+  const size_t count = attachment.header().tensors_size();
+  TUGLINE_CHECK(token.bundle && token.bundle->tensors.size() == count + !attachment.is_direct() &&
+                    (group != nullptr || !attachment.is_direct()),
+                "a token does not hold what it says of its GPU tensors");
+  std::vector<at::Tensor>& tensors = token.bundle->tensors;
+  Gpu::InFlight payload = gpu.start_to_take_in(attachment.size(), [&](const at::Tensor& bytes) {
+    if (attachment.is_direct()) return group->receive(bytes, token.rank);
+    const at::Tensor sent = std::move(tensors.back());
+    tensors.pop_back();
+    TUGLINE_CHECK(sent.is_contiguous() && sent.nbytes() == bytes.nbytes(), "a payload of ",
+                  bytes.nbytes(), " bytes came with ", sent.nbytes());
+    // The link's memory goes back at once, and a copy from it would wait for the device.
+    const at::Tensor pinned = gpu.pinned_bytes(sent.nbytes());
+    copy_memory(sent, pinned);
+    bytes.copy_(pinned, /*non_blocking=*/true);
+  });
+  const BundlePtr on_gpu = read_bundle(attachment.header(), payload.bytes);
+  for (size_t i = 0; i < count; ++i) {
+    if (on_gpu->tensors[i].defined()) tensors[i] = on_gpu->tensors[i];
+  }
+  return payload;
+}
+
+}  // namespace tugline

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "runtime/collective/bucket_countdown.h"
+#include "runtime/collective/job_groups.h"
+#include "runtime/collective/rings.h"
+#include "runtime/device/gpu.h"
+#include "runtime/rank/sequencer.h"
+
+namespace tugline {
+
+/// The index of the GPU that the plan gives this rank, if any. Throws a CONFIG error that names the
+/// rank if it cannot be used.
+std::optional<int> gpu_in(const pb::Connect& plan);
+
+/// What a rank has because it computes on a GPU. It is made, used and destroyed on the compute
+/// thread; `links`, `rings` and `stop` outlive it.
+class GpuRank {
+ public:
+  GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups, Rings& rings,
+          const std::atomic<bool>& stop);
+
+  const Gpu& gpu() const { return gpu_; }
+  GpuSequencer& sequencer() const { return *sequencer_; }
+
+  /// Between runs.
+  void plan_reduction(const pb::RankProgram& program, State& state);
+
+  /// Whether buckets are reduced beside the backward pass. If so, call these two as a `Reducer`'s.
+  bool overlaps_reduction() const { return overlaps_reduction_; }
+  void begin(const std::vector<const at::Tensor*>& uses) { countdown_.begin(uses); }
+  void has_used(const at::Tensor* gradient);
+
+  /// Waits until all that was launched has taken effect, and throws if some of it has failed.
+  void settle() const;
+
+ private:
+  void reduce(bool has_failed);
+  /// Gives the coordinator time to name a lost node, which is the likelier cause.
+  void with_peers(const std::function<void()>& work) const;
+
+  Gpu gpu_;
+  pb::Connect plan_;
+  const std::atomic<bool>& stop_;
+  std::vector<Communicator*> groups_;
+  Communicator* replicas_ = nullptr;
+  bool overlaps_reduction_;
+  std::vector<Bucket> buckets_;
+  BucketCountdown countdown_;
+  /// How many buckets of this run have set out.
+  size_t reduced_ = 0;
+  at::Tensor staging_;
+  std::unique_ptr<GpuSequencer> sequencer_;
+};
+
+}  // namespace tugline

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "messages/cluster.pb.h"
+
+namespace tugline {
+
+inline constexpr std::chrono::milliseconds kHeartbeatInterval{250};
+
+/// Whether a peer that has missed so many heartbeats counts as lost. Silence is counted in beats
+/// and not by the clock, so a process that was itself suspended does not wake up and blame its
+/// peers.
+bool is_overdue(int missed_beats, std::chrono::duration<double> timeout);
+
+/// Who is in a job, and who has fallen silent. Rank 0 joins first. The others have provisional
+/// ranks until `settle`.
+class Membership {
+ public:
+  Membership(int size, std::chrono::duration<double> timeout);
+
+  /// Throws a NODE error that tells the node why it has no place.
+  int join(pb::Join node);
+  void leave(int rank) { silent_ticks_.at(rank).reset(); }
+  /// Once it is full: gives the nodes their ranks for good, and returns each rank's earlier one.
+  std::vector<int> settle();
+
+  int size() const { return static_cast<int>(nodes_.size()); }
+  int missing() const;
+  /// Such as "2 are missing".
+  std::string absence() const;
+  /// Such as "1 of 3 nodes has joined (pid 71 on node2); 2 are missing". Rank 0 is not counted.
+  std::string progress() const;
+  /// By rank.
+  const std::vector<pb::Join>& nodes() const { return nodes_; }
+  std::chrono::duration<double> timeout() const { return timeout_; }
+
+  void heard_from(int rank) { silent_ticks_.at(rank) = 0; }
+  /// Call once for each heartbeat interval.
+  std::optional<pb::Failure> tick();
+
+  /// The NODE failure that says that `rank` is gone.
+  pb::Failure lost(int rank, const std::string& cause) const;
+
+ private:
+  int free_rank_for(const pb::Join& node) const;
+
+  std::chrono::duration<double> timeout_;
+  std::vector<pb::Join> nodes_;
+  /// None for a rank that is free.
+  std::vector<std::optional<int>> silent_ticks_;
+};
+
+}  // namespace tugline

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "messages/cluster.pb.h"
+
+/// Who gets which rank, and how much of its machine.
+namespace tugline {
+
+/// The index of the node that gets each rank. Nodes that have asked for theirs keep them. Otherwise
+/// those of a host are neighbours, in a launcher's order or else in that of their addresses.
+std::vector<int> assign_ranks(const std::vector<pb::Join>& nodes);
+
+/// Containers often have one name. A host whose name an earlier one has is named by its address.
+void tell_hosts_apart(std::vector<pb::Join>& nodes);
+
+/// The threads that a worker on `rank` gets by default. `workers` has the rank of each one that
+/// computes, this one included. It shares its cores with all that may use any of them, each quota
+/// with all in that cgroup, and OMP_NUM_THREADS with those in its process.
+int default_threads(const std::vector<pb::Join>& nodes, const std::vector<int>& workers, int rank);
+
+/// With `threads` of 0, it has the default for one worker on each rank.
+pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads);
+
+/// A rank whose caller has chosen a GPU keeps it. Otherwise, if there is a `first`, each machine's
+/// ranks count on from that. Throws a CONFIG error unless all ranks have one, or none.
+void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first);
+
+/// Gives a rank's counterparts in all replicas the fewest threads that any of them has: the number
+/// decides how kernels round, and their updates must agree.
+void match_replicas(std::vector<pb::Connect>& plans, int replicas);
+
+}  // namespace tugline

@@ -1,0 +1,324 @@
+#include "runtime/rank/worker.h"
+
+#include <map>
+#include <span>
+
+#include "runtime/base/error.h"
+#include "runtime/collective/job_groups.h"
+#include "runtime/compiler/passes/fast_passes.h"
+#include "runtime/exec/executor.h"
+#include "runtime/exec/kernel_settings.h"
+#include "runtime/exec/optimizer_ops.h"
+#include "runtime/rank/gpu_rank.h"
+#include "runtime/serving/stage.h"
+#include "runtime/tensor/buffer_pool.h"
+#include "runtime/tensor/copies.h"
+#include "runtime/tensor/finite.h"
+#include "runtime/tensor/selected_rows.h"
+#include "runtime/tensor/stored.h"
+
+namespace tugline {
+namespace {
+
+// Long enough to keep the buffers of a batch shape that comes back now and then.
+constexpr uint64_t kRunsBetweenTrims = 8;
+
+struct OpenScope {
+  Executor* executor = nullptr;
+  Frame values;
+  RandomStream random;
+};
+
+class RunScopes final : public Scopes {
+ public:
+  RunScopes(std::vector<OpenScope>& scopes, const GradientListener& listener,
+            const std::atomic<bool>& stop)
+      : scopes_(scopes), listener_(listener), stop_(stop) {}
+
+  void receive(int64_t task, int64_t peer, int scope, const TensorBundle& bundle) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->receive(task, peer, bundle, open.values);
+  }
+
+  bool has_ops(int64_t task, int scope) const override {
+    return scopes_.at(scope).executor->has_ops(task);
+  }
+
+  void run(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->run(task, open.values, open.random, stop_, listener_, stops_at_nan);
+  }
+
+  bool condition(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    return open.executor->condition(task, open.values);
+  }
+
+  BundlePtr pack(int64_t task, int64_t peer, int scope) const override {
+    OpenScope& open = scopes_.at(scope);
+    return open.executor->pack(task, peer, open.values);
+  }
+
+  void release(int64_t task, int scope) override {
+    OpenScope& open = scopes_.at(scope);
+    open.executor->release(task, open.values);
+  }
+
+  bool stops_at_nan = false;
+
+ private:
+  std::vector<OpenScope>& scopes_;
+  const GradientListener& listener_;
+  const std::atomic<bool>& stop_;
+};
+
+}  // namespace
+
+struct Worker::Contents {
+  explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, tell_reducer, stop) {}
+
+  c10::Device device() const { return on_gpu ? on_gpu->gpu().device() : c10::kCPU; }
+
+  /// Waits for the GPU, if there is one.
+  BundlePtr on_host(std::vector<at::Tensor> tensors) const {
+    if (on_gpu) on_gpu->settle();
+    for (at::Tensor& tensor : tensors) tensor = moved_to(c10::kCPU, tensor);
+    return make_bundle(std::move(tensors));
+  }
+
+  /// All in one copy, but for those that the caller has on a GPU.
+  void upload(std::vector<at::Tensor>& feeds) const {
+    std::vector<at::Tensor> wanted;
+    for (const OpenScope& scope : scopes) {
+      for (const bool is_wanted : scope.executor->feeds_for_gpu()) {
+        const at::Tensor& feed = feeds.at(wanted.size());
+        const bool is_there = feed.defined() && !feed.is_cpu();
+        // After a failure, the caller may free it before our kernels are done.
+        if (is_there && feed.device() == device() && feed.numel() > 0)
+          feed.record_stream(on_gpu->gpu().compute_stream());
+        wanted.push_back(is_wanted && !is_there ? feed : at::Tensor());
+      }
+    }
+    wanted = on_gpu->gpu().upload(wanted);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (wanted[i].defined()) feeds[i] = std::move(wanted[i]);
+    }
+  }
+
+  /// It makes the optimiser's state, and graphs are to take only the memory that is left then.
+  void pause_graphs_for_the_first_update() {
+    is_updating = !scopes.empty() && scopes.back().executor->updates();
+    if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);
+  }
+
+  void put_back_the_state() {
+    for (auto& [written, before] : saved) *written = std::move(before);
+  }
+
+  /// A buffer that was put back, or that has come home from another rank, is on other memory.
+  void rejoin_shared_state() {
+    for (auto& [entry, callers] : shared) {
+      if (entry->is_same(callers)) continue;
+      *entry = callers.copy_(*entry);
+    }
+  }
+
+  // Declared first so that it dies last, after the tensors that return to it.
+  BufferPool pool;
+  std::optional<GpuRank> on_gpu;
+  State state;
+  /// By entry of the state, the caller's own tensor.
+  std::map<at::Tensor*, at::Tensor> shared;
+  std::map<int, std::unique_ptr<Executor>> programs;
+  std::vector<OpenScope> scopes;
+  std::map<at::Tensor*, at::Tensor> saved;
+  uint64_t runs = 0;
+  bool is_dry = false;
+  bool is_updating = false;
+  bool has_updated = false;
+  // Only with replicas on the CPU. Its thread ends before the state goes.
+  std::unique_ptr<Reducer> reducer;
+  GradientListener tell_reducer;
+  RunScopes run_scopes;
+  std::unique_ptr<Scopes> stage;
+};
+
+Worker::Worker(const std::atomic<bool>& stop)
+    : contents_(std::make_unique<Contents>(stop)), stop_(stop) {}
+
+Worker::~Worker() = default;
+
+void Worker::connect(CollectiveTransport& transport, const Links& links, Rings& rings,
+                     StageGroup& group) {
+  const pb::Connect& plan = transport.plan;
+  const std::optional<int> gpu = gpu_in(plan);
+  JobGroups groups(transport, links, gpu, stop_);
+  if (gpu) {
+    sequencer_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).sequencer();
+    if (contents_->on_gpu->overlaps_reduction())
+      contents_->tell_reducer = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
+  } else if (plan.replicas() > 1) {
+    contents_->reducer = std::make_unique<Reducer>(groups.replicas(), time_to_learn_of_a_loss(plan),
+                                                   replica_breakdown(plan));
+    contents_->tell_reducer = std::bind_front(&Reducer::has_used, contents_->reducer.get());
+  }
+  if (plan.group_size() > 1) group.join(plan, groups.stage());
+}
+
+void Worker::install(const pb::Install& install) {
+  std::optional<GpuRank>& on_gpu = contents_->on_gpu;
+  for (const int id : install.dropped_programs()) contents_->programs.erase(id);
+  for (const auto& [id, sent] : install.programs()) {
+    pb::RankProgram program = sent;
+    // Here and not in the planner, because the choice depends on this rank's CPU.
+    if (program.fast() && !on_gpu) choose_matmul(program, matmul_for_this_cpu());
+    contents_->programs[id] =
+        std::make_unique<Executor>(std::move(program), contents_->state, contents_->device(),
+                                   on_gpu ? on_gpu->gpu().graphs() : nullptr);
+    if (!sent.has_reduction()) continue;
+    on_gpu ? on_gpu->plan_reduction(sent, contents_->state)
+           : contents_->reducer->plan(sent, contents_->state);
+  }
+  if (on_gpu && install.has_graph()) sequencer_->install(install.graph());
+}
+
+void Worker::store(const pb::StateNames& names, const TensorBundle& bundle) {
+  for (int i = 0; i < names.names_size(); ++i) {
+    at::Tensor& entry = contents_->state[names.names(i)];
+    const at::Tensor& given = bundle.tensors.at(i);
+    const c10::Device home = home_of(names.names(i), contents_->device());
+    // What was shared is the caller's again, and must not be overwritten.
+    if (contents_->shared.erase(&entry) > 0) entry = entry.new_empty({0});
+    if (given.defined() && names.shared() && given.device() == home) {
+      contents_->shared[&entry] = entry = given.variable_data();
+    } else if (given.defined()) {
+      assign_copy(entry, given, home);
+    } else if (entry.defined()) {
+      entry = entry.is_sparse() ? no_rows(entry.options()) : entry.new_empty({0});
+    }
+  }
+  // The caller may change what it has on a GPU as soon as this returns.
+  if (contents_->on_gpu) contents_->on_gpu->settle();
+}
+
+void Worker::load(const pb::Load& load) {
+  for (const pb::StoredTensor& stored : load.tensors()) {
+    if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");
+    contents_->state[stored.name()] = moved_to(contents_->device(), read_stored(stored));
+  }
+}
+
+void Worker::adopt(const pb::StateNames& names, const TensorBundle& bundle) {
+  if (contents_->on_gpu) return store(names, bundle);
+  for (int i = 0; i < names.names_size(); ++i)
+    contents_->state[names.names(i)] = bundle.tensors.at(i);
+}
+
+BundlePtr Worker::fetch(const pb::StateNames& names) const {
+  std::vector<at::Tensor> tensors;
+  for (const std::string& name : names.names()) {
+    const auto entry = contents_->state.find(name);
+    tensors.push_back(entry != contents_->state.end() ? entry->second : at::Tensor());
+  }
+  return contents_->on_host(std::move(tensors));
+}
+
+void Worker::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds) {
+  Contents& contents = *contents_;
+  if (sequencer_ != nullptr) sequencer_->begin(attempt);
+  apply_kernel_settings(run.settings());
+  contents.is_dry = run.is_dry();
+  contents.run_scopes.stops_at_nan = run.stops_at_nan();
+  contents.scopes.resize(run.programs_size());
+  for (int i = 0; i < run.programs_size(); ++i)
+    contents.scopes[i].executor = contents.programs.at(run.programs(i)).get();
+  std::vector<at::Tensor> given = feeds.tensors;
+  if (contents.on_gpu) contents.upload(given);
+  std::span<const at::Tensor> remaining_feeds = given;
+  const Executor* previous = nullptr;
+  for (int i = 0; i < run.programs_size(); ++i) {
+    OpenScope& scope = contents.scopes[i];
+    scope.random = RandomStream(run.seed(), run.step(), run.pieces().empty() ? i : run.pieces(i));
+    scope.executor->open(scope.values, remaining_feeds);
+    if (std::exchange(previous, scope.executor) == scope.executor) continue;
+    for (at::Tensor* written : scope.executor->written_state()) {
+      if (!contents.saved.contains(written)) contents.saved[written] = copy_with_layout(*written);
+    }
+  }
+  if (contents.on_gpu && !contents.has_updated) contents.pause_graphs_for_the_first_update();
+  if (contents.tell_reducer) {
+    std::vector<const at::Tensor*> uses;
+    for (const OpenScope& scope : contents.scopes)
+      std::ranges::copy(scope.executor->gradient_uses(), std::back_inserter(uses));
+    contents.reducer ? contents.reducer->begin(attempt, uses) : contents.on_gpu->begin(uses);
+  }
+  attempt_ = attempt;
+}
+
+bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
+  // The launcher has put the reduction before this firing.
+  if (contents_->on_gpu) return true;
+  auto spans = contents_->reducer->finish(std::move(wake));
+  if (spans && tracer.is_on()) {
+    for (pb::TraceEvent& span : *spans) tracer.add(std::move(span));
+  }
+  return spans.has_value();
+}
+
+void Worker::check_finite(int64_t task, bool has_run) {
+  if (!has_run) contents_->run_scopes.run(task, minibatch_scope());
+  std::vector<at::Tensor> tensors;
+  std::vector<const pb::Variable*> variables;
+  for (OpenScope& scope : contents_->scopes)
+    scope.executor->list_checked(task, scope.values, tensors, variables);
+  const std::optional<size_t> first = first_not_finite(tensors);
+  if (!first) return;
+  const std::string& name = variables[*first]->name();
+  const bool is_gradient = variables[*first]->kind() == pb::Variable::GRADIENT;
+  throw Error(pb::Failure::NOT_FINITE,
+              is_gradient ? cat("the gradient of ", name.substr(0, name.rfind('@'))) : "the loss",
+              " is not finite");
+}
+
+BundlePtr Worker::finish() {
+  halt();
+  if (contents_->is_dry) contents_->put_back_the_state();
+  contents_->saved.clear();
+  contents_->rejoin_shared_state();
+  if (std::exchange(contents_->is_updating, false)) {
+    contents_->has_updated = true;
+    if (GraphCache* graphs = contents_->on_gpu->gpu().graphs()) graphs->pause(false);
+  }
+  std::vector<at::Tensor> fetched;
+  for (OpenScope& scope : contents_->scopes) {
+    scope.executor->fetch(scope.values, fetched);
+    scope.values.clear();
+  }
+  if (++contents_->runs % kRunsBetweenTrims == 0) contents_->pool.trim();
+  const BundlePtr answer = contents_->on_host(std::move(fetched));
+  return answer->tensors.empty() ? nullptr : answer;
+}
+
+void Worker::abort(const pb::Abort& failed) {
+  halt();
+  if (contents_->reducer && failed.of_run()) contents_->reducer->abandon(failed.attempt(), stop_);
+  if (sequencer_ != nullptr && failed.of_run()) sequencer_->abandon(failed.attempt());
+  contents_->scopes.clear();
+  contents_->put_back_the_state();
+  contents_->saved.clear();
+  contents_->rejoin_shared_state();
+}
+
+int Worker::minibatch_scope() const { return static_cast<int>(contents_->scopes.size()) - 1; }
+
+Scopes& Worker::scopes() { return contents_->stage ? *contents_->stage : contents_->run_scopes; }
+
+void Worker::serve(const std::string& plan, const TensorBundle& given, int rank,
+                   StageGroup& group) {
+  const Gpu* gpu = contents_->on_gpu ? &contents_->on_gpu->gpu() : nullptr;
+  // An earlier stage goes first, so that two sets of weights are never held.
+  contents_->stage.reset();
+  contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, scheduler, gpu});
+}
+
+}  // namespace tugline

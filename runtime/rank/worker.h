@@ -1,0 +1,93 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+
+#include "messages/cluster.pb.h"
+#include "runtime/base/tracer.h"
+#include "runtime/exec/scopes.h"
+#include "runtime/tensor/bundle_fwd.h"
+#include "runtime/transport/link.h"
+
+namespace tugline {
+
+struct CollectiveTransport;
+class Scheduler;
+class GpuSequencer;
+class Rings;
+class StageGroup;
+
+/// What one rank holds: its state, its programs and the scopes of the current run.
+/// The carrier and its interceptors share it. It is made, used and destroyed on the compute thread.
+class Worker {
+ public:
+  /// Once `stop` is set, from any thread, a running task ends after its current op.
+  explicit Worker(const std::atomic<bool>& stop);
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+  ~Worker();
+
+  /// Takes up its GPU, if it has one, and waits for the others of its groups, whose channels it
+  /// takes out of `transport`. The other arguments must outlive the worker.
+  void connect(CollectiveTransport& transport, const Links& links, Rings& rings, StageGroup& group);
+  /// Only on a GPU.
+  GpuSequencer* sequencer() const { return sequencer_; }
+
+  void install(const pb::Install& install);
+  /// Keeps copies, unless the tensors are to be shared and are on its device.
+  void store(const pb::StateNames& names, const TensorBundle& bundle);
+  /// Reads state from files.
+  void load(const pb::Load& load);
+  /// Works on the tensors themselves, unless it has a GPU.
+  void adopt(const pb::StateNames& names, const TensorBundle& bundle);
+  /// On the host: the live tensors, good until the next command. What was never set is undefined or
+  /// empty.
+  BundlePtr fetch(const pb::StateNames& names) const;
+
+  /// Opens the scopes, and saves the state that the run's forward and backward ops will change.
+  void begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds);
+  /// Returns what the run fetched, scope by scope.
+  BundlePtr finish();
+  /// No further task of this attempt runs.
+  void halt() { attempt_ = 0; }
+  /// Halts, drops the scopes and puts the saved state back. It does nothing between runs.
+  /// With replicas, it first sees the failed run's collectives through.
+  void abort(const pb::Abort& failed);
+
+  /// Call when the replica's passes are over. Whether all the rank's buckets are reduced; if not,
+  /// another thread calls `wake` when it is worth asking again.
+  bool has_reduced(std::function<void()> wake, Tracer& tracer);
+
+  /// See `pb::Task::checks`. `has_run` says that the task's body in the minibatch scope has.
+  void check_finite(int64_t task, bool has_run);
+
+  /// The ticket of the run in progress, or 0.
+  uint64_t attempt() const { return attempt_; }
+
+  void commit() { committed_attempt_ = attempt_; }
+  bool has_committed(uint64_t attempt) const { return committed_attempt_ == attempt; }
+
+  /// The run's last scope, which belongs to no micro-step.
+  int minibatch_scope() const;
+
+  /// What the interceptors work on: the run's scopes, or a served model's stage.
+  Scopes& scopes();
+  /// Takes up a `pb::StagePlan`. `group` must outlive the worker.
+  void serve(const std::string& plan, const TensorBundle& given, int rank, StageGroup& group);
+
+  /// Of a served model, on rank 0.
+  std::shared_ptr<Scheduler> scheduler;
+
+ private:
+  struct Contents;
+
+  std::unique_ptr<Contents> contents_;
+  const std::atomic<bool>& stop_;
+  GpuSequencer* sequencer_ = nullptr;
+  uint64_t attempt_ = 0;
+  uint64_t committed_attempt_ = 0;
+};
+
+}  // namespace tugline

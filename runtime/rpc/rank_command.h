@@ -1,0 +1,20 @@
+#pragma once
+
+#include <vector>
+
+#include "messages/cluster.pb.h"
+#include "runtime/tensor/bundle_fwd.h"
+
+namespace tugline {
+
+/// A command for one rank.
+struct RankCommand {
+  int rank = 0;
+  pb::Command command;
+  BundlePtr bundle;
+};
+
+/// A round of commands, at most one for each rank.
+using RankCommands = std::vector<RankCommand>;
+
+}  // namespace tugline

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "messages/tensor.pb.h"
+#include "runtime/tensor/bundle_fwd.h"
+
+namespace tugline {
+
+struct TensorBundle {
+  std::vector<at::Tensor> tensors;
+  /// Carry all of each storage, and not only the range that the tensors reach.
+  bool whole_storages = false;
+  /// The sender may write to the tensors before the receiver has them.
+  bool may_change = false;
+  /// None, or one for each tensor.
+  std::vector<pb::TensorMeta> labels = {};
+};
+
+inline BundlePtr make_bundle(std::vector<at::Tensor> tensors) {
+  return std::make_shared<TensorBundle>(TensorBundle{std::move(tensors)});
+}
+
+/// The alignment that a payload needs.
+inline constexpr size_t kPayloadAlignment = 64;
+
+/// Lays tensors out as a header and a payload. Strides, aliasing and the address within a cache
+/// line all survive, because each can decide which kernel runs and so change bits.
+/// It keeps the tensors' memory alive.
+class BundleWriter {
+ public:
+  explicit BundleWriter(const TensorBundle& bundle, size_t alignment = kPayloadAlignment);
+
+  const pb::BundleHeader& header() const& { return header_; }
+  pb::BundleHeader header() && { return std::move(header_); }
+  size_t payload_size() const { return payload_size_; }
+  void write_payload(std::byte* payload) const;
+  /// The same bytes, where they lie. None of the pieces is empty.
+  std::vector<std::span<const std::byte>> pieces() const;
+  /// As `write_payload`, into a tensor of bytes. Either side may be on a GPU; it does not wait.
+  void copy_payload(const at::Tensor& payload) const;
+
+ private:
+  void check_on_host() const;
+
+  pb::BundleHeader header_;
+  std::vector<c10::Storage> storages_;
+  std::vector<const std::byte*> span_sources_;
+  size_t payload_size_ = 0;
+};
+
+/// Tensors that view `payload` without a copy and keep `owner` alive.
+/// Throws if the header reaches outside the payload, or contradicts itself.
+BundlePtr read_bundle(const pb::BundleHeader& header, std::span<std::byte> payload,
+                      const std::shared_ptr<void>& owner);
+
+/// As above, for a payload that is a tensor of bytes on any device.
+BundlePtr read_bundle(const pb::BundleHeader& header, const at::Tensor& payload);
+
+}  // namespace tugline

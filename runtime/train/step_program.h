@@ -1,0 +1,27 @@
+#pragma once
+
+#include <vector>
+
+#include "messages/pipeline.pb.h"
+#include "runtime/compiler/partition/placement.h"
+
+namespace tugline {
+
+/// The state in which stage 0 sums the counts of a step's pieces.
+inline constexpr const char* kTotalCount = "@count";
+
+/// Has each piece add its variable `count` to that.
+void add_up_counts(pb::Program& program, int count);
+
+/// For each rank, the work that is done once a step: before the passes, and from the commit on. The
+/// one feed holds the hyperparameters. With clipping, stage 0's rank fetches the gradients'
+/// norm. The channels are added to `needs.dependencies`.
+std::vector<pb::RankProgram> step_programs(StepNeeds& needs, const pb::PipelineOptions& options,
+                                           const pb::Optimizer& optimizer, const Owners& owners,
+                                           const Layout& layout);
+
+/// Has the ranks see, before the commit, that the gradients are finite and the count is not 0.
+void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, int replicas,
+                const Owners& owners, const Layout& layout);
+
+}  // namespace tugline

@@ -1,7 +1,0 @@
-#include "runtime/vector/all_kernels.h"
-
-namespace tugline::vector {
-
-const Kernels& avx2_kernels() { return avx2::kKernels; }
-
-}  // namespace tugline::vector

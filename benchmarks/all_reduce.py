@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from contest import cpu_name
+import tugline_hooks
 from tugline._base.native import core
 from two_ranks import two_ranks
 
@@ -34,7 +35,7 @@ Reduce = Callable[[torch.Tensor], object]
 def join_ours(rank: int, path: str, waiting: str) -> Reduce:
     if path != "shared memory":
         os.environ["TUGLINE_HOST"] = f"host-{rank}"
-    group = core.BareGroup(os.environ["TUGLINE_SECRET"], path == "TLS")
+    group = tugline_hooks.BareGroup(os.environ["TUGLINE_SECRET"], path == "TLS")
     addresses = [b"", b""]
     dist.all_gather_object(addresses, group.address())
     group.connect(rank, addresses, waiting == "spins")

@@ -1,14 +1,16 @@
-set(click_through bindings/data.cpp bindings/parameter_server_job.cpp bindings/table.cpp bindings/trainer.cpp)
-set(serving bindings/export.cpp bindings/freezing.cpp bindings/serving.cpp)
-pybind11_add_module(
-  _core NO_EXTRAS bindings/batch_cut.cpp bindings/fleet.cpp bindings/measuring.cpp
-  bindings/messages.cpp bindings/module.cpp bindings/pipeline.cpp bindings/program.cpp
-  bindings/tensors.cpp ${click_through} ${serving})
-target_link_libraries(_core PRIVATE tugline_actors ${TORCH_DIR}/lib/libtorch_python.so)
+# Between Python's objects and our errors, messages and tensors. The tests' extension has a copy too.
+add_library(tugline_conversions STATIC bindings/errors.cpp bindings/messages.cpp bindings/tensors.cpp)
+target_link_libraries(tugline_conversions PUBLIC tugline_actors pybind11::module
+                                                 ${TORCH_DIR}/lib/libtorch_python.so)
+set_target_properties(tugline_conversions PROPERTIES CXX_VISIBILITY_PRESET hidden)
+compile_together(tugline_conversions)
+
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} bindings/*.cpp)
+list(FILTER sources EXCLUDE REGEX "/(errors|messages|tensors).cpp")
+pybind11_add_module(_core NO_EXTRAS ${sources})
+target_link_libraries(_core PRIVATE tugline_conversions)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-set_source_files_properties(${click_through} PROPERTIES UNITY_GROUP click_through)
-set_source_files_properties(${serving} PROPERTIES UNITY_GROUP serving)
-compile_together(_core)
+compile_together(_core "bindings/(data|parameter_server|table|trainer)=click_through")
 
 add_custom_target(product DEPENDS _core tugline-node)
 if(TUGLINE_DEVELOP)

@@ -1,4 +1,3 @@
-#include "python/bindings/freezing.h"
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
@@ -10,7 +9,6 @@
 namespace tugline {
 
 void bind_export(py::module_& module) {
-  bind_freezing(module);
   module.attr("EXPORT_FILE_NAME") = kExportFileName;
   module.def("to_export_file", [](const py::dict& fields) {
     auto model = to_message<pb::ExportedModel>(fields);

@@ -2,27 +2,13 @@
 
 #include "python/bindings/module.h"
 
-#include <c10/util/Exception.h>
-
+#include "python/bindings/errors.h"
 #include "python/bindings/messages.h"
-#include "runtime/base/descriptor_limit.h"
-#include "runtime/base/error.h"
 #include "runtime/rank/rank_assignment.h"
 #include "runtime/transport/address.h"
 #include "runtime/transport/cpu_limits.h"
 
 namespace tugline {
-namespace {
-
-void raise_in_python(const pb::Failure& failure) {
-  const py::object error =
-      py::module_::import("tugline._base.errors")
-          .attr("from_failure")(pb::Failure::Kind_Name(failure.kind()), to_text(failure.message()),
-                                failure.rank(), to_text(failure.host()));
-  PyErr_SetObject(py::type::handle_of(error).ptr(), error.ptr());
-}
-
-}  // namespace
 
 void check_signals() {
   const py::gil_scoped_acquire held;
@@ -54,18 +40,7 @@ py::list to_list(const std::vector<pb::Join>& nodes) {
 }  // namespace tugline
 
 PYBIND11_MODULE(_core, module) {
-  pybind11::register_local_exception_translator([](std::exception_ptr thrown) {
-    try {
-      if (thrown) std::rethrow_exception(std::move(thrown));
-    } catch (const tugline::Error& error) {
-      tugline::raise_in_python(error.failure());
-    } catch (const c10::Error& error) {
-      tugline::raise_in_python(tugline::to_failure(error));
-    } catch (const std::runtime_error& error) {
-      if (!tugline::with_descriptor_limit(error.what())) throw;
-      tugline::raise_in_python(tugline::to_failure(error));
-    }
-  });
+  tugline::translate_errors();
   module.def("parse_address", [](const std::string& text) {
     const auto address = tugline::Address::parse(text);
     return std::pair(address.host, address.port);
@@ -82,7 +57,6 @@ PYBIND11_MODULE(_core, module) {
   });
   tugline::bind_pipeline(module);
   tugline::bind_batch_cut(module);
-  tugline::bind_measuring(module);
   tugline::bind_program(module);
   tugline::bind_fleet(module);
   tugline::bind_export(module);

@@ -45,7 +45,6 @@ py::list to_list(const std::vector<pb::Join>& nodes);
 
 void bind_pipeline(py::module_& module);
 void bind_batch_cut(py::module_& module);
-void bind_measuring(py::module_& module);
 void bind_program(py::module_& module);
 void bind_fleet(py::module_& module);
 void bind_parameter_server(py::module_& module);

@@ -1,12 +1,49 @@
+import gc
+import os
 import signal
+from collections import defaultdict
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
+from covering import covering_cases
 from gpus import cuda_gpu, gpu, simulated_gpu  # noqa: F401  (fixtures)
 from namespaces import Network
 from nodes import SECRET, Processes
+
+
+def pytest_addoption(parser):
+    parser.addoption("--long", action="store_true", help="run every case of every test")
+
+
+def pytest_configure(config):
+    config.addinivalue_line(
+        "markers",
+        "covering(strength=1): without --long, only enough cases run to have each value of each "
+        "parameter or, with a strength of 2, each pair of values",
+    )
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
+    # This process has started without that folder's sitecustomize.
+    gc.set_threshold(100_000)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("long"):
+        return
+    by_test = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("covering"):
+            by_test[item.function, *(marker.args or [1])].append(item)
+    dropped = set()
+    for (_, strength), cases in by_test.items():
+        chosen = covering_cases([case.callspec.params for case in cases], strength)
+        dropped |= {case for index, case in enumerate(cases) if index not in chosen}
+    config.hook.pytest_deselected(items=[item for item in items if item in dropped])
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)

@@ -201,6 +201,7 @@ def test_what_mixes_rows_gives_the_whole_batchs_step(wiring):
     assert_gives_the_whole_batchs_step(wired(wiring), split=["b", "c"])
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("wiring", WIRINGS)
 # These stray furthest from the order of the plain loop.
 @pytest.mark.parametrize("schedule", ["gpipe", "zero_bubble", "interleaved"])

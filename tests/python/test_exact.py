@@ -18,6 +18,7 @@ CASES = {"mlp": MLP, "resnet": RESNET, "transformer": TRANSFORMER, "tied": TIED}
 WORKLOADS = Path(__file__).parents[3] / "shared" / "workloads.py"
 
 
+@pytest.mark.covering(2)
 @pytest.mark.parametrize(
     ("stages", "schedule"),
     [(1, "auto"), *itertools.product([2, 3], ["1f1b", "gpipe", "interleaved", "zero_bubble"])],
@@ -27,6 +28,7 @@ def test_models(name, stages, schedule):
     assert_trains_like_the_plain_loop(CASES[name], stages=stages, schedule=schedule)
 
 
+@pytest.mark.covering
 @pytest.mark.skipif(not WORKLOADS.exists(), reason="the reference workloads are not beside us")
 @pytest.mark.parametrize("stages", [1, 2, 3])
 @pytest.mark.parametrize("name", ["empty", "mlp", "gpt-mini", "resnet18"])

@@ -20,6 +20,7 @@ from reference import Twins, assert_same_bits, pipeline, sgd
 pytestmark = pytest.mark.timeout(60)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("row", [0, 11])
 def test_a_kernel_error_on_the_last_stage_undoes_the_step(schedule, row):

@@ -10,6 +10,7 @@ from torch import nn
 import tugline
 from models import RESNET, TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
 from reference import assert_same_bits, pipeline, sgd, train_in_a_pipeline, train_plain
+import tugline_hooks
 from tugline._base.native import core
 
 needs_vectors = pytest.mark.skipif(
@@ -22,7 +23,7 @@ def assert_keeps_the_result(case, **keywords):
     model = case.model()
     keywords = {"stages": 1, "numerics": "fast"} | keywords
     with pipeline(model, case.loss_fn, sgd(model.parameters()), **keywords) as pipe:
-        ran = core.time_ops(lambda: [pipe.step(batch) for batch in case.batches(3)])
+        ran = tugline_hooks.time_ops(lambda: [pipe.step(batch) for batch in case.batches(3)])
     # Three steps of float32 beside float64.
     torch.testing.assert_close(
         model.state_dict(),

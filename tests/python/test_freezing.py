@@ -11,6 +11,7 @@ from torch.nn import functional
 
 import library_models
 import tugline
+import tugline_hooks
 from tugline._base.native import core
 
 PRODUCT, LOOKUP = "tugline::packed_product", "tugline::packed_lookup"
@@ -49,7 +50,7 @@ class Frozen:
         for file in exported["weight_files"]:
             weights |= {key: tensor.clone() for key, tensor in load_file(folder / file).items()}
         programs = [part["program"] for part in [*self.variants, self.decoder] if part]
-        self.programs = core.FrozenPrograms(programs, weights)
+        self.programs = tugline_hooks.FrozenPrograms(programs, weights)
         self.ops = self.ops_of(self.variant_for(example))
 
     def variant_for(self, x):

@@ -288,6 +288,7 @@ class Convolutional(nn.Module):
         return self.head(self.body(self.embed(ids).mT).mT)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
     "build",

@@ -17,6 +17,7 @@ from reference import (
 from whole_batch import assert_gives_the_whole_batchs_step, how_it_ran
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("stages", [2, 3])
 @pytest.mark.parametrize("name", CASES)
 def test_exact_gives_the_bits_of_the_plain_loop(name, stages):

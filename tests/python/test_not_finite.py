@@ -47,6 +47,7 @@ def test_it_is_skipped_on_all_ranks_with_its_buffers(layout):
     assert_skips(RESNET, spoiled, **layout)
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("layout", [{"split": ["b", "c"]}, {"replicas": 2}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_a_finite_loss_whose_gradient_is_not(layout, dtype):
@@ -74,6 +75,7 @@ def counted(model, batch):
     }
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("replicas", [1, 2])
 @pytest.mark.parametrize("loss_fn", [models.class_loss, counted])
 def test_a_batch_without_labels(loss_fn, replicas):

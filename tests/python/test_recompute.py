@@ -15,6 +15,7 @@ from resident import peak_mebibytes
 SCHEDULES = ["1f1b", "gpipe", "interleaved", "zero_bubble"]
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("schedule", SCHEDULES)
 @pytest.mark.parametrize("case", [RESNET, TIED], ids=["batch norm", "tied"])
 def test_models(case, schedule):

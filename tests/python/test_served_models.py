@@ -57,6 +57,7 @@ def greedy(model, prompt, count):
     return model.generate(ids, attention_mask=torch.ones_like(ids), **fixed)[0, -count:].tolist()
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(("pp", "mp"), LAYOUTS)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "resnet"])
 def test_every_layout_gives_eager_pytorchs_outputs_and_tokens(exported, name, pp, mp):

@@ -62,6 +62,7 @@ def plain_step(model, loss_fn, optimizer, pieces, clip=None):
     return loss, metrics
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(
     ("loss_fn", "clip"), [(token_loss, None), (token_loss, 0.5), (mean_loss, 0.5), (mean_loss, 1e9)]

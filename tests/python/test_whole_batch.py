@@ -153,6 +153,7 @@ def test_losses(how, name):
     assert count_captures(pipe) == 1
 
 
+@pytest.mark.covering
 @pytest.mark.parametrize(
     "layout",
     [

@@ -6,13 +6,13 @@
 #include <mutex>
 
 #include "python/bindings/messages.h"
-#include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
 #include "runtime/collective/channel_group.h"
 #include "runtime/collective/group_ranks.h"
 #include "runtime/train/planner.h"
 #include "runtime/transport/identity.h"
 #include "runtime/transport/peer_connector.h"
+#include "tests/hooks/module.h"
 
 namespace tugline {
 namespace {

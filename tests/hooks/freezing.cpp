@@ -1,10 +1,11 @@
-#include "python/bindings/freezing.h"
+// Runs the passes for constant weights, and shows the programs and weights that they leave.
 
 #include "python/bindings/messages.h"
 #include "python/bindings/tensors.h"
 #include "runtime/compiler/passes/freeze.h"
 #include "runtime/compiler/passes/liveness.h"
 #include "runtime/exec/executor.h"
+#include "tests/hooks/module.h"
 
 namespace tugline {
 namespace {

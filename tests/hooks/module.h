@@ -4,7 +4,7 @@
 
 namespace tugline {
 
-/// `FrozenPrograms`, which shows what freezing makes of programs, and runs them in this thread.
 void bind_freezing(py::module_& module);
+void bind_measuring(py::module_& module);
 
 }  // namespace tugline

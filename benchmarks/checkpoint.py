@@ -64,7 +64,7 @@ def measure(job: Job, folder: str) -> list[str]:
         for _ in range(ROUNDS):
             copies.append(seconds(lambda: [tensor.clone() for tensor in state]))
             stalls.append(seconds(manager.after_step))
-            beside_the_writer = steps(EVERY) + seconds(manager.settle)
+            beside_the_writer = steps(EVERY) + seconds(manager.wait)
             slowdowns.append(beside_the_writer - steps(EVERY))
         for _ in range(ROUNDS):
             manager.save_now()

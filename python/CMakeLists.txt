@@ -3,7 +3,7 @@ set(serving bindings/export.cpp bindings/freezing.cpp bindings/serving.cpp)
 pybind11_add_module(
   _core NO_EXTRAS bindings/batch_cut.cpp bindings/fleet.cpp bindings/measuring.cpp
   bindings/messages.cpp bindings/module.cpp bindings/pipeline.cpp bindings/program.cpp
-  bindings/tensors.cpp ${click_through} ${serving})
+  bindings/python_kernel.cpp bindings/tensors.cpp ${click_through} ${serving})
 target_link_libraries(_core PRIVATE tugline_actors ${TORCH_DIR}/lib/libtorch_python.so)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 set_source_files_properties(${click_through} PROPERTIES UNITY_GROUP click_through)

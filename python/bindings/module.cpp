@@ -84,6 +84,7 @@ PYBIND11_MODULE(_core, module) {
   tugline::bind_batch_cut(module);
   tugline::bind_measuring(module);
   tugline::bind_program(module);
+  tugline::bind_python_kernel(module);
   tugline::bind_fleet(module);
   tugline::bind_export(module);
   tugline::bind_serving(module);

@@ -47,6 +47,7 @@ void bind_pipeline(py::module_& module);
 void bind_batch_cut(py::module_& module);
 void bind_measuring(py::module_& module);
 void bind_program(py::module_& module);
+void bind_python_kernel(py::module_& module);
 void bind_fleet(py::module_& module);
 void bind_parameter_server(py::module_& module);
 void bind_trainer(py::module_& module);

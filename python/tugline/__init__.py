@@ -26,8 +26,8 @@ from tugline._serve.export.export import export
 from tugline._serve.tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
 from tugline._sparse.embedding import SparseEmbedding
 from tugline._sparse.table import SparseTable
-from tugline._train.checkpoints.recovery import Recovery
 from tugline._train.pipeline import Pipeline
+from tugline._train.recovery import Recovery
 
 __all__ = [
     "CaptureError",

@@ -21,7 +21,7 @@ from models import MLP, RESNET, Case, Transformer, Wired, class_loss, mlp, regre
 from nodes import stop
 from reference import assert_same_bits, names_in, pipeline, plain_step, sgd
 from tugline import CheckpointError
-from tugline._train.checkpoints.checkpoint import Saving
+from tugline._train.checkpoints.checkpoint import PendingSave
 
 MANIFEST = "tugline-manifest.json"
 DROPOUT = Case(lambda: Transformer(tied=True, dropout=0.2), sentences, class_loss)
@@ -181,7 +181,7 @@ def test_a_model_on_the_meta_device_loads_without_the_files_staying(tmp_path):
     with meta() as pipe:
         pipe.step(batches[0])
         # A periodic checkpoint may be written during a capture.
-        saving = Saving(pipe._checkpoints, None, snapshots=True)
+        saving = PendingSave(pipe._checkpoints, None, snapshots=True)
         with pipe._state.capturing():
             saving.write(tmp_path / "again")
         pipe.load(tmp_path / "again")

@@ -207,7 +207,7 @@ def test_dropout_in_a_branch_is_the_same_under_every_split():
 
 
 def test_a_torch_whose_cond_calls_the_compiler_directly(monkeypatch, plain_if):
-    monkeypatch.setattr("tugline._capture.cond.higher_order", object())
+    monkeypatch.setattr("tugline._base.torch_private._COND_CALLS_COMPILE", True)
     assert_exact(operands, accumulates=True, stages=1)
 
 

@@ -1,6 +1,7 @@
 """Operators of torch.library, written in Python or in C++, run on any stage."""
 
 import functools
+import gc
 import subprocess
 from pathlib import Path
 
@@ -134,7 +135,10 @@ def test_defining_an_operator_again_takes_effect():
     with Twins(case, stages=1) as twins:
         for factor, batch in enumerate(case.batches(2), 1):
             define(factor)
+            # When torch collects the earlier definition, it drops this one from its own list.
+            gc.collect()
             twins.step(batch)
+        assert twins.pipe._programs._captures == 2
 
 
 def test_an_exception_names_the_line_and_the_next_step_works():

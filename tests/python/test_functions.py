@@ -250,10 +250,10 @@ def test_a_function_that_mixes_rows_sees_the_whole_batch(name):
 
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
-    forward, kept_before = vars(UsesTheScript)["forward"], set(callback._kept)
+    forward, kept_before = vars(UsesTheScript)["forward"], set(callback._retained)
     assert_exact(WIRINGS[name], accumulates=name in MIXING_ROWS, split=["last"])
     assert vars(UsesTheScript)["forward"] is forward
-    assert callback._kept.keys() <= kept_before
+    assert callback._retained.keys() <= kept_before
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)

@@ -10,7 +10,7 @@ import tugline
 from library_models import CASES, WORDS
 from models import MLP, Case, class_loss
 from reference import Twins, assert_same_bits, pipeline, plain_step, sgd
-from tugline._capture import context
+from tugline._capture import dependencies
 from tugline._train import programs
 from whole_batch import assert_gives_the_whole_batchs_step
 
@@ -86,8 +86,10 @@ def test_pieces_with_the_same_plain_leaves_share_one_look_at_the_model(monkeypat
     def loss_fn(model, batch):
         return class_loss(model, batch[:2]) * batch[2]
 
-    looks, look = [], context.Watcher.look
-    monkeypatch.setattr(context.Watcher, "look", lambda *a: looks.append(1) or look(*a))
+    looks, scan = [], dependencies.DependencyTracker.scan
+    monkeypatch.setattr(
+        dependencies.DependencyTracker, "scan", lambda *a: looks.append(1) or scan(*a)
+    )
     model, plain = (Case(tiny, None, None).model() for _ in range(2))
     optimizer = sgd(plain.parameters())
     pieces = [(*words(5 + index % 3), 2 + index % 2) for index in range(8)]

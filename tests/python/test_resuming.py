@@ -93,13 +93,13 @@ def test_a_job_whose_folder_was_taken_neither_saves_there_nor_recovers_from_it(t
     folder = tmp_path / "saved"
     first = opened(folder, stages=2)
     train(first, 2)
-    first._manager.settle()
+    first._manager.wait()
     shutil.rmtree(folder)
     with opened(folder, lr=0.5) as second:
         train(second, 2)
         with pytest.raises(CheckpointError, match="is in use"):  # noqa: PT012
             train(first, 4)
-            first._manager.settle()
+            first._manager.wait()
             train(first, 5)
     before = contents_of(folder)
     kill_a_node()

@@ -86,10 +86,10 @@ def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
     return kinds.get(kind, Error)(message)
 
 
-def with_remark(loss: NodeError, remark: str) -> NodeError:
+def with_remark(error: NodeError, remark: str) -> NodeError:
     """It goes on the first line, before the node's log."""
-    first, line_end, log = str(loss).partition("\n")
-    return NodeError(f"{first}; {remark}{line_end}{log}", loss.rank, loss.host)
+    first, line_end, log = str(error).partition("\n")
+    return NodeError(f"{first}; {remark}{line_end}{log}", error.rank, error.host)
 
 
 def data_error(

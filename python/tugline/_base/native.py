@@ -7,7 +7,7 @@ from pathlib import Path
 # First, because the extension links against the libtorch that this loads.
 import torch
 
-__all__ = ["BUILT_FOR_TORCH", "NODE_PROGRAM", "core", "loaded_op_libraries"]
+__all__ = ["BUILT_FOR_TORCH", "NODE_PROGRAM", "core"]
 
 try:
     BUILT_FOR_TORCH = (Path(__file__).parents[1] / "torch_version.txt").read_text().strip()
@@ -39,8 +39,3 @@ def _show_nodes_the_way_to_torch() -> None:
 
 
 _show_nodes_the_way_to_torch()
-
-
-def loaded_op_libraries() -> list[bytes]:
-    """The files of this process's custom operators, which a node may have to load too."""
-    return [os.fsencode(path) for path in sorted(torch.ops.loaded_libraries)]

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tugline._base.torch_private import version_of
 from tugline._capture import patches
-from tugline._capture.guards import append_guard
 from tugline._capture.recorder import Recorder
 
 MASK_CHANGED = "this attention mask hides more than it did when it was captured"
@@ -34,7 +34,7 @@ def intercept(recorder: Recorder) -> None:
         mask = attn_mask
         is_ours = Recorder.current() is recorder and recorder.is_unconditional()
         if is_ours and mask is not None and mask.dtype == torch.bool and not is_causal:
-            name = recorder.table.variable(mask), 0 if mask.is_inference() else mask._version
+            name = recorder.table.variable(mask), version_of(mask)
             if name not in known:
                 known[name] = mask, _causality(recorder, mask, query.shape[-2], key.shape[-2])
             if (causality := known[name][1]) is not None:
@@ -58,5 +58,5 @@ def _holds(recorder: Recorder, condition: Tensor) -> bool:
     if not recorder.read("mask", lambda: run(lambda values: bool(values[0]), [condition])):
         return False
     if recorder.table.sizes or recorder.table.variable(condition) in recorder.reading_inputs():
-        append_guard(recorder, condition, b"\1", MASK_CHANGED, recorder.place())
+        recorder.append_guard(condition, b"\1", MASK_CHANGED, recorder.place())
     return True

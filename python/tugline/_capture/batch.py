@@ -32,16 +32,16 @@ BatchDims = dict[str, int]
 class Batch:
     """A nest of tuples, lists, dicts and dataclasses."""
 
-    def __init__(self, nest: Any, read_by_python: Collection[str] | None = None) -> None:
+    def __init__(self, tree: Any, read_by_python: Collection[str] | None = None) -> None:
         """Given `read_by_python`, the arrays and lists at all other paths are fed as tensors."""
-        self.nest = nest
+        self.tree = tree
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, Any] = {}
         self.other_leaves: dict[str, Any] = {}
         self._read_by_python = read_by_python
         self._shape: list[tuple[Axis, int]] = []
         # Equal for two batches that differ only in `shape`, their other leaves aside.
-        self.form = self._take_apart("batch", nest)
+        self.structure = self._take_apart("batch", tree)
         # The sizes, and the strides that do not follow from them.
         self.shape: Shape = tuple(self._shape)
 
@@ -57,7 +57,7 @@ class Batch:
         if not self.tensors and all(map(arrays.is_plain, self.other_leaves.values())):
             raise ConfigError(
                 "the batch has no tensor; it must be a tensor, or a nest of tuples, lists, dicts "
-                f"and dataclasses with tensors in it, and is a {type(self.nest).__name__}"
+                f"and dataclasses with tensors in it, and is a {type(self.tree).__name__}"
             )
 
     def leading_dims(self) -> BatchDims:
@@ -66,25 +66,25 @@ class Batch:
     def rows_along(self, dims: BatchDims) -> int:
         return next((self.tensors[path].shape[dim] for path, dim in dims.items()), 1)
 
-    def split(self, dims: BatchDims, piece_rows: list[int]) -> list[list[Tensor]]:
+    def split(self, dims: BatchDims, sizes: list[int]) -> list[list[Tensor]]:
         """The tensors of each piece. What was row-major stays so."""
         columns: list[Iterable[Tensor]] = []
         for path, tensor in self.tensors.items():
             dim = dims.get(path)
-            parts = [tensor] * len(piece_rows) if dim is None else tensor.split(piece_rows, dim)
+            parts = [tensor] * len(sizes) if dim is None else tensor.split(sizes, dim)
             columns.append(map(_packed, parts) if dim and _is_row_major(tensor) else parts)
         return [list(tensors) for tensors in zip(*columns, strict=True)]
 
-    def shape_of_piece(self, dims: BatchDims, rows: int) -> Shape:
+    def micro_batch_shape(self, dims: BatchDims, rows: int) -> Shape:
         return tuple(
             (axis, rows if not axis.is_stride and dims.get(axis.path) == axis.dim else size)
             for axis, size in self.shape
         )
 
-    def first_piece(self, dims: BatchDims, rows: int) -> Self:
-        piece = self.with_tensors(self.split(dims, [rows, self.rows_along(dims) - rows])[0])
-        piece.shape = self.shape_of_piece(dims, rows)
-        return piece
+    def first_micro_batch(self, dims: BatchDims, rows: int) -> Self:
+        micro_batch = self.with_tensors(self.split(dims, [rows, self.rows_along(dims) - rows])[0])
+        micro_batch.shape = self.micro_batch_shape(dims, rows)
+        return micro_batch
 
     def with_tensors(self, tensors: list[Tensor]) -> Self:
         other = copy.copy(self)
@@ -99,26 +99,26 @@ class Batch:
             leaves[path] = arrays.FedArray(
                 array, leaves.get(path), functools.partial(on_read, path)
             )
-        return _rebuild("batch", self.nest, leaves)
+        return _rebuild("batch", self.tree, leaves)
 
-    def _take_apart(self, path: str, nest: Any, depth: int = 0) -> Hashable:
-        if isinstance(nest, Tensor):
-            return self._take(path, nest)
+    def _take_apart(self, path: str, tree: Any, depth: int = 0) -> Hashable:
+        if isinstance(tree, Tensor):
+            return self._take(path, tree)
         may_feed = self._read_by_python is not None and path not in self._read_by_python
-        if may_feed and arrays.is_array(nest) and (depth > 0 or not isinstance(nest, list | tuple)):
-            self.arrays[path] = nest
-            tensor = arrays.to_tensor(nest)
-            kind: type = type(nest)
+        if may_feed and arrays.is_array(tree) and (depth > 0 or not isinstance(tree, list | tuple)):
+            self.arrays[path] = tree
+            tensor = arrays.to_tensor(tree)
+            kind: type = type(tree)
             return kind, None if tensor is None else self._take(path, tensor)
-        if (members := _members(nest)) is None:
-            self.other_leaves[path] = nest
+        if (members := _members(tree)) is None:
+            self.other_leaves[path] = tree
             return None
         if depth == _MAX_DEPTH:
             raise ConfigError(
                 f"{path:.40}... is nested deeper than the limit of {_MAX_DEPTH}, or holds itself"
             )
         inner = ((k, self._take_apart(f"{path}[{k!r}]", v, depth + 1)) for k, v in members)
-        return type(nest), *inner
+        return type(tree), *inner
 
     def _take(self, path: str, tensor: Tensor) -> Hashable:
         check_dense(path, tensor)
@@ -134,7 +134,7 @@ class Batch:
         return tensor.dtype, tensor.dim(), is_row_major, tensor.is_cuda
 
 
-def piece_rows(rows: int, micro_batches: int) -> list[int]:
+def micro_batch_sizes(rows: int, micro_batches: int) -> list[int]:
     """The sizes that `tensor_split` gives, without the empty ones."""
     least, longer = divmod(rows, micro_batches)
     return [least + 1] * longer + [least] * (micro_batches - longer if least else 0)
@@ -162,30 +162,30 @@ def _packed(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _members(nest: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(nest, Mapping):
-        return nest.items()
-    if isinstance(nest, tuple | list):
-        return enumerate(nest)
-    if dataclasses.is_dataclass(nest) and not isinstance(nest, type):
-        names = [each.name for each in dataclasses.fields(nest) if hasattr(nest, each.name)]
+def _members(tree: Any) -> Iterable[tuple[Any, Any]] | None:
+    if isinstance(tree, Mapping):
+        return tree.items()
+    if isinstance(tree, tuple | list):
+        return enumerate(tree)
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        names = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
         # `__post_init__` may have added more.
-        return (getattr(nest, "__dict__", {}) | {n: getattr(nest, n) for n in names}).items()
+        return (getattr(tree, "__dict__", {}) | {n: getattr(tree, n) for n in names}).items()
     return None
 
 
-def _rebuild(path: str, nest: Any, leaves: dict[str, Any]) -> Any:
-    if path in leaves or (members := _members(nest)) is None:
-        return leaves.get(path, nest)
+def _rebuild(path: str, tree: Any, leaves: dict[str, Any]) -> Any:
+    if path in leaves or (members := _members(tree)) is None:
+        return leaves.get(path, tree)
     items = {key: _rebuild(f"{path}[{key!r}]", value, leaves) for key, value in members}
-    if isinstance(nest, tuple | list):
-        kind: Any = type(nest)
-        return kind(*items.values()) if hasattr(nest, "_fields") else kind(items.values())
-    if isinstance(nest, Mapping) and not isinstance(nest, MutableMapping):
+    if isinstance(tree, tuple | list):
+        kind: Any = type(tree)
+        return kind(*items.values()) if hasattr(tree, "_fields") else kind(items.values())
+    if isinstance(tree, Mapping) and not isinstance(tree, MutableMapping):
         return items
-    rebuilt = copy.copy(nest)
+    rebuilt = copy.copy(tree)
     for key, value in items.items():
-        if isinstance(nest, Mapping):
+        if isinstance(tree, Mapping):
             rebuilt[key] = value
         else:
             object.__setattr__(rebuilt, key, value)  # It may be frozen.

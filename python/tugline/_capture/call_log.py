@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from tugline._base.torch_private import tree_leaves
 from tugline._capture.recorder import Recorder
 
 

@@ -3,24 +3,23 @@
 import pickle
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import DispatchKey, DispatchKeySet, Tensor
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from tugline._base.source import location, quote
-from tugline._capture.shipping import Unpacked
+from tugline._base.torch_private import autograd_dispatch, tree_leaves, version_of
+from tugline._capture.pickling import LoadedFunction
 
 # A rank with a GPU gives the first copies on the host.
 OP_TYPE = "tugline_python::call"
 GPU_OP_TYPE = "tugline_python::call_on_gpu"
 
 # By the address of a ticket's memory.
-_kept: dict[int, object] = {}
+_retained: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
@@ -61,35 +60,35 @@ class Signature:
     on_host: tuple[int, ...] = ()
 
 
-def keep(value: object) -> Tensor:
+def retain(value: object) -> Tensor:
     """A ticket for `value`, which lives for as long as the program holds on to that tensor."""
-    ticket = torch.zeros((), dtype=torch.uint8)
-    _kept[ticket.data_ptr()] = value
-    weakref.finalize(ticket.untyped_storage(), _kept.pop, ticket.data_ptr()).atexit = False
-    return ticket
+    handle = torch.zeros((), dtype=torch.uint8)
+    _retained[handle.data_ptr()] = value
+    weakref.finalize(handle.untyped_storage(), _retained.pop, handle.data_ptr()).atexit = False
+    return handle
 
 
-def kept(ticket: Tensor) -> Any:
-    if ticket.data_ptr() not in _kept:
+def retained(handle: Tensor) -> Any:
+    if handle.data_ptr() not in _retained:
         raise RuntimeError("a backward callback must run in the process that ran its forward pass")
-    return _kept[ticket.data_ptr()]
+    return _retained[handle.data_ptr()]
 
 
-def handles(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
+def detached(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
     """On the same memory, so that autograd inside a callback leaves the program's tensors alone."""
     own = (t.data.cpu() if i in signature.on_host else t.data for i, t in enumerate(tensors))
     return [t.requires_grad_(flag) for t, flag in zip(own, signature.requires_grad, strict=True)]
 
 
-def write_back(tensors: list[Tensor], handles: list[Tensor], written: Iterable[int]) -> None:
+def write_back(tensors: list[Tensor], detached: list[Tensor], written: Iterable[int]) -> None:
     """For the handles that are copies on the host."""
     for index in written:
-        if tensors[index].device != handles[index].device:
-            tensors[index].data.copy_(handles[index].data)
+        if tensors[index].device != detached[index].device:
+            tensors[index].data.copy_(detached[index].data)
 
 
 def invoke(
-    function: Unpacked, arguments: bytes, tensors: list[Tensor], signature: Signature
+    function: LoadedFunction, arguments: bytes, tensors: list[Tensor], signature: Signature
 ) -> Any:
     autocast = signature.autocast
     with torch.no_grad(), torch.autocast(signature.device, autocast, enabled=autocast is not None):
@@ -106,7 +105,7 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Lets it use autograd, and has its errors name the user's line."""
 
     def kernel(*arguments: Any) -> Any:
-        with _autograd_available():
+        with autograd_dispatch():
             try:
                 return function(*arguments)
             except BaseException as error:
@@ -127,15 +126,15 @@ def _call(
 def _run(
     function: Tensor, arguments: Tensor, signature: Signature, given: list[Tensor]
 ) -> list[Tensor]:
-    tensors = handles(given, signature)
+    tensors = detached(given, signature)
     if signature.function_has_tensors:
-        body = Unpacked(_bytes(function), tensors)
+        body = LoadedFunction(_bytes(function), tensors)
     else:
-        body = _loaded(function, lambda data: Unpacked(data, []))
+        body = _loaded(function, lambda data: LoadedFunction(data, []))
     leaves = tree_leaves(invoke(body, _bytes(arguments), tensors, signature))
 
     for index, tensor in enumerate(tensors):
-        if tensor._version and index not in signature.written:
+        if version_of(tensor) and index not in signature.written:
             raise RuntimeError(
                 f"{signature.name} changes {describe(tensor)} in place, and did not declare that "
                 "or do it when it was captured"
@@ -170,7 +169,7 @@ def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Sign
 
 def _copy(result: Tensor | None, layout: Layout, device: str) -> Tensor:
     """Later ops count on the strides, and on memory that neither NumPy nor an input shares."""
-    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _kept:
+    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _retained:
         return result
     copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     return copy.zero_() if result is None else copy.copy_(result.detach())
@@ -185,21 +184,6 @@ def _loaded(constant: Tensor, load: Callable[[bytes], Any]) -> Any:
     if "loaded" not in vars(constant):
         vars(constant)["loaded"] = load(_bytes(constant))
     return vars(constant)["loaded"]
-
-
-@contextmanager
-def _autograd_available() -> Iterator[None]:
-    """The executor runs below autograd."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (
-        "AutogradFunctionality",
-        "AutogradOther",
-        "AutogradNestedTensor",
-        "ADInplaceOrView",
-    ):
-        excluded = excluded - DispatchKeySet(getattr(DispatchKey, key))
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        yield
 
 
 def _explain(error: BaseException) -> Exception:

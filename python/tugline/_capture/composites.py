@@ -27,7 +27,7 @@ _NEAREST = {
 
 
 @contextmanager
-def spelled_out() -> Iterator[None]:
+def decomposed() -> Iterator[None]:
     with _Composites(), symbolic_kernels():
         yield
 

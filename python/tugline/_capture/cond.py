@@ -8,17 +8,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._higher_order_ops import utils as higher_order
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd.function import Function
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
-from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private import (
+    DisableTorchFunction,
+    FakeTensor,
+    cond_patch,
+    has_saved_tensors_hooks,
+    leaf_of,
+    next_sequence_number,
+    sequence_number_of,
+    tree_flatten,
+    tree_map_only,
+    tree_unflatten,
+)
 from tugline._capture import blocks, patches
 from tugline._capture.blocks import Message
 from tugline._capture.callback import describe
-from tugline._capture.python_calls import tensors_in
+from tugline._capture.pytrees import tensors_in
 from tugline._capture.recorder import Recorder
 
 
@@ -32,29 +41,7 @@ def intercept(substitute: Callable[[], Callable[..., Any] | None] = _recording) 
 
     `substitute` gives what the calling thread runs in its place, if anything.
     """
-    compile_and_call, compile_ = getattr(higher_order, "_hop_compile_and_call", None), torch.compile
-
-    def record_or_call(wrapper: Callable[..., Any], args: Any, kwargs: Any = None) -> Any:
-        if (instead := substitute()) is None:
-            return compile_and_call(wrapper, args, kwargs)  # type: ignore[misc]
-        return _if_cond(wrapper, instead)(*args)
-
-    def record_or_compile(model: Any = None, **options: Any) -> Any:
-        is_torchs = str(getattr(model, "__module__", "")).startswith("torch._higher_order_ops.")
-        if not is_torchs or (instead := substitute()) is None:
-            return compile_(model, **options)
-        return _if_cond(model, instead)
-
-    if compile_and_call is not None:
-        patches.replace(higher_order, "_hop_compile_and_call", record_or_call)
-    else:  # In older versions of torch, each control-flow operator calls the compiler itself.
-        patches.replace(torch, "compile", record_or_compile)
-
-
-def _if_cond(wrapper: Callable[..., Any], instead: Callable[..., Any]) -> Callable[..., Any]:
-    if wrapper.__name__ != "_cond_op_wrapper":
-        raise UnsupportedError("of torch's control-flow operators only torch.cond is supported")
-    return instead
+    patches.replace(*cond_patch(substitute))
 
 
 def as_seen_here(value: Any) -> Any:
@@ -74,7 +61,7 @@ def _record(
     cond = _Cond(recorder, predicate, branches, inputs)
     results = iter(_Differentiated.apply(cond, *map(as_seen_here, inputs)))
     leaves = [next(results) if isinstance(x, Tensor) else x for x in branches[0].leaves]
-    return tree_unflatten(leaves, branches[0].nest)
+    return tree_unflatten(leaves, branches[0].tree)
 
 
 class _Branch(TorchFunctionMode):
@@ -92,13 +79,13 @@ class _Branch(TorchFunctionMode):
         self._recorder = recorder
         self._number = next(self._numbers)
         self._first_variable = len(recorder.variables)
-        self._first_node = torch._C._autograd._get_sequence_nr()
+        self._first_node = next_sequence_number()
         self._wants_gradients = torch.is_grad_enabled()
-        self._doubles: dict[int, tuple[Tensor, Tensor]] = {}
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
 
         with recorder.block(self.ops), _saving_its_own_tensors(), self:
             result = function(*tree_map_only(Tensor, as_seen_here, operands))
-            self.leaves, self.nest = tree_flatten(tree_map_only(Tensor, as_seen_here, result))
+            self.leaves, self.tree = tree_flatten(tree_map_only(Tensor, as_seen_here, result))
         self.outputs = tensors_in(self.leaves)
         if self._wants_gradients and blocks.outer_writes(self.ops, recorder.variables):
             writer = next(
@@ -113,11 +100,11 @@ class _Branch(TorchFunctionMode):
             )
         used = blocks.read_by(self.ops) | set(map(recorder.table.variable, self.outputs))
         # Each outer tensor that wants a gradient, with the leaf at which the graph has it.
-        self.inputs = [x for x in self._doubles.values() if recorder.table.variable(x[1]) in used]
-        self.inputs += [(leaf, leaf) for leaf in self._leaves_without_doubles()]
+        self.inputs = [x for x in self._aliases.values() if recorder.table.variable(x[1]) in used]
+        self.inputs += [(leaf, leaf) for leaf in self._leaves_without_aliases()]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map_only(Tensor, self._double, (args, kwargs or {}))
+        args, kwargs = tree_map_only(Tensor, self._alias, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _is_outer(self, tensor: Tensor) -> bool:
@@ -126,17 +113,17 @@ class _Branch(TorchFunctionMode):
         is_state = not isinstance(tensor, FakeTensor)
         return is_state or self._recorder.table.variable(tensor) < self._first_variable
 
-    def _double(self, tensor: Tensor) -> Tensor:
-        with torch._C.DisableTorchFunction():
-            if id(tensor) not in self._doubles:
+    def _alias(self, tensor: Tensor) -> Tensor:
+        with DisableTorchFunction():
+            if id(tensor) not in self._aliases:
                 if not (self._wants_gradients and tensor.requires_grad and self._is_outer(tensor)):
                     return tensor
-                double = self._recorder.table.double(tensor).requires_grad_()
-                vars(double)["_tugline_branch"] = self._number
-                self._doubles[id(tensor)] = tensor, double
-        return self._doubles[id(tensor)][1]
+                alias = self._recorder.table.alias(tensor).requires_grad_()
+                vars(alias)["_tugline_branch"] = self._number
+                self._aliases[id(tensor)] = tensor, alias
+        return self._aliases[id(tensor)][1]
 
-    def _leaves_without_doubles(self) -> list[Tensor]:
+    def _leaves_without_aliases(self) -> list[Tensor]:
         """`Function.apply` is no torch function, so it takes outer tensors as they are."""
         leaves, seen = [], set()
         nodes: list[Any] = [output.grad_fn for output in self.outputs if self._wants_gradients]
@@ -144,10 +131,10 @@ class _Branch(TorchFunctionMode):
             if (node := nodes.pop()) is None or node in seen:
                 continue
             seen.add(node)
-            if isinstance(node, torch._C._functions.AccumulateGrad):
-                if self._is_outer(node.variable):
-                    leaves.append(node.variable)
-            elif node._sequence_nr() < self._first_node:
+            if (leaf := leaf_of(node)) is not None:
+                if self._is_outer(leaf):
+                    leaves.append(leaf)
+            elif sequence_number_of(node) < self._first_node:
                 raise UnsupportedError(
                     "a branch of torch.cond gives a tensor from its closure straight to an "
                     "autograd.Function. Pass that tensor as an operand"
@@ -172,16 +159,15 @@ class _Branch(TorchFunctionMode):
 
 def _saving_its_own_tensors() -> AbstractContextManager[object]:
     """Or torch.utils.checkpoint would repeat its whole region inside one branch's gradient."""
-    if torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+    if not has_saved_tensors_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
 
 
 def _check_agreement(first: _Branch, second: _Branch) -> None:
-    returned = [tree_unflatten(list(map(describe, b.leaves)), b.nest) for b in (first, second)]
-    if first.nest != second.nest or list(map(describe, first.leaves)) != list(
-        map(describe, second.leaves)
-    ):
+    described = [(list(map(describe, b.leaves)), b.tree) for b in (first, second)]
+    if described[0] != described[1]:
+        returned = [tree_unflatten(*each) for each in described]
         raise UnsupportedError(
             "the branches of torch.cond must return the same shapes and types, and return "
             f"{returned[0]} and {returned[1]}"
@@ -245,7 +231,7 @@ class _Cond:
     ) -> tuple[Tensor, ...]:
         """Ends both blocks by giving their values to the same new variables, and adds the op."""
         recorder = self._recorder
-        with torch._C.DisableTorchFunction():
+        with DisableTorchFunction():
             with recorder.unrecorded():
                 results = [torch.empty_like(recorder.table.fake_like(layout)) for layout in layouts]
             variables = {"list": {"items": [recorder.table.result(result) for result in results]}}
@@ -257,7 +243,7 @@ class _Cond:
                     assign = {"arguments": [sources], "results": [variables], "writes": []}
                     recorder.append({"type": "tugline::assign", **assign})
             recorder.append_blocks("tugline::cond", bodies, self._predicate)
-        choice = recorder.table.stand_in(self._predicate), *copies
+        choice = recorder.table.fake_of(self._predicate), *copies
         recorder.examples.calls.append((lambda which, a, b: a if which else b, choice, {}, results))
         return tuple(results)
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import rnn
 
+from tugline._base.torch_private import RNN_FUNCTIONS
 from tugline._capture import patches
 from tugline._capture.recorder import Recorder
 
@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 # cuDNN's numbers for the kinds of cell.
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+_TORCHS_FUNCTIONS = getattr(*RNN_FUNCTIONS)
 
 
 def intercept(recorder: Recorder) -> None:
@@ -27,12 +28,12 @@ def intercept(recorder: Recorder) -> None:
             flatten(module)
 
     patches.replace(nn.RNNBase, "flatten_parameters", flatten_unless_recorded)
-    patches.replace(rnn, "_VF", _Functions())
+    patches.replace(*RNN_FUNCTIONS, _Functions())
 
 
 class _Functions:
     def __getattr__(self, name: str) -> Any:
-        function = getattr(torch._VF, name)
+        function = getattr(_TORCHS_FUNCTIONS, name)
         if name not in _MODES or Recorder.current() is None:
             return function
         return functools.partial(_by_cudnn_if_torch_would, function, _MODES[name])

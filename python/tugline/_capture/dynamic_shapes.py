@@ -7,10 +7,9 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import SymInt, Tensor
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private.symbolic import ShapeEnv, new_symbol
 from tugline._capture.batch import Axis, Shape
 
 _REMEMBERED_SHAPES = 1024
@@ -55,9 +54,7 @@ class FreeSizes:
                 self._sizes[axis] = self._sizes[first_of_rows]
                 continue
             first_of_rows = axis if axis in rows else first_of_rows
-            symbol = symbols.create_symbol(size, ConstantSource(f"size{index}"), DimDynamic.DYNAMIC)
-            self._expressions[axis] = symbol
-            self._sizes[axis] = symbols.create_symintnode(symbol, hint=size)
+            self._expressions[axis], self._sizes[axis] = new_symbol(symbols, f"size{index}", size)
 
     def stand_in(self, path: str, example: Tensor, device: torch.device) -> Tensor:
         dims = range(example.dim())

@@ -7,8 +7,16 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from tugline._base.torch_private import (
+    OpOverload,
+    device_of,
+    schema_of,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
+from tugline._capture.pytrees import tensors_in
 
 Result = TypeVar("Result")
 
@@ -29,17 +37,17 @@ class Examples:
         self._origins: dict[int, Callable[[], Tensor]] = {}
         self._values: dict[int, Tensor] = {}
 
-    def starts_as(self, stand_in: Tensor, origin: Callable[[], Tensor]) -> None:
-        self._origins[id(stand_in)] = origin
+    def starts_as(self, fake: Tensor, origin: Callable[[], Tensor]) -> None:
+        self._origins[id(fake)] = origin
 
     def forget_calls_from(self, count: int) -> None:
         del self.calls[count:]
         self._replayed = {index for index in self._replayed if index < count}
 
-    def know(self, stand_ins: Any, values: Any) -> None:
-        for stand_in, value in zip(tree_leaves(stand_ins), tree_leaves(values), strict=True):
-            if isinstance(stand_in, Tensor) and isinstance(value, Tensor):
-                self._values[id(stand_in)] = value
+    def know(self, fakes: Any, values: Any) -> None:
+        for fake, value in zip(tree_leaves(fakes), tree_leaves(values), strict=True):
+            if isinstance(fake, Tensor) and isinstance(value, Tensor):
+                self._values[id(fake)] = value
 
     def run(self, function: Callable[[list[Tensor]], Result], inputs: Sequence[Tensor]) -> Result:
         """Calls `function` on the values that those stand-ins have at this point of the capture."""
@@ -50,13 +58,13 @@ class Examples:
     def _run(self, function: Callable[[list[Tensor]], Result], inputs: Sequence[Tensor]) -> Result:
         with torch.random.fork_rng(devices=self._gpus):
             self._replay(self._calls_behind(inputs))
-            values = [self._value(stand_in) for stand_in in inputs]
+            values = [self._value(fake) for fake in inputs]
             try:
                 return function(values)
             except Exception:
                 # The fault may be this batch's, or lie in a branch that it does not take.
                 with suppress(Exception):
-                    return function([_made_up(v) if v.is_floating_point() else v for v in values])
+                    return function([_dummy(v) if v.is_floating_point() else v for v in values])
                 raise
 
     def _calls_behind(self, inputs: Sequence[Tensor]) -> list[int]:
@@ -69,7 +77,7 @@ class Examples:
                 continue
             function, args, kwargs, results = self.calls[index]
             reads = _storages((args, kwargs))
-            may_write = not isinstance(function, OpOverload) or function._schema.is_mutable
+            may_write = not isinstance(function, OpOverload) or schema_of(function).is_mutable
             if needed & _storages(results) or reads & (needed if may_write else written):
                 chosen.append(index)
                 needed |= reads
@@ -84,28 +92,23 @@ class Examples:
                 self.know(results, function(*args, **kwargs))
         self._replayed.update(indices)
 
-    def _value(self, stand_in: Tensor) -> Tensor:
-        device, value = _device_of(stand_in), self._values.get(id(stand_in))
+    def _value(self, fake: Tensor) -> Tensor:
+        device, value = device_of(fake), self._values.get(id(fake))
         if value is None:
-            origin = self._origins.get(id(stand_in))
-            given = self.value_of(origin()).detach() if origin else _made_up(stand_in)
+            origin = self._origins.get(id(fake))
+            given = self.value_of(origin()).detach() if origin else _dummy(fake)
             value = given.to(device, copy=True)
         elif value.dim() > 0 or value.dtype != torch.uint8:
             # A callback may have made it on the host. Its ticket must keep its address.
             value = value.to(device)
-        self._values[id(stand_in)] = value
+        self._values[id(fake)] = value
         return value
 
 
-def _storages(nest: object) -> set[int]:
-    return {t.untyped_storage()._cdata for t in tree_leaves(nest) if isinstance(t, Tensor)}
+def _storages(tree: object) -> set[int]:
+    return set(map(storage_id, tensors_in(tree)))
 
 
-def _device_of(tensor: Tensor) -> torch.device:
-    """A stand-in answers "meta" while another thread runs one of its kernels."""
-    return getattr(tensor, "fake_device", None) or tensor.device
-
-
-def _made_up(like: Tensor) -> Tensor:
-    value = torch.zeros(like.shape, dtype=like.dtype, device=_device_of(like))
+def _dummy(like: Tensor) -> Tensor:
+    value = torch.zeros(like.shape, dtype=like.dtype, device=device_of(like))
     return value.uniform_(0.25, 0.75) if value.is_floating_point() else value

@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-from torch.autograd.function import Function, FunctionCtx, FunctionMeta
+from torch.autograd.function import Function, FunctionCtx
 
 from tugline._base.source import is_framework
+from tugline._base.torch_private import FunctionMeta
+from tugline._base.torch_private.library import FORMULA_METHODS, formula_behind
 from tugline._capture import patches
 from tugline._capture.gradients import Method
-from tugline._capture.kernels import closure_of
 from tugline._capture.recorder import Recorder
 
 _METHODS = ("forward", "setup_context", "backward", "vjp")
-# What torch.library calls the Function that it makes for an operator.
-_GENERATED = "GeneratedBackwardFor_"
 
 
 def intercept() -> None:
@@ -40,8 +39,8 @@ def _subclasses(base: type[object]) -> Iterator[type]:
 
 
 def _intercept_class(function: type) -> None:
-    if function.__name__.startswith(_GENERATED):
-        _intercept_formula(function)
+    if generated := formula_behind(function):
+        _intercept_formula(*generated)
         return
     for name in _METHODS:
         if name in vars(function) and not isinstance(vars(function)[name], _Interceptor):
@@ -83,13 +82,11 @@ class _Interceptor:
         return intercepted
 
 
-def _intercept_formula(function: Any) -> None:
-    closure = closure_of(function.backward)
-    formula = closure_of(closure.get("orig_backward", function.backward)).get("info")
-    if formula is None or formula._backward_fn is None:
+def _intercept_formula(operator: str, formula: object) -> None:
+    owner = SimpleNamespace(**{name: getattr(formula, at) for name, at in FORMULA_METHODS.items()})
+    if owner.backward is None:
         return
-    owner = SimpleNamespace(setup_context=formula._setup_context_fn, backward=formula._backward_fn)
-    label = f"the gradient of {function.__name__.removeprefix(_GENERATED)}"
+    label = f"the gradient of {operator}"
 
     def method(recorder: Recorder, name: str) -> Method:
         with patches.suspended():
@@ -106,6 +103,6 @@ def _intercept_formula(function: Any) -> None:
             return owner.backward(ctx, *gradients)
         return method(recorder, "backward").backward(owner.backward, ctx, gradients)
 
-    patches.replace(formula, "_backward_fn", backward)
+    patches.replace(formula, FORMULA_METHODS["backward"], backward)
     if owner.setup_context is not None:
-        patches.replace(formula, "_setup_context_fn", setup_context)
+        patches.replace(formula, FORMULA_METHODS["setup_context"], setup_context)

@@ -4,12 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._pytree import tree_map_only
 
+from tugline._base.torch_private import OpOverload, storage_id, tree_map_only
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
-from tugline._capture.python_calls import tensors_in
+from tugline._capture.pytrees import tensors_in
 from tugline._capture.step import Capture
 
 aten = torch.ops.aten
@@ -72,19 +71,15 @@ def _kernels(captured: Capture) -> list[Any]:
     def describe(tensor: Tensor) -> str:
         sizes, strides = captured.on_example([list(tensor.shape), list(tensor.stride())])
         steps = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
-        return f"{origins.get(_storage(tensor))} {tensor.dtype} {sizes} {steps}"
+        return f"{origins.get(storage_id(tensor))} {tensor.dtype} {sizes} {steps}"
 
     for op, args, kwargs, results in captured.calls:
         if not isinstance(op, OpOverload) or op.is_view or op is aten._unsafe_view.default:
             continue
         if op is aten.slice_backward.default and captured.on_example([*args[0].shape]) == args[1]:
             # A mere copy. torch leaves `x[:]` out only where the size is fixed.
-            origins[_storage(results)] = origins.get(_storage(args[0]))
+            origins[storage_id(results)] = origins.get(storage_id(args[0]))
             continue
         kernels.append((op, tree_map_only(Tensor, describe, (args, kwargs))))
-        origins |= dict.fromkeys(map(_storage, tensors_in(results)), len(kernels))
+        origins |= dict.fromkeys(map(storage_id, tensors_in(results)), len(kernels))
     return kernels
-
-
-def _storage(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)

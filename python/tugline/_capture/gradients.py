@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionCtx
-from torch.utils._pytree import tree_leaves
 
 from tugline._base.errors import CaptureError, Error, UnsupportedError
-from tugline._capture.callback import keep, kept
-from tugline._capture.guards import WatchReads
-from tugline._capture.python_calls import PythonCall, tensors_in
+from tugline._base.torch_private import CallbackContext, tree_leaves
+from tugline._base.torch_private.library import CTX_PREFIX
+from tugline._capture.callback import retain, retained
+from tugline._capture.guards import InterceptReads
+from tugline._capture.python_calls import PythonCall
+from tugline._capture.pytrees import tensors_in
 from tugline._capture.recorder import Recorder
 from tugline._capture.side_effects import (
     DRAWS_IN_PYTHON,
@@ -25,28 +26,14 @@ from tugline._capture.side_effects import (
 )
 
 # On autograd's ctx, the attributes that are not the user's.
-_NOT_THE_USERS = ("_tugline_", "_pt_")
+_NOT_THE_USERS = ("_tugline_", CTX_PREFIX)
 
 
-class CallbackContext(FunctionCtx):
-    """The `ctx` that a callback gets. Each micro-batch has its own."""
+class ContextProxy:
+    """Forwards to autograd's `ctx`, but for the attributes in `own`."""
 
-    def __init__(self, saved: Sequence[Tensor | None] = ()) -> None:
-        self.to_save: Any = tuple(saved)
-        self.dirty_tensors = self.non_differentiable = ()
-        self.materialize_grads = True
-        self.needs_input_grad: Sequence[Any] = ()
-
-    @property
-    def saved_tensors(self) -> tuple[Tensor | None, ...]:
-        return tuple(self.to_save)
-
-
-class _Unpacked:
-    """Autograd's `ctx` with its tensors unpacked, which torch.utils.checkpoint allows only once."""
-
-    def __init__(self, ctx: Any) -> None:
-        vars(self).update(_ctx=ctx, saved_tensors=ctx.saved_tensors)
+    def __init__(self, ctx: Any, **own: object) -> None:
+        vars(self).update(own, _ctx=ctx)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ctx, name)
@@ -73,15 +60,16 @@ class Method:
         """For a `forward` or a `setup_context` that takes `ctx`."""
 
         def call_back() -> Any:
-            result, ticket = self._call(_fill, ctx.needs_input_grad, args, kwargs)
-            ctx._tugline_ticket = ticket
-            self._tell_autograd(ctx, ticket, tree_leaves((args, kwargs, result)))
+            result, handle = self._call(_fill, ctx.needs_input_grad, args, kwargs)
+            ctx._tugline_handle = handle
+            self._tell_autograd(ctx, handle, tree_leaves((args, kwargs, result)))
             return result
 
         return self._traced_or(lambda: trace(ctx, *args, **kwargs), call_back)
 
     def backward(self, trace: Callable[..., Any], ctx: Any, gradients: Sequence[Any]) -> Any:
-        unpacked = _Unpacked(ctx)
+        # Activation checkpointing lets the saved tensors be unpacked only once.
+        unpacked = ContextProxy(ctx, saved_tensors=ctx.saved_tensors)
 
         def call_back(context: object) -> Any:
             # Naming the saved tensors tells the planner that the call reads them.
@@ -99,7 +87,7 @@ class Method:
             raise UnsupportedError(
                 f"{self._label} runs as a callback, and has no second derivative"
             )
-        return call_back(ctx._tugline_ticket)
+        return call_back(ctx._tugline_handle)
 
     def _traced_or(self, trace: Callable[[], Any], call_back: Callable[[], Any]) -> Any:
         recorder = self._recorder
@@ -109,7 +97,7 @@ class Method:
                 # A callback is right for every value, and a guard only for one.
                 recorder.without_guards(),
                 python_randomness_put_back(),
-                WatchReads(recorder),
+                InterceptReads(recorder),
             ):
                 before = python_random_states()
                 result = trace()
@@ -130,9 +118,9 @@ class Method:
         call.gives_gradients = how is _backward
         return call.record(self._recorder)
 
-    def _tell_autograd(self, ctx: Any, ticket: Tensor, leaves: list[Any]) -> None:
+    def _tell_autograd(self, ctx: Any, handle: Tensor, leaves: list[Any]) -> None:
         """Repeats on autograd's `ctx` what the trial run did to its own."""
-        tried = self._recorder.examples.run(lambda values: kept(values[0]), [ticket])
+        tried = self._recorder.examples.run(lambda values: retained(values[0]), [handle])
         saved, dirty, constant = ([leaves[i] for i in group] for group in tried._tugline_marks)
         ctx.save_for_backward(*saved)
         ctx.mark_dirty(*dirty)
@@ -159,12 +147,12 @@ def _fill(method: Callable[..., Any], needs_input_grad: Any, args: Any, kwargs: 
         [places[id(tensor)] for tensor in tensors_in(group) if id(tensor) in places]
         for group in (ctx.to_save, ctx.dirty_tensors, ctx.non_differentiable)
     ]
-    return result, keep(ctx)
+    return result, retain(ctx)
 
 
 def _backward(
     method: Callable[..., Any], context: Any, needs_input_grad: Any, gradients: Any, _saved: Any
 ) -> Any:
-    ctx = kept(context) if isinstance(context, Tensor) else context
+    ctx = retained(context) if isinstance(context, Tensor) else context
     ctx.needs_input_grad = needs_input_grad
     return method(ctx, *gradients)

@@ -5,12 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import DataDependentOutputException
 from torch.overrides import TorchFunctionMode
 
 from tugline._base.errors import UnsupportedError
-from tugline._base.source import quote
+from tugline._base.torch_private import DataDependentOutputException, OpOverload, has_known_value
 from tugline._capture.recorder import Recorder
 from tugline._capture.variables import bytes_of
 
@@ -32,7 +30,7 @@ _READ_ANOTHER_VALUE = (
 aten = torch.ops.aten
 
 
-class WatchReads(TorchFunctionMode):
+class InterceptReads(TorchFunctionMode):
     """Catches the reads that bypass the dispatcher, whose value of today would be baked in."""
 
     def __init__(self, recorder: Recorder) -> None:
@@ -43,7 +41,7 @@ class WatchReads(TorchFunctionMode):
         if func is Tensor.__bool__ and args[0].dtype != torch.bool:
             return bool(args[0] != 0)  # The dispatcher would show a read of the number itself.
         reads = func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
-        if not reads or getattr(args[0], "constant", None) is not None:
+        if not reads or has_known_value(args[0]):
             return func(*args, **(kwargs or {}))
         if func is not Tensor.tolist:
             raise UnsupportedError(READS_A_VALUE)
@@ -73,26 +71,11 @@ def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
     if not recorder.may_guard or (is_inexact and variable in recorder.varying()):
         raise UnsupportedError(READS_A_VALUE)
     # The guard compares bytes, so it would take a [3, 2] for a [2, 3]. This fixes free sizes.
-    sizes, stand_in = tuple(map(int, tensor.shape)), recorder.table.stand_in(tensor)
+    sizes, fake = tuple(map(int, tensor.shape)), recorder.table.fake_of(tensor)
     value, data = recorder.read(
         (sizes, tensor.dtype),
-        lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [stand_in]),
+        lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [fake]),
     )
     reason = _TOOK_ANOTHER_BRANCH if isinstance(value, bool) else _READ_ANOTHER_VALUE
-    append_guard(recorder, tensor, data, reason.format(str(value)), recorder.place())
+    recorder.append_guard(tensor, data, reason.format(str(value)), recorder.place())
     return value
-
-
-def append_guard(
-    recorder: Recorder, tensor: Tensor, expected: bytes, reason: str, place: str
-) -> None:
-    complaint = f"cannot go on from {place or 'loss_fn'}: {reason}{quote(place)}"
-    checked = {"variable": recorder.table.variable(tensor)}
-    recorder.append(
-        {
-            "type": "tugline::guard",
-            "arguments": [checked, recorder.table.constant(expected), {"text": complaint}],
-            "results": [],
-            "writes": [],
-        }
-    )

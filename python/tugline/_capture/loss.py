@@ -6,9 +6,9 @@ from numbers import Real
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._base.errors import ConfigError, UnsupportedError
+from tugline._base.torch_private import disable_dispatch_modes
 from tugline._capture import blocks
 from tugline._capture.recorder import Recorder
 
@@ -53,12 +53,12 @@ def _checked_loss(demand: str, loss: object) -> Tensor:
     return loss
 
 
-def weigh(recorder: Recorder, scalars: dict[str, Tensor]) -> int:
+def apply_weight(recorder: Recorder, scalars: dict[str, Tensor]) -> int:
     """Multiplies a "loss" by the piece's share of the batch, and returns the feed for that."""
     loss = scalars.get("loss") if "loss_sum" not in scalars else None
     # A Python float meets a float16 loss at float32, and so must the weight that stands for it.
     precise = torch.float64 if loss is not None and loss.dtype == torch.float64 else torch.float32
-    with _disable_current_modes():
+    with disable_dispatch_modes():
         one = torch.ones((), dtype=precise, device="cpu")
     index, weight = recorder.table.new_feed("loss weight", one)
     if loss is not None:
@@ -78,7 +78,7 @@ def backward(
         raise UnsupportedError("the loss depends on no parameter that requires grad")
     if run is not None:
         tensors = [*recorder.state.values(), *reachable, *(trained or [])]
-        with _stand_in_gradients(recorder, [t for t in tensors if t.requires_grad and t.is_leaf]):
+        with _fake_gradients(recorder, [t for t in tensors if t.requires_grad and t.is_leaf]):
             recorder.in_backward = True
             run()
     if trained is not None:
@@ -113,14 +113,14 @@ def _drop_untrained_gradients(
 
 
 @contextmanager
-def _stand_in_gradients(recorder: Recorder, leaves: list[Tensor]) -> Iterator[None]:
+def _fake_gradients(recorder: Recorder, leaves: list[Tensor]) -> Iterator[None]:
     saved = {id(leaf): (leaf, leaf.grad) for leaf in leaves if not leaf.is_meta}
-    stand_ins = [(leaf, recorder.table.new_gradient(leaf)) for leaf, _ in saved.values()]
+    fakes = [(leaf, recorder.table.new_gradient(leaf)) for leaf, _ in saved.values()]
     try:
-        for leaf, gradient in stand_ins:
+        for leaf, gradient in fakes:
             leaf.grad = gradient
         yield
-        if any(leaf.grad is not gradient for leaf, gradient in stand_ins):
+        if any(leaf.grad is not gradient for leaf, gradient in fakes):
             raise UnsupportedError("a hook replaces a parameter's .grad during the backward pass")
     finally:
         for leaf, gradient_before in saved.values():

@@ -11,19 +11,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import Function
-from torch.utils._pytree import (
+
+from tugline._base.errors import CaptureError, UnsupportedError
+from tugline._base.source import location
+from tugline._base.torch_private import (
+    CallbackContext,
     tree_flatten,
     tree_leaves,
     tree_map_only,
     tree_unflatten,
 )
-
-from tugline._base.errors import CaptureError, UnsupportedError
-from tugline._base.source import location
 from tugline._capture.blocks import Message
 from tugline._capture.cond import as_seen_here
-from tugline._capture.gradients import CallbackContext, Method
-from tugline._capture.python_calls import tensors_in
+from tugline._capture.gradients import ContextProxy, Method
+from tugline._capture.pytrees import tensors_in
 from tugline._capture.recorder import Recorder
 
 
@@ -47,7 +48,7 @@ def static_pylayer(
 ) -> Any:
     """Return ``forward_fn(*inputs)``, with ``backward_fn`` in place of its gradient.
 
-    ``forward_fn`` returns a tensor, a nest of tensors or nothing. ``backward_fn`` takes one
+    ``forward_fn`` returns a tensor, a tree of tensors or nothing. ``backward_fn`` takes one
     gradient for each of those tensors, and returns one for each tensor in ``inputs``; None stands
     for zeros. If the first parameter of either is called ``ctx``, it gets an object with
     ``save_for_backward(*tensors)`` and ``saved_tensor()``. In a captured model this is one op, with
@@ -68,26 +69,10 @@ def static_pylayer(
     layer.check_arguments(inputs)
     if backward_fn is None:
         return _without_backward(layer, inputs)
-    leaves, nest = tree_flatten(list(inputs))
-    call = _Call(layer, nest)
+    leaves, tree = tree_flatten(list(inputs))
+    call = _Call(layer, tree)
     outputs = _WithBackward.apply(call, *map(as_seen_here, leaves))
     return tree_unflatten(outputs, call.outputs)
-
-
-class Context:
-    """What `forward_fn` leaves for `backward_fn`. It also takes any attribute."""
-
-    def __init__(self, ctx: Any) -> None:
-        vars(self)["_ctx"] = ctx
-
-    def saved_tensor(self) -> tuple[Tensor | None, ...]:
-        return tuple(self._ctx.saved_tensors)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._ctx, name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(self._ctx, name, value)
 
 
 @dataclass
@@ -256,8 +241,10 @@ def _parameter_names(function: Callable[..., Any]) -> list[str]:
     return list(signature.parameters) if (signature := _signature(function)) else []
 
 
-def _context_for(function: Callable[..., Any], ctx: Any) -> list[Context]:
-    return [Context(ctx)] if _parameter_names(function)[:1] == ["ctx"] else []
+def _context_for(function: Callable[..., Any], ctx: Any) -> list[ContextProxy]:
+    if _parameter_names(function)[:1] != ["ctx"]:
+        return []
+    return [ContextProxy(ctx, saved_tensor=lambda: tuple(ctx.saved_tensors))]
 
 
 def _parameter_name(function: Callable[..., Any], index: int) -> str:

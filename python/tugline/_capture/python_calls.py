@@ -7,19 +7,25 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private import (
+    DisableTorchFunction,
+    forget_known_value,
+    tree_flatten,
+    tree_unflatten,
+    version_of,
+)
 from tugline._capture import callback, patches
 from tugline._capture.blocks import list_of
 from tugline._capture.callback import Input, Layout, Signature
+from tugline._capture.pickling import FunctionPickler, LoadedFunction
 from tugline._capture.recorder import Recorder
-from tugline._capture.shipping import Packer, Unpacked
 from tugline._capture.side_effects import python_randomness_put_back
 
 
 @dataclass
-class Outcome:
+class CallEffects:
     """What a call returns, and the tensors that it changes."""
 
     result: Any
@@ -36,9 +42,9 @@ class PythonCall:
     # The type of device that the function is written for. By default it is the script's.
     device: str | None = None
 
-    def record(self, recorder: Recorder, declared: Outcome | None = None) -> Any:
+    def record(self, recorder: Recorder, declared: CallEffects | None = None) -> Any:
         """Returns stand-in results. Unless they are `declared`, it runs a copy to learn them."""
-        with patches.suspended(), torch._C.DisableTorchFunction():
+        with patches.suspended(), DisableTorchFunction():
             return _Recording(recorder, self).finish(declared)
 
 
@@ -50,18 +56,18 @@ class _Recording:
     def __init__(self, recorder: Recorder, call: PythonCall) -> None:
         self._recorder = recorder
         device = call.device or callback_device(recorder)
-        packer = Packer(device)
+        pickler = FunctionPickler(device)
         try:
-            self._function = packer.pack_function(call.function)
-            function_has_tensors = bool(packer.tensors)
-            self._arguments = packer.pack_arguments(call.args, call.kwargs)
+            self._function = pickler.dump_function(call.function)
+            function_has_tensors = bool(pickler.tensors)
+            self._arguments = pickler.dump_arguments(call.args, call.kwargs)
         except Exception as error:
             raise UnsupportedError(
                 f"{call.name} cannot be traced, so a node must be sent a copy of it and of all "
                 f"that it refers to, and that fails: {error}. Make that object inside the function"
             ) from error
-        self._tensors = packer.tensors
-        self._inputs = [recorder.table.stand_in(tensor) for tensor in self._tensors]
+        self._tensors = pickler.tensors
+        self._inputs = [recorder.table.fake_of(tensor) for tensor in self._tensors]
         self._variables = [recorder.table.variable(tensor) for tensor in self._inputs]
         autocasts = torch.is_autocast_enabled(device)
         self._signature = Signature(
@@ -76,22 +82,22 @@ class _Recording:
             on_host=tuple(i for i, t in enumerate(self._inputs) if t.is_cpu or device == "cpu"),
         )
 
-    def finish(self, declared: Outcome | None) -> Any:
+    def finish(self, declared: CallEffects | None) -> Any:
         recorder, signature = self._recorder, self._signature
         if declared is None:
             with python_randomness_put_back():
-                outcome, inputs, drew = recorder.examples.run(self._try_out, self._inputs)
+                effects, inputs, drew = recorder.examples.run(self._try_out, self._inputs)
             if drew and not signature.gives_gradients:
                 recorder.refuse_drawing_in_backward()
         else:
-            outcome, inputs = declared, self._inputs
+            effects, inputs = declared, self._inputs
 
-        written = {id(tensor) for tensor in outcome.written}
+        written = {id(tensor) for tensor in effects.written}
         signature.written = [i for i, tensor in enumerate(inputs) if id(tensor) in written]
         changed = {id(inputs[index]): Input(index) for index in signature.written}
-        leaves, nest = tree_flatten(outcome.result)
+        leaves, tree = tree_flatten(effects.result)
         signature.results = [changed.get(id(leaf)) or self._expect(leaf) for leaf in leaves]
-        results = [self._stand_in(*each) for each in zip(signature.results, leaves, strict=True)]
+        results = [self._fake_result(*each) for each in zip(signature.results, leaves, strict=True)]
         made = [r for r, e in zip(results, signature.results, strict=True) if isinstance(e, Layout)]
         self._append(made)
 
@@ -99,21 +105,21 @@ class _Recording:
             recorder.examples.know(results, leaves)
         else:
             recorder.examples.calls.append((self._run, (self._inputs,), {}, results))
-        return tree_unflatten(results, nest)
+        return tree_unflatten(results, tree)
 
     def _run(self, values: list[Tensor]) -> Any:
-        tensors = callback.handles(values, self._signature)
+        tensors = callback.detached(values, self._signature)
         result = self._invoke(tensors)
         callback.write_back(values, tensors, self._signature.written)
         return result
 
     def _invoke(self, tensors: list[Tensor]) -> Any:
-        function = Unpacked(self._function, tensors)
+        function = LoadedFunction(self._function, tensors)
         return callback.invoke(function, self._arguments, tensors, self._signature)
 
-    def _try_out(self, values: list[Tensor]) -> tuple[Outcome, list[Tensor], bool]:
+    def _try_out(self, values: list[Tensor]) -> tuple[CallEffects, list[Tensor], bool]:
         """The outcome, the tensors that it was given, and whether it drew random numbers."""
-        tensors = callback.handles(values, self._signature)
+        tensors = callback.detached(values, self._signature)
         before, random_state = [_bits(tensor) for tensor in tensors], self._random_state()
         result = self._invoke(tensors)
         leaves = (t for t, f in zip(tensors, self._tensors, strict=True) if f.is_leaf)
@@ -126,11 +132,11 @@ class _Recording:
         written = [
             index
             for index, (tensor, bits) in enumerate(zip(tensors, before, strict=True))
-            if tensor._version or not torch.equal(_bits(tensor), bits)
+            if version_of(tensor) or not torch.equal(_bits(tensor), bits)
         ]
         callback.write_back(values, tensors, written)
         drew = not torch.equal(self._random_state(), random_state)
-        return Outcome(result, [tensors[index] for index in written]), tensors, drew
+        return CallEffects(result, [tensors[index] for index in written]), tensors, drew
 
     def _random_state(self) -> Tensor:
         target = self._recorder.target
@@ -150,7 +156,7 @@ class _Recording:
             f"or plain values, and it returns a {type(leaf).__name__}"
         )
 
-    def _stand_in(self, expected: object, leaf: Any) -> Any:
+    def _fake_result(self, expected: object, leaf: Any) -> Any:
         if isinstance(expected, Input):
             return self._tensors[expected.index]
         if not isinstance(expected, Layout):
@@ -164,8 +170,7 @@ class _Recording:
     def _append(self, results: list[Tensor]) -> None:
         recorder = self._recorder
         for index in self._signature.written:
-            # The value that a stand-in keeps of a small literal.
-            vars(self._inputs[index])["constant"] = None
+            forget_known_value(self._inputs[index])
         pickles = self._function, self._arguments, pickle.dumps(self._signature)
         is_on_host = self._signature.device == "cpu"
         recorder.append(
@@ -182,7 +187,3 @@ class _Recording:
 def _bits(tensor: Tensor) -> Tensor:
     copy = tensor.detach().clone(memory_format=torch.contiguous_format)
     return copy.reshape(-1).view(torch.uint8)
-
-
-def tensors_in(nest: object) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from tugline._base.source import is_framework, is_library, names_read_by
-from tugline._capture.context import Context
+from tugline._capture.dependencies import Dependencies
 
 _CACHED_FUNCTION = type(functools.cache(print))
 _SEQUENCES = (list, set, deque)
@@ -60,15 +60,15 @@ class Change:
 class PythonState:
     """Shallow copies of all that the model and the loss can reach."""
 
-    def __init__(self, context: Context) -> None:
-        self._added_to = context.added_to - context.read
-        self._read = set(map(id, context.objects))
-        self._caches = [(f, f.cache_info().misses) for f in context.objects if _is_cached(f)]
+    def __init__(self, dependencies: Dependencies) -> None:
+        self._added_to = dependencies.added_to - dependencies.read
+        self._read = set(map(id, dependencies.objects))
+        self._caches = [(f, f.cache_info().misses) for f in dependencies.objects if _is_cached(f)]
         # By the container's id: it, its owner, the keys that count, and its contents.
         self._saved: dict[int, tuple[Any, object, set[Any] | None, dict[Any, Any]]] = {}
-        names = context.read | context.written
+        names = dependencies.read | dependencies.written
         # The model's come first, and so own what a function reaches too.
-        for owner in (*context.modules, *context.objects):
+        for owner in (*dependencies.modules, *dependencies.objects):
             for container, keys in _containers(owner, names):
                 if (known := self._saved.get(id(container))) is None:
                     keys = None if keys is None else set(keys)

@@ -12,20 +12,29 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch._subclasses.fake_tensor import DynamicOutputShapeException, FakeTensor
 from torch.autograd.graph import GradientEdge
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _disable_current_modes,
-    _get_current_dispatch_mode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode_temporarily,
-)
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tugline._base.errors import UnsupportedError
-from tugline._base.source import location
+from tugline._base.source import location, quote
+from tugline._base.torch_private import (
+    DisableTorchFunction,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    OpOverload,
+    TorchDispatchMode,
+    current_autograd_node,
+    disable_dispatch_modes,
+    dispatch_mode_stack,
+    edge_of,
+    fake_mode_of,
+    next_sequence_number,
+    schema_of,
+    sequence_number_of,
+    tree_leaves,
+    tree_map_only,
+    without_top_dispatch_mode,
+)
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
@@ -49,11 +58,6 @@ class ForwardOp(NamedTuple):
     # Autograd's next sequence number at the time.
     number: int
     call: int
-
-
-def edge_of(tensor: Tensor) -> GradientEdge | None:
-    """None for a leaf, and for what has no gradient."""
-    return None if tensor.grad_fn is None else GradientEdge(tensor.grad_fn, tensor.output_nr)
 
 
 class Recorder(TorchDispatchMode):
@@ -105,7 +109,7 @@ class Recorder(TorchDispatchMode):
     @staticmethod
     def current() -> "Recorder | None":
         """The one that records this thread's ops."""
-        return next((m for m in _get_current_dispatch_mode_stack() if type(m) is Recorder), None)
+        return next((m for m in dispatch_mode_stack() if type(m) is Recorder), None)
 
     @property
     def module(self) -> str:
@@ -146,8 +150,10 @@ class Recorder(TorchDispatchMode):
     @staticmethod
     def unrecorded() -> AbstractContextManager[object]:
         """Static, or the table would close a cycle that keeps the examples' values alive."""
-        is_recording = type(_get_current_dispatch_mode()) is Recorder
-        return _pop_mode_temporarily() if is_recording else nullcontext()
+        modes = dispatch_mode_stack()
+        return (
+            without_top_dispatch_mode() if modes and type(modes[-1]) is Recorder else nullcontext()
+        )
 
     @contextmanager
     def block(self, ops: list[Message]) -> Iterator[None]:
@@ -216,7 +222,7 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], infer: Callable[..., Any]
     ) -> Any:
         """Records a call of an operator that nodes have. `infer` gives its stand-in results."""
-        args, kwargs = tree_map_only(Tensor, self.table.stand_in, (args, kwargs))
+        args, kwargs = tree_map_only(Tensor, self.table.fake_of, (args, kwargs))
         arguments = without_unused(op, bind(op, args, kwargs))
         written = written_by(op, arguments)
         record: Message = {
@@ -232,16 +238,15 @@ class Recorder(TorchDispatchMode):
         geometries = {id(tensor): geometry(tensor) for tensor in written}
         result = self._infer(lambda: infer(*args, **kwargs), (args, kwargs))
 
-        results = (
-            () if not op._schema.returns else result if isinstance(result, tuple) else [result]
-        )
+        returns = schema_of(op).returns
+        results = () if not returns else result if isinstance(result, tuple) else [result]
         if results and not tensors_among(results):
             return result  # A question about sizes or literals, whose answer is baked in.
         self.examples.calls.append(
             (op, self.table.on_example(args), self.table.on_example(kwargs), result)
         )
         new_sizes = self.table.sizes.learn(results) if self.table.sizes else []
-        record["results"] = [self.table.outcome(value, geometries) for value in results]
+        record["results"] = [self.table.declare_result(value, geometries) for value in results]
         if is_random(op, arguments):
             self.refuse_drawing_in_backward()
             record["random_ordinal"] = self.next_random_ordinal()
@@ -268,9 +273,9 @@ class Recorder(TorchDispatchMode):
             if not self.is_unconditional():
                 raise
         fake = next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, FakeTensor))
-        return self.sizes(fake.fake_mode).with_new_symbols(infer)
+        return self.sizes(fake_mode_of(fake)).with_new_symbols(infer)
 
-    def sizes(self, fake_mode: Any) -> "Sizes":
+    def sizes(self, fake_mode: FakeTensorMode) -> "Sizes":
         if self.table.sizes is None:
             # Late, because it loads sympy.
             from tugline._capture.sizes import Sizes
@@ -288,17 +293,22 @@ class Recorder(TorchDispatchMode):
         if self.in_backward:
             self._origin = self._backward_origin()
             record.update({key: self._origin[key] for key in ("position", "module")})
-            record.update(role="BACKWARD", source=self.place())
-            if self._place_of_own_gradient():
+            own_place = self._place_of_own_gradient()
+            record.update(role="BACKWARD", source=own_place or self._origin["source"])
+            if own_place:
                 self.own_gradient_ops.append(record)
         else:
             record.update(role="FORWARD", position=self._next_position(), module=self._modules[-1])
             record["source"] = self.place()
-            self.forward_ops.append(
-                ForwardOp(record, torch._C._autograd._get_sequence_nr(), self.call)
-            )
+            self.forward_ops.append(ForwardOp(record, next_sequence_number(), self.call))
             self._origin = record
         self.ops.append(record)
+
+    def append_guard(self, tensor: Tensor, expected: bytes, reason: str, place: str) -> None:
+        """Adds an op that fails the step unless the tensor has those bytes."""
+        message = {"text": f"cannot go on from {place or 'loss_fn'}: {reason}{quote(place)}"}
+        arguments = [self.table.value(tensor), self.table.constant(expected), message]
+        self.append({"type": "tugline::guard", "arguments": arguments, "results": [], "writes": []})
 
     def place(self) -> str:
         """The user's "file:line" that is running, or whose gradient is."""
@@ -320,9 +330,10 @@ class Recorder(TorchDispatchMode):
         """The first forward op after the running autograd node was made. Its position never rises,
         which keeps accumulation and recomputation, whose numbers are higher, with the op before.
         """
-        if (node := torch._C._current_autograd_node()) is None:
+        if (node := current_autograd_node()) is None:
             return self._origin
-        index = bisect.bisect_right(self.forward_ops, node._sequence_nr(), key=lambda op: op.number)
+        number = sequence_number_of(node)
+        index = bisect.bisect_right(self.forward_ops, number, key=lambda op: op.number)
         if index == len(self.forward_ops):
             return self._origin
         return min(self.forward_ops[index].op, self._origin, key=lambda op: op["position"])
@@ -341,7 +352,7 @@ class Recorder(TorchDispatchMode):
     def _literal(self, tensor: Tensor) -> Tensor:
         """What `torch.tensor(...)` made. It is cloned, because later ops may write to it."""
         # `torch.from_numpy` is no torch function, so the function modes are still on.
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_dispatch_modes(), DisableTorchFunction():
             device = self.target.place(tensor.device)
             tensor = tensor.to(device, copy=True, memory_format=torch.contiguous_format)
             data = bytes_of(tensor)

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+
+from tugline._base.torch_private import OpOverload, schema_of
 
 # Batch norm updates these in training, and its schemas do not say so.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
@@ -17,12 +18,12 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[st
         parameter.name: args[i]
         if i < len(args)
         else kwargs.get(parameter.name, parameter.default_value)
-        for i, parameter in enumerate(op._schema.arguments)
+        for i, parameter in enumerate(schema_of(op).arguments)
     }
 
 
 def written_by(op: OpOverload, arguments: dict[str, Any]) -> list[Tensor]:
-    names = [p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write]
+    names = [p.name for p in schema_of(op).arguments if p.alias_info and p.alias_info.is_write]
     if op.namespace == "aten" and arguments.get("training", "update_stats" in op.name()):
         names += [name for name in _RUNNING_STATISTICS if name in arguments and name not in names]
     return tensors_among([arguments[name] for name in names])
@@ -30,16 +31,16 @@ def written_by(op: OpOverload, arguments: dict[str, Any]) -> list[Tensor]:
 
 def is_random(op: OpOverload, arguments: dict[str, Any]) -> bool:
     # The backward ops of attention have the tag, but take the seed of their forward op.
-    if torch.Tag.nondeterministic_seeded not in op.tags or op._schema.name.endswith("_backward"):
+    is_seeded = torch.Tag.nondeterministic_seeded in op.tags
+    if not is_seeded or schema_of(op).name.endswith("_backward"):
         return False
     return bool(arguments.get("dropout_p", arguments.get("dropout")) != 0)
 
 
 def without_unused(op: OpOverload, arguments: dict[str, Any]) -> dict[str, Any]:
     # cuDNN's has no such argument, since it is only for training.
-    if op._schema.name.endswith("batch_norm_backward") and arguments.get(
-        "train", "cudnn" in op.name()
-    ):
+    is_training = arguments.get("train", "cudnn" in op.name())
+    if schema_of(op).name.endswith("batch_norm_backward") and is_training:
         # Naming them would make the next forward pass wait for this op.
         return arguments | dict.fromkeys(_RUNNING_STATISTICS)
     return arguments

@@ -1,5 +1,6 @@
 """Deals with what a forward pass does to Python objects while it is captured."""
 
+import hashlib
 import random
 import threading
 import warnings
@@ -10,19 +11,23 @@ from types import ModuleType
 from typing import Any
 
 import numpy as np
+import torch
 from torch import SymFloat, SymInt, Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private import (
+    FakeTensor,
+    disable_dispatch_modes,
+    tree_leaves,
+    tree_map_only,
+)
 from tugline._capture.blocks import variables_in
-from tugline._capture.context import KEPT_BY_FORWARD
+from tugline._capture.dependencies import KEPT_BY_FORWARD
 from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
 
 # A larger tensor would cost every step its journey, whether or not anyone reads it.
-MAX_NOTED_ELEMENTS = 1 << 16
+_MAX_SIDE_OUTPUT_ELEMENTS = 1 << 16
 DRAWS_IN_PYTHON = (
     "it draws from Python's or NumPy's random numbers, and no Python runs in a step, so every "
     "step would get the same draw. Use torch's random functions"
@@ -38,7 +43,7 @@ class Effects:
     # Those that a step repeats, with real tensors in them.
     changes: list[Change]
     # Those that keep a tensor for the user to read, which a step must fetch.
-    notes: list[Change] = field(default_factory=list)
+    side_outputs: list[Change] = field(default_factory=list)
 
 
 def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection[str]) -> Effects:
@@ -50,9 +55,9 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
     read = {id(tensor) for tensor in recorder.state.values()}
     is_complete = True
 
-    def real(stand_in: Tensor) -> Tensor:
-        value = recorder.examples.run(lambda values: values[0].clone(), [stand_in])
-        with _disable_current_modes():
+    def real(fake: Tensor) -> Tensor:
+        value = recorder.examples.run(lambda values: values[0].clone(), [fake])
+        with disable_dispatch_modes():
             value = value if recorder.target.is_cuda_script else value.cpu()
         if value.dim() == 0:
             setattr(value, KEPT_BY_FORWARD, True)
@@ -76,15 +81,17 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
         elif any(table.known_variable(each) in varying for each in symbolic):
             # If a later pass reads it, `refuse_carried_tensors` says so.
             if isinstance(new, FakeTensor) and (new.dim() == 0 or change.key not in read_names):
-                effects.notes.append(change)
+                effects.side_outputs.append(change)
         elif not table.sizes and all(id(each) in leaves for each in symbolic):
             effects.changes.append(replace(change, new=tree_map_only(FakeTensor, real, new)))
         else:
             is_complete = False
     # A cache that loses its tensor must also lose what says that it has one.
     effects.changes = [change for change in effects.changes if is_complete or change.accumulates]
-    effects.notes = [
-        note for note in effects.notes if table.on_example(note.new.numel()) <= MAX_NOTED_ELEMENTS
+    effects.side_outputs = [
+        side_output
+        for side_output in effects.side_outputs
+        if table.on_example(side_output.new.numel()) <= _MAX_SIDE_OUTPUT_ELEMENTS
     ]
     return effects
 
@@ -167,3 +174,9 @@ def refuse_python_randomness() -> Iterator[None]:
     if threading.active_count() == 1:
         raise UnsupportedError(DRAWS_IN_PYTHON)
     warnings.warn(f"unless another thread drew them: {DRAWS_IN_PYTHON}", stacklevel=2)
+
+
+def seed_from_torch() -> int:
+    """Follows `torch.manual_seed` without drawing from the user's stream."""
+    digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
+    return int.from_bytes(digest, "little")

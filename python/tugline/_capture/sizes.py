@@ -10,16 +10,18 @@ from typing import Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
-from torch._dispatch.python import enable_python_dispatcher
-from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._pytree import tree_leaves
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private import OpOverload, enable_python_dispatcher, tree_leaves
+from tugline._base.torch_private.symbolic import (
+    AssumingShapeEnv,
+    ShapeEnv,
+    expression_of,
+    python_type_of,
+)
 from tugline._capture.blocks import Message
-from tugline._capture.guards import append_guard
-from tugline._capture.python_calls import tensors_in
-from tugline._capture.recorder import Recorder
+from tugline._capture.op_recorder import OpRecorder
+from tugline._capture.pytrees import tensors_in
 
 aten = torch.ops.aten
 
@@ -56,37 +58,12 @@ _ASSUMED_A_SIZE = (
 )
 
 
-class _Symbols(ShapeEnv):
-    """Answers what it cannot prove by the example's values, and notes that it assumed so."""
-
-    def __init__(self, place: Callable[[], str]) -> None:
-        super().__init__(allow_scalar_outputs=False)
-        self._place = place
-        self.may_grow = False
-        # Each condition, with the user's line.
-        self.assumed: list[tuple[Any, str]] = []
-
-    @property
-    def allow_dynamic_output_shape_ops(self) -> bool:
-        return self.may_grow
-
-    def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> bool:  # type: ignore[override]
-        before = self.num_deferred_runtime_asserts
-        holds = super().guard_or_defer_runtime_assert(orig_expr, *args, **kwargs)
-        if self.num_deferred_runtime_asserts > before:
-            self.assumed.append((orig_expr, self._place()))
-        return bool(holds)
-
-    def _log_real_tensor_propagation(self, orig_expr: Any, unsound_result: Any) -> None:
-        """torch warns of each assumption, which our guards make sound."""
-
-
 class Sizes:
     """The symbols of one capture."""
 
-    def __init__(self, recorder: Recorder, fake_mode: Any) -> None:
+    def __init__(self, recorder: OpRecorder, fake_mode: Any) -> None:
         self._recorder = recorder
-        self._symbols = fake_mode.shape_env = _Symbols(recorder.place)
+        self._symbols = AssumingShapeEnv(fake_mode, recorder.place)
         self._given = self._symbols.backed_var_to_val
         self._examples = self._symbols.real_tensor_prop_unbacked_vals
         self._tensors: dict[Any, Tensor] = {}
@@ -129,7 +106,7 @@ class Sizes:
         new: list[tuple[Any, Tensor, int]] = []
         for tensor in tensors_in(results):
             for dim, size in enumerate(tensor.shape):
-                symbol = size.node.expr if isinstance(size, SymInt) else None
+                symbol = expression_of(size) if isinstance(size, SymInt) else None
                 is_known = symbol in self._examples or symbol in self._given
                 if symbol is not None and symbol.is_Symbol and not is_known:
                     shape = self._recorder.examples.run(lambda values: values[0].shape, [tensor])
@@ -152,23 +129,23 @@ class Sizes:
         )
 
     def example(self, number: SymInt | SymFloat | SymBool) -> Any:
-        expression = number.node.expr.xreplace(self._examples).xreplace(self._given)
+        expression = expression_of(number).xreplace(self._examples).xreplace(self._given)
         # What is left stands for a stride or an offset, which no op is given.
         expression = expression.xreplace(dict.fromkeys(expression.free_symbols, 0))
-        return number.node.pytype(expression)
+        return python_type_of(number)(expression)
 
     def variable(self, number: SymInt | SymFloat | SymBool) -> Message:
         must_be_exact = isinstance(number, SymFloat) and not self.may_round
-        if must_be_exact and number.node.expr.free_symbols & self._given.keys():
+        if must_be_exact and expression_of(number).free_symbols & self._given.keys():
             raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
-        variable = self._recorder.table.variable(self.compute(number.node.expr))
+        variable = self._recorder.table.variable(self.compute(expression_of(number)))
         self.numbers[variable] = self.example(number)
         return {"variable": variable}
 
     def guard_assumptions(self) -> None:
         assumed, self._symbols.assumed = self._symbols.assumed, []
         for condition, place in assumed:
-            append_guard(self._recorder, self.compute(condition), b"\1", _ASSUMED_A_SIZE, place)
+            self._recorder.append_guard(self.compute(condition), b"\1", _ASSUMED_A_SIZE, place)
 
     def compute(self, expression: Any) -> Tensor:
         """Adds the ops that find its value."""

@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import config as functorch_config
-from torch._subclasses import fake_tensor
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._base.source import location, printable, quote
+from tugline._base.torch_private import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensorMode,
+    disable_dispatch_modes,
+    new_fake_mode,
+)
 from tugline._capture import (
     attention_masks,
     blocks,
@@ -35,13 +39,13 @@ from tugline._capture.arrays import FeedArrays
 from tugline._capture.batch import Axis, Batch, check_dense
 from tugline._capture.blocks import Message
 from tugline._capture.call_log import CallLog
-from tugline._capture.composites import spelled_out
-from tugline._capture.context import Context
+from tugline._capture.composites import decomposed
+from tugline._capture.dependencies import Dependencies
+from tugline._capture.lookups import LookupRecorder, Lookups
 from tugline._capture.python_state import Change, PythonState
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.sparse_gradients import SparseEmbeddings
 from tugline._capture.target import Target
-from tugline._sparse.lookups import LookupRecorder, Lookups
 
 if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain, FreeSizes
@@ -66,7 +70,7 @@ class Capture:
     # What the forward pass does to Python objects. The capture has taken it back.
     changes: list[Change] = field(default_factory=list)
     # The same for each fetch of a note, less its value.
-    notes: list[Change] = field(default_factory=list)
+    side_outputs: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
     own_gradient_ops: list[Message] = field(default_factory=list)
 
@@ -80,10 +84,10 @@ class Subject:
     batch: Batch
     # The optimiser's parameters. With none, whatever requires grad gets a gradient.
     trained: list[Tensor] | None
-    look: Callable[[], Context]
+    scan: Callable[[], Dependencies]
     name_of: Callable[[Tensor], str]
     # A piece's loss is multiplied by one more feed: its share of the batch.
-    is_piece: bool = True
+    is_micro_batch: bool = True
     # `loss_fn` returns a list of tensors to fetch, and no loss.
     is_function: bool = False
     # The parameters whose gradients are clipped together.
@@ -95,7 +99,7 @@ class Subject:
     # Whether a parameter's gradient may be sparse, if its embedding asks for that.
     takes_sparse: Callable[[Tensor], bool] = lambda parameter: False
     # The sizes of the batch that become symbols, and those that are its rows.
-    free: Collection[Axis] = ()
+    dynamic: Collection[Axis] = ()
     rows: Collection[Axis] = ()
     # Hears of each of the batch's arrays that Python reads. The capture then fails.
     on_array_read: Callable[[str], None] = lambda path: None
@@ -104,13 +108,13 @@ class Subject:
     # Whoever runs the program will feed it the rows of its SparseEmbeddings.
     may_look_up: bool = False
     # Declares the feeds itself, in place of those of a piece.
-    make_feeds: Callable[[Recorder, fake_tensor.FakeTensorMode], Feeds] | None = None
+    make_feeds: Callable[[Recorder, FakeTensorMode], Feeds] | None = None
     # The model's tensors must be where it places them.
     target: Target = field(default_factory=Target)
     # Whoever runs the program will capture again if the guard of a mask fails.
     may_drop_masks: bool = False
     # The tensors that the forward pass keeps for the user are fetched after the results.
-    fetches_notes: bool = False
+    fetches_side_outputs: bool = False
 
 
 def capture(subject: Subject) -> Capture:
@@ -126,14 +130,14 @@ class Recording:
     def __init__(self, subject: Subject, whole: "Recording | None" = None) -> None:
         """That of a micro-batch reads from tensors what that of the `whole` batch has read."""
         self.subject = subject
-        self._is_a_micro_batch = whole is not None
-        self._context = subject.look()
-        for name, tensor in self._context.tensors.items():
+        self._has_whole_batch = whole is not None
+        self._dependencies = subject.scan()
+        for name, tensor in self._dependencies.tensors.items():
             if nn.parameter.is_lazy(tensor):
                 raise ConfigError(
                     f"{name} belongs to a lazy module; call the model once to make it"
                 )
-        self._python_state = PythonState(self._context)
+        self._python_state = PythonState(self._dependencies)
         self._changes_so_far: list[Change] = []
         self.recorder = Recorder(
             lambda tensor: _admit(subject.name_of(tensor), tensor),
@@ -145,13 +149,11 @@ class Recording:
         self.recorder.examples.value_of = subject.value_of
         self.recorder.answers = whole.recorder.reads if whole else {}
         _start_autograd()
-        # Or ctypes and C++ extensions would be handed a null pointer.
-        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-            self._mode = fake_tensor.FakeTensorMode()
+        self._mode = new_fake_mode()
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
-        self._spells_out = False
-        self._free_sizes: FreeSizes | None = None
+        self._decomposes = False
+        self._dynamic_dims: FreeSizes | None = None
         self.log = CallLog(self.recorder)
         self.lookups = LookupRecorder(self.recorder)
         self.effects = side_effects.Effects([], [])
@@ -165,15 +167,19 @@ class Recording:
         return [index for index, _ in self._feeds]
 
     @property
-    def notes(self) -> list[Tensor]:
-        return [note.new for note in self.effects.notes] if self.subject.fetches_notes else []
+    def side_outputs(self) -> list[Tensor]:
+        return (
+            [side_output.new for side_output in self.effects.side_outputs]
+            if self.subject.fetches_side_outputs
+            else []
+        )
 
     def forward(self, logs_calls: bool = False) -> None:
         subject, recorder = self.subject, self.recorder
         with self.resumed():
-            self._feeds, self._free_sizes = _feeds(recorder, subject, self._mode)
-            self._spells_out = recorder.table.sizes is not None
-            with spelled_out() if self._spells_out else nullcontext():
+            self._feeds, self._dynamic_dims = _feeds(recorder, subject, self._mode)
+            self._decomposes = recorder.table.sizes is not None
+            with decomposed() if self._decomposes else nullcontext():
                 with self.log if logs_calls else nullcontext():
                     returned = self._call()
                     self.results = (
@@ -182,16 +188,20 @@ class Recording:
                         else loss.scalars_of(returned)
                     )
                 changes = self._python_state.changes()
-                self.effects = side_effects.effects_of(recorder, changes, self._context.read)
+                self.effects = side_effects.effects_of(recorder, changes, self._dependencies.read)
 
     def finish(self, outputs: Sequence[Tensor] | None = None) -> Capture:
         """With the backward pass of the loss. `outputs` are fetched in place of the notes."""
         subject, recorder = self.subject, self.recorder
         scalars = {} if subject.is_function else dict(self.results)
         with self.resumed():
-            outputs = [note.detach().clone() for note in self.notes] if outputs is None else outputs
-            weight = [loss.weigh(recorder, scalars)] if subject.is_piece else []
-            if "loss_sum" in scalars and not subject.is_piece:
+            outputs = (
+                [side_output.detach().clone() for side_output in self.side_outputs]
+                if outputs is None
+                else outputs
+            )
+            weight = [loss.apply_weight(recorder, scalars)] if subject.is_micro_batch else []
+            if "loss_sum" in scalars and not subject.is_micro_batch:
                 raise UnsupportedError(
                     'a program has one piece, so return "loss" in place of "loss_sum"'
                 )
@@ -207,7 +217,7 @@ class Recording:
     ) -> Capture:
         """With other fetches than its results, and a backward pass that begins elsewhere."""
         with self.resumed():
-            weight = loss.weigh(self.recorder, {})
+            weight = loss.apply_weight(self.recorder, {})
             self._backward(backward)
             return self._complete(list(outputs), [], [weight], finite)
 
@@ -217,19 +227,22 @@ class Recording:
 
     def _refuse_carried_tensors(self) -> None:
         with patches.suspended():
-            leftovers = self.subject.look().leftovers
-        if leftovers:
-            side_effects.refuse_carried_tensors(self.recorder, self._call, leftovers[0])
+            leaked_fakes = self.subject.scan().leaked_fakes
+        if leaked_fakes:
+            side_effects.refuse_carried_tensors(self.recorder, self._call, leaked_fakes[0])
 
     def so_far(self) -> Capture:
         """With no program."""
         recorder = self.recorder
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
-            domain = self._free_sizes.domain() if self._free_sizes else None
+            domain = self._dynamic_dims.domain() if self._dynamic_dims else None
         captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
         captured.changes = self.effects.changes
-        captured.notes = [replace(note, new=None) for note in self.effects.notes[: len(self.notes)]]
+        captured.side_outputs = [
+            replace(side_output, new=None)
+            for side_output in self.effects.side_outputs[: len(self.side_outputs)]
+        ]
         return captured
 
     @contextmanager
@@ -248,7 +261,7 @@ class Recording:
                 with (
                     side_effects.refuse_python_randomness(),
                     _recording(recorder, subject.model, self._mode),
-                    spelled_out() if self._spells_out else nullcontext(),
+                    decomposed() if self._decomposes else nullcontext(),
                 ):
                     yield
             finally:
@@ -269,15 +282,15 @@ class Recording:
         subject = self.subject
         with (
             FeedArrays() if subject.batch.arrays else nullcontext(),
-            guards.WatchReads(self.recorder),
+            guards.InterceptReads(self.recorder),
             self._embeddings,
-            self.lookups.listening() if subject.may_look_up else nullcontext(),
+            self.lookups.recording() if subject.may_look_up else nullcontext(),
         ):
-            piece = subject.batch.rebuild([t for _, t in self._feeds], subject.on_array_read)
-            return subject.loss_fn(subject.model, piece)
+            micro_batch = subject.batch.rebuild([t for _, t in self._feeds], subject.on_array_read)
+            return subject.loss_fn(subject.model, micro_batch)
 
     def _backward(self, run: Callable[[], object] | None) -> None:
-        subject, reachable = self.subject, list(self._context.tensors.values())
+        subject, reachable = self.subject, list(self._dependencies.tensors.values())
         loss.backward(self.recorder, run, reachable, subject.trained, subject.clipped)
         self._embeddings.restore(subject.takes_sparse)
 
@@ -293,7 +306,7 @@ class Recording:
             side_effects.record_rebinding(recorder, state, new)
         lookups = self.lookups.finish(self.feeds)
         lookup_feeds = self.lookups.feeds()
-        if not self._is_a_micro_batch:
+        if not self._has_whole_batch:
             self._refuse_carried_tensors()
         blocks.narrow_results(recorder.ops, set(fetches))
         captured = self.so_far()
@@ -317,36 +330,36 @@ def _intercept_for_cuda(recorder: Recorder) -> None:
 
     def set_real_state(*args: Any, **kwargs: Any) -> None:
         """torch.utils.checkpoint calls it, and it would make a stand-in of the state."""
-        with _disable_current_modes():
+        with disable_dispatch_modes():
             set_state(*args, **kwargs)
 
     patches.replace(torch.cuda, "set_rng_state", set_real_state)
 
 
 def _feeds(
-    recorder: Recorder, subject: Subject, mode: fake_tensor.FakeTensorMode
+    recorder: Recorder, subject: Subject, mode: FakeTensorMode
 ) -> tuple[Feeds, "FreeSizes | None"]:
     if subject.make_feeds:
         return subject.make_feeds(recorder, mode), None
     examples = subject.batch.tensors
-    if not subject.free:
+    if not subject.dynamic:
         return [recorder.table.new_feed(path, example) for path, example in examples.items()], None
     # Late, because it loads sympy.
     from tugline._capture.dynamic_shapes import FreeSizes
 
     sizes = recorder.sizes(mode)
-    free = FreeSizes(sizes.symbols, subject.batch.shape, subject.free, subject.rows)
+    dynamic = FreeSizes(sizes.symbols, subject.batch.shape, subject.dynamic, subject.rows)
     feeds = []
     places: dict[Any, tuple[Tensor, int]] = {}
     for path, example in examples.items():
         with recorder.unrecorded():
-            feed = free.stand_in(path, example, recorder.target.place(example.device))
+            feed = dynamic.stand_in(path, example, recorder.target.place(example.device))
         feeds.append(recorder.table.new_feed(path, example, feed))
-        places |= {free.symbol(path, dim): (feed, dim) for dim in range(feed.dim())}
+        places |= {dynamic.symbol(path, dim): (feed, dim) for dim in range(feed.dim())}
     for symbol, place in places.items():
         if symbol is not None:
             sizes.measure(symbol, *place)
-    return feeds, free
+    return feeds, dynamic
 
 
 def _admit(name: str, tensor: Tensor) -> str:
@@ -360,9 +373,7 @@ def _admit(name: str, tensor: Tensor) -> str:
 
 
 @contextmanager
-def _recording(
-    recorder: Recorder, model: nn.Module, mode: fake_tensor.FakeTensorMode
-) -> Iterator[None]:
+def _recording(recorder: Recorder, model: nn.Module, mode: FakeTensorMode) -> Iterator[None]:
     paths = {id(module): printable(path) for path, module in model.named_modules()}
     thread = threading.get_ident()
 
@@ -381,7 +392,7 @@ def _recording(
         stack.enter_context(register_module_forward_pre_hook(enter))
         stack.enter_context(register_module_forward_hook(leave, always_call=True))
         # It logs a traceback for each error that we go on to report.
-        logger = logging.getLogger(fake_tensor.__name__)
+        logger = logging.getLogger(FakeTensorMode.__module__)
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
         # Autocast's cached weights must be neither read nor left behind.
@@ -402,7 +413,7 @@ def _start_autograd() -> None:
     """Its first pass starts a thread for each GPU, and a FakeTensorMode makes one up where there is
     none. With such a thread, autograd would refuse to run in forked children.
     """
-    with _disable_current_modes(), torch.inference_mode(False), suppress(RuntimeError):
+    with disable_dispatch_modes(), torch.inference_mode(False), suppress(RuntimeError):
         torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True).backward()
 
 
@@ -419,9 +430,9 @@ def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
     kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if isinstance(error, UnsupportedError):
         reason, place = error.reason, error.place or place
-    elif isinstance(error, fake_tensor.DataDependentOutputException):
+    elif isinstance(error, DataDependentOutputException):
         reason = guards.READS_A_VALUE
-    elif isinstance(error, fake_tensor.DynamicOutputShapeException):
+    elif isinstance(error, DynamicOutputShapeException):
         reason = (
             f"the size of the result of {error.func} depends on the data. Move it out of "
             "torch.cond, or use a mask of fixed size, with torch.where or masked_fill"

@@ -13,12 +13,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
-from torch._dispatch.python import enable_pre_dispatch
-from torch._ops import OpOverload
-from torch.nn import _reduction
 from torch.torch_version import TorchVersion
 
+from tugline._base.torch_private import (
+    DisableTorchFunction,
+    DispatchKey,
+    DispatchKeySet,
+    OpOverload,
+    enable_pre_dispatch,
+    has_symbolic_sizes,
+    reduction_number,
+)
 from tugline._capture.recorder import Recorder
 
 aten = torch.ops.aten
@@ -27,7 +32,7 @@ ARE_NEEDED = TorchVersion(torch.__version__) < "2.13"
 
 # It comes before autograd, and only on a thread that asks for it.
 _KEY = DispatchKey.PreDispatch
-_MEAN, _SUM = _reduction.get_enum("mean"), _reduction.get_enum("sum")
+_MEAN, _SUM = reduction_number("mean"), reduction_number("sum")
 
 
 @contextmanager
@@ -54,9 +59,9 @@ def _register() -> torch.library.Library:
 
 
 def _dispatch(op: OpOverload, kernel: Callable[..., Any], keys: DispatchKeySet, *args: Any) -> Any:
-    with torch._C.DisableTorchFunction():
+    with DisableTorchFunction():
         tensors = [arg for arg in args if isinstance(arg, Tensor)]
-        is_ours = Recorder.current() and any(t._has_symbolic_sizes_strides for t in tensors)
+        is_ours = Recorder.current() and any(map(has_symbolic_sizes, tensors))
         # Autocast calls the operator again, with the cast tensors and with itself turned off.
         if is_ours and not torch.is_autocast_enabled(tensors[0].device.type):
             result = kernel(*args)

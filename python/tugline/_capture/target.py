@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from tugline._base.torch_private import OpOverload, TorchDispatchMode
 from tugline._capture import patches
 
 CPU = torch.device("cpu")

@@ -6,10 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils._pytree import tree_map_only
 
-from tugline._base.errors import UnsupportedError
+from tugline._base.errors import ConfigError, UnsupportedError
+from tugline._base.torch_private import (
+    FakeTensor,
+    copy_conj_and_neg_bits,
+    storage_id,
+    tree_map_only,
+)
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
 from tugline._capture.target import CPU, Target
@@ -44,14 +48,14 @@ class VariableTable:
         self._constants: dict[bytes, int] = {}
         # All by id, with the tensor held so that no id is used twice.
         self._variable_of: dict[int, tuple[int, Tensor]] = {}
-        self._stand_ins: dict[int, tuple[Tensor, Tensor]] = {}
+        self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._gradient_of: dict[int, Tensor] = {}
         self._storages: dict[int, int] = {}
 
     def new_feed(
-        self, name: str, example: Tensor, stand_in: Tensor | None = None
+        self, name: str, example: Tensor, fake: Tensor | None = None
     ) -> tuple[int, Tensor]:
-        feed = self.fake_like(example) if stand_in is None else stand_in
+        feed = self.fake_like(example) if fake is None else fake
         self._examples.starts_as(feed, lambda: example)
         return self.declare(feed, name=name, kind="FEED"), feed
 
@@ -59,11 +63,11 @@ class VariableTable:
         """A stand-in for `parameter.grad`, into which autograd then adds."""
         gradient = self.fake_like(parameter)
         self._gradient_of[id(gradient)] = parameter
-        self._stand_ins[id(gradient)] = gradient, gradient
+        self._fakes[id(gradient)] = gradient, gradient
         return gradient
 
     def variable(self, tensor: Tensor) -> int:
-        tensor = self.stand_in(tensor)
+        tensor = self.fake_of(tensor)
         if id(tensor) in self._variable_of:
             if (index := self._variable_of[id(tensor)][0]) in self.out_of_scope:
                 raise UnsupportedError(
@@ -78,8 +82,8 @@ class VariableTable:
         return self.declare(tensor, name=name, kind="GRADIENT", parameter=parameter)
 
     def known_variable(self, tensor: Tensor) -> int | None:
-        stand_in = self._stand_ins.get(id(tensor), (tensor,))[0]
-        return self._variable_of.get(id(stand_in), (None,))[0]
+        fake = self._fakes.get(id(tensor), (tensor,))[0]
+        return self._variable_of.get(id(fake), (None,))[0]
 
     def storage(self, variable: int) -> int:
         return int(self.variables[variable]["storage"])
@@ -92,40 +96,39 @@ class VariableTable:
             self._constants[data] = self.declare(fake, kind="CONSTANT", data=data)
         return {"variable": self._constants[data]}
 
-    def result(self, stand_in: Tensor) -> Message:
-        return {"variable": self.declare(stand_in)}
+    def result(self, fake: Tensor) -> Message:
+        return {"variable": self.declare(fake)}
 
-    def double(self, tensor: Tensor) -> Tensor:
+    def alias(self, tensor: Tensor) -> Tensor:
         """Another stand-in for the same variable, without autograd's history."""
-        original = self.stand_in(tensor)
+        original = self.fake_of(tensor)
         with self._unrecorded():
-            double = original.detach()
-        self._variable_of[id(double)] = self.variable(original), double
-        self._examples.calls.append((Tensor.detach, (original,), {}, double))
-        return double
+            alias = original.detach()
+        self._variable_of[id(alias)] = self.variable(original), alias
+        self._examples.calls.append((Tensor.detach, (original,), {}, alias))
+        return alias
 
-    def on_example(self, nest: Any) -> Any:
-        return tree_map_only(_SYMBOLIC, self.sizes.example, nest) if self.sizes else nest
+    def on_example(self, tree: Any) -> Any:
+        return tree_map_only(_SYMBOLIC, self.sizes.example, tree) if self.sizes else tree
 
     def fake_like(self, like: Tensor) -> Tensor:
         """A stand-in whose making is not recorded."""
         device = self._target.device if like.is_meta else self._target.place(like.device)
         with self._unrecorded():
             fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
-        torch._C._set_conj(fake, like.is_conj())
-        torch._C._set_neg(fake, like.is_neg())
+        copy_conj_and_neg_bits(like, fake)
         return fake
 
-    def stand_in(self, tensor: Tensor) -> Tensor:
+    def fake_of(self, tensor: Tensor) -> Tensor:
         if isinstance(tensor, FakeTensor):
             return tensor
-        if id(tensor) not in self._stand_ins:
+        if id(tensor) not in self._fakes:
             name = self._name_of(tensor)
             fake = self.fake_like(tensor)
-            self._stand_ins[id(tensor)] = fake, tensor
+            self._fakes[id(tensor)] = fake, tensor
             self.state[self.declare(fake, name=name, kind="STATE")] = tensor
             self._examples.starts_as(fake, lambda: tensor)
-        return self._stand_ins[id(tensor)][0]
+        return self._fakes[id(tensor)][0]
 
     def declare(self, tensor: Tensor, **fields: Any) -> int:
         if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
@@ -134,7 +137,7 @@ class VariableTable:
                 "tensors on the CPU or a CUDA GPU are supported"
             )
         index = len(self.variables)
-        storage = self._storages.setdefault(tensor.untyped_storage()._cdata, index)
+        storage = self._storages.setdefault(storage_id(tensor), index)
         sizes, strides, offset = geometry(tensor)
         if self.sizes and any(isinstance(n, SymInt) for n in (*sizes, *strides, offset)):
             # Without strides, no rewrite takes the sizes for certain.
@@ -145,10 +148,10 @@ class VariableTable:
         self._variable_of[id(tensor)] = index, tensor
         return index
 
-    def outcome(self, value: Any, written: dict[int, Any]) -> Message:
+    def declare_result(self, value: Any, written: dict[int, Any]) -> Message:
         """Declares an op's result. `written` has, by id, the geometry of what the op changes."""
         if isinstance(value, list | tuple):
-            return {"list": {"items": [self.outcome(item, written) for item in value]}}
+            return {"list": {"items": [self.declare_result(item, written) for item in value]}}
         if not isinstance(value, Tensor) or written.get(id(value)) == geometry(value):
             return {}
         if id(value) in written and self.variable(value) in self.state:
@@ -204,3 +207,23 @@ def _name(value: object) -> str:
 
 def geometry(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.storage_offset()
+
+
+def refuse_shared_memory(tensors: dict[str, Tensor], changing: set[str]) -> None:
+    """Stages copy tensors one by one, so a write to one would miss another that overlaps it."""
+    ranges = []
+    for name, tensor in tensors.items():
+        if tensor.numel() > 0 and not tensor.is_meta:
+            last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            begin = tensor.data_ptr()
+            ranges.append((begin, begin + (last + 1) * tensor.itemsize, name))
+    open_ranges: list[tuple[int, str]] = []
+    for begin, end, name in sorted(ranges):
+        open_ranges = [(stop, other) for stop, other in open_ranges if stop > begin]
+        for _, other in open_ranges:
+            if name in changing or other in changing:
+                raise ConfigError(
+                    f"{other} and {name} are different tensors on the same memory, and training "
+                    "changes it; tie weights by assigning one Parameter to both places"
+                )
+        open_ranges.append((end, name))

@@ -10,6 +10,7 @@ from tugline._base.errors import ConfigError
 from tugline._base.native import NODE_PROGRAM, core
 from tugline._cluster.cluster import Cluster
 
+MAX_STAGES = 64
 MAX_THREADS = 1024
 
 

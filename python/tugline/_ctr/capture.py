@@ -13,15 +13,15 @@ from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._capture.batch import Batch
 from tugline._capture.blocks import Message
-from tugline._capture.context import Watcher
+from tugline._capture.dependencies import DependencyTracker
 from tugline._capture.step import Subject, capture
 from tugline._ctr.models import Sizes, built_in, cvm
 from tugline._ctr.normalize import PREFIX, norm_of
+from tugline._graphs.optimizer import NativeOptimizer
 from tugline._graphs.program_capture import Names
 from tugline._jobs.entry import load_function
 from tugline._jobs.files.ctr_tables import ModelTable
 from tugline._jobs.files.jobs import CtrJob
-from tugline._train.optimizer import NativeOptimizer
 
 # The state that a worker fills before each run.
 INPUTS = ("@pooled", "@dense", "@labels", "@weights")
@@ -70,7 +70,7 @@ class DenseModel:
 
     def capture(self, outputs: Sequence[str]) -> Captured:
         """`outputs` are "logits", and then any of "pooled" and "dense"."""
-        names = Names(self.module, Watcher(self.module, None).look({}).tensors)
+        names = Names(self.module, DependencyTracker(self.module, None).scan({}).tensors)
         inputs = self._pooled, self._dense, self._labels, self._weights
         for name, tensor in (*zip(INPUTS, inputs, strict=True), *self.norm.named_buffers()):
             names.give(tensor, name if name in INPUTS else PREFIX + name)
@@ -111,16 +111,16 @@ class DenseModel:
 
         self.module.train(trains)
         self.norm.train(trains)
-        watcher = Watcher(self.module, None)
+        watcher = DependencyTracker(self.module, None)
         trained = [self._pooled, *(p for p in self.module.parameters() if p.requires_grad)]
         subject = Subject(
             self.module,
             run,
             Batch({}),
             trained=trained if trains else None,
-            look=lambda: watcher.look({}),
+            scan=lambda: watcher.scan({}),
             name_of=names,
-            is_piece=False,
+            is_micro_batch=False,
             is_function=not trains,
             beside_loss=lambda: dict(zip(outputs, fetched, strict=True)),
         )

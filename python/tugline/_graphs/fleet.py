@@ -12,11 +12,10 @@ from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._cluster.cluster import Cluster
 from tugline._cluster.handles import Node, StrPath, Turn, closer_of, tracing
-from tugline._cluster.ranks import job_options, launched_size
+from tugline._cluster.ranks import MAX_STAGES, job_options, launched_size
 from tugline._graphs.program import Program, native_program
 from tugline._graphs.scope import Scope, named_tensors, native_scope
 from tugline._graphs.task_node import TaskNode, native_nodes
-from tugline._train import options
 
 
 class FleetExecutor:
@@ -165,7 +164,7 @@ def forecast(
 
 
 def _rank_count(ranks: int | None) -> int:
-    return 0 if ranks is None else checks.whole_number("ranks", ranks, 1, options.MAX_STAGES)
+    return 0 if ranks is None else checks.whole_number("ranks", ranks, 1, MAX_STAGES)
 
 
 def _descriptor_fields(descriptor: object) -> dict[str, Any]:

@@ -13,7 +13,8 @@ from torch.optim import Optimizer
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError
-from tugline._base.native import core, loaded_op_libraries
+from tugline._base.native import core
+from tugline._base.torch_private.library import loaded_op_libraries
 from tugline._capture.step import LossFn
 from tugline._cluster.handles import StrPath
 from tugline._graphs.program_capture import capture_function, capture_step

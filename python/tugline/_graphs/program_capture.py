@@ -11,12 +11,12 @@ from tugline._base.errors import CaptureError
 from tugline._base.native import core
 from tugline._base.source import printable
 from tugline._capture.batch import Batch, check_dense
-from tugline._capture.context import Watcher
-from tugline._capture.posing import copied_to_host
+from tugline._capture.dependencies import DependencyTracker
+from tugline._capture.placeholders import copied_to_host
+from tugline._capture.side_effects import seed_from_torch
 from tugline._capture.step import Capture, LossFn, Subject, capture
-from tugline._train.optimizer import NativeOptimizer
-from tugline._train.options import seed_from_torch
-from tugline._train.state import refuse_shared_memory
+from tugline._capture.variables import refuse_shared_memory
+from tugline._graphs.optimizer import NativeOptimizer
 
 
 class Names:
@@ -57,7 +57,7 @@ class Names:
 
 def _capture_for_the_cpu(subject: Subject) -> Capture:
     """Each run of a program says anew on which device."""
-    with copied_to_host(subject.look().tensors.values()) as target:
+    with copied_to_host(subject.scan().tensors.values()) as target:
         return capture(dataclasses.replace(subject, target=target))
 
 
@@ -66,16 +66,16 @@ def capture_step(
 ) -> core.Program:
     parts = Batch(batch)
     native = None if optimizer is None else NativeOptimizer(optimizer)
-    watcher = Watcher(model, loss_fn)
-    names = Names(model, watcher.look(parts.other_leaves).tensors)
+    tracker = DependencyTracker(model, loss_fn)
+    names = Names(model, tracker.scan(parts.other_leaves).tensors)
     subject = Subject(
         model,
         loss_fn,
         parts,
         trained=None if native is None else [p for group in native.groups() for p in group],
-        look=lambda: watcher.look(parts.other_leaves),
+        scan=lambda: tracker.scan(parts.other_leaves),
         name_of=names,
-        is_piece=False,
+        is_micro_batch=False,
     )
     program, state = names.complete(_capture_for_the_cpu(subject))
     if native is None:
@@ -107,17 +107,17 @@ def capture_function(
         return list(results.values())
 
     parts = Batch({name: tensor.detach().contiguous() for name, tensor in inputs.items()})
-    watcher = Watcher(model, fn)
-    found = watcher.look({}).tensors
+    tracker = DependencyTracker(model, fn)
+    found = tracker.scan({}).tensors
     names = Names(model, {path.removeprefix("loss_fn."): t for path, t in found.items()}, prefix)
     subject = Subject(
         model,
         call,
         parts,
         trained=None,
-        look=lambda: watcher.look({}),
+        scan=lambda: tracker.scan({}),
         name_of=names,
-        is_piece=False,
+        is_micro_batch=False,
         is_function=True,
     )
     program, state = names.complete(_capture_for_the_cpu(subject))

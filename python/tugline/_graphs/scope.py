@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from tugline._base.errors import ConfigError, suggestion
 from tugline._base.native import core
-from tugline._train.optimizer import NativeOptimizer
+from tugline._graphs.optimizer import NativeOptimizer
 
 
 class Scope(Mapping[str, Tensor]):

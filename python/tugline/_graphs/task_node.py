@@ -7,7 +7,9 @@ from tugline._base import checks
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._graphs.program import Op, Program, Role, native_program
-from tugline._train import options
+
+# The types of an edge, in the order of their numbers.
+DEPEND_TYPES = ("NORMAL", "LOOP", "STOP_LOOP")
 
 
 class TaskNode:
@@ -173,12 +175,12 @@ def _of_ops(
 
 def _edge(neighbour: int, buffer_size: int, depend_type: int | str) -> tuple[int, int, int]:
     if isinstance(depend_type, str):
-        name = checks.one_of("depend_type", depend_type.upper(), options.DEPEND_TYPES)
-        depend_type = options.DEPEND_TYPES.index(name)
+        name = checks.one_of("depend_type", depend_type.upper(), DEPEND_TYPES)
+        depend_type = DEPEND_TYPES.index(name)
     return (
         checks.int64("a task's id", neighbour),
         checks.int32("buffer_size", buffer_size),
-        checks.whole_number("depend_type", depend_type, 0, len(options.DEPEND_TYPES) - 1),
+        checks.whole_number("depend_type", depend_type, 0, len(DEPEND_TYPES) - 1),
     )
 
 

@@ -9,7 +9,6 @@ from rich.console import Console
 
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
-from tugline._capture.batching.steps import Step
 from tugline._capture.blocks import Message
 from tugline._jobs.entry import call_entry, each_step
 from tugline._jobs.files.graph_tables import graph_of, rank_count
@@ -22,12 +21,11 @@ from tugline._storage.files import obstacle_to_writing
 from tugline._storage.weights.merging import UnmergeableError
 from tugline._storage.weights.weights import Weights
 from tugline._train.checkpoints.history import History
-from tugline._train.checkpoints.recovery import Recovery
 from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
 from tugline._train.pipeline import Pipeline
-from tugline._train.plan import ONE_STAGE
 from tugline._train.programs import Programs, training_purpose
 from tugline._train.python_optimizer import for_stages
+from tugline._train.recovery import Recovery
 from tugline._train.state import StateMirror
 
 
@@ -49,17 +47,9 @@ def plan(job: Job) -> tuple[Message, Message]:
         settings,
         training_purpose(settings),
     )
-    reasons: list[str] = []
-
-    def choose_layout(step: Step) -> None:
-        reasons.extend(step.remarks)
-        if step.is_prevented and settings.may_use_one_rank:
-            planner.use_one_rank()
-            reasons.append(ONE_STAGE)
-
-    programs.before_adding = choose_layout
     [found] = programs.for_step([next(each_step("batches", training.batches, job.steps))], False)
-    first_step = planner.forecast(min(len(found.pieces), MAX_PLANNED_MICRO_BATCHES))
+    first_step = planner.forecast(min(len(found.micro_batches), MAX_PLANNED_MICRO_BATCHES))
+    reasons = programs.reasons(found.captured)
     return first_step | {"reasons": reasons}, planner.forecast(None)["graph"]
 
 

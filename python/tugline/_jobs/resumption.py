@@ -18,7 +18,7 @@ from tugline._base.errors import CheckpointError
 from tugline._capture.batch import Batch
 from tugline._capture.variables import bytes_of
 from tugline._jobs.fingerprints import check_unchanged, fingerprints_of, name_of
-from tugline._train.checkpoints.checkpoint import nest_in, open_checkpoint
+from tugline._train.checkpoints.checkpoint import open_checkpoint, tree_in
 from tugline._train.checkpoints.history import History
 from tugline._train.checkpoints.plain_values import is_plain
 
@@ -46,7 +46,7 @@ class Place:
         self.checkpoint = None if self.folder is None else open_checkpoint(self.folder)
         self.saved: dict[str, Any] | None = None
         if self.folder is not None and self.checkpoint is not None:
-            self.saved = nest_in(self.checkpoint, "extra")
+            self.saved = tree_in(self.checkpoint, "extra")
             if not (isinstance(self.saved, dict) and "generators" in self.saved):
                 raise CheckpointError(f"{self.folder} was not saved by a job, and has no place")
             self._files = self.saved["files"]

@@ -11,7 +11,7 @@ from typing import Any
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._cluster.handles import close_all
-from tugline._train.pipeline import watchers
+from tugline._train.pipeline import open_hooks
 
 
 def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any]:
@@ -27,7 +27,7 @@ def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any
 
     sys.argv = [str(script), *arguments]
     sys.path.insert(0, str(script.resolve().parent))
-    watchers.append(watch)
+    open_hooks.append(watch)
     start, process = time.perf_counter(), os.getpid()
     try:
         runpy.run_path(str(script), run_name="__main__")
@@ -38,7 +38,7 @@ def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any
         _print_as_python_would(error, script)
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
     finally:
-        watchers.remove(watch)
+        open_hooks.remove(watch)
         # One that was left open still holds the launcher's nodes.
         close_all()
     if os.getpid() != process:

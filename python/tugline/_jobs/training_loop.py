@@ -11,6 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from tugline._base.errors import CheckpointError
+from tugline._base.torch_private import mark_stepped
 from tugline._capture.step import LossFn
 from tugline._jobs.display import show_nodes
 from tugline._jobs.entry import each_step, length_of
@@ -156,5 +157,5 @@ class TrainingLoop:
         if self._place is not None:
             self._place.count(digest)
         if self._training.scheduler is not None:
-            self._pipe._optimizer.mark_stepped()
+            mark_stepped(self._training.optimizer)
             self._training.scheduler.step()

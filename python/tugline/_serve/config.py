@@ -5,7 +5,7 @@ from typing import Any
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError, suggestion
-from tugline._base.native import loaded_op_libraries
+from tugline._base.torch_private.library import loaded_op_libraries
 from tugline._cluster.cluster import Cluster
 from tugline._cluster.handles import StrPath
 from tugline._cluster.ranks import job_options

@@ -15,9 +15,10 @@ from torch.autograd.function import once_differentiable
 from tugline._base import checks
 from tugline._base.errors import ConfigError
 from tugline._base.source import warn
+from tugline._base.torch_private import call_after_backward, current_backward_id
+from tugline._capture.lookups import record_lookup
 from tugline._capture.recorder import Recorder
 from tugline._sparse.bags import Bags, count_bags, push_together
-from tugline._sparse.lookups import record_lookup
 from tugline._sparse.table import SparseTable
 
 _serial_numbers = itertools.count()
@@ -42,6 +43,7 @@ class SparseEmbedding(nn.Module):
         self._table = table
         # A pipeline sees plain values change, and by this one that the layer was replaced.
         self._serial_number = next(_serial_numbers)
+        self.register_load_state_dict_pre_hook(_warn_of_missing_rows)  # type: ignore[no-untyped-call]
 
     @property
     def table(self) -> SparseTable:
@@ -76,13 +78,13 @@ class SparseEmbedding(nn.Module):
     def extra_repr(self) -> str:
         return f"{self.table!r}, pooling={self.pooling!r}"
 
-    def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        if not _are_rows_loaded.get():
-            warn(
-                f"a state_dict has no rows, so the table of the SparseEmbedding {prefix[:-1]!r} "
-                "stays as it is; Pipeline.save and SparseTable.save keep rows"
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+def _warn_of_missing_rows(module: nn.Module, state_dict: Any, prefix: str, *_: Any) -> None:
+    if not _are_rows_loaded.get():
+        warn(
+            f"a state_dict has no rows, so the table of the SparseEmbedding {prefix[:-1]!r} "
+            "stays as it is; Pipeline.save and SparseTable.save keep rows"
+        )
 
 
 def tables_in(model: nn.Module) -> dict[str, SparseTable]:
@@ -112,13 +114,11 @@ class _PendingPushes:
 
     @classmethod
     def current(cls) -> "_PendingPushes":
-        backward_pass = torch._C._current_graph_task_id()
+        backward_pass = current_backward_id()
         if (pending := _pending_by_pass.get(backward_pass)) is None:
             pending = _pending_by_pass[backward_pass] = cls()
             # Autograd meets the calls last to first.
-            torch.autograd.Variable._execution_engine.queue_callback(
-                lambda: push_together(reversed(pending.parts))
-            )
+            call_after_backward(lambda: push_together(reversed(pending.parts)))
         return pending
 
 

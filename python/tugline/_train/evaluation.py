@@ -14,9 +14,9 @@ from tugline._capture.step import LossFn
 from tugline._train.programs import Programs, Purpose
 
 
-def _without_gradients(current: list[LossFn], model: nn.Module, piece: Any) -> Any:
+def _without_gradients(current: list[LossFn], model: nn.Module, micro_batch: Any) -> Any:
     with torch.no_grad():
-        return current[0](model, piece)
+        return current[0](model, micro_batch)
 
 
 class Evaluation:
@@ -37,9 +37,9 @@ class Evaluation:
         self._current[0] = fn
         with _in_eval_mode(self._model):
             outcome = self._outputs.run([batch], False, stages, core.StepKind.EVALUATE)
-        nest = self._outputs.latest[0][0].nest
-        assert nest is not None
-        return nest.around([torch.atleast_1d(each).to(device=device) for each in outcome.outputs])
+        tree = self._outputs.latest[0][0].tree
+        assert tree is not None
+        return tree.around([torch.atleast_1d(each).to(device=device) for each in outcome.outputs])
 
     def drop_all(self) -> None:
         self._losses.drop_all()

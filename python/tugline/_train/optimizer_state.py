@@ -6,9 +6,9 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tugline._train.optimizer import StageOptimizer
-from tugline._train.sent import digest_of
-from tugline._train.watching import WatchedState
+from tugline._graphs.optimizer import StageOptimizer
+from tugline._train.access_hooks import HookedState
+from tugline._train.fingerprint import digest_of
 
 
 class Owners(Protocol):
@@ -19,7 +19,7 @@ class Owners(Protocol):
 
     def fetch(self, names: list[str]) -> list[Tensor | None]: ...
     def store(self, tensors: dict[str, Tensor], forgotten: list[str]) -> None: ...
-    def looking(self) -> AbstractContextManager[None]: ...
+    def accessing(self) -> AbstractContextManager[None]: ...
 
 
 class OptimizerMirror:
@@ -27,54 +27,61 @@ class OptimizerMirror:
 
     def __init__(self, optimizer: StageOptimizer, owners: Owners) -> None:
         self._optimizer, self._owners = optimizer, owners
-        self._state: WatchedState | None = None
+        self._state: HookedState | None = None
         # From when the caller looked.
         self._digest: bytes | None = None
 
-    def watch(self) -> None:
-        self._state = self._optimizer.watched_state(self._state)
-        self._state.listener, self._digest = self._on_look, None
+    def add_hook(self) -> None:
+        source = self._optimizer.source
+        if self._state is None or self._is_replaced():
+            self._state = source.state = HookedState(dict, source.state.items())
+        self._state.hook, self._digest = self._on_access, None
 
-    def stop_watching(self) -> None:
+    def remove_hooks(self) -> None:
         if self._state is not None:
-            self._state.listener = None
-            self._optimizer.stop_watching(self._state)
+            self._state.hook = None
+            if not self._is_replaced():
+                self._optimizer.source.state = self._state.copy()
         self._state = None
 
     @contextmanager
-    def unnoticed(self) -> Iterator[None]:
-        state = WatchedState() if self._state is None else self._state
-        listener: Callable[[], None] | None = state.listener
-        state.listener = None
+    def no_access_hooks(self) -> Iterator[None]:
+        state = HookedState() if self._state is None else self._state
+        hook: Callable[[], None] | None = state.hook
+        state.hook = None
         try:
             yield
         finally:
-            state.listener = listener
+            state.hook = hook
 
     def pull(self) -> None:
-        if self._state is None or self._state.listener is None:
+        if self._state is None or self._state.hook is None:
             return
-        if self._optimizer.has_state(self._state):
-            with self.unnoticed():
+        if not self._is_replaced():
+            with self.no_access_hooks():
                 self._optimizer.write_back(self._owners.fetch, self._real())
-        self._state.listener = None
+        self._state.hook = None
 
     def send_if_changed(self) -> None:
         if self._state is None:
             return
-        if not self._optimizer.has_state(self._state):
+        if self._is_replaced():
             self.send(self._owners.changing)
-        elif self._state.listener is None and self._digest != self._current_digest():
+        elif self._state.hook is None and self._digest != self._current_digest():
             self.send(self._real())
 
     def send(self, parameters: Mapping[str, Tensor]) -> None:
         """What the caller has for those takes the place of the stages'."""
         names = [entry for name in parameters for entry in self._optimizer.state_names(name)]
         self._owners.store(self._tensors_of(parameters), names)
-        self.watch()
+        self.add_hook()
 
-    def _on_look(self) -> None:
-        with self._owners.looking():
+    def _is_replaced(self) -> bool:
+        """`load_state_dict` gives the optimiser a new `state` object."""
+        return self._optimizer.source.state is not self._state
+
+    def _on_access(self) -> None:
+        with self._owners.accessing():
             self.pull()
             self._digest = self._current_digest()
 
@@ -83,7 +90,7 @@ class OptimizerMirror:
         return {name: each for name, each in self._owners.changing.items() if not each.is_meta}
 
     def _tensors_of(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        with self.unnoticed():
+        with self.no_access_hooks():
             states = [self._optimizer.state_of(name, each) for name, each in parameters.items()]
         return {name: value for state in states for name, value in state.items()}
 

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 from torch.optim import Adagrad, Optimizer
 
+from tugline._base.torch_private import optimizer_attributes
 from tugline._capture.callback import as_kernel
-from tugline._capture.shipping import Unpacked
-from tugline._train.optimizer import Entries, Held, entries_of
+from tugline._capture.pickling import LoadedFunction
+from tugline._graphs.optimizer import Entries, ParameterState, entries_of
 from tugline._train.packed import pack, unpack
 
 
 @dataclass
-class Recipe:
+class OptimizerSpec:
     """The optimiser as the caller has it at this step, less its parameters and their state."""
 
     # The pickle of a function that returns its class.
@@ -31,15 +32,15 @@ def step(
     gradients: list[Tensor],
     states: list[Tensor],
     groups: list[int],
-    recipe: Tensor,
+    spec: Tensor,
 ) -> None:
-    given: Recipe = unpack(recipe.clone())
-    helds: list[Held] = [unpack(state) or Held() for state in states]
+    given: OptimizerSpec = unpack(spec.clone())
+    held_states: list[ParameterState] = [unpack(state) or ParameterState() for state in states]
     handles = [torch.nn.Parameter(parameter.data) for parameter in parameters]
     members: dict[int, list[Tensor]] = defaultdict(list)
     own_entries: dict[int, Entries] = defaultdict(dict)
     own_attributes: Entries = {}
-    for handle, gradient, held, group in zip(handles, gradients, helds, groups, strict=True):
+    for handle, gradient, held, group in zip(handles, gradients, held_states, groups, strict=True):
         handle.grad = gradient.data
         members[group].append(handle)
         own_entries[group] |= held.group
@@ -49,7 +50,9 @@ def step(
     entries = [each | own_entries[i] for i, each in enumerate(given.groups)]
     attributes = given.attributes | own_attributes
     before = [_pickles(each) for each in (attributes, *entries)]
-    state = {handle: held.state for handle, held in zip(handles, helds, strict=True) if held.state}
+    state = {
+        handle: held.state for handle, held in zip(handles, held_states, strict=True) if held.state
+    }
     if isinstance(optimizer, Adagrad):
         # Before torch 2.12 only its constructor makes the state.
         start = attributes["defaults"]["initial_accumulator_value"]
@@ -59,25 +62,15 @@ def step(
     Optimizer.__setstate__(optimizer, attributes | built | {"state": defaultdict(dict, state)})
     optimizer.step()
 
-    own_attributes = _changes(attributes_of(optimizer), before[0], own_attributes)
+    own_attributes = _changes(optimizer_attributes(optimizer), before[0], own_attributes)
     for i, each in enumerate(optimizer.param_groups):
         own_entries[i] = _changes(entries_of(each), before[i + 1], own_entries[i])
     for parameter, handle, packed, group in zip(parameters, handles, states, groups, strict=True):
         if not handle.is_set_to(parameter):  # As after `p.data = p.data - update`.
             parameter.data.copy_(handle.data)
-        held = Held(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
+        held = ParameterState(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
         if (repacked := pack(held, packed)) is not packed:
             packed.set_(repacked)  # type: ignore[call-overload]
-
-
-def attributes_of(optimizer: Optimizer) -> Entries:
-    """A scheduler adds `step` and `_opt_called`."""
-    return {
-        name: value
-        for name, value in vars(optimizer).items()
-        if name not in ("state", "param_groups", "step", "_opt_called", "_zero_grad_profile_name")
-        and not (name.startswith("_optimizer_") and name.endswith("_hooks"))
-    }
 
 
 def _pickles(entries: Entries) -> dict[str, bytes]:
@@ -91,7 +84,7 @@ def _changes(entries: Entries, before: dict[str, bytes], known: Entries) -> Entr
 
 @functools.lru_cache(maxsize=8)
 def _class_of(kind: bytes) -> type[Optimizer]:
-    found: type[Optimizer] = Unpacked(kind, []).call(pickle.dumps((((), {}), [])), [])
+    found: type[Optimizer] = LoadedFunction(kind, []).call(pickle.dumps((((), {}), [])), [])
     return found
 
 

@@ -1,6 +1,5 @@
 """Turns the keywords of `Pipeline` into settings for the planner and the job."""
 
-import hashlib
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,17 +12,15 @@ from torch import nn
 from tugline._base.checks import absolute_path, flag, gpu_index, one_of, positive, whole_number
 from tugline._base.errors import ConfigError, suggestion
 from tugline._base.native import core
+from tugline._capture.side_effects import seed_from_torch
 from tugline._capture.target import CPU, Target, first_gpu
-from tugline._cluster.ranks import job_options, launched_size
-from tugline._train.checkpoints.recovery import Recovery
+from tugline._cluster.ranks import MAX_STAGES, job_options, launched_size
+from tugline._train.recovery import Recovery
 
-MAX_STAGES = 64
 # Interleaving gives a rank several parts of the model.
 MAX_CUTS = 1024
 # Each has a link to every other.
 MAX_RANKS = 256
-# Of an edge, in the order of their numbers.
-DEPEND_TYPES = ("NORMAL", "LOOP", "STOP_LOOP")
 # Planning simulates a step, and learns nothing more from a longer one.
 MAX_PLANNED_MICRO_BATCHES = 4096
 MAX_SEED = 2**64 - 1
@@ -89,10 +86,10 @@ def pipeline_settings(
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
-    pieces = _DEFAULT_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
-    home = first_gpu(itertools.chain(model.parameters(), model.buffers()))
-    device = (home or CPU) if device is None else device
-    gpus, target = _gpus_and_target(gpu_index("device", device), home)
+    count = _DEFAULT_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
+    model_device = first_gpu(itertools.chain(model.parameters(), model.buffers()))
+    device = (model_device or CPU) if device is None else device
+    gpus, target = _gpus_and_target(gpu_index("device", device), model_device)
     schedule = one_of("schedule", schedule, SCHEDULES)
     paths = _split_paths(model, split)
     copies = whole_number("replicas", replicas, 1, MAX_RANKS)
@@ -106,7 +103,7 @@ def pipeline_settings(
     is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
     if is_auto and gpus and is_fast and ranks == 1:
         # There is no pipeline to fill, and a GPU is fastest on large pieces.
-        pieces = copies
+        count = copies
     if ranks * copies > MAX_RANKS:
         raise ConfigError(
             f"{copies} replicas of {ranks} stages are more than the {MAX_RANKS} ranks of a job"
@@ -116,14 +113,14 @@ def pipeline_settings(
         "replicas": copies,
         "split": paths or [],
         "schedule": SCHEDULES[schedule],
-        "micro_batches": min(pieces, MAX_PLANNED_MICRO_BATCHES),
+        "micro_batches": min(count, MAX_PLANNED_MICRO_BATCHES),
         "fast": is_fast,
         "seed": whole_number("seed", seed_from_torch() if seed is None else seed, 0, MAX_SEED),
         "clip_norm": 0.0 if clip_grad_norm is None else positive("clip_grad_norm", clip_grad_norm),
         "recompute": flag("recompute", recompute),
     }
     if edited is not None:
-        planner["edited"] = edited | {"micro_steps": pieces}
+        planner["edited"] = edited | {"micro_steps": count}
     elif paths is not None:
         _check_split_fits(paths, ranks, schedule == "interleaved")
     files = None if weights is None else absolute_path("weights", weights)
@@ -133,18 +130,20 @@ def pipeline_settings(
     planner["on_gpus"] = job["gpu"] is not None
     planner["for_cuda"] = target.is_cuda
     may_use_one_rank = is_open and schedule == "auto" and copies == 1 and job["gpu"] is None
-    return Settings(pieces, is_auto, may_use_one_rank, planner, job, files, recovery, target)
+    return Settings(count, is_auto, may_use_one_rank, planner, job, files, recovery, target)
 
 
-def _gpus_and_target(first: int | None, home: torch.device | None) -> tuple[int, Target]:
+def _gpus_and_target(first: int | None, model_device: torch.device | None) -> tuple[int, Target]:
     """How many GPUs the job finds on this host, and what its steps are captured for."""
-    script = (home or CPU).type
+    script = (model_device or CPU).type
     try:
-        count, kind = (0, "cpu") if first is None else core.require_gpu(first)
+        gpus, kind = (0, "cpu") if first is None else core.require_gpu(first)
     except ConfigError:
         # A job may be planned without its GPUs. One that is run says what is missing.
-        count, kind = 0, "cpu"
-    return count, Target(home or torch.device(kind, first or 0) if kind == "cuda" else CPU, script)
+        gpus, kind = 0, "cpu"
+    return gpus, Target(
+        model_device or torch.device(kind, first or 0) if kind == "cuda" else CPU, script
+    )
 
 
 def _launched_stages(replicas: int) -> int | None:
@@ -193,9 +192,3 @@ def _module_path(model: nn.Module, path: object) -> str:
         hint = suggestion(path, modules) or f"; its top-level modules are {children or 'none'}"
         raise ConfigError(f"split names {path!r}, which is not a module of the model{hint}")
     return next(name for name, module in modules.items() if module is modules[path])
-
-
-def seed_from_torch() -> int:
-    """Follows `torch.manual_seed` without drawing from the user's stream."""
-    digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
-    return int.from_bytes(digest, "little")

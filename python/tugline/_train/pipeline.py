@@ -17,7 +17,7 @@ from tugline._base import checks
 from tugline._base.errors import ConfigError, NodeError, OpError
 from tugline._base.native import core
 from tugline._base.source import warn
-from tugline._capture.batching.steps import Step
+from tugline._base.torch_private import mark_stepped
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
 from tugline._cluster.cluster import Cluster
@@ -26,24 +26,24 @@ from tugline._sparse.embedding import tables_in
 from tugline._storage.weights.save import save_weights
 from tugline._storage.weights.weights import Weights
 from tugline._train import options
-from tugline._train.checkpoints.checkpoint import Checkpoints, Saving, nest_in, open_checkpoint
+from tugline._train.access_hooks import no_access_hooks
+from tugline._train.checkpoints.checkpoint import Checkpoints, PendingSave, open_checkpoint, tree_in
 from tugline._train.checkpoints.experiment import Experiment
 from tugline._train.checkpoints.folder import MANIFEST
 from tugline._train.checkpoints.history import History, newest_in
 from tugline._train.checkpoints.journal import JournaledStages
 from tugline._train.checkpoints.manager import CheckpointManager
-from tugline._train.checkpoints.recovery import Recovery
-from tugline._train.closing import Closing
 from tugline._train.evaluation import Evaluation
-from tugline._train.plan import ONE_STAGE, Plan
+from tugline._train.plan import Plan
 from tugline._train.programs import Programs, Purpose, training_purpose
 from tugline._train.python_optimizer import for_stages
+from tugline._train.recovery import Recovery
+from tugline._train.shutdown import Shutdown
 from tugline._train.state import StateMirror
 from tugline._train.table_steps import TableSteps
-from tugline._train.watching import unnoticed
 
 # `tugline run` learns here of each pipeline that a script opens.
-watchers: list[Callable[[core.Pipeline], None]] = []
+open_hooks: list[Callable[[core.Pipeline], None]] = []
 
 _MAX_SKIPPED_IN_A_ROW = 10
 
@@ -137,8 +137,8 @@ class Pipeline:
         try:
             self._open(model, loss_fn, optimizer, settings, history)
             if self._manager is not None and (folder := self._manager.history.newest()):
-                news = self._manager.resume(open_checkpoint(folder))
-                logging.getLogger("tugline").warning("tugline: %s", news)
+                message = self._manager.resume(open_checkpoint(folder))
+                logging.getLogger("tugline").warning("tugline: %s", message)
         except BaseException:
             self._abandon()
             if history is not None:
@@ -146,10 +146,18 @@ class Pipeline:
             raise
 
     @classmethod
-    def _with_settings(cls, *arguments: Any) -> Self:
-        """With those of `_open`, for a job file, which can say more than the keywords can."""
+    def _with_settings(
+        cls,
+        model: nn.Module,
+        loss_fn: LossFn,
+        optimizer: Optimizer,
+        settings: options.Settings,
+        history: History | None,
+        job_args: Mapping[str, Any],
+    ) -> Self:
+        """Opens a pipeline for a job file, which can say more than the keywords can."""
         pipeline = cls.__new__(cls)
-        pipeline._open(*arguments)
+        pipeline._open(model, loss_fn, optimizer, settings, history, job_args)
         return pipeline
 
     def _open(
@@ -184,12 +192,12 @@ class Pipeline:
                 recovery, history, experiment, self._checkpoints, self._core
             )
             self._state.journal = self._core
-        self._closing = Closing(self._core, self._state, self._optimizer, self._manager)
-        self._end_nodes = closer_of(self, self._closing, self._turn)
-        for watch in watchers:
-            watch(self._core)
+        self._shutdown = Shutdown(self._core, self._state, self._optimizer, self._manager)
+        self._end_nodes = closer_of(self, self._shutdown, self._turn)
+        for hook in open_hooks:
+            hook(self._core)
         self._nodes = self._core.nodes()
-        self._home = first_gpu(model.parameters())
+        self._model_device = first_gpu(model.parameters())
         self._metrics: dict[str, float] = {}
         self._skipped_in_a_row = 0
         self._steps = TableSteps(model, self._core, self._state, self._optimizer)
@@ -200,25 +208,19 @@ class Pipeline:
 
         self._programs = programs_for(loss_fn, training_purpose(settings))
         self._evaluation = Evaluation(model, loss_fn, programs_for)
-        self._layout_remarks: list[str] = []
-        choose_layout = weakref.WeakMethod(self._choose_layout)
-        self._programs.before_adding = lambda step: choose_layout()(step)  # type: ignore[misc]
+        use_one_rank = weakref.WeakMethod(self._use_one_rank)
+        self._programs.use_one_rank = lambda: use_one_rank()()  # type: ignore[misc]
 
-    def _choose_layout(self, step: Step) -> None:
-        """By the first step that trains."""
-        self._programs.before_adding = lambda step: None
-        if not (step.is_prevented and self._settings.may_use_one_rank):
-            return
+    def _use_one_rank(self) -> None:
         self._evaluation.drop_all()
-        self._state.start_over()
+        self._state.reset()
         self._core.use_one_rank()
         self._nodes = self._core.nodes()
-        self._layout_remarks = [ONE_STAGE]
 
     def _abandon(self) -> None:
         """Ends what a failed opening has started, and saves nothing."""
         if hasattr(self, "_end_nodes"):
-            self._closing.saves_last = False
+            self._shutdown.saves_last = False
             self._end_nodes()
 
     @property
@@ -243,10 +245,10 @@ class Pipeline:
         """How the latest step was laid out and cut, and why. None before the first."""
         if not (latest := self._programs.latest):
             return None
-        pieces = sum(len(pieces) for _, pieces in latest)
-        reasons = latest[0][0].step.remarks + self._layout_remarks
-        forecast = self._core.forecast(min(pieces, options.MAX_PLANNED_MICRO_BATCHES))
-        return Plan.of(forecast, pieces, reasons, self._optimizer.count_moments())
+        count = sum(len(parts) for _, parts in latest)
+        reasons = self._programs.reasons(latest[0][0])
+        forecast = self._core.forecast(min(count, options.MAX_PLANNED_MICRO_BATCHES))
+        return Plan.of(forecast, count, reasons, self._optimizer.count_moments())
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -272,15 +274,15 @@ class Pipeline:
         with self._call():
             if self._manager is not None:
                 self._manager.before_step()
-            nests = _batches(batch, micro_batches)
+            trees = _batches(batch, micro_batches)
             is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
             kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
-            outcome = self._programs.run(nests, micro_batches is not None, self._steps, kind)
+            outcome = self._programs.run(trees, micro_batches is not None, self._steps, kind)
             self._metrics = outcome.metrics
-            self._optimizer.mark_stepped()
+            mark_stepped(self._optimizer.source)
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.not_finite else 0
             self._checkpoints.skipped_steps += bool(outcome.not_finite)
-            self._closing.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
+            self._shutdown.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
             if self._manager is not None and self._manager.is_automatic:
                 self._manager.after_step(is_skipped=bool(outcome.not_finite))
         if outcome.not_finite and is_last_chance:
@@ -302,7 +304,7 @@ class Pipeline:
             raise ConfigError(f"fn must be callable, not a {type(fn).__name__}")
         with self._call():
             if fn is not None:
-                return self._evaluation.outputs(batch, fn, self._steps, self._home)
+                return self._evaluation.outputs(batch, fn, self._steps, self._model_device)
             outcome = self._evaluation.loss(batch, self._steps)
             self._metrics = outcome.metrics
             return outcome.loss
@@ -316,15 +318,15 @@ class Pipeline:
             except NodeError:
                 raise
             except BaseException:
-                self._state.watch_again()
+                self._state.restore_hooks()
                 raise
-            self._state.watch_again()
+            self._state.restore_hooks()
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of the current weights and buffers, under the model's own keys."""
         with self._call():
             self._state.refresh()
-            with unnoticed():
+            with no_access_hooks():
                 state = self._model.state_dict(keep_vars=True)
             copies: dict[int, Tensor] = {}
             for key, entry in state.items():
@@ -352,7 +354,7 @@ class Pipeline:
             if self._steps.trains_other_tables():
                 warn("a SparseEmbedding outside the model is left out; save its table too")
             if self._manager is None:
-                Saving(self._checkpoints, extra, snapshots=False).write(folder)
+                PendingSave(self._checkpoints, extra, snapshots=False).write(folder)
             else:
                 self._manager.saving(extra, snapshots=False).write(folder)
 
@@ -365,15 +367,15 @@ class Pipeline:
         with self._call():
             folder = checks.absolute_path("dir", dir)
             if self._manager is not None:
-                self._manager.settle()
+                self._manager.wait()
             if not os.path.lexists(folder / MANIFEST):
                 folder = newest_in(folder) or folder
             saved = open_checkpoint(folder)
             if self._manager is None:
-                self._checkpoints.load(saved, nest_in(saved, "groups"))
+                self._checkpoints.load(saved, tree_in(saved, "groups"))
             else:
                 self._manager.load(saved)
-            return nest_in(saved, "extra")
+            return tree_in(saved, "extra")
 
     def save_weights(
         self, dir: StrPath, dtype: torch.dtype | None = None, trainable_only: bool = False
@@ -397,7 +399,7 @@ class Pipeline:
             folder = checks.absolute_path("dir", dir)
             self._weights.check_not_in(folder)
             self._state.refresh()
-            with unnoticed():
+            with no_access_hooks():
                 value_of, origin = self._state.value_of, self._weights.origin
                 save_weights(self._model, value_of, folder, dtype, trainable_only, origin)
             for path, table in tables_in(self._model).items():
@@ -417,9 +419,9 @@ class Pipeline:
         with self._turn:
             if self._end_nodes.alive:
                 # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
-                self._closing.write_back()
+                self._shutdown.write_back()
                 self._end_nodes.detach()
-                self._closing.end()
+                self._shutdown.end()
 
     def __enter__(self) -> Self:
         return self
@@ -447,5 +449,5 @@ def _batches(batch: Any, micro_batches: Iterable[Any] | None) -> list[Any]:
         micro_batches, Tensor | Mapping
     )
     if not (given := list(micro_batches) if is_list else []):
-        raise ConfigError(f"micro_batches must be a list of pieces, not {micro_batches!r:.40}")
+        raise ConfigError(f"micro_batches must be a list of batches, not {micro_batches!r:.40}")
     return given

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from tugline._capture.blocks import Message
 from tugline._train.options import SCHEDULES
 
-ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
 _BYTES_IN_A_MEBIBYTE = 1 << 20
 
 

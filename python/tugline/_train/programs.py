@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
@@ -20,13 +21,13 @@ from tugline._capture.batch import Axis, Batch, BatchDims, Shape
 from tugline._capture.batching.cutting import CapturedStep, capture_step
 from tugline._capture.batching.micro_batch import forward_only
 from tugline._capture.batching.steps import CutStep, Outcome, Part, Stages, Step
-from tugline._capture.context import Context, Watcher, leaves_key
+from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
 from tugline._capture.generalise import generalises, may_generalise
-from tugline._capture.nest import Nest
+from tugline._capture.lookups import Lookups
 from tugline._capture.python_state import Change
+from tugline._capture.pytrees import OutputTree
 from tugline._capture.step import LossFn, Subject
-from tugline._sparse.lookups import Lookups
-from tugline._train.optimizer import StageOptimizer
+from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.options import Settings
 from tugline._train.state import StateMirror
 
@@ -39,7 +40,11 @@ _FIXED_LENGTHS = 3
 # For one form of batch. Past either, free sizes are not worth their slow captures.
 _MAX_DOMAINS = 8
 _MAX_FAILURES = 2
+# The order of a search: by whether a step was captured after a failed guard, perhaps on a rare
+# batch, and then by whether it has dynamic shapes, which are slower.
+_PREFERENCES = list(itertools.product((False, True), repeat=2))
 _SLOW_STEPS_BEFORE_WARNING = 10
+_ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
 
 
 class Purpose(enum.Enum):
@@ -59,9 +64,9 @@ def training_purpose(settings: Settings) -> Purpose:
 
 
 class _Key(NamedTuple):
-    facts: Hashable
+    constants: Hashable
     # With whether it is one of the user's own micro-batches.
-    form: Hashable
+    structure: Hashable
     shape: Shape
 
 
@@ -71,17 +76,17 @@ class Captured:
     domain: "Domain | None"
     step: Step
     changes: list[Change]
-    notes: list[Change]
+    side_outputs: list[Change]
     # For the purpose OUTPUTS.
-    nest: Nest | None
-    # It was captured because a guard had failed, perhaps on a rare batch.
-    is_fallback: bool
+    tree: OutputTree | None
+    # One of `_PREFERENCES`.
+    preference: tuple[bool, bool]
 
 
-class Found(NamedTuple):
+class Match(NamedTuple):
     batch: Batch
     captured: Captured
-    pieces: list[tuple[Part, int]]
+    micro_batches: list[tuple[Part, int]]
 
 
 class _ArraysAreReadError(Exception):
@@ -109,12 +114,14 @@ class Programs:
         self._optimizer = optimizer
         self._state = state
         self._settings = settings
-        self._home = settings.target.device if settings.target.is_cuda_script else "cpu"
-        # Hears of each step before its programs are added.
-        self.before_adding: Callable[[Step], None] = lambda step: None
+        self._model_device = settings.target.device if settings.target.is_cuda_script else "cpu"
+        # The first training step calls this if it cannot be cut and the layout is open.
+        self.use_one_rank: Callable[[], None] = pipeline.use_one_rank
+        self._is_layout_open = settings.may_use_one_rank and purpose.trains
+        self._layout_reasons: list[str] = []
         # What the latest call has run.
         self.latest: list[tuple[Captured, list[tuple[Part, int]]]] = []
-        self._watcher = Watcher(model, loss_fn)
+        self._tracker = DependencyTracker(model, loss_fn)
         self._groups: list[list[str]] = []
         self._clipped: list[str] = []
         # The least recently used comes first.
@@ -123,18 +130,24 @@ class Programs:
         self._failures: Counter[Hashable] = Counter()
         # The paths of the batch's arrays whose values Python needs.
         self._read_by_python: set[str] = set()
-        self._last_captured = Context()
+        self._last_captured = Dependencies()
         self._on_gpus = self._may_drop_masks = bool(settings.planner["on_gpus"])
         self._slow_steps = 0
         self._captures = 0
 
     @property
     def latest_rows(self) -> int:
-        return sum(rows for _, pieces in self.latest for _, rows in pieces)
+        return sum(rows for _, micro_batches in self.latest for _, rows in micro_batches)
 
-    def run(self, nests: list[Any], is_own: bool, stages: Stages, kind: core.StepKind) -> Outcome:
+    def reasons(self, captured: Captured) -> list[str]:
+        """Why that step is cut and laid out as it is."""
+        return captured.step.remarks + self._layout_reasons
+
+    def run(
+        self, trees: list[Any], is_presplit: bool, stages: Stages, kind: core.StepKind
+    ) -> Outcome:
         """Runs one batch, or else the user's own micro-batches."""
-        found = self.for_step(nests, is_own)
+        found = self.for_step(trees, is_presplit)
         written = [each.batch for each in found if each.captured.step.writes_batch]
         saved = [(t, t.clone()) for batch in written for t in batch.tensors.values()]
 
@@ -144,14 +157,14 @@ class Programs:
                     tensor.copy_(before)
 
         try:
-            return self._run(found, is_own, stages, kind)
+            return self._run(found, is_presplit, stages, kind)
         except OpError as error:
             if not (self._on_gpus and "out of memory" in str(error)):
                 raise
             # The rank has dropped its graphs, whose memory is free only once the step is undone.
             put_back_the_batch()
             with suppress(Error):
-                return self._run(found, is_own, stages, kind)
+                return self._run(found, is_presplit, stages, kind)
             raise
         except CaptureError as error:
             put_back_the_batch()
@@ -159,51 +172,59 @@ class Programs:
                 # Some batches are padded, so from now on every program keeps its masks.
                 self._may_drop_masks = False
                 self.drop_all()
-                return self.run(nests, is_own, stages, kind)
-            if not (free := {each.captured for each in found if each.captured.domain}):
+                return self.run(trees, is_presplit, stages, kind)
+            if not (dynamic := {each.captured for each in found if each.captured.domain}):
                 raise
         # A guard has failed, perhaps on a value that follows the length.
         known = set(self._programs)
         try:
-            outcome = self._run(self.for_step(nests, is_own, may_free=False), is_own, stages, kind)
+            outcome = self._run(
+                self.for_step(trees, is_presplit, may_be_dynamic=False), is_presplit, stages, kind
+            )
         except BaseException:
             # Or a bad batch's branch would be the one for its shape from now on.
             self._drop(set(self._programs) - known)
             raise
-        self._failures.update({each.key.form for each in free})
-        self._drop({each for each in free if self._failures[each.key.form] >= _MAX_FAILURES})
+        self._failures.update({each.key.structure for each in dynamic})
+        self._drop(
+            {each for each in dynamic if self._failures[each.key.structure] >= _MAX_FAILURES}
+        )
         return outcome
 
     def _run(
-        self, found: list[Found], is_own: bool, stages: Stages, kind: core.StepKind
+        self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind
     ) -> Outcome:
-        self.latest = [(each.captured, each.pieces) for each in found]
-        batch, captured, pieces = found[-1]
-        if is_own:
+        self.latest = [(each.captured, each.micro_batches) for each in found]
+        batch, captured, micro_batches = found[-1]
+        if is_presplit:
             rows = [each.batch.rows for each in found]
             weights = [1] * len(rows) if None in rows else [count or 1 for count in rows]
-            own = [(each.pieces[0][0].program, weights[i], i) for i, each in enumerate(found)]
+            own = [
+                (each.micro_batches[0][0].program, weights[i], i) for i, each in enumerate(found)
+            ]
             outcome = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
         else:
-            outcome = captured.step.run(batch, pieces, stages, kind)
+            outcome = captured.step.run(batch, micro_batches, stages, kind)
         _apply(captured)
-        for note in reversed(captured.notes) if not outcome.not_finite else ():
-            note.put(outcome.outputs.pop().to(self._home, copy=is_own))
+        for side_output in reversed(captured.side_outputs) if not outcome.not_finite else ():
+            side_output.put(outcome.outputs.pop().to(self._model_device, copy=is_presplit))
         return outcome
 
-    def for_step(self, nests: list[Any], is_own: bool, may_free: bool = True) -> list[Found]:
+    def for_step(
+        self, trees: list[Any], is_presplit: bool, may_be_dynamic: bool = True
+    ) -> list[Match]:
         """Captures what is new, and updates the stages."""
         before, captures = self._last_captured, self._captures
-        found: list[Found] = []
+        found: list[Match] = []
         # A look walks the whole model, so batches with the same other leaves share one.
-        contexts: dict[Hashable, Context] = {}
-        for nest in nests:
+        scans: dict[Hashable, Dependencies] = {}
+        for tree in trees:
             if found and _apply(found[-1].captured):
-                contexts.clear()
+                scans.clear()
             known = self._captures
-            found.append(self._find_for(nest, is_own, may_free, contexts))
+            found.append(self._find_for(tree, is_presplit, may_be_dynamic, scans))
             if self._captures > known:
-                contexts.clear()
+                scans.clear()
         self._slow_steps = self._slow_steps + 1 if self._captures > captures else 0
         if self._slow_steps == _SLOW_STEPS_BEFORE_WARNING:
             cause = next(iter(self._last_captured.differences(before)), "the batch's shape")
@@ -228,20 +249,26 @@ class Programs:
                     self._pipeline.drop_program(program)
 
     def _find_for(
-        self, nest: Any, is_own: bool, may_free: bool, contexts: dict[Hashable, Context]
-    ) -> Found:
+        self,
+        tree: Any,
+        is_presplit: bool,
+        may_be_dynamic: bool,
+        scans: dict[Hashable, Dependencies],
+    ) -> Match:
         read = self._read_by_python
         while True:
-            batch = Batch(nest, read)
+            batch = Batch(tree, read)
             batch.check_not_empty()
-            if (leaves := leaves_key(batch.other_leaves)) not in contexts:
-                contexts[leaves] = self._look(batch)
-            wanted = _Key(self._facts(contexts[leaves]), (batch.form, is_own), batch.shape)
-            if (found := self._serving(batch, wanted, may_free)) is not None:
+            if (leaves := leaves_key(batch.other_leaves)) not in scans:
+                scans[leaves] = self._scan(batch)
+            wanted = _Key(
+                self._constants(scans[leaves]), (batch.structure, is_presplit), batch.shape
+            )
+            if (found := self._cached(batch, wanted, may_be_dynamic)) is not None:
                 return found
             newly_read: set[str] = set()
             try:
-                captured = self._capture(batch, wanted, is_own, may_free, newly_read)
+                captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
             except (CaptureError, _ArraysAreReadError):
                 if not batch.arrays:
                     raise
@@ -249,56 +276,59 @@ class Programs:
                 read = read | (newly_read or batch.arrays.keys())
                 continue
             self._read_by_python = read
-            pieces = captured.step.pieces(batch)
-            assert pieces is not None
-            return Found(batch, captured, pieces)
+            micro_batches = captured.step.pieces(batch)
+            assert micro_batches is not None
+            return Match(batch, captured, micro_batches)
 
-    def _look(self, batch: Batch) -> Context:
+    def _scan(self, batch: Batch) -> Dependencies:
         """Also makes the caller's changes take effect."""
-        context = self._watcher.look(batch.other_leaves)
-        self._state.refresh(context)
+        dependencies = self._tracker.scan(batch.other_leaves)
+        self._state.refresh(dependencies)
         if self._purpose.trains:
             self._send_optimizer()
-        return context
+        return dependencies
 
-    def _serving(self, batch: Batch, wanted: _Key, may_free: bool) -> Found | None:
-        # One of its own sizes is the fastest.
-        recent_first = [*self._programs][::-1]
-        for each in sorted(recent_first, key=lambda x: (x.is_fallback, bool(x.domain))):
+    def _cached(self, batch: Batch, wanted: _Key, may_be_dynamic: bool) -> Match | None:
+        cache = self._programs
+        for each in (x for best in _PREFERENCES for x in reversed(cache) if x.preference == best):
             domain = each.domain
-            fits = each.key.shape == wanted.shape if domain is None else may_free
-            if not fits or each.key.form != wanted.form or each.key.facts != wanted.facts:
+            fits = each.key.shape == wanted.shape if domain is None else may_be_dynamic
+            if (
+                not fits
+                or each.key.structure != wanted.structure
+                or each.key.constants != wanted.constants
+            ):
                 continue
             if (domain is None or domain.admits(wanted.shape)) and (
-                pieces := each.step.pieces(batch)
+                micro_batches := each.step.pieces(batch)
             ):
-                self._programs.move_to_end(each)
-                return Found(batch, each, pieces)
+                cache.move_to_end(each)
+                return Match(batch, each, micro_batches)
         return None
 
-    def _axes_to_free(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
+    def _dynamic_axes(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
         """Those that were seen to change, or none if this batch is to be captured as it is."""
 
         def is_length(axis: Axis) -> bool:
             return not axis.is_stride and axis not in rows
 
-        kin = [each for each in self._programs if each.key[:2] == wanted[:2]]
-        shapes = [each.key.shape for each in kin]
+        similar = [each for each in self._programs if each.key[:2] == wanted[:2]]
+        shapes = [each.key.shape for each in similar]
         lengths = {
             tuple(n for axis, n in each if is_length(axis)) for each in [*shapes, wanted.shape]
         }
         if (
             len(lengths) <= _FIXED_LENGTHS
-            or sum(each.domain is not None for each in kin) >= _MAX_DOMAINS
-            or self._failures[wanted.form] >= _MAX_FAILURES
+            or sum(each.domain is not None for each in similar) >= _MAX_DOMAINS
+            or self._failures[wanted.structure] >= _MAX_FAILURES
         ):
             return set()
         # torch treats the sizes 0 and 1 apart.
         changed = {axis for each in shapes for axis, n in set(wanted.shape) - set(each) if n > 1}
         return changed if any(map(is_length, changed)) else set()
 
-    def _facts(self, context: Context) -> Hashable:
-        return _Facts(context.facts, self._groups)
+    def _constants(self, dependencies: Dependencies) -> Hashable:
+        return _Constants(dependencies.constants, self._groups)
 
     def _clipped_parameters(self) -> list[Tensor]:
         return list(self._model.parameters()) if self._purpose is Purpose.CLIPPED_TRAINING else []
@@ -321,48 +351,47 @@ class Programs:
             self._groups, self._clipped = groups, clipped
 
     def _capture(
-        self, batch: Batch, key: _Key, is_own: bool, may_free: bool, read: set[str]
+        self, batch: Batch, key: _Key, is_presplit: bool, may_be_dynamic: bool, read: set[str]
     ) -> Captured:
-        nests: list[Nest] = []
-        subject = self._subject(batch, nests, read)
-        micro_batches = 1 if is_own else self._settings.micro_batches
+        trees: list[OutputTree] = []
+        subject = self._subject(batch, trees, read)
+        count = 1 if is_presplit else self._settings.micro_batches
         with self._state.capturing():
-            result = capture_step(subject, micro_batches, self._settings.is_auto)
+            result = capture_step(subject, count, self._settings.is_auto)
             if read:
                 raise _ArraysAreReadError
             rows = {Axis(*each) for each in (result.step.dims or batch.leading_dims()).items()}
-            free = self._axes_to_free(key, rows) if may_free else set()
-            if free and all(map(may_generalise, (result.whole, *result.parts))):
+            dynamic = self._dynamic_axes(key, rows) if may_be_dynamic else set()
+            if dynamic and all(map(may_generalise, (result.whole, *result.parts))):
                 general = self._generalised(
-                    dataclasses.replace(subject, free=free, rows=rows), result
+                    dataclasses.replace(subject, dynamic=dynamic, rows=rows), result
                 )
-                self._failures[key.form] += general is None
+                self._failures[key.structure] += general is None
                 result = general or result
-        self.before_adding(result.step)
+        is_layout_open, self._is_layout_open = self._is_layout_open, False
+        if is_layout_open and result.step.is_prevented:
+            self.use_one_rank()
+            self._layout_reasons = [_ONE_STAGE]
         self._add(result)
         # Code that only the dispatcher knows may have come into view.
-        self._last_captured = self._watcher.look(batch.other_leaves)
-        key = key._replace(facts=self._facts(self._last_captured))
-        nest = nests[0] if nests else None
+        self._last_captured = self._tracker.scan(batch.other_leaves)
+        key = key._replace(constants=self._constants(self._last_captured))
+        tree = trees[0] if trees else None
+        whole = result.whole
+        preference = not may_be_dynamic, whole.domain is not None
         captured = Captured(
-            key,
-            result.whole.domain,
-            result.step,
-            result.whole.changes,
-            result.whole.notes,
-            nest,
-            not may_free,
+            key, whole.domain, result.step, whole.changes, whole.side_outputs, tree, preference
         )
         self._programs[captured] = None
         self._captures += 1
         return captured
 
-    def _subject(self, batch: Batch, nests: list[Nest], read: set[str]) -> Subject:
+    def _subject(self, batch: Batch, trees: list[OutputTree], read: set[str]) -> Subject:
         trained: list[Tensor] = [p for group in self._optimizer.groups() for p in group]
 
-        def outputs(model: nn.Module, piece: Any) -> list[Tensor]:
-            nest, tensors = Nest.of(self._loss_fn(model, piece))
-            nests.append(nest)
+        def outputs(model: nn.Module, micro_batch: Any) -> list[Tensor]:
+            tree, tensors = OutputTree.of(self._loss_fn(model, micro_batch))
+            trees.append(tree)
             # Copies, in case one is part of the state.
             return [tensor.detach().clone() for tensor in tensors]
 
@@ -371,7 +400,7 @@ class Programs:
             outputs if self._purpose is Purpose.OUTPUTS else self._loss_fn,
             batch,
             trained if self._purpose.trains else None,
-            look=lambda: self._watcher.look(batch.other_leaves),
+            scan=lambda: self._tracker.scan(batch.other_leaves),
             name_of=self._state.name_of,
             is_function=self._purpose is Purpose.OUTPUTS,
             clipped=self._clipped_parameters(),
@@ -380,7 +409,7 @@ class Programs:
             follow=lambda path, find: self._follow(path, find, batch),
             on_array_read=read.add,
             may_look_up=True,
-            fetches_notes=True,
+            fetches_side_outputs=True,
             target=self._settings.target,
             may_drop_masks=self._may_drop_masks,
         )
@@ -391,17 +420,15 @@ class Programs:
         try:
             # The fixed capture has given the warnings.
             with warnings.catch_warnings(action="ignore"):
-                micro_batches = self._settings.micro_batches if dims else 1
-                general = capture_step(subject, micro_batches, self._settings.is_auto, [dims or {}])
+                count = self._settings.micro_batches if dims else 1
+                general = capture_step(subject, count, self._settings.is_auto, [dims or {}])
         except Error:
             return None
         ours, theirs = ([each.whole, *each.parts] for each in (general, fixed))
         if general.step.dims != dims or not all(map(generalises, ours, theirs)):
             return None
-        general.step.remarks, general.step.is_prevented = (
-            fixed.step.remarks,
-            fixed.step.is_prevented,
-        )
+        general.step.remarks = fixed.step.remarks
+        general.step.is_prevented = fixed.step.is_prevented
         return general
 
     def _add(self, result: CapturedStep) -> None:
@@ -419,9 +446,9 @@ class Programs:
                     self._lookups[program] = captured.lookups
 
     def _follow(self, path: str, find: Callable[[], object], batch: Batch) -> None:
-        if not self._watcher.follows(path):
-            self._watcher.follow(path, find)
-            self._state.learn_names(self._watcher.look(batch.other_leaves))
+        if not self._tracker.follows(path):
+            self._tracker.follow(path, find)
+            self._state.learn_names(self._tracker.scan(batch.other_leaves))
 
 
 def _apply(captured: Captured) -> bool:
@@ -434,14 +461,14 @@ def _apply(captured: Captured) -> bool:
     return bool(changes)
 
 
-class _Facts:
+class _Constants:
     """All but the batch that a program was captured under, as a key."""
 
-    def __init__(self, facts: dict[str, object], groups: list[list[str]]) -> None:
-        self._contents = facts, groups
+    def __init__(self, constants: dict[str, object], groups: list[list[str]]) -> None:
+        self._contents = constants, groups
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Facts) and self._contents == other._contents
+        return isinstance(other, _Constants) and self._contents == other._contents
 
     def __hash__(self) -> int:
         # There are few keys, and comparing them costs less than hashing every fact.

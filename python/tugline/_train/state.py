@@ -6,20 +6,31 @@ from typing import Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import _disable_current_modes
 
 from tugline._base.errors import CheckpointError, ConfigError
 from tugline._base.native import core
-from tugline._capture.context import Context
-from tugline._capture.posing import elsewhere, posing
-from tugline._capture.variables import laid_out
+from tugline._base.torch_private import (
+    DisableTorchFunction,
+    count_storage_users,
+    disable_dispatch_modes,
+    version_of,
+)
+from tugline._capture.dependencies import Dependencies
+from tugline._capture.placeholders import off_target, placeholders_on
+from tugline._capture.variables import laid_out, refuse_shared_memory
 from tugline._cluster.handles import Turn
+from tugline._graphs.optimizer import StageOptimizer
 from tugline._storage.weights.weights import Weights
-from tugline._train.optimizer import StageOptimizer
+from tugline._train.access_hooks import (
+    access_hooks_removed,
+    add_access_hook,
+    no_access_hooks,
+    remove_access_hook,
+    run_access_hooks,
+)
+from tugline._train.fingerprint import Fingerprint, is_compared
 from tugline._train.optimizer_state import OptimizerMirror
 from tugline._train.options import Settings
-from tugline._train.sent import Sent, is_compared, version_of
-from tugline._train.watching import look_at, paused, unnoticed, unwatch, watch
 
 _BYTES_IN_A_MESSAGE = 256 << 20
 
@@ -55,20 +66,20 @@ class StateMirror:
         self.journal: Journal | None = None
         # During a capture, what the tensors that pose were before, by id.
         self._originals: dict[int, Tensor] = {}
-        self._sent: dict[str, Sent] = {}
+        self._synced: dict[str, Fingerprint] = {}
         self.changing: dict[str, Tensor] = {}
         # Those that rank 0 works on, and of them the ones that steps change.
         self._shared: set[str] = set()
-        self._changed_in_place: list[Sent] | None = None
+        self._changed_in_place: list[Fingerprint] | None = None
         # Of the others that steps change, those whose value the caller has.
         self._current: set[str] = set()
         # Those that are to be watched, and are not.
-        self._open: set[str] = set()
+        self._unhooked: set[str] = set()
         # By name, how many tensors may be on its memory before one of them is the caller's alias.
-        self._holders: dict[str, int] = {}
+        self._known_users: dict[str, int] = {}
         self.optimizer = OptimizerMirror(optimizer, self)
         # A checkpoint's values for tensors that no capture has met yet.
-        self.awaited: dict[str, Tensor] = {}
+        self.pending: dict[str, Tensor] = {}
         # Tensors that ops use and no walk finds, by id.
         self._unlisted: dict[int, tuple[str, Tensor]] = {}
         self._names: dict[int, str] = {}
@@ -80,23 +91,25 @@ class StateMirror:
             return self._unlisted.setdefault(id(tensor), unnamed)[0]
         return self._names[id(tensor)]
 
-    def learn_names(self, context: Context) -> None:
-        self._found = context.tensors
-        self._names = {id(tensor): name for name, tensor in context.tensors.items()}
+    def learn_names(self, dependencies: Dependencies) -> None:
+        self._found = dependencies.tensors
+        self._names = {id(tensor): name for name, tensor in dependencies.tensors.items()}
         self._names.update((key, name) for key, (name, _) in self._unlisted.items())
         self._names.update((id(tensor), name) for name, tensor in self.changing.items())
 
-    def refresh(self, context: Context | None = None) -> None:
-        """Makes the caller's changes take effect. `context` shows what it has replaced."""
-        found = context.tensors if context else {}
-        tensors = {name: found.get(name, sent.tensor) for name, sent in self._sent.items()}
-        self.look_at_others(tensors.values())
-        with unnoticed():
-            stale = {n: t for n, t in tensors.items() if not self._sent[n].matches_unnoticed(t)}
+    def refresh(self, dependencies: Dependencies | None = None) -> None:
+        """Makes the caller's changes take effect. `dependencies` shows what it has replaced."""
+        found = dependencies.tensors if dependencies else {}
+        tensors = {name: found.get(name, synced.tensor) for name, synced in self._synced.items()}
+        self.pull_from_other_pipelines(tensors.values())
+        with no_access_hooks():
+            stale = {
+                n: t for n, t in tensors.items() if not self._synced[n].matches_without_hooks(t)
+            }
         if stale:
             self._send_changed(stale)
-        if context:
-            self.learn_names(context)
+        if dependencies:
+            self.learn_names(dependencies)
         self.optimizer.send_if_changed()
 
     def _send_changed(self, stale: dict[str, Tensor]) -> None:
@@ -106,34 +119,36 @@ class StateMirror:
                     f"{name} was changed or replaced, but it is on the meta device and has no "
                     "values; put a tensor on the CPU in its place"
                 )
-        replaced = {n: t for n, t in stale.items() if t is not self._sent[n].tensor}
+        replaced = {n: t for n, t in stale.items() if t is not self._synced[n].tensor}
         trained = {name: replaced[name] for name in replaced.keys() & self.changing.keys()}
         # The caller may still hold what it has replaced, and the optimiser its state.
         self._pull(list(trained))
         if any(isinstance(tensor, nn.Parameter) for tensor in trained.values()):
             self.optimizer.pull()
         for name in replaced:
-            unwatch(self._sent[name].tensor, self._on_look)
-            self._holders.pop(name, None)
+            remove_access_hook(self._synced[name].tensor, self._on_access)
+            self._known_users.pop(name, None)
         self.changing |= trained
         self._send(stale)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        self.look_at_others(self._found.values())
-        with paused(self.sent_tensors().values(), self._on_look):
+        self.pull_from_other_pipelines(self._found.values())
+        with access_hooks_removed(self.synced_tensors().values(), self._on_access):
             target = self._settings.target
-            if (moved := elsewhere(self._found.values(), target)) and self.journal:
+            if (moved := off_target(self._found.values(), target)) and self.journal:
                 self.journal.wait_for_writers()
             try:
-                with posing(moved + self._weights.empty_tensors(), target.device) as originals:
+                with placeholders_on(
+                    moved + self._weights.empty_tensors(), target.device
+                ) as originals:
                     self._originals = {id(tensor): originals[id(tensor)] for tensor in moved}
                     yield
             finally:
                 self._originals = {}
                 # Autograd counts a captured in-place op as a write, though nothing was written.
-                for sent in self._sent.values():
-                    sent.version = version_of(sent.tensor)
+                for synced in self._synced.values():
+                    synced.version = version_of(synced.tensor)
 
     def initial_value(self, tensor: Tensor) -> Tensor:
         return self._weights.initial_value(self._originals.get(id(tensor), tensor))
@@ -141,51 +156,51 @@ class StateMirror:
     def current_value(self, tensor: Tensor) -> Tensor:
         """Good until the next call to the stages."""
         name = self._names.get(id(tensor), "")
-        is_behind = (
-            self._stages is not None and self._is_behind(name) and self.changing[name] is tensor
+        is_outdated = (
+            self._stages is not None and self._is_outdated(name) and self.changing[name] is tensor
         )
-        return self._fetch_value(name) if is_behind else self.initial_value(tensor)
+        return self._fetch_value(name) if is_outdated else self.initial_value(tensor)
 
     def value_at(self, name: str, captured: Tensor) -> Tensor:
         """The same for the tensor that has the name now."""
         tensor = self._found.get(name, captured)
-        self.look_at_others([tensor])
-        with unnoticed():
+        self.pull_from_other_pipelines([tensor])
+        with no_access_hooks():
             return self.current_value(tensor).detach()
 
     def adopt(self, planned: core.Planned, tensors: dict[str, Tensor]) -> None:
         """Sends what a new program needs and the stages lack."""
         used = {name: tensors[name] for name in planned.state}
-        with unnoticed():
+        with no_access_hooks():
             refuse_shared_memory(used, {*planned.changing, *self.changing})
-        for name in used.keys() & self.awaited.keys():
-            if used[name].shape != self.awaited[name].shape:
+        for name in used.keys() & self.pending.keys():
+            if used[name].shape != self.pending[name].shape:
                 raise CheckpointError(f"{name} had another shape when the checkpoint was saved")
-            self._overwrite(used[name], self.awaited.pop(name))
-            self._sent.pop(name, None)
+            self._overwrite(used[name], self.pending.pop(name))
+            self._synced.pop(name, None)
         newly_changing = {n: used[n] for n in planned.changing if n not in self.changing}
         self.changing |= newly_changing
-        self._send({n: t for n, t in used.items() if n not in self._sent or n in newly_changing})
+        self._send({n: t for n, t in used.items() if n not in self._synced or n in newly_changing})
         if newly_changing:
             self.optimizer.send(newly_changing)
 
-    def look_at_others(self, tensors: Iterable[Tensor]) -> None:
+    def pull_from_other_pipelines(self, tensors: Iterable[Tensor]) -> None:
         """Another pipeline may have newer values of them."""
-        look_at(tensors, but_for=self._on_look)
+        run_access_hooks(tensors, but_for=self._on_access)
 
-    def sent_tensors(self) -> dict[str, Tensor]:
-        return {name: sent.tensor for name, sent in self._sent.items()}
+    def synced_tensors(self) -> dict[str, Tensor]:
+        return {name: synced.tensor for name, synced in self._synced.items()}
 
-    def reload(self, values: list[tuple[Tensor, Tensor]], awaited: dict[str, Tensor]) -> None:
+    def reload(self, values: list[tuple[Tensor, Tensor]], pending: dict[str, Tensor]) -> None:
         """Gives the caller's tensors those values, and the stages all of the caller's state."""
         for tensor, value in values:
             self._overwrite(tensor, value)
-        self.awaited = awaited
-        self._send(self.sent_tensors())
+        self.pending = pending
+        self._send(self.synced_tensors())
         self.optimizer.send(self.changing)
 
     def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        with unnoticed():
+        with no_access_hooks():
             if tensor.is_meta:
                 self._weights.refill(tensor, value)
             elif not (0 in tensor.stride() and torch.equal(tensor.cpu(), value.cpu())):
@@ -195,7 +210,7 @@ class StateMirror:
     def value_of(self, tensor: Tensor) -> Tensor:
         """On the host, and good until the next call to the stages."""
         name = self._names.get(id(tensor), "")
-        if tensor.is_meta and name in self._sent:
+        if tensor.is_meta and name in self._synced:
             return self._fetch_value(name)
         value = self.value_at("", tensor)
         if value.is_meta:
@@ -209,94 +224,94 @@ class StateMirror:
     def running(self) -> Iterator[None]:
         """Around a run, which leaves the caller's copies behind."""
         if self._changed_in_place is None:
-            self._changed_in_place = [self._sent[n] for n in self._shared & self.changing.keys()]
-        own = [sent.tensor for sent in self._changed_in_place]
+            self._changed_in_place = [self._synced[n] for n in self._shared & self.changing.keys()]
+        own = [synced.tensor for synced in self._changed_in_place]
         # The caller's kernels may still read the weights.
         wait_for(own[:1])
         self._current.clear()
-        self.optimizer.watch()
-        for name in self._open & self.changing.keys():
-            self._sent[name].digest = None
+        self.optimizer.add_hook()
+        for name in self._unhooked & self.changing.keys():
+            self._synced[name].digest = None
         try:
             yield
         finally:
             # Autograd, and other pipelines, go by these counts.
             torch.autograd.graph.increment_version(own)
-            for sent in self._changed_in_place:
-                sent.version += not sent.tensor.is_inference()
+            for synced in self._changed_in_place:
+                synced.version += not synced.tensor.is_inference()
 
-    def watch_again(self) -> None:
+    def restore_hooks(self) -> None:
         """Call before the caller's code runs."""
-        for name in [*self._open]:
-            sent = self._sent[name]
+        for name in [*self._unhooked]:
+            synced = self._synced[name]
             if self._has_alias(name):
                 # A look through the alias would go unnoticed.
                 self._pull([name])
-                if self._sent[name].digest is None and self._sent[name].matches(sent.tensor):
-                    self._sent[name] = self._remembered(name, sent.tensor, compares=True)
-            elif self._is_behind(name) or sent.matches(sent.tensor):
-                sent.digest = None
-                watch(sent.tensor, self._on_look)
-                self._open.remove(name)
+                if self._synced[name].digest is None and self._synced[name].matches(synced.tensor):
+                    self._synced[name] = self._fingerprint(name, synced.tensor, compares=True)
+            elif self._is_outdated(name) or synced.matches(synced.tensor):
+                synced.digest = None
+                add_access_hook(synced.tensor, self._on_access)
+                self._unhooked.remove(name)
 
     def write_back(self) -> None:
         self._pull(list(self.changing))
         self.optimizer.pull()
 
-    def stop_watching(self) -> None:
-        for sent in self._sent.values():
-            unwatch(sent.tensor, self._on_look)
-        self.optimizer.stop_watching()
+    def remove_hooks(self) -> None:
+        for synced in self._synced.values():
+            remove_access_hook(synced.tensor, self._on_access)
+        self.optimizer.remove_hooks()
 
-    def start_over(self) -> None:
+    def reset(self) -> None:
         """For stages that hold nothing any more, and have trained nothing."""
         self.write_back()
-        self.stop_watching()
-        self._sent, self.changing, self._shared, self._open = {}, {}, set(), set()
+        self.remove_hooks()
+        self._synced, self.changing, self._shared, self._unhooked = {}, {}, set(), set()
         self._changed_in_place = None
 
-    def _on_look(self, tensor: Tensor) -> None:
-        with self.looking():
-            names = [n for n in [self._names.get(id(tensor))] if n in self._sent]
-            if not names or self._sent[names[0]].tensor is not tensor:
-                names = [name for name, sent in self._sent.items() if sent.tensor is tensor]
+    def _on_access(self, tensor: Tensor) -> None:
+        with self.accessing():
+            names = [n for n in [self._names.get(id(tensor))] if n in self._synced]
+            if not names or self._synced[names[0]].tensor is not tensor:
+                names = [name for name, synced in self._synced.items() if synced.tensor is tensor]
             self._pull(names)
-            unwatch(tensor, self._on_look)
+            remove_access_hook(tensor, self._on_access)
             for name in names:
-                if self._sent[name].matches(tensor):
-                    self._sent[name] = self._remembered(name, tensor, compares=True)
-                self._open.add(name)
+                if self._synced[name].matches(tensor):
+                    self._synced[name] = self._fingerprint(name, tensor, compares=True)
+                self._unhooked.add(name)
 
     @contextmanager
-    def looking(self) -> Iterator[None]:
+    def accessing(self) -> Iterator[None]:
         """The caller may be in the middle of anything, such as a capture."""
-        with self._turn, _disable_current_modes(), torch._C.DisableTorchFunction():
+        with self._turn, disable_dispatch_modes(), DisableTorchFunction():
             yield
 
-    def _is_behind(self, name: str) -> bool:
+    def _is_outdated(self, name: str) -> bool:
         return name in self.changing and name not in self._shared and name not in self._current
 
     def _pull(self, names: list[str]) -> None:
-        behind = {n: self.changing[n] for n in names if self._is_behind(n)}
-        for group in in_groups(each for each in behind.items() if not each[1].is_meta):
+        outdated = {n: self.changing[n] for n in names if self._is_outdated(n)}
+        for group in in_groups(each for each in outdated.items() if not each[1].is_meta):
             values = self.fetch(list(group))
             if self.journal:
                 self.journal.stop_borrowing(list(group))
             for (name, tensor), value in zip(group.items(), values, strict=True):
                 assert value is not None
                 self._overwrite(tensor, value)
-                self._sent[name] = self._remembered(name, tensor, compares=False)
+                self._synced[name] = self._fingerprint(name, tensor, compares=False)
                 self._current.add(name)
 
-    def _remembered(self, name: str, tensor: Tensor, compares: bool | None) -> Sent:
+    def _fingerprint(self, name: str, tensor: Tensor, compares: bool | None) -> Fingerprint:
         if name in self._shared:
             self._changed_in_place = None
-        return Sent.of(tensor, compares)
+        return Fingerprint.of(tensor, compares)
 
     def _has_alias(self, name: str) -> bool:
-        return _count_holders(self._sent[name].tensor) > self._holders[name] + (
-            name in self._shared
-        )
+        with no_access_hooks():
+            users = count_storage_users(self._synced[name].tensor)
+        return users > self._known_users[name] + (name in self._shared)
 
     def fetch(self, names: list[str]) -> list[Tensor | None]:
         if self._stages is None or not names:
@@ -337,8 +352,10 @@ class StateMirror:
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
-        with unnoticed():
-            self._count_known_holders({n: t for n, t in tensors.items() if n not in self._holders})
+        with no_access_hooks():
+            self._count_known_users(
+                {n: t for n, t in tensors.items() if n not in self._known_users}
+            )
             shared = {name: t for name, t in tensors.items() if self._can_share(name, t)}
             self._shared = (self._shared - tensors.keys()) | shared.keys()
             self._changed_in_place = None
@@ -358,27 +375,22 @@ class StateMirror:
                 self._stages.share(list(shared), list(shared.values()))
         for name, tensor in tensors.items():
             is_only_copy = name in shared and self._settings.planner["replicas"] == 1
-            is_watched = name in self.changing or not is_compared(tensor)
-            self._sent[name] = Sent.of(tensor, False if is_only_copy or is_watched else None)
+            is_hooked = name in self.changing or not is_compared(tensor)
+            self._synced[name] = Fingerprint.of(
+                tensor, False if is_only_copy or is_hooked else None
+            )
             self._current.add(name)
-            if is_watched and not (is_only_copy or tensor.is_meta or self._stages is None):
-                self._open.add(name)
+            if is_hooked and not (is_only_copy or tensor.is_meta or self._stages is None):
+                self._unhooked.add(name)
             else:
-                unwatch(tensor, self._on_look)
-                self._open.discard(name)
+                remove_access_hook(tensor, self._on_access)
+                self._unhooked.discard(name)
 
-    def _count_known_holders(self, tensors: dict[str, Tensor]) -> None:
+    def _count_known_users(self, tensors: dict[str, Tensor]) -> None:
         """Weights that were read from one file may all lie on its memory."""
         for name, tensor in tensors.items():
             is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
-            self._holders[name] = _count_holders(tensor) if is_part else 1
-
-
-def _count_holders(tensor: Tensor) -> int:
-    with unnoticed():
-        storage = tensor.untyped_storage()
-    # That object is one of them.
-    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+            self._known_users[name] = count_storage_users(tensor) if is_part else 1
 
 
 def wait_for(tensors: Iterable[Tensor]) -> None:
@@ -407,26 +419,3 @@ def like(tensor: Tensor, value: Tensor) -> Tensor:
     if value.stride() == tensor.stride():
         return value
     return laid_out(value, tensor.stride(), "cpu")
-
-
-def refuse_shared_memory(tensors: dict[str, Tensor], changing: set[str]) -> None:
-    """Stages copy tensors one by one, so a write to one would miss another that overlaps it."""
-    ranges = []
-    for name, tensor in tensors.items():
-        if tensor.numel() > 0 and not tensor.is_meta:
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            ranges.append(
-                (tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize, name)
-            )
-    open_ranges: list[tuple[int, str]] = []
-    for begin, end, name in sorted(ranges):
-        open_ranges = [(stop, other) for stop, other in open_ranges if stop > begin]
-        for _, other in open_ranges:
-            if name in changing or other in changing:
-                raise ConfigError(
-                    f"{other} and {name} are different tensors on the same memory, and training "
-                    "changes it; tie weights by assigning one Parameter to both places"
-                )
-        open_ranges.append((end, name))

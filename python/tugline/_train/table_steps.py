@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._capture.batching.steps import Outcome, Pieces
+from tugline._capture.lookups import Lookups
 from tugline._cluster.handles import first_interrupt_held
+from tugline._graphs.optimizer import StageOptimizer
 from tugline._sparse.bags import Bags, push_together
 from tugline._sparse.embedding import tables_in
-from tugline._sparse.lookups import Lookups
 from tugline._train.checkpoints.journal import JournaledStages
-from tugline._train.optimizer import StageOptimizer
 from tugline._train.state import StateMirror, wait_for
 
 
@@ -39,28 +39,32 @@ class TableSteps:
     def random_key(self) -> tuple[int, int]:
         return self._pipeline.seed, self._pipeline.steps_done
 
-    def run(self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind) -> Outcome:
+    def run(
+        self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
+    ) -> Outcome:
         """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
-        if not (self.lookups and any(program in self.lookups for program, _, _ in pieces)):
-            return _outcome(self._step(pieces, batches, kind))
+        if not (self.lookups and any(program in self.lookups for program, _, _ in micro_batches)):
+            return _outcome(self._step(micro_batches, batches, kind))
         if isinstance(self._pipeline, JournaledStages) and self.trains_other_tables():
             raise ConfigError(
                 "the step trains a SparseEmbedding that is not a module of the model, so recovery "
                 "cannot save its rows; make it one"
             )
-        total_rows = sum(rows for _, rows, _ in pieces)
+        total_rows = sum(rows for _, rows, _ in micro_batches)
         # The keys are looked up from the host.
-        feeds = _cut(pieces, [[tensor.cpu() for tensor in batch] for batch in batches])
-        awaiting: list[list[tuple[Bags, float]]] = [[] for _ in pieces]
-        for (program, rows, _), feed, own in zip(pieces, feeds, awaiting, strict=True):
+        feeds = _cut(micro_batches, [[tensor.cpu() for tensor in batch] for batch in batches])
+        awaiting: list[list[tuple[Bags, float]]] = [[] for _ in micro_batches]
+        for (program, rows, _), feed, own in zip(micro_batches, feeds, awaiting, strict=True):
             if (lookups := self.lookups.get(program)) is None:
                 continue
-            for call, bags in zip(lookups.calls, lookups.bags(feed, self.value_at), strict=True):
+            arguments = lookups.arguments(feed, self.value_at)
+            for call, given in zip(lookups.calls, arguments, strict=True):
+                bags = Bags.of(call.table, call.pooling, *given)
                 # A new key's row is added by its push, with the values that it has shown here.
                 feed.append(bags.pooled("PREVIEW" if call.trains else "ZEROS"))
                 if call.has_gradient and kind != core.StepKind.DRY:
                     own.append((bags, total_rows / rows))
-        apart = [(program, rows, index) for index, (program, rows, _) in enumerate(pieces)]
+        apart = [(program, rows, index) for index, (program, rows, _) in enumerate(micro_batches)]
         if not any(awaiting):
             return _outcome(self._step(apart, feeds, kind))
         with first_interrupt_held():
@@ -68,7 +72,7 @@ class TableSteps:
             if outcome.not_finite:
                 return outcome
             fetched, outcome.outputs, pushes = iter(outcome.outputs), [], []
-            others = (len(result.outputs) - sum(map(len, awaiting))) // len(pieces)
+            others = (len(result.outputs) - sum(map(len, awaiting))) // len(micro_batches)
             for own in awaiting:
                 outcome.outputs += itertools.islice(fetched, others)
                 pushes += [(b, b.pushes(next(fetched) / result.divisor, share)) for b, share in own]
@@ -76,12 +80,14 @@ class TableSteps:
         return outcome
 
     def _step(
-        self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind
+        self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
     ) -> core.StepResult:
         # The caller's kernels may still make the batch.
         wait_for(itertools.chain(*batches))
         with self._state.running():
-            return self._pipeline.step(pieces, batches, self._optimizer.hyperparameters(), kind)
+            return self._pipeline.step(
+                micro_batches, batches, self._optimizer.hyperparameters(), kind
+            )
 
 
 def _outcome(result: core.StepResult) -> Outcome:
@@ -90,11 +96,11 @@ def _outcome(result: core.StepResult) -> Outcome:
     return Outcome(result.loss, result.metrics, result.outputs)
 
 
-def _cut(pieces: Pieces, batches: list[list[Tensor]]) -> list[list[Tensor]]:
-    if len(batches) == len(pieces):
+def _cut(micro_batches: Pieces, batches: list[list[Tensor]]) -> list[list[Tensor]]:
+    if len(batches) == len(micro_batches):
         return batches
-    starts = itertools.accumulate((rows for _, rows, _ in pieces), initial=0)
+    starts = itertools.accumulate((rows for _, rows, _ in micro_batches), initial=0)
     return [
         [t[first : first + rows] if t.dim() else t for t in batches[0]]
-        for first, (_, rows, _) in zip(starts, pieces, strict=False)
+        for first, (_, rows, _) in zip(starts, micro_batches, strict=False)
     ]

@@ -88,7 +88,7 @@ class Analysis:
         self.whole, self.piece_rows = whole, piece_rows
         subject = whole.recording.subject
         self.rows = subject.batch.rows_along(dims)
-        batch = subject.batch.first_piece(dims, piece_rows)
+        batch = subject.batch.first_micro_batch(dims, piece_rows)
         recording = Recording(dataclasses.replace(subject, batch=batch), whole.recording)
         try:
             recording.forward(logs_calls=True)
@@ -131,7 +131,9 @@ class Analysis:
             if tensor.requires_grad or isinstance(tensor, nn.Parameter)
         }
         query.probe = self._probe
-        fetches = [*map(recorder.table.variable, (*recording.results.values(), *recording.notes))]
+        fetches = [
+            *map(recorder.table.variable, (*recording.results.values(), *recording.side_outputs))
+        ]
         program = whole.program(fetches)
         cut = first = self._cut(program, query)
         while cut.obstacle_op >= 0:

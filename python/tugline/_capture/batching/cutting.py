@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tugline._base.errors import CaptureError
 from tugline._base.native import core
 from tugline._base.source import quote
-from tugline._capture.batch import BatchDims, piece_rows
+from tugline._capture.batch import BatchDims, micro_batch_sizes
 from tugline._capture.batching import analysis as analysing
 from tugline._capture.batching.analysis import Analysis, UncuttableError
 from tugline._capture.batching.forward_pass import ForwardPass
@@ -76,7 +76,7 @@ def _first_that_works(
 ) -> tuple[BatchDims, list[Analysis]]:
     obstacles = []
     for dims in axes:
-        sizes = piece_rows(whole.recording.subject.batch.rows_along(dims), micro_batches)
+        sizes = micro_batch_sizes(whole.recording.subject.batch.rows_along(dims), micro_batches)
         if len(sizes) < 2:
             obstacles.append(UncuttableError("it has a single row"))
             # Any other axis would be a coincidence, and might not hold for the next batch.
@@ -110,7 +110,7 @@ def _cut(
     loss_names = set(SUMS if "loss_sum" in recording.results else ["loss"])
     results = {name: table.variable(result) for name, result in recording.results.items()}
 
-    notes = [*map(table.variable, recording.notes)]
+    notes = [*map(table.variable, recording.side_outputs)]
 
     weighed = set() if subject.is_function else _weighed(analyses, tail, loss_names, results, notes)
     if weighed:

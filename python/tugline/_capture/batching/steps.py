@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tugline._base.native import core
-from tugline._capture.batch import Batch, BatchDims, Shape, piece_rows
+from tugline._capture.batch import Batch, BatchDims, Shape, micro_batch_sizes
 from tugline._capture.batching.joins import gradients_of_parts, joined
 from tugline._capture.batching.slices import Slice
 
@@ -109,9 +109,9 @@ class CutStep(Step):
         return self._known_pieces[batch.shape]
 
     def _find_pieces(self, batch: Batch) -> list[tuple[Part, int]] | None:
-        sizes, parts = piece_rows(batch.rows_along(self.dims), self.micro_batches), {}
+        sizes, parts = micro_batch_sizes(batch.rows_along(self.dims), self.micro_batches), {}
         for rows in set(sizes):
-            shape = batch.shape_of_piece(self.dims, rows)
+            shape = batch.micro_batch_shape(self.dims, rows)
             if (part := next((each for each in self.parts if each.admits(shape)), None)) is None:
                 return None
             parts[rows] = part

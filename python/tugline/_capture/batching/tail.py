@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from tugline._base.native import core
+from tugline._base.torch_private import backward_hooks_of, edge_of
 from tugline._capture import blocks
 from tugline._capture.batching.analysis import UncuttableError
 from tugline._capture.batching.forward_pass import GUARD_OP, ForwardPass
 from tugline._capture.batching.slices import Slice, ops_behind
 from tugline._capture.blocks import Message
-from tugline._capture.recorder import edge_of
 from tugline._capture.step import Recording
 
 
@@ -92,9 +92,8 @@ class Tail:
             is not None
         }
         for variable in starts:
-            if self._recorder.state.get(
-                variable, self._recorder.table.tensors[variable]
-            )._backward_hooks:
+            tensor = self._recorder.state.get(variable, self._recorder.table.tensors[variable])
+            if backward_hooks_of(tensor):
                 raise UncuttableError("a tensor on which rows mix has a hook")
         with self._recording.resumed(), ExitStack() as hooks:
             edges = [

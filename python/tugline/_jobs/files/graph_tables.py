@@ -6,8 +6,9 @@ from typing import Any
 
 from tugline._base.errors import ConfigError, suggestion
 from tugline._capture.blocks import Message
+from tugline._cluster.ranks import MAX_STAGES
+from tugline._graphs.task_node import DEPEND_TYPES
 from tugline._jobs.files.jobs import GraphJob, TaskTable, place_of
-from tugline._train.options import DEPEND_TYPES, MAX_STAGES
 
 TYPES = ("Compute", "Amplifier", "Start", "Cond", "Source", "Sink")
 INTERVALS = ("run_per_steps", "reply_up_per_steps", "send_down_per_steps")

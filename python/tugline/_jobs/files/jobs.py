@@ -8,11 +8,11 @@ from pydantic import BaseModel, Field, ValidationError, WithJsonSchema
 from tugline._base.errors import ConfigError, suggestion
 from tugline._base.job_tables import Table, Text, shown_as
 from tugline._cluster.cluster import Cluster
-from tugline._cluster.ranks import MAX_THREADS
+from tugline._cluster.ranks import MAX_STAGES, MAX_THREADS
 from tugline._data.data_table import DataTable
 from tugline._jobs.files.ctr_tables import DumpTable, ModelTable, RowsTable, TrainTable
 from tugline._jobs.files.toml import read_toml
-from tugline._train.options import MAX_SEED, MAX_STAGES, SCHEDULES
+from tugline._train.options import MAX_SEED, SCHEDULES
 
 _MAX_INT32 = 2**31 - 1
 

@@ -11,14 +11,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch.backends import mha
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._base.source import printable
+from tugline._base.torch_private import TorchDispatchMode, storage_id, tree_map_only, version_of
 from tugline._capture import cond, patches
-from tugline._capture.context import Context, Watcher
-from tugline._capture.posing import copied_to_host, posing
+from tugline._capture.dependencies import Dependencies, DependencyTracker
+from tugline._capture.placeholders import copied_to_host, placeholders_on
 from tugline._capture.python_state import PythonState
 from tugline._capture.schemas import bind, written_by
 from tugline._capture.side_effects import python_randomness_put_back
@@ -47,7 +46,7 @@ def prepared(model: nn.Module, weights: Weights) -> Iterator[Target]:
         # That of torch.nn's transformers, which makes nested tensors by the values of a mask.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        tensors = Watcher(model, None).look({}).tensors
+        tensors = DependencyTracker(model, None).scan({}).tensors
         target = stack.enter_context(copied_to_host(tensors.values()))
         for name, tensor in tensors.items():
             if nn.parameter.is_lazy(tensor):
@@ -55,7 +54,7 @@ def prepared(model: nn.Module, weights: Weights) -> Iterator[Target]:
             if tensor.layout == torch.strided and not tensor.is_contiguous():
                 stack.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = tensor.data.contiguous()
-        stack.enter_context(posing(weights.empty_tensors(), CPU))
+        stack.enter_context(placeholders_on(weights.empty_tensors(), CPU))
         yield target
 
 
@@ -81,13 +80,13 @@ class Forward:
         self.entry = fn or model.forward
         self._fn = fn
         self._takes_dict = fn is not None and _takes_dict(fn, inputs)
-        self._watcher = Watcher(model, fn)
+        self._watcher = DependencyTracker(model, fn)
         self._context = self.look()
         found = {path.removeprefix("loss_fn."): t for path, t in self._context.tensors.items()}
         self.names = Names(model, found)
 
-    def look(self) -> Context:
-        return self._watcher.look({})
+    def look(self) -> Dependencies:
+        return self._watcher.scan({})
 
     def __call__(self, tensors: Tensors) -> Tensors:
         inputs = tensors | self.baked
@@ -135,7 +134,7 @@ class Forward:
     def run(self, tensors: Tensors) -> Tensors:
         copies = {name: tensor.clone() for name, tensor in tensors.items()}
         outputs = self.eagerly(lambda: self(copies))
-        self.overwritten |= {name for name, tensor in copies.items() if tensor._version}
+        self.overwritten |= {name for name, tensor in copies.items() if version_of(tensor)}
         return {name: self.weights.initial_value(tensor) for name, tensor in outputs.items()}
 
     def attempt(self, tensors: Tensors) -> Tensors | None:
@@ -169,7 +168,7 @@ def _branch(predicate: Tensor, true_fn: Any, false_fn: Any, operands: Any) -> An
 
 
 def _memory(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    return storage_id(tensor)
 
 
 def _takes_dict(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> bool:

@@ -5,13 +5,10 @@ from typing import Any
 import sympy  # type: ignore[import-untyped]
 import torch
 from torch import SymInt, Tensor
-from torch._dynamo.source import ConstantSource
-from torch.fx.experimental.symbolic_shapes import DimDynamic
-from torch.utils._sympy.value_ranges import bound_sympy
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private.symbolic import bound_sympy, expression_of, new_symbol
 from tugline._capture.blocks import Message
-from tugline._capture.guards import append_guard
 from tugline._capture.recorder import Recorder
 from tugline._capture.step import Feeds
 from tugline._serve.export.model import Tensors
@@ -43,9 +40,7 @@ class Symbols:
         self._sizes.may_round = True
         env = self._sizes.symbols
         for index, (name, size) in enumerate(self.point.items()):
-            symbol = env.create_symbol(size, ConstantSource(f"size{index}"), DimDynamic.DYNAMIC)
-            self._symbols[name] = symbol
-            self.numbers[name] = env.create_symintnode(symbol, hint=size)  # type: ignore[assignment]
+            self._symbols[name], self.numbers[name] = new_symbol(env, f"size{index}", size)
         feeds = []
         places: dict[str, tuple[Tensor, int]] = {}
         for key, example in self._inputs.items():
@@ -82,7 +77,7 @@ class Symbols:
 
         start = len(self._recorder.ops)
         for condition in self.conditions:
-            append_guard(self._recorder, self._sizes.compute(condition), b"\1", "", "")
+            self._recorder.append_guard(self._sizes.compute(condition), b"\1", "", "")
             self._recorder.ops[-1]["arguments"][2] = {"text": SIZES_REFUSED + self.text(condition)}
         return range(start, len(self._recorder.ops))
 
@@ -116,7 +111,9 @@ class Symbols:
     def size_of(self, size: int | SymInt) -> Message:
         """The `Size` of messages/serving.proto."""
         env = self._sizes.symbols
-        expression = env.simplify(size.node.expr) if isinstance(size, SymInt) else sympy.S(size)
+        expression = (
+            env.simplify(expression_of(size)) if isinstance(size, SymInt) else sympy.S(size)
+        )
         if expression.is_number:
             return {"fixed": int(expression)}
         for name, symbol in self._symbols.items():

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tugline._base.torch_private import children_of, uncompiled
+
 Swap = Callable[[Tensor], Tensor]
 
 
@@ -28,13 +30,13 @@ def with_modules(module: nn.Module, replace: Callable[[nn.Module], nn.Module | N
         return replacement
     changed = {
         name: new
-        for name, child in module._modules.items()
+        for name, child in children_of(module).items()
         if child is not None and (new := with_modules(child, replace)) is not child
     }
     if not changed:
         return module
     twin = shallow_copy(module)
-    twin._modules.update(changed)
+    children_of(twin).update(changed)
     return twin
 
 
@@ -58,7 +60,8 @@ def _copied(module: nn.Module, swap: Swap) -> nn.Module:
     twin: nn.Module = shallow_copy(module)
     for table in [vars(twin), *(v for v in vars(twin).values() if isinstance(v, dict))]:
         table.update({k: swap(v) for k, v in table.items() if isinstance(v, Tensor)})
-    twin._modules.update({k: _copied(m, swap) for k, m in twin._modules.items() if m is not None})
+    children = children_of(twin)
+    children.update({k: _copied(m, swap) for k, m in children.items() if m is not None})
     return twin
 
 
@@ -67,7 +70,7 @@ def unwrapped(model: nn.Module) -> Any:
 
     def inside(module: nn.Module) -> nn.Module | None:
         is_parallel = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-        inner = module._modules.get("module" if is_parallel else "_orig_mod")
+        inner = module.get_submodule("module") if is_parallel else uncompiled(module)
         return None if inner is None else unwrapped(inner)
 
     return with_modules(model, inside)

@@ -13,9 +13,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from tugline._base.torch_private import TorchDispatchMode, tree_leaves
 from tugline._storage.weights.configuration import is_pretrained
 from tugline._storage.weights.deferred import Deferred, made_together
 from tugline._storage.weights.files import Stored

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from tugline._base.errors import ConfigError, suggestion
 from tugline._base.source import printable
+from tugline._base.torch_private import is_persistent
 from tugline._storage.weights.adapters import stored_adapters
 from tugline._storage.weights.files import Stored, stored_tensors
 from tugline._storage.weights.keys import fitting_keys
@@ -140,7 +141,7 @@ def _buffers_to_fill(model: nn.Module) -> set[int]:
         for module in model.modules()
         if {parameter.is_meta for parameter in module.parameters()} != {False}
         for name, buffer in module.named_buffers(recurse=False)
-        if name not in module._non_persistent_buffers_set
+        if is_persistent(module, name)
     }
 
 

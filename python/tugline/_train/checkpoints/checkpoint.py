@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from tugline._base.errors import CheckpointError, suggestion
 from tugline._base.native import core
+from tugline._base.torch_private import tree_map_only
 from tugline._cluster.handles import first_interrupt_held
+from tugline._graphs.optimizer import Entries, ParameterState, StageOptimizer, entries_of
 from tugline._sparse.embedding import rows_are_loaded, tables_in
 from tugline._storage.files import File
+from tugline._train.access_hooks import no_access_hooks
 from tugline._train.checkpoints.folder import Checkpoint, CheckpointDraft, drafting_checkpoint
-from tugline._train.checkpoints.plain_values import NotPlainError, decode, encode
+from tugline._train.checkpoints.plain_values import NotPlainError, decode, encode, is_plain
 from tugline._train.checkpoints.tables import loading_tables, write_tables
-from tugline._train.optimizer import Entries, Held, StageOptimizer
-from tugline._train.sent import Sent
+from tugline._train.fingerprint import Fingerprint
 from tugline._train.state import StateMirror, in_groups, like
-from tugline._train.watching import unnoticed
 
 _KIND = "pipeline"
 # Of the parameters whose state is fetched in one go.
@@ -36,7 +36,7 @@ class _Inventory:
 
     def __init__(self, model: nn.Module, optimizer: StageOptimizer, state: StateMirror) -> None:
         members = {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-        with unnoticed():
+        with no_access_hooks():
             entries = model.state_dict(keep_vars=True)
         self.own: dict[str, Tensor] = {k: v for k, v in entries.items() if id(v) in members}
         # What `get_extra_state` and hooks add.
@@ -61,7 +61,7 @@ class _Inventory:
 class _Frozen:
     """Files that hold the parameters which are not trained."""
 
-    tensors: dict[str, Sent]
+    tensors: dict[str, Fingerprint]
     files: list[File]
 
     def hold(self, tensors: dict[str, Tensor]) -> bool:
@@ -91,7 +91,7 @@ class Checkpoints:
     ) -> None:
         """It calls `begin` once all is checked, and changes nothing before."""
         folder, inventory = saved.folder, self.inventory()
-        self.state.look_at_others(inventory.own.values())
+        self.state.pull_from_other_pipelines(inventory.own.values())
         contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
         _check_fit(folder, inventory.own, weights, contents["computed_keys"], inventory.computed)
         self._check_optimizer(folder, contents, inventory)
@@ -100,23 +100,23 @@ class Checkpoints:
         _check_fit(folder, known, {key: others[key] for key in known if key in others})
         values = [(tensor, weights[key]) for key, tensor in inventory.own.items()]
         values += [(tensor, others.pop(key)) for key, tensor in known.items()]
-        computed = nest_in(saved, "computed")
+        computed = tree_in(saved, "computed")
 
         parameters = [p for group in self.optimizer.groups() for p in group]
-        held = {p: _held_in(saved, inventory.key_of[id(p)], p) for p in parameters}
+        held = {p: _state_in(saved, inventory.key_of[id(p)], p) for p in parameters}
 
         with loading_tables(saved, tables_in(self.model)) as switch_tables, first_interrupt_held():
             begin()
             switch_tables()
             if computed:
-                with unnoticed(), rows_are_loaded():
+                with no_access_hooks(), rows_are_loaded():
                     self.model.load_state_dict(computed, strict=False)
-            with self.state.optimizer.unnoticed():
+            with self.state.optimizer.no_access_hooks():
                 self.optimizer.replace_state(held, hyperparameters)
             self.skipped_steps = contents.get("skipped_steps", 0)
             self.stages.resume(contents["steps_done"], contents["seed"])
             self.state.reload(values, others)
-        frozen = {key: Sent.of(inventory.own[key]) for key in saved.tensors("frozen")}
+        frozen = {key: Fingerprint.of(inventory.own[key]) for key in saved.tensors("frozen")}
         self.frozen = _Frozen(frozen, saved.files.get("frozen", []))
 
     def _check_optimizer(self, folder: Path, contents: Any, inventory: _Inventory) -> None:
@@ -138,7 +138,7 @@ class Checkpoints:
                 )
 
 
-class Saving:
+class PendingSave:
     """The state as it is now. With `snapshots`, another thread may write it while steps go on."""
 
     def __init__(
@@ -151,16 +151,16 @@ class Saving:
     ) -> None:
         """A `Recovery` has the last two: more contents, and the state of the caller's objects."""
         self._owner, self._inventory = owner, owner.inventory()
-        owner.state.look_at_others(self._inventory.own.values())
+        owner.state.pull_from_other_pipelines(self._inventory.own.values())
         self._skipped_steps, self._record = owner.skipped_steps, record or {}
         self._tables = tables_in(owner.model)
         self.tables_are_free = threading.Event()
         if not self._tables:
             self.tables_are_free.set()
-        with unnoticed(), owner.state.optimizer.unnoticed():
-            self._take_stock({"extra": extra, "state": loop_state or {}}, snapshots)
+        with no_access_hooks(), owner.state.optimizer.no_access_hooks():
+            self._collect({"extra": extra, "state": loop_state or {}}, snapshots)
 
-    def _take_stock(self, nests: dict[str, Any], snapshots: bool) -> None:
+    def _collect(self, trees: dict[str, Any], snapshots: bool) -> None:
         owner = self._owner
         inventory, state, optimizer = self._inventory, owner.state, owner.optimizer
         self._steps_done, self._seed = owner.stages.steps_done, owner.stages.seed
@@ -171,23 +171,23 @@ class Saving:
             for t in (inventory.own | inventory.trained | inventory.written).values()
         }
         self._frozen = {
-            key: Sent.of(tensor)
+            key: Fingerprint.of(tensor)
             for key, tensor in inventory.own.items()
             if isinstance(tensor, nn.Parameter)
             and id(tensor) not in self._names
             and not (tensor.requires_grad and id(tensor) in self._parameters)
         }
-        frozen = {key: sent.tensor for key, sent in self._frozen.items()}
+        frozen = {key: synced.tensor for key, synced in self._frozen.items()}
         self._frozen_files = owner.frozen.files if owner.frozen.hold(frozen) else []
         # These are written without a copy. A meta tensor cannot change, but seems to in a capture.
         self._live_frozen = {
-            key: sent
-            for key, sent in self._frozen.items()
-            if not (self._frozen_files or sent.tensor.is_meta)
+            key: synced
+            for key, synced in self._frozen.items()
+            if not (self._frozen_files or synced.tensor.is_meta)
         }
 
-        def kept(nest: Any) -> Any:
-            return tree_map_only(Tensor, lambda t: t.detach().clone(), nest) if snapshots else nest
+        def kept(tree: Any) -> Any:
+            return tree_map_only(Tensor, lambda t: t.detach().clone(), tree) if snapshots else tree
 
         # What no stage changes, the caller has.
         own = [
@@ -196,21 +196,25 @@ class Saving:
             if id(t) not in self._names and k not in self._frozen
         ]
         self._values = {id(tensor): kept(state.initial_value(tensor)) for tensor in own}
-        self._held = {id(t): Held(kept(optimizer.callers_state(t))) for t in own}
-        self._awaited = dict(state.awaited)
-        self._nest_tensors: list[tuple[str, Tensor]] = []
-        nests = nests | {"computed": inventory.computed, "groups": optimizer.plain_groups()}
-        self._nests = {"dict": [[name, self._encode(nest, name)] for name, nest in nests.items()]}
+        self._held = {id(t): ParameterState(kept(optimizer.callers_state(t))) for t in own}
+        self._pending = dict(state.pending)
+        self._tree_tensors: list[tuple[str, Tensor]] = []
+        entries = map(entries_of, optimizer.source.param_groups)
+        groups = [
+            {key: value for key, value in each.items() if is_plain(value)} for each in entries
+        ]
+        trees = trees | {"computed": inventory.computed, "groups": groups}
+        self._trees = {"dict": [[name, self._encode(tree, name)] for name, tree in trees.items()]}
 
         self._fetch: Fetch = owner.stages.fetch
         if snapshots:
             changing = [t for t in self._tensors.values() if id(t) in self._names]
             owner.stages.take_snapshot([name for t in changing for name in self._names_for(t)])
             self._fetch = owner.stages.read_snapshot
-            self._sent = state.sent_tensors()
+            self._synced = state.synced_tensors()
             self._unsaved = {
                 name: state.initial_value(tensor) if tensor.is_meta else kept(tensor)
-                for name, tensor in self._sent.items()
+                for name, tensor in self._synced.items()
                 if id(tensor) not in inventory.key_of
             }
 
@@ -223,7 +227,7 @@ class Saving:
         ):
             for key, tensor in tensors.items():
                 keys.setdefault(id(tensor), []).append((part, key))
-        with unnoticed(), drafting_checkpoint(folder) as draft:
+        with no_access_hooks(), drafting_checkpoint(folder) as draft:
             write_tables(draft, self._tables)
             self.tables_are_free.set()
             frozen = self._write_frozen(draft)
@@ -233,9 +237,9 @@ class Saving:
                     draft.add(*place, value)
                 if held is not None and (fields := {n: v for n, v in vars(held).items() if v}):
                     states[key] = encoded(fields, key, partial(draft.add, "optimizer"))
-            for key, tensor in self._awaited.items():
+            for key, tensor in self._pending.items():
                 draft.add("others", key, tensor)
-            for key, tensor in self._nest_tensors:
+            for key, tensor in self._tree_tensors:
                 draft.add("nests", key, tensor)
             contents = {
                 "steps_done": self._steps_done,
@@ -245,14 +249,14 @@ class Saving:
                 "groups": inventory.groups,
                 "optimizer_state": states,
                 "computed_keys": list(inventory.computed),
-                "nests": self._nests,
+                "nests": self._trees,
             }
             self._written = draft.commit(_KIND, contents | self._record, written)
         owner.frozen = frozen
 
     def refill_from(self, folder: Path) -> Refill:
         """Gives new stages, from what `write` has written there, all that these had."""
-        sent, unsaved, key_of = self._sent, self._unsaved, self._inventory.key_of
+        synced, unsaved, key_of = self._synced, self._unsaved, self._inventory.key_of
         changing, optimizer = set(self._names.values()), self._owner.optimizer
         written = self._written
 
@@ -263,11 +267,11 @@ class Saving:
             values = saved.tensors("weights") | saved.tensors("frozen") | saved.tensors("others")
 
             def entries() -> Iterator[tuple[str, Tensor]]:
-                for name, tensor in sent.items():
+                for name, tensor in synced.items():
                     key = key_of.get(id(tensor), "")
                     yield name, like(tensor, values[key] if key else unsaved[name])
                     if name in changing:
-                        held = _held_in(saved, key, tensor, copies=False)
+                        held = _state_in(saved, key, tensor, copies=False)
                         yield from optimizer.for_stages(name, held).items()
 
             for group in in_groups(entries()):
@@ -275,20 +279,20 @@ class Saving:
 
         return refill
 
-    def _encode(self, nest: Any, path: str) -> Any:
+    def _encode(self, tree: Any, path: str) -> Any:
         def keep(place: str, tensor: Tensor) -> str:
-            key = f"{place!a:.100}#{len(self._nest_tensors)}".replace("'", "")
-            self._nest_tensors.append((key, tensor.detach().clone()))
+            key = f"{place!a:.100}#{len(self._tree_tensors)}".replace("'", "")
+            self._tree_tensors.append((key, tensor.detach().clone()))
             return key
 
-        return encoded(nest, path, keep)
+        return encoded(tree, path, keep)
 
     def _names_for(self, tensor: Tensor) -> list[str]:
         name = self._names[id(tensor)]
         is_trained = id(tensor) in self._parameters
         return [name, *(self._owner.optimizer.state_names(name) if is_trained else ())]
 
-    def _states(self) -> Iterator[tuple[str, Tensor, Held | None]]:
+    def _states(self) -> Iterator[tuple[str, Tensor, ParameterState | None]]:
         """Of all but the frozen tensors, a few at a time."""
         for key, tensor in self._tensors.items():
             if id(tensor) in self._values:
@@ -299,16 +303,16 @@ class Saving:
             for key, tensor in group.items():
                 value, *entries = (next(fetched) for _ in self._names_for(tensor))
                 assert value is not None
-                yield key, value, self._owner.optimizer.held_in(entries) if entries else None
+                yield key, value, self._owner.optimizer.state_in(entries) if entries else None
 
     def _write_frozen(self, draft: CheckpointDraft) -> _Frozen:
         for file in self._frozen_files:
             draft.reuse("frozen", file)
-        for key, sent in ({} if self._frozen_files else self._frozen).items():
-            draft.add("frozen", key, self._owner.state.initial_value(sent.tensor))
+        for key, synced in ({} if self._frozen_files else self._frozen).items():
+            draft.add("frozen", key, self._owner.state.initial_value(synced.tensor))
         draft.flush()
-        for key, sent in self._live_frozen.items():
-            if not sent.matches(sent.tensor):
+        for key, synced in self._live_frozen.items():
+            if not synced.matches(synced.tensor):
                 raise CheckpointError(f"{key} was changed while a checkpoint was being written")
         return _Frozen(self._frozen, draft.files.get("frozen", []))
 
@@ -317,27 +321,31 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, _KIND)
 
 
-def nest_in(saved: Checkpoint, name: str) -> Any:
+def tree_in(saved: Checkpoint, name: str) -> Any:
     """One of "extra", "computed", "groups" and "state"; None if it has none."""
-    nest = dict(saved.contents["nests"]["dict"]).get(name)
-    return decode(nest, lambda key: saved.tensors("nests")[key].clone())
+    tree = dict(saved.contents["nests"]["dict"]).get(name)
+    return decode(tree, lambda key: saved.tensors("nests")[key].clone())
 
 
-def encoded(nest: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
+def encoded(tree: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
     try:
-        return encode(nest, path, keep)
+        return encode(tree, path, keep)
     except NotPlainError as error:
         raise CheckpointError(str(error)) from None
 
 
-def _held_in(saved: Checkpoint, key: str, parameter: Tensor, copies: bool = True) -> Held:
+def _state_in(
+    saved: Checkpoint, key: str, parameter: Tensor, copies: bool = True
+) -> ParameterState:
     def tensor_at(name: str) -> Tensor:
         value = saved.tensors("optimizer")[name]
         # A meta model's state may not fit this process, so it stays on the file's pages.
         value = value.clone() if copies and not parameter.is_meta else value
         return like(parameter, value) if value.shape == parameter.shape else value
 
-    return Held(**decode(saved.contents["optimizer_state"].get(key, {"dict": []}), tensor_at))
+    return ParameterState(
+        **decode(saved.contents["optimizer_state"].get(key, {"dict": []}), tensor_at)
+    )
 
 
 def _check_fit(

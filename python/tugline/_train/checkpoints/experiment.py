@@ -8,7 +8,8 @@ from typing import Any
 from torch.optim import Optimizer
 
 from tugline._base.errors import CheckpointError
-from tugline._train.checkpoints.checkpoint import Checkpoints, encoded, nest_in
+from tugline._base.torch_private import mark_stepped
+from tugline._train.checkpoints.checkpoint import Checkpoints, encoded, tree_in
 from tugline._train.checkpoints.folder import Checkpoint
 from tugline._train.checkpoints.identity import (
     describe,
@@ -17,8 +18,8 @@ from tugline._train.checkpoints.identity import (
     other_experiment,
 )
 from tugline._train.checkpoints.loop_state import LoopState
-from tugline._train.checkpoints.recovery import Recovery
 from tugline._train.checkpoints.schedule import Schedule
+from tugline._train.recovery import Recovery
 
 
 class Experiment:
@@ -45,7 +46,7 @@ class Experiment:
         self.loop = LoopState(objects, lambda: checkpoints.stages.steps_done)
         self._has_begun = False
         # The checkpoint whose schedule is left for the script to take up.
-        self._awaited: Path | None = None
+        self._pending: Path | None = None
 
     def record(self) -> dict[str, Any]:
         return {"identity": self._identities, "schedule": self._schedule.record()}
@@ -65,17 +66,17 @@ class Experiment:
         changes = differences(saved.contents.get("identity", []), self._identities[0])
         if changes and not self._recovery.accept_changes:
             raise other_experiment(saved.folder, changes, self._is_job)
-        states, objects = nest_in(saved, "state") or {}, self.loop.objects
-        scheduled = self._schedule.resume(saved.contents.get("schedule"), nest_in(saved, "groups"))
+        states, objects = tree_in(saved, "state") or {}, self.loop.objects
+        scheduled = self._schedule.resume(saved.contents.get("schedule"), tree_in(saved, "groups"))
         self._checkpoints.load(saved, None)
-        self._checkpoints.optimizer.mark_stepped()
+        mark_stepped(self._checkpoints.optimizer.source)
         self.loop.restore(states, saved.folder)
         restored = [each for name, each in objects.items() if name in states]
         # Otherwise the script steps its scheduler up to here, which needs the first values.
         if self._is_job or self._schedule.is_taken_up_by(restored):
-            self._schedule.restore(scheduled)
+            self._checkpoints.optimizer.update_groups(scheduled)
         elif not self._recovery.accept_changes:
-            self._awaited = saved.folder
+            self._pending = saved.folder
         return [
             *([f"it has changed: {changes}"] if changes else []),
             *(f"it has nothing for state[{name!r}]" for name in objects if name not in states),
@@ -84,19 +85,19 @@ class Experiment:
 
     def load(self, saved: Checkpoint, begin: Callable[[], None]) -> None:
         """The caller has asked for this one, so it may be of any experiment."""
-        groups = nest_in(saved, "groups")
+        groups = tree_in(saved, "groups")
         self._checkpoints.load(saved, groups, begin)
         self._schedule.resume(saved.contents.get("schedule"), groups)
-        self._has_begun, self._awaited = False, None
-        self.loop.restore(nest_in(saved, "state") or {}, saved.folder)
+        self._has_begun, self._pending = False, None
+        self.loop.restore(tree_in(saved, "state") or {}, saved.folder)
 
     def before_step(self) -> None:
         if self._has_begun:
             return
         self._schedule.find_schedulers()
-        if self._awaited is not None and (sign := self._schedule.sign_of_starting_over()):
+        if self._pending is not None and (sign := self._schedule.sign_of_starting_over()):
             raise CheckpointError(
-                f"the pipeline has resumed from {self._awaited}, but its schedule has "
+                f"the pipeline has resumed from {self._pending}, but its schedule has "
                 f"started over: {sign}. Step the scheduler pipe.steps_done times before the first "
                 'step, and have later checkpoints hold it with Recovery(state={"scheduler": '
                 f"scheduler}}); or {how_to_accept(self._is_job)} to go on like this"
@@ -105,4 +106,4 @@ class Experiment:
         for name, (state, _) in self.loop.states().items():
             encoded(state, f"state[{name!r}]", lambda path, _: path)
         self._schedule.begin()
-        self._has_begun, self._awaited = True, None
+        self._has_begun, self._pending = True, None

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tugline._base.errors import CheckpointError, NodeError, with_remark
 from tugline._base.native import core
+from tugline._train.access_hooks import no_access_hooks
 from tugline._train.checkpoints.checkpoint import Refill
-from tugline._train.sent import MAX_COMPARED_ELEMENTS, Sent
-from tugline._train.watching import unnoticed
+from tugline._train.fingerprint import MAX_COMPARED_ELEMENTS, Fingerprint
 
 Result = TypeVar("Result")
 
@@ -32,8 +32,8 @@ class Mark:
     dropped: tuple[int, ...] = ()
 
 
-class _Keeper(Protocol):
-    def settle(self) -> None: ...
+class _Manager(Protocol):
+    def wait(self) -> None: ...
     def save_now(self) -> None: ...
 
 
@@ -44,12 +44,12 @@ class JournaledStages(core.Pipeline):
 
     def __init__(self, options: dict[str, Any], job: dict[str, Any], restarts: int) -> None:
         super().__init__(options, job | {"restarts": restarts > 0})
-        self.manager: _Keeper
+        self.manager: _Manager
         self.writers: list[threading.Thread] = []
         self.latest_nodes = self.nodes()
         self._restarts = self._restarts_left = restarts
-        self._loss: NodeError | None = None
-        self._steps_at_loss = 0
+        self._failure: NodeError | None = None
+        self._steps_at_failure = 0
         self._optimizer: dict[str, Any] | None = None
         self._changing: set[str] = set()
         self._writers: set[int] = set()
@@ -59,7 +59,7 @@ class JournaledStages(core.Pipeline):
         self._calls: list[Callable[[], object]] = []
         self._stored: set[str] = set()
         # Large tensors are not copied the first time that they are stored. By name.
-        self._borrowed: dict[str, tuple[int, Sent]] = {}
+        self._borrowed: dict[str, tuple[int, Fingerprint]] = {}
         # The same for what steps change: the call's list of tensors, and the place in it.
         self._first_values: dict[str, tuple[int, list[Tensor], int]] = {}
         self._base = Mark(0, 0, self.seed, None)
@@ -68,7 +68,7 @@ class JournaledStages(core.Pipeline):
     @property
     def steps_done(self) -> int:
         """A replay that was interrupted or given up has not undone any."""
-        return super().steps_done if self._loss is None else self._steps_at_loss
+        return super().steps_done if self._failure is None else self._steps_at_failure
 
     def mark(self) -> Mark:
         calls = self._base.calls + len(self._calls)
@@ -121,7 +121,7 @@ class JournaledStages(core.Pipeline):
             is_borrowed = name not in self._stored and tensor.numel() > MAX_COMPARED_ELEMENTS
             kept.append(tensor if is_borrowed else _copy(tensor))
             if is_borrowed and name not in self._changing:
-                borrowed[name] = self.mark().calls, Sent.of(tensor)
+                borrowed[name] = self.mark().calls, Fingerprint.of(tensor)
             elif is_borrowed:
                 self._first_values[name] = self.mark().calls, kept, len(kept) - 1
         self._record(partial(super().store, names, kept))
@@ -134,7 +134,7 @@ class JournaledStages(core.Pipeline):
             kept[index] = _copy(kept[index])
 
     def use_one_rank(self) -> None:
-        self.manager.settle()
+        self.manager.wait()
         self.forget_all()
         self._droppable.clear()
         super().use_one_rank()
@@ -148,7 +148,7 @@ class JournaledStages(core.Pipeline):
 
     def step(
         self,
-        pieces: list[tuple[int, int, int]],
+        micro_batches: list[tuple[int, int, int]],
         batches: list[list[Tensor]],
         hyperparameters: Tensor,
         kind: core.StepKind,
@@ -161,9 +161,11 @@ class JournaledStages(core.Pipeline):
 
         def again() -> core.StepResult:
             # Ops may write to a batch.
-            return step(pieces, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind)
+            return step(
+                micro_batches, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind
+            )
 
-        attempts = iter([partial(step, pieces, batches, hyperparameters, kind)])
+        attempts = iter([partial(step, micro_batches, batches, hyperparameters, kind)])
         try:
             result = self._attempt(lambda: next(attempts, again)())
         finally:
@@ -171,7 +173,7 @@ class JournaledStages(core.Pipeline):
             if self.steps_done > before:
                 self._calls.append(again)
         if kind == core.StepKind.EVALUATE and any(
-            program in self._writers for program, _, _ in pieces
+            program in self._writers for program, _, _ in micro_batches
         ):
             self._calls.append(again)
         return result
@@ -192,25 +194,25 @@ class JournaledStages(core.Pipeline):
     def _attempt(self, call: Callable[[], Result]) -> Result:
         while True:
             try:
-                if self._loss is not None:
-                    self._recover(self._loss)
+                if self._failure is not None:
+                    self._recover(self._failure)
                 return call()
             except _GivenUpError as given_up:
                 raise given_up.error from None
-            except NodeError as loss:
-                self._steps_at_loss, self._loss = self.steps_done, loss
+            except NodeError as failure:
+                self._steps_at_failure, self._failure = self.steps_done, failure
 
-    def _recover(self, loss: NodeError) -> None:
+    def _recover(self, failure: NodeError) -> None:
         """If this is interrupted, the next call begins it again."""
-        self.manager.settle()
+        self.manager.wait()
         if self._restarts_left == 0:
-            raise _GivenUpError(loss, f"all {self._restarts} restarts are used up")
-        for name, (_, sent) in self._borrowed.items():
-            if not sent.matches(sent.tensor):
-                raise _GivenUpError(loss, f"no replay is possible, because {name} has changed")
+            raise _GivenUpError(failure, f"all {self._restarts} restarts are used up")
+        for name, (_, synced) in self._borrowed.items():
+            if not synced.matches(synced.tensor):
+                raise _GivenUpError(failure, f"no replay is possible, because {name} has changed")
         self._restarts_left -= 1
-        news = with_remark(loss, f"restarting from step {self._base.steps_done}")
-        logging.getLogger("tugline").warning("tugline: %s", news)
+        message = with_remark(failure, f"restarting from step {self._base.steps_done}")
+        logging.getLogger("tugline").warning("tugline: %s", message)
         self.restart(self._restarts_left > 0)
         self.latest_nodes = self.nodes()
         super().resume(self._base.steps_done, self._base.seed)
@@ -220,20 +222,20 @@ class JournaledStages(core.Pipeline):
             try:
                 self._refill(self)
             except CheckpointError as error:
-                raise _GivenUpError(loss, f"no replay is possible, because {error}") from None
+                raise _GivenUpError(failure, f"no replay is possible, because {error}") from None
         for call in self._calls:
             call()
-        self._loss = None
+        self._failure = None
 
 
 class _GivenUpError(Exception):
-    def __init__(self, loss: NodeError, reason: str) -> None:
-        self.error = with_remark(loss, reason)
+    def __init__(self, failure: NodeError, reason: str) -> None:
+        self.error = with_remark(failure, reason)
 
 
 def _copy(tensor: Tensor) -> Tensor:
     """On the host, with its strides and its place in a cache line, because those choose kernels."""
-    with unnoticed():
+    with no_access_hooks():
         tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return tensor.to("cpu", copy=True)

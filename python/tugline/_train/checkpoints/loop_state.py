@@ -14,13 +14,13 @@ from typing import Any
 from torch import nn
 
 from tugline._base.errors import CheckpointError
-from tugline._train.checkpoints import fetches
+from tugline._train.checkpoints import iterator_hooks
 
 
 class LoopState:
     def __init__(self, objects: Mapping[str, Any], steps_done: Callable[[], int]) -> None:
         self.objects, self._steps_done = dict(objects), steps_done
-        self._listeners = {
+        self._hooks = {
             name: partial(self._draw, name)
             for name, each in objects.items()
             if (isinstance(each, Iterable) or hasattr(each, "__next__"))
@@ -28,13 +28,13 @@ class LoopState:
         }
         # The state of a loader before the batch that follows so many steps.
         self._earlier: dict[str, tuple[int, Any]] = {}
-        self._heard: set[str] = set()
-        for name, listener in self._listeners.items():
-            fetches.listen(objects[name], listener)
+        self._seen: set[str] = set()
+        for name, hook in self._hooks.items():
+            iterator_hooks.add_hook(objects[name], hook)
 
     def after_step(self) -> None:
         """One whose iterator is older than the pipeline tells of no batch."""
-        for name in self._listeners.keys() - self._heard:
+        for name in self._hooks.keys() - self._seen:
             self._earlier[name] = self._steps_done(), copy.deepcopy(self._state_of(name))
 
     def states(self) -> dict[str, Any]:
@@ -58,11 +58,11 @@ class LoopState:
                 ) from error
 
     def close(self) -> None:
-        for name, listener in self._listeners.items():
-            fetches.stop_listening(self.objects[name], listener)
+        for name, hook in self._hooks.items():
+            iterator_hooks.remove_hook(self.objects[name], hook)
 
     def _draw(self, name: str, call: Callable[[], Any]) -> Any:
-        self._heard.add(name)
+        self._seen.add(name)
         if self._has_earlier(name):
             return call()
         before = copy.deepcopy(self._state_of(name))

@@ -7,16 +7,16 @@ from typing import Any
 
 from tugline._base.errors import NodeError
 from tugline._sparse.embedding import tables_in
-from tugline._train.checkpoints.checkpoint import Checkpoints, Saving
+from tugline._train.checkpoints.checkpoint import Checkpoints, PendingSave
 from tugline._train.checkpoints.experiment import Experiment
 from tugline._train.checkpoints.folder import Checkpoint
 from tugline._train.checkpoints.history import History
 from tugline._train.checkpoints.journal import JournaledStages, Mark
-from tugline._train.checkpoints.recovery import Recovery
+from tugline._train.recovery import Recovery
 
 
 class _Writer(threading.Thread):
-    def __init__(self, saving: Saving, mark: Mark, history: History) -> None:
+    def __init__(self, saving: PendingSave, mark: Mark, history: History) -> None:
         super().__init__(name="tugline checkpoint")
         self.saving, self.mark, self.folder = saving, mark, history.folder_of(mark.steps_done)
         self.failure: BaseException | None = None
@@ -64,7 +64,7 @@ class CheckpointManager:
 
     def load(self, saved: Checkpoint) -> None:
         """Nothing is saved or removed unless a step follows."""
-        self.settle()
+        self.wait()
         self._experiment.load(saved, begin=self.stages.forget_all)
         self._is_overdue = self._is_due = self._may_begin = self._has_stepped = False
         self._saved_step = self.stages.steps_done
@@ -72,7 +72,7 @@ class CheckpointManager:
     def before_step(self) -> None:
         """Raises what has kept the last checkpoint from the disk."""
         if self._writer is not None and not self._writer.is_alive():
-            self.settle()
+            self.wait()
         self._raise_failure()
         self._experiment.before_step()
         if self._may_begin:
@@ -91,10 +91,10 @@ class CheckpointManager:
             self._begin()
             self._wait_for_tables()
 
-    def saving(self, extra: Any, snapshots: bool) -> Saving:
-        self.settle()
+    def saving(self, extra: Any, snapshots: bool) -> PendingSave:
+        self.wait()
         experiment = self._experiment
-        return Saving(
+        return PendingSave(
             self._checkpoints, extra, snapshots, experiment.record(), experiment.loop.states()
         )
 
@@ -106,13 +106,13 @@ class CheckpointManager:
         self._raise_failure()
 
     def finish(self) -> None:
-        self.settle()
+        self.wait()
         has_changed = self._has_stepped and self._experiment.note_changes()
         if has_changed or self._saved_step != self.stages.steps_done:
             self._failure = None
             self.save_now()
 
-    def settle(self) -> None:
+    def wait(self) -> None:
         """Waits for the checkpoint that is being written."""
         if (writer := self._writer) is None:
             return
@@ -139,7 +139,7 @@ class CheckpointManager:
         self._is_overdue = False
         if waits:
             self._writer.run()
-            self.settle()
+            self.wait()
         else:
             self._writer.start()
             self.stages.writers = [self._writer]

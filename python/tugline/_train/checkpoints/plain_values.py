@@ -43,7 +43,9 @@ def encode(value: Any, path: str, keep: Callable[[str, Tensor], str], depth: int
     if isinstance(value, bool | int | float | str | None):
         return value
     if isinstance(value, Tensor) and value.is_sparse:
-        parts = value._indices(), value._values(), list(value.shape), value.is_coalesced()
+        # `indices()` and `values()` refuse a tensor that is not coalesced.
+        indices, values = torch.ops.aten._indices(value), torch.ops.aten._values(value)
+        parts = indices, values, list(value.shape), value.is_coalesced()
         return {"sparse": [inner(part, index) for index, part in enumerate(parts)]}
     if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
         return {"tensor": keep(path, value)}
@@ -78,7 +80,7 @@ def decode(encoded: Any, tensor_at: Callable[[str], Tensor]) -> Any:
     contents = decode(contents, tensor_at)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(contents))
-    makers: dict[str, Callable[[Any], Any]] = {
+    constructors: dict[str, Callable[[Any], Any]] = {
         **_SEQUENCES,
         "tensor": tensor_at,
         "array": lambda key: tensor_at(key).numpy(),
@@ -94,7 +96,7 @@ def decode(encoded: Any, tensor_at: Callable[[str], Tensor]) -> Any:
         "device": torch.device,
         "path": Path,
     }
-    return makers[kind](contents)
+    return constructors[kind](contents)
 
 
 def is_plain(value: object) -> bool:

@@ -75,10 +75,6 @@ class Schedule:
             self.find_schedulers()
         return self._steps() > 0
 
-    def restore(self, scheduled: Groups) -> None:
-        for group, entries in zip(self._optimizer.param_groups, scheduled, strict=False):
-            group.update(entries)
-
     def _steps(self) -> float:
         return max((float(each["last_epoch"]) for each in self._schedulers), default=0)
 

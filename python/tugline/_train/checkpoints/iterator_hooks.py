@@ -7,25 +7,25 @@ from contextlib import suppress
 from typing import Any
 
 # It gets the call that draws the item, makes it, and returns the item.
-Listener = Callable[[Callable[[], Any]], Any]
+Hook = Callable[[Callable[[], Any]], Any]
 
 # By the id of an iterable, which its listener keeps alive.
-_listeners: dict[int, Listener] = {}
+_hooks: dict[int, Hook] = {}
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
 
 
-def listen(source: object, listener: Listener) -> None:
+def add_hook(source: object, hook: Hook) -> None:
     """The class is patched, and not the object, which a DataLoader may have to pickle."""
-    _listeners[id(source)] = listener
+    _hooks[id(source)] = hook
     if (kind := type(source)) not in _patched:
         _patched.add(kind)
         with suppress(TypeError):  # A class of C cannot be patched, and tells of nothing.
             _patch(kind)
 
 
-def stop_listening(source: object, listener: Listener) -> None:
-    if _listeners.get(id(source)) is listener:
-        del _listeners[id(source)]
+def remove_hook(source: object, hook: Hook) -> None:
+    if _hooks.get(id(source)) is hook:
+        del _hooks[id(source)]
 
 
 def _patch(kind: type) -> None:
@@ -38,14 +38,14 @@ def _patch(kind: type) -> None:
         if is_iterator:
             return _draw(source, functools.partial(original, source))
         iterator = original(source)
-        return _Iterator(source, iterator) if id(source) in _listeners else iterator
+        return _Iterator(source, iterator) if id(source) in _hooks else iterator
 
     setattr(kind, name, method)
 
 
 def _draw(source: object, call: Callable[[], Any]) -> Any:
-    listener = _listeners.get(id(source))
-    return call() if listener is None else listener(call)
+    hook = _hooks.get(id(source))
+    return call() if hook is None else hook(call)
 
 
 class _Iterator:

@@ -10,19 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, Optimizer
-from torch.utils._pytree import tree_map_only
 
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
+from tugline._base.torch_private import has_step_hooks, tree_map_only
 from tugline._capture.blocks import Message
-from tugline._train.checkpoints.plain_values import is_plain
-from tugline._train.watching import WatchedState
 
 Entries = dict[str, Any]
 
 
 @dataclass
-class Held:
+class ParameterState:
     """What a stage keeps for one parameter."""
 
     state: Entries = field(default_factory=dict)
@@ -42,108 +40,95 @@ class StageOptimizer(ABC):
     _entries: Sequence[str]
 
     def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = optimizer
+        self.source = optimizer
         # What a checkpoint has of each parameter, beside its state.
-        self._loaded: dict[Tensor, Held] = {}
+        self._loaded: dict[Tensor, ParameterState] = {}
 
     def groups(self) -> list[list[Tensor]]:
-        return [group["params"] for group in self._optimizer.param_groups]
+        return [group["params"] for group in self.source.param_groups]
 
     def hyperparameters(self) -> Tensor:
         """What the update's ops read, as the groups are now."""
-        optimizer = self._optimizer
-        if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        if has_step_hooks(self.source):
             raise ConfigError("the optimizer has step hooks, and the stages cannot call them")
         return self._hyperparameters()
 
-    def has_state(self, state: WatchedState) -> bool:
-        """`load_state_dict` replaces that object."""
-        return self._optimizer.state is state
-
-    def watched_state(self, known: WatchedState | None) -> WatchedState:
-        if known is None or not self.has_state(known):
-            known = self._optimizer.state = WatchedState(dict, self._optimizer.state.items())
-        return known
-
-    def stop_watching(self, state: WatchedState) -> None:
-        if self.has_state(state):
-            self._optimizer.state = state.copy()
-
     def count_moments(self) -> int:
         """How many tensors of a parameter's size it is likely to keep."""
-        group = self._optimizer.param_groups[0]
+        group = self.source.param_groups[0]
         if self.family == "SGD":
             return int(group["momentum"] != 0)
         return 2 + bool(group.get("amsgrad"))
 
-    def mark_stepped(self) -> None:
-        """Keeps schedulers from warning that `optimizer.step()` was never called."""
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
-
-    def plain_groups(self) -> list[Entries]:
-        """Their hyperparameters, less what no file can hold."""
-        groups = map(entries_of, self._optimizer.param_groups)
-        return [
-            {name: value for name, value in group.items() if is_plain(value)} for group in groups
-        ]
+    def update_groups(self, groups: list[Entries]) -> None:
+        for group, entries in zip(self.source.param_groups, groups, strict=False):
+            group.update(entries)
 
     def callers_state(self, parameter: Tensor) -> Entries:
-        state = self._optimizer.state.get(parameter, {})
+        state = self.source.state.get(parameter, {})
         # Adagrad makes its state at once, on the parameter's device. The stage makes it again.
         is_meta = any(isinstance(value, Tensor) and value.is_meta for value in state.values())
         return {} if is_meta else dict(state)
 
     def state_of(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
         """What the optimiser already holds for a parameter, under the names that stages use."""
-        held = self._loaded.get(parameter, Held())
+        held = self._loaded.get(parameter, ParameterState())
         return self.for_stages(
-            name, Held(self.callers_state(parameter), held.group, held.attributes)
+            name, ParameterState(self.callers_state(parameter), held.group, held.attributes)
         )
 
     def state_names(self, name: str) -> list[str]:
         return [core.optimizer_state_name(name, entry) for entry in self._entries]
 
-    def for_stages(self, name: str, held: Held) -> dict[str, Tensor]:
+    def for_stages(self, name: str, held: ParameterState) -> dict[str, Tensor]:
         tensors = self._tensors_of(held)
         return {core.optimizer_state_name(name, entry): value for entry, value in tensors.items()}
 
-    def replace_state(self, held: Mapping[Tensor, Held], groups: list[Entries] | None) -> None:
+    def replace_state(
+        self, held: Mapping[Tensor, ParameterState], groups: list[Entries] | None
+    ) -> None:
         """With that of a checkpoint. The stages' is not touched."""
-        self._optimizer.state.clear()
-        for group, entries in zip(self._optimizer.param_groups, groups or (), strict=False):
-            group.update(entries)
+        self.source.state.clear()
+        self.update_groups(groups or [])
         self._take(held)
-        self._loaded = {p: Held({}, each.group, each.attributes) for p, each in held.items()}
+        self._loaded = {
+            p: ParameterState({}, each.group, each.attributes) for p, each in held.items()
+        }
 
     def write_back(
         self, fetch: Callable[[list[str]], list[Tensor | None]], parameters: Mapping[str, Tensor]
     ) -> None:
         values = iter(fetch([n for name in parameters for n in self.state_names(name)]))
-        held = {p: self.held_in([next(values) for _ in self._entries]) for p in parameters.values()}
+        held = {
+            p: self.state_in([next(values) for _ in self._entries]) for p in parameters.values()
+        }
         # With no memory in common, as `torch.save` expects.
         self._take(
-            {p: Held(**tree_map_only(Tensor, Tensor.clone, vars(h))) for p, h in held.items()}
+            {
+                p: ParameterState(**tree_map_only(Tensor, Tensor.clone, vars(h)))
+                for p, h in held.items()
+            }
         )
 
     def move_state_to_parameters(self) -> None:
         """From the host, where stages and checkpoints leave it."""
-        for group in self._optimizer.param_groups:
+        for group in self.source.param_groups:
             counts_on_gpu = group.get("fused") or group.get("capturable")
             for parameter in (p for p in group["params"] if p.is_cuda):
-                state = self._optimizer.state.get(parameter, {})
+                state = self.source.state.get(parameter, {})
                 for name, value in state.items():
                     is_count = isinstance(value, Tensor) and value.dim() == 0
                     if counts_on_gpu or not (name == "step" or (is_count and parameter.dim())):
                         move = partial(Tensor.to, device=parameter.device)
                         state[name] = tree_map_only(Tensor, move, value)
 
-    def _take(self, held: Mapping[Tensor, Held]) -> None:
-        groups = {id(p): group for group in self._optimizer.param_groups for p in group["params"]}
+    def _take(self, held: Mapping[Tensor, ParameterState]) -> None:
+        groups = {id(p): group for group in self.source.param_groups for p in group["params"]}
         for parameter, each in held.items():
             if each.state:
-                self._optimizer.state[parameter] = each.state
+                self.source.state[parameter] = each.state
             groups.get(id(parameter), {}).update(each.group)
-            vars(self._optimizer).update(each.attributes)
+            vars(self.source).update(each.attributes)
 
     @abstractmethod
     def takes_sparse(self, parameter: Tensor) -> bool:
@@ -157,14 +142,14 @@ class StageOptimizer(ABC):
         """Of an `Optimizer` message, less its parameters."""
 
     @abstractmethod
-    def held_in(self, values: Sequence[Tensor | None]) -> Held:
+    def state_in(self, values: Sequence[Tensor | None]) -> ParameterState:
         """From a stage's tensors for `state_names`, whose memory it shares."""
 
     @abstractmethod
     def _hyperparameters(self) -> Tensor: ...
 
     @abstractmethod
-    def _tensors_of(self, held: Held) -> dict[str, Tensor]: ...
+    def _tensors_of(self, held: ParameterState) -> dict[str, Tensor]: ...
 
 
 def native_kind(optimizer: object) -> str | None:
@@ -190,22 +175,24 @@ class NativeOptimizer(StageOptimizer):
     def takes_sparse(self, parameter: Tensor) -> bool:
         return self._kind == "SGD" and any(
             not group["weight_decay"] and not group.get("fused")
-            for group in self._optimizer.param_groups
+            for group in self.source.param_groups
             if any(member is parameter for member in group["params"])
         )
 
     def fields(self) -> dict[str, Any]:
         return {"kind": self._kind}
 
-    def held_in(self, values: Sequence[Tensor | None]) -> Held:
+    def state_in(self, values: Sequence[Tensor | None]) -> ParameterState:
         entries = zip(self._entries, values, strict=True)
-        return Held({name: value for name, value in entries if value is not None and value.numel()})
+        return ParameterState(
+            {name: value for name, value in entries if value is not None and value.numel()}
+        )
 
     def _hyperparameters(self) -> Tensor:
-        rows = [self._row(i, group) for i, group in enumerate(self._optimizer.param_groups)]
+        rows = [self._row(i, group) for i, group in enumerate(self.source.param_groups)]
         return torch.tensor(rows, dtype=torch.float64, device="cpu")
 
-    def _tensors_of(self, held: Held) -> dict[str, Tensor]:
+    def _tensors_of(self, held: ParameterState) -> dict[str, Tensor]:
         entries = [entry for entry in self._entries if held.state.get(entry) is not None]
         return {entry: torch.as_tensor(held.state[entry]) for entry in entries}
 

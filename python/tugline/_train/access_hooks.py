@@ -11,14 +11,17 @@ from contextlib import contextmanager
 from types import new_class
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from tugline._base.torch_private import (
+    GRADIENT_PROPERTIES,
+    DisableTorchFunctionSubclass,
+    tree_leaves,
+)
 
 _PROPERTIES = (
-    "_backward_hooks _grad _post_accumulate_grad_hooks device dtype grad grad_fn is_cpu is_cuda "
-    "is_leaf is_meta is_nested is_quantized is_sparse itemsize layout nbytes ndim requires_grad "
-    "retains_grad shape"
+    "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_quantized is_sparse "
+    "itemsize layout nbytes ndim requires_grad retains_grad shape"
 )
 _METHODS = (
     "__len__ dim element_size is_complex is_contiguous is_floating_point is_inference nelement "
@@ -27,64 +30,66 @@ _METHODS = (
 # These reach no value.
 _METADATA = frozenset(
     [getattr(Tensor, name) for name in _METHODS.split()]
-    + [getattr(Tensor, name).__get__ for name in _PROPERTIES.split()]
+    + [getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), *GRADIENT_PROPERTIES)]
     + [getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")]
 )
 
 # By the id of a tensor, which its watcher keeps alive.
-_listeners: dict[int, Callable[[Tensor], None]] = {}
+_hooks: dict[int, Callable[[Tensor], None]] = {}
 
 
-def watch(tensor: Tensor, listener: Callable[[Tensor], None]) -> None:
-    """`listener` must call `unwatch`, unless it raises."""
-    if id(tensor) not in _listeners:
-        tensor.__class__ = _watched(type(tensor))
-    _listeners[id(tensor)] = listener
+def add_access_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
+    """`hook` must call `remove_access_hook`, unless it raises."""
+    if id(tensor) not in _hooks:
+        tensor.__class__ = _hooked_class(type(tensor))
+    _hooks[id(tensor)] = hook
 
 
-def unwatch(tensor: Tensor, listener: Callable[[Tensor], None]) -> None:
-    if _listeners.get(id(tensor)) == listener:
+def remove_access_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
+    if _hooks.get(id(tensor)) == hook:
         tensor.__class__ = type(tensor).__bases__[0]
-        del _listeners[id(tensor)]
+        del _hooks[id(tensor)]
 
 
-def look_at(tensors: Iterable[Any], but_for: object = None) -> None:
+def run_access_hooks(tensors: Iterable[Any], but_for: object = None) -> None:
     """As a torch function would, for those that another listener than `but_for` watches."""
     for tensor in tensors:
-        if (listener := _listeners.get(id(tensor), but_for)) != but_for:
-            listener(tensor)  # type: ignore[operator]
+        if (hook := _hooks.get(id(tensor), but_for)) != but_for:
+            hook(tensor)  # type: ignore[operator]
 
 
 @contextmanager
-def paused(tensors: Iterable[Tensor], listener: Callable[[Tensor], None]) -> Iterator[None]:
-    own = [tensor for tensor in tensors if _listeners.get(id(tensor)) == listener]
+def access_hooks_removed(
+    tensors: Iterable[Tensor], hook: Callable[[Tensor], None]
+) -> Iterator[None]:
+    own = [tensor for tensor in tensors if _hooks.get(id(tensor)) == hook]
     for tensor in own:
-        unwatch(tensor, listener)
+        remove_access_hook(tensor, hook)
     try:
         yield
     finally:
         for tensor in own:
-            watch(tensor, listener)
+            add_access_hook(tensor, hook)
 
 
-def unnoticed() -> Any:
+def no_access_hooks() -> Any:
     """A context in which this thread's torch functions tell no listener."""
-    return torch._C.DisableTorchFunctionSubclass()
+    return DisableTorchFunctionSubclass()
 
 
 @functools.cache
-def _watched(kind: type[Tensor]) -> type[Tensor]:
+def _hooked_class(kind: type[Tensor]) -> type[Tensor]:
     def torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _METADATA:
-            look_at(tree_leaves((args, kwargs)))
-            if not any(id(leaf) in _listeners for leaf in tree_leaves((args, kwargs))):
+            run_access_hooks(tree_leaves((args, kwargs)))
+            if not any(id(leaf) in _hooks for leaf in tree_leaves((args, kwargs))):
                 return func(*args, **(kwargs or {}))
-        with unnoticed():
+        with no_access_hooks():
             return func(*args, **(kwargs or {}))
 
     def deepcopy(tensor: Tensor, memo: Any) -> Any:
         """A parameter's would make the copy of the watched class."""
-        look_at([tensor])
+        run_access_hooks([tensor])
         return kind.__deepcopy__(tensor, memo)
 
     members = {
@@ -96,10 +101,10 @@ def _watched(kind: type[Tensor]) -> type[Tensor]:
     return new_class(kind.__name__, (kind,), exec_body=lambda body: body.update(members))
 
 
-class WatchedState(defaultdict[Tensor, Any]):
-    """Takes the place of `optimizer.state`. Any use first calls `listener`, if there is one."""
+class HookedState(defaultdict[Tensor, Any]):
+    """Takes the place of `optimizer.state`. Any use first calls `hook`, if there is one."""
 
-    listener: Callable[[], None] | None = None
+    hook: Callable[[], None] | None = None
 
     def __reduce__(self) -> Any:
         return defaultdict(dict, self.items()).__reduce__()
@@ -110,10 +115,10 @@ class WatchedState(defaultdict[Tensor, Any]):
     __copy__ = copy
 
 
-def _noticing(name: str) -> Callable[..., Any]:
-    def method(state: WatchedState, *args: Any, **kwargs: Any) -> Any:
-        if state.listener is not None:
-            state.listener()
+def _hooked_method(name: str) -> Callable[..., Any]:
+    def method(state: HookedState, *args: Any, **kwargs: Any) -> Any:
+        if state.hook is not None:
+            state.hook()
         return getattr(defaultdict, name)(state, *args, **kwargs)
 
     return method
@@ -124,4 +129,4 @@ for _name in (
     *("__setitem__", "clear", "get", "items", "keys", "pop", "popitem", "setdefault", "update"),
     "values",
 ):
-    setattr(WatchedState, _name, _noticing(_name))
+    setattr(HookedState, _name, _hooked_method(_name))

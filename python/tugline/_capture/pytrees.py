@@ -4,19 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from tugline._base.errors import UnsupportedError
+from tugline._base.torch_private import TreeSpec, tree_flatten, tree_leaves, tree_unflatten
 
 
 @dataclass
-class Nest:
+class OutputTree:
     structure: TreeSpec
     # The class stands where a tensor belongs.
     leaves: list[Any]
 
     @classmethod
-    def of(cls, returned: Any) -> tuple["Nest", list[Tensor]]:
+    def of(cls, returned: Any) -> tuple["OutputTree", list[Tensor]]:
         leaves, structure = tree_flatten(returned)
         for leaf in leaves:
             if not isinstance(leaf, Tensor | int | float | str | None):
@@ -31,3 +31,7 @@ class Nest:
         remaining = iter(tensors)
         leaves = [next(remaining) if leaf is Tensor else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.structure)
+
+
+def tensors_in(tree: object) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]

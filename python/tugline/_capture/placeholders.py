@@ -10,10 +10,11 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from tugline._base.torch_private import copy_conj_and_neg_bits, swapped
 from tugline._capture.target import CPU, Target, first_gpu
 
 
-def elsewhere(tensors: Iterable[Tensor], target: Target) -> list[Tensor]:
+def off_target(tensors: Iterable[Tensor], target: Target) -> list[Tensor]:
     """Those that the capture must see on another device. What it would refuse is left out."""
     return [
         tensor
@@ -27,7 +28,7 @@ def elsewhere(tensors: Iterable[Tensor], target: Target) -> list[Tensor]:
 
 
 @contextmanager
-def posing(tensors: list[Tensor], device: torch.device) -> Iterator[dict[int, Tensor]]:
+def placeholders_on(tensors: list[Tensor], device: torch.device) -> Iterator[dict[int, Tensor]]:
     """Models and autograd ask a weight for its device, but never its values, so all lie on one
     piece of memory. Yields what each was before, by its id.
     """
@@ -50,9 +51,8 @@ def posing(tensors: list[Tensor], device: torch.device) -> Iterator[dict[int, Te
             with torch.inference_mode(False):
                 other = torch.empty(0, dtype=tensor.dtype, device=device)
                 other.set_(memory, 0, tensor.shape, tensor.stride())
-            torch._C._set_conj(other, tensor.is_conj())
-            torch._C._set_neg(other, tensor.is_neg())
-            stack.enter_context(_swapped(tensor, other))
+            copy_conj_and_neg_bits(tensor, other)
+            stack.enter_context(swapped(tensor, other))
             originals[id(tensor)] = other
         yield originals
 
@@ -60,23 +60,9 @@ def posing(tensors: list[Tensor], device: torch.device) -> Iterator[dict[int, Te
 @contextmanager
 def copied_to_host(tensors: Iterable[Tensor]) -> Iterator[Target]:
     """For a program that any device may run, which is captured for the CPU."""
-    on_gpus = elsewhere(tensors, Target())
+    on_gpus = off_target(tensors, Target())
     target = Target(CPU, "cuda" if first_gpu(on_gpus) else "cpu")
     with ExitStack() as stack:
         for tensor in on_gpus:
-            stack.enter_context(_swapped(tensor, tensor.detach().cpu()))
+            stack.enter_context(swapped(tensor, tensor.detach().cpu()))
         yield target
-
-
-@contextmanager
-def _swapped(tensor: Tensor, other: Tensor) -> Iterator[None]:
-    other.requires_grad_(tensor.requires_grad)
-    # Not `torch.utils.swap_tensors`, which refuses a tensor that an autograd graph still holds.
-    torch._C._swap_tensor_impl(tensor, other)
-    try:
-        for hooks in ("_backward_hooks", "_post_accumulate_grad_hooks"):
-            if getattr(tensor, hooks):
-                setattr(tensor, hooks, getattr(tensor, hooks))  # Registers them anew.
-        yield
-    finally:
-        torch._C._swap_tensor_impl(tensor, other)

@@ -19,44 +19,50 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
 
 from tugline._base.source import is_framework, is_library, names_read_by, uses_in
-from tugline._capture.kernels import code_behind, operators_named_by
+from tugline._base.torch_private import (
+    MODULE_CHILDREN,
+    MODULE_HOOKS,
+    MODULE_TENSORS,
+    DisableTorchFunctionSubclass,
+    FakeTensor,
+    backward_hooks_of,
+)
+from tugline._base.torch_private.library import code_behind, operators_named_by
 
 _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size}
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
-_MEMBERS = ("_parameters", "_buffers", "_modules")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_MEMBERS = (*MODULE_TENSORS, MODULE_CHILDREN)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
 # Marks a tensor that a forward pass has kept. Later ones may branch on it, as on a plain value.
 KEPT_BY_FORWARD = "_tugline_is_kept"
 
 
 @dataclass
-class Context:
-    facts: dict[str, object] = field(default_factory=dict)
+class Dependencies:
+    constants: dict[str, object] = field(default_factory=dict)
     # Each under the first path that led to it, which for the model's own is the state_dict key.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     modules: list[nn.Module] = field(default_factory=list)
     # Where a capture has left one of its stand-in tensors behind.
-    leftovers: list[str] = field(default_factory=list)
+    leaked_fakes: list[str] = field(default_factory=list)
     # All that the walk has met, and the names in its code, as in `Uses`.
     objects: list[Any] = field(default_factory=list)
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
     added_to: set[str] = field(default_factory=set)
 
-    def differences(self, other: "Context") -> list[str]:
+    def differences(self, other: "Dependencies") -> list[str]:
         missing = object()
         return [
             path
-            for path in {**self.facts, **other.facts}
-            if (self.facts.get(path, missing),) != (other.facts.get(path, missing),)
+            for path in {**self.constants, **other.constants}
+            if (self.constants.get(path, missing),) != (other.constants.get(path, missing),)
         ]
 
 
-class Watcher:
+class DependencyTracker:
     def __init__(self, model: nn.Module, loss_fn: object) -> None:
         self._model = model
         self._loss_fn = loss_fn
@@ -73,12 +79,12 @@ class Watcher:
     def follows(self, path: str) -> bool:
         return path in self._followed
 
-    def look(self, batch_leaves: Mapping[str, Any]) -> Context:
+    def scan(self, batch_leaves: Mapping[str, Any]) -> Dependencies:
         # This is no look at a tensor's values.
-        with torch._C.DisableTorchFunctionSubclass():
-            return self._look(batch_leaves)
+        with DisableTorchFunctionSubclass():
+            return self._scan(batch_leaves)
 
-    def _look(self, batch_leaves: Mapping[str, Any]) -> Context:
+    def _scan(self, batch_leaves: Mapping[str, Any]) -> Dependencies:
         while True:
             known = len(self._attributes) + len(self._written)
             for op in operators_named_by(self._attributes):
@@ -92,12 +98,12 @@ class Watcher:
             for path, find in self._followed.items():
                 walk.visit(path, find())
             if len(self._attributes) + len(self._written) == known:
-                walk.context.facts["torch's settings"] = _torch_settings()
-                return walk.context
+                walk.dependencies.constants["torch's settings"] = _torch_settings()
+                return walk.dependencies
 
 
 def leaves_key(batch_leaves: Mapping[str, Any]) -> tuple[object, ...]:
-    """Equal where `Watcher.look` would find the same, as long as the leaves live."""
+    """Equal where `DependencyTracker.scan` would find the same, as long as the leaves live."""
     return tuple(
         (path, type(leaf), leaf if type(leaf) in _PLAIN else id(leaf))
         for path, leaf in batch_leaves.items()
@@ -109,11 +115,11 @@ def _torch_settings() -> Hashable:
     return (
         torch.get_default_dtype(),
         *(torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")),
-        torch._C._get_mkldnn_enabled(),
-        torch._C._get_cudnn_enabled(),
-        torch._C._get_flash_sdp_enabled(),
-        torch._C._get_mem_efficient_sdp_enabled(),
-        torch._C._get_cudnn_sdp_enabled(),
+        torch.backends.mkldnn.enabled,
+        torch.backends.cudnn.enabled,
+        torch.backends.cuda.flash_sdp_enabled(),
+        torch.backends.cuda.mem_efficient_sdp_enabled(),
+        torch.backends.cuda.cudnn_sdp_enabled(),
         torch.are_deterministic_algorithms_enabled(),
     )
 
@@ -139,7 +145,7 @@ def _read_by_torch(kind: type) -> frozenset[str]:
 
 class _Walk:
     def __init__(self, attributes: set[str], written: set[str], added_to: set[str]) -> None:
-        self.context = Context(read=attributes, written=written, added_to=added_to)
+        self.dependencies = Dependencies(read=attributes, written=written, added_to=added_to)
         self._attributes = attributes
         self._unread = written - attributes
         # The objects are held so that no id is used twice.
@@ -148,32 +154,32 @@ class _Walk:
     def members(self, prefix: str, module: nn.Module) -> None:
         """Names parameters and buffers before any other path can reach them."""
         attributes = vars(module)
-        for group in ("_parameters", "_buffers"):
+        for group in MODULE_TENSORS:
             for name, tensor in attributes[group].items():
                 self.visit(prefix + name, tensor)
-        for name, child in attributes["_modules"].items():
+        for name, child in attributes[MODULE_CHILDREN].items():
             if child is not None:
                 self.members(f"{prefix}{name}.", child)
 
     def visit(self, path: str, value: Any) -> None:
-        facts, kind = self.context.facts, type(value)
+        constants, kind = self.dependencies.constants, type(value)
         if kind in _PLAIN:
-            facts[path] = kind, value
+            constants[path] = kind, value
             return
         if kind in (tuple, list) and _PLAIN.issuperset(map(type, value)):
-            facts[path] = tuple(value)
-            self.context.objects.append(value)
+            constants[path] = tuple(value)
+            self.dependencies.objects.append(value)
             return
         if (seen := self._seen.get(id(value))) is not None:
-            facts[path] = seen[0]
+            constants[path] = seen[0]
             return
         self._seen[id(value)] = path, value
-        facts[path] = kind
+        constants[path] = kind
         if isinstance(value, Tensor):
             self._tensor(path, value)
             return
 
-        self.context.objects.append(value)
+        self.dependencies.objects.append(value)
         if isinstance(value, nn.Module):
             self._module(path, value)
         elif isinstance(value, dict):
@@ -181,13 +187,13 @@ class _Walk:
         elif isinstance(value, tuple | list | set | frozenset | deque):
             self._each(path, dict(enumerate(value)), "{}[{}]")
         elif isinstance(value, np.ndarray):
-            facts[path] = value.dtype, value.shape, zlib.crc32(value.tobytes())
+            constants[path] = value.dtype, value.shape, zlib.crc32(value.tobytes())
         elif isinstance(value, FunctionType):
             self._function(path, value)
         elif isinstance(value, MethodType):
             self._each(path, {"self": value.__self__, "method": value.__func__})
         elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, type):
-            facts[path] = value
+            constants[path] = value
             self.visit(f"{path}.__self__", value.__self__)  # As in `square = Square.apply`.
         elif isinstance(value, functools.partial):
             self._each(path, {"func": value.func, "args": value.args, "keywords": value.keywords})
@@ -210,49 +216,58 @@ class _Walk:
             self._variable(path, name, attributes[name])
 
     def _variable(self, path: str, name: str, value: object) -> None:
-        if name not in self._unread or not self._is_a_note(name, value):
+        if name not in self._unread or not self._is_irrelevant(name, value):
             self.visit(f"{path}.{name}", value)
 
-    def _is_a_note(self, name: str, value: Any) -> bool:
+    def _is_irrelevant(self, name: str, value: Any) -> bool:
         """Of what the code writes and never reads, as a counter: whether no capture needs it."""
         if type(value) is Tensor:
-            return name not in self.context.added_to
+            return name not in self.dependencies.added_to
         items = value.values() if type(value) is dict else value if type(value) is list else [value]
         return _PLAIN.issuperset(map(type, items))
 
     def _tensor(self, path: str, tensor: Tensor) -> None:
         if type(tensor) is FakeTensor:
-            self.context.leftovers.append(path)
+            self.dependencies.leaked_fakes.append(path)
         elif isinstance(tensor, _LAZY) or tensor.is_nested:
-            self.context.tensors[path] = tensor
+            self.dependencies.tensors[path] = tensor
         else:
-            self.context.tensors[path] = tensor
+            self.dependencies.tensors[path] = tensor
             strides = tensor.stride() if tensor.layout == torch.strided else None
-            self.context.facts[path] = tensor.dtype, tensor.shape, strides, tensor.requires_grad
+            self.dependencies.constants[path] = (
+                tensor.dtype,
+                tensor.shape,
+                strides,
+                tensor.requires_grad,
+            )
             if KEPT_BY_FORWARD in vars(tensor):
-                self.context.facts[f"the value of {path}"] = tensor.item()
-            if tensor._backward_hooks:
-                self._each(f"{path} hooks", tensor._backward_hooks)
+                self.dependencies.constants[f"the value of {path}"] = tensor.item()
+            if hooks := backward_hooks_of(tensor):
+                self._each(f"{path} hooks", hooks)
 
     def _module(self, path: str, module: nn.Module) -> None:
-        self.context.modules.append(module)
-        attributes, prefix, facts = vars(module), f"{path}." if path else "", self.context.facts
+        self.dependencies.modules.append(module)
+        attributes, prefix, constants = (
+            vars(module),
+            f"{path}." if path else "",
+            self.dependencies.constants,
+        )
         for group in _MEMBERS:
             for name, member in attributes[group].items():
-                if prefix + name not in facts:
+                if prefix + name not in constants:
                     self.visit(prefix + name, member)
         module_kind: type = type(module)
         for name in itertools.filterfalse(_BOOKKEEPING.__contains__, attributes):
             value = attributes[name]
-            is_note = name in self._unread and self._is_a_note(name, value)
-            if is_note and name not in _read_by_torch(module_kind):
+            is_irrelevant = name in self._unread and self._is_irrelevant(name, value)
+            if is_irrelevant and name not in _read_by_torch(module_kind):
                 continue
             # Most are plain, and this runs before every step.
             if (kind := type(value)) in _PLAIN:
-                facts[prefix + name] = kind, value
+                constants[prefix + name] = kind, value
             else:
                 self.visit(prefix + name, value)
-        for hooks in _HOOKS:
+        for hooks in MODULE_HOOKS:
             if attributes[hooks]:
                 self.visit(prefix + hooks, attributes[hooks])
         if id(type(module)) not in self._seen:
@@ -260,15 +275,15 @@ class _Walk:
 
     def _function(self, path: str, function: FunctionType) -> None:
         code = function.__code__
-        self.context.facts[path] = code
+        self.dependencies.constants[path] = code
         # A decorator of torch's, such as no_grad, holds the function that it wraps.
         if is_framework(code.co_filename):
             self.visit(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
             return
         uses = uses_in(code)
         self._attributes |= uses.read
-        self.context.written |= uses.written
-        self.context.added_to |= uses.added_to
+        self.dependencies.written |= uses.written
+        self.dependencies.added_to |= uses.added_to
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 contents = cell.cell_contents
@@ -282,7 +297,7 @@ class _Walk:
                 self._variable(path, name, function.__globals__.get(name))
 
     def _class(self, path: str, kind: type) -> None:
-        self.context.facts[path] = kind
+        self.dependencies.constants[path] = kind
         for base in _own_bases(kind):
             self._named_attributes(f"{path}<{base.__name__}>", vars(base))
 
@@ -291,6 +306,6 @@ class _Walk:
         attributes = {name: getattr(value, name, None) for name in slots}
         attributes.update(getattr(value, "__dict__", {}))
         if type(value).__hash__ not in (None, object.__hash__) and not attributes:
-            self.context.facts[path] = value
+            self.dependencies.constants[path] = value
         self._named_attributes(path, attributes)
         self.visit(f"{path}.__class__", type(value))

@@ -14,19 +14,16 @@ from typing import Any, ClassVar
 import cloudpickle
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 
 from tugline._base.source import is_library, names_read_by
-from tugline._capture import kernels
-from tugline._capture.kernels import Kernel
+from tugline._base.torch_private import OpOverload, OpOverloadPacket, library, schema_of
 
 _CACHED_FUNCTION = type(functools.cache(print))
 # Where cloudpickle's makers of classes take the id by which they would find the original.
 _TRACKING_ID = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 
 
-class Packer:
+class FunctionPickler:
     """Pickles a function, and then its arguments, which may refer to its classes and objects."""
 
     def __init__(self, device: str = "cpu") -> None:
@@ -37,20 +34,20 @@ class Packer:
         # By id, the place of each object in the function's pickle.
         self._shared: dict[int, tuple[int, object]] = {}
 
-    def pack_function(self, function: object) -> bytes:
-        data, pickler = self._pack(function)
+    def dump_function(self, function: object) -> bytes:
+        data, pickler = self._dump(function)
         self._shared = pickler.memo.copy()
         return data
 
-    def pack_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bytes:
-        return self._pack((args, kwargs))[0]
+    def dump_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bytes:
+        return self._dump((args, kwargs))[0]
 
-    def _pack(self, value: object) -> tuple[bytes, Any]:
+    def _dump(self, value: object) -> tuple[bytes, Any]:
         attributes: set[str] = set()
         while True:
             known, file = len(attributes), io.BytesIO()
             operators = [
-                _Operator(op, self._device) for op in kernels.operators_named_by(attributes)
+                _Operator(op, self._device) for op in library.operators_named_by(attributes)
             ]
             pickler = _Pickler(file, self.tensors, self._shared, attributes, self._device)
             pickler.dump((value, operators))
@@ -58,7 +55,7 @@ class Packer:
                 return file.getvalue(), pickler
 
 
-class Unpacked:
+class LoadedFunction:
     """A copy of a function. `tensors` stand where the packer's were."""
 
     def __init__(self, function: bytes, tensors: Sequence[Tensor]) -> None:
@@ -89,18 +86,18 @@ class _Operator:
     """One that the code calls as `torch.ops.namespace.name`, and that a node does not know."""
 
     # Those that this process has defined, with the kernel that came with the running call.
-    _kernels: ClassVar[dict[str, Kernel]] = {}
+    _kernels: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     def __init__(self, op: OpOverload, device: str) -> None:
         self._name = op.name()
-        self._schema = str(op._schema).removeprefix(self._name)
-        self._kernel = kernels.kernel_of(op, device)
+        self._schema = str(schema_of(op)).removeprefix(self._name)
+        self._kernel = library.kernel_of(op, device)
 
     def install(self) -> None:
         name, installed = self._name, self._kernels
         if self._kernel is None:
             return
-        if name not in installed and not torch._C._dispatch_has_kernel(name):
+        if name not in installed and not library.is_implemented(name):
             torch.library.define(name, self._schema)
             torch.library.impl(
                 name, "CompositeImplicitAutograd", lambda *a, **k: installed[name](*a, **k)
@@ -149,8 +146,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # cloudpickle drops the file's name. Version 2 gives the same bytes each time.
             return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, CustomOpDef):
-            return functools.partial, (kernels.kernel_of_definition(value, self._device),)
+        if isinstance(value, library.CustomOpDef):
+            return functools.partial, (library.kernel_of_definition(value, self._device),)
         if isinstance(value, OpOverload | OpOverloadPacket):
             self._attributes |= {"ops", *str(value).split(".")}
             return functools.partial, (_call_operator, str(value))
@@ -178,16 +175,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if register:
             cloudpickle.register_pickle_by_value(module)
         try:
-            recipe = super().reducer_override(value)
+            reduced = super().reducer_override(value)
         finally:
             if register:
                 cloudpickle.unregister_pickle_by_value(module)
-        if recipe is NotImplemented or recipe[0].__name__ not in _TRACKING_ID:
-            return recipe
+        if reduced is NotImplemented or reduced[0].__name__ not in _TRACKING_ID:
+            return reduced
         # Or loading it on rank 0 would overwrite the methods of the user's own class.
-        maker, arguments, *rest = recipe
-        at = _TRACKING_ID[maker.__name__]
-        return maker, (*arguments[:at], None, *arguments[at + 1 :]), *rest
+        constructor, arguments, *rest = reduced
+        at = _TRACKING_ID[constructor.__name__]
+        return constructor, (*arguments[:at], None, *arguments[at + 1 :]), *rest
 
 
 def _file_of(function: object) -> str:

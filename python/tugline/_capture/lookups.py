@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,13 +18,12 @@ from tugline._base.native import core
 from tugline._capture import blocks, custom_ops
 from tugline._capture.blocks import Message
 from tugline._capture.recorder import Recorder
-from tugline._sparse.bags import Bags
-from tugline._sparse.table import SparseTable
 
 
 @dataclass
 class _Call:
-    table: SparseTable
+    # A SparseTable, which is of a higher layer. Capture reads only its width.
+    table: Any
     pooling: str
     trains: bool
     # The variables of its keys, offsets and clicks.
@@ -43,31 +43,29 @@ class Lookups:
     _outputs: list[str]
     _state: dict[str, Tensor]
 
-    def bags(self, piece: list[Tensor], value_of: Callable[[str, Tensor], Tensor]) -> list[Bags]:
-        feed = dict(zip(self._feeds, piece, strict=False))
+    def arguments(
+        self, micro_batch: list[Tensor], value_of: Callable[[str, Tensor], Tensor]
+    ) -> list[list[Any]]:
+        """Computes the keys, offsets and clicks of each call. The last two may be None."""
+        feed = dict(zip(self._feeds, micro_batch, strict=False))
         feed |= {name: value_of(name, tensor) for name, tensor in self._state.items()}
         values = iter(self._keys.run(core.Scope(None), feed, self._outputs, None))
-        found = []
-        for call in self.calls:
-            keys, offsets, clicks = (None if i is None else next(values) for i in call.inputs)
-            assert keys is not None
-            found.append(Bags.of(call.table, call.pooling, keys, offsets, clicks))
-        return found
+        return [[None if i is None else next(values) for i in call.inputs] for call in self.calls]
 
 
 class LookupRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._calls: list[_Call] = []
-        self._stand_ins: list[Tensor] = []
+        self._fakes: list[Tensor] = []
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        token = _listener.set(self)
+    def recording(self) -> Iterator[None]:
+        token = _active.set(self)
         try:
             yield
         finally:
-            _listener.reset(token)
+            _active.reset(token)
 
     def feeds(self) -> list[int]:
         return [call.feed for call in self._calls]
@@ -76,9 +74,7 @@ class LookupRecorder:
         """By feed, the variables of the keys, offsets and clicks that it follows from."""
         return {call.feed: call.inputs for call in self._calls}
 
-    def record(
-        self, table: SparseTable, pooling: str, trains: bool, *given: Tensor | None
-    ) -> Tensor:
+    def record(self, table: Any, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
         recorder = self._recorder
         if not recorder.is_unconditional():
             raise UnsupportedError(
@@ -96,14 +92,14 @@ class LookupRecorder:
             feed = torch.empty(bags, table.width, dtype=torch.float32, device=keys.device)
         index = recorder.table.declare(feed, name=f"lookup {len(self._calls)}", kind="FEED")
         self._calls.append(_Call(table, pooling, trains, inputs, index, recorder.place()))
-        self._stand_ins.append(feed.requires_grad_(trains))
+        self._fakes.append(feed.requires_grad_(trains))
         return feed.clone()
 
     def gradients(self) -> list[Tensor]:
         """After the backward pass, those that it has reached."""
-        for call, feed in zip(self._calls, self._stand_ins, strict=True):
+        for call, feed in zip(self._calls, self._fakes, strict=True):
             call.has_gradient = feed.grad is not None
-        return [feed.grad for feed in self._stand_ins if feed.grad is not None]
+        return [feed.grad for feed in self._fakes if feed.grad is not None]
 
     def finish(self, batch_feeds: list[int]) -> Lookups | None:
         if not self._calls:
@@ -160,14 +156,14 @@ class LookupRecorder:
         return ""
 
 
-_listener: ContextVar[LookupRecorder | None] = ContextVar("lookups", default=None)
+_active: ContextVar[LookupRecorder | None] = ContextVar("lookups", default=None)
 
 
-def record_lookup(table: SparseTable, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
+def record_lookup(table: Any, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
     """Returns the stand-in for the pooled rows. `given` are the keys, offsets and clicks."""
-    if (listener := _listener.get()) is None:
+    if (active := _active.get()) is None:
         raise UnsupportedError(
             "a SparseEmbedding works in a plain loop and in a Pipeline's forward pass, and not in "
             "a program of its own or under torch.utils.checkpoint"
         )
-    return listener.record(table, pooling, trains, *given)
+    return active.record(table, pooling, trains, *given)

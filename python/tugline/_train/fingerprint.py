@@ -7,15 +7,16 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from tugline._base.torch_private import version_of
 from tugline._capture.variables import bytes_of
-from tugline._train.watching import unnoticed
+from tugline._train.access_hooks import no_access_hooks
 
 # A write through `.data` or NumPy leaves no trace, so small tensors are also compared by value.
 MAX_COMPARED_ELEMENTS = 4096
 
 
 @dataclass(slots=True)
-class Sent:
+class Fingerprint:
     tensor: Tensor
     version: int
     address: int
@@ -23,19 +24,19 @@ class Sent:
     digest: bytes | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor, compares: bool | None = None) -> "Sent":
+    def of(cls, tensor: Tensor, compares: bool | None = None) -> "Fingerprint":
         if compares is None:
             compares = is_compared(tensor)
-        with unnoticed():
+        with no_access_hooks():
             digest = digest_of([tensor]) if compares and not tensor.is_meta else None
             return cls(tensor, version_of(tensor), tensor.data_ptr(), digest)
 
     def matches(self, tensor: Tensor) -> bool:
-        with unnoticed():
-            return self.matches_unnoticed(tensor)
+        with no_access_hooks():
+            return self.matches_without_hooks(tensor)
 
-    def matches_unnoticed(self, tensor: Tensor) -> bool:
-        """For a loop, which is in `unnoticed` as a whole."""
+    def matches_without_hooks(self, tensor: Tensor) -> bool:
+        """For a loop, which is in `no_access_hooks` as a whole."""
         return (
             tensor is self.tensor
             and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
@@ -46,10 +47,6 @@ class Sent:
 def is_compared(tensor: Tensor) -> bool:
     """Before each step. Other tensors are watched, and compared only after a look."""
     return tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:

@@ -2,17 +2,15 @@
 
 import warnings
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes
-
 from tugline._base.errors import CheckpointError, Error
 from tugline._base.native import core
+from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_modes
+from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
-from tugline._train.optimizer import StageOptimizer
 from tugline._train.state import StateMirror
 
 
-class Closing:
+class Shutdown:
     def __init__(
         self,
         stages: core.Pipeline,
@@ -20,12 +18,8 @@ class Closing:
         optimizer: StageOptimizer,
         manager: CheckpointManager | None,
     ) -> None:
-        self._stages, self._state, self._optimizer, self._manager = (
-            stages,
-            state,
-            optimizer,
-            manager,
-        )
+        self._stages, self._state = stages, state
+        self._optimizer, self._manager = optimizer, manager
         # Not of a run that has diverged.
         self.saves_last = True
         self._warnings: list[str] = []
@@ -42,7 +36,7 @@ class Closing:
             ]
 
     def end(self) -> None:
-        self._state.stop_watching()
+        self._state.remove_hooks()
         try:
             self._stages.close()
         finally:
@@ -55,7 +49,7 @@ class Closing:
 
     def close(self) -> None:
         """The collector may call it in the middle of anything, such as a capture."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_dispatch_modes(), DisableTorchFunction():
             try:
                 self.write_back()
             finally:
@@ -65,7 +59,7 @@ class Closing:
         if self._manager is None:
             return
         try:
-            self._manager.settle()
+            self._manager.wait()
             if self.saves_last:
                 self._state.refresh()
                 self._manager.finish()

@@ -148,8 +148,8 @@ def test_calls_that_are_refused():
         for call, message in [
             (lambda: pipe.step(batch), "gets a gradient that clip_grad_norm would count"),
             (lambda: pipe.step(batch, micro_batches=[batch]), "not both"),
-            (lambda: pipe.step(micro_batches=[]), "list of pieces"),
-            (lambda: pipe.step(micro_batches=4), "list of pieces"),
+            (lambda: pipe.step(micro_batches=[]), "list of batches"),
+            (lambda: pipe.step(micro_batches=4), "list of batches"),
         ]:
             with pytest.raises(tugline.ConfigError, match=message):
                 call()

@@ -24,7 +24,7 @@ def whole_number(keyword: str, value: object, lowest: int, highest: int | None =
 
 
 def int32(keyword: str, value: object) -> int:
-    """For a number whose range C++ checks."""
+    """Checks only that the number fits. C++ checks its real range."""
     return whole_number(keyword, value, -(2**31), 2**31 - 1)
 
 
@@ -73,7 +73,7 @@ def one_of(keyword: str, value: object, choices: Collection[str]) -> str:
 
 
 def gpu_index(name: str, device: object) -> int | None:
-    """None for the CPU."""
+    """Returns the GPU's index, or None for the CPU."""
     spelling = str(device).strip().lower() if isinstance(device, str | torch.device) else ""
     if spelling in ("cpu", "cpu:0"):
         return None

@@ -1,4 +1,4 @@
-"""The errors that tugline raises, and how their messages are put."""
+"""The errors that tugline raises, and helpers that word their messages."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,7 +13,7 @@ class ConfigError(Error):
 
 
 class CaptureError(Error):
-    """The model or the loss does something that cannot be recorded. It names the file and line."""
+    """The model or the loss cannot be captured. The message names the file and line."""
 
 
 class DataError(Error):
@@ -36,11 +36,11 @@ class DataError(Error):
 
 
 class OpError(Error):
-    """A kernel failed. The state is that before the step, and the next step works."""
+    """A kernel failed. The step is rolled back, and the next step works."""
 
 
 class NodeError(Error):
-    """A node died or fell silent. The pipeline cannot go on."""
+    """A node died or stopped responding. The pipeline cannot continue."""
 
     def __init__(self, message: str, rank: int = 0, host: str = "") -> None:
         super().__init__(message)
@@ -49,11 +49,11 @@ class NodeError(Error):
 
 
 class CheckpointError(Error):
-    """Saving or loading failed. What was saved before is whole, and training can go on."""
+    """Saving or loading failed. Earlier checkpoints are intact, and training can continue."""
 
 
 class TimeLimitError(Error, TimeoutError):
-    """A call has had the time that it was given. Callers catch it as a TimeoutError."""
+    """A call timed out. Callers catch it as a TimeoutError."""
 
 
 for _error in (Error, ConfigError, CaptureError, DataError, OpError, NodeError, CheckpointError):
@@ -73,7 +73,7 @@ class UnsupportedError(Exception):
 
 
 def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
-    """The error for a `Failure` of messages/cluster.proto. The extension calls this."""
+    """Converts a `Failure` of messages/cluster.proto. The extension calls this."""
     if kind == "NODE":
         return NodeError(message, rank, host)
     kinds: dict[str, type[Error]] = {
@@ -87,7 +87,7 @@ def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
 
 
 def with_remark(error: NodeError, remark: str) -> NodeError:
-    """It goes on the first line, before the node's log."""
+    """Appends the remark to the error's first line, before the node's log."""
     first, line_end, log = str(error).partition("\n")
     return NodeError(f"{first}; {remark}{line_end}{log}", error.rank, error.host)
 
@@ -95,7 +95,7 @@ def with_remark(error: NodeError, remark: str) -> NodeError:
 def data_error(
     file: object, line: int | None, column: str | None, cause: str, unit: str = "line"
 ) -> DataError:
-    """With the place before the cause."""
+    """Builds an error whose message gives the place and then the cause."""
     name = None if file is None else str(file)
     places = [
         name,
@@ -107,7 +107,7 @@ def data_error(
 
 
 def suggestion(wrong: str, right: Iterable[str]) -> str:
-    """The end of a message that offers the nearest right name, if one is near."""
+    """Returns a "did you mean" suffix for a message, or "" if no name is close."""
     names = {name.lower(): name for name in right}
     nearest = get_close_matches(wrong.lower(), names, n=1)
     return f"; did you mean {names[nearest[0]]!r}?" if nearest else ""

@@ -1,4 +1,4 @@
-"""What the tables of all job files are made of."""
+"""The base class and field types of the tables in job files."""
 
 from typing import Annotated, Any
 
@@ -8,7 +8,7 @@ Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 
 
 def shown_as(kind: Any) -> WithJsonSchema:
-    """For a key whose value is checked elsewhere, with a better message: its JSON Schema."""
+    """Gives the JSON Schema of a key that is validated elsewhere, with a better message."""
     return WithJsonSchema(TypeAdapter(kind).json_schema())
 
 

@@ -1,10 +1,10 @@
-"""Loads the C++ half."""
+"""Loads the C++ extension."""
 
 import os
 import sys
 from pathlib import Path
 
-# First, because the extension links against the libtorch that this loads.
+# torch comes first, because the extension links against the libtorch that it loads.
 import torch
 
 __all__ = ["BUILT_FOR_TORCH", "NODE_PROGRAM", "core"]
@@ -29,7 +29,7 @@ NODE_PROGRAM = str(Path(core.__file__).with_name("tugline-node"))
 
 
 def _show_nodes_the_way_to_torch() -> None:
-    """A wheel's node looks for torch beside tugline, and pip's --target or --user parts the two."""
+    """A wheel's node looks for torch beside tugline, but pip's --target or --user parts them."""
     package, libraries = Path(NODE_PROGRAM).parent, Path(torch.__file__).with_name("lib")
     is_wheel = (package / "libtugline_runtime.so").exists()
     if not is_wheel or (package.with_name("torch") / "lib").exists():

@@ -31,13 +31,13 @@ Frames = Iterable[tuple[FrameType, int]]
 
 
 def is_library(file: str) -> bool:
-    # Another environment's packages may be in reach too, by PYTHONPATH or a .pth file.
+    # PYTHONPATH or a .pth file may add another environment's packages.
     return file.startswith(_LIBRARIES) or "/site-packages/" in file or "/dist-packages/" in file
 
 
 @functools.cache
 def is_framework(file: str) -> bool:
-    """torch, tugline or Python itself: no model is written there, so no message points there."""
+    """Whether the file is part of torch, tugline or Python. Messages never point into those."""
     is_python = file.startswith(_STANDARD_LIBRARY) and "-packages/" not in file
     return is_python or file.startswith(_FRAMEWORK)
 
@@ -58,7 +58,7 @@ def quote(place: str) -> str:
 
 
 def warn(message: str) -> None:
-    """From the user's line that has called tugline."""
+    """Issues a warning that points at the user's call of tugline."""
     frames = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
     warnings.warn(message, stacklevel=1 + len(list(itertools.takewhile(is_framework, frames))))
 
@@ -79,7 +79,7 @@ def names_read_by(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
         elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
             attributes.add(instruction.argval)
     for constant in code.co_consts:
-        if isinstance(constant, str):  # As in getattr(config, "dropout").
+        if isinstance(constant, str):  # This covers getattr(config, "dropout").
             attributes.add(constant)
         elif isinstance(constant, CodeType):
             nested_globals, nested_attributes = names_read_by(constant)
@@ -92,14 +92,14 @@ class Uses(NamedTuple):
     """The attributes and variables that some code names."""
 
     read: frozenset[str]
-    # Those that it assigns, appends to, or counts up.
+    # These are the names that the code assigns, appends to or increments.
     written: frozenset[str]
     added_to: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
 def uses_in(code: CodeType) -> Uses:
-    """`calls += 1` and `log.append(x)` are no reads: nothing that is computed depends on them."""
+    """`calls += 1` and `log.append(x)` do not count as reads, since no result depends on them."""
     read: set[str] = set()
     written: set[str] = set()
     added_to: set[str] = set()

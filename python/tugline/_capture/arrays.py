@@ -34,7 +34,7 @@ def is_array(value: object, levels: int = _MAX_LEVELS) -> bool:
 
 
 def to_tensor(array: Any) -> Tensor | None:
-    """None unless it is regular and holds numbers."""
+    """Returns None if the array is ragged or does not hold numbers."""
     first = array
     while type(first) in (list, tuple):
         first = first[0]
@@ -47,7 +47,7 @@ def to_tensor(array: Any) -> Tensor | None:
 
 
 class FedArray:
-    """Stands for an array during a capture. Any other use than making a tensor calls `on_read`."""
+    """A proxy for an array during capture. Any use but making a tensor calls `on_read`."""
 
     def __init__(self, array: Any, feed: Tensor | None, on_read: Callable[[], None]) -> None:
         self._is_numpy = isinstance(array, np.ndarray)
@@ -67,7 +67,7 @@ class FedArray:
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
-        """`isinstance` asks for it."""
+        """`isinstance` reads this, which counts as a use."""
         return self._read()
 
     def as_tensor(self, dtype: Any = None, device: Any = None, copies: bool = False) -> Tensor:

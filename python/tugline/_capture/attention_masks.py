@@ -19,7 +19,7 @@ MASK_CHANGED = "this attention mask hides more than it did when it was captured"
 
 def intercept(recorder: Recorder) -> None:
     attend = functional.scaled_dot_product_attention
-    # Layers share their mask. It is held, so that no id is used twice.
+    # Layers share a mask. Each entry holds its tensor, so that no id is reused.
     known: dict[tuple[int, int], tuple[Tensor, bool | None]] = {}
 
     def attend_without_mask(
@@ -45,7 +45,7 @@ def intercept(recorder: Recorder) -> None:
 
 
 def _causality(recorder: Recorder, mask: Tensor, queries: int, keys: int) -> bool | None:
-    """True if it hides just the future, False if it hides nothing, and otherwise None."""
+    """Returns True for a causal mask, False for one that hides nothing, and otherwise None."""
     if mask.dim() >= 2 and tuple(mask.shape[-2:]) == (queries, keys):
         causal = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
         if _holds(recorder, (mask == causal).all()):

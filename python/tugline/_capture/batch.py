@@ -1,4 +1,4 @@
-"""Takes a batch apart into its tensors, and puts others in their place."""
+"""Flattens a batch into its tensors, and rebuilds it around other tensors."""
 
 import copy
 import dataclasses
@@ -25,12 +25,12 @@ class Axis(NamedTuple):
 
 
 Shape = tuple[tuple[Axis, int], ...]
-# By path, the dimension along which a tensor holds the rows. Other tensors go whole to each piece.
+# The batch dimension of each tensor, by path. Every micro-batch gets the other tensors whole.
 BatchDims = dict[str, int]
 
 
 class Batch:
-    """A nest of tuples, lists, dicts and dataclasses."""
+    """A pytree of tuples, lists, dicts and dataclasses."""
 
     def __init__(self, tree: Any, read_by_python: Collection[str] | None = None) -> None:
         """Given `read_by_python`, the arrays and lists at all other paths are fed as tensors."""
@@ -40,7 +40,7 @@ class Batch:
         self.other_leaves: dict[str, Any] = {}
         self._read_by_python = read_by_python
         self._shape: list[tuple[Axis, int]] = []
-        # Equal for two batches that differ only in `shape`, their other leaves aside.
+        # Batches of equal structure differ only in `shape` and in their other leaves.
         self.structure = self._take_apart("batch", tree)
         # The sizes, and the strides that do not follow from them.
         self.shape: Shape = tuple(self._shape)
@@ -56,7 +56,7 @@ class Batch:
             raise ConfigError(f"the batch is empty: {next(iter(self.tensors))} has no rows")
         if not self.tensors and all(map(arrays.is_plain, self.other_leaves.values())):
             raise ConfigError(
-                "the batch has no tensor; it must be a tensor, or a nest of tuples, lists, dicts "
+                "the batch has no tensor; it must be a tensor, or a pytree of tuples, lists, dicts "
                 f"and dataclasses with tensors in it, and is a {type(self.tree).__name__}"
             )
 
@@ -67,7 +67,7 @@ class Batch:
         return next((self.tensors[path].shape[dim] for path, dim in dims.items()), 1)
 
     def split(self, dims: BatchDims, sizes: list[int]) -> list[list[Tensor]]:
-        """The tensors of each piece. What was row-major stays so."""
+        """Returns the tensors of each micro-batch. Row-major tensors stay row-major."""
         columns: list[Iterable[Tensor]] = []
         for path, tensor in self.tensors.items():
             dim = dims.get(path)
@@ -93,7 +93,7 @@ class Batch:
         return other
 
     def rebuild(self, tensors: list[Tensor], on_read: Callable[[str], None]) -> Any:
-        """The same nest around other tensors. `on_read` hears of an array that Python needs."""
+        """Returns the same pytree with other tensors. `on_read` reports an array that is read."""
         leaves: dict[str, Any] = dict(zip(self.tensors, tensors, strict=True))
         for path, array in self.arrays.items():
             leaves[path] = arrays.FedArray(
@@ -169,7 +169,7 @@ def _members(tree: Any) -> Iterable[tuple[Any, Any]] | None:
         return enumerate(tree)
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
         names = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
-        # `__post_init__` may have added more.
+        # `__post_init__` may have added attributes that are not fields.
         return (getattr(tree, "__dict__", {}) | {n: getattr(tree, n) for n in names}).items()
     return None
 
@@ -188,5 +188,5 @@ def _rebuild(path: str, tree: Any, leaves: dict[str, Any]) -> Any:
         if isinstance(tree, Mapping):
             rebuilt[key] = value
         else:
-            object.__setattr__(rebuilt, key, value)  # It may be frozen.
+            object.__setattr__(rebuilt, key, value)  # The dataclass may be frozen.
     return rebuilt

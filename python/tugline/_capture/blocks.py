@@ -1,4 +1,4 @@
-"""Says what an op with blocks reads, writes and defines, as messages/program.proto wants it."""
+"""Works out what an op with blocks reads, writes and defines. See messages/program.proto."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -45,7 +45,7 @@ def inner_ops(op: Message) -> list[Message]:
 
 
 def summarise(op: Message, variables: list[Message]) -> None:
-    """Fills in the op's last argument, its writes, and as its results all that its blocks make."""
+    """Fills in the op's last argument, its writes and its results from the ops of its blocks."""
     ops = inner_ops(op)
     defined = defined_by(ops)
     op["arguments"][-1] = list_of(sorted(read_by(ops) - defined))
@@ -64,7 +64,7 @@ def without_writes_to(ops: list[Message], unwanted: set[int], variables: list[Me
 
 
 def narrow_results(ops: list[Message], needed_later: set[int]) -> None:
-    """Leaves each op with blocks only the results that something reads, so the rest die with it."""
+    """Drops the unread results of ops with blocks, so that those values are freed with the op."""
     needed = needed_later | read_by(ops)
     for op in ops:
         if "blocks" in op:

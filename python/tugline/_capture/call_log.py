@@ -1,6 +1,6 @@
-"""Notes the torch functions that a forward pass calls, so that two captures can be compared.
+"""Logs the torch functions that a forward pass calls, so that two captures can be compared.
 
-Below those functions, torch chooses its ops by sizes and strides.
+The ops cannot be compared directly, because torch chooses them by sizes and strides.
 """
 
 from dataclasses import dataclass, field
@@ -18,7 +18,7 @@ class Call:
     # The function's name, the module and the user's line.
     key: tuple[str, str, str]
     numbers: list[Any] = field(default_factory=list)
-    # The variables that it returns. None stands for a tensor that no op has used.
+    # The variables that it returns. None marks a tensor that no op has used.
     results: list[int | None] = field(default_factory=list)
 
 

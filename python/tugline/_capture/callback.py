@@ -14,17 +14,17 @@ from tugline._base.source import location, quote
 from tugline._base.torch_private import autograd_dispatch, tree_leaves, version_of
 from tugline._capture.pickling import LoadedFunction
 
-# A rank with a GPU gives the first copies on the host.
+# On a GPU rank, the first op gets host copies of its tensors.
 OP_TYPE = "tugline_python::call"
 GPU_OP_TYPE = "tugline_python::call_on_gpu"
 
-# By the address of a ticket's memory.
+# The key is the address of the handle's memory.
 _retained: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Of a tensor that the program expects."""
+    """The layout that the program expects of a tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -36,32 +36,32 @@ class Layout:
 
 @dataclass(frozen=True)
 class Input:
-    """A result that is a tensor which the call changed in place."""
+    """Marks a result that is one of the call's inputs, changed in place."""
 
     index: int
 
 
 @dataclass
 class Signature:
-    """What was learnt of a call when it was captured. Indices count the op's tensors."""
+    """What capture learnt about a call. Indices refer to the op's list of tensors."""
 
     name: str
     requires_grad: list[bool]
     autocast: torch.dtype | None
-    # None stands for zeros.
+    # If the results are gradients, None means zeros.
     gives_gradients: bool
     function_has_tensors: bool
     written: list[int]
-    # For each leaf of the result a Layout, an Input, or the plain value.
+    # Each leaf of the result is a Layout, an Input or a plain value.
     results: list[Any]
-    # The type of device whose autocast it has, and on which its results are laid out.
+    # This type of device gives the call its autocast, and holds its results.
     device: str = "cpu"
-    # The tensors that it expects on the host, wherever the program has them.
+    # The function expects these tensors on the host, wherever the program has them.
     on_host: tuple[int, ...] = ()
 
 
 def retain(value: object) -> Tensor:
-    """A ticket for `value`, which lives for as long as the program holds on to that tensor."""
+    """Returns a handle tensor, and keeps `value` alive while the program holds that handle."""
     handle = torch.zeros((), dtype=torch.uint8)
     _retained[handle.data_ptr()] = value
     weakref.finalize(handle.untyped_storage(), _retained.pop, handle.data_ptr()).atexit = False
@@ -75,13 +75,13 @@ def retained(handle: Tensor) -> Any:
 
 
 def detached(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
-    """On the same memory, so that autograd inside a callback leaves the program's tensors alone."""
+    """Returns aliases, so that autograd inside a callback leaves the program's tensors alone."""
     own = (t.data.cpu() if i in signature.on_host else t.data for i, t in enumerate(tensors))
     return [t.requires_grad_(flag) for t, flag in zip(own, signature.requires_grad, strict=True)]
 
 
 def write_back(tensors: list[Tensor], detached: list[Tensor], written: Iterable[int]) -> None:
-    """For the handles that are copies on the host."""
+    """Copies back each written tensor that the callback got as a host copy."""
     for index in written:
         if tensors[index].device != detached[index].device:
             tensors[index].data.copy_(detached[index].data)
@@ -102,7 +102,7 @@ def describe(value: object) -> str:
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets it use autograd, and has its errors name the user's line."""
+    """Wraps a function so that it can use autograd, and its errors name the user's line."""
 
     def kernel(*arguments: Any) -> Any:
         with autograd_dispatch():
@@ -110,7 +110,7 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
                 return function(*arguments)
             except BaseException as error:
                 explained = _explain(error)
-        # Out here, so that no traceback holds on to the step's tensors.
+        # This is outside the `except`, so that no traceback keeps the step's tensors alive.
         del arguments
         raise explained
 
@@ -168,7 +168,7 @@ def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Sign
 
 
 def _copy(result: Tensor | None, layout: Layout, device: str) -> Tensor:
-    """Later ops count on the strides, and on memory that neither NumPy nor an input shares."""
+    """Later ops rely on the strides, and on memory that neither NumPy nor an input shares."""
     if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _retained:
         return result
     copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
@@ -180,7 +180,7 @@ def _bytes(constant: Tensor) -> bytes:
 
 
 def _loaded(constant: Tensor, load: Callable[[bytes], Any]) -> Any:
-    """It is kept on the program's own tensor, and so ends with the program."""
+    """Caches the loaded object on the program's own tensor, so that it dies with the program."""
     if "loaded" not in vars(constant):
         vars(constant)["loaded"] = load(_bytes(constant))
     return vars(constant)["loaded"]

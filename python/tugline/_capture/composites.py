@@ -1,6 +1,6 @@
-"""Spells out those of torch's composite functions whose C++ cannot take a free size.
+"""Decomposes the composite functions whose C++ would specialise a dynamic dimension.
 
-Each makes the calls that the C++ makes. If it does not, `generalise` refuses the capture.
+Each decomposition makes the same calls as the C++. Otherwise `generalise` refuses the capture.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ aten = torch.ops.aten
 
 # oneDNN's number for the kind of cell.
 _LSTM = 2
-# By the number of dimensions that are resized. The other modes' gradients take no free size.
+# The key is the number of resized dimensions. Other modes' gradients need static shapes.
 _NEAREST = {
     1: aten.upsample_nearest1d.default,
     2: aten.upsample_nearest2d.default,
@@ -63,7 +63,7 @@ def _lstm(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Through oneDNN. torch's other ways run ops for each element of the sequence."""
+    """Follows torch's oneDNN path. Its other paths run ops for each element of the sequence."""
     x = (x.transpose(0, 1) if batch_first else x).contiguous()
     hidden, cell = (tensor.contiguous() for tensor in state)
     directions, count = 2 if bidirectional else 1, 4 if has_biases else 2
@@ -75,7 +75,7 @@ def _lstm(
             own = list(weights[index * count : (index + 1) * count])
             start = hidden[index], cell[index]
             if not has_biases:
-                # The C++ makes the second first.
+                # The C++ makes the second bias first.
                 like = {"dtype": own[0].dtype, "layout": torch.strided, "device": x.device}
                 own += [aten.zeros.default(w.shape, **like) for w in own[::-1]][::-1]
             results.append(aten.mkldnn_rnn_layer(x, *own, *start, direction == 1, [], *settings))

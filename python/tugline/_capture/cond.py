@@ -39,13 +39,13 @@ def _recording() -> Callable[..., Any] | None:
 def intercept(substitute: Callable[[], Callable[..., Any] | None] = _recording) -> None:
     """torch.cond would hand its branches to the compiler, whose kernels we cannot record.
 
-    `substitute` gives what the calling thread runs in its place, if anything.
+    `substitute` returns the function that the calling thread runs instead, or None.
     """
     patches.replace(*cond_patch(substitute))
 
 
 def as_seen_here(value: Any) -> Any:
-    """Inside a branch, what stands for an outer tensor. Torch functions do this by themselves."""
+    """Inside a branch, returns an outer tensor's alias. Torch functions get it automatically."""
     if isinstance(value, Tensor) and Recorder.current() and has_torch_function((value,)):
         return handle_torch_function(as_seen_here, (value,), value)
     return value
@@ -67,10 +67,10 @@ def _record(
 class _Branch(TorchFunctionMode):
     """One branch, recorded with an autograd graph of its own.
 
-    The graph starts at detached doubles of the outer tensors, be they operands or in a closure.
+    The graph starts at detached aliases of the outer tensors, whether operands or closed over.
     """
 
-    # A nested branch has a higher one than those around it.
+    # A nested branch has a higher number than those around it.
     _numbers = itertools.count()
 
     def __init__(self, recorder: Recorder, function: Any, operands: Sequence[Any]) -> None:
@@ -99,7 +99,7 @@ class _Branch(TorchFunctionMode):
                 writer["source"],
             )
         used = blocks.read_by(self.ops) | set(map(recorder.table.variable, self.outputs))
-        # Each outer tensor that wants a gradient, with the leaf at which the graph has it.
+        # This pairs each outer tensor that needs a gradient with its leaf in the branch's graph.
         self.inputs = [x for x in self._aliases.values() if recorder.table.variable(x[1]) in used]
         self.inputs += [(leaf, leaf) for leaf in self._leaves_without_aliases()]
 
@@ -124,7 +124,7 @@ class _Branch(TorchFunctionMode):
         return self._aliases[id(tensor)][1]
 
     def _leaves_without_aliases(self) -> list[Tensor]:
-        """`Function.apply` is no torch function, so it takes outer tensors as they are."""
+        """`Function.apply` is not a torch function, so it gets outer tensors without aliases."""
         leaves, seen = [], set()
         nodes: list[Any] = [output.grad_fn for output in self.outputs if self._wants_gradients]
         while nodes:
@@ -158,7 +158,7 @@ class _Branch(TorchFunctionMode):
 
 
 def _saving_its_own_tensors() -> AbstractContextManager[object]:
-    """Or torch.utils.checkpoint would repeat its whole region inside one branch's gradient."""
+    """Without this, activation checkpointing would rerun its region in one branch's gradient."""
     if not has_saved_tensors_hooks():
         return nullcontext()
     return torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor)
@@ -186,7 +186,7 @@ class _Cond:
         self._predicate = predicate
         self._branches = branches
         self._inputs = inputs
-        # What only the branch that ran has made, so that only its gradient may read it.
+        # These variables exist only if their branch ran, so only its gradient may read them.
         self._private: set[int] = set()
 
     def forward(self) -> tuple[Tensor, ...]:
@@ -229,7 +229,7 @@ class _Cond:
         values: Sequence[Sequence[Tensor | None]],
         layouts: Sequence[Tensor],
     ) -> tuple[Tensor, ...]:
-        """Ends both blocks by giving their values to the same new variables, and adds the op."""
+        """Ends both blocks by assigning their values to the same new variables, and adds the op."""
         recorder = self._recorder
         with DisableTorchFunction():
             with recorder.unrecorded():
@@ -249,7 +249,7 @@ class _Cond:
 
 
 def _copy(value: Tensor | None, like: Tensor) -> Tensor:
-    """Later ops count on the same strides from either branch, and on memory of their own."""
+    """Later ops rely on the same strides from either branch, and on unshared memory."""
     if value is not None and value.stride() == like.stride():
         return value.clone()
     copy = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=like.device)

@@ -1,4 +1,4 @@
-"""Records torch.nn's recurrent modules as cuDNN's op, whose way in torch's C++ reads addresses."""
+"""Records torch.nn's RNNs as cuDNN's op, because torch's C++ path reads data pointers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -57,10 +57,10 @@ def _by_cudnn_if_torch_would(function: Callable[..., Any], mode: int, x: Tensor,
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype:
-    """Older versions of torch take float16, whatever was asked for, so we try this one."""
+    """Probes the dtype, because older versions of torch always cast to float16."""
     with Recorder.unrecorded():
         x = torch.empty(1, 1, 1, dtype=torch.float32, device=device)
-        # Autocast leaves these alone, and so does not ask cuDNN to pack them.
+        # Autocast leaves float64 weights alone, and so does not ask cuDNN to pack them.
         weights = [x[0].double()] * 2
         settings: Any = _MODES["rnn_tanh"], 1, 0, 1, False, 0.0, False, False, [], None
         output: Tensor = aten._cudnn_rnn.default(x, weights, 2, None, x, None, *settings)[0]
@@ -79,7 +79,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """cuDNN's own dropout has a state that no seed reaches, so ours goes between the layers."""
+    """No seed controls cuDNN's own dropout, so torch's dropout goes between the layers."""
     calls = layers if dropout and train else 1
     count, rows = len(weights) // calls, state[0].shape[0] // calls
     stride = len(weights) // state[0].shape[0]
@@ -102,7 +102,7 @@ def _layers(
 def _forward_results(
     x: Tensor, weights: Any, stride: int, flat: None, hidden: Tensor, cell: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
-    """The last two are cuDNN's own, and their sizes matter to no other op."""
+    """The last two results are cuDNN's own buffers, whose sizes matter to no other op."""
     directions = 2 if settings[7] else 1
     return (
         x.new_empty(*x.shape[:2], directions * hidden.shape[2]),

@@ -52,7 +52,7 @@ def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict
 def _declared_effects(
     op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> CallEffects | None:
-    """By the operator's fake kernel, if it has one that needs no data."""
+    """Runs the operator's fake kernel. Returns None if there is none, or if it needs data."""
     try:
         result = op(*args, **kwargs)
     except Exception:
@@ -103,6 +103,6 @@ def _kinds(ops: list[Message]) -> set[str]:
 def python_library() -> Path:
     """Where this interpreter's shared library is, or ought to be."""
     name = f"libpython{sysconfig.get_config_var('LDVERSION')}.so.1.0"
-    # A build that was moved, as uv's are, may still name the folder that it was made for.
+    # A relocated build, such as uv's, may still name the folder that it was built for.
     paths = Path(sysconfig.get_config_var("LIBDIR"), name), Path(sys.base_prefix, "lib", name)
     return next((path for path in paths if path.exists()), paths[0])

@@ -1,8 +1,8 @@
 """Finds what a capture depends on, so that a change to it is never ignored.
 
 No Python runs in a step, so whatever the model and the loss read from Python is baked into the
-program. Before each step we walk all that they can reach: module attributes, closures, defaults
-and the globals that their code names. Plain values become facts, and other facts need another
+program. Before each step we walk all that they can reach: module attributes, closures, defaults and
+the globals that their code names. Plain values become constants, and a change to one needs another
 capture. Tensors become named state.
 """
 
@@ -35,19 +35,19 @@ _PLAIN = {bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.
 _LAZY = (nn.UninitializedParameter, nn.UninitializedBuffer)
 _MEMBERS = (*MODULE_TENSORS, MODULE_CHILDREN)
 _BOOKKEEPING = frozenset(vars(nn.Module())) - {"training"}
-# Marks a tensor that a forward pass has kept. Later ones may branch on it, as on a plain value.
+# Marks a tensor that a forward pass stored. Later passes may branch on it, as on a constant.
 KEPT_BY_FORWARD = "_tugline_is_kept"
 
 
 @dataclass
 class Dependencies:
     constants: dict[str, object] = field(default_factory=dict)
-    # Each under the first path that led to it, which for the model's own is the state_dict key.
+    # The key is the first path to the tensor, which for the model's own is its state_dict key.
     tensors: dict[str, Tensor] = field(default_factory=dict)
     modules: list[nn.Module] = field(default_factory=list)
-    # Where a capture has left one of its stand-in tensors behind.
+    # These are the paths at which a capture left a fake tensor behind.
     leaked_fakes: list[str] = field(default_factory=list)
-    # All that the walk has met, and the names in its code, as in `Uses`.
+    # These are the objects that the walk visited, and the names in their code, as in `Uses`.
     objects: list[Any] = field(default_factory=list)
     read: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)
@@ -66,11 +66,11 @@ class DependencyTracker:
     def __init__(self, model: nn.Module, loss_fn: object) -> None:
         self._model = model
         self._loss_fn = loss_fn
-        # Of other objects we follow only the attributes that some code on the way names.
+        # On objects other than modules, the walk follows only attributes that visited code names.
         self._attributes = {"forward", "backward", "setup_context", "vjp", "__call__"}
         self._written: set[str] = set()
         self._added_to: set[str] = set()
-        # The bodies of custom operators, to which only the dispatcher knows the way.
+        # These find the bodies of custom operators, which only the dispatcher can reach.
         self._followed: dict[str, Callable[[], object]] = {}
 
     def follow(self, path: str, find: Callable[[], object]) -> None:
@@ -80,7 +80,7 @@ class DependencyTracker:
         return path in self._followed
 
     def scan(self, batch_leaves: Mapping[str, Any]) -> Dependencies:
-        # This is no look at a tensor's values.
+        # A scan reads no tensor's values, so it must not trigger access hooks.
         with DisableTorchFunctionSubclass():
             return self._scan(batch_leaves)
 
@@ -98,12 +98,12 @@ class DependencyTracker:
             for path, find in self._followed.items():
                 walk.visit(path, find())
             if len(self._attributes) + len(self._written) == known:
-                walk.dependencies.constants["torch's settings"] = _torch_settings()
-                return walk.dependencies
+                walk.found.constants["torch's settings"] = _torch_settings()
+                return walk.found
 
 
 def leaves_key(batch_leaves: Mapping[str, Any]) -> tuple[object, ...]:
-    """Equal where `DependencyTracker.scan` would find the same, as long as the leaves live."""
+    """Equal keys mean that a scan would find the same, as long as the leaves are alive."""
     return tuple(
         (path, type(leaf), leaf if type(leaf) in _PLAIN else id(leaf))
         for path, leaf in batch_leaves.items()
@@ -111,7 +111,7 @@ def leaves_key(batch_leaves: Mapping[str, Any]) -> tuple[object, ...]:
 
 
 def _torch_settings() -> Hashable:
-    """Those that change which ops a forward pass calls."""
+    """Returns the global settings that change which ops a forward pass calls."""
     return (
         torch.get_default_dtype(),
         *(torch.is_autocast_enabled(on) and torch.get_autocast_dtype(on) for on in ("cpu", "cuda")),
@@ -126,7 +126,7 @@ def _torch_settings() -> Hashable:
 
 @functools.lru_cache(maxsize=256)
 def _own_bases(kind: type) -> tuple[type, ...]:
-    """Those that neither torch nor Python defines."""
+    """Returns the base classes that neither torch nor Python defines."""
     files = {b: getattr(sys.modules.get(b.__module__), "__file__", None) for b in kind.__mro__}
     return tuple(
         base
@@ -137,7 +137,7 @@ def _own_bases(kind: type) -> tuple[type, ...]:
 
 @functools.lru_cache(maxsize=256)
 def _read_by_torch(kind: type) -> frozenset[str]:
-    """The walk does not enter torch's code, which reads such as a dropout's `p`."""
+    """The walk skips torch's code, which reads attributes such as a dropout's `p`."""
     members = (m for base in kind.__mro__ for m in vars(base).values())
     codes = (member.__code__ for member in members if isinstance(member, FunctionType))
     return frozenset().union(*(uses_in(c).read for c in codes if is_framework(c.co_filename)))
@@ -145,10 +145,10 @@ def _read_by_torch(kind: type) -> frozenset[str]:
 
 class _Walk:
     def __init__(self, attributes: set[str], written: set[str], added_to: set[str]) -> None:
-        self.dependencies = Dependencies(read=attributes, written=written, added_to=added_to)
+        self.found = Dependencies(read=attributes, written=written, added_to=added_to)
         self._attributes = attributes
         self._unread = written - attributes
-        # The objects are held so that no id is used twice.
+        # Each entry holds its object, so that no id is reused.
         self._seen: dict[int, tuple[str, object]] = {}
 
     def members(self, prefix: str, module: nn.Module) -> None:
@@ -162,13 +162,13 @@ class _Walk:
                 self.members(f"{prefix}{name}.", child)
 
     def visit(self, path: str, value: Any) -> None:
-        constants, kind = self.dependencies.constants, type(value)
+        constants, kind = self.found.constants, type(value)
         if kind in _PLAIN:
             constants[path] = kind, value
             return
         if kind in (tuple, list) and _PLAIN.issuperset(map(type, value)):
             constants[path] = tuple(value)
-            self.dependencies.objects.append(value)
+            self.found.objects.append(value)
             return
         if (seen := self._seen.get(id(value))) is not None:
             constants[path] = seen[0]
@@ -179,7 +179,7 @@ class _Walk:
             self._tensor(path, value)
             return
 
-        self.dependencies.objects.append(value)
+        self.found.objects.append(value)
         if isinstance(value, nn.Module):
             self._module(path, value)
         elif isinstance(value, dict):
@@ -194,7 +194,7 @@ class _Walk:
             self._each(path, {"self": value.__self__, "method": value.__func__})
         elif isinstance(value, BuiltinMethodType) and isinstance(value.__self__, type):
             constants[path] = value
-            self.visit(f"{path}.__self__", value.__self__)  # As in `square = Square.apply`.
+            self.visit(f"{path}.__self__", value.__self__)  # This covers `square = Square.apply`.
         elif isinstance(value, functools.partial):
             self._each(path, {"func": value.func, "args": value.args, "keywords": value.keywords})
         elif isinstance(value, staticmethod | classmethod | property):
@@ -220,38 +220,30 @@ class _Walk:
             self.visit(f"{path}.{name}", value)
 
     def _is_irrelevant(self, name: str, value: Any) -> bool:
-        """Of what the code writes and never reads, as a counter: whether no capture needs it."""
+        """Whether a variable that the code only writes, such as a counter, can be ignored."""
         if type(value) is Tensor:
-            return name not in self.dependencies.added_to
+            return name not in self.found.added_to
         items = value.values() if type(value) is dict else value if type(value) is list else [value]
         return _PLAIN.issuperset(map(type, items))
 
     def _tensor(self, path: str, tensor: Tensor) -> None:
         if type(tensor) is FakeTensor:
-            self.dependencies.leaked_fakes.append(path)
+            self.found.leaked_fakes.append(path)
         elif isinstance(tensor, _LAZY) or tensor.is_nested:
-            self.dependencies.tensors[path] = tensor
+            self.found.tensors[path] = tensor
         else:
-            self.dependencies.tensors[path] = tensor
+            self.found.tensors[path] = tensor
             strides = tensor.stride() if tensor.layout == torch.strided else None
-            self.dependencies.constants[path] = (
-                tensor.dtype,
-                tensor.shape,
-                strides,
-                tensor.requires_grad,
-            )
+            self.found.constants[path] = tensor.dtype, tensor.shape, strides, tensor.requires_grad
             if KEPT_BY_FORWARD in vars(tensor):
-                self.dependencies.constants[f"the value of {path}"] = tensor.item()
+                self.found.constants[f"the value of {path}"] = tensor.item()
             if hooks := backward_hooks_of(tensor):
                 self._each(f"{path} hooks", hooks)
 
     def _module(self, path: str, module: nn.Module) -> None:
-        self.dependencies.modules.append(module)
-        attributes, prefix, constants = (
-            vars(module),
-            f"{path}." if path else "",
-            self.dependencies.constants,
-        )
+        self.found.modules.append(module)
+        attributes, constants = vars(module), self.found.constants
+        prefix = f"{path}." if path else ""
         for group in _MEMBERS:
             for name, member in attributes[group].items():
                 if prefix + name not in constants:
@@ -262,7 +254,7 @@ class _Walk:
             is_irrelevant = name in self._unread and self._is_irrelevant(name, value)
             if is_irrelevant and name not in _read_by_torch(module_kind):
                 continue
-            # Most are plain, and this runs before every step.
+            # Most values are plain, and this runs before every step.
             if (kind := type(value)) in _PLAIN:
                 constants[prefix + name] = kind, value
             else:
@@ -275,15 +267,15 @@ class _Walk:
 
     def _function(self, path: str, function: FunctionType) -> None:
         code = function.__code__
-        self.dependencies.constants[path] = code
+        self.found.constants[path] = code
         # A decorator of torch's, such as no_grad, holds the function that it wraps.
         if is_framework(code.co_filename):
             self.visit(f"{path}.__wrapped__", getattr(function, "__wrapped__", None))
             return
         uses = uses_in(code)
         self._attributes |= uses.read
-        self.dependencies.written |= uses.written
-        self.dependencies.added_to |= uses.added_to
+        self.found.written |= uses.written
+        self.found.added_to |= uses.added_to
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
                 contents = cell.cell_contents
@@ -297,7 +289,7 @@ class _Walk:
                 self._variable(path, name, function.__globals__.get(name))
 
     def _class(self, path: str, kind: type) -> None:
-        self.dependencies.constants[path] = kind
+        self.found.constants[path] = kind
         for base in _own_bases(kind):
             self._named_attributes(f"{path}<{base.__name__}>", vars(base))
 
@@ -306,6 +298,6 @@ class _Walk:
         attributes = {name: getattr(value, name, None) for name in slots}
         attributes.update(getattr(value, "__dict__", {}))
         if type(value).__hash__ not in (None, object.__hash__) and not attributes:
-            self.dependencies.constants[path] = value
+            self.found.constants[path] = value
         self._named_attributes(path, attributes)
         self.visit(f"{path}.__class__", type(value))

@@ -1,4 +1,4 @@
-"""Finds real values for stand-in tensors, for code that reads them or has no fake kernel."""
+"""Computes real values for fake tensors, for code that reads them or has no fake kernel."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,18 +22,18 @@ Result = TypeVar("Result")
 
 
 class Examples:
-    """Keeps the calls of a capture, and runs them on copies of the batch and the state only when a
-    value is asked for. It runs only those that the value depends on.
+    """Logs a capture's calls. When a value is needed, it replays only the calls behind that value,
+    on copies of the batch and the state.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._gpus = [device] if device.type == "cuda" else []
-        # Each is a function, its positional and keyword arguments, and its stand-in results.
+        # Each is a function, its positional and keyword arguments, and its fake results.
         self.calls: list[tuple[Callable[..., Any], Any, Any, Any]] = []
-        # Finds the values of an origin that does not hold them itself.
+        # This loads the values of an input that does not hold them itself.
         self.value_of: Callable[[Tensor], Tensor] = lambda origin: origin
         self._replayed: set[int] = set()
-        # By the id of a stand-in, which the recorder keeps alive.
+        # The key is the id of a fake tensor, which the recorder keeps alive.
         self._origins: dict[int, Callable[[], Tensor]] = {}
         self._values: dict[int, Tensor] = {}
 
@@ -50,7 +50,7 @@ class Examples:
                 self._values[id(fake)] = value
 
     def run(self, function: Callable[[list[Tensor]], Result], inputs: Sequence[Tensor]) -> Result:
-        """Calls `function` on the values that those stand-ins have at this point of the capture."""
+        """Calls `function` on the values that the fake `inputs` have at this point of capture."""
         # A new thread has none of the capture's modes, hooks and dispatch settings.
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(self._run, function, inputs).result()
@@ -62,13 +62,13 @@ class Examples:
             try:
                 return function(values)
             except Exception:
-                # The fault may be this batch's, or lie in a branch that it does not take.
+                # The error may be specific to this batch, or lie in a branch that it does not take.
                 with suppress(Exception):
                     return function([_dummy(v) if v.is_floating_point() else v for v in values])
                 raise
 
     def _calls_behind(self, inputs: Sequence[Tensor]) -> list[int]:
-        """Those that give `inputs` their values, and those that must read before one writes."""
+        """Returns the calls that compute `inputs`, and those that must read before one writes."""
         needed = _storages(inputs)
         written = set(needed)
         chosen = []
@@ -86,7 +86,7 @@ class Examples:
 
     def _replay(self, indices: list[int]) -> None:
         for function, args, kwargs, results in (self.calls[index] for index in indices):
-            # What a failed call should have made is made up; the step will report the failure.
+            # A failed call's results get dummy values. The real step will report the failure.
             with suppress(Exception):
                 args, kwargs = tree_map_only(Tensor, self._value, (args, kwargs))
                 self.know(results, function(*args, **kwargs))
@@ -99,7 +99,7 @@ class Examples:
             given = self.value_of(origin()).detach() if origin else _dummy(fake)
             value = given.to(device, copy=True)
         elif value.dim() > 0 or value.dtype != torch.uint8:
-            # A callback may have made it on the host. Its ticket must keep its address.
+            # A callback may have made it on the host. A handle is skipped, to keep its address.
             value = value.to(device)
         self._values[id(fake)] = value
         return value

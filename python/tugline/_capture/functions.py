@@ -19,7 +19,7 @@ _METHODS = ("forward", "setup_context", "backward", "vjp")
 
 
 def intercept() -> None:
-    """The methods are replaced and not `apply`, which is often bound to a name long before."""
+    """Patches the methods and not `apply`, which is often bound to a name long before."""
     for function in _subclasses(Function):
         _intercept_class(function)
     initialise: Any = FunctionMeta.__init__
@@ -50,7 +50,7 @@ def _intercept_class(function: type) -> None:
 
 
 class _Interceptor:
-    """Takes the place of a method, and learns from each lookup which subclass it is for."""
+    """A descriptor that replaces a method, and learns the subclass from each lookup."""
 
     def __init__(self, name: str, original: Any) -> None:
         self._name = name
@@ -68,7 +68,7 @@ class _Interceptor:
         def intercepted(*args: Any, **kwargs: Any) -> Any:
             ctx = args[0] if args else None
             if getattr(ctx, "_tugline_is_busy", False) is True:
-                return original(*args, **kwargs)  # One method calls another, or a parent's.
+                return original(*args, **kwargs)  # This is a nested call, as to `super()`.
             if not isinstance(ctx, FunctionCtx):
                 return method.without_context(original, args, kwargs)
             vars(ctx)["_tugline_is_busy"] = True

@@ -25,12 +25,12 @@ from tugline._capture.side_effects import (
     python_randomness_put_back,
 )
 
-# On autograd's ctx, the attributes that are not the user's.
+# Attributes of autograd's ctx with these prefixes are not the user's.
 _NOT_THE_USERS = ("_tugline_", CTX_PREFIX)
 
 
 class ContextProxy:
-    """Forwards to autograd's `ctx`, but for the attributes in `own`."""
+    """Forwards every attribute to autograd's `ctx`, except those in `own`."""
 
     def __init__(self, ctx: Any, **own: object) -> None:
         vars(self).update(own, _ctx=ctx)
@@ -44,7 +44,7 @@ class ContextProxy:
 
 class Method:
     def __init__(self, recorder: Recorder, label: str, owner: object, name: str) -> None:
-        # Autograd would not see through a callback.
+        # Autograd cannot differentiate through a callback.
         self.may_call_back = not torch.is_grad_enabled()
         self._recorder = recorder
         self._label = label
@@ -57,7 +57,7 @@ class Method:
         )
 
     def filling(self, trace: Callable[..., Any], ctx: Any, args: Any, kwargs: Any) -> Any:
-        """For a `forward` or a `setup_context` that takes `ctx`."""
+        """Captures a `forward` or a `setup_context` that fills in `ctx`."""
 
         def call_back() -> Any:
             result, handle = self._call(_fill, ctx.needs_input_grad, args, kwargs)
@@ -81,7 +81,7 @@ class Method:
             vars(copy).update(x for x in vars(ctx).items() if not x[0].startswith(_NOT_THE_USERS))
             return call_back(copy)
 
-        if not hasattr(ctx, "_tugline_ticket"):
+        if not hasattr(ctx, "_tugline_handle"):
             return self._traced_or(lambda: trace(unpacked, *gradients), call_back_with_a_copy)
         if not self.may_call_back:
             raise UnsupportedError(
@@ -108,11 +108,11 @@ class Method:
             is_misuse = isinstance(error, UnsupportedError) and error.kind is not CaptureError
             if is_misuse or isinstance(error, Error) or not self.may_call_back:
                 raise
-        # A plain mistake fails here once more, on real tensors.
+        # An ordinary bug in the user's code fails again here, on real tensors.
         return call_back()
 
     def _call(self, how: Callable[..., Any], *args: Any) -> Any:
-        # All methods share one function, and so on a node one copy of the owner's globals.
+        # All methods share one function, so a node has one copy of the owner's globals.
         function = functools.partial(_on_owner, self._owner)
         call = PythonCall(self._label, function, (self._name, how, *args))
         call.gives_gradients = how is _backward
@@ -140,7 +140,7 @@ def _fill(method: Callable[..., Any], needs_input_grad: Any, args: Any, kwargs: 
     ctx: Any = CallbackContext()
     ctx.needs_input_grad = needs_input_grad
     result = method(ctx, *args, **kwargs)
-    # So that they count as written even if these values left them as they were.
+    # Dirty tensors count as written, even if the example's values left them unchanged.
     torch.autograd.graph.increment_version(tensors_in(ctx.dirty_tensors))
     places = {id(leaf): i for i, leaf in enumerate(tree_leaves((args, kwargs, result)))}
     ctx._tugline_marks = [

@@ -31,7 +31,7 @@ aten = torch.ops.aten
 
 
 class InterceptReads(TorchFunctionMode):
-    """Catches the reads that bypass the dispatcher, whose value of today would be baked in."""
+    """Catches reads that bypass the dispatcher, which would bake the current value in."""
 
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class InterceptReads(TorchFunctionMode):
 
 
 def read(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    """Answers an op that returns a plain value which depends on the data."""
+    """Evaluates an op that returns a data-dependent Python value, and guards that value."""
     try:
         return recorder.record(op, args, kwargs, op)
     except DataDependentOutputException:
@@ -67,10 +67,10 @@ def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
     """The tensor's value on the example batch, as `tolist` gives it."""
     variable = recorder.table.variable(tensor)
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
-    # No guard on such a number would hold twice.
+    # A guard on a varying float would never hold twice.
     if not recorder.may_guard or (is_inexact and variable in recorder.varying()):
         raise UnsupportedError(READS_A_VALUE)
-    # The guard compares bytes, so it would take a [3, 2] for a [2, 3]. This fixes free sizes.
+    # The guard compares only bytes, so `int` specialises any dynamic dimension.
     sizes, fake = tuple(map(int, tensor.shape)), recorder.table.fake_of(tensor)
     value, data = recorder.read(
         (sizes, tensor.dtype),

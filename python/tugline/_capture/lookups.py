@@ -22,7 +22,7 @@ from tugline._capture.recorder import Recorder
 
 @dataclass
 class _Call:
-    # A SparseTable, which is of a higher layer. Capture reads only its width.
+    # This is a SparseTable, which a higher layer defines. Capture reads only its width.
     table: Any
     pooling: str
     trains: bool
@@ -71,7 +71,7 @@ class LookupRecorder:
         return [call.feed for call in self._calls]
 
     def inputs(self) -> dict[int, list[int | None]]:
-        """By feed, the variables of the keys, offsets and clicks that it follows from."""
+        """Maps each lookup's feed to the variables of its keys, offsets and clicks."""
         return {call.feed: call.inputs for call in self._calls}
 
     def record(self, table: Any, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
@@ -86,7 +86,7 @@ class LookupRecorder:
         bags = (keys if offsets is None else offsets).shape[0]
         if not isinstance(bags, int):
             raise UnsupportedError("the number of a SparseEmbedding's bags depends on the data")
-        # Copies, because later ops may change what was given.
+        # The inputs are copied, because later ops may change them in place.
         inputs = [None if t is None else recorder.table.variable(t.detach().clone()) for t in given]
         with recorder.unrecorded():
             feed = torch.empty(bags, table.width, dtype=torch.float32, device=keys.device)
@@ -96,7 +96,7 @@ class LookupRecorder:
         return feed.clone()
 
     def gradients(self) -> list[Tensor]:
-        """After the backward pass, those that it has reached."""
+        """Returns the gradients of the lookups that the backward pass reached."""
         for call, feed in zip(self._calls, self._fakes, strict=True):
             call.has_gradient = feed.grad is not None
         return [feed.grad for feed in self._fakes if feed.grad is not None]
@@ -160,7 +160,7 @@ _active: ContextVar[LookupRecorder | None] = ContextVar("lookups", default=None)
 
 
 def record_lookup(table: Any, pooling: str, trains: bool, *given: Tensor | None) -> Tensor:
-    """Returns the stand-in for the pooled rows. `given` are the keys, offsets and clicks."""
+    """Returns a fake tensor for the pooled rows. `given` are the keys, offsets and clicks."""
     if (active := _active.get()) is None:
         raise UnsupportedError(
             "a SparseEmbedding works in a plain loop and in a Pipeline's forward pass, and not in "

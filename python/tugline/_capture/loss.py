@@ -14,7 +14,7 @@ from tugline._capture.recorder import Recorder
 
 
 def scalars_of(returned: object) -> dict[str, Tensor]:
-    """What `loss_fn` returned, by name. The first is the one to back-propagate."""
+    """Names the scalars that `loss_fn` returned. The first is the one to back-propagate."""
     if not isinstance(returned, Mapping):
         return {"loss": _checked_loss("loss_fn must return the loss", returned)}
     key = "loss_sum" if "loss_sum" in returned else "loss"
@@ -37,7 +37,7 @@ def scalars_of(returned: object) -> dict[str, Tensor]:
 
 
 def _is_scalar(name: object, value: Tensor) -> bool:
-    # The logits of a piece of one row may have one element too.
+    # The logits of a one-row micro-batch may have one element too.
     return not value.is_complex() and (value.numel() == 1 if name == "count" else value.dim() == 0)
 
 
@@ -54,9 +54,9 @@ def _checked_loss(demand: str, loss: object) -> Tensor:
 
 
 def apply_weight(recorder: Recorder, scalars: dict[str, Tensor]) -> int:
-    """Multiplies a "loss" by the piece's share of the batch, and returns the feed for that."""
+    """Multiplies "loss" by the micro-batch's fraction of the batch, and returns that feed."""
     loss = scalars.get("loss") if "loss_sum" not in scalars else None
-    # A Python float meets a float16 loss at float32, and so must the weight that stands for it.
+    # torch multiplies a float16 loss by a Python float in float32, so the weight is that wide.
     precise = torch.float64 if loss is not None and loss.dtype == torch.float64 else torch.float32
     with disable_dispatch_modes():
         one = torch.ones((), dtype=precise, device="cpu")

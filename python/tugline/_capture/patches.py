@@ -25,7 +25,7 @@ def undone_afterwards() -> Iterator[None]:
 
 
 def _end_other_threads_capture() -> None:
-    """In a forked child, which lacks the thread that would."""
+    """Undoes the patches in a forked child, which lacks the thread that would undo them."""
     global _one_capture_at_a_time
     if _one_capture_at_a_time.acquire(blocking=False):
         _one_capture_at_a_time.release()
@@ -50,7 +50,7 @@ def replace(owner: object, name: str, replacement: object) -> None:
 
 @contextmanager
 def suspended() -> Iterator[None]:
-    """For those who read or copy the user's code."""
+    """Restores the originals while the user's code is scanned or pickled."""
     for owner, name, original, _ in reversed(_patches):
         setattr(owner, name, original)
     try:

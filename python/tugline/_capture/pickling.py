@@ -19,7 +19,7 @@ from tugline._base.source import is_library, names_read_by
 from tugline._base.torch_private import OpOverload, OpOverloadPacket, library, schema_of
 
 _CACHED_FUNCTION = type(functools.cache(print))
-# Where cloudpickle's makers of classes take the id by which they would find the original.
+# This is the argument by which each of cloudpickle's class constructors finds the original.
 _TRACKING_ID = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 
 
@@ -27,11 +27,11 @@ class FunctionPickler:
     """Pickles a function, and then its arguments, which may refer to its classes and objects."""
 
     def __init__(self, device: str = "cpu") -> None:
-        """The operators that the code calls go with their kernels for that type of device."""
+        """Operators that the code calls are pickled with their kernels for that type of device."""
         self._device = device
-        # They are left out of the pickles, for they are new in each call.
+        # Tensors are left out of the pickles, because each call has new ones.
         self.tensors: list[Tensor] = []
-        # By id, the place of each object in the function's pickle.
+        # This maps the id of each object in the function's pickle to its memo entry.
         self._shared: dict[int, tuple[int, object]] = {}
 
     def dump_function(self, function: object) -> bytes:
@@ -56,7 +56,7 @@ class FunctionPickler:
 
 
 class LoadedFunction:
-    """A copy of a function. `tensors` stand where the packer's were."""
+    """An unpickled function. `tensors` replace those that the pickler left out."""
 
     def __init__(self, function: bytes, tensors: Sequence[Tensor]) -> None:
         unpickler = _Unpickler(function, tensors, {})
@@ -83,9 +83,9 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Operator:
-    """One that the code calls as `torch.ops.namespace.name`, and that a node does not know."""
+    """An operator that the code calls as `torch.ops.namespace.name`, and that a node lacks."""
 
-    # Those that this process has defined, with the kernel that came with the running call.
+    # This maps each operator that this process defined to the running call's kernel.
     _kernels: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     def __init__(self, op: OpOverload, device: str) -> None:
@@ -110,7 +110,7 @@ class _Operator:
 def _is_the_users(module: object) -> bool:
     file = getattr(module, "__file__", None)
     if getattr(module, "__package__", None) == cloudpickle.__name__:
-        return False  # It is on PYTHONPATH, say.
+        return False  # cloudpickle is a library even on PYTHONPATH.
     if isinstance(file, str):
         return file.endswith(".py") and not is_library(file)
     folders: Sequence[str] = vars(module).get("__path__", ()) if module else ()
@@ -131,7 +131,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._shared = shared
         self._tensors = tensors
         self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
-        # Of the user's modules only the attributes go that some code on the way names.
+        # A user's module is pickled with only the attributes that pickled code names.
         self._attributes = attributes
 
     def persistent_id(self, value: object) -> int | None:
@@ -157,7 +157,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             named = {k: v for k, v in vars(value).items() if k in self._attributes}
             return ModuleType, (value.__name__,), named
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
-            return pkgutil.resolve_name, (value.__name__,)  # Not all are in sys.modules.
+            return pkgutil.resolve_name, (value.__name__,)  # Some are not in sys.modules.
         if isinstance(value, _CACHED_FUNCTION) and not is_library(_file_of(value)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, FunctionType | type):
@@ -181,7 +181,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 cloudpickle.unregister_pickle_by_value(module)
         if reduced is NotImplemented or reduced[0].__name__ not in _TRACKING_ID:
             return reduced
-        # Or loading it on rank 0 would overwrite the methods of the user's own class.
+        # With the id, loading it on rank 0 would overwrite the methods of the user's own class.
         constructor, arguments, *rest = reduced
         at = _TRACKING_ID[constructor.__name__]
         return constructor, (*arguments[:at], None, *arguments[at + 1 :]), *rest

@@ -15,7 +15,7 @@ from tugline._capture.target import CPU, Target, first_gpu
 
 
 def off_target(tensors: Iterable[Tensor], target: Target) -> list[Tensor]:
-    """Those that the capture must see on another device. What it would refuse is left out."""
+    """Returns the tensors that capture must see on another device, except any it would refuse."""
     return [
         tensor
         for tensor in tensors
@@ -29,8 +29,8 @@ def off_target(tensors: Iterable[Tensor], target: Target) -> list[Tensor]:
 
 @contextmanager
 def placeholders_on(tensors: list[Tensor], device: torch.device) -> Iterator[dict[int, Tensor]]:
-    """Models and autograd ask a weight for its device, but never its values, so all lie on one
-    piece of memory. Yields what each was before, by its id.
+    """Swaps in placeholders that share one storage, since capture reads only a weight's metadata.
+    Yields the original of each tensor, by id.
     """
     if not tensors:
         yield {}
@@ -59,7 +59,7 @@ def placeholders_on(tensors: list[Tensor], device: torch.device) -> Iterator[dic
 
 @contextmanager
 def copied_to_host(tensors: Iterable[Tensor]) -> Iterator[Target]:
-    """For a program that any device may run, which is captured for the CPU."""
+    """Moves the tensors to the host. A program that any device may run is captured for the CPU."""
     on_gpus = off_target(tensors, Target())
     target = Target(CPU, "cuda" if first_gpu(on_gpus) else "cpu")
     with ExitStack() as stack:

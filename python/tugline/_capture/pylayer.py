@@ -48,9 +48,9 @@ def static_pylayer(
 ) -> Any:
     """Return ``forward_fn(*inputs)``, with ``backward_fn`` in place of its gradient.
 
-    ``forward_fn`` returns a tensor, a tree of tensors or nothing. ``backward_fn`` takes one
-    gradient for each of those tensors, and returns one for each tensor in ``inputs``; None stands
-    for zeros. If the first parameter of either is called ``ctx``, it gets an object with
+    ``forward_fn`` returns a tensor, a pytree of tensors or nothing. ``backward_fn`` takes one
+    gradient for each of those tensors, and returns one for each tensor in ``inputs``; None means
+    zeros. If the first parameter of either is called ``ctx``, it gets an object with
     ``save_for_backward(*tensors)`` and ``saved_tensor()``. In a captured model this is one op, with
     a block for each function. ``name`` appears in errors.
 
@@ -80,7 +80,7 @@ class _Layer:
     forward_fn: Callable[..., Any]
     backward_fn: Any
     label: str
-    # The user's "file:line", which a backward pass no longer has on its stack.
+    # This is the user's "file:line", which is no longer on the stack in a backward pass.
     place: str = ""
 
     def forward(self, ctx: Any, *inputs: Any) -> Any:
@@ -136,7 +136,7 @@ class _Layer:
 
 @dataclass
 class _Call:
-    """Autograd takes and gives flat tuples, so these say how they nest."""
+    """Autograd takes and returns flat tuples, so this holds the structure of both pytrees."""
 
     layer: _Layer
     inputs: Any
@@ -233,7 +233,7 @@ def _block(kind: str) -> Iterator[Recorder | None]:
 def _signature(function: Callable[..., Any]) -> inspect.Signature | None:
     try:
         return inspect.signature(function.forward if isinstance(function, nn.Module) else function)
-    except ValueError:  # As for torch.tanh.
+    except ValueError:  # A builtin such as torch.tanh has no signature.
         return None
 
 

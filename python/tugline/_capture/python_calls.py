@@ -43,7 +43,7 @@ class PythonCall:
     device: str | None = None
 
     def record(self, recorder: Recorder, declared: CallEffects | None = None) -> Any:
-        """Returns stand-in results. Unless they are `declared`, it runs a copy to learn them."""
+        """Returns fake results. Unless they are `declared`, a trial run on copies finds them."""
         with patches.suspended(), DisableTorchFunction():
             return _Recording(recorder, self).finish(declared)
 
@@ -118,7 +118,7 @@ class _Recording:
         return callback.invoke(function, self._arguments, tensors, self._signature)
 
     def _try_out(self, values: list[Tensor]) -> tuple[CallEffects, list[Tensor], bool]:
-        """The outcome, the tensors that it was given, and whether it drew random numbers."""
+        """Returns the effects, the tensors that the call got, and if it drew random numbers."""
         tensors = callback.detached(values, self._signature)
         before, random_state = [_bits(tensor) for tensor in tensors], self._random_state()
         result = self._invoke(tensors)
@@ -128,7 +128,7 @@ class _Recording:
                 f"{self._signature.name} runs as a callback, and adds to a parameter's .grad by "
                 "itself. Pass the parameter as an input, and return its gradient"
             )
-        # A write through NumPy does not count as a version.
+        # A write through NumPy does not bump the version counter.
         written = [
             index
             for index, (tensor, bits) in enumerate(zip(tensors, before, strict=True))

@@ -1,4 +1,4 @@
-"""Takes back what a forward pass does to Python objects, and does it again when a step is made."""
+"""Undoes a captured forward pass's side effects on Python objects, and replays them each step."""
 
 import functools
 from collections import deque
@@ -19,15 +19,15 @@ MISSING: Any = object()
 
 @dataclass
 class Change:
-    """Of one entry of a dict, of a cell, or of all that a list or a set holds."""
+    """A change to one entry of a dict, to a cell, or to the contents of a list or a set."""
 
     container: Any
     key: Any
     old: Any
     new: Any
-    # The object that it belongs to.
+    # This is the object that holds the container.
     owner: object
-    # Its code only ever adds to it, so it is no fact of the capture.
+    # The code only ever adds to it, so the capture does not depend on its value.
     accumulates: bool = False
 
     def put(self, value: Any) -> None:
@@ -64,10 +64,10 @@ class PythonState:
         self._added_to = dependencies.added_to - dependencies.read
         self._read = set(map(id, dependencies.objects))
         self._caches = [(f, f.cache_info().misses) for f in dependencies.objects if _is_cached(f)]
-        # By the container's id: it, its owner, the keys that count, and its contents.
+        # Each entry has the container, its owner, the keys that matter, and its contents.
         self._saved: dict[int, tuple[Any, object, set[Any] | None, dict[Any, Any]]] = {}
         names = dependencies.read | dependencies.written
-        # The model's come first, and so own what a function reaches too.
+        # Modules come first, so they own any container that a function reaches too.
         for owner in (*dependencies.modules, *dependencies.objects):
             for container, keys in _containers(owner, names):
                 if (known := self._saved.get(id(container))) is None:
@@ -92,7 +92,7 @@ class PythonState:
         for change in self.changes():
             change.put(change.old)
         for function, misses in self._caches:
-            # It may hold fake tensors now.
+            # The cache may hold fake tensors now.
             if function.cache_info().misses != misses:
                 function.cache_clear()
 
@@ -114,7 +114,7 @@ def _contents(container: Any, keys: Collection[Any] | None) -> dict[Any, Any]:
 
 
 def _containers(owner: Any, names: Collection[str]) -> Iterator[tuple[Any, Collection[Any] | None]]:
-    """Other threads may change an object too, so only the attributes count that the code names."""
+    """Other threads may change an object too, so only attributes that the code names count."""
     held: list[Any] = []
     if isinstance(owner, (dict, *_SEQUENCES)):
         yield owner, None

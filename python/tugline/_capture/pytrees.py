@@ -1,4 +1,4 @@
-"""Takes the tensors out of what a function returns, and puts others in their place."""
+"""Takes the tensors out of a pytree, and puts others in their place."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +12,7 @@ from tugline._base.torch_private import TreeSpec, tree_flatten, tree_leaves, tre
 @dataclass
 class OutputTree:
     structure: TreeSpec
-    # The class stands where a tensor belongs.
+    # The class `Tensor` marks the place of each tensor.
     leaves: list[Any]
 
     @classmethod
@@ -21,7 +21,7 @@ class OutputTree:
         for leaf in leaves:
             if not isinstance(leaf, Tensor | int | float | str | None):
                 raise UnsupportedError(
-                    f"fn returns a {type(leaf).__name__}; return only tensors, in any nest of "
+                    f"fn returns a {type(leaf).__name__}; return only tensors, in any pytree of "
                     "tuples, lists and dicts"
                 )
         marked = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]

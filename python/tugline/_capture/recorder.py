@@ -1,4 +1,4 @@
-"""Writes down the ATen ops that PyTorch dispatches, as the `Program` of messages/program.proto."""
+"""Records the ATen ops that PyTorch dispatches, as the `Program` of messages/program.proto."""
 
 import bisect
 import functools
@@ -45,7 +45,7 @@ from tugline._capture.variables import VariableTable, bytes_of, geometry
 if TYPE_CHECKING:
     from tugline._capture.sizes import Sizes
 
-# Takes a path, and a function that finds the code which is there now.
+# It takes a path, and a function that returns the code which is there now.
 Follow = Callable[[str, Callable[[], object]], None]
 OpHandler = Callable[["Recorder", OpOverload, Sequence[Any], dict[str, Any]], Any]
 Result = TypeVar("Result")
@@ -62,7 +62,7 @@ class ForwardOp(NamedTuple):
 
 class Recorder(TorchDispatchMode):
     """Sits below autograd and above a FakeTensorMode, so it sees the backward pass too and nothing
-    is computed. Autograd works on the model's own tensors; here they are swapped for stand-ins.
+    is computed. Autograd works on the model's own tensors, which are swapped for fake ones here.
     """
 
     def __init__(
@@ -74,16 +74,16 @@ class Recorder(TorchDispatchMode):
         target: Target,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        # The program's, or those of the innermost open block.
+        # These are the ops of the program, or of the innermost open block.
         self.ops: list[Message] = []
         self.calls: list[Message] = []
         self.target = target
-        # For the ops that torch has none for.
+        # These serve the ops for which torch has no fake kernel.
         self.fake_kernels: dict[OpOverload, Callable[..., Any]] = {}
         self.examples = Examples(target.device)
         self.table = VariableTable(name_of, self.examples, self.unrecorded, target)
         self.variables, self.state = self.table.variables, self.table.state
-        # Tells the watcher of code that the capture depends on, and that only torch can reach.
+        # This reports code that the capture depends on, and that only torch can reach.
         self.follow = follow
         self._on_custom_op = on_custom_op
         self._on_read = on_read
@@ -92,23 +92,23 @@ class Recorder(TorchDispatchMode):
         self._modules = [""]
         self.in_backward = False
         self._random_ops = 0
-        # Those in blocks too.
+        # This includes the ops in blocks.
         self.forward_ops: list[ForwardOp] = []
         # The backward ops that the user's code has called.
         self.own_gradient_ops: list[Message] = []
         # The index of the running call in a `CallLog`.
         self.call = 0
-        # By storage, where autograd had its first tensor before any op wrote to it.
+        # This maps a storage to the gradient edge of its first tensor, before any op wrote to it.
         self.first_edges: dict[int, GradientEdge | None] = {}
-        # By place, what Python has read from tensors, and what it is to read in place of its own.
+        # By place, these are the values that Python read from tensors, and those it must be given.
         self.reads: dict[Hashable, list[Any]] = defaultdict(list)
         self.answers: Mapping[Hashable, list[Any]] = {}
-        # The forward op that the backward pass has come to.
+        # This is the forward op whose gradient is being recorded.
         self._origin: Message = {"position": 0, "module": "", "source": ""}
 
     @staticmethod
     def current() -> "Recorder | None":
-        """The one that records this thread's ops."""
+        """Returns the recorder of this thread's ops, if there is one."""
         return next((m for m in dispatch_mode_stack() if type(m) is Recorder), None)
 
     @property
@@ -132,15 +132,15 @@ class Recorder(TorchDispatchMode):
         self._modules.pop()
 
     def varying(self) -> set[int]:
-        """The variables so far that depend on the batch, on trained weights or on chance."""
+        """Returns the variables that depend on the batch, trained weights or random numbers."""
         return self.following({i for i, tensor in self.state.items() if tensor.requires_grad})
 
     def reading_inputs(self) -> set[int]:
-        """Those, and the ones that depend on other state, which the caller may change."""
+        """Returns the varying variables, and those that depend on any other state."""
         return self.following(set(self.state))
 
     def following(self, state: set[int]) -> set[int]:
-        """The variables so far that depend on the batch, on chance or on that state."""
+        """Returns the variables that depend on the batch, on random numbers or on that state."""
         varying = state | {i for i, v in enumerate(self.variables) if v.get("kind") == "FEED"}
         for op in itertools.chain(*self._enclosing, self.ops):
             if blocks.draws_random_numbers(op) or varying & blocks.read_by([op]):
@@ -149,7 +149,7 @@ class Recorder(TorchDispatchMode):
 
     @staticmethod
     def unrecorded() -> AbstractContextManager[object]:
-        """Static, or the table would close a cycle that keeps the examples' values alive."""
+        """This is static, or the table would form a cycle that keeps the examples' values alive."""
         modes = dispatch_mode_stack()
         return (
             without_top_dispatch_mode() if modes and type(modes[-1]) is Recorder else nullcontext()
@@ -221,7 +221,7 @@ class Recorder(TorchDispatchMode):
     def record(
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], infer: Callable[..., Any]
     ) -> Any:
-        """Records a call of an operator that nodes have. `infer` gives its stand-in results."""
+        """Records a call of an operator that nodes have. `infer` gives its fake results."""
         args, kwargs = tree_map_only(Tensor, self.table.fake_of, (args, kwargs))
         arguments = without_unused(op, bind(op, args, kwargs))
         written = written_by(op, arguments)
@@ -241,7 +241,7 @@ class Recorder(TorchDispatchMode):
         returns = schema_of(op).returns
         results = () if not returns else result if isinstance(result, tuple) else [result]
         if results and not tensors_among(results):
-            return result  # A question about sizes or literals, whose answer is baked in.
+            return result  # The op only reads sizes or literals, so its answer is baked in.
         self.examples.calls.append(
             (op, self.table.on_example(args), self.table.on_example(kwargs), result)
         )
@@ -257,7 +257,7 @@ class Recorder(TorchDispatchMode):
         return result
 
     def guard_assumed_sizes(self) -> None:
-        """What torch assumed inside a block, or in an attempt that is undone, it assumes on."""
+        """torch keeps assumptions made in a block or a failed attempt, so we guard them later."""
         if self.table.sizes and self.is_unconditional():
             self.table.sizes.guard_assumptions()
 
@@ -277,14 +277,14 @@ class Recorder(TorchDispatchMode):
 
     def sizes(self, fake_mode: FakeTensorMode) -> "Sizes":
         if self.table.sizes is None:
-            # Late, because it loads sympy.
+            # This import is late, because it loads sympy.
             from tugline._capture.sizes import Sizes
 
             self.table.sizes = Sizes(self, fake_mode)
         return self.table.sizes
 
     def model_calls(self) -> list[tuple[Callable[..., Any], Any, Any, Any]]:
-        """Those of `examples`, without the arithmetic on sizes."""
+        """Returns the calls of `examples`, without the arithmetic on sizes."""
         arithmetic = self.table.sizes.arithmetic if self.table.sizes else set()
         return [call for call in self.examples.calls if id(call[3]) not in arithmetic]
 
@@ -317,7 +317,7 @@ class Recorder(TorchDispatchMode):
         return self._place_of_own_gradient() or str(self._backward_origin()["source"])
 
     def _place_of_own_gradient(self) -> str:
-        """Only frames inside the backward pass count: those of a gradient that the user wrote."""
+        """Returns the running line of a gradient that the user wrote, or "" if none is running."""
         frames = traceback.walk_stack(sys._getframe())
         return location(itertools.takewhile(lambda f: f[0].f_code not in _BACKWARD_PASSES, frames))
 
@@ -327,8 +327,8 @@ class Recorder(TorchDispatchMode):
         return int(ops[-1]["position"]) + 1 if ops else 0
 
     def _backward_origin(self) -> Message:
-        """The first forward op after the running autograd node was made. Its position never rises,
-        which keeps accumulation and recomputation, whose numbers are higher, with the op before.
+        """Returns the first forward op after the running autograd node was made. The position never
+        rises, so accumulation and activation checkpointing stay with the preceding op.
         """
         if (node := current_autograd_node()) is None:
             return self._origin
@@ -350,8 +350,8 @@ class Recorder(TorchDispatchMode):
         return self._random_ops
 
     def _literal(self, tensor: Tensor) -> Tensor:
-        """What `torch.tensor(...)` made. It is cloned, because later ops may write to it."""
-        # `torch.from_numpy` is no torch function, so the function modes are still on.
+        """Records a `torch.tensor(...)` literal. It is cloned, since later ops may write to it."""
+        # `torch.from_numpy` is not a torch function, so the function modes are still on.
         with disable_dispatch_modes(), DisableTorchFunction():
             device = self.target.place(tensor.device)
             tensor = tensor.to(device, copy=True, memory_format=torch.contiguous_format)

@@ -38,10 +38,10 @@ def is_random(op: OpOverload, arguments: dict[str, Any]) -> bool:
 
 
 def without_unused(op: OpOverload, arguments: dict[str, Any]) -> dict[str, Any]:
-    # cuDNN's has no such argument, since it is only for training.
+    # cuDNN's op has no `train` argument, since it is only for training.
     is_training = arguments.get("train", "cudnn" in op.name())
     if schema_of(op).name.endswith("batch_norm_backward") and is_training:
-        # Naming them would make the next forward pass wait for this op.
+        # Reading the running statistics would make the next forward pass wait for this op.
         return arguments | dict.fromkeys(_RUNNING_STATISTICS)
     return arguments
 

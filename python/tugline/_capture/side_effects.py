@@ -26,8 +26,8 @@ from tugline._capture.dependencies import KEPT_BY_FORWARD
 from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
 
-# A larger tensor would cost every step its journey, whether or not anyone reads it.
-_MAX_SIDE_OUTPUT_ELEMENTS = 1 << 16
+# Every step would have to transfer a larger side output, whether or not anyone reads it.
+_MAX_OUTPUT_ELEMENTS = 1 << 16
 DRAWS_IN_PYTHON = (
     "it draws from Python's or NumPy's random numbers, and no Python runs in a step, so every "
     "step would get the same draw. Use torch's random functions"
@@ -38,16 +38,16 @@ DRAWS_IN_PYTHON = (
 class Effects:
     """What a forward pass has done beside returning its result."""
 
-    # For each `self.state = new`, those two tensors.
+    # Each `self.state = new` gives a pair of the old and the new tensor.
     rebound: list[tuple[Tensor, Tensor]]
-    # Those that a step repeats, with real tensors in them.
+    # Every step replays these, with real tensors in place of fake ones.
     changes: list[Change]
-    # Those that keep a tensor for the user to read, which a step must fetch.
+    # These store a tensor for the user to read, so every step must fetch it.
     side_outputs: list[Change] = field(default_factory=list)
 
 
 def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection[str]) -> Effects:
-    """Also takes back each rebinding of state, which the program makes a copy."""
+    """Sorts the changes. It also undoes each rebinding of state, which becomes a copy op."""
     table, effects = recorder.table, Effects([], [])
     if not changes:
         return effects
@@ -79,19 +79,17 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
         if not symbolic:
             effects.changes.append(change)
         elif any(table.known_variable(each) in varying for each in symbolic):
-            # If a later pass reads it, `refuse_carried_tensors` says so.
+            # If a later pass reads the tensor, `refuse_carried_tensors` raises.
             if isinstance(new, FakeTensor) and (new.dim() == 0 or change.key not in read_names):
                 effects.side_outputs.append(change)
         elif not table.sizes and all(id(each) in leaves for each in symbolic):
             effects.changes.append(replace(change, new=tree_map_only(FakeTensor, real, new)))
         else:
             is_complete = False
-    # A cache that loses its tensor must also lose what says that it has one.
+    # A cache that loses its tensor must also lose the flag that says it is filled.
     effects.changes = [change for change in effects.changes if is_complete or change.accumulates]
     effects.side_outputs = [
-        side_output
-        for side_output in effects.side_outputs
-        if table.on_example(side_output.new.numel()) <= _MAX_SIDE_OUTPUT_ELEMENTS
+        x for x in effects.side_outputs if table.on_example(x.new.numel()) <= _MAX_OUTPUT_ELEMENTS
     ]
     return effects
 
@@ -130,8 +128,8 @@ def record_rebinding(recorder: Recorder, state: Tensor, new: Tensor) -> None:
 
 
 def refuse_carried_tensors(recorder: Recorder, forward: Callable[[], object], where: str) -> None:
-    """A forward pass kept tensors. A cache of constants or a note for the user does no harm, so we
-    run it again to see whether it reads any that came from its batch or its weights.
+    """Reruns a forward pass that stored tensors, and raises if it reads one that came from the
+    batch or the weights. A cache of constants or a side output is harmless.
     """
     carried = {i for i in recorder.varying() if "kind" not in recorder.variables[i]}
 
@@ -177,6 +175,6 @@ def refuse_python_randomness() -> Iterator[None]:
 
 
 def seed_from_torch() -> int:
-    """Follows `torch.manual_seed` without drawing from the user's stream."""
+    """Derives a seed that follows `torch.manual_seed`, without advancing the user's generator."""
     digest = hashlib.blake2b(torch.get_rng_state().numpy().tobytes(), digest_size=8).digest()
     return int.from_bytes(digest, "little")

@@ -1,5 +1,5 @@
-"""Captures an embedding that asks for a sparse gradient as a dense one, which stand-in tensors can
-do, and then gives it the sparse kernels back.
+"""Captures an embedding's sparse gradient as a dense one, which fake tensors support, and then
+restores the sparse kernels.
 """
 
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class SparseEmbeddings(TorchFunctionMode):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder
-        # Of their forward ops, which their backward ops share.
+        # These are the positions of the forward ops, which their backward ops share.
         self._positions: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -38,7 +38,7 @@ class SparseEmbeddings(TorchFunctionMode):
         return result
 
     def restore(self, is_wanted: Callable[[Tensor], bool]) -> None:
-        """For the wanted parameters, wherever autograd does nothing with the gradient but add."""
+        """Restores the wanted parameters' sparse kernels, where autograd only sums the gradient."""
         recorder = self._recorder
         sparse: set[int] = set()
         for index, op in enumerate(recorder.ops):
@@ -49,7 +49,7 @@ class SparseEmbeddings(TorchFunctionMode):
                     sparse.add(_result(op))
             elif op["type"] in (_SUM, _DETACH) and op["arguments"][0].get("variable") in sparse:
                 if op["type"] == _SUM:
-                    # As autograd does, and the order decides the bits.
+                    # Autograd adds in this order, and the order decides the bits.
                     op["arguments"][:2] = op["arguments"][1::-1]
                 if op["arguments"][0]["variable"] in sparse:
                     sparse.add(_result(op))

@@ -1,4 +1,4 @@
-"""Runs a forward and a backward pass on stand-in tensors, and returns its program."""
+"""Runs a forward and a backward pass on fake tensors, and returns its program."""
 
 import functools
 import inspect
@@ -51,7 +51,7 @@ if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain, FreeSizes
 
 LossFn = Callable[[Any, Any], Any]
-# Each feed's variable and stand-in.
+# Each feed's variable and fake tensor.
 Feeds = list[tuple[int, Tensor]]
 
 
@@ -60,16 +60,16 @@ class Capture:
     program: Message
     # The real tensors behind the program's state, by name.
     state: dict[str, Tensor]
-    # Each is a function, its positional and keyword arguments, and its stand-in results.
+    # Each is a function, its positional and keyword arguments, and its fake results.
     calls: list[tuple[Callable[..., Any], Any, Any, Any]]
-    # Puts numbers in place of the symbols in a nest.
+    # This replaces the symbols in a pytree with their example values.
     on_example: Callable[[Any], Any]
-    # With free sizes, the shapes that the program serves.
+    # With dynamic dimensions, these are the shapes that the program serves.
     domain: "Domain | None"
     lookups: Lookups | None = None
-    # What the forward pass does to Python objects. The capture has taken it back.
+    # These are the forward pass's side effects on Python objects, which the capture has undone.
     changes: list[Change] = field(default_factory=list)
-    # The same for each fetch of a note, less its value.
+    # These store each fetched side output. A step supplies their values.
     side_outputs: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
     own_gradient_ops: list[Message] = field(default_factory=list)
@@ -77,43 +77,43 @@ class Capture:
 
 @dataclass
 class Subject:
-    """What is captured."""
+    """The model, the loss and the batch to capture, with the options of the capture."""
 
     model: nn.Module
     loss_fn: LossFn
     batch: Batch
-    # The optimiser's parameters. With none, whatever requires grad gets a gradient.
+    # These are the optimiser's parameters. With None, whatever requires grad gets a gradient.
     trained: list[Tensor] | None
     scan: Callable[[], Dependencies]
     name_of: Callable[[Tensor], str]
-    # A piece's loss is multiplied by one more feed: its share of the batch.
+    # A micro-batch's loss is multiplied by one more feed: its fraction of the batch.
     is_micro_batch: bool = True
     # `loss_fn` returns a list of tensors to fetch, and no loss.
     is_function: bool = False
     # The parameters whose gradients are clipped together.
     clipped: list[Tensor] = field(default_factory=list)
-    # Is told of the code behind each custom operator, before its tensors are named.
+    # This gets the code behind each custom operator, before that code's tensors are named.
     follow: Follow = lambda path, find: None
-    # For a tensor whose values are in a file.
+    # This loads a tensor whose values are in a file.
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor
     # Whether a parameter's gradient may be sparse, if its embedding asks for that.
     takes_sparse: Callable[[Tensor], bool] = lambda parameter: False
     # The sizes of the batch that become symbols, and those that are its rows.
     dynamic: Collection[Axis] = ()
     rows: Collection[Axis] = ()
-    # Hears of each of the batch's arrays that Python reads. The capture then fails.
+    # This is called for each array of the batch that Python reads. The capture then fails.
     on_array_read: Callable[[str], None] = lambda path: None
     # Tensors of the forward pass that are fetched after the loss, by name.
     beside_loss: Callable[[], dict[str, Tensor]] = dict
-    # Whoever runs the program will feed it the rows of its SparseEmbeddings.
+    # The caller will feed the program the rows of its SparseEmbeddings.
     may_look_up: bool = False
-    # Declares the feeds itself, in place of those of a piece.
+    # Declares the feeds itself, in place of those of the batch.
     make_feeds: Callable[[Recorder, FakeTensorMode], Feeds] | None = None
-    # The model's tensors must be where it places them.
+    # The model's tensors must already be on the devices that the target chooses.
     target: Target = field(default_factory=Target)
-    # Whoever runs the program will capture again if the guard of a mask fails.
+    # The caller will capture again if the guard of an attention mask fails.
     may_drop_masks: bool = False
-    # The tensors that the forward pass keeps for the user are fetched after the results.
+    # Tensors that the forward pass stores for the user are fetched after the results.
     fetches_side_outputs: bool = False
 
 
@@ -125,12 +125,12 @@ def capture(subject: Subject) -> Capture:
 
 
 class Recording:
-    """A capture that can pause after its forward pass. While it does, all is as it was before."""
+    """A capture that can pause after its forward pass. While paused, the model is as it was."""
 
     def __init__(self, subject: Subject, whole: "Recording | None" = None) -> None:
-        """That of a micro-batch reads from tensors what that of the `whole` batch has read."""
+        """A micro-batch reuses the tensor values that Python read in the `whole` batch."""
         self.subject = subject
-        self._has_whole_batch = whole is not None
+        self._is_a_micro_batch = whole is not None
         self._dependencies = subject.scan()
         for name, tensor in self._dependencies.tensors.items():
             if nn.parameter.is_lazy(tensor):
@@ -157,9 +157,9 @@ class Recording:
         self.log = CallLog(self.recorder)
         self.lookups = LookupRecorder(self.recorder)
         self.effects = side_effects.Effects([], [])
-        # What the forward pass returns, by name unless it is a function's. The first is the loss.
+        # These are the forward pass's results, by name or a function's by index. The loss is first.
         self.results: dict[str, Tensor] = {}
-        # They follow the batch's.
+        # These come after the batch's feeds.
         self.more_feeds: list[int] = []
 
     @property
@@ -168,11 +168,7 @@ class Recording:
 
     @property
     def side_outputs(self) -> list[Tensor]:
-        return (
-            [side_output.new for side_output in self.effects.side_outputs]
-            if self.subject.fetches_side_outputs
-            else []
-        )
+        return [x.new for x in self.effects.side_outputs if self.subject.fetches_side_outputs]
 
     def forward(self, logs_calls: bool = False) -> None:
         subject, recorder = self.subject, self.recorder
@@ -191,20 +187,15 @@ class Recording:
                 self.effects = side_effects.effects_of(recorder, changes, self._dependencies.read)
 
     def finish(self, outputs: Sequence[Tensor] | None = None) -> Capture:
-        """With the backward pass of the loss. `outputs` are fetched in place of the notes."""
+        """Adds the loss's backward pass. `outputs` are fetched in place of the side outputs."""
         subject, recorder = self.subject, self.recorder
         scalars = {} if subject.is_function else dict(self.results)
         with self.resumed():
-            outputs = (
-                [side_output.detach().clone() for side_output in self.side_outputs]
-                if outputs is None
-                else outputs
-            )
+            if outputs is None:
+                outputs = [tensor.detach().clone() for tensor in self.side_outputs]
             weight = [loss.apply_weight(recorder, scalars)] if subject.is_micro_batch else []
             if "loss_sum" in scalars and not subject.is_micro_batch:
-                raise UnsupportedError(
-                    'a program has one piece, so return "loss" in place of "loss_sum"'
-                )
+                raise UnsupportedError('a program is not cut, so return "loss", not "loss_sum"')
             if scalars:
                 scalars |= subject.beside_loss()
                 total = next(iter(scalars.values()))
@@ -215,7 +206,7 @@ class Recording:
     def finish_from(
         self, outputs: Sequence[Tensor], finite: list[int], backward: Callable[[], object] | None
     ) -> Capture:
-        """With other fetches than its results, and a backward pass that begins elsewhere."""
+        """Like `finish`, but fetches `outputs`, and runs a backward pass that starts elsewhere."""
         with self.resumed():
             weight = loss.apply_weight(self.recorder, {})
             self._backward(backward)
@@ -232,17 +223,15 @@ class Recording:
             side_effects.refuse_carried_tensors(self.recorder, self._call, leaked_fakes[0])
 
     def so_far(self) -> Capture:
-        """With no program."""
+        """Returns what is captured so far, without a program."""
         recorder = self.recorder
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
             domain = self._dynamic_dims.domain() if self._dynamic_dims else None
         captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
         captured.changes = self.effects.changes
-        captured.side_outputs = [
-            replace(side_output, new=None)
-            for side_output in self.effects.side_outputs[: len(self.side_outputs)]
-        ]
+        if self.subject.fetches_side_outputs:
+            captured.side_outputs = [replace(each, new=None) for each in self.effects.side_outputs]
         return captured
 
     @contextmanager
@@ -306,7 +295,7 @@ class Recording:
             side_effects.record_rebinding(recorder, state, new)
         lookups = self.lookups.finish(self.feeds)
         lookup_feeds = self.lookups.feeds()
-        if not self._has_whole_batch:
+        if not self._is_a_micro_batch:
             self._refuse_carried_tensors()
         blocks.narrow_results(recorder.ops, set(fetches))
         captured = self.so_far()
@@ -329,7 +318,7 @@ def _intercept_for_cuda(recorder: Recorder) -> None:
     set_state = torch.cuda.set_rng_state
 
     def set_real_state(*args: Any, **kwargs: Any) -> None:
-        """torch.utils.checkpoint calls it, and it would make a stand-in of the state."""
+        """Activation checkpointing calls this, and the state must not become a fake tensor."""
         with disable_dispatch_modes():
             set_state(*args, **kwargs)
 
@@ -391,7 +380,7 @@ def _recording(recorder: Recorder, model: nn.Module, mode: FakeTensorMode) -> It
     with ExitStack() as stack:
         stack.enter_context(register_module_forward_pre_hook(enter))
         stack.enter_context(register_module_forward_hook(leave, always_call=True))
-        # It logs a traceback for each error that we go on to report.
+        # FakeTensorMode logs a traceback for each error that we go on to report.
         logger = logging.getLogger(FakeTensorMode.__module__)
         stack.callback(logger.setLevel, logger.level)
         logger.setLevel(logging.CRITICAL)
@@ -401,7 +390,7 @@ def _recording(recorder: Recorder, model: nn.Module, mode: FakeTensorMode) -> It
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(recorder.target.autocasting())
-        # Or the backward pass of a GPU's ops would run on a thread that does not record.
+        # Otherwise the backward pass of GPU ops would run on a thread that does not record.
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         stack.enter_context(mode)
         stack.enter_context(recorder)
@@ -410,8 +399,8 @@ def _recording(recorder: Recorder, model: nn.Module, mode: FakeTensorMode) -> It
 
 @functools.cache
 def _start_autograd() -> None:
-    """Its first pass starts a thread for each GPU, and a FakeTensorMode makes one up where there is
-    none. With such a thread, autograd would refuse to run in forked children.
+    """Autograd's first pass starts a thread for each GPU, and a FakeTensorMode pretends that there
+    is one. With such a thread, autograd would refuse to run in forked children.
     """
     with disable_dispatch_modes(), torch.inference_mode(False), suppress(RuntimeError):
         torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True).backward()

@@ -31,22 +31,22 @@ class Target:
 
     @property
     def is_cuda_script(self) -> bool:
-        """Such a script says itself where each tensor is. Any other has all on one device."""
+        """A CUDA script places each tensor itself. For any other, all are on the target device."""
         return self.is_cuda and self.script == "cuda"
 
     def place(self, device: torch.device) -> torch.device:
-        """Where the capture has a tensor that the script has on `device`."""
+        """Returns the capture's device for a tensor that the script has on `device`."""
         is_moved = device.type in ("cpu", "cuda") and not self.is_cuda_script
         return self.device if is_moved else device
 
     def placed(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The keywords of an op."""
+        """Applies `place` to an op's keywords."""
         device = kwargs.get("device")
         return kwargs if device is None else kwargs | {"device": self.place(device)}
 
     @contextmanager
     def autocasting(self) -> Iterator[None]:
-        """On this thread, autocast for the script's device is also autocast for this one."""
+        """Mirrors autocast for the script's device onto the target device, on this thread."""
         own, other = self.device.type, self.script
         if own == other:
             yield
@@ -56,7 +56,7 @@ class Target:
         thread, open_blocks = threading.get_ident(), list[ExitStack]()
 
         def mirrored(was_on: bool) -> Any:
-            # torch.utils.checkpoint turns off what is off already, and means nothing by that.
+            # Activation checkpointing disables autocast where it is already off, which is a no-op.
             is_on = torch.is_autocast_enabled(other)
             dtype = torch.get_autocast_dtype(other)
             return torch.autocast(own, dtype, is_on) if is_on or was_on else nullcontext()
@@ -84,7 +84,7 @@ class Target:
 
     @contextmanager
     def running_eagerly(self) -> Iterator[None]:
-        """Real ops run as a capture would record them."""
+        """Makes real ops run on the device and with the autocast that a capture would record."""
         is_moved = self.script != self.device.type
         with self.autocasting(), _Placing(self) if is_moved else nullcontext():
             yield

@@ -1,4 +1,4 @@
-"""The variables of a capture, the stand-in tensors behind them, and the values that ops take."""
+"""The variables of a capture, the fake tensors behind them, and the values that ops take."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -33,20 +33,20 @@ class VariableTable:
         target: Target,
     ) -> None:
         self.variables: list[Message] = []
-        # Their stand-ins.
+        # This has the fake tensor of each variable.
         self.tensors: list[Tensor] = []
         # The real tensors that ops have touched, by variable.
         self.state: dict[int, Tensor] = {}
         # Variables that have no value here, such as those inside a branch that has ended.
         self.out_of_scope: set[int] = set()
-        # From the first size that is a symbol.
+        # This is None until the first symbolic size appears.
         self.sizes: Sizes | None = None
         self._name_of = name_of
         self._examples = examples
         self._unrecorded = unrecorded
         self._target = target
         self._constants: dict[bytes, int] = {}
-        # All by id, with the tensor held so that no id is used twice.
+        # These are keyed by id, and hold their tensors so that no id is reused.
         self._variable_of: dict[int, tuple[int, Tensor]] = {}
         self._fakes: dict[int, tuple[Tensor, Tensor]] = {}
         self._gradient_of: dict[int, Tensor] = {}
@@ -60,7 +60,7 @@ class VariableTable:
         return self.declare(feed, name=name, kind="FEED"), feed
 
     def new_gradient(self, parameter: Tensor) -> Tensor:
-        """A stand-in for `parameter.grad`, into which autograd then adds."""
+        """Returns a fake tensor for `parameter.grad`, into which autograd then accumulates."""
         gradient = self.fake_like(parameter)
         self._gradient_of[id(gradient)] = parameter
         self._fakes[id(gradient)] = gradient, gradient
@@ -89,7 +89,7 @@ class VariableTable:
         return int(self.variables[variable]["storage"])
 
     def constant(self, data: bytes) -> Message:
-        """Those bytes as a tensor, which ops share and must not change."""
+        """Declares those bytes as a tensor, which ops share and must not change."""
         if data not in self._constants:
             with self._unrecorded():
                 fake = torch.empty(len(data), dtype=torch.uint8, device="cpu")
@@ -100,7 +100,7 @@ class VariableTable:
         return {"variable": self.declare(fake)}
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """Another stand-in for the same variable, without autograd's history."""
+        """Returns another fake tensor for the same variable, without autograd's history."""
         original = self.fake_of(tensor)
         with self._unrecorded():
             alias = original.detach()
@@ -112,7 +112,7 @@ class VariableTable:
         return tree_map_only(_SYMBOLIC, self.sizes.example, tree) if self.sizes else tree
 
     def fake_like(self, like: Tensor) -> Tensor:
-        """A stand-in whose making is not recorded."""
+        """Makes a fake tensor without recording an op."""
         device = self._target.device if like.is_meta else self._target.place(like.device)
         with self._unrecorded():
             fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
@@ -140,7 +140,7 @@ class VariableTable:
         storage = self._storages.setdefault(storage_id(tensor), index)
         sizes, strides, offset = geometry(tensor)
         if self.sizes and any(isinstance(n, SymInt) for n in (*sizes, *strides, offset)):
-            # Without strides, no rewrite takes the sizes for certain.
+            # Empty strides tell the compiler's passes that these sizes are only an example.
             sizes, strides, offset = self.on_example(list(sizes)), (), 0
         layout = {"sizes": sizes, "strides": strides, "offset": offset, "storage": storage}
         self.variables.append({"dtype": _name(tensor.dtype), **layout, **fields})
@@ -159,7 +159,7 @@ class VariableTable:
         return {"variable": self.declare(value)}
 
     def argument(self, value: Any) -> Message:
-        """A list of one tells a number that a variable holds from a tensor."""
+        """Wraps a symbolic number in a list of one, to tell its variable from a tensor's."""
         return self.value([value] if isinstance(value, _SYMBOLIC) else value)
 
     def value(self, value: Any) -> Message:
@@ -177,7 +177,7 @@ class VariableTable:
             if isinstance(value, kind):
                 return {field: value}
         if isinstance(value, torch.device) and value.type == "cuda":
-            value = CPU  # In a program it stands for the device of the rank.
+            value = CPU  # In a program, "cpu" means the rank's own device.
         if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
             return {type(value).__name__: _name(value)}
         raise UnsupportedError(
@@ -188,14 +188,14 @@ class VariableTable:
 def laid_out(value: Tensor, strides: Sequence[int], device: torch.device | str) -> Tensor:
     """A copy with those strides."""
     copy = torch.empty_strided(value.shape, strides, dtype=value.dtype, device=device)
-    # Where it is expanded, one element stands for all.
+    # An expanded dimension has only one element to write.
     first = tuple(slice(None) if step else slice(1) for step in strides)
     copy[first] = value[first]
     return copy
 
 
 def bytes_of(tensor: Tensor) -> bytes:
-    """Of a real tensor, in row-major order."""
+    """Returns a real tensor's bytes, in row-major order."""
     dense = tensor.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
     dense = dense.clone(memory_format=torch.contiguous_format)
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""

@@ -29,10 +29,10 @@ class FleetExecutor:
         descriptor: `{"cur_rank": 0, "cluster_info": [(0, "127.0.0.1:7000"), (1, ...)]}`, or
             PaddlePaddle's serialised form of that.
         ranks: How many ranks to start. By default, as many as the first graph names.
-        threads: For each rank's kernels. By default the cores are shared out.
-        timeout: The seconds of silence after which a rank counts as lost.
-        join_timeout: The seconds that ranks of yours wait for each other at any call.
-        cluster: Wait for nodes that join, in place of starting ranks.
+        threads: The intra-op threads of each rank. By default the ranks divide the cores.
+        timeout: The seconds without a heartbeat after which a rank counts as lost.
+        join_timeout: The seconds that your own processes wait for each other at any call.
+        cluster: Wait for nodes to join, instead of starting ranks.
     """
 
     __module__ = "tugline"
@@ -78,7 +78,7 @@ class FleetExecutor:
         With `place="cuda"` each rank computes on a GPU; the first call decides that for all.
 
         Raises:
-            ConfigError: The graph is malformed or would stall. The message says how to mend it.
+            ConfigError: The graph is malformed or would deadlock. The message says how to fix it.
             NodeError: A rank did not start or join.
         """
         gpu = None if place is None else checks.gpu_index("place", place)
@@ -111,11 +111,11 @@ class FleetExecutor:
 
         `feed` has a dict for each micro-step. An input that it lacks comes from the micro scope,
         and else from the root. The result has, for each micro-step, the values that `fetch` names;
-        None stands for one that the micro-step never made.
+        a value that the micro-step never computed is None.
 
         Raises:
             ConfigError: A name is unknown, an input is missing, or a tensor does not fit.
-            OpError: A kernel failed on some rank. Buffers are put back, and the next run works.
+            OpError: A kernel failed on some rank. Buffers are rolled back, and the next run works.
             NodeError: A rank is lost. Only `close` can follow.
         """
         if isinstance(feed, Mapping | Tensor):
@@ -134,7 +134,7 @@ class FleetExecutor:
             return [Node(rank, *node) for rank, node in enumerate(self._core.nodes())]
 
     def trace(self, path: StrPath) -> AbstractContextManager[None]:
-        """Has rank 0 write the runs of a `with` block as one timeline of all ranks."""
+        """Makes rank 0 write the runs of a `with` block as one timeline of all ranks."""
         return tracing(self._core, self._turn, path)
 
     def close(self) -> None:
@@ -154,7 +154,7 @@ def forecast(
     ranks: int | None = None,
     root_variables: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Checks a graph as `init` does, and returns its `Forecast`. It starts no rank."""
+    """Checks a graph as `init` does, and returns its simulated schedule. It starts no rank."""
     return core.forecast_graph(
         native_nodes(task_nodes),
         checks.int32("num_micro_batches", num_micro_batches),

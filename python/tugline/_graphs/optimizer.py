@@ -1,4 +1,4 @@
-"""Reads a torch optimiser for the stages, and writes its state back."""
+"""Describes a torch optimiser to the runtime, and writes its state back."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -34,27 +34,27 @@ def entries_of(group: Entries) -> Entries:
 
 
 class StageOptimizer(ABC):
-    # Optimisers of one family can go on from each other's state.
+    # Optimisers of one family can load each other's state.
     family: str
     # The tensors that a stage holds for each parameter.
     _entries: Sequence[str]
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.source = optimizer
-        # What a checkpoint has of each parameter, beside its state.
+        # This holds the group entries and attributes that a checkpoint had for each parameter.
         self._loaded: dict[Tensor, ParameterState] = {}
 
     def groups(self) -> list[list[Tensor]]:
         return [group["params"] for group in self.source.param_groups]
 
     def hyperparameters(self) -> Tensor:
-        """What the update's ops read, as the groups are now."""
+        """Returns the groups' current hyperparameters, as the tensor that the update ops read."""
         if has_step_hooks(self.source):
             raise ConfigError("the optimizer has step hooks, and the stages cannot call them")
         return self._hyperparameters()
 
     def count_moments(self) -> int:
-        """How many tensors of a parameter's size it is likely to keep."""
+        """Estimates how many parameter-sized tensors the optimiser keeps for each parameter."""
         group = self.source.param_groups[0]
         if self.family == "SGD":
             return int(group["momentum"] != 0)
@@ -66,12 +66,12 @@ class StageOptimizer(ABC):
 
     def callers_state(self, parameter: Tensor) -> Entries:
         state = self.source.state.get(parameter, {})
-        # Adagrad makes its state at once, on the parameter's device. The stage makes it again.
+        # Adagrad creates its state up front, on the parameter's device. The stage recreates it.
         is_meta = any(isinstance(value, Tensor) and value.is_meta for value in state.values())
         return {} if is_meta else dict(state)
 
     def state_of(self, name: str, parameter: Tensor) -> dict[str, Tensor]:
-        """What the optimiser already holds for a parameter, under the names that stages use."""
+        """Returns the optimiser's state for a parameter, under the names that stages use."""
         held = self._loaded.get(parameter, ParameterState())
         return self.for_stages(
             name, ParameterState(self.callers_state(parameter), held.group, held.attributes)
@@ -87,7 +87,7 @@ class StageOptimizer(ABC):
     def replace_state(
         self, held: Mapping[Tensor, ParameterState], groups: list[Entries] | None
     ) -> None:
-        """With that of a checkpoint. The stages' is not touched."""
+        """Loads a checkpoint's state into the caller's optimiser. The stages are not updated."""
         self.source.state.clear()
         self.update_groups(groups or [])
         self._take(held)
@@ -102,7 +102,7 @@ class StageOptimizer(ABC):
         held = {
             p: self.state_in([next(values) for _ in self._entries]) for p in parameters.values()
         }
-        # With no memory in common, as `torch.save` expects.
+        # The tensors are cloned, because `torch.save` expects them not to share memory.
         self._take(
             {
                 p: ParameterState(**tree_map_only(Tensor, Tensor.clone, vars(h)))
@@ -111,7 +111,7 @@ class StageOptimizer(ABC):
         )
 
     def move_state_to_parameters(self) -> None:
-        """From the host, where stages and checkpoints leave it."""
+        """Moves the state from the host, where stages and checkpoints leave it, to the GPU."""
         for group in self.source.param_groups:
             counts_on_gpu = group.get("fused") or group.get("capturable")
             for parameter in (p for p in group["params"] if p.is_cuda):
@@ -132,18 +132,18 @@ class StageOptimizer(ABC):
 
     @abstractmethod
     def takes_sparse(self, parameter: Tensor) -> bool:
-        """Whether torch's own would step it with a sparse gradient."""
+        """Whether the torch optimiser would step this parameter with a sparse gradient."""
 
     def check_gradients(self, variables: list[Message]) -> None:  # noqa: B027
         """Raises if it cannot step with the gradients among a program's variables."""
 
     @abstractmethod
     def fields(self) -> dict[str, Any]:
-        """Of an `Optimizer` message, less its parameters."""
+        """Returns the fields of an `Optimizer` message, except its parameters."""
 
     @abstractmethod
     def state_in(self, values: Sequence[Tensor | None]) -> ParameterState:
-        """From a stage's tensors for `state_names`, whose memory it shares."""
+        """Wraps a stage's tensors for `state_names`, without copying them."""
 
     @abstractmethod
     def _hyperparameters(self) -> Tensor: ...
@@ -158,7 +158,7 @@ def native_kind(optimizer: object) -> str | None:
 
 
 class NativeOptimizer(StageOptimizer):
-    """A C++ one stands in for it."""
+    """SGD, Adam or AdamW, whose update runs in C++."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         if (kind := native_kind(optimizer)) is None:
@@ -214,7 +214,7 @@ class NativeOptimizer(StageOptimizer):
 
 
 def _steps_like(optimizer: object, kind: type[Optimizer]) -> bool:
-    """A subclass will do, unless it has a `step` of its own."""
+    """Whether it is that kind of optimiser, or a subclass without a `step` of its own."""
     # torch wraps an inherited `step` for its profiler, and stores that in the subclass.
     return isinstance(optimizer, kind) and (
         inspect.unwrap(type(optimizer).step) is inspect.unwrap(kind.step)

@@ -35,7 +35,7 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Op:
-    """What an op changes in place is among both its inputs and its outputs."""
+    """One op of a program. What it changes in place is both an input and an output."""
 
     type: str
     role: Role
@@ -87,7 +87,7 @@ class Program:
         return cls(core.load_program(os.fsencode(path), {"libraries": libraries}))
 
     def save(self, path: StrPath) -> None:
-        """Writes the ops and the initial state to one file, which it replaces in one step."""
+        """Writes the ops and the initial state to one file, which it replaces atomically."""
         self._core.save(os.fsencode(path))
 
     @property
@@ -100,7 +100,7 @@ class Program:
         return self._core.feeds()
 
     def new_scope(self) -> Scope:
-        """A copy of the initial state, under the keys of the model's `state_dict`."""
+        """Returns a scope with a copy of the initial state, under the model's `state_dict` keys."""
         scope = Scope()
         self._core.initialise(scope._core)
         return scope
@@ -143,7 +143,7 @@ class Program:
 def capture(
     model: nn.Module, loss_fn: LossFn, batch: Any, optimizer: Optimizer | None = None
 ) -> Program:
-    """One whole training step for batches like `batch`. The model is left as it was.
+    """Captures a whole training step for batches like `batch`. The model is left as it was.
 
     The loss is the variable "loss". Without an optimizer, the step ends with each gradient in the
     scope, under its parameter's name and "@GRAD".

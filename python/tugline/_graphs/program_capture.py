@@ -20,7 +20,7 @@ from tugline._graphs.optimizer import NativeOptimizer
 
 
 class Names:
-    """A tensor's first key in the model's `state_dict`, or else the path that leads to it."""
+    """Names a tensor by its first key in the model's `state_dict`, or else by the path to it."""
 
     def __init__(self, model: nn.Module, found: Mapping[str, Tensor], prefix: str = "") -> None:
         self.keyed: dict[str, Tensor] = {}
@@ -46,7 +46,7 @@ class Names:
         return self._names.setdefault(id(tensor), f"{self._prefix}<tensor {len(self._names)}>")
 
     def complete(self, captured: Capture) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """The program's message and its initial state."""
+        """Returns the program's message and its initial state."""
         variables = captured.program["variables"]
         changed = [variables[i] for op in captured.program["ops"] for i in op["writes"]]
         owners = [variables[v.get("parameter", v["storage"])] for v in changed]
@@ -56,7 +56,7 @@ class Names:
 
 
 def _capture_for_the_cpu(subject: Subject) -> Capture:
-    """Each run of a program says anew on which device."""
+    """Captures for the CPU, because each run of a program chooses its own device."""
     with copied_to_host(subject.scan().tensors.values()) as target:
         return capture(dataclasses.replace(subject, target=target))
 

@@ -22,13 +22,13 @@ class Scope(Mapping[str, Tensor]):
         self._core = core.Scope(None)
 
     def new_scope(self) -> "Scope":
-        """An empty child. What it lacks, it looks up here."""
+        """Returns an empty child scope, which falls back to this one for names that it lacks."""
         child = Scope()
         child._core = core.Scope(self._core)
         return child
 
     def set_hyperparameters(self, optimizer: Optimizer) -> None:
-        """Has optimiser ops use the learning rates and so on that `optimizer` has now."""
+        """Makes the optimiser ops use the current hyperparameters of `optimizer`."""
         self[core.HYPERPARAMETERS] = NativeOptimizer(optimizer).hyperparameters()
 
     def __getitem__(self, name: str) -> Tensor:

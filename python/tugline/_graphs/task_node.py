@@ -53,7 +53,7 @@ class TaskNode:
         return self._core.task_id()
 
     def role(self) -> int:
-        """PaddlePaddle's number. It does not affect firing."""
+        """Returns PaddlePaddle's number for the role, which does not affect firing."""
         return self._core.role()
 
     def rank(self) -> int:
@@ -68,7 +68,7 @@ class TaskNode:
     def add_upstream_task(
         self, upstream: int, buffer_size: int = 2, depend_type: int | str = "NORMAL"
     ) -> bool:
-        """Both ends declare an edge. A repeated id returns False and keeps the first size."""
+        """Both ends must declare an edge. A repeated id returns False and keeps the first size."""
         return self._core.add_upstream_task(*_edge(upstream, buffer_size, depend_type))
 
     def add_downstream_task(
@@ -80,14 +80,14 @@ class TaskNode:
         return self._core.add_downstream_task(*_edge(downstream, buffer_size, depend_type))
 
     def set_type(self, name: str) -> None:
-        """Compute, Amplifier, Start, Cond, Source or Sink."""
+        """Sets the type to Compute, Amplifier, Start, Cond, Source or Sink."""
         self._core.set_type(checks.text("the type", name))
 
     def set_program(self, program: Program) -> None:
         self._core.set_program(native_program(program))
 
     def init(self, use_feed_fetch_ops: bool = True) -> None:
-        """Fixes the ops, as `FleetExecutor.init` otherwise does. No op is a feed or a fetch."""
+        """Freezes the ops, as `FleetExecutor.init` otherwise does. No op is a feed or a fetch."""
         self._core.init(bool(use_feed_fetch_ops))
 
     def set_run_pre_steps(self, steps: int) -> None:
@@ -100,30 +100,30 @@ class TaskNode:
         self._core.set_run_at_offset(checks.int32("run_at_offset", offset))
 
     def set_reply_up_per_steps(self, steps: int) -> None:
-        """An Amplifier fires `steps` times for each token that it gets."""
+        """An Amplifier fires `steps` times for each message that it gets from upstream."""
         self._core.set_reply_up_per_steps(checks.int32("reply_up_per_steps", steps))
 
     def set_send_down_per_steps(self, steps: int) -> None:
-        """An Amplifier sends one token for `steps` firings."""
+        """An Amplifier sends one message downstream for every `steps` firings."""
         self._core.set_send_down_per_steps(checks.int32("send_down_per_steps", steps))
 
     def set_cond_var_name(self, name: str) -> None:
-        """The bool variable that a Cond reads."""
+        """Names the bool variable that a Cond reads."""
         self._core.set_cond_var_name(checks.text("cond_var_name", name))
 
     def set_vars_to_dtype(self, variables: Iterable[str]) -> None:
-        """Sends these variables downstream even if no task there reads them. Of a dict it takes
-        the keys, since programs know their dtypes.
+        """Sends these variables downstream even if no task there reads them. Only the keys of a
+        dict are used, since programs know their dtypes.
         """
         self._core.set_sent_variables(checks.names("vars_to_dtype", variables))
 
     def set_name(self, name: str) -> None:
-        """For messages and traces."""
+        """Names the task in messages and traces."""
         self._core.set_name(checks.text("the name", name))
 
     def set_priority(self, priority: int, group_size: int = 1) -> None:
-        """Of the tasks of a rank that can fire, the highest priority goes first, and then the one
-        whose micro-step is in the earliest group of `group_size`.
+        """Among a rank's ready tasks, the highest priority fires first. Ties go to the task whose
+        micro-step is in the earliest group of `group_size`.
         """
         self._core.set_priority(
             checks.int32("priority", priority), checks.int32("group_size", group_size)

@@ -64,7 +64,7 @@ class DistModelConfig:
 
 
 def native_config(config: DistModelConfig) -> dict[str, Any]:
-    """The C++ `DistModelConfig`, which checks how the fields combine."""
+    """Returns the fields of the C++ `DistModelConfig`, which checks how they combine."""
     numbers = {name: checks.int32(name, getattr(config, name)) for name in _NUMBERS}
     derived = {
         name: checks.int32(name, getattr(config, name)) if name in vars(config) else None

@@ -15,10 +15,10 @@ from tugline._train.options import MAX_SEED
 
 
 class Tokens(Iterator[int]):
-    """A sequence that is being generated. To drop it cancels that."""
+    """Streams the tokens of one sequence. Dropping the iterator cancels the generation."""
 
     def __init__(self, model: "DistModel", call: core.PendingCall) -> None:
-        # Or the model would close while its tokens are still being read.
+        # This keeps the model open while its tokens are being read.
         self._model = model
         self._turn, self._call = model._turn, call
 
@@ -29,13 +29,13 @@ class Tokens(Iterator[int]):
         return token
 
     def close(self) -> None:
-        """Cancels it, from any thread."""
+        """Cancels the generation. Any thread may call this."""
         if not self._turn.is_inherited:
             self._call.cancel()
 
 
 class DistModel:
-    """Serves an exported model in `pp_degree` stages, each shared by `mp_degree` ranks.
+    """Serves an exported model in `pp_degree` stages, each of `mp_degree` tensor-parallel ranks.
 
     Any number of threads may call it at once. Their calls overlap, and wait with the GIL released.
     """
@@ -54,11 +54,11 @@ class DistModel:
 
         Raises:
             ConfigError: The configuration or the model cannot be used.
-            NodeError: A rank did not come.
+            NodeError: A rank did not start or join.
         """
         with self._turn:
             if self._core is None:
-                # Until now it held nothing, so a forked child may open it.
+                # The model has held no resources yet, so a forked child may open it.
                 self._turn.is_inherited = False
                 self._core = core.DistModel(native_config(self._config))
                 closer_of(self, self._core, self._turn)
@@ -77,8 +77,8 @@ class DistModel:
 
         Raises:
             ConfigError: An input is not what the model takes.
-            OpError: A kernel failed. Only this call does.
-            TimeoutError: `timeout` seconds have passed, those in the queue included.
+            OpError: A kernel failed. Other calls are not affected.
+            TimeoutError: `timeout` seconds have passed, including the time in the queue.
             NodeError: A rank is lost. Only `close` can follow.
         """
         if not isinstance(inputs, Iterable):
@@ -98,9 +98,9 @@ class DistModel:
         seed: int | None = None,
         timeout: float | None = None,
     ) -> Tokens:
-        """Begins one sequence, and yields its new tokens as they come. It raises as `run` does.
+        """Starts one sequence, and streams its new tokens. It raises as `run` does.
 
-        It takes the likeliest token, unless one of `temperature`, `top_k`, `top_p` and `seed` is
+        It decodes greedily, unless one of `temperature`, `top_k`, `top_p` and `seed` is
         given. Then it samples, and equal seeds give equal tokens.
 
         Args:
@@ -122,7 +122,7 @@ class DistModel:
         return Tokens(self, self._opened().generate(generation, _limit(timeout)))
 
     def close(self) -> None:
-        """Ends the ranks. Runs in flight get their answers, and all other calls fail.
+        """Stops the ranks. Runs in flight complete, and all other calls fail.
 
         With `trainer_endpoints`, it waits until every rank has closed. Later calls do nothing.
         """

@@ -51,7 +51,7 @@ def _type_of(data: object) -> DistModelDataType:
 
 
 def _bytes_of(data: Array, copy: bool) -> NDArray[np.uint8]:
-    """Row-major. Without `copy` they are the array's own, and keep it alive."""
+    """Returns the bytes in row-major order. Without `copy` they are a view of the array."""
     _type_of(data)
     if isinstance(data, Tensor):
         if data.layout != torch.strided or not (data.is_cpu or (copy and data.is_cuda)):
@@ -76,7 +76,7 @@ def _as_tensor(data: NDArray[np.uint8], dtype: DistModelDataType) -> Tensor:
 
 
 class DistModelDataBuf:
-    """Bytes, owned or borrowed. Made from a size in bytes, a list of floats, or an array's copy."""
+    """Owned or borrowed bytes, made from a size in bytes, a list of floats or an array."""
 
     __module__ = "tugline"
 
@@ -97,7 +97,7 @@ class DistModelDataBuf:
         return buffer
 
     def reset(self, data: Sequence[float] | Array) -> None:
-        """Refills it. A list becomes float32. A borrowed array is written to, and cannot grow."""
+        """Refills it. A list becomes float32. A borrowed array is written and cannot grow."""
         if isinstance(data, list | tuple) and all(isinstance(x, Real) for x in data):
             data = np.array(data, np.float32)
         contents = _bytes_of(data, copy=True)  # type: ignore[arg-type]
@@ -114,7 +114,7 @@ class DistModelDataBuf:
         self._length = len(contents)
 
     def length(self) -> int:
-        """In bytes."""
+        """Returns the size in bytes."""
         return self._length
 
     def tolist(self, dtype: str) -> list[Any]:
@@ -160,7 +160,7 @@ class DistModelTensor:
         self.data = DistModelDataBuf._over(_bytes_of(data, copy), is_borrowed=not copy)
 
     def as_tensor(self) -> Tensor:
-        """The shaped values, on the buffer's memory."""
+        """Returns the values as a tensor that shares the buffer's memory."""
         if self.dtype not in _TYPES.values() or not isinstance(self.data, DistModelDataBuf):
             raise ConfigError(
                 f"of {self.name!r}, dtype must be a DistModelDataType, and data a DistModelDataBuf"
@@ -176,7 +176,7 @@ class DistModelTensor:
         return self.data._values(dtype).view(shape)
 
     def as_ndarray(self) -> NDArray[Any]:
-        """Likewise. NumPy has no bfloat16, so that gives a float32 copy, of the same values."""
+        """Like `as_tensor`, for NumPy. NumPy has no bfloat16, so that type gives a float32 copy."""
         tensor = self.as_tensor()
         return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -207,13 +207,13 @@ def to_native(tensor: object) -> tuple[str, Tensor, Lod]:
 
 def from_native(name: str, tensor: Tensor, lod: Lod) -> DistModelTensor:
     output = DistModelTensor(tensor, name, lod, copy=False)
-    # Nobody else has that memory.
+    # Nothing else refers to that memory, so the buffer owns it.
     output.data._is_borrowed = False
     return output
 
 
 def token_ids(what: str, tokens: object) -> list[int]:
-    """From one id, a list of them, or an array with one row."""
+    """Accepts one id, a list of ids, or an array with one row."""
     if isinstance(tokens, DistModelTensor):
         tokens = tokens.as_tensor()
     if isinstance(tokens, np.ndarray | np.generic | Tensor):

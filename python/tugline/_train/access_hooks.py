@@ -1,7 +1,7 @@
-"""Tells a pipeline when the caller first looks at a tensor, or at the optimiser's state.
+"""Calls a hook when the user first accesses a tensor's values, or the optimiser's state.
 
-A watched tensor has a subclass of its own class, until the first torch function that reaches its
-values. So watching costs a step nothing.
+A hooked tensor's class is swapped for a subclass until the first torch function that reaches its
+values, so the hooks cost a step nothing.
 """
 
 import functools
@@ -19,6 +19,9 @@ from tugline._base.torch_private import (
     tree_leaves,
 )
 
+# In this context, the calling thread's torch functions trigger no hook.
+no_access_hooks = DisableTorchFunctionSubclass
+
 _PROPERTIES = (
     "device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_nested is_quantized is_sparse "
     "itemsize layout nbytes ndim requires_grad retains_grad shape"
@@ -27,14 +30,14 @@ _METHODS = (
     "__len__ dim element_size is_complex is_contiguous is_floating_point is_inference nelement "
     "numel register_hook requires_grad_ size storage_offset stride"
 )
-# These reach no value.
+# These functions do not reach a tensor's values.
 _METADATA = frozenset(
     [getattr(Tensor, name) for name in _METHODS.split()]
     + [getattr(Tensor, name).__get__ for name in (*_PROPERTIES.split(), *GRADIENT_PROPERTIES)]
     + [getattr(Tensor, name).__set__ for name in ("grad", "requires_grad")]
 )
 
-# By the id of a tensor, which its watcher keeps alive.
+# The key is the id of a tensor, which the hook's owner keeps alive.
 _hooks: dict[int, Callable[[Tensor], None]] = {}
 
 
@@ -52,7 +55,7 @@ def remove_access_hook(tensor: Tensor, hook: Callable[[Tensor], None]) -> None:
 
 
 def run_access_hooks(tensors: Iterable[Any], but_for: object = None) -> None:
-    """As a torch function would, for those that another listener than `but_for` watches."""
+    """Runs the hooks of those tensors as a torch function would, except the hook `but_for`."""
     for tensor in tensors:
         if (hook := _hooks.get(id(tensor), but_for)) != but_for:
             hook(tensor)  # type: ignore[operator]
@@ -72,11 +75,6 @@ def access_hooks_removed(
             add_access_hook(tensor, hook)
 
 
-def no_access_hooks() -> Any:
-    """A context in which this thread's torch functions tell no listener."""
-    return DisableTorchFunctionSubclass()
-
-
 @functools.cache
 def _hooked_class(kind: type[Tensor]) -> type[Tensor]:
     def torch_function(_: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -88,7 +86,7 @@ def _hooked_class(kind: type[Tensor]) -> type[Tensor]:
             return func(*args, **(kwargs or {}))
 
     def deepcopy(tensor: Tensor, memo: Any) -> Any:
-        """A parameter's would make the copy of the watched class."""
+        """`Parameter.__deepcopy__` would give the copy the hooked class."""
         run_access_hooks([tensor])
         return kind.__deepcopy__(tensor, memo)
 
@@ -102,7 +100,7 @@ def _hooked_class(kind: type[Tensor]) -> type[Tensor]:
 
 
 class HookedState(defaultdict[Tensor, Any]):
-    """Takes the place of `optimizer.state`. Any use first calls `hook`, if there is one."""
+    """Replaces `optimizer.state`. Any use first calls `hook`, if there is one."""
 
     hook: Callable[[], None] | None = None
 

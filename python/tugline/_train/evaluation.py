@@ -25,7 +25,7 @@ class Evaluation:
     ) -> None:
         self._model = model
         self._losses = programs_for(partial(_without_gradients, [loss_fn]), Purpose.LOSS)
-        # One cache serves every `fn`: a change of this list's item is a change like any other.
+        # One cache serves every `fn`, because the dependency scan sees this list's item change.
         self._current = [loss_fn]
         self._outputs = programs_for(partial(_without_gradients, self._current), Purpose.OUTPUTS)
 

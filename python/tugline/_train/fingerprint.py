@@ -1,4 +1,4 @@
-"""What is known of a caller's tensor from when the stages had the same, to tell if it changes."""
+"""Detects whether a caller's tensor has changed since the stages last had the same values."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ class Fingerprint:
     tensor: Tensor
     version: int
     address: int
-    # Of its values, while they could change without a trace.
+    # This hashes the values, as long as they could change without a version bump.
     digest: bytes | None = None
 
     @classmethod
@@ -33,10 +33,10 @@ class Fingerprint:
 
     def matches(self, tensor: Tensor) -> bool:
         with no_access_hooks():
-            return self.matches_without_hooks(tensor)
+            return self.matches_unhooked(tensor)
 
-    def matches_without_hooks(self, tensor: Tensor) -> bool:
-        """For a loop, which is in `no_access_hooks` as a whole."""
+    def matches_unhooked(self, tensor: Tensor) -> bool:
+        """Call this inside `no_access_hooks`, which a loop can enter once for all its tensors."""
         return (
             tensor is self.tensor
             and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
@@ -45,7 +45,7 @@ class Fingerprint:
 
 
 def is_compared(tensor: Tensor) -> bool:
-    """Before each step. Other tensors are watched, and compared only after a look."""
+    """Whether each step compares its values. Other tensors are compared only after an access."""
     return tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
 
 

@@ -1,4 +1,4 @@
-"""Keeps the caller's `optimizer.state` and the stages' in step."""
+"""Keeps the caller's `optimizer.state` in sync with the stages."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -23,12 +23,12 @@ class Owners(Protocol):
 
 
 class OptimizerMirror:
-    """The first look at the state fetches all of it, and the next call sends it if it changed."""
+    """The first access fetches the whole state, and the next call sends it back if it changed."""
 
     def __init__(self, optimizer: StageOptimizer, owners: Owners) -> None:
         self._optimizer, self._owners = optimizer, owners
         self._state: HookedState | None = None
-        # From when the caller looked.
+        # This is the digest of the state when the caller accessed it.
         self._digest: bytes | None = None
 
     def add_hook(self) -> None:
@@ -71,7 +71,7 @@ class OptimizerMirror:
             self.send(self._real())
 
     def send(self, parameters: Mapping[str, Tensor]) -> None:
-        """What the caller has for those takes the place of the stages'."""
+        """Replaces the stages' state for those parameters with the caller's."""
         names = [entry for name in parameters for entry in self._optimizer.state_names(name)]
         self._owners.store(self._tensors_of(parameters), names)
         self.add_hook()
@@ -86,7 +86,7 @@ class OptimizerMirror:
             self._digest = self._current_digest()
 
     def _real(self) -> dict[str, Tensor]:
-        """The state of what is on the meta device stays on its stage."""
+        """Leaves out parameters on the meta device, whose state stays on their stages."""
         return {name: each for name, each in self._owners.changing.items() if not each.is_meta}
 
     def _tensors_of(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -19,7 +19,7 @@ from tugline._train.packed import pack, unpack
 
 @dataclass
 class OptimizerSpec:
-    """The optimiser as the caller has it at this step, less its parameters and their state."""
+    """The caller's optimiser at this step, without its parameters and their state."""
 
     # The pickle of a function that returns its class.
     kind: bytes
@@ -54,7 +54,7 @@ def step(
         handle: held.state for handle, held in zip(handles, held_states, strict=True) if held.state
     }
     if isinstance(optimizer, Adagrad):
-        # Before torch 2.12 only its constructor makes the state.
+        # Before torch 2.12, only Adagrad's constructor creates the state.
         start = attributes["defaults"]["initial_accumulator_value"]
         for handle in (handle for handle in handles if handle not in state):
             state[handle] = Adagrad([handle], initial_accumulator_value=start).state[handle]
@@ -66,7 +66,7 @@ def step(
     for i, each in enumerate(optimizer.param_groups):
         own_entries[i] = _changes(entries_of(each), before[i + 1], own_entries[i])
     for parameter, handle, packed, group in zip(parameters, handles, states, groups, strict=True):
-        if not handle.is_set_to(parameter):  # As after `p.data = p.data - update`.
+        if not handle.is_set_to(parameter):  # `step` did `p.data = p.data - update`.
             parameter.data.copy_(handle.data)
         held = ParameterState(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
         if (repacked := pack(held, packed)) is not packed:

@@ -19,7 +19,7 @@ from tugline._train.recovery import Recovery
 
 # Interleaving gives a rank several parts of the model.
 MAX_CUTS = 1024
-# Each has a link to every other.
+# Each rank has a link to every other.
 MAX_RANKS = 256
 # Planning simulates a step, and learns nothing more from a longer one.
 MAX_PLANNED_MICRO_BATCHES = 4096
@@ -58,7 +58,7 @@ class Settings:
 
     @property
     def may_divide(self) -> bool:
-        """Whether there can be more than one stage."""
+        """Whether the model may be cut into more than one stage."""
         planner = self.planner
         return planner["ranks"] > 1 or planner["schedule"] == "INTERLEAVED" or "edited" in planner
 
@@ -82,7 +82,7 @@ def pipeline_settings(
     recovery: object = None,
     device: object = None,
 ) -> Settings:
-    """`edited` is a `TaskGraph`, less its micro-steps, that takes the place of the schedule."""
+    """`edited` is a `TaskGraph`, without its micro-steps, that replaces the schedule."""
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
@@ -102,7 +102,7 @@ def pipeline_settings(
     ranks = whole_number("stages", stages, 1, MAX_STAGES)
     is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
     if is_auto and gpus and is_fast and ranks == 1:
-        # There is no pipeline to fill, and a GPU is fastest on large pieces.
+        # There is no pipeline to fill, and a GPU is fastest on large micro-batches.
         count = copies
     if ranks * copies > MAX_RANKS:
         raise ConfigError(
@@ -139,7 +139,7 @@ def _gpus_and_target(first: int | None, model_device: torch.device | None) -> tu
     try:
         gpus, kind = (0, "cpu") if first is None else core.require_gpu(first)
     except ConfigError:
-        # A job may be planned without its GPUs. One that is run says what is missing.
+        # A job may be planned without its GPUs. Running it reports what is missing.
         gpus, kind = 0, "cpu"
     return gpus, Target(
         model_device or torch.device(kind, first or 0) if kind == "cuda" else CPU, script

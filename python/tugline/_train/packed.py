@@ -21,7 +21,7 @@ _HEAD_STEP = 1024
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        # By id, each with its offset.
+        # This maps each tensor's id to the tensor and its offset.
         self.tensors: dict[int, tuple[Tensor, int]] = {}
         self.end = 0
 
@@ -47,7 +47,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def unpack(packed: Tensor) -> Any:
-    """None for an empty tensor."""
+    """Returns the packed object, or None for an empty tensor."""
     if packed.numel() == 0:
         return None
     data = packed.numpy()
@@ -58,7 +58,7 @@ def unpack(packed: Tensor) -> Any:
 
 
 def pack(value: object, earlier: Tensor | None = None) -> Tensor:
-    """It uses `earlier` if all of the tensors still lie where they belong in that."""
+    """Reuses `earlier` if all of the object's tensors are still in their places in it."""
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
@@ -83,14 +83,14 @@ def pack(value: object, earlier: Tensor | None = None) -> Tensor:
 
 
 def _layout_of(tensor: Tensor) -> tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]:
-    """Its own strides, unless they leave gaps or overlap."""
+    """Keeps the tensor's own strides, unless they leave gaps or overlap."""
     return tensor.dtype, tuple(tensor.shape), torch.empty_like(tensor, device="meta").stride()
 
 
 def _view(
     payload: Tensor, at: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> Tensor:
-    # Not a view in autograd's eyes, so that it may be detached or given other data.
+    # Autograd does not see this as a view, so it may be detached or given other data.
     offset = (int(payload.storage_offset()) + at) // dtype.itemsize
     return torch.empty(0, dtype=dtype, device="cpu").set_(
         payload.untyped_storage(), offset, shape, strides

@@ -42,14 +42,14 @@ from tugline._train.shutdown import Shutdown
 from tugline._train.state import StateMirror
 from tugline._train.table_steps import TableSteps
 
-# `tugline run` learns here of each pipeline that a script opens.
+# `tugline run` adds a hook here, which is called for each pipeline that a script opens.
 open_hooks: list[Callable[[core.Pipeline], None]] = []
 
 _MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Pipeline:
-    """Trains an unmodified model with one process for each stage. The caller holds the first.
+    """Trains an unmodified model with one process for each stage. The caller runs the first.
 
     A step gives the loss and the gradients of the whole batch. Between steps, `model` and
     `optimizer` may be read and written as in plain PyTorch.
@@ -58,30 +58,30 @@ class Pipeline:
         model: Any module, on the CPU, on a GPU or, with `weights`, on the meta device.
         loss_fn: `loss_fn(model, batch)` returns the loss of a batch, or a dict
             with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
-        optimizer: Any; SGD, Adam and AdamW run in C++. Its hyperparameters are read at each step.
+        optimizer: Any kind; SGD, Adam and AdamW run in C++. Each step reads its hyperparameters.
         stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
             many as `split` makes, or 2, or 1 if two would share a GPU or the batch cannot be cut.
-        micro_batches: The number of pieces that each batch is cut into. "auto" is 8, but one for
-            each replica where a single stage runs on a GPU under "fast", and 1 for a model that
-            writes a buffer. With a number, such as BatchNorm sees each piece by itself.
+        micro_batches: How many micro-batches each batch is cut into. "auto" is 8, but one for each
+            replica if a single stage runs on a GPU under "fast", and 1 for a model that writes a
+            buffer. With a number, layers such as BatchNorm see each micro-batch separately.
         split: "auto", or the paths of the modules that begin stages 1, 2, ...
-        schedule: "1f1b" holds few pieces at a time; "gpipe" may hold all; "zero_bubble" is
-            "1f1b" with the gradients of weights in the idle time; "interleaved" gives each
-            process two parts of the model. "auto" simulates them, and takes the fastest.
+        schedule: "1f1b" keeps few micro-batches in flight; "gpipe" may keep all; "zero_bubble" is
+            "1f1b" with weight gradients computed in the bubbles; "interleaved" gives each process
+            two chunks of the model. "auto" simulates them, and takes the fastest.
         numerics: "exact" gives the same bits under every layout; "fast" may round differently.
-        replicas: Copies of the pipeline. They share out each batch's pieces, and add up their
-            gradients. Buffers that a step writes get the first one's values.
-        clip_grad_norm: The most that the norm of all gradients, over all stages, may be.
-        recompute: Keep few activations, and compute the rest again for the backward pass.
-        seed: For dropout and other random ops. By default it follows `torch.manual_seed`.
-        threads: For each stage's kernels. By default the cores are shared out.
-        device: "cuda" gives each process a GPU, from the first or from such as "cuda:2". By
-            default it is the model's. The stages move what they need, from wherever it is.
-        weights: A safetensors file or folder. Each stage reads from it its own part of what is
-            on the meta device; get the result with `save_weights`.
-        cluster: Wait for nodes that join, on this host or others, and start none.
-        recovery: Save checkpoints as it goes, and go on from the last when a node is lost.
-        timeout: The seconds of silence after which a node counts as lost.
+        replicas: Data-parallel copies of the pipeline. They divide each batch's micro-batches, and
+            sum their gradients. Buffers that a step writes get the first replica's values.
+        clip_grad_norm: Clips the norm of all gradients, over all stages, to this value.
+        recompute: Activation checkpointing: keep few activations, and recompute the rest.
+        seed: Seeds dropout and other random ops. By default it follows `torch.manual_seed`.
+        threads: The intra-op threads of each stage. By default the ranks divide the cores.
+        device: "cuda" gives each process a GPU, counting from 0, and "cuda:2" counts from 2. By
+            default it is the model's device. The stages copy what they need, wherever it is.
+        weights: A safetensors file or folder. Each stage loads its part of the tensors on the
+            meta device from it. Get the trained weights with `save_weights`.
+        cluster: Wait for nodes to join, from this host or others, instead of starting them.
+        recovery: Save checkpoints periodically, and resume from the last when a node is lost.
+        timeout: The seconds without a heartbeat after which a node counts as lost.
 
     Raises:
         ConfigError: An argument cannot be used.
@@ -218,7 +218,7 @@ class Pipeline:
         self._nodes = self._core.nodes()
 
     def _abandon(self) -> None:
-        """Ends what a failed opening has started, and saves nothing."""
+        """Cleans up after a failed start, and saves nothing."""
         if hasattr(self, "_end_nodes"):
             self._shutdown.saves_last = False
             self._end_nodes()
@@ -232,17 +232,17 @@ class Pipeline:
 
     @property
     def steps_done(self) -> int:
-        """With those that were skipped."""
+        """The number of steps so far, including skipped ones."""
         return self._core.steps_done
 
     @property
     def skipped_steps(self) -> int:
-        """Those whose loss or gradients were not finite, and which changed nothing."""
+        """The number of steps that changed nothing, as the loss or a gradient was not finite."""
         return self._checkpoints.skipped_steps
 
     @property
     def plan(self) -> Plan | None:
-        """How the latest step was laid out and cut, and why. None before the first."""
+        """How the latest step was laid out and cut, and why. It is None before the first step."""
         if not (latest := self._programs.latest):
             return None
         count = sum(len(parts) for _, parts in latest)
@@ -252,13 +252,13 @@ class Pipeline:
 
     @property
     def metrics(self) -> dict[str, float]:
-        """The other scalars of the latest loss, and `grad_norm` if it clips."""
+        """The other scalars that the latest loss returned, and `grad_norm` when clipping."""
         return dict(self._metrics)
 
     def step(self, batch: Any = None, *, micro_batches: Iterable[Any] | None = None) -> float:
         """Trains on one batch and returns its loss. Waits with the GIL released.
 
-        `batch` is a nest of tuples, lists, dicts and dataclasses. A new kind of batch is captured
+        `batch` is a pytree of tuples, lists, dicts and dataclasses. A new kind of batch is captured
         first. Or give `micro_batches`, whose gradients are accumulated, weighted by their rows.
         A step that is not finite is skipped with a warning, and returns NaN.
 
@@ -323,7 +323,7 @@ class Pipeline:
             self._state.restore_hooks()
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of the current weights and buffers, under the model's own keys."""
+        """Returns a copy of the current weights and buffers, under the model's own keys."""
         with self._call():
             self._state.refresh()
             with no_access_hooks():
@@ -339,11 +339,11 @@ class Pipeline:
     def save(self, dir: StrPath, extra: Any = None) -> None:
         """Writes a checkpoint that opens under any layout, a few tensors at a time.
 
-        One that is in the folder stays whole until the new one is, and other files are left alone.
+        It replaces a checkpoint in that folder atomically, and leaves other files alone.
 
         Args:
             dir: The folder, on this host. It is made if need be.
-            extra: A nest of plain values and tensors, such as a scheduler's state.
+            extra: A pytree of plain values and tensors, such as a scheduler's state.
 
         Raises:
             CheckpointError: The folder cannot be written, or `extra` is not plain.
@@ -359,7 +359,7 @@ class Pipeline:
                 self._manager.saving(extra, snapshots=False).write(folder)
 
     def load(self, dir: StrPath) -> Any:
-        """Goes on from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
+        """Resumes from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
 
         Raises:
             CheckpointError: It is damaged, or of another model. Nothing has changed.
@@ -382,14 +382,14 @@ class Pipeline:
     ) -> None:
         """Writes the current weights to a folder in Hugging Face's sharded layout.
 
-        It holds one shard at a time. Weights that are in the folder stay whole until the new ones
-        are, and its other files are left alone. peft's adapters are merged into what is written.
+        One shard is in memory at a time. Weights in that folder are replaced atomically, and its
+        other files are left alone. peft's adapters are merged into what is written.
 
         Args:
             dir: The folder. It is made if need be.
-            dtype: For the floating-point tensors. By default each keeps its own.
-            trainable_only: Only the parameters that require grad. Of a peft model, its adapters
-                in peft's layout.
+            dtype: Casts the floating-point tensors. By default each keeps its own.
+            trainable_only: Writes only the parameters that require grad. For a peft model, it
+                writes the adapters in peft's layout.
 
         Raises:
             ConfigError: An argument cannot be used, or an adapter cannot be merged.
@@ -411,7 +411,7 @@ class Pipeline:
         return tracing(self._core, self._turn, path)
 
     def close(self) -> None:
-        """Gives the model and the optimizer what the other ranks hold, and ends those.
+        """Copies the other ranks' state into the model and the optimizer, and stops those ranks.
 
         That also happens if the pipeline is collected, or at exit. Tensors on the meta device get
         nothing: call `save_weights` first. If a node is lost, it warns. Later calls do nothing.
@@ -445,9 +445,8 @@ def _batches(batch: Any, micro_batches: Iterable[Any] | None) -> list[Any]:
         return [batch]
     if batch is not None:
         raise ConfigError("give step either a batch or micro_batches, not both")
-    is_list = isinstance(micro_batches, Iterable) and not isinstance(
-        micro_batches, Tensor | Mapping
-    )
+    is_one_batch = isinstance(micro_batches, Tensor | Mapping)
+    is_list = isinstance(micro_batches, Iterable) and not is_one_batch
     if not (given := list(micro_batches) if is_list else []):
         raise ConfigError(f"micro_batches must be a list of batches, not {micro_batches!r:.40}")
     return given

@@ -1,4 +1,4 @@
-"""What a pipeline has made of a step, and why."""
+"""`Pipeline.plan`: how a step is laid out, and why."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,14 @@ class Plan:
     replicas: int
     tensor_parallel: int
     micro_batches: int
-    # By rank, the predicted peak above an idle rank's.
+    # This is each rank's predicted peak, above an idle rank's.
     memory_mb: list[float]
     schedule: str
     reasons: list[str]
 
     @classmethod
     def of(cls, forecast: Message, micro_batches: int, reasons: list[str], moments: int) -> "Plan":
-        """The optimiser keeps so many `moments` of each gradient's size."""
+        """`moments` counts the gradient-sized tensors that the optimiser keeps for a parameter."""
         sizes = [
             rank["parameter_bytes"]
             + (1 + moments) * rank["gradient_bytes"]

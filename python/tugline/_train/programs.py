@@ -1,4 +1,4 @@
-"""The steps that a pipeline has captured, and when it needs another."""
+"""Caches the steps that a pipeline has captured, and captures another when none fits."""
 
 import dataclasses
 import enum
@@ -35,13 +35,13 @@ if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain
 
 _MAX_STEPS = 64
-# Fixed sizes are captured sooner and allow more rewrites, so a job with few lengths keeps them.
+# Static shapes capture faster and allow more passes, so a job with few lengths keeps them.
 _FIXED_LENGTHS = 3
-# For one form of batch. Past either, free sizes are not worth their slow captures.
+# Past either limit for one batch structure, dynamic shapes are not worth their slow captures.
 _MAX_DOMAINS = 8
 _MAX_FAILURES = 2
-# The order of a search: by whether a step was captured after a failed guard, perhaps on a rare
-# batch, and then by whether it has dynamic shapes, which are slower.
+# A lookup prefers steps that no failed guard gave rise to, perhaps on a rare batch, and then steps
+# with static shapes, which are faster.
 _PREFERENCES = list(itertools.product((False, True), repeat=2))
 _SLOW_STEPS_BEFORE_WARNING = 10
 _ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
@@ -64,9 +64,9 @@ def training_purpose(settings: Settings) -> Purpose:
 
 
 class _Key(NamedTuple):
-    constants: Hashable
-    # With whether it is one of the user's own micro-batches.
+    # This includes whether the batch is one of the user's own micro-batches.
     structure: Hashable
+    constants: Hashable
     shape: Shape
 
 
@@ -77,7 +77,7 @@ class Captured:
     step: Step
     changes: list[Change]
     side_outputs: list[Change]
-    # For the purpose OUTPUTS.
+    # Only the purpose OUTPUTS has this.
     tree: OutputTree | None
     # One of `_PREFERENCES`.
     preference: tuple[bool, bool]
@@ -105,7 +105,7 @@ class Programs:
         purpose: Purpose,
         lookups: dict[int, Lookups] | None = None,
     ) -> None:
-        """It keeps `lookups` up to date, by program."""
+        """This keeps `lookups`, which maps a program to its table lookups, up to date."""
         self._lookups = {} if lookups is None else lookups
         self._purpose = purpose
         self._pipeline = pipeline
@@ -119,14 +119,14 @@ class Programs:
         self.use_one_rank: Callable[[], None] = pipeline.use_one_rank
         self._is_layout_open = settings.may_use_one_rank and purpose.trains
         self._layout_reasons: list[str] = []
-        # What the latest call has run.
+        # These are the steps that the latest call ran.
         self.latest: list[tuple[Captured, list[tuple[Part, int]]]] = []
         self._tracker = DependencyTracker(model, loss_fn)
         self._groups: list[list[str]] = []
         self._clipped: list[str] = []
         # The least recently used comes first.
         self._programs: OrderedDict[Captured, None] = OrderedDict()
-        # By form of batch, how often free sizes came to nothing, in a capture or in a step.
+        # This counts how often dynamic shapes have failed, for each batch structure.
         self._failures: Counter[Hashable] = Counter()
         # The paths of the batch's arrays whose values Python needs.
         self._read_by_python: set[str] = set()
@@ -161,7 +161,7 @@ class Programs:
         except OpError as error:
             if not (self._on_gpus and "out of memory" in str(error)):
                 raise
-            # The rank has dropped its graphs, whose memory is free only once the step is undone.
+            # The rank has dropped its CUDA graphs, whose memory is free once the step is undone.
             put_back_the_batch()
             with suppress(Error):
                 return self._run(found, is_presplit, stages, kind)
@@ -175,20 +175,17 @@ class Programs:
                 return self.run(trees, is_presplit, stages, kind)
             if not (dynamic := {each.captured for each in found if each.captured.domain}):
                 raise
-        # A guard has failed, perhaps on a value that follows the length.
+        # A guard has failed, perhaps on a value that depends on a dynamic dimension.
         known = set(self._programs)
         try:
-            outcome = self._run(
-                self.for_step(trees, is_presplit, may_be_dynamic=False), is_presplit, stages, kind
-            )
+            static = self.for_step(trees, is_presplit, may_be_dynamic=False)
+            outcome = self._run(static, is_presplit, stages, kind)
         except BaseException:
-            # Or a bad batch's branch would be the one for its shape from now on.
+            # Otherwise a bad batch's branch would serve its shape from now on.
             self._drop(set(self._programs) - known)
             raise
         self._failures.update({each.key.structure for each in dynamic})
-        self._drop(
-            {each for each in dynamic if self._failures[each.key.structure] >= _MAX_FAILURES}
-        )
+        self._drop({x for x in dynamic if self._failures[x.key.structure] >= _MAX_FAILURES})
         return outcome
 
     def _run(
@@ -199,9 +196,7 @@ class Programs:
         if is_presplit:
             rows = [each.batch.rows for each in found]
             weights = [1] * len(rows) if None in rows else [count or 1 for count in rows]
-            own = [
-                (each.micro_batches[0][0].program, weights[i], i) for i, each in enumerate(found)
-            ]
+            own = [(x.micro_batches[0][0].program, weights[i], i) for i, x in enumerate(found)]
             outcome = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
         else:
             outcome = captured.step.run(batch, micro_batches, stages, kind)
@@ -216,7 +211,7 @@ class Programs:
         """Captures what is new, and updates the stages."""
         before, captures = self._last_captured, self._captures
         found: list[Match] = []
-        # A look walks the whole model, so batches with the same other leaves share one.
+        # A scan walks the whole model, so batches with the same other leaves share one.
         scans: dict[Hashable, Dependencies] = {}
         for tree in trees:
             if found and _apply(found[-1].captured):
@@ -249,11 +244,7 @@ class Programs:
                     self._pipeline.drop_program(program)
 
     def _find_for(
-        self,
-        tree: Any,
-        is_presplit: bool,
-        may_be_dynamic: bool,
-        scans: dict[Hashable, Dependencies],
+        self, tree: Any, is_presplit: bool, may_be_dynamic: bool, scans: dict[Any, Dependencies]
     ) -> Match:
         read = self._read_by_python
         while True:
@@ -261,9 +252,8 @@ class Programs:
             batch.check_not_empty()
             if (leaves := leaves_key(batch.other_leaves)) not in scans:
                 scans[leaves] = self._scan(batch)
-            wanted = _Key(
-                self._constants(scans[leaves]), (batch.structure, is_presplit), batch.shape
-            )
+            structure = batch.structure, is_presplit
+            wanted = _Key(structure, self._constants(scans[leaves]), batch.shape)
             if (found := self._cached(batch, wanted, may_be_dynamic)) is not None:
                 return found
             newly_read: set[str] = set()
@@ -272,7 +262,7 @@ class Programs:
             except (CaptureError, _ArraysAreReadError):
                 if not batch.arrays:
                     raise
-                # C code may refuse a stand-in for an array without touching it.
+                # C code may refuse the proxy of an array without touching it.
                 read = read | (newly_read or batch.arrays.keys())
                 continue
             self._read_by_python = read
@@ -281,7 +271,7 @@ class Programs:
             return Match(batch, captured, micro_batches)
 
     def _scan(self, batch: Batch) -> Dependencies:
-        """Also makes the caller's changes take effect."""
+        """Scans the dependencies, and sends the caller's changes to the stages."""
         dependencies = self._tracker.scan(batch.other_leaves)
         self._state.refresh(dependencies)
         if self._purpose.trains:
@@ -293,21 +283,16 @@ class Programs:
         for each in (x for best in _PREFERENCES for x in reversed(cache) if x.preference == best):
             domain = each.domain
             fits = each.key.shape == wanted.shape if domain is None else may_be_dynamic
-            if (
-                not fits
-                or each.key.structure != wanted.structure
-                or each.key.constants != wanted.constants
-            ):
+            if not fits or each.key[:2] != wanted[:2]:
                 continue
-            if (domain is None or domain.admits(wanted.shape)) and (
-                micro_batches := each.step.pieces(batch)
-            ):
+            fits = domain is None or domain.admits(wanted.shape)
+            if fits and (micro_batches := each.step.pieces(batch)):
                 cache.move_to_end(each)
                 return Match(batch, each, micro_batches)
         return None
 
     def _dynamic_axes(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
-        """Those that were seen to change, or none if this batch is to be captured as it is."""
+        """Returns the axes that were seen to change, or none to capture static shapes."""
 
         def is_length(axis: Axis) -> bool:
             return not axis.is_stride and axis not in rows
@@ -323,7 +308,7 @@ class Programs:
             or self._failures[wanted.structure] >= _MAX_FAILURES
         ):
             return set()
-        # torch treats the sizes 0 and 1 apart.
+        # torch specialises the sizes 0 and 1.
         changed = {axis for each in shapes for axis, n in set(wanted.shape) - set(each) if n > 1}
         return changed if any(map(is_length, changed)) else set()
 
@@ -373,7 +358,7 @@ class Programs:
             self.use_one_rank()
             self._layout_reasons = [_ONE_STAGE]
         self._add(result)
-        # Code that only the dispatcher knows may have come into view.
+        # The capture may have revealed code that only the dispatcher can reach.
         self._last_captured = self._tracker.scan(batch.other_leaves)
         key = key._replace(constants=self._constants(self._last_captured))
         tree = trees[0] if trees else None
@@ -392,7 +377,7 @@ class Programs:
         def outputs(model: nn.Module, micro_batch: Any) -> list[Tensor]:
             tree, tensors = OutputTree.of(self._loss_fn(model, micro_batch))
             trees.append(tree)
-            # Copies, in case one is part of the state.
+            # The results are copied, in case one is part of the state.
             return [tensor.detach().clone() for tensor in tensors]
 
         return Subject(
@@ -415,10 +400,10 @@ class Programs:
         )
 
     def _generalised(self, subject: Subject, fixed: CapturedStep) -> CapturedStep | None:
-        """The same step for many shapes, if there is one."""
+        """Captures the step with dynamic shapes. Returns None unless it computes the same."""
         dims: BatchDims | None = fixed.step.dims
         try:
-            # The fixed capture has given the warnings.
+            # The static capture has already given the warnings.
             with warnings.catch_warnings(action="ignore"):
                 count = self._settings.micro_batches if dims else 1
                 general = capture_step(subject, count, self._settings.is_auto, [dims or {}])
@@ -452,17 +437,17 @@ class Programs:
 
 
 def _apply(captured: Captured) -> bool:
-    """Does to Python objects what its forward pass would. Whether that was anything."""
+    """Replays the forward pass's side effects in Python, and returns whether it had any."""
     changes = captured.changes
     for change in changes:
         change.apply()
-    # What the code only logs outside the model, as it might print it, happens once.
+    # A log outside the model is written only once, as a `print` would be.
     captured.changes = [c for c in changes if isinstance(c.owner, nn.Module) or not c.accumulates]
     return bool(changes)
 
 
 class _Constants:
-    """All but the batch that a program was captured under, as a key."""
+    """A cache key for everything that a capture depends on, except the batch."""
 
     def __init__(self, constants: dict[str, object], groups: list[list[str]]) -> None:
         self._contents = constants, groups
@@ -471,5 +456,5 @@ class _Constants:
         return isinstance(other, _Constants) and self._contents == other._contents
 
     def __hash__(self) -> int:
-        # There are few keys, and comparing them costs less than hashing every fact.
+        # There are few keys, and comparing them costs less than hashing every constant.
         return len(self._contents[0])

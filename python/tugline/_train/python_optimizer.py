@@ -101,11 +101,11 @@ class _PythonOptimizer(StageOptimizer):
         return True
 
     def _dry_run(self, sparse: bool, separately: bool = False) -> list[bytes]:
-        """Steps small stand-ins for the parameters, because a stage's failure would come too late
-        to be undone. Returns what they become.
+        """Steps small dummy parameters and returns their values, because a failure on a stage would
+        come too late to roll back.
         """
         listed = [(i, p) for i, group in enumerate(self.groups()) for p in group if p.requires_grad]
-        # One of each kind, and a second.
+        # Two parameters of each kind show whether one's update depends on another.
         kinds = list({(i, p.dim(), p.dtype): None for i, p in listed}) * 2
         generator = torch.Generator().manual_seed(0)
 
@@ -119,7 +119,7 @@ class _PythonOptimizer(StageOptimizer):
         states = [torch.empty(0, dtype=torch.uint8, device="cpu") for _ in kinds]
         spec: OptimizerSpec = unpack(self.hyperparameters())
         for entries in spec.groups:
-            # A warm-up may begin at 0, where nothing would show.
+            # A warm-up may begin at 0, where a step would show nothing.
             if "lr" in entries and entries["lr"] == 0:
                 entries["lr"] = 0.01
         stages = [slice(i, i + 1) for i in range(len(kinds))] if separately else [slice(None)]

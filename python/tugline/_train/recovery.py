@@ -11,16 +11,16 @@ from tugline._cluster.handles import StrPath
 
 @dataclass(frozen=True)
 class Recovery:
-    """Has a pipeline save checkpoints as it goes, and go on from the last when a node is lost.
+    """Makes a pipeline save periodic checkpoints, and resume from the last when a node is lost.
 
     Args:
-        dir: For the checkpoints, and for one job at a time. The one written last is resumed.
-        every: The steps between them. They are written in the background.
-        restarts: How often it recovers, in all.
-        keep: How many it keeps.
-        state: By name, objects with `state_dict` and `load_state_dict`, such as a scheduler and a
-            loader. Each checkpoint holds their state, and a resume gives it back to them.
-        accept_changes: Resume although the model or the loss differs, or the schedule starts over.
+        dir: The folder of the checkpoints, for one job at a time. The newest one is resumed.
+        every: The steps between checkpoints. They are written in the background.
+        restarts: How many times the job may recover from a lost node.
+        keep: How many checkpoints to keep.
+        state: Named objects with `state_dict` and `load_state_dict`, such as a scheduler and a
+            loader. Each checkpoint saves their state, and resuming restores it.
+        accept_changes: Resume even if the model or the loss differs, or the schedule starts over.
     """
 
     __module__ = "tugline"

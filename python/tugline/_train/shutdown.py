@@ -1,4 +1,4 @@
-"""What ends a pipeline, whether it is closed, collected or left open at exit."""
+"""Shuts a pipeline down, whether it is closed, garbage-collected or left open at exit."""
 
 import warnings
 
@@ -20,7 +20,7 @@ class Shutdown:
     ) -> None:
         self._stages, self._state = stages, state
         self._optimizer, self._manager = optimizer, manager
-        # Not of a run that has diverged.
+        # A run that has diverged saves no last checkpoint.
         self.saves_last = True
         self._warnings: list[str] = []
 
@@ -42,13 +42,13 @@ class Shutdown:
         finally:
             if self._manager is not None:
                 self._manager.close()
-        # Only now, when the stages' memory is free.
+        # This waits until the stages have freed their memory.
         self._optimizer.move_state_to_parameters()
         for message in self._warnings:
             warnings.warn(message, stacklevel=3)
 
     def close(self) -> None:
-        """The collector may call it in the middle of anything, such as a capture."""
+        """The garbage collector may call this at any point, even during a capture."""
         with disable_dispatch_modes(), DisableTorchFunction():
             try:
                 self.write_back()

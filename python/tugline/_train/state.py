@@ -1,4 +1,4 @@
-"""Keeps the caller's tensors and the stages' copies of them in step."""
+"""Keeps the caller's tensors in sync with the stages' copies."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -36,10 +36,10 @@ _BYTES_IN_A_MESSAGE = 256 << 20
 
 
 class Journal(Protocol):
-    """What stages that can replay their calls must be told."""
+    """The notifications that `JournaledStages` needs."""
 
     def wait_for_writers(self) -> None:
-        """For the threads that read the model's tensors."""
+        """Waits for the checkpoint threads that read the model's tensors."""
 
     def stop_borrowing(self, names: list[str]) -> None:
         """The caller's tensors of those names are about to get newer values."""
@@ -48,8 +48,8 @@ class Journal(Protocol):
 class StateMirror:
     """Rank 0 works on the caller's own tensors where it can, and other ranks on copies.
 
-    The caller's tensor is then watched: the first look at it fetches its value, and the next call
-    sends it if it was written. A tensor on the meta device has its values in a file.
+    A copied tensor gets an access hook: the first access fetches its value, and the next call sends
+    it back if it was written. A tensor on the meta device has its values in a file.
     """
 
     def __init__(
@@ -64,23 +64,23 @@ class StateMirror:
         self._settings, self._stages, self._weights = settings, stages, weights
         self._turn = turn or Turn()
         self.journal: Journal | None = None
-        # During a capture, what the tensors that pose were before, by id.
+        # During a capture, this maps the id of each placeholder to the original tensor.
         self._originals: dict[int, Tensor] = {}
         self._synced: dict[str, Fingerprint] = {}
         self.changing: dict[str, Tensor] = {}
-        # Those that rank 0 works on, and of them the ones that steps change.
+        # Rank 0 works on the shared tensors directly, and steps change some of them in place.
         self._shared: set[str] = set()
         self._changed_in_place: list[Fingerprint] | None = None
-        # Of the others that steps change, those whose value the caller has.
+        # Steps change these on a stage, but the caller has their latest value.
         self._current: set[str] = set()
-        # Those that are to be watched, and are not.
+        # These need an access hook, and have none right now.
         self._unhooked: set[str] = set()
-        # By name, how many tensors may be on its memory before one of them is the caller's alias.
+        # If more tensors than this use a storage, the caller holds an alias of it.
         self._known_users: dict[str, int] = {}
         self.optimizer = OptimizerMirror(optimizer, self)
         # A checkpoint's values for tensors that no capture has met yet.
         self.pending: dict[str, Tensor] = {}
-        # Tensors that ops use and no walk finds, by id.
+        # These are the tensors that ops use and no scan finds, by id.
         self._unlisted: dict[int, tuple[str, Tensor]] = {}
         self._names: dict[int, str] = {}
         self._found: dict[str, Tensor] = {}
@@ -98,14 +98,12 @@ class StateMirror:
         self._names.update((id(tensor), name) for name, tensor in self.changing.items())
 
     def refresh(self, dependencies: Dependencies | None = None) -> None:
-        """Makes the caller's changes take effect. `dependencies` shows what it has replaced."""
+        """Sends the caller's changes to the stages. `dependencies` reveals replaced tensors."""
         found = dependencies.tensors if dependencies else {}
         tensors = {name: found.get(name, synced.tensor) for name, synced in self._synced.items()}
         self.pull_from_other_pipelines(tensors.values())
         with no_access_hooks():
-            stale = {
-                n: t for n, t in tensors.items() if not self._synced[n].matches_without_hooks(t)
-            }
+            stale = {n: t for n, t in tensors.items() if not self._synced[n].matches_unhooked(t)}
         if stale:
             self._send_changed(stale)
         if dependencies:
@@ -139,9 +137,8 @@ class StateMirror:
             if (moved := off_target(self._found.values(), target)) and self.journal:
                 self.journal.wait_for_writers()
             try:
-                with placeholders_on(
-                    moved + self._weights.empty_tensors(), target.device
-                ) as originals:
+                empty = self._weights.empty_tensors()
+                with placeholders_on(moved + empty, target.device) as originals:
                     self._originals = {id(tensor): originals[id(tensor)] for tensor in moved}
                     yield
             finally:
@@ -154,7 +151,7 @@ class StateMirror:
         return self._weights.initial_value(self._originals.get(id(tensor), tensor))
 
     def current_value(self, tensor: Tensor) -> Tensor:
-        """Good until the next call to the stages."""
+        """The result is valid until the next call to the stages."""
         name = self._names.get(id(tensor), "")
         is_outdated = (
             self._stages is not None and self._is_outdated(name) and self.changing[name] is tensor
@@ -162,7 +159,7 @@ class StateMirror:
         return self._fetch_value(name) if is_outdated else self.initial_value(tensor)
 
     def value_at(self, name: str, captured: Tensor) -> Tensor:
-        """The same for the tensor that has the name now."""
+        """Returns the `current_value` of the tensor that has the name now."""
         tensor = self._found.get(name, captured)
         self.pull_from_other_pipelines([tensor])
         with no_access_hooks():
@@ -185,7 +182,7 @@ class StateMirror:
             self.optimizer.send(newly_changing)
 
     def pull_from_other_pipelines(self, tensors: Iterable[Tensor]) -> None:
-        """Another pipeline may have newer values of them."""
+        """Fetches any newer values that another open pipeline has for those tensors."""
         run_access_hooks(tensors, but_for=self._on_access)
 
     def synced_tensors(self) -> dict[str, Tensor]:
@@ -208,7 +205,7 @@ class StateMirror:
                     tensor.detach().copy_(value)
 
     def value_of(self, tensor: Tensor) -> Tensor:
-        """On the host, and good until the next call to the stages."""
+        """Returns the value on the host. It is valid until the next call to the stages."""
         name = self._names.get(id(tensor), "")
         if tensor.is_meta and name in self._synced:
             return self._fetch_value(name)
@@ -222,7 +219,7 @@ class StateMirror:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around a run, which leaves the caller's copies behind."""
+        """Wraps a run of the stages, after which the caller's copies are out of date."""
         if self._changed_in_place is None:
             self._changed_in_place = [self._synced[n] for n in self._shared & self.changing.keys()]
         own = [synced.tensor for synced in self._changed_in_place]
@@ -235,17 +232,17 @@ class StateMirror:
         try:
             yield
         finally:
-            # Autograd, and other pipelines, go by these counts.
+            # Autograd and other pipelines rely on the version counters.
             torch.autograd.graph.increment_version(own)
             for synced in self._changed_in_place:
                 synced.version += not synced.tensor.is_inference()
 
     def restore_hooks(self) -> None:
-        """Call before the caller's code runs."""
+        """Call this before control returns to the caller's code."""
         for name in [*self._unhooked]:
             synced = self._synced[name]
             if self._has_alias(name):
-                # A look through the alias would go unnoticed.
+                # An access through the alias would trigger no hook.
                 self._pull([name])
                 if self._synced[name].digest is None and self._synced[name].matches(synced.tensor):
                     self._synced[name] = self._fingerprint(name, synced.tensor, compares=True)
@@ -264,7 +261,7 @@ class StateMirror:
         self.optimizer.remove_hooks()
 
     def reset(self) -> None:
-        """For stages that hold nothing any more, and have trained nothing."""
+        """Forgets everything, before the stages restart. They must not have trained yet."""
         self.write_back()
         self.remove_hooks()
         self._synced, self.changing, self._shared, self._unhooked = {}, {}, set(), set()
@@ -284,7 +281,7 @@ class StateMirror:
 
     @contextmanager
     def accessing(self) -> Iterator[None]:
-        """The caller may be in the middle of anything, such as a capture."""
+        """Wraps an access hook, which may run at any point, even during a capture."""
         with self._turn, disable_dispatch_modes(), DisableTorchFunction():
             yield
 
@@ -303,7 +300,7 @@ class StateMirror:
                 self._synced[name] = self._fingerprint(name, tensor, compares=False)
                 self._current.add(name)
 
-    def _fingerprint(self, name: str, tensor: Tensor, compares: bool | None) -> Fingerprint:
+    def _fingerprint(self, name: str, tensor: Tensor, compares: bool) -> Fingerprint:
         if name in self._shared:
             self._changed_in_place = None
         return Fingerprint.of(tensor, compares)
@@ -342,7 +339,7 @@ class StateMirror:
         if self._stages is None or not self._settings.trains_in_place or tensor.is_meta:
             return False
         is_there = tensor.is_cuda == (self._settings.job["gpu"] is not None)
-        # A program counts offsets from the start of the memory, and a step may put a buffer back.
+        # A program counts offsets from the start of a storage, and a step may roll a buffer back.
         is_whole = tensor.storage_offset() == 0 and (
             tensor.is_cpu or isinstance(tensor, nn.Parameter)
         )
@@ -353,14 +350,15 @@ class StateMirror:
     def _send(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
         with no_access_hooks():
-            self._count_known_users(
-                {n: t for n, t in tensors.items() if n not in self._known_users}
-            )
+            for name in tensors.keys() - self._known_users.keys():
+                # Weights that were read from one file may all share its storage.
+                is_part = tensors[name].untyped_storage().nbytes() > tensors[name].nbytes
+                self._known_users[name] = count_storage_users(tensors[name]) if is_part else 1
             shared = {name: t for name, t in tensors.items() if self._can_share(name, t)}
             self._shared = (self._shared - tensors.keys()) | shared.keys()
             self._changed_in_place = None
             at_hand = {n: t for n, t in tensors.items() if not weights.is_in_a_file(t)}
-            # A group at a time, because values for the meta device may have to be computed.
+            # This goes group by group, because values for meta tensors may have to be computed.
             for group in in_groups((n, t) for n, t in at_hand.items() if n not in shared):
                 empty = {name: t for name, t in group.items() if t.is_meta}
                 values = {name: like(t, weights.initial_value(t)) for name, t in empty.items()}
@@ -376,21 +374,13 @@ class StateMirror:
         for name, tensor in tensors.items():
             is_only_copy = name in shared and self._settings.planner["replicas"] == 1
             is_hooked = name in self.changing or not is_compared(tensor)
-            self._synced[name] = Fingerprint.of(
-                tensor, False if is_only_copy or is_hooked else None
-            )
+            self._synced[name] = Fingerprint.of(tensor, compares=not (is_only_copy or is_hooked))
             self._current.add(name)
             if is_hooked and not (is_only_copy or tensor.is_meta or self._stages is None):
                 self._unhooked.add(name)
             else:
                 remove_access_hook(tensor, self._on_access)
                 self._unhooked.discard(name)
-
-    def _count_known_users(self, tensors: dict[str, Tensor]) -> None:
-        """Weights that were read from one file may all lie on its memory."""
-        for name, tensor in tensors.items():
-            is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
-            self._known_users[name] = count_storage_users(tensor) if is_part else 1
 
 
 def wait_for(tensors: Iterable[Tensor]) -> None:
@@ -415,7 +405,7 @@ def in_groups(
 
 
 def like(tensor: Tensor, value: Tensor) -> Tensor:
-    """The value with the tensor's strides, which choose kernels."""
+    """Returns the value with the tensor's strides, because strides choose kernels."""
     if value.stride() == tensor.stride():
         return value
     return laid_out(value, tensor.stride(), "cpu")

@@ -25,14 +25,14 @@ class TableSteps:
         state: StateMirror,
         optimizer: StageOptimizer,
     ) -> None:
-        # By program, for those that have any.
+        # This has an entry for each program that looks up a table.
         self.lookups: dict[int, Lookups] = {}
         self.value_at = state.value_at
         self._pipeline, self._state, self._optimizer = pipeline, state, optimizer
         self._model = model
 
     def trains_other_tables(self) -> bool:
-        """Than those of the model, which are the ones that a checkpoint holds."""
+        """Whether a step trains a table outside the model, which a checkpoint would not hold."""
         trained = {c.table for each in self.lookups.values() for c in each.calls if c.has_gradient}
         return bool(trained and trained - {*tables_in(self._model).values()})
 
@@ -42,7 +42,7 @@ class TableSteps:
     def run(
         self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
     ) -> Outcome:
-        """As `core.Pipeline.step`. A step that fails leaves the tables as they were."""
+        """Runs `core.Pipeline.step`. A step that fails leaves the tables as they were."""
         if not (self.lookups and any(program in self.lookups for program, _, _ in micro_batches)):
             return _outcome(self._step(micro_batches, batches, kind))
         if isinstance(self._pipeline, JournaledStages) and self.trains_other_tables():
@@ -60,7 +60,7 @@ class TableSteps:
             arguments = lookups.arguments(feed, self.value_at)
             for call, given in zip(lookups.calls, arguments, strict=True):
                 bags = Bags.of(call.table, call.pooling, *given)
-                # A new key's row is added by its push, with the values that it has shown here.
+                # A new key's row is added by its push, with the values that are previewed here.
                 feed.append(bags.pooled("PREVIEW" if call.trains else "ZEROS"))
                 if call.has_gradient and kind != core.StepKind.DRY:
                     own.append((bags, total_rows / rows))
@@ -82,12 +82,11 @@ class TableSteps:
     def _step(
         self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
     ) -> core.StepResult:
-        # The caller's kernels may still make the batch.
+        # The caller's kernels may still be writing the batch.
         wait_for(itertools.chain(*batches))
         with self._state.running():
-            return self._pipeline.step(
-                micro_batches, batches, self._optimizer.hyperparameters(), kind
-            )
+            hyperparameters = self._optimizer.hyperparameters()
+            return self._pipeline.step(micro_batches, batches, hyperparameters, kind)
 
 
 def _outcome(result: core.StepResult) -> Outcome:

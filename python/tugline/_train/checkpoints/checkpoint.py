@@ -24,7 +24,7 @@ from tugline._train.fingerprint import Fingerprint
 from tugline._train.state import StateMirror, in_groups, like
 
 _KIND = "pipeline"
-# Of the parameters whose state is fetched in one go.
+# One fetch gets this many bytes of parameters, with their optimiser state.
 _FETCHED_BYTES = 32 << 20
 
 Fetch = Callable[[list[str]], list[Tensor | None]]
@@ -42,7 +42,7 @@ class _Inventory:
         # What `get_extra_state` and hooks add.
         self.computed = {key: value for key, value in entries.items() if key not in self.own}
         self.key_of = {id(tensor): key for key, tensor in reversed(self.own.items())}
-        # What the optimizer trains beside the model, and what else steps write.
+        # These are tensors outside the model that the optimiser trains, or that steps write.
         self.trained: dict[str, Tensor] = {}
         self.written: dict[str, Tensor] = {}
         for index, group in enumerate(optimizer.groups()):
@@ -89,7 +89,7 @@ class Checkpoints:
         hyperparameters: list[Entries] | None,
         begin: Callable[[], None] = lambda: None,
     ) -> None:
-        """It calls `begin` once all is checked, and changes nothing before."""
+        """Checks everything, calls `begin`, and only then changes the state."""
         folder, inventory = saved.folder, self.inventory()
         self.state.pull_from_other_pipelines(inventory.own.values())
         contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
@@ -139,7 +139,7 @@ class Checkpoints:
 
 
 class PendingSave:
-    """The state as it is now. With `snapshots`, another thread may write it while steps go on."""
+    """The state to save. With `snapshots`, another thread may write it while training continues."""
 
     def __init__(
         self,
@@ -149,7 +149,7 @@ class PendingSave:
         record: dict[str, Any] | None = None,
         loop_state: dict[str, Any] | None = None,
     ) -> None:
-        """A `Recovery` has the last two: more contents, and the state of the caller's objects."""
+        """A `Recovery` adds `record` to the contents, and its objects' `loop_state`."""
         self._owner, self._inventory = owner, owner.inventory()
         owner.state.pull_from_other_pipelines(self._inventory.own.values())
         self._skipped_steps, self._record = owner.skipped_steps, record or {}
@@ -179,7 +179,7 @@ class PendingSave:
         }
         frozen = {key: synced.tensor for key, synced in self._frozen.items()}
         self._frozen_files = owner.frozen.files if owner.frozen.hold(frozen) else []
-        # These are written without a copy. A meta tensor cannot change, but seems to in a capture.
+        # These are saved without a copy. A meta tensor cannot change, but seems to in a capture.
         self._live_frozen = {
             key: synced
             for key, synced in self._frozen.items()
@@ -189,7 +189,7 @@ class PendingSave:
         def kept(tree: Any) -> Any:
             return tree_map_only(Tensor, lambda t: t.detach().clone(), tree) if snapshots else tree
 
-        # What no stage changes, the caller has.
+        # The caller has the current value of every tensor that no stage changes.
         own = [
             t
             for k, t in self._tensors.items()
@@ -255,7 +255,7 @@ class PendingSave:
         owner.frozen = frozen
 
     def refill_from(self, folder: Path) -> Refill:
-        """Gives new stages, from what `write` has written there, all that these had."""
+        """Returns a function that restores new stages from the checkpoint in that folder."""
         synced, unsaved, key_of = self._synced, self._unsaved, self._inventory.key_of
         changing, optimizer = set(self._names.values()), self._owner.optimizer
         written = self._written
@@ -293,7 +293,7 @@ class PendingSave:
         return [name, *(self._owner.optimizer.state_names(name) if is_trained else ())]
 
     def _states(self) -> Iterator[tuple[str, Tensor, ParameterState | None]]:
-        """Of all but the frozen tensors, a few at a time."""
+        """Yields the value and optimiser state of each tensor that is not frozen."""
         for key, tensor in self._tensors.items():
             if id(tensor) in self._values:
                 yield key, self._values[id(tensor)], self._held[id(tensor)]
@@ -322,7 +322,7 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
 
 def tree_in(saved: Checkpoint, name: str) -> Any:
-    """One of "extra", "computed", "groups" and "state"; None if it has none."""
+    """Decodes the pytree "extra", "computed", "groups" or "state". Returns None if it is absent."""
     tree = dict(saved.contents["nests"]["dict"]).get(name)
     return decode(tree, lambda key: saved.tensors("nests")[key].clone())
 
@@ -339,7 +339,7 @@ def _state_in(
 ) -> ParameterState:
     def tensor_at(name: str) -> Tensor:
         value = saved.tensors("optimizer")[name]
-        # A meta model's state may not fit this process, so it stays on the file's pages.
+        # A meta model's state may not fit in this process, so it stays memory-mapped.
         value = value.clone() if copies and not parameter.is_meta else value
         return like(parameter, value) if value.shape == parameter.shape else value
 

@@ -38,23 +38,23 @@ class Experiment:
         self._describe = partial(describe, model, loss_fn, job_args)
         self._identities = [self._describe()]
         self._schedule = Schedule(optimizer)
-        # These two are saved in any case.
+        # The model and the optimiser are always saved.
         given = (recovery.state or {}).items()
         objects = {
             name: each for name, each in given if each is not model and each is not optimizer
         }
         self.loop = LoopState(objects, lambda: checkpoints.stages.steps_done)
         self._has_begun = False
-        # The checkpoint whose schedule is left for the script to take up.
+        # This is the resumed checkpoint, if the script must still fast-forward its scheduler.
         self._pending: Path | None = None
 
     def record(self) -> dict[str, Any]:
         return {"identity": self._identities, "schedule": self._schedule.record()}
 
     def note_changes(self) -> bool:
-        """Whether training has changed its description, as a schedule of dropout does.
+        """Returns whether training has changed the description, as a dropout schedule does.
 
-        The same objects may be opened again, and so both descriptions count.
+        The same objects may be used for another pipeline, so both descriptions stay valid.
         """
         now = self._describe()
         is_new = now not in self._identities
@@ -62,7 +62,7 @@ class Experiment:
         return is_new
 
     def resume(self, saved: Checkpoint) -> list[str]:
-        """Returns what the user should know of it."""
+        """Loads the checkpoint, and returns remarks for the user."""
         changes = differences(saved.contents.get("identity", []), self._identities[0])
         if changes and not self._recovery.accept_changes:
             raise other_experiment(saved.folder, changes, self._is_job)
@@ -84,7 +84,7 @@ class Experiment:
         ]
 
     def load(self, saved: Checkpoint, begin: Callable[[], None]) -> None:
-        """The caller has asked for this one, so it may be of any experiment."""
+        """Loads a checkpoint that the caller chose, which may therefore be of any experiment."""
         groups = tree_in(saved, "groups")
         self._checkpoints.load(saved, groups, begin)
         self._schedule.resume(saved.contents.get("schedule"), groups)
@@ -102,7 +102,7 @@ class Experiment:
                 'step, and have later checkpoints hold it with Recovery(state={"scheduler": '
                 f"scheduler}}); or {how_to_accept(self._is_job)} to go on like this"
             )
-        # What no checkpoint can hold must not come to light only at the first of them.
+        # State that cannot be saved should fail now, not at the first checkpoint.
         for name, (state, _) in self.loop.states().items():
             encoded(state, f"state[{name!r}]", lambda path, _: path)
         self._schedule.begin()

@@ -23,7 +23,7 @@ from tugline._storage.tensors import DTYPE_NAMES, safetensors_chunks
 MANIFEST = "tugline-manifest.json"
 
 _FORMAT = Format("tugline checkpoint", 2)
-# A file's tensors are held until it is written.
+# A file's tensors stay in memory until the file is written.
 _FILE_BYTES = 128 << 20
 _ENTRY = r"[a-z]+-tugline-[0-9a-f]{12}-\d{5,}\.(safetensors|draft)|tugline-table-[0-9a-f]{12}"
 
@@ -61,7 +61,7 @@ class CheckpointDraft:
         return key
 
     def add_table(self, key: str, table: SparseTable) -> None:
-        """Its rows are written at once, as a delta."""
+        """Writes the table's rows at once, as a delta."""
         self._tables[key] = f"tugline-table-{secrets.token_hex(6)}"
         table.save(self._draft.make_folder(self._tables[key]), delta=True)
 
@@ -109,7 +109,7 @@ def amend(folder: Path, contents: dict[str, Any]) -> None:
 
 
 class Checkpoint:
-    """Its files are checked as it opens, and its tensors outlive them. Its tables are not read."""
+    """A verified checkpoint, whose tensors outlive its files. No table is read."""
 
     def __init__(self, folder: Path, kind: str) -> None:
         self.folder = folder
@@ -126,7 +126,7 @@ class Checkpoint:
         self.tables: dict[str, Path] = {k: folder / name for k, name in manifest["tables"].items()}
 
     def tensors(self, part: str) -> dict[str, Tensor]:
-        """On the files' own pages. A write to one does not reach its file."""
+        """Returns memory-mapped tensors. A write to one does not reach its file."""
         return self._tensors.get(part, {})
 
     def _open(self, listed: dict[str, Any]) -> None:
@@ -141,7 +141,7 @@ class Checkpoint:
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
-    """As the current version has it."""
+    """Reads a manifest, and upgrades it to the current version."""
     manifest = _FORMAT.read(folder / MANIFEST)
     if manifest["version"] == 1:
         table = manifest["contents"].pop("table", None)

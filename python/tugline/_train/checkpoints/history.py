@@ -16,7 +16,7 @@ _STEP_FOLDER = re.compile(r"step-(\d{9,})")
 
 
 class History:
-    """One job at a time has it, until `close`."""
+    """The checkpoint folder of a run, which one job holds until `close`."""
 
     def __init__(self, root: Path, keep: int) -> None:
         if (obstacle := obstacle_to_writing(root)) is not None:
@@ -25,7 +25,7 @@ class History:
             )
         self.root, self._keep = root, keep
         self._claim = Claim(root)
-        # Of the complete checkpoints, by step. It spares each save the reading of all manifests.
+        # This caches each complete checkpoint's time by step, so a save reads no old manifest.
         self._written: dict[int, int] = {}
 
     def newest(self) -> Path | None:
@@ -43,7 +43,7 @@ class History:
             for number, folder in folders.items()
             if os.path.lexists(folder / MANIFEST)
         }
-        # What killed saves have left may be what fills the disk.
+        # Leftovers of killed saves may be what fills the disk.
         for number in folders.keys() - self._written.keys():
             remove(folders[number], LAYOUT)
         # The last host's clock may have been ahead of this one's.
@@ -65,7 +65,7 @@ def newest_in(root: Path) -> Path | None:
     found = {f: _written_at(f) for f in folders if os.path.lexists(f / MANIFEST)}
     newest = None
     for folder, written in found.items():
-        # Where a damaged manifest cannot tell, the later step counts, and loading it says why not.
+        # If a manifest is damaged, the later step wins, and loading it reports the damage.
         if newest is None or written is None or written >= (found[newest] or 0):
             newest = folder
     return newest

@@ -20,8 +20,8 @@ from tugline._base.errors import CheckpointError
 from tugline._base.source import is_library, names_read_by
 from tugline._storage.files import checksum_of
 
-# By subject, such as a module, what is known of it. An aspect that only one side has is ignored,
-# since another release of Python or of a library may not have it.
+# This maps each subject, such as a module, to its aspects. An aspect that only one side has is
+# ignored, since another release of Python or of a library may not have it.
 Identity = dict[str, dict[str, str]]
 
 _CODE = f"code (Python {sys.version_info.major}.{sys.version_info.minor})"
@@ -43,7 +43,7 @@ def describe(
 
 
 def differences(saved: list[Identity], now: Identity) -> str:
-    """Empty if there are none. A value may be that of any of `saved`."""
+    """Describes the differences, or returns "". A value may match any identity in `saved`."""
     found = []
     for subject in saved[0] | now if saved else ():
         before = [each.get(subject) for each in saved]
@@ -91,7 +91,7 @@ def _of_module(module: nn.Module) -> dict[str, str]:
 
 
 class _Description:
-    """Follows the user's functions into those that they name."""
+    """Describes an object, following the user's functions into those that they name."""
 
     def __init__(self, seen: set[int]) -> None:
         self.aspects: dict[str, str] = {}
@@ -143,15 +143,15 @@ class _Description:
         global_names, attributes = names_read_by(code)
         read = {key: function.__globals__.get(key) for key in global_names} | {"self": owner}
         for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # It is not assigned yet.
+            with suppress(ValueError):  # The cell is not assigned yet.
                 read[key] = cell.cell_contents
         for key, value in list(read.items()):
-            # Such as `args.weight`, or a method of `self`.
+            # This covers reads such as `args.weight`, or a method of `self`.
             if not isinstance(value, nn.Module | Tensor) and not _is_plain(value):
                 for member in sorted(attributes):
                     read[f"{key}.{member}"] = inspect.getattr_static(value, member, None)
         for key, value in read.items():
-            # A whole number there is as likely to count epochs as to be a setting.
+            # An int here is as likely to count epochs as to be a hyperparameter.
             if value is not None and type(value) is not int:
                 self._add(_joined(name, key), value)
 
@@ -166,7 +166,7 @@ def _joined(name: str, key: object) -> str:
 
 
 def _is_users(function: object) -> bool:
-    """Also behind a library's decorator."""
+    """Whether it is the user's function, even behind a library's decorator."""
     return isinstance(function, FunctionType) and _is_users_code(
         inspect.unwrap(function, stop=_is_users_code)
     )
@@ -186,7 +186,7 @@ def _is_plain(value: object) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _digest(code: CodeType) -> str:
-    """Of its instructions, less the names of its local variables and the lengths of its jumps."""
+    """Hashes the instructions, without the names of local variables and the lengths of jumps."""
     parts = []
     for instruction in dis.get_instructions(code):
         argument = instruction.argval

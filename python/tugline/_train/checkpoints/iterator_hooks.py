@@ -1,4 +1,4 @@
-"""Tells of each item that is drawn from an iterable, without taking the place of that object."""
+"""Calls a hook for each item that is drawn from an iterable, without wrapping that object."""
 
 import functools
 import weakref
@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-# It gets the call that draws the item, makes it, and returns the item.
+# A hook gets the function that draws the item, calls it, and returns the item.
 Hook = Callable[[Callable[[], Any]], Any]
 
-# By the id of an iterable, which its listener keeps alive.
+# The key is the id of an iterable, which its hook keeps alive.
 _hooks: dict[int, Hook] = {}
 _patched: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def add_hook(source: object, hook: Hook) -> None:
-    """The class is patched, and not the object, which a DataLoader may have to pickle."""
+    """Patches the class and not the object, which a DataLoader may have to pickle."""
     _hooks[id(source)] = hook
     if (kind := type(source)) not in _patched:
         _patched.add(kind)
-        with suppress(TypeError):  # A class of C cannot be patched, and tells of nothing.
+        with suppress(TypeError):  # A C class cannot be patched, so its hook never runs.
             _patch(kind)
 
 

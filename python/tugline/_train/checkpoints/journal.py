@@ -1,4 +1,4 @@
-"""Stages that survive the loss of a node, by doing again all that they did since a checkpoint."""
+"""Stages that survive the loss of a node, by replaying every call since the last checkpoint."""
 
 import logging
 import threading
@@ -23,7 +23,7 @@ _CACHE_LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class Mark:
-    """A moment in the journal, with what a checkpoint of it does not hold."""
+    """A position in the journal, with the state that a checkpoint taken there does not hold."""
 
     calls: int
     steps_done: int
@@ -38,8 +38,8 @@ class _Manager(Protocol):
 
 
 class JournaledStages(core.Pipeline):
-    """The journal holds calls to the stages and not steps of the model, so a replay runs no Python:
-    it has the programs of the time, whatever the model and the loss have become since.
+    """The journal holds calls to the stages, not steps of the model. A replay therefore runs the
+    programs of that time and no Python, however the model and the loss have changed since.
     """
 
     def __init__(self, options: dict[str, Any], job: dict[str, Any], restarts: int) -> None:
@@ -58,16 +58,16 @@ class JournaledStages(core.Pipeline):
         self._droppable: list[int] = []
         self._calls: list[Callable[[], object]] = []
         self._stored: set[str] = set()
-        # Large tensors are not copied the first time that they are stored. By name.
+        # A large tensor is borrowed, not copied, the first time that it is stored.
         self._borrowed: dict[str, tuple[int, Fingerprint]] = {}
-        # The same for what steps change: the call's list of tensors, and the place in it.
+        # For borrowed tensors that steps change, this has the call's list of tensors and the index.
         self._first_values: dict[str, tuple[int, list[Tensor], int]] = {}
         self._base = Mark(0, 0, self.seed, None)
         self._refill: Refill | None = None
 
     @property
     def steps_done(self) -> int:
-        """A replay that was interrupted or given up has not undone any."""
+        """An interrupted or abandoned replay does not lower the count."""
         return super().steps_done if self._failure is None else self._steps_at_failure
 
     def mark(self) -> Mark:
@@ -75,7 +75,7 @@ class JournaledStages(core.Pipeline):
         return Mark(calls, self.steps_done, self.seed, self._optimizer, tuple(self._dropped))
 
     def rebase(self, mark: Mark, refill: Refill | None) -> None:
-        """Forgets the calls before `mark`, whose state `refill` can give back."""
+        """Forgets the calls before `mark`. `refill` can restore the state at that point."""
         del self._calls[: mark.calls - self._base.calls]
         self._borrowed = {n: each for n, each in self._borrowed.items() if each[0] >= mark.calls}
         self._first_values = {n: x for n, x in self._first_values.items() if x[0] >= mark.calls}
@@ -84,7 +84,7 @@ class JournaledStages(core.Pipeline):
         self._base, self._refill = mark, refill
 
     def forget_all(self) -> None:
-        """All state is about to be stored anew."""
+        """Empties the journal, because all state is about to be stored again."""
         self.rebase(self.mark(), None)
         self._stored.clear()
 
@@ -161,9 +161,8 @@ class JournaledStages(core.Pipeline):
 
         def again() -> core.StepResult:
             # Ops may write to a batch.
-            return step(
-                micro_batches, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind
-            )
+            fresh = [[*map(_copy, batch)] for batch in copies]
+            return step(micro_batches, fresh, hyperparameters, kind)
 
         attempts = iter([partial(step, micro_batches, batches, hyperparameters, kind)])
         try:
@@ -172,9 +171,8 @@ class JournaledStages(core.Pipeline):
             # Ctrl-C may come after the commit.
             if self.steps_done > before:
                 self._calls.append(again)
-        if kind == core.StepKind.EVALUATE and any(
-            program in self._writers for program, _, _ in micro_batches
-        ):
+        programs = (program for program, _, _ in micro_batches)
+        if kind == core.StepKind.EVALUATE and not self._writers.isdisjoint(programs):
             self._calls.append(again)
         return result
 
@@ -203,7 +201,7 @@ class JournaledStages(core.Pipeline):
                 self._steps_at_failure, self._failure = self.steps_done, failure
 
     def _recover(self, failure: NodeError) -> None:
-        """If this is interrupted, the next call begins it again."""
+        """Restarts and replays. If this is interrupted, the next call starts it again."""
         self.manager.wait()
         if self._restarts_left == 0:
             raise _GivenUpError(failure, f"all {self._restarts} restarts are used up")
@@ -234,7 +232,7 @@ class _GivenUpError(Exception):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """On the host, with its strides and its place in a cache line, because those choose kernels."""
+    """Copies to the host, keeping the strides and cache-line offset, which choose kernels."""
     with no_access_hooks():
         tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:

@@ -1,8 +1,8 @@
-"""The objects of `Recovery(state=...)`, as they were when the caller's loop last came round.
+"""The state of the objects of `Recovery(state=...)`, as of the start of a loop iteration.
 
-A scheduler is stepped after a step, and a loader gives its batch before one. So there is no moment
-within a step at which both are right. The others are read when the next step begins, and a loader
-just before it gives that step's batch.
+A scheduler is stepped after a step, and a loader gives its batch before one, so no moment within a
+step has both right. A loader is read just before it gives a step's batch, and the others when that
+step begins.
 """
 
 import copy
@@ -26,14 +26,14 @@ class LoopState:
             if (isinstance(each, Iterable) or hasattr(each, "__next__"))
             and not isinstance(each, nn.Module)
         }
-        # The state of a loader before the batch that follows so many steps.
+        # This has a count of steps, and each loader's state before it gave the next batch.
         self._earlier: dict[str, tuple[int, Any]] = {}
         self._seen: set[str] = set()
         for name, hook in self._hooks.items():
             iterator_hooks.add_hook(objects[name], hook)
 
     def after_step(self) -> None:
-        """One whose iterator is older than the pipeline tells of no batch."""
+        """Reads each loader whose hook never ran, because its iterator predates the pipeline."""
         for name in self._hooks.keys() - self._seen:
             self._earlier[name] = self._steps_done(), copy.deepcopy(self._state_of(name))
 
@@ -67,7 +67,7 @@ class LoopState:
             return call()
         before = copy.deepcopy(self._state_of(name))
         batch = call()
-        # Not if it has ended, for then the next epoch's first batch is the one.
+        # An exhausted loader raises above, so the next epoch's first batch sets the state.
         self._earlier[name] = self._steps_done(), before
         return batch
 
@@ -75,7 +75,7 @@ class LoopState:
         return name in self._earlier and self._earlier[name][0] == self._steps_done()
 
     def _state_of(self, name: str) -> tuple[Any, bool]:
-        """Less its functions, which the script makes again; and whether it has any."""
+        """Returns the state without its functions, which scripts recreate, and if it had any."""
         state = self.objects[name].state_dict()
         if isinstance(state, dict) and any(map(callable, state.values())):
             return {key: value for key, value in state.items() if not callable(value)}, True

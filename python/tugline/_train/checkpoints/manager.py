@@ -1,4 +1,4 @@
-"""Writes the periodic checkpoints that a `Recovery` asks for, and goes on from them."""
+"""Writes the periodic checkpoints that a `Recovery` asks for, and resumes from them."""
 
 import threading
 import weakref
@@ -32,7 +32,7 @@ class _Writer(threading.Thread):
 
 
 class CheckpointManager:
-    """Saves when a checkpoint is due, and shortens the journal once that is on the disk."""
+    """Saves when a checkpoint is due, and truncates the journal once that is on disk."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class CheckpointManager:
         stages: JournaledStages,
     ) -> None:
         self.history, self.stages = history, stages
-        # A job file's loop has more to save, and so says itself when a step is over.
+        # A job file's loop has more to save, so it calls `after_step` itself.
         self.extra: Callable[[], Any] = lambda: None
         self.is_automatic = True
         self._every, self._experiment, self._checkpoints = recovery.every, experiment, checkpoints
@@ -57,20 +57,20 @@ class CheckpointManager:
         stages.manager = weakref.proxy(self)
 
     def resume(self, saved: Checkpoint) -> str:
-        """Returns the news."""
+        """Returns a message for the user."""
         remarks = self._experiment.resume(saved)
         self._saved_step = self.stages.steps_done
         return "; ".join([f"resuming after step {self._saved_step}, from {saved.folder}", *remarks])
 
     def load(self, saved: Checkpoint) -> None:
-        """Nothing is saved or removed unless a step follows."""
+        """Loads a checkpoint. No checkpoint is saved or removed unless a step follows."""
         self.wait()
         self._experiment.load(saved, begin=self.stages.forget_all)
         self._is_overdue = self._is_due = self._may_begin = self._has_stepped = False
         self._saved_step = self.stages.steps_done
 
     def before_step(self) -> None:
-        """Raises what has kept the last checkpoint from the disk."""
+        """Raises the error of the last background save, if it failed."""
         if self._writer is not None and not self._writer.is_alive():
             self.wait()
         self._raise_failure()
@@ -81,12 +81,12 @@ class CheckpointManager:
         self._wait_for_tables()
 
     def after_step(self, is_skipped: bool = False) -> None:
-        """While steps are not finite, the checkpoints from before stay as they are."""
+        """No checkpoint is saved or removed while steps are not finite."""
         self._experiment.loop.after_step()
         self._has_stepped = True
         self._is_due |= self.stages.steps_done % self._every == 0
         self._may_begin = not is_skipped and (self._is_overdue or self._is_due)
-        # The caller has yet to step its scheduler.
+        # With such objects the save waits for the next step, so the caller can step its scheduler.
         if self._may_begin and not self._experiment.loop.objects:
             self._begin()
             self._wait_for_tables()
@@ -99,7 +99,7 @@ class CheckpointManager:
         )
 
     def save_now(self) -> None:
-        # On this thread, since Python starts no other once it exits.
+        # This saves on the calling thread, since Python starts no thread at exit.
         self._begin(waits=True)
         while self._is_overdue:
             self._begin(waits=True)

@@ -1,4 +1,4 @@
-"""Turns a nest of plain values and tensors into JSON and named tensors, and back. No pickle."""
+"""Converts a pytree of plain values and tensors to JSON and named tensors, without pickle."""
 
 import base64
 import math
@@ -24,7 +24,7 @@ _SEQUENCES: dict[str, Any] = {
 
 
 class NotPlainError(Exception):
-    """It names the place in the nest."""
+    """A value cannot be saved. The message gives its path in the pytree."""
 
 
 def encode(value: Any, path: str, keep: Callable[[str, Tensor], str], depth: int = 0) -> Any:

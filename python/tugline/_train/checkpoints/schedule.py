@@ -21,13 +21,13 @@ class Schedule:
         self._scheduler_steps = 0
 
     def record(self) -> dict[str, Any]:
-        """For a checkpoint."""
+        """Returns what a checkpoint stores of the schedule."""
         return {"first": self._first, "scheduler_steps": max(self._scheduler_steps, self._steps())}
 
     def resume(self, record: dict[str, Any] | None, groups: Groups) -> Groups:
         """Returns those of the saved `groups` that the earlier run had scheduled."""
         if record is None:
-            # Version 1 tells only this much.
+            # A version 1 checkpoint only shows whether a scheduler had changed the learning rate.
             self._scheduler_steps = any(
                 g.get("lr") != g.get("initial_lr", g.get("lr")) for g in groups
             )
@@ -40,13 +40,13 @@ class Schedule:
         return [{n: group[n] for n in f} for f, group in zip(self._first, groups, strict=True)]
 
     def find_schedulers(self) -> None:
-        """The caller has not named them, and this is how one is known to have been forgotten."""
+        """Finds the optimiser's schedulers, to detect one that the caller forgot to restore."""
         referrers = gc.get_referrers(self._optimizer)
         members = (r if type(r) is dict else getattr(r, "__dict__", {}) for r in referrers)
         self._schedulers = [each for each in members if isinstance(each.get("last_epoch"), Real)]
 
     def sign_of_starting_over(self) -> str:
-        """Empty if there is none. Ask before the first step of a resumed run."""
+        """Returns evidence that the schedule restarted, or "". Call it before the first step."""
         if self._steps() > 0:
             return ""
         if self._schedulers and self._scheduler_steps > 0:
@@ -60,7 +60,7 @@ class Schedule:
         return ""
 
     def begin(self) -> None:
-        """Call it before the first step of a run."""
+        """Records the starting values. Call it before the first step of a run."""
         now = _numbers(self._optimizer.param_groups)
         self._first = [g | f for g, f in zip(now, _padded(self._first, now), strict=True)]
         self._scheduler_steps = 0
@@ -80,7 +80,7 @@ class Schedule:
 
 
 def _padded(first: Numbers, groups: Groups) -> Numbers:
-    """A group may be added in the course of a run."""
+    """Pads for the groups that were added during the run."""
     return [*first, *({} for _ in groups)][: len(groups)]
 
 

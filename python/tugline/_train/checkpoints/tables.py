@@ -21,7 +21,7 @@ def write_tables(draft: CheckpointDraft, tables: Mapping[str, SparseTable]) -> N
 def loading_tables(
     saved: Checkpoint, tables: Mapping[str, SparseTable]
 ) -> Iterator[Callable[[], None]]:
-    """Reads all their rows. The tables get those if the block makes the call that it is given."""
+    """Reads all rows, and yields a function that switches the tables over to them."""
     for path in saved.tables.keys() - tables.keys():
         raise CheckpointError(
             f"{saved.folder} has rows for {_named(path)}, which the model lacks; it is of another "

@@ -99,10 +99,11 @@ def swapped(tensor: Tensor, other: Tensor) -> Iterator[None]:
 def new_fake_mode() -> FakeTensorMode:
     """Its tensors refuse `data_ptr()`, which would hand ctypes and extensions a null pointer."""
     with _functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
-        return FakeTensorMode()
+        mode: FakeTensorMode = FakeTensorMode()
+    return mode
 
 
-def fake_mode_of(fake: FakeTensor) -> Any:
+def fake_mode_of(fake: FakeTensor) -> FakeTensorMode:
     return fake.fake_mode
 
 

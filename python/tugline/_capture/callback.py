@@ -3,29 +3,28 @@
 import pickle
 import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import DispatchKey, DispatchKeySet, Tensor
-from torch.utils._pytree import tree_leaves
+from torch import Tensor
 
 from tugline._base.source import location, quote
-from tugline._capture.shipping import Unpacked
+from tugline._base.torch_private import autograd_dispatch, tree_leaves, version_of
+from tugline._capture.pickling import LoadedFunction
 
-# A rank with a GPU gives the first copies on the host.
+# On a GPU rank, the first op gets host copies of its tensors.
 OP_TYPE = "tugline_python::call"
 GPU_OP_TYPE = "tugline_python::call_on_gpu"
 
-# By the address of a ticket's memory.
-_kept: dict[int, object] = {}
+# The key is the address of the handle's memory.
+_retained: dict[int, object] = {}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Of a tensor that the program expects."""
+    """The layout that the program expects of a tensor."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -37,59 +36,59 @@ class Layout:
 
 @dataclass(frozen=True)
 class Input:
-    """A result that is a tensor which the call changed in place."""
+    """Marks a result that is one of the call's inputs, changed in place."""
 
     index: int
 
 
 @dataclass
 class Signature:
-    """What was learnt of a call when it was captured. Indices count the op's tensors."""
+    """What capture learnt about a call. Indices refer to the op's list of tensors."""
 
     name: str
     requires_grad: list[bool]
     autocast: torch.dtype | None
-    # None stands for zeros.
+    # If the results are gradients, None means zeros.
     gives_gradients: bool
     function_has_tensors: bool
     written: list[int]
-    # For each leaf of the result a Layout, an Input, or the plain value.
+    # Each leaf of the result is a Layout, an Input or a plain value.
     results: list[Any]
-    # The type of device whose autocast it has, and on which its results are laid out.
+    # This type of device gives the call its autocast, and holds its results.
     device: str = "cpu"
-    # The tensors that it expects on the host, wherever the program has them.
+    # The function expects these tensors on the host, wherever the program has them.
     on_host: tuple[int, ...] = ()
 
 
-def keep(value: object) -> Tensor:
-    """A ticket for `value`, which lives for as long as the program holds on to that tensor."""
-    ticket = torch.zeros((), dtype=torch.uint8)
-    _kept[ticket.data_ptr()] = value
-    weakref.finalize(ticket.untyped_storage(), _kept.pop, ticket.data_ptr()).atexit = False
-    return ticket
+def retain(value: object) -> Tensor:
+    """Returns a handle tensor, and keeps `value` alive while the program holds that handle."""
+    handle = torch.zeros((), dtype=torch.uint8)
+    _retained[handle.data_ptr()] = value
+    weakref.finalize(handle.untyped_storage(), _retained.pop, handle.data_ptr()).atexit = False
+    return handle
 
 
-def kept(ticket: Tensor) -> Any:
-    if ticket.data_ptr() not in _kept:
+def retained(handle: Tensor) -> Any:
+    if handle.data_ptr() not in _retained:
         raise RuntimeError("a backward callback must run in the process that ran its forward pass")
-    return _kept[ticket.data_ptr()]
+    return _retained[handle.data_ptr()]
 
 
-def handles(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
-    """On the same memory, so that autograd inside a callback leaves the program's tensors alone."""
+def detached(tensors: list[Tensor], signature: Signature) -> list[Tensor]:
+    """Returns aliases, so that autograd inside a callback leaves the program's tensors alone."""
     own = (t.data.cpu() if i in signature.on_host else t.data for i, t in enumerate(tensors))
     return [t.requires_grad_(flag) for t, flag in zip(own, signature.requires_grad, strict=True)]
 
 
-def write_back(tensors: list[Tensor], handles: list[Tensor], written: Iterable[int]) -> None:
-    """For the handles that are copies on the host."""
+def write_back(tensors: list[Tensor], detached: list[Tensor], written: Iterable[int]) -> None:
+    """Copies back each written tensor that the callback got as a host copy."""
     for index in written:
-        if tensors[index].device != handles[index].device:
-            tensors[index].data.copy_(handles[index].data)
+        if tensors[index].device != detached[index].device:
+            tensors[index].data.copy_(detached[index].data)
 
 
 def invoke(
-    function: Unpacked, arguments: bytes, tensors: list[Tensor], signature: Signature
+    function: LoadedFunction, arguments: bytes, tensors: list[Tensor], signature: Signature
 ) -> Any:
     autocast = signature.autocast
     with torch.no_grad(), torch.autocast(signature.device, autocast, enabled=autocast is not None):
@@ -103,15 +102,15 @@ def describe(value: object) -> str:
 
 
 def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets it use autograd, and has its errors name the user's line."""
+    """Wraps a function so that it can use autograd, and its errors name the user's line."""
 
     def kernel(*arguments: Any) -> Any:
-        with _autograd_available():
+        with autograd_dispatch():
             try:
                 return function(*arguments)
             except BaseException as error:
                 explained = _explain(error)
-        # Out here, so that no traceback holds on to the step's tensors.
+        # This is outside the `except`, so that no traceback keeps the step's tensors alive.
         del arguments
         raise explained
 
@@ -127,15 +126,15 @@ def _call(
 def _run(
     function: Tensor, arguments: Tensor, signature: Signature, given: list[Tensor]
 ) -> list[Tensor]:
-    tensors = handles(given, signature)
+    tensors = detached(given, signature)
     if signature.function_has_tensors:
-        body = Unpacked(_bytes(function), tensors)
+        body = LoadedFunction(_bytes(function), tensors)
     else:
-        body = _loaded(function, lambda data: Unpacked(data, []))
+        body = _loaded(function, lambda data: LoadedFunction(data, []))
     leaves = tree_leaves(invoke(body, _bytes(arguments), tensors, signature))
 
     for index, tensor in enumerate(tensors):
-        if tensor._version and index not in signature.written:
+        if version_of(tensor) and index not in signature.written:
             raise RuntimeError(
                 f"{signature.name} changes {describe(tensor)} in place, and did not declare that "
                 "or do it when it was captured"
@@ -169,8 +168,8 @@ def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Sign
 
 
 def _copy(result: Tensor | None, layout: Layout, device: str) -> Tensor:
-    """Later ops count on the strides, and on memory that neither NumPy nor an input shares."""
-    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _kept:
+    """Later ops rely on the strides, and on memory that neither NumPy nor an input shares."""
+    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _retained:
         return result
     copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     return copy.zero_() if result is None else copy.copy_(result.detach())
@@ -181,25 +180,10 @@ def _bytes(constant: Tensor) -> bytes:
 
 
 def _loaded(constant: Tensor, load: Callable[[bytes], Any]) -> Any:
-    """It is kept on the program's own tensor, and so ends with the program."""
+    """Caches the loaded object on the program's own tensor, so that it dies with the program."""
     if "loaded" not in vars(constant):
         vars(constant)["loaded"] = load(_bytes(constant))
     return vars(constant)["loaded"]
-
-
-@contextmanager
-def _autograd_available() -> Iterator[None]:
-    """The executor runs below autograd."""
-    excluded = torch._C._dispatch_tls_local_exclude_set()
-    for key in (
-        "AutogradFunctionality",
-        "AutogradOther",
-        "AutogradNestedTensor",
-        "ADInplaceOrView",
-    ):
-        excluded = excluded - DispatchKeySet(getattr(DispatchKey, key))
-    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded):
-        yield
 
 
 def _explain(error: BaseException) -> Exception:

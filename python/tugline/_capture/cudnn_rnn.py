@@ -1,4 +1,4 @@
-"""Records torch.nn's recurrent modules as cuDNN's op, whose way in torch's C++ reads addresses."""
+"""Records torch.nn's RNNs as cuDNN's op, because torch's C++ path reads data pointers."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import rnn
 
+from tugline._base.torch_private import RNN_FUNCTIONS
 from tugline._capture import patches
 from tugline._capture.recorder import Recorder
 
@@ -15,6 +15,7 @@ aten = torch.ops.aten
 
 # cuDNN's numbers for the kinds of cell.
 _MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}
+_TORCHS_FUNCTIONS = getattr(*RNN_FUNCTIONS)
 
 
 def intercept(recorder: Recorder) -> None:
@@ -27,12 +28,12 @@ def intercept(recorder: Recorder) -> None:
             flatten(module)
 
     patches.replace(nn.RNNBase, "flatten_parameters", flatten_unless_recorded)
-    patches.replace(rnn, "_VF", _Functions())
+    patches.replace(*RNN_FUNCTIONS, _Functions())
 
 
 class _Functions:
     def __getattr__(self, name: str) -> Any:
-        function = getattr(torch._VF, name)
+        function = getattr(_TORCHS_FUNCTIONS, name)
         if name not in _MODES or Recorder.current() is None:
             return function
         return functools.partial(_by_cudnn_if_torch_would, function, _MODES[name])
@@ -56,10 +57,10 @@ def _by_cudnn_if_torch_would(function: Callable[..., Any], mode: int, x: Tensor,
 
 
 def _autocast_dtype(device: torch.device) -> torch.dtype:
-    """Older versions of torch take float16, whatever was asked for, so we try this one."""
+    """Probes the dtype, because older versions of torch always cast to float16."""
     with Recorder.unrecorded():
         x = torch.empty(1, 1, 1, dtype=torch.float32, device=device)
-        # Autocast leaves these alone, and so does not ask cuDNN to pack them.
+        # Autocast leaves float64 weights alone, and so does not ask cuDNN to pack them.
         weights = [x[0].double()] * 2
         settings: Any = _MODES["rnn_tanh"], 1, 0, 1, False, 0.0, False, False, [], None
         output: Tensor = aten._cudnn_rnn.default(x, weights, 2, None, x, None, *settings)[0]
@@ -78,7 +79,7 @@ def _layers(
     bidirectional: bool,
     batch_first: bool,
 ) -> tuple[Tensor, ...]:
-    """cuDNN's own dropout has a state that no seed reaches, so ours goes between the layers."""
+    """No seed controls cuDNN's own dropout, so torch's dropout goes between the layers."""
     calls = layers if dropout and train else 1
     count, rows = len(weights) // calls, state[0].shape[0] // calls
     stride = len(weights) // state[0].shape[0]
@@ -101,7 +102,7 @@ def _layers(
 def _forward_results(
     x: Tensor, weights: Any, stride: int, flat: None, hidden: Tensor, cell: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
-    """The last two are cuDNN's own, and their sizes matter to no other op."""
+    """The last two results are cuDNN's own buffers, whose sizes matter to no other op."""
     directions = 2 if settings[7] else 1
     return (
         x.new_empty(*x.shape[:2], directions * hidden.shape[2]),

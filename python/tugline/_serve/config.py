@@ -5,7 +5,7 @@ from typing import Any
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError, suggestion
-from tugline._base.native import loaded_op_libraries
+from tugline._base.torch_private.library import loaded_op_libraries
 from tugline._cluster.cluster import Cluster
 from tugline._cluster.handles import StrPath
 from tugline._cluster.ranks import job_options
@@ -64,7 +64,7 @@ class DistModelConfig:
 
 
 def native_config(config: DistModelConfig) -> dict[str, Any]:
-    """The C++ `DistModelConfig`, which checks how the fields combine."""
+    """Returns the fields of the C++ `DistModelConfig`, which checks how they combine."""
     numbers = {name: checks.int32(name, getattr(config, name)) for name in _NUMBERS}
     derived = {
         name: checks.int32(name, getattr(config, name)) if name in vars(config) else None

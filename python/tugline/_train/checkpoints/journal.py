@@ -1,4 +1,4 @@
-"""Stages that survive the loss of a node, by doing again all that they did since a checkpoint."""
+"""Stages that survive the loss of a node, by replaying every call since the last checkpoint."""
 
 import logging
 import threading
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from tugline._base.errors import CheckpointError, NodeError, with_remark
 from tugline._base.native import core
+from tugline._train.access_hooks import no_access_hooks
 from tugline._train.checkpoints.checkpoint import Refill
-from tugline._train.sent import MAX_COMPARED_ELEMENTS, Sent
-from tugline._train.watching import unnoticed
+from tugline._train.fingerprint import MAX_COMPARED_ELEMENTS, Fingerprint
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,7 @@ _CACHE_LINE_BYTES = 64
 
 @dataclass(frozen=True)
 class Mark:
-    """A moment in the journal, with what a checkpoint of it does not hold."""
+    """A position in the journal, with the state that a checkpoint taken there does not hold."""
 
     calls: int
     steps_done: int
@@ -32,24 +32,24 @@ class Mark:
     dropped: tuple[int, ...] = ()
 
 
-class _Keeper(Protocol):
-    def settle(self) -> None: ...
+class _Manager(Protocol):
+    def wait(self) -> None: ...
     def save_now(self) -> None: ...
 
 
 class JournaledStages(core.Pipeline):
-    """The journal holds calls to the stages and not steps of the model, so a replay runs no Python:
-    it has the programs of the time, whatever the model and the loss have become since.
+    """The journal holds calls to the stages, not steps of the model. A replay therefore runs the
+    programs of that time and no Python, however the model and the loss have changed since.
     """
 
     def __init__(self, options: dict[str, Any], job: dict[str, Any], restarts: int) -> None:
         super().__init__(options, job | {"restarts": restarts > 0})
-        self.manager: _Keeper
+        self.manager: _Manager
         self.writers: list[threading.Thread] = []
         self.latest_nodes = self.nodes()
         self._restarts = self._restarts_left = restarts
-        self._loss: NodeError | None = None
-        self._steps_at_loss = 0
+        self._failure: NodeError | None = None
+        self._steps_at_failure = 0
         self._optimizer: dict[str, Any] | None = None
         self._changing: set[str] = set()
         self._writers: set[int] = set()
@@ -58,24 +58,24 @@ class JournaledStages(core.Pipeline):
         self._droppable: list[int] = []
         self._calls: list[Callable[[], object]] = []
         self._stored: set[str] = set()
-        # Large tensors are not copied the first time that they are stored. By name.
-        self._borrowed: dict[str, tuple[int, Sent]] = {}
-        # The same for what steps change: the call's list of tensors, and the place in it.
+        # A large tensor is borrowed, not copied, the first time that it is stored.
+        self._borrowed: dict[str, tuple[int, Fingerprint]] = {}
+        # For borrowed tensors that steps change, this has the call's list of tensors and the index.
         self._first_values: dict[str, tuple[int, list[Tensor], int]] = {}
         self._base = Mark(0, 0, self.seed, None)
         self._refill: Refill | None = None
 
     @property
     def steps_done(self) -> int:
-        """A replay that was interrupted or given up has not undone any."""
-        return super().steps_done if self._loss is None else self._steps_at_loss
+        """An interrupted or abandoned replay does not lower the count."""
+        return super().steps_done if self._failure is None else self._steps_at_failure
 
     def mark(self) -> Mark:
         calls = self._base.calls + len(self._calls)
         return Mark(calls, self.steps_done, self.seed, self._optimizer, tuple(self._dropped))
 
     def rebase(self, mark: Mark, refill: Refill | None) -> None:
-        """Forgets the calls before `mark`, whose state `refill` can give back."""
+        """Forgets the calls before `mark`. `refill` can restore the state at that point."""
         del self._calls[: mark.calls - self._base.calls]
         self._borrowed = {n: each for n, each in self._borrowed.items() if each[0] >= mark.calls}
         self._first_values = {n: x for n, x in self._first_values.items() if x[0] >= mark.calls}
@@ -84,7 +84,7 @@ class JournaledStages(core.Pipeline):
         self._base, self._refill = mark, refill
 
     def forget_all(self) -> None:
-        """All state is about to be stored anew."""
+        """Empties the journal, because all state is about to be stored again."""
         self.rebase(self.mark(), None)
         self._stored.clear()
 
@@ -121,7 +121,7 @@ class JournaledStages(core.Pipeline):
             is_borrowed = name not in self._stored and tensor.numel() > MAX_COMPARED_ELEMENTS
             kept.append(tensor if is_borrowed else _copy(tensor))
             if is_borrowed and name not in self._changing:
-                borrowed[name] = self.mark().calls, Sent.of(tensor)
+                borrowed[name] = self.mark().calls, Fingerprint.of(tensor)
             elif is_borrowed:
                 self._first_values[name] = self.mark().calls, kept, len(kept) - 1
         self._record(partial(super().store, names, kept))
@@ -134,7 +134,7 @@ class JournaledStages(core.Pipeline):
             kept[index] = _copy(kept[index])
 
     def use_one_rank(self) -> None:
-        self.manager.settle()
+        self.manager.wait()
         self.forget_all()
         self._droppable.clear()
         super().use_one_rank()
@@ -148,7 +148,7 @@ class JournaledStages(core.Pipeline):
 
     def step(
         self,
-        pieces: list[tuple[int, int, int]],
+        micro_batches: list[tuple[int, int, int]],
         batches: list[list[Tensor]],
         hyperparameters: Tensor,
         kind: core.StepKind,
@@ -161,18 +161,18 @@ class JournaledStages(core.Pipeline):
 
         def again() -> core.StepResult:
             # Ops may write to a batch.
-            return step(pieces, [[*map(_copy, batch)] for batch in copies], hyperparameters, kind)
+            fresh = [[*map(_copy, batch)] for batch in copies]
+            return step(micro_batches, fresh, hyperparameters, kind)
 
-        attempts = iter([partial(step, pieces, batches, hyperparameters, kind)])
+        attempts = iter([partial(step, micro_batches, batches, hyperparameters, kind)])
         try:
             result = self._attempt(lambda: next(attempts, again)())
         finally:
             # Ctrl-C may come after the commit.
             if self.steps_done > before:
                 self._calls.append(again)
-        if kind == core.StepKind.EVALUATE and any(
-            program in self._writers for program, _, _ in pieces
-        ):
+        programs = (program for program, _, _ in micro_batches)
+        if kind == core.StepKind.EVALUATE and not self._writers.isdisjoint(programs):
             self._calls.append(again)
         return result
 
@@ -192,25 +192,25 @@ class JournaledStages(core.Pipeline):
     def _attempt(self, call: Callable[[], Result]) -> Result:
         while True:
             try:
-                if self._loss is not None:
-                    self._recover(self._loss)
+                if self._failure is not None:
+                    self._recover(self._failure)
                 return call()
             except _GivenUpError as given_up:
                 raise given_up.error from None
-            except NodeError as loss:
-                self._steps_at_loss, self._loss = self.steps_done, loss
+            except NodeError as failure:
+                self._steps_at_failure, self._failure = self.steps_done, failure
 
-    def _recover(self, loss: NodeError) -> None:
-        """If this is interrupted, the next call begins it again."""
-        self.manager.settle()
+    def _recover(self, failure: NodeError) -> None:
+        """Restarts and replays. If this is interrupted, the next call starts it again."""
+        self.manager.wait()
         if self._restarts_left == 0:
-            raise _GivenUpError(loss, f"all {self._restarts} restarts are used up")
-        for name, (_, sent) in self._borrowed.items():
-            if not sent.matches(sent.tensor):
-                raise _GivenUpError(loss, f"no replay is possible, because {name} has changed")
+            raise _GivenUpError(failure, f"all {self._restarts} restarts are used up")
+        for name, (_, synced) in self._borrowed.items():
+            if not synced.matches(synced.tensor):
+                raise _GivenUpError(failure, f"no replay is possible, because {name} has changed")
         self._restarts_left -= 1
-        news = with_remark(loss, f"restarting from step {self._base.steps_done}")
-        logging.getLogger("tugline").warning("tugline: %s", news)
+        message = with_remark(failure, f"restarting from step {self._base.steps_done}")
+        logging.getLogger("tugline").warning("tugline: %s", message)
         self.restart(self._restarts_left > 0)
         self.latest_nodes = self.nodes()
         super().resume(self._base.steps_done, self._base.seed)
@@ -220,20 +220,20 @@ class JournaledStages(core.Pipeline):
             try:
                 self._refill(self)
             except CheckpointError as error:
-                raise _GivenUpError(loss, f"no replay is possible, because {error}") from None
+                raise _GivenUpError(failure, f"no replay is possible, because {error}") from None
         for call in self._calls:
             call()
-        self._loss = None
+        self._failure = None
 
 
 class _GivenUpError(Exception):
-    def __init__(self, loss: NodeError, reason: str) -> None:
-        self.error = with_remark(loss, reason)
+    def __init__(self, failure: NodeError, reason: str) -> None:
+        self.error = with_remark(failure, reason)
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """On the host, with its strides and its place in a cache line, because those choose kernels."""
-    with unnoticed():
+    """Copies to the host, keeping the strides and cache-line offset, which choose kernels."""
+    with no_access_hooks():
         tensor = tensor.detach()
     if tensor.layout != torch.strided or tensor.numel() == 0:
         return tensor.to("cpu", copy=True)

@@ -1,4 +1,4 @@
-"""What is known of a caller's tensor from when the stages had the same, to tell if it changes."""
+"""Detects whether a caller's tensor has changed since the stages last had the same values."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,35 +7,36 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
+from tugline._base.torch_private import version_of
 from tugline._capture.variables import bytes_of
-from tugline._train.watching import unnoticed
+from tugline._train.access_hooks import no_access_hooks
 
 # A write through `.data` or NumPy leaves no trace, so small tensors are also compared by value.
 MAX_COMPARED_ELEMENTS = 4096
 
 
 @dataclass(slots=True)
-class Sent:
+class Fingerprint:
     tensor: Tensor
     version: int
     address: int
-    # Of its values, while they could change without a trace.
+    # This hashes the values, as long as they could change without a version bump.
     digest: bytes | None = None
 
     @classmethod
-    def of(cls, tensor: Tensor, compares: bool | None = None) -> "Sent":
+    def of(cls, tensor: Tensor, compares: bool | None = None) -> "Fingerprint":
         if compares is None:
             compares = is_compared(tensor)
-        with unnoticed():
+        with no_access_hooks():
             digest = digest_of([tensor]) if compares and not tensor.is_meta else None
             return cls(tensor, version_of(tensor), tensor.data_ptr(), digest)
 
     def matches(self, tensor: Tensor) -> bool:
-        with unnoticed():
-            return self.matches_unnoticed(tensor)
+        with no_access_hooks():
+            return self.matches_unhooked(tensor)
 
-    def matches_unnoticed(self, tensor: Tensor) -> bool:
-        """For a loop, which is in `unnoticed` as a whole."""
+    def matches_unhooked(self, tensor: Tensor) -> bool:
+        """Call this inside `no_access_hooks`, which a loop can enter once for all its tensors."""
         return (
             tensor is self.tensor
             and (version_of(tensor), tensor.data_ptr()) == (self.version, self.address)
@@ -44,12 +45,8 @@ class Sent:
 
 
 def is_compared(tensor: Tensor) -> bool:
-    """Before each step. Other tensors are watched, and compared only after a look."""
+    """Whether each step compares its values. Other tensors are compared only after an access."""
     return tensor.numel() <= MAX_COMPARED_ELEMENTS and not isinstance(tensor, nn.Parameter)
-
-
-def version_of(tensor: Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
 
 
 def digest_of(tensors: Iterable[Tensor]) -> bytes:

@@ -1,18 +1,16 @@
-"""What ends a pipeline, whether it is closed, collected or left open at exit."""
+"""Shuts a pipeline down, whether it is closed, garbage-collected or left open at exit."""
 
 import warnings
 
-import torch
-from torch.utils._python_dispatch import _disable_current_modes
-
 from tugline._base.errors import CheckpointError, Error
 from tugline._base.native import core
+from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_modes
+from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
-from tugline._train.optimizer import StageOptimizer
 from tugline._train.state import StateMirror
 
 
-class Closing:
+class Shutdown:
     def __init__(
         self,
         stages: core.Pipeline,
@@ -20,13 +18,9 @@ class Closing:
         optimizer: StageOptimizer,
         manager: CheckpointManager | None,
     ) -> None:
-        self._stages, self._state, self._optimizer, self._manager = (
-            stages,
-            state,
-            optimizer,
-            manager,
-        )
-        # Not of a run that has diverged.
+        self._stages, self._state = stages, state
+        self._optimizer, self._manager = optimizer, manager
+        # A run that has diverged saves no last checkpoint.
         self.saves_last = True
         self._warnings: list[str] = []
 
@@ -42,20 +36,20 @@ class Closing:
             ]
 
     def end(self) -> None:
-        self._state.stop_watching()
+        self._state.remove_hooks()
         try:
             self._stages.close()
         finally:
             if self._manager is not None:
                 self._manager.close()
-        # Only now, when the stages' memory is free.
+        # This waits until the stages have freed their memory.
         self._optimizer.move_state_to_parameters()
         for message in self._warnings:
             warnings.warn(message, stacklevel=3)
 
     def close(self) -> None:
-        """The collector may call it in the middle of anything, such as a capture."""
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        """The garbage collector may call this at any point, even during a capture."""
+        with disable_dispatch_modes(), DisableTorchFunction():
             try:
                 self.write_back()
             finally:
@@ -65,7 +59,7 @@ class Closing:
         if self._manager is None:
             return
         try:
-            self._manager.settle()
+            self._manager.wait()
             if self.saves_last:
                 self._state.refresh()
                 self._manager.finish()

@@ -14,43 +14,40 @@ from typing import Any, ClassVar
 import cloudpickle
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
-from torch._ops import OpOverload, OpOverloadPacket
 
 from tugline._base.source import is_library, names_read_by
-from tugline._capture import kernels
-from tugline._capture.kernels import Kernel
+from tugline._base.torch_private import OpOverload, OpOverloadPacket, library, schema_of
 
 _CACHED_FUNCTION = type(functools.cache(print))
-# Where cloudpickle's makers of classes take the id by which they would find the original.
+# This is the argument by which each of cloudpickle's class constructors finds the original.
 _TRACKING_ID = {"_make_skeleton_class": 4, "_make_skeleton_enum": 5}
 
 
-class Packer:
+class FunctionPickler:
     """Pickles a function, and then its arguments, which may refer to its classes and objects."""
 
     def __init__(self, device: str = "cpu") -> None:
-        """The operators that the code calls go with their kernels for that type of device."""
+        """Operators that the code calls are pickled with their kernels for that type of device."""
         self._device = device
-        # They are left out of the pickles, for they are new in each call.
+        # Tensors are left out of the pickles, because each call has new ones.
         self.tensors: list[Tensor] = []
-        # By id, the place of each object in the function's pickle.
+        # This maps the id of each object in the function's pickle to its memo entry.
         self._shared: dict[int, tuple[int, object]] = {}
 
-    def pack_function(self, function: object) -> bytes:
-        data, pickler = self._pack(function)
+    def dump_function(self, function: object) -> bytes:
+        data, pickler = self._dump(function)
         self._shared = pickler.memo.copy()
         return data
 
-    def pack_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bytes:
-        return self._pack((args, kwargs))[0]
+    def dump_arguments(self, args: Sequence[Any], kwargs: dict[str, Any]) -> bytes:
+        return self._dump((args, kwargs))[0]
 
-    def _pack(self, value: object) -> tuple[bytes, Any]:
+    def _dump(self, value: object) -> tuple[bytes, Any]:
         attributes: set[str] = set()
         while True:
             known, file = len(attributes), io.BytesIO()
             operators = [
-                _Operator(op, self._device) for op in kernels.operators_named_by(attributes)
+                _Operator(op, self._device) for op in library.operators_named_by(attributes)
             ]
             pickler = _Pickler(file, self.tensors, self._shared, attributes, self._device)
             pickler.dump((value, operators))
@@ -58,8 +55,8 @@ class Packer:
                 return file.getvalue(), pickler
 
 
-class Unpacked:
-    """A copy of a function. `tensors` stand where the packer's were."""
+class LoadedFunction:
+    """An unpickled function. `tensors` replace those that the pickler left out."""
 
     def __init__(self, function: bytes, tensors: Sequence[Tensor]) -> None:
         unpickler = _Unpickler(function, tensors, {})
@@ -86,21 +83,21 @@ class _Unpickler(pickle.Unpickler):
 
 
 class _Operator:
-    """One that the code calls as `torch.ops.namespace.name`, and that a node does not know."""
+    """An operator that the code calls as `torch.ops.namespace.name`, and that a node lacks."""
 
-    # Those that this process has defined, with the kernel that came with the running call.
-    _kernels: ClassVar[dict[str, Kernel]] = {}
+    # This maps each operator that this process defined to the running call's kernel.
+    _kernels: ClassVar[dict[str, Callable[..., Any]]] = {}
 
     def __init__(self, op: OpOverload, device: str) -> None:
         self._name = op.name()
-        self._schema = str(op._schema).removeprefix(self._name)
-        self._kernel = kernels.kernel_of(op, device)
+        self._schema = str(schema_of(op)).removeprefix(self._name)
+        self._kernel = library.kernel_of(op, device)
 
     def install(self) -> None:
         name, installed = self._name, self._kernels
         if self._kernel is None:
             return
-        if name not in installed and not torch._C._dispatch_has_kernel(name):
+        if name not in installed and not library.is_implemented(name):
             torch.library.define(name, self._schema)
             torch.library.impl(
                 name, "CompositeImplicitAutograd", lambda *a, **k: installed[name](*a, **k)
@@ -113,7 +110,7 @@ class _Operator:
 def _is_the_users(module: object) -> bool:
     file = getattr(module, "__file__", None)
     if getattr(module, "__package__", None) == cloudpickle.__name__:
-        return False  # It is on PYTHONPATH, say.
+        return False  # cloudpickle is a library even on PYTHONPATH.
     if isinstance(file, str):
         return file.endswith(".py") and not is_library(file)
     folders: Sequence[str] = vars(module).get("__path__", ()) if module else ()
@@ -134,7 +131,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._shared = shared
         self._tensors = tensors
         self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
-        # Of the user's modules only the attributes go that some code on the way names.
+        # A user's module is pickled with only the attributes that pickled code names.
         self._attributes = attributes
 
     def persistent_id(self, value: object) -> int | None:
@@ -149,8 +146,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):
             # cloudpickle drops the file's name. Version 2 gives the same bytes each time.
             return marshal.loads, (marshal.dumps(value, 2),)
-        if isinstance(value, CustomOpDef):
-            return functools.partial, (kernels.kernel_of_definition(value, self._device),)
+        if isinstance(value, library.CustomOpDef):
+            return functools.partial, (library.kernel_of_definition(value, self._device),)
         if isinstance(value, OpOverload | OpOverloadPacket):
             self._attributes |= {"ops", *str(value).split(".")}
             return functools.partial, (_call_operator, str(value))
@@ -160,7 +157,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             named = {k: v for k, v in vars(value).items() if k in self._attributes}
             return ModuleType, (value.__name__,), named
         if isinstance(value, ModuleType) and value.__name__.startswith("torch."):
-            return pkgutil.resolve_name, (value.__name__,)  # Not all are in sys.modules.
+            return pkgutil.resolve_name, (value.__name__,)  # Some are not in sys.modules.
         if isinstance(value, _CACHED_FUNCTION) and not is_library(_file_of(value)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, FunctionType | type):
@@ -178,16 +175,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if register:
             cloudpickle.register_pickle_by_value(module)
         try:
-            recipe = super().reducer_override(value)
+            reduced = super().reducer_override(value)
         finally:
             if register:
                 cloudpickle.unregister_pickle_by_value(module)
-        if recipe is NotImplemented or recipe[0].__name__ not in _TRACKING_ID:
-            return recipe
-        # Or loading it on rank 0 would overwrite the methods of the user's own class.
-        maker, arguments, *rest = recipe
-        at = _TRACKING_ID[maker.__name__]
-        return maker, (*arguments[:at], None, *arguments[at + 1 :]), *rest
+        if reduced is NotImplemented or reduced[0].__name__ not in _TRACKING_ID:
+            return reduced
+        # With the id, loading it on rank 0 would overwrite the methods of the user's own class.
+        constructor, arguments, *rest = reduced
+        at = _TRACKING_ID[constructor.__name__]
+        return constructor, (*arguments[:at], None, *arguments[at + 1 :]), *rest
 
 
 def _file_of(function: object) -> str:

@@ -1,4 +1,4 @@
-// The parsers of runtime/data, and the source through which C++ draws on a Python reader.
+// Binds the parsers of runtime/data, and the source through which C++ pulls from a Python reader.
 
 #include <pybind11/numpy.h>
 
@@ -17,7 +17,8 @@
 namespace tugline {
 namespace {
 
-/// Carries a `tugline.DataError` through C++. What keeps only its `Failure` keeps the message.
+/// Carries a `tugline.DataError` through C++. Code that keeps only its `Failure` still has the
+/// message.
 class DataError : public Error {
  public:
   explicit DataError(const py::error_already_set& error)
@@ -33,7 +34,7 @@ class DataError : public Error {
   py::error_already_set error_;
 };
 
-/// Takes the GIL only to step the iterator, which gives it up while it reads and parses.
+/// Takes the GIL only to advance the iterator, which releases it while it reads and parses.
 class IteratorSource : public ExampleSource {
  public:
   explicit IteratorSource(py::iterator chunks) : chunks_(std::move(chunks)) {}
@@ -81,7 +82,7 @@ RowRules to_row_rules(const py::dict& fields) {
   return rules;
 }
 
-/// It lives as long as `array` does.
+/// The result is valid as long as `array` lives.
 template <class Element>
 std::span<const Element> span_of_array(const py::object& array) {
   using Array = py::array_t<Element, py::array::c_style>;
@@ -202,7 +203,7 @@ void bind_parsers(py::module_& module) {
   module.def("count_lines", &count_lines);
 }
 
-/// For what `tugline init` asks of single cells.
+/// These let `tugline init` inspect single cells.
 void bind_cells(py::module_& module) {
   module.def("canonical_label", [](std::string_view text) {
     std::string buffer;

@@ -14,7 +14,7 @@
 namespace tugline {
 namespace {
 
-// It stays in a core's own cache between the read and the hash.
+// The buffer is small enough to stay in the L2 cache between the read and the hash.
 constexpr size_t kChecksumBufferBytes = size_t{256} << 10;
 
 }  // namespace

@@ -21,8 +21,8 @@
 namespace tugline::crash_handler {
 namespace {
 
-// A crash may have taken a lock or a thread that the message needs.
-constexpr int kPatienceMs = 500;
+// The wait is bounded, because a crash may have taken a lock or a thread that the report needs.
+constexpr int kFlushTimeoutMs = 500;
 constexpr int kAlive = -1;
 constexpr std::array kFatalSignals{SIGSEGV, SIGABRT, SIGBUS,  SIGFPE,  SIGILL,
                                    SIGTRAP, SIGSYS,  SIGTERM, SIGINT,  SIGHUP,
@@ -32,11 +32,11 @@ constexpr std::array kFatalSignals{SIGSEGV, SIGABRT, SIGBUS,  SIGFPE,  SIGILL,
 std::atomic<pid_t> listener = 0;
 int flush_request = -1;
 std::atomic<bool> is_flushed = false;
-std::atomic<int> ending_status = kAlive;
-std::mutex messenger_mutex;
-std::function<void()> wake_messenger;
+std::atomic<int> exit_status = kAlive;
+std::mutex reporter_mutex;
+std::function<void()> wake_reporter;
 
-void pass_on(int written, int real_stderr) {
+void forward_stderr(int written, int real_stderr) {
   std::array<char, 4096> buffer{};
   for (ssize_t got = 0; (got = read(written, buffer.data(), buffer.size())) > 0;) {
     std::string_view text(buffer.data(), got);
@@ -51,31 +51,32 @@ void pass_on(int written, int real_stderr) {
   }
 }
 
-[[noreturn]] void tap(int written, int real_stderr) {
+[[noreturn]] void run_stderr_thread(int written, int real_stderr) {
   pthread_setname_np(pthread_self(), "tugline-stderr");
   std::array<pollfd, 2> watched{{{written, POLLIN, 0}, {flush_request, POLLIN, 0}}};
   while (true) {
     poll(watched.data(), watched.size(), -1);
     eventfd_t requests = 0;
-    const bool is_asked = eventfd_read(flush_request, &requests) == 0;
-    pass_on(written, real_stderr);
-    // Someone has put another file in the place of standard error.
+    const bool is_flush_requested = eventfd_read(flush_request, &requests) == 0;
+    forward_stderr(written, real_stderr);
+    // Standard error has been redirected to another file.
     if ((watched[0].revents & POLLHUP) != 0) watched[0].fd = -1;
-    if (!is_asked) continue;
-    const std::scoped_lock lock(messenger_mutex);
-    ending_status != kAlive&& wake_messenger ? wake_messenger() : delivered();
+    if (!is_flush_requested) continue;
+    const std::scoped_lock lock(reporter_mutex);
+    const bool must_report = exit_status != kAlive && wake_reporter;
+    must_report ? wake_reporter() : delivered();
   }
 }
 
-/// It is safe in a signal handler.
-void take_leave(int wait_status) {
+/// This function is async-signal-safe.
+void record_exit(int wait_status) {
   int alive = kAlive;
-  ending_status.compare_exchange_strong(alive, wait_status);
+  exit_status.compare_exchange_strong(alive, wait_status);
   flush();
 }
 
 void on_fatal_signal(int signal) {
-  take_leave(W_EXITCODE(0, signal));
+  record_exit(W_EXITCODE(0, signal));
   static_cast<void>(std::signal(signal, SIG_DFL));
   static_cast<void>(std::raise(signal));
 }
@@ -96,7 +97,7 @@ void listen() {
   sigset_t before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  std::thread(tap, ends[0], real_stderr).detach();
+  std::thread(run_stderr_thread, ends[0], real_stderr).detach();
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
   listener = getpid();
 
@@ -104,7 +105,7 @@ void listen() {
     if (std::signal(signal, on_fatal_signal) == SIG_IGN)
       static_cast<void>(std::signal(signal, SIG_IGN));
   }
-  on_exit([](int status, void*) { take_leave(W_EXITCODE(status & 0xff, 0)); }, nullptr);
+  on_exit([](int status, void*) { record_exit(W_EXITCODE(status & 0xff, 0)); }, nullptr);
 }
 
 bool is_listening() { return listener == getpid(); }
@@ -113,10 +114,10 @@ void flush() {
   if (!is_listening()) return;
   is_flushed = false;
   eventfd_write(flush_request, 1);
-  for (int waited = 0; waited < kPatienceMs && !is_flushed; ++waited) poll(nullptr, 0, 1);
+  for (int waited = 0; waited < kFlushTimeoutMs && !is_flushed; ++waited) poll(nullptr, 0, 1);
 }
 
-std::string ending() { return ending_status == kAlive ? "" : describe_ending(ending_status); }
+std::string ending() { return exit_status == kAlive ? "" : describe_ending(exit_status); }
 
 std::string describe_ending(int wait_status) {
   if (WIFEXITED(wait_status)) return cat("exited with status ", WEXITSTATUS(wait_status));
@@ -127,13 +128,13 @@ std::string describe_ending(int wait_status) {
 }
 
 Messenger::Messenger(std::function<void()> wake) {
-  const std::scoped_lock lock(messenger_mutex);
-  wake_messenger = std::move(wake);
+  const std::scoped_lock lock(reporter_mutex);
+  wake_reporter = std::move(wake);
 }
 
 Messenger::~Messenger() {
-  const std::scoped_lock lock(messenger_mutex);
-  wake_messenger = nullptr;
+  const std::scoped_lock lock(reporter_mutex);
+  wake_reporter = nullptr;
 }
 
 void delivered() { is_flushed = true; }

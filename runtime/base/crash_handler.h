@@ -3,24 +3,25 @@
 #include <functional>
 #include <string>
 
-/// Lets a process that is all ours, such as a node, say why it dies.
+/// Lets a process that tugline owns, such as a node, report why it dies.
 namespace tugline::crash_handler {
 
-/// From now on, what is written to standard error also goes into the flight recorder, and a fatal
-/// signal or a call of `exit` first waits a moment for that, and for the `Messenger`.
+/// Installs the handler. Standard error is then copied into the flight recorder, and a fatal signal
+/// or a call of `exit` waits briefly for that copy and for the `Reporter`.
 void listen();
 bool is_listening();
 
-/// Returns when all that was written to standard error has been passed on. Call it before `_Exit`.
+/// Returns once everything written to standard error has been forwarded. Call it before `_Exit`.
 void flush();
 
-/// Such as "was killed by SIGSEGV", once the process is dying. Empty until then.
+/// Returns the cause, such as "was killed by SIGSEGV", once the process is dying. Empty until then.
 std::string ending();
 
-/// Such as "was killed by SIGSEGV" or "exited with status 3", for a status as `waitpid` gives it.
+/// Describes a `waitpid` status, as in "was killed by SIGSEGV" or "exited with status 3".
 std::string describe_ending(int wait_status);
 
-/// While it lives, a death calls `wake` on an ordinary thread and waits for `delivered`.
+/// While this object exists, a dying process calls `wake` on an ordinary thread, and then waits
+/// briefly for a call of `report_delivered`.
 class Messenger {
  public:
   explicit Messenger(std::function<void()> wake);

@@ -39,7 +39,7 @@ void require_descriptors(int count, const std::string& user) {
 
 std::optional<std::string> with_descriptor_limit(const std::string& message) {
   if (message.find(kOutOfDescriptors) != std::string::npos) return message;
-  // Asio, the standard library and torch each have their own exception for it, but one text.
+  // Asio, the standard library and torch throw different exceptions, but all with the same text.
   auto says = [&](int code) {
     return message.find(std::generic_category().message(code)) != std::string::npos;
   };

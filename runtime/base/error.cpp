@@ -10,7 +10,7 @@
 namespace tugline {
 namespace {
 
-Error failure_of_the_system(const std::string& message) {
+Error system_failure(const std::string& message) {
   const auto explained = with_descriptor_limit(message);
   return {explained ? pb::Failure::CONFIG : pb::Failure::INTERNAL, explained.value_or(message)};
 }
@@ -19,7 +19,7 @@ Error failure_of_the_system(const std::string& message) {
 
 pb::Failure to_failure(const std::exception& error) {
   if (const auto* ours = dynamic_cast<const Error*>(&error)) return ours->failure();
-  return failure_of_the_system(brief_message(error)).failure();
+  return system_failure(brief_message(error)).failure();
 }
 
 std::string brief_message(const std::exception& error) {
@@ -33,7 +33,7 @@ std::string brief_message(const std::exception& error) {
 void check_system_call(bool succeeded, const char* action) {
   if (succeeded) return;
   const std::string cause = std::generic_category().message(errno);
-  throw failure_of_the_system(cat("could not ", action, ": ", cause));
+  throw system_failure(cat("could not ", action, ": ", cause));
 }
 
 }  // namespace tugline

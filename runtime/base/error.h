@@ -28,8 +28,8 @@ class Error : public std::exception {
   pb::Failure failure_;
 };
 
-/// What `error` says of itself; foreign exceptions are internal failures, unless descriptors have
-/// run out.
+/// Converts an exception to a failure. Exceptions from other libraries become INTERNAL failures, or
+/// CONFIG failures if descriptors have run out.
 pb::Failure to_failure(const std::exception& error);
 
 /// The message of `error`, without the C++ backtrace that libtorch appends.

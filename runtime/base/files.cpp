@@ -16,14 +16,14 @@ void check(bool succeeded) {
   if (!succeeded) throw std::system_error(errno, std::generic_category());
 }
 
-/// A finished file beside `target`. Its own name goes with it.
-class Draft {
+/// A temporary file in the folder of `target`. The destructor unlinks its temporary name.
+class TemporaryFile {
  public:
-  explicit Draft(const std::filesystem::path& target)
+  explicit TemporaryFile(const std::filesystem::path& target)
       : path_(target.parent_path() / cat(".tugline-", std::random_device()(), ".partial")) {}
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-  ~Draft() { ::unlink(path_.c_str()); }
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile() { ::unlink(path_.c_str()); }
 
   const char* write(std::string_view contents, mode_t mode) const {
     const FileDescriptor file(::open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode));
@@ -61,13 +61,13 @@ std::string read_file(const std::filesystem::path& path) {
 }
 
 void replace_file(const std::filesystem::path& path, std::string_view contents) {
-  const Draft draft(path);
-  check(::rename(draft.write(contents, DEFFILEMODE), path.c_str()) == 0);
+  const TemporaryFile temporary(path);
+  check(::rename(temporary.write(contents, DEFFILEMODE), path.c_str()) == 0);
 }
 
 void create_private_file(const std::filesystem::path& path, std::string_view contents) {
-  const Draft draft(path);
-  check(::link(draft.write(contents, S_IRUSR | S_IWUSR), path.c_str()) == 0 || errno == EEXIST);
+  const TemporaryFile temporary(path);
+  check(::link(temporary.write(contents, S_IRUSR | S_IWUSR), path.c_str()) == 0 || errno == EEXIST);
 }
 
 }  // namespace tugline

@@ -18,11 +18,11 @@ namespace tugline::flight_recorder {
 namespace {
 
 constexpr size_t kKeptBytes = 3072;
-constexpr size_t kToldLines = 12;
+constexpr size_t kReportedLines = 12;
 constexpr size_t kNameWords = 6;
 constexpr auto kRelaxed = std::memory_order_relaxed;
 
-/// It is empty when all its bytes are zero.
+/// A page whose bytes are all zero is a valid, empty record.
 struct Page {
   std::atomic<uint64_t> steps_begun;
   std::array<std::atomic<uint64_t>, kNameWords> task;
@@ -41,7 +41,7 @@ Page* map_page(const FileDescriptor& file) {
   return address == MAP_FAILED ? nullptr : static_cast<Page*>(address);
 }
 
-std::string activity_on(const Page& page) {
+std::string format_activity(const Page& page) {
   const uint64_t steps = page.steps_begun.load(kRelaxed);
   if (steps == 0) return "";
   std::array<char, sizeof page.task + 1> name{};
@@ -55,7 +55,7 @@ std::string activity_on(const Page& page) {
              name.data(), " on micro-batch ", page.micro_batch.load(kRelaxed));
 }
 
-std::string lines_on(const Page& page) {
+std::string format_lines(const Page& page) {
   const uint64_t end = page.written;
   std::stringstream kept;
   for (uint64_t at = end - std::min(end, kKeptBytes); at < end; ++at) {
@@ -66,24 +66,25 @@ std::string lines_on(const Page& page) {
   std::deque<std::string> lines;
   for (std::string line; std::getline(kept, line);) {
     if (!line.empty()) lines.push_back(std::move(line));
-    if (lines.size() > kToldLines) lines.pop_front();
+    if (lines.size() > kReportedLines) lines.pop_front();
   }
-  std::string told;
-  for (const std::string& line : lines) told.append("\n  ").append(line);
-  return told;
+  std::string report;
+  for (const std::string& line : lines) report.append("\n  ").append(line);
+  return report;
 }
 
-std::string account_on(const Page& page) {
-  const std::string told = lines_on(page) + activity_on(page);
-  return told.empty() ? "" : "\nIts last log lines:" + told;
+std::string format_page(const Page& page) {
+  const std::string report = format_lines(page) + format_activity(page);
+  return report.empty() ? "" : "\nIts last log lines:" + report;
 }
 
 }  // namespace
 
 FileDescriptor make_file() {
-  FileDescriptor file(memfd_create("tugline-logbook", MFD_CLOEXEC));
+  FileDescriptor file(memfd_create("tugline-flight-recorder", MFD_CLOEXEC));
   if (file.get() < 0 || ftruncate(file.get(), sizeof(Page)) != 0)
-    throw std::system_error(errno, std::generic_category(), "cannot create a node's logbook");
+    throw std::system_error(errno, std::generic_category(),
+                            "cannot create a node's flight recorder");
   return file;
 }
 
@@ -113,15 +114,15 @@ void end_task() { own_page->is_in_task.store(false, kRelaxed); }
 
 std::string account() {
   const std::scoped_lock lock(text_mutex);
-  return account_on(*own_page);
+  return format_page(*own_page);
 }
 
 std::string account_in(const FileDescriptor& file) {
   Page* page = map_page(file);
   if (page == nullptr) return "";
-  std::string told = account_on(*page);
+  std::string report = format_page(*page);
   munmap(page, sizeof(Page));
-  return told;
+  return report;
 }
 
 }  // namespace tugline::flight_recorder

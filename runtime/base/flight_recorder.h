@@ -6,24 +6,26 @@
 
 #include "runtime/base/file_descriptor.h"
 
-/// What this process did last, whatever the log shows: its step, its task and its latest lines.
-/// It is told when the process is lost. Any thread may use it.
+/// Records this process's current step, its task and its latest log lines, whatever the log level.
+/// The record is added to the error when the process is lost. Any thread may use it.
 namespace tugline::flight_recorder {
 
-/// A file for the flight recorder of a child, which can then be read however the child ends.
+/// Creates a memory file for a child's flight recorder. The parent can read it however the child
+/// ends.
 FileDescriptor make_file();
-/// In that child, before it has other threads.
+/// Moves the recorder into that file. The child calls this before it starts other threads.
 void keep_in(const FileDescriptor& file);
 
-/// Lines, or pieces of them.
+/// Appends log text, which need not be whole lines.
 void add(std::string_view text);
 
-/// These only store a few words, so a step may call them.
+/// These three only store a few words, so they are cheap enough for the hot path.
 void begin_step(uint64_t step);
 void begin_task(std::string_view name, int micro_batch);
 void end_task();
 
-/// To follow the message that says how the process was lost. Empty if there is nothing to tell.
+/// Formats the record, to be appended to the error about a lost process. Empty if nothing was
+/// recorded.
 std::string account();
 std::string account_in(const FileDescriptor& file);
 

@@ -22,8 +22,8 @@ std::optional<SocketIdentity> identity_of_socket(int descriptor) {
 struct ForkState {
   std::atomic<int> generation = 1;
   std::mutex mutex;
-  /// By descriptor. Asio and CAF close theirs without a word, so a number may have become that of
-  /// another file, and the identity tells.
+  /// Keyed by descriptor. Asio and CAF close their sockets without telling us, so a number may have
+  /// been reused for another file. The identity detects that.
   std::map<int, SocketIdentity> sockets;
 };
 

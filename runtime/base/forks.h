@@ -8,10 +8,11 @@
 /// A forked child has its parent's memory and descriptors, but only the thread that forked.
 namespace tugline {
 
-/// It is positive, and one more in a child than in its parent. Unlike a pid, it cannot recur there.
+/// Returns a positive number that is one higher in a forked child than in its parent. Unlike a pid,
+/// it is never reused by a descendant.
 int fork_generation();
 
-/// Remembers the process that has made it.
+/// Remembers which process created it.
 class HomeProcess {
  public:
   /// False in a forked child.
@@ -21,8 +22,8 @@ class HomeProcess {
   int generation_ = fork_generation();
 };
 
-/// Has forked children close their copy of a socket, which would keep its port taken and hide this
-/// process's death from the peer. It holds until the socket is closed, by whoever owns it then.
+/// Makes forked children close their copy of a socket, which would keep its port in use and hide
+/// this process's death from the peer. This applies until the socket is closed, by whichever owner.
 void close_on_fork(int socket);
 
 /// A mutex that is free in a forked child, whichever of the parent's threads held it.

@@ -21,7 +21,7 @@ namespace {
 static_assert(static_cast<int>(Level::kTrace) == spdlog::level::trace &&
               static_cast<int>(Level::kWarning) == spdlog::level::warn);
 
-/// In place of spdlog's own, which a forked child may find locked for good.
+/// Replaces spdlog's own mutex, which a forked child may inherit locked.
 struct StderrLock {
   using mutex_t = ForkSafeMutex<>;
 
@@ -63,7 +63,7 @@ bool is_shown(Level level) {
 bool enabled(Level level) { return level >= Level::kInfo || is_shown(level); }
 
 void write(Level level, int rank, std::string_view actor, const std::string& message) {
-  // What is shown reaches a node's flight recorder by way of standard error.
+  // A line that is shown already reaches a node's flight recorder through standard error.
   if (!is_shown(level) || !crash_handler::is_listening())
     flight_recorder::add(cat("[", actor, "] ", message, "\n"));
   logger().log(static_cast<spdlog::level::level_enum>(level), "[rank {}] [{}] {}",

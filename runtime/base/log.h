@@ -5,9 +5,8 @@
 
 #include "runtime/base/text.h"
 
-/// Lines on standard error, each with its rank and actor. `TUGLINE_LOG` names the lowest level
-/// that is shown; the default is "warning". The flight recorder gets them from "info" up in any
-/// case.
+/// Logs lines to standard error, each with its rank and actor. `TUGLINE_LOG` names the lowest level
+/// that is shown; the default is "warning". The flight recorder always gets "info" and above.
 namespace tugline::log {
 
 enum class Level { kTrace, kDebug, kInfo, kWarning };
@@ -18,7 +17,7 @@ inline constexpr int kNoRank = -1;
 bool enabled(Level level);
 void write(Level level, int rank, std::string_view actor, const std::string& message);
 
-/// What a user who waits wants to know. It is shown if warnings are.
+/// Prints a progress message for a waiting user. It is shown whenever warnings are.
 void announce(const std::string& message);
 
 template <class... Parts>

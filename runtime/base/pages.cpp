@@ -23,7 +23,8 @@ size_t whole_pages(size_t bytes) {
               " bytes of memory; shrink the table, spread it over more hosts, or lower memory_mb");
 }
 
-/// At the start of a huge page, or moving there would break such pages up.
+/// Maps memory aligned to a huge page, because mremap to an unaligned address would split huge
+/// pages.
 std::byte* map_pages(size_t bytes) {
   void* mapped = ::mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -35,7 +36,7 @@ std::byte* map_pages(size_t bytes) {
   return start;
 }
 
-/// Keys land anywhere, so with small pages nearly every one would miss the TLB.
+/// Table lookups are random, so with small pages nearly every one would miss the TLB.
 void prefer_huge_pages(std::byte* start, size_t bytes) {
   if (bytes >= 2 * kHugePage) ::madvise(start, bytes, MADV_HUGEPAGE);
 }

@@ -5,8 +5,8 @@
 
 namespace tugline {
 
-/// Zeroed memory straight from the system. A page costs nothing until it is written to, growing
-/// copies nothing, and what is given up leaves the process at once.
+/// Zeroed anonymous memory from mmap. A page costs nothing until it is written, growing copies
+/// nothing, and shrinking returns memory to the system at once.
 class Pages {
  public:
   explicit Pages(size_t bytes);

@@ -5,8 +5,8 @@
 
 namespace tugline {
 
-/// Joins its arguments as `operator<<` prints them. torch and spdlog bundle different versions of
-/// fmt, so code that may meet both formats with this.
+/// Concatenates its arguments as `operator<<` prints them. torch and spdlog bundle different
+/// versions of fmt, so code that may be compiled with either uses this instead.
 template <class... Parts>
 std::string cat(const Parts&... parts) {
   std::ostringstream text;

@@ -10,7 +10,7 @@
 
 namespace tugline {
 
-/// Collects one rank's spans of time until its next answer. Ask `is_on` before anything else.
+/// Collects one rank's trace spans until its next `CommandResult`. Check `is_on` before adding any.
 class Tracer {
  public:
   bool is_on() const { return is_on_; }
@@ -36,18 +36,18 @@ class Tracer {
 
   void add(pb::TraceEvent event) { *events_.Add() = std::move(event); }
 
-  void hand_over(pb::CommandResult& command_result) {
+  void hand_over(pb::CommandResult& result) {
     if (events_.empty()) return;
     const int64_t offset = clock_offset_ns_;
     for (pb::TraceEvent& event : events_) {
       event.set_begin_ns(event.begin_ns() + offset);
       event.set_end_ns(event.end_ns() + offset);
     }
-    command_result.mutable_events()->Swap(&events_);
+    result.mutable_events()->Swap(&events_);
   }
 
-  /// Learns how far rank 0's clock is ahead, from a heartbeat that has come back. One thread calls
-  /// this, which may be any.
+  /// Updates the offset to rank 0's clock from the reply to a heartbeat. Any one thread may call
+  /// this.
   void compare_clocks(const pb::Heartbeat& beat) {
     // Rank 0 answered between the two readings of our clock. The offset moves only as it must, so
     // it stays 0 on rank 0's host, and follows a clock that drifts.
@@ -56,7 +56,7 @@ class Tracer {
   }
 
  private:
-  // A loop may fire without end, and all events travel in one message.
+  // A loop may fire without limit, and all of a run's events are sent in one message.
   static constexpr int kMaxEventsInARun = 200'000;
 
   bool is_on_ = false;

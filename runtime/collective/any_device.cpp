@@ -12,7 +12,7 @@ class AnyDevice final : public Communicator {
   int size() const override { return group_->size(); }
 
   void all_reduce(const at::Tensor& tensor) override {
-    in_place(tensor, [&](const at::Tensor& near) { group_->all_reduce(near); });
+    in_place(tensor, [&](const at::Tensor& on_home) { group_->all_reduce(on_home); });
   }
 
   at::Tensor all_gather(const at::Tensor& tensor) override {
@@ -26,13 +26,13 @@ class AnyDevice final : public Communicator {
   }
 
   void broadcast(const at::Tensor& tensor, int root) override {
-    in_place(tensor, [&](const at::Tensor& near) { group_->broadcast(near, root); });
+    in_place(tensor, [&](const at::Tensor& on_home) { group_->broadcast(on_home, root); });
   }
 
   void send(const at::Tensor& tensor, int peer) override { group_->send(tensor.to(home_), peer); }
 
   void receive(const at::Tensor& tensor, int peer) override {
-    in_place(tensor, [&](const at::Tensor& near) { group_->receive(near, peer); });
+    in_place(tensor, [&](const at::Tensor& on_home) { group_->receive(on_home, peer); });
   }
 
   void wait() override { group_->wait(); }
@@ -41,9 +41,9 @@ class AnyDevice final : public Communicator {
  private:
   template <class Call>
   void in_place(const at::Tensor& tensor, const Call& call) const {
-    const at::Tensor near = tensor.to(home_);
-    call(near);
-    if (tensor.device() != home_) tensor.copy_(near);
+    const at::Tensor on_home = tensor.to(home_);
+    call(on_home);
+    if (tensor.device() != home_) tensor.copy_(on_home);
   }
 
   std::unique_ptr<Communicator> group_;

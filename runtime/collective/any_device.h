@@ -6,8 +6,8 @@
 
 namespace tugline {
 
-/// `group` takes only tensors on `home`, and the result takes any. Those that are elsewhere are
-/// copied there and back, which waits for their device.
+/// Wraps `group`, which accepts only tensors on `home`, so that it accepts tensors on any device.
+/// Other tensors are copied to `home` and back, which synchronises their device.
 std::unique_ptr<Communicator> for_any_device(std::unique_ptr<Communicator> group, c10::Device home);
 
 }  // namespace tugline

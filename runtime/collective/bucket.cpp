@@ -19,7 +19,7 @@
 namespace tugline {
 namespace {
 
-/// In the order of its memory, which is the same on all replicas.
+/// Flattens a tensor in memory order, which is the same on all replicas.
 at::Tensor flat(const at::Tensor& tensor) {
   TUGLINE_CHECK(tensor.is_non_overlapping_and_dense(), "a gradient has gaps");
   return tensor.as_strided({tensor.numel()}, {1});
@@ -36,7 +36,7 @@ void sum_on_gpu(Communicator& group, const std::vector<at::Tensor*>& tensors) {
   at::_foreach_copy_(parts, joined.split_with_sizes(lengths));
 }
 
-/// Every rank's rows, in rank order. `counts` says how many each has.
+/// Returns every rank's rows, in rank order. `counts` says how many each rank has.
 at::Tensor gather_rows(Communicator& group, const at::Tensor& rows, const at::Tensor& counts) {
   std::vector<int64_t> sizes = rows.sizes().vec();
   sizes[0] = counts.max().item<int64_t>();
@@ -50,7 +50,7 @@ at::Tensor gather_rows(Communicator& group, const at::Tensor& rows, const at::Te
   return at::cat(parts);
 }
 
-/// As a bundle, because a kernel may have resized a buffer. Only rank 0 reads its `tensors`.
+/// Broadcasts rank 0's `tensors`. They go as a bundle, because a kernel may have resized a buffer.
 int64_t copy_from_first(Communicator& group, const std::vector<at::Tensor*>& tensors) {
   const bool is_first = group.rank() == 0;
   TensorBundle own;
@@ -130,7 +130,8 @@ int64_t Bucket::sum(Communicator& group, at::Tensor& staging) const {
     return size;
   }
   if (!staging.defined() || staging.numel() < size) staging = at::empty({size}, at::kByte);
-  // Not by torch's kernels, which would start a team of threads beside the compute thread's.
+  // This uses memcpy because torch's kernels would start a second OpenMP team beside the compute
+  // thread's.
   auto* next = static_cast<std::byte*>(staging.data_ptr());
   for (const at::Tensor* tensor : tensors_) {
     std::memcpy(next, flat(*tensor).const_data_ptr(), tensor->nbytes());

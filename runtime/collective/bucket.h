@@ -8,20 +8,22 @@
 
 namespace tugline {
 
-/// Some of a rank's state, and the collective calls that make it equal on all replicas.
+/// A group of a rank's gradients or buffers, and the collectives that make it equal on all
+/// replicas.
 class Bucket {
  public:
-  /// It points into `state`, which must outlive it.
+  /// The bucket points into `state`, which must outlive it.
   Bucket(const pb::Bucket& plan, const pb::RankProgram& program, State& state);
 
   const std::vector<at::Tensor*>& tensors() const { return tensors_; }
-  /// On a GPU, only the others make the host wait.
+  /// On a GPU, a dense sum is the only kind of bucket that needs no host synchronisation.
   bool is_a_dense_sum() const { return kind_ == pb::Bucket::SUM; }
   bool holds_gradients() const { return first_.kind() == pb::Variable::GRADIENT; }
 
-  /// `staging` is memory that is kept from one call to the next. Returns the bytes reduced.
+  /// `staging` is scratch memory that is reused between calls. Returns the bytes reduced.
   int64_t reduce(Communicator& group, at::Tensor& staging) const;
-  /// Makes the same calls without touching the state, so that the other replicas are not held up.
+  /// Makes the same collective calls on dummy data, so that a failed rank does not block its
+  /// replicas.
   void go_through_the_motions(Communicator& group) const;
 
  private:

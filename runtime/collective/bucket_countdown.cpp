@@ -6,15 +6,15 @@ namespace tugline {
 
 void BucketCountdown::plan(const std::vector<Bucket>& buckets) {
   bucket_of_.clear();
-  uses_at_rest_.clear();
+  initial_uses_.clear();
   for (const Bucket& bucket : buckets) {
-    for (const at::Tensor* tensor : bucket.tensors()) bucket_of_[tensor] = uses_at_rest_.size();
-    uses_at_rest_.push_back(bucket.holds_gradients() ? 0 : 1);
+    for (const at::Tensor* tensor : bucket.tensors()) bucket_of_[tensor] = initial_uses_.size();
+    initial_uses_.push_back(bucket.holds_gradients() ? 0 : 1);
   }
 }
 
 void BucketCountdown::begin(const std::vector<const at::Tensor*>& uses) {
-  uses_left_ = uses_at_rest_;
+  uses_left_ = initial_uses_;
   for (const at::Tensor* gradient : uses) {
     if (const auto found = bucket_of_.find(gradient); found != bucket_of_.end())
       ++uses_left_[found->second];

@@ -7,22 +7,23 @@
 
 namespace tugline {
 
-/// Follows a run's ops, to tell which buckets are complete. The compute thread uses it.
+/// Counts a run's ops to find out when each bucket is complete. Only the compute thread uses it.
 class BucketCountdown {
  public:
-  /// Between runs.
+  /// Call this only between runs.
   void plan(const std::vector<Bucket>& buckets);
-  /// `uses` has a gradient once for each op of the run that will write or read it.
+  /// `uses` lists a gradient once for each op of the run that will write or read it.
   void begin(const std::vector<const at::Tensor*>& uses);
-  /// One of those ops has run. Returns whether that has completed a bucket.
+  /// Records that one of those ops has run. Returns whether that completed a bucket.
   bool has_used(const at::Tensor* gradient);
-  /// How many are complete, from the first on. One that holds other state than gradients never is.
+  /// Returns the number of leading buckets that are complete. A bucket of buffers is never
+  /// complete.
   size_t complete() const;
 
  private:
   std::unordered_map<const at::Tensor*, size_t> bucket_of_;
-  /// By bucket.
-  std::vector<int64_t> uses_at_rest_;
+  /// These are indexed by bucket.
+  std::vector<int64_t> initial_uses_;
   std::vector<int64_t> uses_left_;
 };
 

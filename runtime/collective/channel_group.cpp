@@ -16,15 +16,16 @@ namespace {
 
 using Memory = std::span<std::byte>;
 
-// A rank that gets no more than this in all sums the whole tensor itself, which saves a hop.
-constexpr size_t kBytesWorthAHop = size_t{64} << 10;
-// The peers' terms are summed so many at a time, while they are in the cache.
+// If a rank would receive at most this many bytes in total, it sums the whole tensor itself, which
+// saves a hop.
+constexpr size_t kOneShotMaxBytes = size_t{64} << 10;
+// The peers' data is received and summed in windows of this total size, so that it stays in cache.
 constexpr size_t kBytesOfAllWindows = size_t{256} << 10;
 constexpr size_t kMinWindowBytes = size_t{16} << 10;
 
 Memory memory_of(const at::Tensor& tensor) {
   TUGLINE_CHECK(tensor.is_cpu() && tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg(),
-                "a communicator got a tensor whose memory is not its values in a row");
+                "a communicator got a tensor that is not a plain contiguous CPU tensor");
   return {static_cast<std::byte*>(tensor.data_ptr()), tensor.nbytes()};
 }
 
@@ -51,24 +52,27 @@ class ChannelGroup final : public Communicator {
 
   void all_reduce(const at::Tensor& tensor) override {
     if (others_.empty()) return;
-    or_end_group([&] {
-      tensor.nbytes() * others_.size() <= kBytesWorthAHop ? sum_whole(tensor) : sum_shares(tensor);
+    abort_on_error([&] {
+      tensor.nbytes() * others_.size() <= kOneShotMaxBytes ? one_shot_all_reduce(tensor)
+                                                           : two_shot_all_reduce(tensor);
     });
   }
 
   at::Tensor all_gather(const at::Tensor& tensor) override {
-    return or_end_group([&] {
+    return abort_on_error([&] {
       std::vector<int64_t> sizes = tensor.sizes().vec();
       sizes.insert(sizes.begin(), size_);
       at::Tensor all = at::empty(sizes, tensor.options());
       const Memory own = memory_of(tensor);
-      auto place = [&](int rank) { return memory_of(all).subspan(rank * own.size(), own.size()); };
+      auto position = [&](int rank) {
+        return memory_of(all).subspan(rank * own.size(), own.size());
+      };
       const CallHeader header = header_of(CallHeader::kAllGather, tensor, own.size());
       for (const int peer : others_) {
         exchange_.send(peer, header, own);
-        exchange_.receive(peer, header, place(peer));
+        exchange_.receive(peer, header, position(peer));
       }
-      std::ranges::copy(own, place(rank_).begin());
+      std::ranges::copy(own, position(rank_).begin());
       exchange_.finish();
       return all;
     });
@@ -76,11 +80,11 @@ class ChannelGroup final : public Communicator {
 
   at::Tensor all_to_all(const at::Tensor& tensor, std::vector<int64_t> rows_to,
                         std::vector<int64_t> rows_from) override {
-    return or_end_group([&] {
+    return abort_on_error([&] {
       std::vector<int64_t> sizes = tensor.sizes().vec();
       TUGLINE_CHECK(sizes.at(0) == std::reduce(rows_to.begin(), rows_to.end()) &&
                         rows_to.at(rank_) == rows_from.at(rank_),
-                    "the shares of an all-to-all do not fit its ", sizes[0], " rows");
+                    "the splits of an all-to-all do not match its ", sizes[0], " rows");
       sizes[0] = 1;
       const int64_t row_bytes = c10::multiply_integers(sizes) * tensor.element_size();
       sizes[0] = std::reduce(rows_from.begin(), rows_from.end());
@@ -105,24 +109,24 @@ class ChannelGroup final : public Communicator {
     });
   }
 
-  /// Down a binomial tree, so that the root sends no more than log2(size) copies.
+  /// Uses a binomial tree, so that the root sends at most log2(size) copies.
   void broadcast(const at::Tensor& tensor, int root) override {
-    or_end_group([&] {
+    abort_on_error([&] {
       const CallHeader header = header_of(CallHeader::kBroadcast, tensor, tensor.nbytes());
-      const int place = (rank_ - root + size_) % size_;
-      const auto reach = static_cast<int>(std::bit_floor(static_cast<unsigned>(place)));
-      if (place > 0) {
-        exchange_.receive((root + place - reach) % size_, header, memory_of(tensor));
+      const int position = (rank_ - root + size_) % size_;
+      const auto reach = static_cast<int>(std::bit_floor(static_cast<unsigned>(position)));
+      if (position > 0) {
+        exchange_.receive((root + position - reach) % size_, header, memory_of(tensor));
         exchange_.finish();
       }
-      for (int step = std::max(2 * reach, 1); place + step < size_; step *= 2)
+      for (int step = std::max(2 * reach, 1); position + step < size_; step *= 2)
         exchange_.send((rank_ + step) % size_, header, memory_of(tensor));
       exchange_.finish();
     });
   }
 
   void send(const at::Tensor& tensor, int peer) override {
-    or_end_group([&] {
+    abort_on_error([&] {
       const Memory bytes = memory_of(tensor);
       exchange_.send(peer, header_of(CallHeader::kSend, tensor, bytes.size()), bytes);
       exchange_.finish();
@@ -130,7 +134,7 @@ class ChannelGroup final : public Communicator {
   }
 
   void receive(const at::Tensor& tensor, int peer) override {
-    or_end_group([&] {
+    abort_on_error([&] {
       const Memory space = memory_of(tensor);
       exchange_.receive(peer, header_of(CallHeader::kSend, tensor, space.size()), space);
       exchange_.finish();
@@ -141,7 +145,7 @@ class ChannelGroup final : public Communicator {
 
  private:
   template <class Call>
-  std::invoke_result_t<Call> or_end_group(const Call& call) {
+  std::invoke_result_t<Call> abort_on_error(const Call& call) {
     try {
       return call();
     } catch (...) {
@@ -159,7 +163,7 @@ class ChannelGroup final : public Communicator {
     sum_arrays(dtype, terms, own);
   }
 
-  void sum_whole(const at::Tensor& tensor) {
+  void one_shot_all_reduce(const at::Tensor& tensor) {
     const Memory own = memory_of(tensor);
     const CallHeader header = header_of(CallHeader::kAllReduce, tensor, own.size());
     for (const int peer : others_) {
@@ -170,16 +174,17 @@ class ChannelGroup final : public Communicator {
     add_windows(tensor.scalar_type(), own);
   }
 
-  /// A reduce-scatter and an all-gather. Each rank sends as many bytes as in a ring, in two hops.
-  void sum_shares(const at::Tensor& tensor) {
-    auto share = [&, all = memory_of(tensor)](int rank) {
+  /// Does a reduce-scatter and an all-gather. Each rank sends as many bytes as in a ring
+  /// all-reduce, but in two hops.
+  void two_shot_all_reduce(const at::Tensor& tensor) {
+    auto shard = [&, all = memory_of(tensor)](int rank) {
       auto start = [&](int i) { return tensor.numel() * i / size_ * tensor.element_size(); };
       return all.subspan(start(rank), start(rank + 1) - start(rank));
     };
-    const Memory own = share(rank_);
+    const Memory own = shard(rank_);
     const CallHeader header = header_of(CallHeader::kAllReduce, tensor, tensor.nbytes());
     for (const int peer : others_) {
-      exchange_.send(peer, header, share(peer));
+      exchange_.send(peer, header, shard(peer));
       exchange_.receive(peer, header, {});
     }
     for (size_t done = 0; done < own.size(); done += window_bytes_) {
@@ -191,7 +196,7 @@ class ChannelGroup final : public Communicator {
     exchange_.finish();
     for (const int peer : others_) {
       exchange_.send(peer, header, own);
-      exchange_.receive(peer, header, share(peer));
+      exchange_.receive(peer, header, shard(peer));
     }
     exchange_.finish();
   }

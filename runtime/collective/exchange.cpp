@@ -12,9 +12,9 @@
 namespace tugline {
 namespace {
 
-// A peer that is copying is done within this, and to sleep and be woken takes as long.
+// A peer that is copying finishes within this time, and sleeping and waking would take as long.
 constexpr std::chrono::microseconds kBusyWait{20};
-// As long as a compute thread spins for its links.
+// This matches how long a compute thread spins on its links.
 constexpr std::chrono::microseconds kYieldingWait{5000};
 
 static_assert(sizeof(CallHeader) == 16, "docs/wire.md has its format");
@@ -93,7 +93,8 @@ void Exchange::run(bool until_sent) {
     if (now - stalled_since > (spins_ ? kYieldingWait : kBusyWait)) {
       sleep();
     } else if (spins_) {
-      // Without a core of its own, this would cost it a whole time slice.
+      // A thread that shares its core must not yield, because that would cost it a whole time
+      // slice.
       std::this_thread::yield();
     }
   }
@@ -111,7 +112,8 @@ void Exchange::sleep() {
     channels.push_back(peer.channel.get());
     polled.push_back(*wanted);
   }
-  // A peer may be in a long kernel. Heartbeats tell if it is lost, and that interrupts this.
+  // There is no timeout, since a peer may be in a long kernel. Heartbeats detect a lost peer, and
+  // that interrupts the wait.
   if (!is_ready) {
     check_system_call(poll(polled.data(), polled.size(), -1) >= 0 || errno == EINTR,
                       "wait for the other ranks");

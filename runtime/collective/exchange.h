@@ -9,14 +9,14 @@
 
 namespace tugline {
 
-/// It precedes each message. The receiver knows what must come, and only compares.
+/// Precedes each message. The receiver knows what to expect, and uses it only to detect a mismatch.
 struct CallHeader {
   enum Call : uint32_t { kAllReduce = 1, kAllGather, kAllToAll, kBroadcast, kSend };
 
   bool operator==(const CallHeader&) const = default;
 
   Call call = {};
-  /// torch's number for it.
+  /// The value of the `c10::ScalarType`.
   int32_t dtype = 0;
   uint64_t bytes = 0;
 };
@@ -25,21 +25,21 @@ struct CallHeader {
 /// advance together, so ranks that all send more than the channels hold cannot block each other.
 class Exchange {
  public:
-  /// `channels` are by rank in the group. With `spins`, the thread has a core to itself.
+  /// `channels` is indexed by rank in the group. `spins` says that the thread has a core to itself.
   Exchange(Channels channels, bool spins);
 
-  /// These only note what `finish` is to do, and the memory must last until it has.
+  /// These only queue work for `finish`. The memory must stay valid until that returns.
   void send(int peer, const CallHeader& header, std::span<const std::byte> bytes);
   void receive(int peer, const CallHeader& header, std::span<std::byte> space);
-  /// For the next part of the message that is being received.
+  /// Sets the destination for the next part of the message that is being received.
   void receive_more(int peer, std::span<std::byte> space);
 
-  /// Waits until all has come, and sends meanwhile.
+  /// Waits until all receives are complete, and makes progress on sends meanwhile.
   void finish_receiving() { run(/*until_sent=*/false); }
-  /// Waits until all has come and gone.
+  /// Waits until all receives and sends are complete.
   void finish() { run(/*until_sent=*/true); }
 
-  /// From any thread. It ends the channels, so the peers' waits throw too.
+  /// Shuts the channels down, so the peers' waits throw too. Any thread may call it.
   void interrupt();
 
  private:

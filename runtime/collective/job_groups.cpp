@@ -14,8 +14,8 @@
 namespace tugline {
 namespace {
 
-// Enough for the coordinator to hear that a process has died.
-constexpr std::chrono::seconds kTimeToNotice{2};
+// This is enough for the coordinator to learn that a process has died.
+constexpr std::chrono::seconds kDetectionMargin{2};
 
 }  // namespace
 
@@ -29,9 +29,9 @@ JobGroups::JobGroups(CollectiveTransport& transport, const Links& links, std::op
       stop_(stop) {
   std::iota(all_.begin(), all_.end(), 0);
   if (!gpu || all_.size() == 1) return;
-  // The ranks of a stage may have one host even if the job does not.
+  // The ranks of a stage may share a host even if the whole job does not.
   if (nccl_would_bypass_tls(plan_, all_) && plan_.group_size() <= 1) return;
-  LinkRendezvous rendezvous(links_to(all_), notes_, stop);
+  LinkRendezvous rendezvous(links_to(all_), store_, stop);
   has_nccl_ = prepare_nccl(rendezvous, transport, plan_.nodes_size(), *gpu);
 }
 
@@ -41,7 +41,7 @@ bool JobGroups::uses_nccl(const std::vector<int>& ranks) const {
 
 std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
   if (!uses_nccl()) return nullptr;
-  LinkRendezvous rendezvous(links_to(all_), notes_, stop_);
+  LinkRendezvous rendezvous(links_to(all_), store_, stop_);
   return [id = agree_on_nccl_id(rendezvous, kAll, plan_.rank(), *gpu_), rank = plan_.rank(),
           size = plan_.nodes_size(), gpu = *gpu_]() -> std::unique_ptr<Communicator> {
     return require_gpu(gpu).open_nccl(id, rank, size, gpu);
@@ -49,7 +49,7 @@ std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
 }
 
 std::unique_ptr<Communicator> JobGroups::replicas() {
-  // On the CPU it is the reducer's thread that waits, and the cores are the compute threads'.
+  // On the CPU the reducer's thread waits, and it must not spin on the compute threads' cores.
   return join(kReplicas, replica_ranks(plan_), /*spins=*/gpu_ && plan_.spin());
 }
 
@@ -65,13 +65,13 @@ std::vector<Link*> JobGroups::links_to(const std::vector<int>& ranks) const {
   return others;
 }
 
-std::unique_ptr<Communicator> JobGroups::join(Ring ring, const std::vector<int>& ranks,
+std::unique_ptr<Communicator> JobGroups::join(GroupId group_id, const std::vector<int>& ranks,
                                               bool spins) {
   std::unique_ptr<Communicator> on_host = make_channel_group(transport_, ranks, spins);
   if (!gpu_) return on_host;
   if (!uses_nccl(ranks)) return for_any_device(std::move(on_host), c10::kCPU);
-  LinkRendezvous rendezvous(links_to(ranks), notes_, stop_);
-  return for_any_device(connect_nccl(rendezvous, ring, on_host->rank(), on_host->size(), *gpu_),
+  LinkRendezvous rendezvous(links_to(ranks), store_, stop_);
+  return for_any_device(connect_nccl(rendezvous, group_id, on_host->rank(), on_host->size(), *gpu_),
                         device_of(gpu_));
 }
 
@@ -81,13 +81,12 @@ pb::Failure replica_breakdown(const pb::Connect& plan) {
 }
 
 std::chrono::duration<double> time_to_learn_of_a_loss(const pb::Connect& plan) {
-  return std::chrono::duration<double>(plan.timeout_seconds()) + kTimeToNotice;
+  return std::chrono::duration<double>(plan.timeout_seconds()) + kDetectionMargin;
 }
 
-void wait_for_a_better_cause(const std::atomic<bool>& stop,
-                             std::chrono::duration<double> patience) {
+void wait_for_a_better_cause(const std::atomic<bool>& stop, std::chrono::duration<double> timeout) {
   const auto began = std::chrono::steady_clock::now();
-  while (!stop && std::chrono::steady_clock::now() - began < patience)
+  while (!stop && std::chrono::steady_clock::now() - began < timeout)
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   if (stop) throw Error(pb::Failure::CANCELLED, "cancelled");
 }

@@ -6,7 +6,7 @@
 namespace tugline {
 
 void LinkRendezvous::publish(const std::string& key, const std::string& value) {
-  notes_[key] = value;
+  store_[key] = value;
   for (Link* peer : peers_) {
     pb::Envelope envelope;
     envelope.mutable_note()->set_key(key);
@@ -21,9 +21,9 @@ std::string LinkRendezvous::await(const std::string& key) {
   while (true) {
     for (Link* peer : peers_) {
       while (peer->receive(envelope, bundle))
-        notes_[envelope.note().key()] = envelope.note().value();
+        store_[envelope.note().key()] = envelope.note().value();
     }
-    if (const auto note = notes_.find(key); note != notes_.end()) return note->second;
+    if (const auto entry = store_.find(key); entry != store_.end()) return entry->second;
     if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }

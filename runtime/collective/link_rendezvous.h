@@ -10,16 +10,16 @@
 
 namespace tugline {
 
-/// Over the job's own links, whose ends have proved the secret. It reads them itself, so it is for
-/// the time when they are open and carry nothing else yet.
+/// A rendezvous over the job's own authenticated links. It reads the links directly, so it may be
+/// used only at start-up, before they carry other traffic.
 class LinkRendezvous final : public Rendezvous {
  public:
-  using Notes = std::map<std::string, std::string>;
+  using Store = std::map<std::string, std::string>;
 
-  /// `peers` lead to the group's other ranks. `notes` keeps all that is heard. Once `stop` is set,
-  /// a wait throws.
-  LinkRendezvous(std::vector<Link*> peers, Notes& notes, const std::atomic<bool>& stop)
-      : peers_(std::move(peers)), stop_(stop), notes_(notes) {}
+  /// `peers` are the links to the group's other ranks. `store` keeps every entry that is received.
+  /// Once `stop` is set, a wait throws.
+  LinkRendezvous(std::vector<Link*> peers, Store& store, const std::atomic<bool>& stop)
+      : peers_(std::move(peers)), stop_(stop), store_(store) {}
 
   void publish(const std::string& key, const std::string& value) override;
   std::string await(const std::string& key) override;
@@ -27,7 +27,7 @@ class LinkRendezvous final : public Rendezvous {
  private:
   std::vector<Link*> peers_;
   const std::atomic<bool>& stop_;
-  Notes& notes_;
+  Store& store_;
 };
 
 }  // namespace tugline

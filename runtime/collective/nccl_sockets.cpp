@@ -15,7 +15,7 @@ namespace tugline {
 namespace {
 
 constexpr const char* kInterfaceVariable = "NCCL_SOCKET_IFNAME";
-// NCCL passes over IPv6's loopback address.
+// NCCL ignores IPv6's loopback address.
 constexpr const char* kLoopbackIp = "127.0.0.1";
 
 bool has_tls(const pb::Connect& plan) { return std::ranges::any_of(plan.nodes(), &pb::Join::tls); }
@@ -40,7 +40,7 @@ std::optional<std::string> set_nccl_variables(const std::string& ip) {
   // This diagnostic service answers any local user, on a fixed port.
   setenv("NCCL_RAS_ENABLE", "0", /*replace=*/0);
   if (std::getenv(kInterfaceVariable) != nullptr) return std::nullopt;
-  // A host's defaults are for jobs that need its network.
+  // The interface in nccl.conf applies only to jobs that span hosts.
   if (!is_loopback(ip) && nccl_conf_names_an_interface()) return std::nullopt;
   const std::string name = interface_with(ip);
   // Without the "=" it would be a prefix.
@@ -50,7 +50,7 @@ std::optional<std::string> set_nccl_variables(const std::string& ip) {
   return name;
 }
 
-/// False if it is too late for that, since NCCL chooses once in a process's life.
+/// Returns false if NCCL is already bound to another interface: it chooses once for each process.
 bool bind_nccl(const std::string& ip, int rank) {
   static const std::optional<std::string> kBound = set_nccl_variables(ip);
   if (!kBound || *kBound == interface_with(ip)) return true;
@@ -61,7 +61,7 @@ bool bind_nccl(const std::string& ip, int rank) {
   return false;
 }
 
-/// The different values that the ranks have for `key`.
+/// Returns the distinct values that the ranks publish for `key`.
 std::set<std::string> values_of_all(Rendezvous& rendezvous, const char* key, int rank, int size,
                                     const std::string& own) {
   rendezvous.publish(cat(key, "/", rank), own);

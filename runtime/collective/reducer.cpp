@@ -9,17 +9,17 @@
 namespace tugline {
 
 Reducer::Reducer(std::unique_ptr<Communicator> group, std::chrono::duration<double> grace,
-                 pb::Failure breakdown)
+                 pb::Failure fallback_failure)
     : group_(std::move(group)),
       grace_(grace),
-      breakdown_(std::move(breakdown)),
+      fallback_failure_(std::move(fallback_failure)),
       thread_([this] { serve(); }) {
   pthread_setname_np(thread_.native_handle(), "tugline-reduce");
 }
 
 Reducer::~Reducer() {
   std::unique_lock lock(mutex_);
-  is_ending_ = true;
+  is_stopping_ = true;
   const bool is_busy = done_ < released_;
   lock.unlock();
   changed_.notify_all();
@@ -56,7 +56,7 @@ std::optional<std::vector<pb::TraceEvent>> Reducer::finish(std::function<void()>
   const std::scoped_lock lock(mutex_);
   release_up_to(buckets_.size());
   if (failure_) throw Error(*failure_);
-  if (is_through()) return std::exchange(spans_, {});
+  if (is_finished()) return std::exchange(spans_, {});
   wake_ = std::move(wake);
   return std::nullopt;
 }
@@ -68,7 +68,7 @@ void Reducer::abandon(uint64_t attempt, const std::atomic<bool>& stop) {
   is_abandoned_ = true;
   wake_ = nullptr;
   release_up_to(buckets_.size());
-  while (!changed_.wait_for(lock, kStopInterval, [this] { return is_through(); })) {
+  while (!changed_.wait_for(lock, kStopInterval, [this] { return is_finished(); })) {
     if (stop) throw Error(pb::Failure::CANCELLED, "cancelled");
   }
   if (failure_) throw Error(*failure_);
@@ -82,17 +82,17 @@ void Reducer::serve() {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::unique_lock lock(mutex_);
   while (!failure_) {
-    changed_.wait(lock, [this] { return is_ending_ || done_ < released_; });
-    if (is_ending_) return;
+    changed_.wait(lock, [this] { return is_stopping_ || done_ < released_; });
+    if (is_stopping_) return;
     try {
       reduce_next(lock);
     } catch (const std::exception& error) {
       if (!lock) lock.lock();
-      if (changed_.wait_for(lock, grace_, [this] { return is_ending_; })) return;
-      failure_ = breakdown_;
+      if (changed_.wait_for(lock, grace_, [this] { return is_stopping_; })) return;
+      failure_ = fallback_failure_;
       failure_->mutable_message()->append(brief_message(error));
     }
-    if (!is_through()) continue;
+    if (!is_finished()) continue;
     changed_.notify_all();
     if (wake_) std::exchange(wake_, nullptr)();
   }

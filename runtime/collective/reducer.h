@@ -15,49 +15,52 @@
 
 namespace tugline {
 
-/// Reduces a rank's buckets with its replicas, on a thread of its own. The compute thread calls it.
+/// All-reduces a rank's buckets with its replicas, on its own thread. Only the compute thread calls
+/// it.
 ///
-/// Every run takes every rank through all buckets in their order, even a run that fails. That is
-/// what keeps the replicas in step.
+/// Every rank reduces all buckets in order in every run, even in a run that fails. That keeps the
+/// replicas' collectives matched.
 class Reducer {
  public:
-  /// When the group fails, a node has mostly died, and the coordinator will name it. Only if it has
-  /// not within `grace` is `breakdown` thrown, with the group's message appended.
+  /// When the group fails, usually a node has died, and the coordinator will name it. If that does
+  /// not happen within `grace`, `fallback_failure` is thrown, with the group's message appended.
   Reducer(std::unique_ptr<Communicator> group, std::chrono::duration<double> grace,
-          pb::Failure breakdown);
+          pb::Failure fallback_failure);
   Reducer(const Reducer&) = delete;
   Reducer& operator=(const Reducer&) = delete;
   /// Does not wait for the replicas.
   ~Reducer();
 
-  /// Between runs.
+  /// Call this only between runs.
   void plan(const pb::RankProgram& program, State& state);
 
-  /// `uses` has a gradient once for each op of the run that will write or read it.
+  /// `uses` lists a gradient once for each op of the run that will write or read it.
   void begin(uint64_t attempt, const std::vector<const at::Tensor*>& uses);
-  /// One of those ops has run. After its last, a bucket sets out.
+  /// Records that one of those ops has run. A bucket's all-reduce starts after its last op.
   void has_used(const at::Tensor* gradient);
-  /// The passes are over, so the other buckets set out too. If all are back, returns a span for
-  /// each. If not, `wake` is called on another thread when it is worth asking again.
+  /// Starts the remaining buckets, once the backward passes are over. If all buckets are finished,
+  /// returns a trace span for each. Otherwise another thread calls `wake` when it is worth asking
+  /// again.
   std::optional<std::vector<pb::TraceEvent>> finish(std::function<void()> wake);
-  /// Waits until what is left of a failed run, begun here or not, is through, or `stop` is set.
+  /// Reduces the remaining buckets of a failed run with dummy data, even if the run never began on
+  /// this rank. Waits until they are finished, or until `stop` is set.
   void abandon(uint64_t attempt, const std::atomic<bool>& stop);
 
  private:
   void serve();
   void reduce_next(std::unique_lock<std::mutex>& lock);
   void release_up_to(size_t end);
-  bool is_through() const { return failure_ || done_ == buckets_.size(); }
+  bool is_finished() const { return failure_ || done_ == buckets_.size(); }
 
   std::unique_ptr<Communicator> group_;
   std::chrono::duration<double> grace_;
-  pb::Failure breakdown_;
+  pb::Failure fallback_failure_;
 
-  // The compute thread's.
+  // Only the compute thread uses these.
   uint64_t attempt_ = 0;
   BucketCountdown countdown_;
 
-  // The reducing thread's.
+  // Only the reducer's thread uses this.
   at::Tensor staging_;
 
   std::mutex mutex_;
@@ -66,7 +69,7 @@ class Reducer {
   size_t released_ = 0;
   size_t done_ = 0;
   bool is_abandoned_ = false;
-  bool is_ending_ = false;
+  bool is_stopping_ = false;
   std::optional<pb::Failure> failure_;
   std::vector<pb::TraceEvent> spans_;
   std::function<void()> wake_;

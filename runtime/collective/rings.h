@@ -8,20 +8,22 @@ namespace tugline {
 
 class Communicator;
 
-/// A rank's communicators by ring id, which it owns. Any thread may call it.
+/// Owns a rank's communicators, by ring id (PaddlePaddle's name for a group's id). Any thread may
+/// call it.
 class Rings {
  public:
   Rings();
   Rings(const Rings&) = delete;
   Rings& operator=(const Rings&) = delete;
-  /// Interrupts all before it destroys any: the end of one may wait for the kernels of another.
+  /// Interrupts all communicators before it destroys any, since destroying one may wait for
+  /// another's kernels.
   ~Rings();
 
-  /// These throw CONFIG errors, for an id that is taken and for one that is not.
+  /// `add` throws a CONFIG error for an id that is taken, and `at` for an unknown one.
   Communicator& add(int ring, std::unique_ptr<Communicator> communicator);
   Communicator& at(int ring) const;
 
-  /// For when a node is lost. It also holds for those that are added later.
+  /// Call this when a node is lost. Communicators that are added later are interrupted too.
   void interrupt();
 
  private:

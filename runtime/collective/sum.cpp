@@ -26,7 +26,7 @@ class DefaultFloatEnvironment {
 
 template <class Number, class Wide = Number>
 void sum_as(std::span<const std::byte* const> terms, std::span<std::byte> sum) {
-  // The partial sums stay in the first cache.
+  // The partial sums stay in the L1 cache.
   constexpr size_t kBlock = 1024;
   std::array<Wide, kBlock> partial;
   const size_t elements = sum.size() / sizeof(Number);
@@ -61,7 +61,7 @@ void sum_arrays(c10::ScalarType dtype, std::span<const std::byte* const> terms,
       return sum_as<c10::BFloat16, float>(terms, sum);
     case c10::kBool:
       return sum_as<bool, uint32_t>(terms, sum);
-    // Unsigned sums wrap round as torch's signed ones do.
+    // Unsigned sums wrap around as torch's signed ones do.
     case c10::kByte:
     case c10::kChar:
       return sum_as<uint8_t>(terms, sum);

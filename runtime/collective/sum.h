@@ -7,9 +7,9 @@
 
 namespace tugline {
 
-/// Adds up two or more arrays of `dtype`, in their order, on this thread alone. `sum` may be one of
-/// them. The bits depend on nothing else: denormals are kept, whatever the thread's setting. Floats
-/// of 16 bits are added in float32, and rounded once.
+/// Adds two or more arrays of `dtype`, in order, on this thread alone. `sum` may alias one of them.
+/// The result is reproducible: denormals are kept, whatever the thread's flush-to-zero setting.
+/// 16-bit floats are added in float32, and rounded once.
 void sum_arrays(c10::ScalarType dtype, std::span<const std::byte* const> terms,
                 std::span<std::byte> sum);
 

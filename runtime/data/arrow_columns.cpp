@@ -9,7 +9,7 @@ std::string_view text_at(const ArrowColumn& column, size_t index, bool is_csv) {
   const int64_t begin = column.offsets[index];
   const std::string_view raw = column.bytes.substr(begin, column.offsets[index + 1] - begin);
   const std::string_view text = trimmed(raw);
-  // After ", " Arrow takes quotes for part of the value.
+  // After ", " Arrow treats quotes as part of the value.
   const bool is_quoted =
       is_csv && raw.starts_with(' ') && text.size() >= 2 && text[0] == '"' && text.back() == '"';
   return is_quoted ? trimmed(text.substr(1, text.size() - 2)) : text;

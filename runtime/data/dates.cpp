@@ -13,7 +13,7 @@ constexpr std::array<std::string_view, 12> kMonths = {
     "january", "february", "march",     "april",   "may",      "june",
     "july",    "august",   "september", "october", "november", "december"};
 
-/// Reads from the front. After the first thing that is not there, nothing is.
+/// Scans text from left to right. After the first mismatch, `is_good` stays false.
 class DateScanner {
  public:
   explicit DateScanner(std::string_view text) : rest_(text) {}
@@ -37,14 +37,14 @@ class DateScanner {
     return value;
   }
 
-  /// As POSIX reads one of two digits.
+  /// Reads a year. A two-digit year follows POSIX's rule.
   int year() {
     if (digits_ahead() != 2) return number(4, 4);
     const int year = number(2, 2);
     return year + (year < 69 ? 2000 : 1900);
   }
 
-  /// The one of `marks` that is next, or 0.
+  /// Consumes and returns the next character if it is in `marks`. Otherwise returns 0.
   char mark(std::string_view marks) {
     if (rest_.empty() || marks.find(rest_[0]) == std::string_view::npos) return 0;
     return digits(1)[0];
@@ -56,7 +56,7 @@ class DateScanner {
     return true;
   }
 
-  /// From 1, or 0 if no name is next.
+  /// Consumes a month's name and returns its number from 1, or 0 if no name is next.
   int month() {
     for (size_t i = 0; i < kMonths.size(); ++i) {
       if (word(kMonths[i]) || word(kMonths[i].substr(0, 3))) return static_cast<int>(i) + 1;
@@ -102,7 +102,7 @@ DateParts scan_date(DateScanner& in) {
 }
 
 struct TimeOfDay {
-  /// In UTC, and so perhaps outside the day.
+  /// Seconds since midnight in UTC, which may therefore fall outside the day.
   int seconds = 0;
   std::string_view fraction = {};
 };
@@ -135,14 +135,14 @@ TimeOfDay scan_time(DateScanner& in) {
 std::optional<chrono::sys_days> day_of(DateParts date, Notation& notation) {
   std::optional<Sign> sign;
   if (date.has_either_order && date.month != date.day) {
-    sign = date.month > 12 ? kDayFirst : date.day > 12 ? kMonthFirst : kDoubtfulDate;
-    if (sign == kDayFirst || (sign == kDoubtfulDate && notation.first_in_date == 'd'))
+    sign = date.month > 12 ? kDayFirst : date.day > 12 ? kMonthFirst : kAmbiguousDate;
+    if (sign == kDayFirst || (sign == kAmbiguousDate && notation.first_in_date == 'd'))
       std::swap(date.month, date.day);
   }
   const chrono::year_month_day day = chrono::year(date.year) / date.month / date.day;
   if (!day.ok() || date.year == 0) return std::nullopt;
   if (sign) ++notation.signs[*sign];
-  if (sign == kDoubtfulDate && notation.first_in_date == 0) return std::nullopt;
+  if (sign == kAmbiguousDate && notation.first_in_date == 0) return std::nullopt;
   return day;
 }
 

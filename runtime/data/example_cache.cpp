@@ -15,7 +15,8 @@
 namespace tugline {
 namespace {
 
-// The default shuffle window holds a thousand pages, and a page is still one fair read of a disk.
+// The default shuffle window holds a thousand pages, and a page is still large enough for an
+// efficient disk read.
 constexpr size_t kRowsInAPage = 256;
 constexpr size_t kMaxPageBytes = size_t{16} << 20;
 
@@ -67,8 +68,8 @@ class PageSource final : public ExampleSource {
   size_t stride_;
 };
 
-/// Steps of the golden ratio leave the most even gaps. Of the strides near it that reach every
-/// page, this is the one whose continued fraction has the smallest terms, as that ratio's has.
+/// A golden-ratio stride leaves the most even gaps. Among the nearby strides that reach every page,
+/// this returns the one whose continued fraction has the smallest terms, like the golden ratio's.
 size_t even_stride(size_t pages) {
   constexpr size_t kTried = 64;
   const auto golden = static_cast<size_t>(static_cast<double>(pages) / std::numbers::phi);
@@ -147,13 +148,13 @@ std::shared_ptr<ExampleSource> ExampleCache::source(std::optional<uint64_t> seed
 }
 
 Examples HoldOut::take_from(Examples& chunk) {
-  // Its multiples spread evenly over any stretch and any period of the rows.
+  // Multiples of this constant spread evenly over any range of rows, and over any periodic subset.
   constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15;
   const Examples all = std::exchange(chunk, {});
   Examples held;
   for (size_t row = 0; row < all.rows(); ++row) {
     const uint64_t draw = ++rows_seen_[all.labels[row] > 0 ? 1 : 0] * kGoldenRatio;
-    (static_cast<double>(draw) * 0x1p-64 < share_ ? held : chunk).append(all, row);
+    (static_cast<double>(draw) * 0x1p-64 < fraction_ ? held : chunk).append(all, row);
   }
   return held;
 }

@@ -15,15 +15,16 @@ namespace tugline {
 /// Once `finish` is called it never changes, and any number of sources may read it.
 class ExampleCache : public std::enable_shared_from_this<ExampleCache> {
  public:
-  /// It writes to a copy of the descriptor, whose file must be empty.
+  /// The cache writes to a duplicate of the descriptor. The file must be empty.
   explicit ExampleCache(int file);
 
   /// These two throw `std::system_error` if the file cannot be written.
   void add(const Examples& chunk);
   void finish();
 
-  /// In the order in which they came, without a seed. With one, the pages of any stretch are
-  /// spread evenly over the whole file, so a shuffle of that stretch is like one of all rows.
+  /// Without a seed, the source reads the pages in order. With one, any consecutive pages that it
+  /// returns are spread evenly over the file, so shuffling a window approximates shuffling all
+  /// rows.
   std::shared_ptr<ExampleSource> source(std::optional<uint64_t> seed) const;
 
   Examples read_page(size_t page) const;
@@ -32,22 +33,22 @@ class ExampleCache : public std::enable_shared_from_this<ExampleCache> {
   void write_page();
 
   FileDescriptor file_;
-  /// Where each page begins, and the last ends.
+  /// The offset of each page, and then the end of the last.
   std::vector<int64_t> bounds_ = {0};
   Examples open_page_;
 };
 
-/// Holds out a share of each class's rows, evenly spaced. No seed changes which.
+/// Holds out a fraction of each class's rows, evenly spaced and independent of the seed.
 class HoldOut {
  public:
-  explicit HoldOut(double share) : share_(share) {}
+  explicit HoldOut(double fraction) : fraction_(fraction) {}
 
-  /// Leaves the others in `chunk`.
+  /// Returns the held-out rows, and leaves the others in `chunk`.
   Examples take_from(Examples& chunk);
 
  private:
-  double share_;
-  /// By label.
+  double fraction_;
+  /// Indexed by label.
   std::array<uint64_t, 2> rows_seen_ = {};
 };
 

@@ -10,11 +10,12 @@ namespace tugline {
 /// A uniform sample of a stream of any length. It depends on the rows' order and on nothing else.
 class ExampleSample {
  public:
-  /// It holds all rows until they pass either limit, and from then on about half of that or more.
+  /// Keeps all rows until they exceed either limit, and from then on at least about half of the
+  /// limit.
   ExampleSample(size_t max_rows, size_t max_bytes) : max_rows_(max_rows), max_bytes_(max_bytes) {}
 
   void add(const Examples& chunk);
-  /// In the stream's order, and without their ids.
+  /// Returns the sample in the stream's order, without ids.
   const Examples& examples() const { return kept_; }
 
  private:

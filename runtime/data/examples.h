@@ -8,12 +8,12 @@
 
 namespace tugline {
 
-/// Some examples of a click log, row by row.
+/// A chunk of examples from a click log, stored row by row.
 struct Examples {
   size_t rows() const { return labels.size(); }
-  /// Without the ids.
+  /// Returns the memory used, not counting the ids.
   size_t bytes() const;
-  /// All of its rows must come from one reading.
+  /// Appends one row. All rows of a chunk must come from the same source.
   void append(const Examples& from, size_t row);
 
   int slots = 0;
@@ -32,7 +32,7 @@ struct Examples {
   std::vector<std::string> ids = {};
 };
 
-/// One reading of some files, in order. One thread uses it at a time, and that may be any.
+/// One pass over some files, in order. Any thread may use it, but only one at a time.
 class ExampleSource {
  public:
   ExampleSource() = default;
@@ -40,7 +40,7 @@ class ExampleSource {
   ExampleSource& operator=(const ExampleSource&) = delete;
   virtual ~ExampleSource() = default;
 
-  /// Some examples, at most some megabytes; none at the end.
+  /// Returns the next chunk, of a few megabytes at most, or nothing at the end.
   virtual std::optional<Examples> next() = 0;
 };
 

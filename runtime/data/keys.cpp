@@ -15,7 +15,7 @@
 namespace tugline {
 namespace {
 
-// What pandas and Hive take for a missing value.
+// The words that pandas and Hive treat as missing.
 constexpr std::array<std::string_view, 12> kMissingValues = {
     "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NaT", "null", "NULL", "None", "\\N"};
 
@@ -39,7 +39,7 @@ constexpr std::array<uint8_t, 256> kCharacterClasses = [] {
   return is_digits(whole.substr(whole.starts_with('-') ? 1 : 0)) ? whole : text;
 }
 
-// Spreadsheets turn to an exponent at twelve digits.
+// Spreadsheets switch to scientific notation at twelve digits.
 constexpr double kLongId = 1e11;
 
 [[noreturn]] void throw_rounded(std::string_view value) {
@@ -52,7 +52,8 @@ std::string_view literal(std::string_view text) {
   if (text.size() >= 5 && text[text.size() - 3] == '+' &&
       std::abs(plain_number_in(text).value_or(0)) >= kLongId)
     throw_rounded(text);
-  // No branch on the last character alone: in ids and hex digests it is random.
+  // Branching on the last character alone would mispredict, since it is random in ids and hex
+  // digests.
   const char* const last_two = text.data() + text.size() - 2;
   if (std::memcmp(last_two, ".0", 2) == 0 || std::memcmp(last_two, "00", 2) == 0)
     return without_zero_fraction(text);
@@ -107,7 +108,7 @@ std::string_view canonical(std::string_view text, KeyRule rule, Notation& notati
   unsigned classes = 0;
   for (const char character : text)
     classes |= kCharacterClasses[static_cast<unsigned char>(character)];
-  // Without a mark, 12e3 is taken for a hex digest.
+  // Without punctuation, 12e3 is treated as a hex digest.
   if ((classes & kDigit) != 0 && (classes & kMark) != 0)
     return marked_value(text, rule, notation, buffer);
   if (rule == KeyRule::kVerbatim) return literal(text);
@@ -140,7 +141,7 @@ std::string_view text_of(double number, bool is_single, NumberText& buffer) {
                       "store the column as integers or text, or list it in `dense`")};
   }
   if (number == 0) return "0";
-  // As Python prints it, and so as pandas writes it to CSV.
+  // This matches how Python prints a float, and so how pandas writes it to CSV.
   const auto style =
       std::abs(number) < 1e-4 ? std::chars_format::scientific : std::chars_format::fixed;
   char* const begin = buffer.data();

@@ -12,16 +12,16 @@
 namespace tugline {
 
 enum class KeyRule : uint8_t {
-  /// Only 7.0 and 7, and True and true, are one. Models up to version 3 have it.
+  /// Unifies only 7.0 with 7, and True with true. Models up to format version 3 use it.
   kLiteral,
-  /// So are the spellings of a date or a time. It is for a slot in which 007 and 7 differ.
+  /// Also unifies the spellings of a date or a time. It is for a slot in which 007 and 7 differ.
   kVerbatim,
-  /// So are those of a number, of a boolean and of a missing value.
+  /// Also unifies the spellings of a number, of a boolean and of a missing value.
   kByValue,
 };
 
-/// The one spelling of `text`, which may be in `buffer`; empty if it is missing.
-/// Throws if it is a long id that a spreadsheet has rounded, such as 1.23457E+17.
+/// Returns the normal form of `text`, which may be stored in `buffer`, or empty for a missing
+/// value. Throws for a long id that a spreadsheet has rounded, such as 1.23457E+17.
 std::string_view canonical(std::string_view text, KeyRule rule, Notation& notation,
                            std::string& buffer);
 
@@ -30,7 +30,7 @@ std::string_view canonical_label(std::string_view text, std::string& buffer);
 
 uint64_t seed_of_slot(std::string_view name);
 
-/// `value` is canonical.
+/// `value` must be in its normal form.
 uint64_t key_of(uint64_t slot_seed, std::string_view value);
 
 using NumberText = std::array<char, 40>;

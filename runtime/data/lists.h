@@ -3,10 +3,10 @@
 #include <string_view>
 #include <vector>
 
-/// The items of a cell that holds several values. They replace what `items` held, and are trimmed.
+/// Splits a cell that holds several values. The trimmed items replace the contents of `items`.
 namespace tugline {
 
-/// Such as [1, 2], ['a', 'b'], (1, 2), NumPy's [1 2] or PostgreSQL's {1,2}.
+/// Recognises lists such as [1, 2], ['a', 'b'], (1, 2), NumPy's [1 2] or PostgreSQL's {1,2}.
 constexpr bool is_in_brackets(std::string_view text) {
   if (text.size() < 2) return false;
   // In round brackets, (1,234) is an amount and (not set) a remark.

@@ -32,7 +32,8 @@ bool may_be_grouped(std::string_view before, size_t digits_after) {
   return digits_after == 3 && !before.empty() && before.size() <= 3 && before[0] != '0';
 }
 
-/// Appends the groups that follow `mark` again and again. India's have two digits, but the last.
+/// Appends the digit groups that `mark` separates. In Indian notation all but the last have two
+/// digits.
 bool take_groups(std::string_view& text, std::string_view mark, std::string& plain) {
   size_t last = 0;
   while (take_prefix(text, mark)) {
@@ -43,7 +44,7 @@ bool take_groups(std::string_view& text, std::string_view mark, std::string& pla
   return last == 3;
 }
 
-/// The digits and marks of a number without its sign and exponent.
+/// Appends the digits and separators of a number without its sign and exponent.
 bool append_mantissa(std::string_view text, bool has_exponent, Notation& notation,
                      std::string& plain) {
   const std::string_view first = take_digits(text);
@@ -63,7 +64,7 @@ bool append_mantissa(std::string_view text, bool has_exponent, Notation& notatio
     if (has_exponent || !may_be_grouped(first, rest.size())) {
       ++notation.signs[is_point ? kDecimalPoint : kDecimalComma];
     } else if (notation.decimal != 0) {
-      ++notation.signs[is_point ? kDoubtfulPoint : kDoubtfulComma];
+      ++notation.signs[is_point ? kAmbiguousPoint : kAmbiguousComma];
       is_decimal = text[0] == notation.decimal;
     } else {
       throw BadCell{cat('\'', first, text, "' may be ", first, rest, " or ", first, '.', rest,
@@ -87,8 +88,8 @@ bool append_mantissa(std::string_view text, bool has_exponent, Notation& notatio
 
 bool take_minus(std::string_view& text) { return take_prefix(text, "-") || take_prefix(text, "−"); }
 
-/// Such as -12.5, in a third of the time of from_chars. Both parts of the division are exact, so
-/// the result is the same.
+/// Parses a number such as -12.5 in a third of the time of from_chars. Both operands of the
+/// division are exact, so the result is the same.
 bool parse_short_decimal(std::string_view text, Notation& notation, double& number) {
   const bool is_negative = text.starts_with('-');
   text.remove_prefix(is_negative ? 1 : 0);
@@ -109,7 +110,7 @@ bool parse_short_decimal(std::string_view text, Notation& notation, double& numb
   } else if (!may_be_grouped(text.substr(0, whole), at - whole - 1)) {
     ++notation.signs[kDecimalPoint];
   } else if (notation.decimal == '.') {
-    ++notation.signs[kDoubtfulPoint];
+    ++notation.signs[kAmbiguousPoint];
   } else {
     return false;
   }
@@ -181,7 +182,7 @@ std::optional<double> plain_number_in(std::string_view text) {
 std::optional<double> number_in(std::string_view text, Notation& notation) {
   if (double number = 0; parse_short_decimal(text, notation, number)) return number;
   if (text.empty()) return kMissing;
-  // A float with all of its digits is too long to be doubtful.
+  // A float with all of its digits is too long to be ambiguous.
   if (const auto number = text.size() > 15 ? plain_number_in(text) : std::nullopt) {
     ++notation.signs[text.find('.') == std::string_view::npos ? kUngrouped : kDecimalPoint];
     return std::isinf(*number) ? kMissing : *number;

@@ -7,22 +7,23 @@
 
 #include "runtime/data/cells.h"
 
-/// Numbers as programs and spreadsheets write them. Each reading adds its signs to the `Notation`.
+/// Parses numbers as programs and spreadsheets write them. Each call adds its evidence to the
+/// `Notation`.
 namespace tugline {
 
-/// Rewrites one such as +1.234,50 in `plain`, as 1234.50. Returns false for other text.
+/// Rewrites a number such as +1.234,50 into `plain`, as 1234.50. Returns false for other text.
 bool to_plain_number(std::string_view text, Notation& notation, std::string& plain);
 
-/// Notes what a whole number of so many digits, without marks, shows.
+/// Records the evidence that an integer without separators gives.
 void note_whole_number(std::string_view digits, Notation& notation);
 
-/// As C++ reads it, if it reads all of it.
+/// Parses with `std::from_chars`, which must consume the whole text.
 std::optional<double> plain_number_in(std::string_view text);
 
-/// Also an amount of money, a percentage or a boolean. NaN for the spellings of a missing value.
+/// Also accepts an amount of money, a percentage or a boolean. Returns NaN for a missing value.
 std::optional<double> number_in(std::string_view text, Notation& notation);
 
-/// The same, with `missing` as more such spellings. Throws for any other text.
+/// Like `number_in`, with `missing` as further words for a missing value. Throws for other text.
 double number_of(std::string_view text, Notation& notation,
                  std::span<const std::string> missing = {});
 

@@ -40,7 +40,7 @@ RowBuilder::RowBuilder(const RowRules& rules, size_t rows)
   }
   dense_.resize(examples.dense_width);
   slot_sizes_.resize(examples.slots);
-  // Limited, because the rows may all be empty.
+  // The reservation is capped, because the rows may all be empty.
   constexpr size_t kMostReserved = 1 << 19;
   examples.offsets.reserve(std::min(rows * examples.slots, kMostReserved) + 1);
   examples.keys.reserve(std::min(rows * examples.slots, kMostReserved));
@@ -84,12 +84,12 @@ void RowBuilder::add_float(size_t column, double number, bool is_single) {
   if (rule.slot < 0 && !rule.is_label && !states_[column].is_kept)
     return add_number(column, std::isinf(number) ? std::nan("") : number);
   NumberText buffer;
-  // What makes no key need not be exact.
+  // A value that makes no key need not be exact.
   const std::string_view text =
       rule.slot < 0 && std::abs(number) >= 0x1p24
           ? std::string_view(buffer.data(), std::to_chars(buffer.begin(), buffer.end(), number).ptr)
           : text_of(number, is_single, buffer);
-  // This text is ours, so it shows nothing of how the column's is written.
+  // We formatted this text ourselves, so it is no evidence of the column's notation.
   Notation& notation = states_[column].notation;
   const Notation of_text = std::exchange(notation, {});
   keep(column, text);

@@ -13,25 +13,25 @@
 
 namespace tugline {
 
-/// What becomes of one column of a file. It may have several uses, or none.
+/// How one column of a file is used. It may have several uses, or none.
 struct ColumnRule {
   std::string name;
   bool is_label = false;
   bool is_weight = false;
-  /// Its place among the slots, or -1.
+  /// The column's index among the slots, or -1.
   int slot = -1;
-  /// How many numbers it holds, and the place of the first in a row's dense values.
+  /// How many numbers the column holds, and the index of the first in a row's dense values.
   int dense_width = 0;
   int dense_at = 0;
-  /// What parts the values of one cell, if anything does.
+  /// The separator between the values of one cell, if there is one.
   std::string separator = {};
   KeyRule key_rule = KeyRule::kByValue;
-  /// Without signs.
+  /// The initial notation, whose counts are zero.
   Notation notation = {};
 };
 
 struct RowRules {
-  /// In the file's order. Between them they hold each slot and each dense value once.
+  /// In the file's order. Together they cover each slot and each dense value exactly once.
   std::vector<ColumnRule> columns;
   /// The columns whose text makes a row's id.
   std::vector<size_t> kept = {};
@@ -39,14 +39,14 @@ struct RowRules {
   std::vector<std::string> negative = {};
   /// More words for a missing number.
   std::vector<std::string> missing = {};
-  /// What joins the items of a kept list.
+  /// The separator between the items of a kept list.
   char item_separator = ' ';
   bool zero_is_padding = false;
   /// Whether a dense column that a row does not mention is 0, and not missing.
   bool absent_is_zero = false;
 };
 
-/// Something to say about a line or row, which counts from 0 in what was parsed.
+/// An error or a warning about a line or row, which counts from 0 within the parsed block.
 struct Remark {
   size_t row = 0;
   std::optional<std::string> column;
@@ -57,7 +57,7 @@ struct ParsedRows {
   /// The good rows.
   Examples examples;
   size_t bad_rows = 0;
-  /// A fatal one comes before any other.
+  /// A fatal error takes precedence over any other.
   std::optional<Remark> first_fault;
   bool is_fatal = false;
   std::optional<Remark> first_warning;
@@ -65,10 +65,10 @@ struct ParsedRows {
   std::vector<uint32_t> signs;
 };
 
-/// Turns cells into examples: the one place where all formats meet. `rules` must outlive it.
+/// Turns cells into examples, for all file formats. `rules` must outlive it.
 class RowBuilder {
  public:
-  /// At most `rows` will come.
+  /// `rows` is an upper bound on the number of rows.
   RowBuilder(const RowRules& rules, size_t rows);
 
   /// `fill()` adds the row's cells, in any order. If anything throws `BadCell`, the row is
@@ -84,7 +84,7 @@ class RowBuilder {
     }
   }
 
-  /// `text` is trimmed. More for the same column appends.
+  /// `text` must be trimmed. Further calls for the same column append values.
   void add_text(size_t column, std::string_view text) {
     enter(column);
     const ColumnState& state = states_[column];
@@ -93,11 +93,11 @@ class RowBuilder {
     if (state.is_only_numbers) return add_number(column, number_at(column, text));
     add_to_any_column(column, text);
   }
-  /// libffm's: a slot takes the index, and a dense column or the weight the number.
+  /// Adds a libffm pair: a slot takes the index, and a dense column or the weight takes the number.
   void add_pair(size_t column, std::string_view index, std::string_view number);
   void add_float(size_t column, double number, bool is_single);
 
-  /// Names the column that a fault or warning from here on is about.
+  /// Sets the column that later errors and warnings refer to.
   void enter(size_t column) { place_ = rules_.columns[column].name; }
   void enter_named(std::optional<std::string_view> name) { place_ = name; }
   bool has_warning() const { return parsed_.first_warning.has_value(); }
@@ -113,7 +113,7 @@ class RowBuilder {
     bool is_only_keys = false;
     bool is_only_numbers = false;
     Notation notation;
-    /// Of this row.
+    /// These two describe the current row.
     int numbers = 0;
     std::string kept_text;
   };
@@ -144,7 +144,7 @@ class RowBuilder {
   std::string buffer_;
   std::vector<std::string_view> items_;
 
-  // The row in the making.
+  // The row that is being built.
   size_t row_ = 0;
   std::optional<std::string_view> place_;
   std::optional<float> label_;

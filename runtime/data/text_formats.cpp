@@ -17,14 +17,14 @@ class Words {
  public:
   explicit Words(std::string_view line) : at_(line.data()), end_(at_ + line.size()) {}
 
-  /// Empty at the end.
+  /// Returns the next word, or an empty one at the end of the line.
   std::string_view next() {
     const char* const begin = skip_blanks();
     skip_to(blanks_in);
     return {begin, at_};
   }
 
-  /// The same, and how many digits it begins with.
+  /// Returns the next word, and how many digits it begins with.
   std::pair<std::string_view, size_t> next_with_digits() {
     const char* const begin = skip_blanks();
     skip_to(non_digits_in);
@@ -106,7 +106,7 @@ bool parse_uint64(std::string_view word, uint64_t& number) {
 constexpr size_t kLibsvmLabel = 0;
 constexpr size_t kLibsvmFeatures = 1;
 
-/// Rows for prediction may have none. Returns the first word after it.
+/// Consumes the label, which rows for prediction may lack. Returns the first word after it.
 std::string_view take_label(Words& words, RowBuilder& builder) {
   const std::string_view word = words.next();
   if (word.find(':') != std::string_view::npos) return word;
@@ -191,7 +191,7 @@ ParsedRows parse_libffm(std::string_view text, const RowRules& rules) {
       const auto found = named.find(field);
       if (found == named.end()) {
         builder.enter_named(field);
-        if (!builder.has_warning()) builder.warn("this field is passed over");
+        if (!builder.has_warning()) builder.warn("this field is ignored");
       } else {
         builder.add_pair(found->second, index, value);
       }
@@ -232,7 +232,7 @@ ParsedRows parse_slots(std::string_view text, const RowRules& rules) {
         const auto found = named.find(name);
         if (found == named.end()) {
           builder.enter_named(name);
-          if (!builder.has_warning()) builder.warn("this slot is passed over");
+          if (!builder.has_warning()) builder.warn("this slot is ignored");
           continue;
         }
         column = found->second;

@@ -6,7 +6,8 @@
 
 namespace tugline {
 
-/// Kernels that are recorded once, and then launched with one call on the same addresses.
+/// A CUDA graph: kernels that are captured once, and then replayed with one call on the same
+/// addresses.
 class DeviceGraph {
  public:
   DeviceGraph() = default;
@@ -14,18 +15,18 @@ class DeviceGraph {
   DeviceGraph& operator=(const DeviceGraph&) = delete;
   virtual ~DeviceGraph() = default;
 
-  /// Until `end`, what this thread puts on its current stream is recorded and does not run. A call
-  /// that would wait for the device throws.
+  /// Starts a stream capture: until `end`, work on this thread's current stream is recorded and
+  /// does not run. A call that would synchronise with the device throws.
   ///
-  /// What it allocates comes from a pool of its own, or from that of `sharing`. A replay may then
-  /// overwrite whatever the pool's other graphs have made.
+  /// Allocations come from the graph's own memory pool, or from that of `sharing`. A replay may
+  /// then overwrite the outputs of the pool's other graphs.
   virtual void begin(DeviceGraph* sharing) = 0;
-  /// While recording: the next random op draws from that offset on, whether it is given the
-  /// returned generator or none. Offsets must rise.
+  /// During capture, sets the Philox offset of the next random op, whether that op is given the
+  /// returned generator or none. Offsets must increase.
   virtual at::Generator seek(uint64_t offset) = 0;
   /// Always ends the recording, and throws if that has failed.
   virtual void end() = 0;
-  /// On the current stream. Its random ops draw what a generator with that seed would give.
+  /// Replays on the current stream. Random ops draw what a generator with that seed would give.
   virtual void replay(uint64_t seed) = 0;
 };
 

@@ -17,17 +17,17 @@
 namespace tugline {
 namespace {
 
-/// From torch's pool, and so never destroyed: a tensor may name it long after.
+/// Takes a stream from torch's pool, which never destroys it: a tensor may refer to it much later.
 c10::Stream stream_on(c10::Device device, bool has_priority) {
   return c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device, has_priority);
 }
 
-/// Not by a call that blocks, which nothing could end if a peer's transfer never came.
+/// Polls, because a blocking call could not be interrupted if a peer's transfer never arrived.
 void poll(const std::function<bool()>& is_done, const std::atomic<bool>& stop) {
-  const auto patience = std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
+  const auto spin_until = std::chrono::steady_clock::now() + std::chrono::milliseconds(20);
   while (!is_done()) {
     if (stop) throw Error(pb::Failure::CANCELLED, "cancelled");
-    if (std::chrono::steady_clock::now() < patience) {
+    if (std::chrono::steady_clock::now() < spin_until) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(100));
@@ -35,8 +35,8 @@ void poll(const std::function<bool()>& is_done, const std::atomic<bool>& stop) {
   }
 }
 
-/// Freeing memory that names another stream records an event, which throws once a kernel has
-/// failed. In a tensor's destructor that would end the process, before `wait` could name the
+/// Freeing memory that another stream has used records an event, which throws once a kernel has
+/// failed. In a tensor's destructor that would end the process, before `wait` could report the
 /// failure.
 void free_also_after_a_failure(void* context) {
   const std::unique_ptr<c10::DataPtr> memory(static_cast<c10::DataPtr*>(context));
@@ -48,9 +48,9 @@ void free_also_after_a_failure(void* context) {
   }
 }
 
-/// As `record_stream`: once the tensor is freed, its memory is not reused before `stream` has done
-/// what is on it then. It must own its memory, as the tensors of a bundle do not.
-void keep_for(c10::Stream stream, const at::Tensor& tensor) {
+/// Like `record_stream`: once the tensor is freed, its memory is not reused before `stream` has
+/// finished its pending work. The tensor must own its memory, which a bundle's tensors do not.
+void record_stream_safely(c10::Stream stream, const at::Tensor& tensor) {
   if (tensor.numel() == 0) return;
   c10::DataPtr& memory = tensor.storage().mutable_data_ptr();
   // torch's allocator ignores memory whose deleter is not its own.
@@ -116,10 +116,10 @@ at::Tensor Gpu::take_in(size_t size, const std::function<void(const at::Tensor&)
 
 Gpu::InFlight Gpu::start_to_take_in(size_t size,
                                     const std::function<void(const at::Tensor&)>& fill) const {
-  // Memory of the compute stream's might still be in use by its kernels.
+  // Memory from the compute stream's pool might still be in use by its kernels.
   const c10::StreamGuard on_transfer_stream(transfer_);
   at::Tensor bytes = new_bytes(size);
-  keep_for(compute_, bytes);
+  record_stream_safely(compute_, bytes);
   fill(bytes);
   InFlight arrival{std::move(bytes), c10::Event(device_.type())};
   arrival.done.record(transfer_);
@@ -128,7 +128,7 @@ Gpu::InFlight Gpu::start_to_take_in(size_t size,
 
 void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) const {
   order(compute_, transfer_);
-  keep_for(transfer_, bytes);
+  record_stream_safely(transfer_, bytes);
   const c10::StreamGuard on_transfer_stream(transfer_);
   use();
 }
@@ -142,7 +142,7 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
   const at::Tensor bytes = take_in(pinned.nbytes(), [&](const at::Tensor& target) {
     target.copy_(pinned, /*non_blocking=*/true);
   });
-  if (reader) keep_for(*reader, bytes);
+  if (reader) record_stream_safely(*reader, bytes);
   return std::move(read_bundle(writer.header(), bytes)->tensors);
 }
 

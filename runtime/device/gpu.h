@@ -18,11 +18,12 @@ namespace tugline {
 /// The device of that GPU, or the CPU for none. Throws as `require_gpu` does.
 c10::Device device_of(std::optional<int> gpu);
 
-/// One thread's use of a GPU. While it lives, the thread's kernels go to a compute stream of its
-/// own, and copies between devices go to a transfer stream. That thread makes and destroys it.
+/// One thread's use of a GPU. While this object exists, the thread's kernels go to its compute
+/// stream, and copies between devices go to its transfer stream. That thread creates and destroys
+/// it.
 class Gpu {
  public:
-  /// Bytes that are on their way. They have come when the event has happened.
+  /// The destination of an asynchronous copy. It is valid once the event has completed.
   struct InFlight {
     at::Tensor bytes;
     c10::Event done;
@@ -40,35 +41,35 @@ class Gpu {
   /// Null if `TUGLINE_CUDA_GRAPHS` is 0.
   GraphCache* graphs() const { return graphs_.get(); }
 
-  /// For the current stream. It may drop the graphs to find them room.
+  /// Allocates on the current stream. It may drop the CUDA graphs to free memory.
   at::Tensor new_bytes(size_t size) const;
 
-  /// Host memory that the GPU copies to and from without the host's help.
+  /// Allocates pinned host memory.
   at::Tensor pinned_bytes(size_t size) const;
 
-  /// What is put on `later` from now on waits for all that is on `earlier`. The host does not.
+  /// Makes future work on `later` wait for all work now on `earlier`. The host does not wait.
   void order(c10::Stream earlier, c10::Stream later) const;
 
-  /// Calls `fill` with new bytes and the transfer stream current. The compute stream then waits
-  /// for those. `fill` does not wait for the kernels that are under way.
+  /// Allocates a buffer and calls `fill` on it with the transfer stream current. The compute stream
+  /// then waits for that work. `fill` does not wait for running kernels.
   at::Tensor take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
-  /// The same, but whoever uses the bytes must wait for the event.
+  /// Like `receive_bytes`, but the user of the buffer must wait for the event.
   InFlight start_to_take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
-  /// Calls `use` with the transfer stream current, behind the kernels so far. `bytes` may then be
-  /// dropped at once, but not written.
+  /// Calls `use` with the transfer stream current, ordered after the kernels so far. `bytes` may
+  /// then be freed at once, but not written.
   void give_out(const at::Tensor& bytes, const std::function<void()>& use) const;
 
-  /// Host tensors on the GPU, with their strides and aliasing, by one copy through pinned memory.
-  /// It does not wait, and the originals may change at once. Undefined tensors stay so.
-  /// Their memory is not reused before the compute stream, and `reader`, are done with it.
+  /// Copies host tensors to the GPU with one copy through pinned memory, keeping strides and
+  /// aliasing. It does not wait, and the originals may change at once. Undefined tensors stay
+  /// undefined. The memory is not reused before the compute stream and `reader` are done with it.
   std::vector<at::Tensor> upload(std::span<const at::Tensor> tensors,
                                  std::optional<c10::Stream> reader = std::nullopt) const;
   InFlight download(const at::Tensor& bytes) const;
-  /// The opposite of `upload`. It waits, and leaves tensors that are on the host as they are.
+  /// Copies tensors to the host and waits. Tensors that are already there are returned unchanged.
   std::vector<at::Tensor> to_host(std::vector<at::Tensor> tensors,
                                   const std::atomic<bool>& stop) const;
 
-  /// Until both streams are idle. Throws what a kernel has met, or CANCELLED once `stop` is set.
+  /// Waits until both streams are idle. Throws a kernel's error, or CANCELLED once `stop` is set.
   void wait(const std::atomic<bool>& stop) const;
 
  private:

@@ -10,22 +10,23 @@ namespace tugline {
 class DeviceCommunicator;
 class DeviceGraph;
 
-using GraphMaker = std::unique_ptr<DeviceGraph> (*)();
+using GraphFactory = std::unique_ptr<DeviceGraph> (*)();
 
-/// What a GPU needs beyond libtorch's streams, events and allocators, which serve every kind of
-/// device. libtugline_cuda.so offers it. Nothing links against that: `require_gpu` loads it.
+/// The functions that a GPU needs beyond libtorch's device-independent streams, events and
+/// allocators. libtugline_cuda.so provides them. Nothing links against that library: `require_gpu`
+/// loads it.
 struct GpuLibrary {
-  /// Goes up with each change to this table, or to a class that crosses it.
+  /// Increase this with each change to this table, or to a class that is passed through it.
   static constexpr int kVersion = 3;
 
   int version = kVersion;
   c10::DeviceType type;
-  /// torch looks for its CUDA half once, and keeps the answer.
+  /// Whether torch has found its CUDA libraries. It looks only once, and caches the answer.
   bool (*torch_has_found_it)();
   int (*count)();
-  /// The same in every process that sees this GPU, under whatever index.
+  /// Returns an id that is the same in every process that sees this GPU, under any index.
   std::string (*identity)(int index);
-  GraphMaker new_graph;
+  GraphFactory new_graph;
   /// One rank makes the id, and must live until all have connected.
   std::string (*new_nccl_id)();
   /// Starts to connect, and does not wait. The ranks of a group have a device each.
@@ -33,7 +34,7 @@ struct GpuLibrary {
                                                    int device);
 };
 
-/// Loads torch's CUDA libraries and then ours, for good. Throws a CONFIG error that says what is
+/// Loads torch's CUDA libraries and then ours, permanently. Throws a CONFIG error that says what is
 /// missing, unless this process can use the GPU of that index. A process without Python must
 /// call it before anything asks torch about devices.
 ///

@@ -35,7 +35,8 @@ void GraphCache::add_owner(const void* owner, std::function<void()> drop) {
 
 bool GraphCache::give_up() {
   if (is_recording_ || !std::exchange(has_recorded_, false)) return false;
-  log::line(log::Level::kInfo, log::kNoRank, "replay", "the GPU is full, so all graphs go");
+  log::line(log::Level::kInfo, log::kNoRank, "replay",
+            "the GPU is out of memory, so all graphs are dropped");
   has_run_out_ = true;
   for (const auto& [owner, drop] : owners_) drop();
   return true;

@@ -11,17 +11,17 @@
 
 namespace tugline {
 
-/// Knows all graphs of one compute stream, and gives their memory back when the GPU runs out. The
-/// stream's thread uses it, and it outlives the owners of the graphs.
+/// Tracks the CUDA graphs of one compute stream, and frees their memory when the GPU runs out. Only
+/// the stream's thread uses it, and it outlives the owners of the graphs.
 class GraphCache {
  public:
-  explicit GraphCache(GraphMaker new_graph) : new_graph_(new_graph) {}
+  explicit GraphCache(GraphFactory new_graph) : new_graph_(new_graph) {}
 
   bool may_record() const { return !is_paused_ && !has_run_out_; }
   void pause(bool is_paused) { is_paused_ = is_paused; }
 
-  /// Records `work`, and throws if that fails. Graphs that `share` have one pool, so their results
-  /// must be copied before the next replay.
+  /// Captures `work`, and throws if that fails. Graphs with `shares` use one memory pool, so their
+  /// results must be copied before the next replay.
   std::shared_ptr<DeviceGraph> record(bool shares, const std::function<void(DeviceGraph&)>& work);
 
   /// `drop` destroys the owner's graphs.
@@ -31,7 +31,7 @@ class GraphCache {
   /// Drops all graphs, and records no more. Returns false if that cannot free anything.
   bool give_up();
 
-  /// Calls `work` once more, without any graphs, if it runs out of memory.
+  /// Calls `work`. If that runs out of memory, drops all graphs and retries once.
   template <class Work>
   auto with_room(const Work& work) {
     try {
@@ -43,7 +43,7 @@ class GraphCache {
   }
 
  private:
-  GraphMaker new_graph_;
+  GraphFactory new_graph_;
   std::map<const void*, std::function<void()>> owners_;
   std::vector<std::weak_ptr<DeviceGraph>> sharing_;
   bool is_paused_ = false;

@@ -59,7 +59,7 @@ void ask_driver(void* driver, GpuSurvey& survey) {
   survey.driver_failure = cat(text != nullptr ? text : "an unknown error", ", code ", status);
 }
 
-void* open_for_good(const std::filesystem::path& library) {
+void* load_library(const std::filesystem::path& library) {
   void* handle = dlopen(library.c_str(), RTLD_NOW);
   if (handle == nullptr)
     throw Error(pb::Failure::CONFIG, library.string(), " does not load: ", dlerror());
@@ -68,7 +68,7 @@ void* open_for_good(const std::filesystem::path& library) {
 
 const GpuLibrary& open_gpu_library(const std::filesystem::path& path) {
   auto* entry =
-      reinterpret_cast<const GpuLibrary* (*)()>(dlsym(open_for_good(path), "tugline_gpu_library"));
+      reinterpret_cast<const GpuLibrary* (*)()>(dlsym(load_library(path), "tugline_gpu_library"));
   if (entry == nullptr || entry()->version != GpuLibrary::kVersion) {
     throw Error(pb::Failure::CONFIG, path.string(),
                 " is of another version of tugline; install tugline again");
@@ -78,8 +78,8 @@ const GpuLibrary& open_gpu_library(const std::filesystem::path& path) {
 }
 
 const GpuLibrary& load_cuda_library(const GpuSurvey& survey) {
-  // First, so that ours binds to the copies that torch has chosen.
-  open_for_good(survey.torch_cuda);
+  // Load torch's libraries first, so that ours binds to the copies that torch has chosen.
+  load_library(survey.torch_cuda);
   for (const std::string& shared : {cat("libcudart.so.", survey.built_for), cat("libnccl.so.2")}) {
     if (dlopen(shared.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) continue;
     throw Error(pb::Failure::CONFIG, "tugline was built for a torch that loads ", shared,
@@ -131,10 +131,11 @@ std::optional<std::string> GpuSurvey::obstacle(int index) const {
 }
 
 const GpuLibrary& require_gpu(int index) {
-  if (const char* stand_in = std::getenv("TUGLINE_GPU_LIBRARY"); stand_in && *stand_in != '\0') {
-    const GpuLibrary& library = open_gpu_library(stand_in);
+  if (const char* other_library = std::getenv("TUGLINE_GPU_LIBRARY");
+      other_library && *other_library != '\0') {
+    const GpuLibrary& library = open_gpu_library(other_library);
     if (index >= 0 && index < library.count()) return library;
-    throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", stand_in, " has ",
+    throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", other_library, " has ",
                 library.count());
   }
   const GpuSurvey survey = GpuSurvey::take();

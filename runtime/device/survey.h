@@ -6,12 +6,12 @@
 
 namespace tugline {
 
-/// What a process has of all that a GPU needs.
+/// What this process finds of the libraries, driver and devices that a GPU needs.
 struct GpuSurvey {
   /// Asks the driver, and loads no other CUDA library.
   static GpuSurvey take();
 
-  /// The first thing that the GPU of that index lacks, and what to do about it.
+  /// Returns the first reason why that GPU cannot be used, with the remedy, if there is one.
   std::optional<std::string> obstacle(int index) const;
 
   /// The path of libtorch_cuda.so, if torch has one.

@@ -3,23 +3,24 @@
 namespace tugline {
 namespace {
 
-/// The head of a loop. A firing reads the condition of a scope that has come in or come round.
-/// Scopes leave in the order they came, and only then is their upstream answered.
-class Cond final : public WiredRule {
+/// The head of a loop. A firing reads the condition of a scope that has entered the loop or
+/// finished an iteration. Scopes leave in arrival order, and only then is the upstream's credit
+/// returned.
+class Cond final : public RuleWithPorts {
  public:
-  using WiredRule::WiredRule;
+  using RuleWithPorts::RuleWithPorts;
 
   void reset() override {
-    WiredRule::reset();
+    RuleWithPorts::reset();
     visits_.clear();
     to_read_.clear();
-    answers_owed_ = 0;
+    credits_owed_ = 0;
   }
 
   void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) override {
     Port& port = count(sender, signal, scope);
     if (signal == pb::DATA_IS_USELESS) {
-      if (port.depend == pb::Edge::STOP_LOOP) answer_upstream(scope, effects);
+      if (port.depend == pb::Edge::STOP_LOOP) return_credits(scope, effects);
     } else if (port.depend == pb::Edge::LOOP) {
       consume(port, effects);
       visit_in(scope, Visit::kInBody).place = Visit::kUnread;
@@ -35,13 +36,14 @@ class Cond final : public WiredRule {
   }
 
   void fired(bool condition, Effects& effects) override {
-    visit_in(to_read_.front(), Visit::kUnread).place = condition ? Visit::kGoesOn : Visit::kLeaves;
+    visit_in(to_read_.front(), Visit::kUnread).place =
+        condition ? Visit::kContinues : Visit::kLeaves;
     to_read_.pop_front();
     dispatch(effects);
   }
 
   std::vector<Wait> waits() const override {
-    if (visits_.empty() && answers_owed_ == 0) return missing_tokens();
+    if (visits_.empty() && credits_owed_ == 0) return missing_messages();
     std::vector<Wait> waits;
     for (const Port& port : outputs_) {
       if (port.used > 0) waits.push_back({port.peer, true});
@@ -49,11 +51,11 @@ class Cond final : public WiredRule {
     return waits;
   }
 
-  bool is_settled() const override { return visits_.empty() && !holds_tokens(); }
+  bool is_settled() const override { return visits_.empty() && !holds_messages(); }
 
  private:
   struct Visit {
-    enum Place { kUnread, kGoesOn, kInBody, kLeaves };
+    enum Place { kUnread, kContinues, kInBody, kLeaves };
     int scope;
     Place place = kUnread;
     int64_t iterations_begun = 0;
@@ -70,30 +72,30 @@ class Cond final : public WiredRule {
   void admit() {
     while (const auto scope = common_scope()) {
       for (Port& port : inputs_) {
-        if (port.depend != pb::Edge::LOOP) port.tokens.pop_front();
+        if (port.depend != pb::Edge::LOOP) port.messages.pop_front();
       }
       visits_.push_back({*scope});
       to_read_.push_back(*scope);
     }
   }
 
-  void answer_upstream(int scope, Effects& effects) {
-    --answers_owed_;
+  void return_credits(int scope, Effects& effects) {
+    --credits_owed_;
     for (const Port& port : inputs_) {
       if (port.depend == pb::Edge::LOOP) continue;
       effects.notices.push_back({port.peer, pb::DATA_IS_USELESS, scope});
     }
   }
 
-  /// The lowest iteration, and then the earliest scope. None may begin an iteration that an earlier
-  /// scope, which still loops, has not begun.
-  Visit* next_to_go_on() {
+  /// Chooses the scope with the lowest iteration, and then the earliest. No scope may begin an
+  /// iteration before every earlier scope that still loops has begun it.
+  Visit* next_to_continue() {
     Visit* next = nullptr;
     int64_t fewest_begun = std::numeric_limits<int64_t>::max();
     for (Visit& visit : visits_) {
       if (visit.place == Visit::kLeaves || visit.iterations_begun >= fewest_begun) continue;
       fewest_begun = visit.iterations_begun;
-      if (visit.place == Visit::kGoesOn) next = &visit;
+      if (visit.place == Visit::kContinues) next = &visit;
     }
     return next;
   }
@@ -102,7 +104,7 @@ class Cond final : public WiredRule {
     auto is_exit = [](const Port& port) { return port.depend == pb::Edge::STOP_LOOP; };
     auto lets_in = [&](const Port& port) { return is_exit(port) || port.has_credit(); };
     while (std::ranges::all_of(outputs_, lets_in)) {
-      Visit* visit = next_to_go_on();
+      Visit* visit = next_to_continue();
       if (visit == nullptr) break;
       visit->place = Visit::kInBody;
       ++visit->iterations_begun;
@@ -115,14 +117,14 @@ class Cond final : public WiredRule {
       send(exit, visits_.front().scope, effects);
       effects.done_scopes.push_back(visits_.front().scope);
       visits_.pop_front();
-      ++answers_owed_;
+      ++credits_owed_;
     }
   }
 
-  /// In the order they came.
+  /// In arrival order.
   std::deque<Visit> visits_;
   std::deque<int> to_read_;
-  int answers_owed_ = 0;
+  int credits_owed_ = 0;
 };
 
 }  // namespace

@@ -21,7 +21,7 @@ bool settles(const pb::TaskGraph& graph) {
   return simulation.has_settled();
 }
 
-/// One in which some task waits for a credit, if there is any such.
+/// Returns a cycle of waiting tasks, or an empty one if there is none.
 Cycle find_cycle(const Simulation& stalled, const Topology& topology) {
   Cycle path;
   std::vector<bool> seen(topology.size());
@@ -54,19 +54,21 @@ std::string describe(const Cycle& cycle, const Topology& topology) {
   std::string text = label(topology.task(cycle.front().first));
   for (const auto& [task, wait] : cycle) {
     text += cat(task == cycle.front().first ? "" : ", which", " waits for a ",
-                wait.for_credit ? "credit" : "token", " from ",
+                wait.for_credit ? "credit" : "message", " from ",
                 label(topology.task(topology.index_of(wait.peer))));
   }
   return text;
 }
 
-/// A Start's buffer is the size of its waves, and a Source has one token out whatever its own.
+/// A Start's buffer is the size of its waves, and a Source has one message in flight whatever its
+/// buffer.
 bool can_enlarge(const pb::Edge& edge, const Topology& topology) {
   const pb::Task::Type type = topology.task(topology.index_of(edge.source())).type();
   return edge.credits() > 0 && type != pb::Task::START && type != pb::Task::SOURCE;
 }
 
-/// The fewest credits, above `too_few`, with which `trial` settles. It leaves them on the edge.
+/// Returns the fewest credits above `too_few` with which `trial` completes, and leaves them on the
+/// edge.
 int fewest_credits(pb::TaskGraph& trial, int edge, int too_few) {
   auto suffices = [&](int credits) {
     trial.mutable_edges(edge)->set_credits(credits);
@@ -82,8 +84,8 @@ int fewest_credits(pb::TaskGraph& trial, int edge, int too_few) {
   return enough;
 }
 
-/// Gives `edges` of `trial` the limits that they have in `graph`, or else the least that will do.
-/// Most can have theirs back, so it tries them all at once, and then by halves.
+/// Gives `edges` of `trial` their limits from `graph`, or else the smallest that avoid a deadlock.
+/// Most edges can keep their limits, so it tries them all at once, and then bisects.
 void restore_limits(const pb::TaskGraph& graph, std::span<const int> edges, pb::TaskGraph& trial,
                     std::map<int, int>& enlarged) {
   for (const int i : edges) trial.mutable_edges(i)->set_credits(graph.edges(i).credits());
@@ -97,8 +99,9 @@ void restore_limits(const pb::TaskGraph& graph, std::span<const int> edges, pb::
   restore_limits(graph, edges.subspan(edges.size() / 2), trial, enlarged);
 }
 
-/// Takes the limits off all edges, and puts each back as far as the graph still settles. Those of
-/// the cycle come last, so that they are the ones to grow if they can be. By edge index.
+/// Removes the limits from all edges, and restores each as far as the graph still completes. The
+/// cycle's edges come last, so that they are the ones to grow if possible. The result is keyed by
+/// edge index.
 std::optional<std::map<int, int>> sufficient_buffers(const pb::TaskGraph& graph,
                                                      const Topology& topology, const Cycle& cycle) {
   pb::TaskGraph trial = graph;
@@ -121,27 +124,27 @@ std::optional<std::map<int, int>> sufficient_buffers(const pb::TaskGraph& graph,
   return enlarged;
 }
 
-/// For a graph that no buffer can save: the counts of tokens do not fit together.
+/// Reports a graph that no buffer size can fix, because its message counts do not match.
 [[noreturn]] void refuse_leftovers(pb::TaskGraph graph, const Topology& topology) {
   for (pb::Edge& edge : *graph.mutable_edges()) {
     if (can_enlarge(edge, topology)) edge.set_credits(-1);
   }
   Simulation simulation(graph);
   simulation.run();
-  // A task that is stuck also holds up those before it, so the last one is the cause.
+  // A stuck task also blocks those before it, so the last one is the cause.
   const auto& order = topology.order();
   const int stuck = *std::find_if(order.rbegin(), order.rend(),
                                   [&](int task) { return !simulation.rule(task).is_settled(); });
   const pb::Task& task = topology.task(stuck);
   const int64_t firings = simulation.firings(stuck);
   const std::vector<Wait> waits = simulation.rule(stuck).waits();
-  std::string cause = "its upstreams send tokens for different micro-steps";
+  std::string cause = "its upstreams send messages for different micro-steps";
   if (const Cycle cycle = find_cycle(simulation, topology); !cycle.empty()) {
     cause = cat(describe(cycle, topology), ". Make the waves of the Start fit");
   } else if (firings % std::max(task.send_down_per_steps(), 1) != 0) {
     cause = cat("that is no multiple of its send_down_per_steps, ", task.send_down_per_steps());
   } else if (!waits.empty()) {
-    cause = cat("it then waits for a ", waits[0].for_credit ? "credit" : "token", " that ",
+    cause = cat("it then waits for a ", waits[0].for_credit ? "credit" : "message", " that ",
                 label(topology.task(topology.index_of(waits[0].peer))), " never sends");
   }
   throw Error(pb::Failure::CONFIG, "the graph would stall, whatever its buffers: ", label(task),
@@ -185,7 +188,7 @@ pb::TaskGraph checked_graph(pb::TaskGraph graph, int ranks) {
                 task.max_run_times(), ", but a run of ", graph.micro_steps(),
                 " micro-steps fires it only ", simulation.firings(i), " times");
   }
-  // A task sends as many tokens on one edge as on any other.
+  // A task sends as many messages on one edge as on any other.
   std::map<int64_t, int> sink_edges;
   auto is_to_sink = [&](const pb::Edge& edge) {
     return topology.task(topology.index_of(edge.target())).type() == pb::Task::SINK;
@@ -193,7 +196,7 @@ pb::TaskGraph checked_graph(pb::TaskGraph graph, int ranks) {
   for (const pb::Edge& edge : graph.edges()) sink_edges[edge.source()] += is_to_sink(edge) ? 1 : 0;
   for (pb::Edge& edge : *graph.mutable_edges()) {
     if (!is_to_sink(edge)) continue;
-    edge.set_tokens(simulation.tokens_to_sink(topology.index_of(edge.source())) /
+    edge.set_tokens(simulation.messages_to_sink(topology.index_of(edge.source())) /
                     sink_edges[edge.source()]);
   }
   return graph;

@@ -5,10 +5,10 @@
 namespace tugline {
 namespace {
 
-/// Sends a token for each micro-step down each edge, the next when the last has been consumed.
-class Source final : public WiredRule {
+/// Sends a message for each micro-step down each edge, the next when the last has been consumed.
+class Source final : public RuleWithPorts {
  public:
-  using WiredRule::WiredRule;
+  using RuleWithPorts::RuleWithPorts;
 
   void on(int64_t sender, pb::Signal signal, int /*scope*/, Effects& effects) override {
     if (signal != pb::START) return offer(port_of(sender, signal), effects);
@@ -31,10 +31,10 @@ class Source final : public WiredRule {
   }
 };
 
-/// Consumes each token at once, and has finished when every edge has brought all of its own.
-class Sink final : public WiredRule {
+/// Consumes each message at once, and has finished when every edge has brought all of its own.
+class Sink final : public RuleWithPorts {
  public:
-  using WiredRule::WiredRule;
+  using RuleWithPorts::RuleWithPorts;
 
   void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) override {
     Port& port = count(sender, signal, scope);
@@ -49,12 +49,12 @@ class Sink final : public WiredRule {
 };
 
 /// Also the Amplifier, which is a Compute whose intervals may be above 1.
-class Compute : public WiredRule {
+class Compute : public RuleWithPorts {
  public:
-  using WiredRule::WiredRule;
+  using RuleWithPorts::RuleWithPorts;
 
   void reset() override {
-    WiredRule::reset();
+    RuleWithPorts::reset();
     firings_ = 0;
   }
 
@@ -81,7 +81,7 @@ class Compute : public WiredRule {
   }
 
   std::vector<Wait> waits() const override {
-    std::vector<Wait> waits = missing_tokens();
+    std::vector<Wait> waits = missing_messages();
     if (!waits.empty()) return waits;
     for (const Port& port : outputs_) {
       if (!port.has_credit()) waits.push_back({port.peer, true});
@@ -90,7 +90,7 @@ class Compute : public WiredRule {
   }
 
   bool is_settled() const override {
-    return !holds_tokens() && phase(task_.send_down_per_steps()) == 0;
+    return !holds_messages() && phase(task_.send_down_per_steps()) == 0;
   }
 
  private:
@@ -99,8 +99,8 @@ class Compute : public WiredRule {
   int64_t firings_ = 0;
 };
 
-/// Fires as often as its one edge has credits, and only then sends the tokens. It gets the credits
-/// back all together.
+/// Fires as often as its one edge has credits, and only then sends the messages. It gets the
+/// credits back all together.
 class Start final : public Compute {
  public:
   using Compute::Compute;
@@ -130,7 +130,7 @@ class Start final : public Compute {
     for (Port& port : inputs_) consume(port, effects);
   }
 
-  bool is_settled() const override { return !holds_tokens() && wave_.empty(); }
+  bool is_settled() const override { return !holds_messages() && wave_.empty(); }
 
  private:
   std::vector<int> wave_;
@@ -145,7 +145,7 @@ TurnKey TurnKey::of(const pb::Task& task, int listed, int scope) {
 
 std::unique_ptr<FiringRule> FiringRule::make(const pb::Task& task, const pb::TaskGraph& graph) {
   if (graph.stands()) {
-    std::unique_ptr<FiringRule> rule = make_standing_rule(task, graph);
+    std::unique_ptr<FiringRule> rule = make_persistent_rule(task, graph);
     return rule ? std::move(rule) : std::make_unique<Compute>(task, graph);
   }
   if (task.type() == pb::Task::SOURCE) return std::make_unique<Source>(task, graph);

@@ -10,6 +10,7 @@
 
 namespace tugline {
 
+/// A message to another task: either data is ready, or a credit is returned.
 struct Notice {
   int64_t target;
   pb::Signal signal;
@@ -18,11 +19,12 @@ struct Notice {
   bool is_token() const { return signal != pb::DATA_IS_USELESS; }
 };
 
+/// What a rule asks its caller to do.
 struct Effects {
   std::vector<Notice> notices;
-  /// The scopes in which the task needs nothing once the notices have gone.
+  /// The scopes whose tensors the task no longer needs once those messages are sent.
   std::vector<int> done_scopes;
-  /// Only from a Sink: it has seen its last token.
+  /// Only a Sink sets this, when it has seen its last message.
   bool finished = false;
 
   void clear() {
@@ -34,17 +36,17 @@ struct Effects {
 
 struct Firing {
   int scope;
-  /// An amplifier passes most tokens on without running its ops.
+  /// An Amplifier forwards most messages without running its ops.
   bool runs_ops = true;
 };
 
-/// What keeps a task from going on: `peer` must send it a token, or return a credit.
+/// What a blocked task waits for: `peer` must send it a message, or return a credit.
 struct Wait {
   int64_t peer;
   bool for_credit;
 };
 
-/// Of the tasks of a rank that can fire, the one with the least key goes first.
+/// Among a rank's tasks that can fire, the one with the smallest key runs first.
 struct TurnKey {
   int64_t urgency;
   int group;
@@ -55,32 +57,32 @@ struct TurnKey {
   auto operator<=>(const TurnKey&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-/// When one task may fire, and what it says when it has. It counts tokens and credits, and knows
-/// nothing of threads, tensors or time. A message that breaks the protocol throws.
+/// Decides when one task may fire, and what it sends afterwards. It counts messages and credits,
+/// and knows nothing of threads, tensors or time. A message that breaks the protocol throws.
 ///
-/// Every rule takes an edge's tokens in the order they were sent. What fires how often therefore
-/// never depends on timing, and one simulation can speak for all runs.
+/// Every rule consumes an edge's messages in the order they were sent. How often each task fires
+/// therefore never depends on timing, and one simulation predicts every run.
 class FiringRule {
  public:
   /// `graph` holds at least the task's own edges.
   static std::unique_ptr<FiringRule> make(const pb::Task& task, const pb::TaskGraph& graph);
   virtual ~FiringRule() = default;
 
-  /// Forgets all tokens and takes back all credits, for a new attempt.
+  /// Forgets all messages and takes back all credits, for a new attempt.
   virtual void reset() = 0;
 
   virtual void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) = 0;
 
-  /// The firing that its tokens and credits allow now.
+  /// Returns the firing that the task's messages and credits allow now, if any.
   virtual std::optional<Firing> ready() const { return std::nullopt; }
 
   /// Call after carrying out `ready()`. Only a Cond looks at `condition`.
   virtual void fired(bool /*condition*/, Effects& /*effects*/) {}
 
-  /// The tokens that it lacks or, if it has them all, the credits.
+  /// Returns the missing messages or, if there are none, the missing credits.
   virtual std::vector<Wait> waits() const = 0;
 
-  /// Whether it holds nothing that it has yet to pass on.
+  /// Whether the task has forwarded everything that it received.
   virtual bool is_settled() const = 0;
 };
 

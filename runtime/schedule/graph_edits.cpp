@@ -21,9 +21,9 @@ Parts parts_of(const pb::TaskGraph& graph) {
   return parts;
 }
 
-/// The step's own task, with what its user may choose.
+/// Returns the generated task, with the fields that the user may change taken from `edited`.
 pb::Task edit_task(pb::Task own, const pb::Task& edited, int micro_batches) {
-  auto gates = [](const pb::Task& task) {
+  auto intervals = [](const pb::Task& task) {
     return std::tuple(task.type(), std::max(task.run_per_steps(), 1), task.run_at_offset(),
                       std::max(task.reply_up_per_steps(), 1),
                       std::max(task.send_down_per_steps(), 1));
@@ -31,7 +31,7 @@ pb::Task edit_task(pb::Task own, const pb::Task& edited, int micro_batches) {
   pb::Task full = own;
   if (own.run_per_steps() > 0) full.set_run_per_steps(micro_batches);
   if (own.send_down_per_steps() > 0) full.set_send_down_per_steps(micro_batches);
-  if (gates(edited) != gates(full)) {
+  if (intervals(edited) != intervals(full)) {
     const char* interval = own.commits() ? "send_down_per_steps" : "run_per_steps";
     throw Error(
         pb::Failure::CONFIG, label(edited), " runs '", own.part(), "', so its type must be ",
@@ -71,7 +71,7 @@ pb::TaskGraph apply_edits(const pb::TaskGraph& generated, const pb::TaskGraph& e
   pb::TaskGraph graph;
   graph.set_micro_steps(generated.micro_steps());
   Parts unused = parts_of(generated);
-  // Bodies know their tasks by the generated ids.
+  // Task bodies refer to their tasks by the generated ids.
   std::map<int64_t, int64_t> ids;
   std::map<int64_t, std::string> labels;
   int64_t free_id = std::ranges::max(generated.tasks(), {}, &pb::Task::id).id() + 1;

@@ -2,14 +2,15 @@
 
 #include "runtime/schedule/pipeline_graph.h"
 
-/// A pipeline's graph as its user has edited it. Each task says by its `part` what it runs. Ranks,
-/// buffers and priorities may change, and tasks and edges may be added. What would change the
-/// step's result is a CONFIG error.
+/// Applies a user's edits to a pipeline's graph. Each task's `part` names what it runs. Ranks,
+/// buffers and priorities may change, and tasks and edges may be added. An edit that would change
+/// the step's result is a CONFIG error.
 namespace tugline {
 
 Layout layout_of_edited(const pb::TaskGraph& edited, int ranks);
 
-/// `generated` with the edits. It may have fewer micro-steps than `edited`, for a short batch.
+/// Returns `generated` with the edits. For a short batch it may have fewer micro-steps than
+/// `edited`.
 pb::TaskGraph apply_edits(const pb::TaskGraph& generated, const pb::TaskGraph& edited,
                           const Dependencies& dependencies);
 

@@ -10,9 +10,9 @@
 namespace tugline {
 namespace {
 
-void refuse_free_order(const pb::TaskGraph& graph) {
+void require_fixed_order(const pb::TaskGraph& graph) {
   if (graph.stands())
-    throw Error(pb::Failure::CONFIG, "a standing graph has no fixed order of transfers");
+    throw Error(pb::Failure::CONFIG, "a persistent graph has no fixed order of transfers");
   for (const pb::Task& task : graph.tasks()) {
     if (task.type() != pb::Task::COND) continue;
     throw Error(pb::Failure::CONFIG, "the graph has no fixed order of transfers, because ",
@@ -20,7 +20,8 @@ void refuse_free_order(const pb::TaskGraph& graph) {
   }
 }
 
-/// A reduction needs the gradients of all replicas, so each reducing task waits for what any does.
+/// An all-reduce needs the gradients of all replicas, so each reducing task gets the upstreams of
+/// all.
 pb::TaskGraph with_joint_reduction(pb::TaskGraph graph) {
   std::map<int64_t, std::set<int64_t>> upstreams;
   for (const pb::Task& task : graph.tasks()) {
@@ -40,10 +41,10 @@ pb::TaskGraph with_joint_reduction(pb::TaskGraph graph) {
   return graph;
 }
 
-/// Follows a simulation on rules of its own, to learn which tokens each firing sends.
-class TokenTracker {
+/// Mirrors a simulation on its own copy of the rules, to learn which messages each firing sends.
+class MessageTracker {
  public:
-  explicit TokenTracker(const pb::TaskGraph& graph) {
+  explicit MessageTracker(const pb::TaskGraph& graph) {
     for (const pb::Task& task : graph.tasks()) rules_[task.id()] = FiringRule::make(task, graph);
     for (const pb::Task& task : graph.tasks()) {
       if (task.type() == pb::Task::SOURCE) deliver(task.id(), {task.id(), pb::START, 0});
@@ -60,11 +61,11 @@ class TokenTracker {
 
  private:
   void deliver(int64_t first_sender, const Notice& first) {
-    for (std::deque mail{std::pair(first_sender, first)}; !mail.empty(); mail.pop_front()) {
-      const auto [sender, notice] = mail.front();
+    for (std::deque queue{std::pair(first_sender, first)}; !queue.empty(); queue.pop_front()) {
+      const auto [sender, notice] = queue.front();
       Effects effects;
       rules_.at(notice.target)->on(sender, notice.signal, notice.scope, effects);
-      for (const Notice& next : effects.notices) mail.emplace_back(notice.target, next);
+      for (const Notice& next : effects.notices) queue.emplace_back(notice.target, next);
     }
   }
 
@@ -115,7 +116,7 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
                                               const std::set<std::pair<int64_t, int64_t>>& channels,
                                               const std::vector<double>& seconds) {
   using enum Launch::Kind;
-  refuse_free_order(graph);
+  require_fixed_order(graph);
   std::map<int64_t, int> rank_of;
   std::set<int64_t> reducing;
   int ranks = 0;
@@ -126,7 +127,7 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
   }
 
   const pb::TaskGraph joint = with_joint_reduction(graph);
-  TokenTracker tracker(joint);
+  MessageTracker tracker(joint);
   std::vector<TimedLaunch> sequence;
   double reduction_time = 0;
   Simulation simulation(joint, seconds);
@@ -138,19 +139,20 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
         sequence.push_back({reduction_time, rank_of.at(each), {kReduce}});
     }
     sequence.push_back({event.begin, task.rank(), {kFire, task.id(), event.firing.scope}});
-    for (const Notice& token : tracker.fire(task.id())) {
-      const int peer = rank_of.at(token.target);
-      if (reducing.contains(token.target)) reduction_time = event.end;
-      if (peer == task.rank() || !channels.contains({task.id(), token.target})) continue;
+    for (const Notice& message : tracker.fire(task.id())) {
+      const int peer = rank_of.at(message.target);
+      if (reducing.contains(message.target)) reduction_time = event.end;
+      if (peer == task.rank() || !channels.contains({task.id(), message.target})) continue;
       sequence.push_back(
-          {event.end, task.rank(), {kSend, task.id(), token.scope, token.target, peer}});
+          {event.end, task.rank(), {kSend, task.id(), message.scope, message.target, peer}});
       sequence.push_back(
-          {event.end, peer, {kReceive, task.id(), token.scope, token.target, task.rank()}});
+          {event.end, peer, {kReceive, task.id(), message.scope, message.target, task.rank()}});
     }
   });
   TUGLINE_CHECK(simulation.has_settled(), "the order of a graph that stalls was asked for");
 
-  // Firings were seen as they ended, but a rank starts one before it takes what comes meanwhile.
+  // Firings were observed as they ended, but a rank launches a firing before the receives that
+  // arrive during it.
   std::ranges::stable_sort(sequence, {}, &TimedLaunch::time);
   std::vector<std::vector<Launch>> orders(ranks);
   for (const TimedLaunch& entry : sequence) orders[entry.rank].push_back(entry.launch);

@@ -9,45 +9,46 @@
 
 namespace tugline {
 
-/// One thing that a rank puts on its device.
+/// One operation that a rank enqueues on its device.
 struct Launch {
   enum class Kind {
     kFire,
     kSend,
     kReceive,
-    /// All of the rank's buckets, in their order, with its replicas.
+    /// All-reduces all of the rank's buckets, in order, with its replicas.
     kReduce,
   };
 
   Kind kind;
-  /// The task that fires, or whose token crosses.
+  /// The task that fires, or that sends the message.
   int64_t task = 0;
   int scope = 0;
-  /// Of a transfer: the task that the token is for, and the other rank.
+  /// For a transfer: the task that receives the message, and the other rank.
   int64_t target = 0;
   int peer = -1;
 };
 
-/// Whether it neither stands nor loops.
+/// Whether the graph is neither persistent nor has a loop.
 bool has_fixed_order(const pb::TaskGraph& graph);
 
-/// The ends of all edges between two ranks.
+/// Returns the source and target of every edge between two ranks.
 std::set<std::pair<int64_t, int64_t>> crossing_edges(const pb::TaskGraph& graph);
 
-/// For each task, the time that such a task takes beside a forward pass.
+/// Returns a nominal duration for each task, relative to a forward pass.
 std::vector<double> nominal_seconds(const pb::TaskGraph& graph);
 
-/// By rank, a fixed order for one run, for a transport that matches by order and not by tag, and
-/// whose send may wait for its receive. A communicator's order is that of the launches for its
-/// peer.
+/// Returns a fixed order of launches for each rank, for a transport such as NCCL that matches by
+/// order and not by tag, and whose send may block until its receive. Each communicator sees the
+/// launches for its peer in this order.
 ///
-/// All are cut from one sequence, in which a send and its receive are one entry. So the earliest
-/// entry that has not run is next on each rank that it needs, and no run can stall, even if every
-/// launch holds up its whole rank.
+/// All ranks' orders come from one global sequence, in which a send and its receive are one entry.
+/// The earliest entry that has not run is therefore next on every rank that it needs, and no run
+/// can deadlock, even if every launch blocks its whole rank.
 ///
-/// `graph` is checked. `channels` are the pairs of tasks between which tensors cross; other tokens
-/// and all credits stay messages. `seconds`, as for a `Simulation`, must be the same on all ranks.
-/// Throws a CONFIG error for a graph that stands or loops, since data decides its order.
+/// `graph` must come from `checked_graph`. `channels` are the pairs of tasks between which tensors
+/// cross; other messages and all credits go over the message bus. `seconds`, as for a `Simulation`,
+/// must be the same on all ranks. Throws a CONFIG error for a persistent graph or one with a loop,
+/// whose order depends on the data.
 std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
                                               const std::set<std::pair<int64_t, int64_t>>& channels,
                                               const std::vector<double>& seconds);

@@ -59,7 +59,7 @@ int window(const Layout& layout, int stage, int micro_batches) {
   const int stages_left = layout.stages() - stage;
   if (stages_left <= layout.ranks)
     return stages_left + (layout.runs_ahead && stages_left > 1 ? 1 : 0);
-  // An earlier stage of its rank, which works in whole rounds.
+  // This is not its rank's last stage, so it works in whole rounds of micro-batches.
   return (stages_left + layout.ranks - 1) / layout.ranks * layout.ranks;
 }
 
@@ -123,11 +123,11 @@ pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
   const int64_t commit = task_id(0, Phase::kCommit);
   auto credits = [&](int64_t source, int64_t target) {
     if (source >= task_id(stage_of(source), Phase::kCommit)) return 1;
-    // These tokens stand for no memory.
+    // These messages hold no memory, so they need no limit.
     if (target == commit || source == task_id(stage_of(source), Phase::kPrepare)) return -1;
     // No edge carries more than the earlier of its two stages holds.
     const int stage = std::min(stage_of(source), stage_of(target));
-    // Enough to put off all the weights' gradients until the pipeline has filled.
+    // This is enough to defer all weight gradients until the pipeline has filled.
     if (target == task_id(stage, Phase::kWeights)) return stage + 1;
     return dependencies.serial_stages.contains(stage) ? 1 : window(layout, stage, micro_batches);
   };

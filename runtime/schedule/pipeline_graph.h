@@ -12,16 +12,16 @@ namespace tugline {
 
 /// The tasks of each stage.
 enum class Phase {
-  /// Once a step: zeroes the gradients, and hands on weights that later stages also read.
+  /// Once a step: zeroes the gradients, and sends the weights that later stages also read.
   kPrepare,
   kForward,
   kBackward,
   /// The gradients of weights, where the layout takes them out of the backward pass.
   kWeights,
-  /// Only of stage 0: turns the tokens of all finished micro-batches into one, which lets every
+  /// Only on stage 0: merges the messages of all finished micro-batches into one, which lets every
   /// stage update.
   kCommit,
-  /// Once a step: hands the owner of a shared weight what this stage has summed of its gradient.
+  /// Once a step: sends the owner of a shared weight the gradient that this stage has accumulated.
   kShare,
   /// With clipping, once a step: the norms of a stage's gradients, and on stage 0 their total.
   kMeasure,
@@ -31,7 +31,7 @@ enum class Phase {
 };
 
 int64_t task_id(int stage, Phase phase);
-/// Such as "forward.1".
+/// Returns a name such as "forward.1".
 std::string part_name(int stage, Phase phase);
 
 /// Where a pipeline's stages are, and which tasks they have.
@@ -43,31 +43,33 @@ struct Layout {
 
   pb::Schedule schedule = pb::ONE_F_ONE_B;
   int ranks = 0;
-  /// By stage.
+  /// Indexed by stage.
   std::vector<int> rank_of;
   /// The stages that have a task for the gradients of their weights.
   std::set<int> deferring;
-  /// Each stage but the last may hold one more micro-batch, to have work while the first returns.
+  /// Each stage but the last may hold one more micro-batch, to stay busy until the first one's
+  /// gradient returns.
   bool runs_ahead = false;
   bool clips = false;
   bool recomputes = false;
 };
 
-/// What a step's programs need of its graph.
+/// What a step's programs require of its task graph.
 struct Dependencies {
   /// Pairs of tasks between which tensors cross.
   std::set<std::pair<int64_t, int64_t>> channels;
   /// Stages that may hold only one micro-batch at a time, to keep a buffer's reads and writes in
   /// the order of the plain loop.
   std::set<int> serial_stages;
-  /// The stages that have a task to share their sums.
+  /// The stages that have a `kShare` task.
   std::set<int> sharing_stages = {};
 
   void merge(const Dependencies& other);
 };
 
-/// One training step. Micro-batch i has scope i, and what runs once a step has the minibatch scope.
-/// The schedule is nothing but the credits and priorities here.
+/// Returns the graph of one training step. Micro-batch i has scope i, and tasks that run once a
+/// step have the minibatch scope. The schedule consists only of the credits and priorities set
+/// here.
 pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
                              const Dependencies& dependencies);
 

@@ -7,7 +7,7 @@
 #include "runtime/base/error.h"
 #include "runtime/schedule/firing.h"
 
-/// What the firing rules share.
+/// The base class of the firing rules.
 namespace tugline {
 
 /// One end of an edge.
@@ -15,19 +15,19 @@ struct Port {
   int64_t peer;
   int credits;
   pb::Edge::Depend depend;
-  /// On the way to a Sink, how many tokens a run sends.
+  /// For an edge into a Sink, how many messages a run sends.
   int expected;
-  /// At the source, the credits in use. A Source and a Sink count all their tokens here.
+  /// At the source, the credits in use. A Source and a Sink count all their messages here.
   int used = 0;
-  /// At the target, the scopes of the tokens that wait, oldest first.
-  std::deque<int> tokens = {};
+  /// At the target, the scopes of the messages that wait, oldest first.
+  std::deque<int> messages = {};
 
   bool has_credit() const { return used < credits; }
 };
 
-class WiredRule : public FiringRule {
+class RuleWithPorts : public FiringRule {
  public:
-  WiredRule(const pb::Task& task, const pb::TaskGraph& graph)
+  RuleWithPorts(const pb::Task& task, const pb::TaskGraph& graph)
       : task_(task), micro_steps_(graph.micro_steps()) {
     for (const pb::Edge& edge : graph.edges()) {
       const int credits = edge.credits() < 0 ? std::numeric_limits<int>::max() : edge.credits();
@@ -51,38 +51,41 @@ class WiredRule : public FiringRule {
     return *port;
   }
 
-  /// Files a token, or takes a credit back.
+  /// Queues a message, or takes a credit back.
   Port& count(int64_t sender, pb::Signal signal, int scope) {
     Port& port = port_of(sender, signal);
     TUGLINE_CHECK(scope >= 0 && scope < micro_steps_, "task '", task_.name(), "' got scope ",
                   scope);
-    signal == pb::DATA_IS_USELESS ? static_cast<void>(--port.used) : port.tokens.push_back(scope);
-    TUGLINE_CHECK(port.used >= 0 && std::ssize(port.tokens) <= port.credits, "task '", task_.name(),
-                  "' got more from task ", sender, " than its ", port.credits, " credits allow");
+    signal == pb::DATA_IS_USELESS ? static_cast<void>(--port.used) : port.messages.push_back(scope);
+    TUGLINE_CHECK(port.used >= 0 && std::ssize(port.messages) <= port.credits, "task '",
+                  task_.name(), "' got more from task ", sender, " than its ", port.credits,
+                  " credits allow");
     return port;
   }
 
-  /// The scope of the oldest token, if that is the same on every edge but a loop's way back.
+  /// Returns the scope of the oldest message, if it is the same on every input but a loop's back
+  /// edge.
   std::optional<int> common_scope() const {
     std::optional<int> scope;
     for (const Port& port : inputs_) {
       if (port.depend == pb::Edge::LOOP) continue;
-      if (port.tokens.empty() || (scope && *scope != port.tokens.front())) return std::nullopt;
-      scope = port.tokens.front();
+      if (port.messages.empty() || (scope && *scope != port.messages.front())) return std::nullopt;
+      scope = port.messages.front();
     }
     return scope;
   }
 
-  std::vector<Wait> missing_tokens() const {
+  std::vector<Wait> missing_messages() const {
     std::vector<Wait> waits;
     for (const Port& port : inputs_) {
-      if (port.depend != pb::Edge::LOOP && port.tokens.empty()) waits.push_back({port.peer, false});
+      if (port.depend != pb::Edge::LOOP && port.messages.empty())
+        waits.push_back({port.peer, false});
     }
     return waits;
   }
 
-  bool holds_tokens() const {
-    return std::ranges::any_of(inputs_, [](const Port& port) { return !port.tokens.empty(); });
+  bool holds_messages() const {
+    return std::ranges::any_of(inputs_, [](const Port& port) { return !port.messages.empty(); });
   }
 
   static void send(Port& port, int scope, Effects& effects, pb::Signal signal = pb::DATA_IS_READY) {
@@ -91,8 +94,8 @@ class WiredRule : public FiringRule {
   }
 
   static void consume(Port& port, Effects& effects) {
-    effects.notices.push_back({port.peer, pb::DATA_IS_USELESS, port.tokens.front()});
-    port.tokens.pop_front();
+    effects.notices.push_back({port.peer, pb::DATA_IS_USELESS, port.messages.front()});
+    port.messages.pop_front();
   }
 
   pb::Task task_;
@@ -102,7 +105,7 @@ class WiredRule : public FiringRule {
 };
 
 std::unique_ptr<FiringRule> make_cond_rule(const pb::Task& task, const pb::TaskGraph& graph);
-/// Null for a task that is a Compute there.
-std::unique_ptr<FiringRule> make_standing_rule(const pb::Task& task, const pb::TaskGraph& graph);
+/// Returns the task's rule in a persistent graph, or null if that is the ordinary Compute rule.
+std::unique_ptr<FiringRule> make_persistent_rule(const pb::Task& task, const pb::TaskGraph& graph);
 
 }  // namespace tugline

@@ -19,7 +19,7 @@ double Simulation::run(const Observer& observe) {
   observe_ = observe;
   for (int i = 0; i < graph_.tasks_size(); ++i) {
     const pb::Task& task = graph_.tasks(i);
-    if (task.type() == pb::Task::SOURCE) mail_.emplace_back(i, Notice{task.id(), pb::START, 0});
+    if (task.type() == pb::Task::SOURCE) queue_.emplace_back(i, Notice{task.id(), pb::START, 0});
   }
   constexpr double kNever = std::numeric_limits<double>::infinity();
   while (true) {
@@ -38,7 +38,7 @@ double Simulation::run(const Observer& observe) {
       if (!rank.running || rank.running->end > now_) continue;
       const Event event = *std::exchange(rank.running, std::nullopt);
       fire(event);
-      tasks_[event.task].has_asked_for_turn = false;
+      tasks_[event.task].is_queued = false;
       advance(event.task);
     }
   }
@@ -49,10 +49,10 @@ bool Simulation::has_settled() const {
 }
 
 void Simulation::deliver_all() {
-  for (; !mail_.empty(); mail_.pop_front()) {
-    const auto [sender, notice] = mail_.front();
+  for (; !queue_.empty(); queue_.pop_front()) {
+    const auto [sender, notice] = queue_.front();
     const int target = indices_.at(notice.target);
-    if (graph_.tasks(target).type() == pb::Task::SINK) ++tasks_[sender].tokens_to_sink;
+    if (graph_.tasks(target).type() == pb::Task::SINK) ++tasks_[sender].messages_to_sink;
     tasks_[target].rule->on(graph_.tasks(sender).id(), notice.signal, notice.scope, effects_);
     post(target);
     advance(target);
@@ -60,13 +60,13 @@ void Simulation::deliver_all() {
 }
 
 void Simulation::advance(int task) {
-  while (!tasks_[task].has_asked_for_turn) {
+  while (!tasks_[task].is_queued) {
     const auto firing = tasks_[task].rule->ready();
     if (!firing) return;
     if (firing->runs_ops && seconds_[task] > 0) {
       const pb::Task& described = graph_.tasks(task);
       ranks_[described.rank()].waiting.insert(TurnKey::of(described, task, firing->scope));
-      tasks_[task].has_asked_for_turn = true;
+      tasks_[task].is_queued = true;
     } else {
       fire({task, *firing, now_, now_});
     }
@@ -75,17 +75,17 @@ void Simulation::advance(int task) {
 
 void Simulation::fire(const Event& event) {
   Task& task = tasks_[event.task];
-  const bool goes_on = graph_.tasks(event.task).type() == pb::Task::COND &&
-                       task.scopes_in_loop.insert(event.firing.scope).second;
-  if (!goes_on) task.scopes_in_loop.erase(event.firing.scope);
+  const bool continues = graph_.tasks(event.task).type() == pb::Task::COND &&
+                         task.scopes_in_loop.insert(event.firing.scope).second;
+  if (!continues) task.scopes_in_loop.erase(event.firing.scope);
   ++task.firings;
-  task.rule->fired(goes_on, effects_);
+  task.rule->fired(continues, effects_);
   post(event.task);
   if (observe_) observe_(event);
 }
 
 void Simulation::post(int sender) {
-  for (const Notice& notice : effects_.notices) mail_.emplace_back(sender, notice);
+  for (const Notice& notice : effects_.notices) queue_.emplace_back(sender, notice);
   effects_.clear();
 }
 

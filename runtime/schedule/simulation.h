@@ -11,8 +11,8 @@
 
 namespace tugline {
 
-/// One run of a graph on its real firing rules, in simulated time. Messages take none. Each rank
-/// runs one task at a time, and chooses as its compute thread would. Each loop runs once.
+/// Simulates one run of a graph on its real firing rules. Messages take no time. Each rank runs one
+/// task at a time, and chooses as its compute thread would. Each loop runs once.
 class Simulation {
  public:
   struct Event {
@@ -24,27 +24,27 @@ class Simulation {
   };
   using Observer = std::function<void(const Event&)>;
 
-  /// The graph has its ends, and outlives this. `seconds` is what each task's ops take, by index;
-  /// if empty, none take any time.
+  /// The graph must have its Source and Sink, and must outlive this object. `seconds` is the
+  /// duration of each task's ops, by index; if it is empty, all take no time.
   explicit Simulation(const pb::TaskGraph& graph, std::vector<double> seconds = {});
 
-  /// Runs until nothing can move, and returns when that is.
+  /// Runs until no task can fire, and returns the simulated time.
   double run(const Observer& observe = {});
 
-  /// Whether every token has been passed on.
+  /// Whether every message has been passed on.
   bool has_settled() const;
   const FiringRule& rule(int task) const { return *tasks_[task].rule; }
   int64_t firings(int task) const { return tasks_[task].firings; }
-  /// How many tokens a task has sent to a Sink.
-  int tokens_to_sink(int task) const { return tasks_[task].tokens_to_sink; }
+  /// How many messages a task has sent to a Sink.
+  int messages_to_sink(int task) const { return tasks_[task].messages_to_sink; }
 
  private:
   struct Task {
     std::unique_ptr<FiringRule> rule;
-    bool has_asked_for_turn = false;
+    bool is_queued = false;
     int64_t firings = 0;
-    int tokens_to_sink = 0;
-    /// Of a Cond.
+    int messages_to_sink = 0;
+    /// Only a Cond uses this.
     std::set<int> scopes_in_loop = {};
   };
   struct Rank {
@@ -62,8 +62,8 @@ class Simulation {
   std::unordered_map<int64_t, int> indices_;
   std::vector<Task> tasks_;
   std::vector<Rank> ranks_;
-  /// With the index of the sender.
-  std::deque<std::pair<int, Notice>> mail_;
+  /// The undelivered messages, each with the index of its sender.
+  std::deque<std::pair<int, Notice>> queue_;
   Effects effects_;
   Observer observe_;
   double now_ = 0;

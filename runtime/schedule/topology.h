@@ -12,33 +12,34 @@
 
 namespace tugline {
 
-/// The Source and the Sink that `add_ends` adds. Each rank runs its own of both.
+/// The ids of the Source and the Sink that `add_source_and_sink` adds. Each rank runs its own pair.
 inline constexpr int64_t kSourceId = -1;
 inline constexpr int64_t kSinkId = -2;
 
-/// Puts a Source before each task that has no upstream, and a Sink after each with no way on.
+/// Puts a Source before each task that has no upstream, and a Sink after each with no downstream.
 void add_ends(pb::TaskGraph& graph);
 
-/// The tasks of `rank` and their edges, from a graph that has its ends.
+/// Returns the tasks of `rank` and their edges, from a graph that has its Source and Sink.
 pb::TaskGraph local_graph(const pb::TaskGraph& graph, int rank);
 
 pb::Edge& add_edge(pb::TaskGraph& graph, int64_t source, int64_t target, int credits);
 
-/// How a message names a task.
+/// Returns the name of a task for error messages.
 std::string label(const pb::Task& task);
 
-/// The order among a graph's tasks, which it calls by their index. The way back from a loop's tail
-/// is no part of that order. It points into the graph, which must outlive it.
+/// The partial order of a graph's tasks, by index, without the loops' back edges. It points into
+/// the graph, which must outlive it.
 class Topology {
  public:
-  /// Throws a CONFIG error for a cycle that no Cond closes, and for a loop with a side door.
+  /// Throws a CONFIG error for a cycle that no Cond closes, and for an edge into or out of a loop
+  /// that bypasses its Cond.
   explicit Topology(const pb::TaskGraph& graph);
 
   int size() const { return graph_.tasks_size(); }
   const pb::Task& task(int index) const { return graph_.tasks(index); }
   int index_of(int64_t id) const { return indices_.at(id); }
 
-  /// No task comes before one that it waits for.
+  /// Returns the tasks in topological order.
   const std::vector<int>& order() const { return order_; }
   const std::vector<int>& upstream(int task) const { return upstream_[task]; }
   bool precedes(int earlier, int later) const { return ancestors_[later][earlier]; }

@@ -11,12 +11,12 @@
 namespace tugline {
 namespace {
 
-// Each has a scope, and each firing of a run is simulated.
+// The count is limited because each micro-step has a scope, and each firing is simulated.
 constexpr int kMaxMicroSteps = 1 << 24;
 
-struct Ends {
+struct TaskEdges {
   const pb::Task* task = nullptr;
-  /// By depend type.
+  /// The number of edges of each depend type.
   std::map<pb::Edge::Depend, int> inputs = {};
   std::map<pb::Edge::Depend, int> outputs = {};
   int last_output_credits = 0;
@@ -27,7 +27,7 @@ void require(bool holds, const Parts&... message) {
   if (!holds) throw Error(pb::Failure::CONFIG, message...);
 }
 
-bool has_gates(const pb::Task& task) {
+bool has_intervals(const pb::Task& task) {
   return std::max({task.run_per_steps(), task.reply_up_per_steps(), task.send_down_per_steps()}) >
          1;
 }
@@ -39,7 +39,7 @@ void validate_task(const pb::Task& task, int ranks) {
   require(task.run_at_offset() < std::max(task.run_per_steps(), 1), label(task),
           " has run_at_offset ", task.run_at_offset(), ", which must be below its run_per_steps, ",
           std::max(task.run_per_steps(), 1));
-  require(task.type() == pb::Task::AMPLIFIER || !has_gates(task), label(task), " is a ",
+  require(task.type() == pb::Task::AMPLIFIER || !has_intervals(task), label(task), " is a ",
           task_type_name(task.type()), ", and only an Amplifier has run, reply and send intervals");
 }
 
@@ -57,7 +57,7 @@ void validate_edge(const pb::Edge& edge, const pb::Task& source, const pb::Task&
           " is a STOP_LOOP edge, and must begin at a Cond");
 }
 
-void validate_ends(Ends& ends, int micro_steps) {
+void validate_edges_of(TaskEdges& ends, int micro_steps) {
   const pb::Task& task = *ends.task;
   if (task.type() == pb::Task::SINK) {
     require(!ends.inputs.empty(), label(task), " is a Sink with no upstream");
@@ -84,19 +84,19 @@ void validate(const pb::TaskGraph& graph, int ranks) {
           "the number of micro-batches must be from 1 to ", kMaxMicroSteps, ", not ",
           graph.micro_steps());
   require(!graph.tasks().empty(), "the graph has no task nodes");
-  std::map<int64_t, Ends> ends;
+  std::map<int64_t, TaskEdges> ends;
   for (const pb::Task& task : graph.tasks()) {
     validate_task(task, ranks);
-    require(ends.emplace(task.id(), Ends{&task}).second, "two task nodes have the duplicate id ",
-            task.id());
+    require(ends.emplace(task.id(), TaskEdges{&task}).second,
+            "two task nodes have the duplicate id ", task.id());
   }
   std::set<std::pair<int64_t, int64_t>> joined;
   for (const pb::Edge& edge : graph.edges()) {
     for (const int64_t id : {edge.source(), edge.target()}) {
       require(ends.contains(id), "an edge names the unknown task ", id);
     }
-    Ends& source = ends[edge.source()];
-    Ends& target = ends[edge.target()];
+    TaskEdges& source = ends[edge.source()];
+    TaskEdges& target = ends[edge.target()];
     validate_edge(edge, *source.task, *target.task);
     require(joined.emplace(edge.source(), edge.target()).second, "there are two edges from ",
             label(*source.task), " to ", label(*target.task));
@@ -104,7 +104,7 @@ void validate(const pb::TaskGraph& graph, int ranks) {
     ++target.inputs[edge.depend()];
     source.last_output_credits = edge.credits();
   }
-  for (auto& [id, each] : ends) validate_ends(each, graph.micro_steps());
+  for (auto& [id, each] : ends) validate_edges_of(each, graph.micro_steps());
 }
 
 void validate_loop_bodies(const Topology& topology) {
@@ -112,7 +112,7 @@ void validate_loop_bodies(const Topology& topology) {
     const pb::Task& task = topology.task(i);
     const auto loop = topology.loop_of(i);
     if (!loop) continue;
-    require(!has_gates(task) && task.type() != pb::Task::START, label(task),
+    require(!has_intervals(task) && task.type() != pb::Task::START, label(task),
             " counts its firings, and so cannot be in the loop of ", label(topology.task(*loop)),
             ", whose iterations mix micro-steps");
   }

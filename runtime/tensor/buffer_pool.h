@@ -6,8 +6,9 @@
 
 namespace tugline {
 
-/// While it lives, the tensors that its thread frees are kept for that thread's next ones: malloc
-/// would return large buffers to the system and fault them in again for every micro-batch.
+/// A caching allocator for one thread. While it exists, the buffers that the thread frees are
+/// reused for its next tensors: malloc would return large ones to the system and fault them in
+/// again for every micro-batch.
 ///
 /// It hooks libtorch's CPU allocator, and leaves all other threads as they were. Its buffers are
 /// ordinary malloc memory, so a tensor may outlive the pool or be freed by any thread.
@@ -21,7 +22,7 @@ class BufferPool {
   void* take(size_t bytes);
   void give(void* buffer);
 
-  /// Frees the buffers that nothing has taken since the last call.
+  /// Frees the buffers that have not been reused since the last call.
   void trim();
 
   size_t idle_bytes() const;

@@ -23,7 +23,7 @@ namespace {
 
 // A span starts at a multiple of every element size, so views of any dtype fit it.
 constexpr size_t kWidestElement = 16;
-// As many as most of libtorch's kernels take.
+// Most of libtorch's kernels support no more than this.
 constexpr int kMaxDimensions = 64;
 
 struct ByteRange {
@@ -79,7 +79,7 @@ c10::ScalarType dtype_of(const pb::TensorView& view) {
   return dtype;
 }
 
-/// Whether a dense copy's bytes can be counted. libtorch takes a size of 0 for 1 in its strides.
+/// Whether the byte size of a dense copy fits int64. For strides, libtorch treats a size of 0 as 1.
 bool is_countable(c10::IntArrayRef sizes, int64_t element_bytes) {
   int64_t bytes = element_bytes;
   return std::ranges::all_of(sizes, [&](int64_t size) {
@@ -288,7 +288,7 @@ BundlePtr read_on(c10::Device device, const pb::BundleHeader& header, std::span<
   if (header.labels().empty()) return bundle;
   if (header.labels_size() != header.tensors_size()) {
     throw Error(pb::Failure::INTERNAL, header.tensors_size(), " received tensors have ",
-                header.labels_size(), " labels");
+                header.labels_size(), " metadata entries");
   }
   bundle->labels.assign(header.labels().begin(), header.labels().end());
   for (int i = 0; i < header.labels_size(); ++i) check_meta(header.labels(i), bundle->tensors[i]);

@@ -15,11 +15,11 @@ namespace tugline {
 
 struct TensorBundle {
   std::vector<at::Tensor> tensors;
-  /// Carry all of each storage, and not only the range that the tensors reach.
+  /// Send the whole of each storage, and not only the range that the tensors cover.
   bool whole_storages = false;
   /// The sender may write to the tensors before the receiver has them.
   bool may_change = false;
-  /// None, or one for each tensor.
+  /// Either empty, or one entry for each tensor.
   std::vector<pb::TensorMeta> labels = {};
 };
 
@@ -30,9 +30,9 @@ inline BundlePtr make_bundle(std::vector<at::Tensor> tensors) {
 /// The alignment that a payload needs.
 inline constexpr size_t kPayloadAlignment = 64;
 
-/// Lays tensors out as a header and a payload. Strides, aliasing and the address within a cache
-/// line all survive, because each can decide which kernel runs and so change bits.
-/// It keeps the tensors' memory alive.
+/// Serialises tensors as a header and a payload. Strides, aliasing and the offset within a cache
+/// line are all preserved, because each can decide which kernel runs, and so change the result's
+/// bits. The writer keeps the tensors' memory alive.
 class BundleWriter {
  public:
   explicit BundleWriter(const TensorBundle& bundle, size_t alignment = kPayloadAlignment);
@@ -41,9 +41,9 @@ class BundleWriter {
   pb::BundleHeader header() && { return std::move(header_); }
   size_t payload_size() const { return payload_size_; }
   void write_payload(std::byte* payload) const;
-  /// The same bytes, where they lie. None of the pieces is empty.
+  /// Returns the payload as non-empty ranges of the tensors' own memory, for a gathering write.
   std::vector<std::span<const std::byte>> pieces() const;
-  /// As `write_payload`, into a tensor of bytes. Either side may be on a GPU; it does not wait.
+  /// Like `write_payload`, into a tensor of bytes. Either side may be on a GPU; it does not wait.
   void copy_payload(const at::Tensor& payload) const;
 
  private:
@@ -55,8 +55,8 @@ class BundleWriter {
   size_t payload_size_ = 0;
 };
 
-/// Tensors that view `payload` without a copy and keep `owner` alive.
-/// Throws if the header reaches outside the payload, or contradicts itself.
+/// Returns tensors that view `payload` without a copy and keep `owner` alive. Throws if the header
+/// reaches outside the payload, or contradicts itself.
 BundlePtr read_bundle(const pb::BundleHeader& header, std::span<std::byte> payload,
                       const std::shared_ptr<void>& owner);
 

@@ -4,8 +4,8 @@
 
 namespace tugline {
 
-/// The tensors that go with a message; null for none. Actors pass them on without opening them,
-/// and so compile without torch's headers.
+/// The tensors that go with a message; null for none. Actors treat them as opaque, and so compile
+/// without torch's headers.
 struct TensorBundle;
 using BundlePtr = std::shared_ptr<TensorBundle>;
 

@@ -23,7 +23,7 @@ at::Tensor bytes_in(const c10::Storage& storage, size_t begin, size_t size) {
 void copy_memory(const at::Tensor& source, const at::Tensor& target) {
   const size_t bytes = reach_bytes(source);
   if (source.is_cpu() && target.is_cpu()) {
-    // Not by a kernel, which may start a team of threads.
+    // This avoids a torch kernel, which may start an OpenMP team.
     std::copy_n(static_cast<const std::byte*>(source.const_data_ptr()), bytes,
                 static_cast<std::byte*>(target.mutable_data_ptr()));
   } else if (bytes > 0) {

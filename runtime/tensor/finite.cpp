@@ -16,7 +16,7 @@ namespace {
 constexpr int64_t kElementsForAThread = 1 << 16;
 constexpr int64_t kBlock = 256;
 
-/// Undefined if it has none.
+/// Returns the tensor's floating-point values as reals, or an undefined tensor if it has none.
 at::Tensor reals_of(const at::Tensor& tensor) {
   if (!tensor.defined()) return {};
   at::Tensor values = tensor.is_sparse() ? tensor._values() : tensor;
@@ -28,7 +28,7 @@ at::Tensor reals_of(const at::Tensor& tensor) {
 template <class Bits>
 bool lacks_full_exponent(const at::Tensor& dense, Bits exponent) {
   const auto* bytes = static_cast<const std::byte*>(dense.const_data_ptr());
-  // Adding it to a full exponent, and to no other, carries into the sign.
+  // Adding this to an all-ones exponent, and to no other, carries into the sign bit.
   const auto lowest = static_cast<Bits>(exponent & ~(exponent << 1U));
   std::atomic<bool> is_finite = true;
   at::parallel_for(0, dense.numel(), kElementsForAThread, [&](int64_t begin, int64_t end) {
@@ -38,7 +38,7 @@ bool lacks_full_exponent(const at::Tensor& dense, Bits exponent) {
       return static_cast<Bits>((bits & exponent) + lowest);
     };
     Bits carries = 0;
-    // The compiler makes vector instructions of a loop whose length it knows.
+    // The compiler vectorises a loop whose length it knows.
     for (; begin + kBlock <= end; begin += kBlock) {
 #pragma GCC unroll 4
       for (int64_t i = 0; i < kBlock; ++i) carries |= carry_at(begin + i);

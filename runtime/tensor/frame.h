@@ -8,10 +8,11 @@
 
 namespace tugline {
 
-/// What a running program holds of one scope: its temporaries and feeds, by variable index.
+/// The temporaries and feeds of one scope of a running program, by variable index.
 using Frame = std::vector<at::Tensor>;
 
-/// What outlives a step, by name. Entries are never erased, so programs keep pointers to them.
+/// The tensors that outlive a step, by name. Entries are never erased, so programs keep pointers to
+/// them.
 using State = std::unordered_map<std::string, at::Tensor>;
 
 /// Where a variable lives: at one fixed place, or at its index in every frame.

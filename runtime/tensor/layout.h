@@ -6,13 +6,13 @@
 
 #include "messages/program.pb.h"
 
-/// A captured program assumes the strides and the shared memory that its tensors had. Tensors that
-/// have passed through a user's hands may have lost either.
+/// A captured program assumes the strides and aliasing that its tensors had at capture. Tensors
+/// that come from user code may have lost either.
 namespace tugline {
 
 c10::IntArrayRef sizes_of(const pb::Variable& variable);
 
-/// A tensor on that memory, on whichever device it is. It passes no dispatcher.
+/// Returns a view of that storage, on its device, without going through the dispatcher.
 at::Tensor view_of_memory(c10::Storage memory, caffe2::TypeMeta dtype, c10::IntArrayRef sizes,
                           c10::IntArrayRef strides, int64_t offset);
 
@@ -34,8 +34,8 @@ struct View {
   const pb::Variable* variable;
 };
 
-/// Puts views that were captured on one memory back on one, so that a write to each shows in all.
-/// State stays where it is.
+/// Moves views that aliased each other at capture back onto one storage, so that a write to each
+/// shows in all. State tensors keep their storage.
 void rejoin(const std::vector<View>& views);
 
 }  // namespace tugline

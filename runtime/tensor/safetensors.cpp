@@ -26,15 +26,15 @@ const std::map<std::string, std::string>& safetensors_dtypes() {
   return dtypes;
 }
 
-void require_sound(bool holds) {
+void require_valid(bool holds) {
   if (!holds) throw Error(pb::Failure::CONFIG, "it is cut short, or is not a safetensors file");
 }
 
 std::vector<int64_t> counts_in(const google::protobuf::Struct& entry, const char* key) {
-  require_sound(entry.fields().contains(key));
+  require_valid(entry.fields().contains(key));
   std::vector<int64_t> counts;
   for (const auto& item : entry.fields().at(key).list_value().values()) {
-    require_sound(item.has_number_value() && item.number_value() >= 0 &&
+    require_valid(item.has_number_value() && item.number_value() >= 0 &&
                   item.number_value() < 0x1p53);
     counts.push_back(static_cast<int64_t>(item.number_value()));
   }
@@ -45,12 +45,12 @@ pb::StoredTensor place_of(const google::protobuf::Struct& entry, uint64_t data_b
                           uint64_t file_bytes) {
   const std::vector<int64_t> sizes = counts_in(entry, "shape");
   const std::vector<int64_t> offsets = counts_in(entry, "data_offsets");
-  require_sound(entry.fields().contains("dtype") && offsets.size() == 2);
+  require_valid(entry.fields().contains("dtype") && offsets.size() == 2);
   const auto dtype = safetensors_dtypes().find(entry.fields().at("dtype").string_value());
-  require_sound(dtype != safetensors_dtypes().end());
+  require_valid(dtype != safetensors_dtypes().end());
   auto bytes = static_cast<double>(c10::elementSize(parse_dtype(dtype->second)));
   for (const int64_t size : sizes) bytes *= static_cast<double>(size);
-  require_sound(bytes == static_cast<double>(offsets[1] - offsets[0]) &&
+  require_valid(bytes == static_cast<double>(offsets[1] - offsets[0]) &&
                 data_begin + offsets[1] <= file_bytes);
   pb::StoredTensor stored;
   stored.set_offset(data_begin + offsets[0]);
@@ -70,7 +70,7 @@ std::map<std::string, pb::StoredTensor> list_safetensors(const std::filesystem::
     if (!file) throw std::system_error(errno, std::generic_category());
     boost::endian::little_uint64_t header_bytes = 0;
     file.read(reinterpret_cast<char*>(&header_bytes), sizeof header_bytes);
-    require_sound(file && header_bytes <= file_bytes);
+    require_valid(file && header_bytes <= file_bytes);
     if (header_bytes > kMaxSafetensorsHeader) {
       throw Error(pb::Failure::CONFIG, "its header is over the limit of ",
                   kMaxSafetensorsHeader / 1'000'000, " MB");
@@ -78,7 +78,7 @@ std::map<std::string, pb::StoredTensor> list_safetensors(const std::filesystem::
     std::string text(header_bytes, '\0');
     file.read(text.data(), std::ssize(text));
     google::protobuf::Struct header;
-    require_sound(file && google::protobuf::util::JsonStringToMessage(text, &header).ok());
+    require_valid(file && google::protobuf::util::JsonStringToMessage(text, &header).ok());
 
     std::map<std::string, pb::StoredTensor> tensors;
     for (const auto& [key, entry] : header.fields()) {

@@ -8,8 +8,8 @@
 
 namespace tugline {
 
-/// Where each tensor of the file lies, with its sizes and `stored_dtype`, by key. It reads only the
-/// header. Throws a CONFIG error that names the file, also if that is shorter than its header says.
+/// Returns each tensor's offset, sizes and `stored_dtype`, by key. It reads only the header. Throws
+/// a CONFIG error that names the file, also if the file is shorter than its header says.
 std::map<std::string, pb::StoredTensor> list_safetensors(const std::filesystem::path& path);
 
 }  // namespace tugline

@@ -37,7 +37,7 @@ at::Tensor selected_rows(const at::Tensor& ids, const at::Tensor& rows, int64_t 
   if (rows.is_conj() || rows.is_neg()) {
     throw Error(pb::Failure::INTERNAL, "selected rows cannot be conjugate or negative");
   }
-  // Those on a GPU may still be on their way.
+  // Ids on a GPU may still be in transit, so they cannot be checked here.
   if (ids.is_cpu()) check_ids(ids, height, coalesced);
   std::vector<int64_t> sizes = rows.sizes().vec();
   sizes[0] = height;

@@ -56,7 +56,7 @@ class StoredBytes {
   FileDescriptor file_;
 };
 
-/// It reads the slice's own bytes and no others, a run at a time.
+/// Reads only the slice's own bytes, one contiguous range at a time.
 at::Tensor read_slice(const pb::StoredTensor& stored) {
   const pb::Slice& slice = stored.slice();
   std::vector<int64_t> sizes(stored.sizes().begin(), stored.sizes().end());

@@ -10,7 +10,7 @@ namespace tugline {
 /// Throws a CONFIG error that names the file if it cannot be read or is too short.
 at::Tensor read_stored(const pb::StoredTensor& stored);
 
-/// A contiguous copy of that much of it.
+/// Returns a contiguous copy of that slice of `whole`.
 at::Tensor slice_of(const at::Tensor& whole, const pb::Slice& slice);
 
 }  // namespace tugline

@@ -8,7 +8,7 @@ namespace tugline {
 
 inline constexpr int64_t kNcclIdBytes = 128;
 
-/// Throws a CONFIG error that says what was expected, unless the tensor is what its label says.
-void check_meta(const pb::TensorMeta& label, const at::Tensor& tensor);
+/// Throws a CONFIG error that says what was expected, unless the tensor matches `meta`.
+void check_meta(const pb::TensorMeta& meta, const at::Tensor& tensor);
 
 }  // namespace tugline

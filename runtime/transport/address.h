@@ -11,11 +11,11 @@
 
 namespace tugline {
 
-/// Of TCP or of a Unix socket.
+/// A TCP or Unix socket endpoint.
 using Endpoint = boost::asio::generic::stream_protocol::endpoint;
 using TcpEndpoint = boost::asio::ip::tcp::endpoint;
 
-/// Nothing answers there, or not yet.
+/// Thrown when nothing answers at an address, which may be temporary.
 class Unreachable : public Error {
  public:
   using Error::Error;
@@ -23,13 +23,13 @@ class Unreachable : public Error {
 
 /// A name or an IP address, and a port.
 struct Address {
-  /// "HOST:PORT", with an IPv6 address in brackets. Without a host it is loopback.
-  /// Throws a CONFIG error if it is malformed.
+  /// Parses "HOST:PORT", with an IPv6 address in brackets. An empty host means loopback. Throws a
+  /// CONFIG error if the text is malformed.
   static Address parse(const std::string& text);
   /// The port may be left out, and is then 0.
   static Address parse_host(const std::string& text);
 
-  /// Never empty. Throws `Unreachable` if the name is unknown.
+  /// Returns at least one endpoint. Throws `Unreachable` if the name is unknown.
   std::vector<TcpEndpoint> resolve() const;
   std::string text() const;
 
@@ -37,7 +37,7 @@ struct Address {
   uint16_t port = 0;
 };
 
-/// None for a Unix socket. An IPv4 address that is dressed as IPv6 comes back plain.
+/// Returns nothing for a Unix socket. An IPv4-mapped IPv6 address is returned as plain IPv4.
 std::optional<TcpEndpoint> as_tcp(const Endpoint& endpoint);
 
 /// Whether `host` is a loopback address, or "localhost". It looks no name up.

@@ -15,11 +15,11 @@
 namespace tugline {
 namespace {
 
-// A rank's outboxes share this much, within the bounds for one.
+// A rank's outboxes share this total, within the bounds for each one.
 constexpr size_t kBytesOfAllOutboxes = size_t{4} << 20;
 constexpr size_t kMinOutboxBytes = size_t{32} << 10;
 constexpr size_t kMaxOutboxBytes = size_t{1} << 20;
-// The peer can begin on so much while the next is copied.
+// Data is copied in chunks of this size, so the peer can read one while the next is written.
 constexpr size_t kBytesInACopy = size_t{64} << 10;
 
 class SocketChannel final : public Channel {
@@ -63,19 +63,20 @@ class SocketChannel final : public Channel {
   }
 };
 
-/// One direction: a cache line that says whether its writer sleeps, and then a ring.
-class Mailbox {
+/// One direction of a memory channel: a cache line that says whether its writer sleeps, and then a
+/// queue.
+class SharedBuffer {
  public:
-  explicit Mailbox(const FileDescriptor& file)
+  explicit SharedBuffer(const FileDescriptor& file)
       : mapping_(file, 0, memory_file_size(file)),
-        ring_(mapping_.bytes().subspan(ShmQueue::kCacheLine)) {}
+        queue_(mapping_.bytes().subspan(ShmQueue::kCacheLine)) {}
 
   std::atomic<uint32_t>& writer_sleeps() const { return mapping_.as<std::atomic<uint32_t>>(); }
-  const ShmQueue& ring() const { return ring_; }
+  const ShmQueue& queue() const { return queue_; }
 
  private:
   Mapping mapping_;
-  ShmQueue ring_;
+  ShmQueue queue_;
 };
 
 class MemoryChannel final : public Channel {
@@ -85,18 +86,18 @@ class MemoryChannel final : public Channel {
       : Channel(peer, std::move(connection)), out_(outbox), in_(inbox) {}
 
   size_t write(std::span<const std::byte> head, std::span<const std::byte> body) override {
-    return copy(head, body, [this](auto bytes) { return out_.ring().write(bytes); });
+    return copy(head, body, [this](auto bytes) { return out_.queue().write(bytes); });
   }
 
   size_t read(std::span<std::byte> head, std::span<std::byte> body) override {
-    return copy(head, body, [this](auto space) { return in_.ring().read(space); });
+    return copy(head, body, [this](auto space) { return in_.queue().read(space); });
   }
 
   std::optional<pollfd> prepare_to_sleep(bool reads, bool writes) override {
     out_.writer_sleeps().store(1, std::memory_order_relaxed);
     // Pairs with the fence in wake_peer(): we see what the peer has moved, or it sees us asleep.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if ((reads && in_.ring().has_bytes()) || (writes && out_.ring().has_room())) {
+    if ((reads && in_.queue().has_bytes()) || (writes && out_.queue().has_room())) {
       out_.writer_sleeps().store(0, std::memory_order_relaxed);
       return std::nullopt;
     }
@@ -123,12 +124,12 @@ class MemoryChannel final : public Channel {
     std::atomic_thread_fence(std::memory_order_seq_cst);
     std::atomic<uint32_t>& sleeps = in_.writer_sleeps();
     if (sleeps.load(std::memory_order_relaxed) == 0 || sleeps.exchange(0) == 0) return;
-    // If this fails, the peer is gone, or has earlier calls to wake it.
+    // If this fails, the peer is gone, or earlier bytes will wake it.
     ::send(socket(), "", 1, MSG_DONTWAIT | MSG_NOSIGNAL);
   }
 
-  Mailbox out_;
-  Mailbox in_;
+  SharedBuffer out_;
+  SharedBuffer in_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@
 
 namespace tugline {
 
-/// A stream of bytes to and from one other rank, for collectives. It is apart from their `Link`,
+/// A byte stream to and from one other rank, for collectives. It is separate from their `Link`,
 /// which the compute thread serves only between tasks. One thread uses it at a time, and it never
 /// blocks: that thread waits for all its channels in one `poll`.
 class Channel {
@@ -32,21 +32,22 @@ class Channel {
   virtual size_t write(std::span<const std::byte> head, std::span<const std::byte> body) = 0;
   virtual size_t read(std::span<std::byte> head, std::span<std::byte> body) = 0;
 
-  /// What to poll for, in order to sleep until it can read or write. None if it can already.
+  /// Returns what to poll for in order to sleep until it can read or write, or nothing if it
+  /// already can.
   virtual std::optional<pollfd> prepare_to_sleep(bool reads, bool writes) = 0;
-  /// Takes what `poll` has made of that.
+  /// Call this with the result of that `poll`.
   virtual void wake_up(const pollfd& polled);
 
-  /// From any thread: ends the connection, and so any sleep at either end.
+  /// Shuts the connection down, which wakes both ends. Any thread may call it.
   void shut_down() const;
-  /// The same, because the peer is lost. This end then throws `cause`.
+  /// Shuts the connection down because the peer is lost. This end then throws `cause`.
   void fail(pb::Failure cause);
 
  protected:
   Channel(int peer, Connection connection) : peer_(peer), connection_(std::move(connection)) {}
 
   int socket() const { return connection_.socket.get(); }
-  /// Returns `moved`, unless that is 0 and will remain so.
+  /// Returns `moved`, or throws if that is 0 and the connection has ended.
   size_t unless_ended(size_t moved) const;
   [[noreturn]] void throw_ended(const std::string& cause = "was closed") const;
 
@@ -58,24 +59,24 @@ class Channel {
   std::optional<pb::Failure> loss_;
 };
 
-/// By peer rank. An entry is null unless the two ranks are in a group.
+/// Indexed by peer rank. An entry is null unless the two ranks are in a group.
 using Channels = std::vector<std::shared_ptr<Channel>>;
 
 /// What a rank needs in order to form its groups.
 struct CollectiveTransport {
   pb::Connect plan;
   Channels channels;
-  /// The rank's end of its connections to other hosts. Empty if they are all over loopback.
+  /// The local address of the rank's connections to other hosts. Empty if all are over loopback.
   std::string outward_ip;
 };
 
-/// To a rank on another host.
+/// Creates a channel to a rank on another host.
 std::unique_ptr<Channel> make_socket_channel(int peer, Connection connection);
 
-/// The file for one direction of a memory channel, of which its maker has `channels`.
+/// Creates the memory file for one direction of a memory channel. The rank has `channels` in all.
 FileDescriptor make_channel_outbox(size_t channels);
-/// To a process on this host. The bytes go through the files, and the Unix socket only wakes a peer
-/// that sleeps, and tells when it is gone.
+/// Creates a channel to a process on this host. The data goes through the memory files. The Unix
+/// socket only wakes a sleeping peer, and detects its exit.
 std::unique_ptr<Channel> make_memory_channel(int peer, Connection connection,
                                              const FileDescriptor& outbox,
                                              const FileDescriptor& inbox);

@@ -9,15 +9,15 @@
 namespace tugline {
 namespace {
 
-// What the system holds back unsent, a credit cannot overtake.
+// A credit cannot overtake data in the kernel's send buffer, so that buffer is kept small.
 constexpr int kMaxUnsentBytes = 512 * 1024;
-constexpr double kMaxSilenceSeconds = 1e6;
+constexpr double kMaxTimeoutSeconds = 1e6;
 constexpr double kMaxProbeSeconds = 60;
 constexpr double kMinProbes = 10;
 // The most that Linux takes.
 constexpr double kMaxProbes = 127;
 
-// None of these is needed for a right result, so a system that lacks one is no error.
+// These options do not affect correctness, so it is not an error if the system lacks one.
 void try_option(int socket, int level, int name, int value) {
   setsockopt(socket, level, name, &value, sizeof value);
 }
@@ -27,23 +27,23 @@ int tcp_socket_of(const Connection& connection) {
 }
 
 double bounded_seconds(std::chrono::duration<double> timeout) {
-  return std::clamp(timeout.count(), 1.0, kMaxSilenceSeconds);
+  return std::clamp(timeout.count(), 1.0, kMaxTimeoutSeconds);
 }
 
 }  // namespace
 
-void send_promptly(int socket) {
+void set_low_latency(int socket) {
   try_option(socket, IPPROTO_TCP, TCP_NODELAY, 1);
   try_option(socket, IPPROTO_TCP, TCP_NOTSENT_LOWAT, kMaxUnsentBytes);
 }
 
-void Connection::limit_silence(std::chrono::duration<double> timeout) const {
-  limit_idle_silence(timeout);
+void Connection::set_timeout(std::chrono::duration<double> timeout) const {
+  set_idle_timeout(timeout);
   try_option(tcp_socket_of(*this), IPPROTO_TCP, TCP_USER_TIMEOUT,
              static_cast<int>(bounded_seconds(timeout) * 1000));
 }
 
-void Connection::limit_idle_silence(std::chrono::duration<double> timeout) const {
+void Connection::set_idle_timeout(std::chrono::duration<double> timeout) const {
   const int tcp = tcp_socket_of(*this);
   const double seconds = bounded_seconds(timeout);
   const auto probe_seconds = static_cast<int>(std::clamp(seconds / 10, 1.0, kMaxProbeSeconds));

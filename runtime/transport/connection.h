@@ -9,16 +9,16 @@
 
 namespace tugline {
 
-/// What a listener says of its job as it greets.
+/// The state of a listener's job, which it sends in its greeting.
 enum class Standing : char { kOpen, kDone, kFailed };
 
-/// A stream whose peer has proved the job's secret.
+/// A stream whose peer has proved that it knows the job's secret.
 struct Connection {
-  /// Has the system end it once the peer's host has answered nothing for that long.
-  void limit_silence(std::chrono::duration<double> timeout) const;
-  /// The same, but only while nothing waits to be sent. It is for a peer that may be slow to read,
-  /// which `limit_silence` takes for silence.
-  void limit_idle_silence(std::chrono::duration<double> timeout) const;
+  /// Makes the kernel close the connection once the peer's host has not answered for `timeout`.
+  void set_timeout(std::chrono::duration<double> timeout) const;
+  /// Like `set_timeout`, but only while no data waits to be sent. It suits a peer that may be slow
+  /// to read, which `set_timeout` would treat as unreachable.
+  void set_idle_timeout(std::chrono::duration<double> timeout) const;
 
   /// Whoever takes this must keep `tunnel` alive.
   FileDescriptor socket;
@@ -29,7 +29,7 @@ struct Connection {
   Standing standing = Standing::kOpen;
 };
 
-/// For a new TCP socket.
-void send_promptly(int socket);
+/// Sets the options for low latency on a new TCP socket.
+void set_low_latency(int socket);
 
 }  // namespace tugline

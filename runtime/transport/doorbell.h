@@ -9,7 +9,7 @@
 
 namespace tugline {
 
-/// Wakes one sleeping thread, from any thread of any process that has its file.
+/// A futex that wakes one sleeping thread, from any thread of any process that has its file.
 /// Ringing makes no system call while that thread is awake.
 class Doorbell {
  public:

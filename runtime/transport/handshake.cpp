@@ -26,16 +26,16 @@ namespace asio = boost::asio;
 using Protocol = asio::generic::stream_protocol;
 using ErrorCode = boost::system::error_code;
 
-// The greeting is the magic, a byte each for the protocol's version, the wish for TLS and the
-// standing, and the nonce. Every version has 40 bytes, so that each can name the other.
+// The greeting is the magic, a byte each for the protocol's version, the TLS request and the job's
+// status, and the nonce. Every version has 40 bytes, so that each can name the other.
 constexpr std::string_view kMagic = "tugline";
 constexpr char kProtocolVersion = 3;
 constexpr size_t kTlsAt = kMagic.size() + 1;
-constexpr size_t kStandingAt = kMagic.size() + 2;
+constexpr size_t kJobStatusAt = kMagic.size() + 2;
 constexpr size_t kNonceBytes = 30;
 constexpr size_t kProofBytes = 32;
 constexpr char kTlsKeyUse = 'K';
-// Strangers must not use up the process's descriptors.
+// Unauthenticated peers must not use up the process's descriptors.
 constexpr size_t kMaxOpenHandshakes = 256;
 
 enum class Side : char { kDialer = 'D', kListener = 'L' };
@@ -81,11 +81,11 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
  public:
   using Done = std::function<void(Connection, const std::string& refusal)>;
 
-  Handshake(Protocol::socket socket, Side side, Terms terms, Done done)
+  Handshake(Protocol::socket socket, Side side, Terms options, Done done)
       : socket_(std::move(socket)),
         timer_(socket_.get_executor()),
         side_(side),
-        terms_(std::move(terms)),
+        options_(std::move(options)),
         done_(std::move(done)) {}
 
   void limit_to(std::chrono::milliseconds timeout) {
@@ -103,13 +103,13 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
 
   void greet() {
     keep_from_children(socket_.native_handle());
-    greeting_ = cat(kMagic, kProtocolVersion, static_cast<char>(terms_.tls),
-                    static_cast<char>(terms_.standing), random_bytes(kNonceBytes));
+    greeting_ = cat(kMagic, kProtocolVersion, static_cast<char>(options_.tls),
+                    static_cast<char>(options_.standing), random_bytes(kNonceBytes));
     peer_greeting_.resize(greeting_.size());
     asio::async_write(socket_, asio::buffer(greeting_), then(&Handshake::read_greeting));
   }
 
-  /// With no refusal, it has succeeded.
+  /// Ends the handshake. An empty `refusal` means success.
   void finish(std::string refusal) {
     if (!done_) return;
     const Done done = done_;
@@ -123,7 +123,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     done(std::move(connection), refusal);
   }
 
-  /// Ends it without a word to `done`.
+  /// Ends the handshake without calling `done`.
   void abandon() {
     done_ = nullptr;
     ErrorCode ignored;
@@ -143,7 +143,8 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
       return finish(cat("its tugline has protocol version ", int{version}, ", and this one has ",
                         int{kProtocolVersion}));
     }
-    // The dialer proves first, so that a stranger learns nothing to test guesses against.
+    // The dialer proves first, so that an attacker who connects gets nothing to test guesses
+    // against.
     side_ == Side::kDialer ? send_proof() : read_proof();
   }
 
@@ -166,12 +167,12 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     side_ == Side::kDialer ? succeed() : send_proof();
   }
 
-  /// Of a role, or of another use, and both greetings.
+  /// Returns the HMAC of `use`, which is a role or another purpose, and both greetings.
   std::string digest_for(char use) const {
     const std::string text =
         use + (side_ == Side::kDialer ? greeting_ + peer_greeting_ : peer_greeting_ + greeting_);
     std::string digest(kProofBytes, '\0');
-    if (HMAC(EVP_sha256(), terms_.secret.data(), static_cast<int>(terms_.secret.size()),
+    if (HMAC(EVP_sha256(), options_.secret.data(), static_cast<int>(options_.secret.size()),
              reinterpret_cast<const unsigned char*>(text.data()), text.size(),
              reinterpret_cast<unsigned char*>(digest.data()), nullptr) == nullptr) {
       throw Error(pb::Failure::INTERNAL, "OpenSSL lacks HMAC-SHA256");
@@ -187,13 +188,13 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     Connection connection;
     connection.own_ip = ip_of(socket_.local_endpoint());
     connection.peer_ip = ip_of(socket_.remote_endpoint());
-    connection.standing = static_cast<Standing>(peer_greeting_[kStandingAt]);
+    connection.standing = static_cast<Standing>(peer_greeting_[kJobStatusAt]);
     connection.socket = FileDescriptor(socket_.release());
     if (connection.peer_ip.empty()) return connection;
-    send_promptly(connection.socket.get());
+    set_low_latency(connection.socket.get());
     const bool is_open =
-        connection.standing == Standing::kOpen && terms_.standing == Standing::kOpen;
-    if (is_open && (terms_.tls || peer_greeting_[kTlsAt] != 0)) {
+        connection.standing == Standing::kOpen && options_.standing == Standing::kOpen;
+    if (is_open && (options_.tls || peer_greeting_[kTlsAt] != 0)) {
       connection.tunnel = std::make_unique<TlsTunnel>(connection.socket, digest_for(kTlsKeyUse),
                                                       side_ == Side::kDialer);
     }
@@ -203,7 +204,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
   Protocol::socket socket_;
   asio::steady_timer timer_;
   Side side_;
-  Terms terms_;
+  Terms options_;
   Done done_;
   bool was_greeted_ = false;
   std::string greeting_;
@@ -215,11 +216,11 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
 
 std::string random_token(size_t bytes) { return boost::algorithm::hex_lower(random_bytes(bytes)); }
 
-Connection dial(const Endpoint& endpoint, const Terms& terms, std::chrono::milliseconds timeout) {
+Connection dial(const Endpoint& endpoint, const Terms& options, std::chrono::milliseconds timeout) {
   asio::io_context io;
   Connection connection;
   std::string refusal;
-  const auto handshake = std::make_shared<Handshake>(Protocol::socket(io), Side::kDialer, terms,
+  const auto handshake = std::make_shared<Handshake>(Protocol::socket(io), Side::kDialer, options,
                                                      [&](Connection made, const auto& why) {
                                                        connection = std::move(made);
                                                        refusal = why;
@@ -234,11 +235,11 @@ Connection dial(const Endpoint& endpoint, const Terms& terms, std::chrono::milli
   return connection;
 }
 
-Connection dial(const Address& address, const Terms& terms, std::chrono::milliseconds timeout) {
+Connection dial(const Address& address, const Terms& options, std::chrono::milliseconds timeout) {
   const std::vector<TcpEndpoint> endpoints = address.resolve();
   for (size_t i = 0;; ++i) {
     try {
-      return dial(endpoints[i], terms, timeout);
+      return dial(endpoints[i], options, timeout);
     } catch (const Unreachable&) {
       if (i + 1 == endpoints.size()) throw;
     }
@@ -252,12 +253,12 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
     acceptor.async_accept([self = shared_from_this()](ErrorCode error, Protocol::socket socket) {
       if (!self->acceptor.is_open()) return;
       if (error) return self->accept_later(error);
-      self->shake_hands(std::move(socket));
+      self->start_handshake(std::move(socket));
       self->accept();
     });
   }
 
-  /// Out of descriptors, most likely: trying again at once would only spin.
+  /// The likely cause is a lack of descriptors, so retrying at once would only spin.
   void accept_later(ErrorCode error) {
     log::line(log::Level::kWarning, rank, "listener",
               "cannot accept: ", with_descriptor_limit(error.message()).value_or(error.message()));
@@ -267,7 +268,7 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
     });
   }
 
-  void shake_hands(Protocol::socket socket) {
+  void start_handshake(Protocol::socket socket) {
     ErrorCode hung_up;
     const std::string peer = ip_of(socket.remote_endpoint(hung_up));
     auto done = [this, peer](Connection connection, const std::string& refusal) {
@@ -276,7 +277,7 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
                 peer.empty() ? "" : " from ", peer, ": ", refusal);
     };
     const auto handshake =
-        std::make_shared<Handshake>(std::move(socket), Side::kListener, terms, done);
+        std::make_shared<Handshake>(std::move(socket), Side::kListener, options, done);
     handshakes.remove_if([](const auto& earlier) { return earlier.expired(); });
     if (handshakes.size() >= kMaxOpenHandshakes) {
       handshakes.front().lock()->finish("too many connections wait, and it was the first");
@@ -299,17 +300,17 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
 
   asio::basic_socket_acceptor<Protocol> acceptor;
   asio::steady_timer pause;
-  Terms terms;
+  Terms options;
   int rank = 0;
   Handler on_connection;
   std::list<std::weak_ptr<Handshake>> handshakes;
 };
 
-Listener::Listener(asio::io_context& io, const Endpoint& endpoint, Terms terms, int rank,
+Listener::Listener(asio::io_context& io, const Endpoint& endpoint, Terms options, int rank,
                    Handler on_connection)
     : shared_(std::make_shared<Shared>(io, endpoint)) {
   keep_from_children(shared_->acceptor.native_handle());
-  shared_->terms = std::move(terms);
+  shared_->options = std::move(options);
   shared_->rank = rank;
   shared_->on_connection = std::move(on_connection);
   shared_->accept();

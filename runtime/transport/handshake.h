@@ -17,7 +17,7 @@ namespace tugline {
 
 inline constexpr std::chrono::seconds kHandshakeTimeout{10};
 
-/// What one side brings to a handshake.
+/// One side's settings for a handshake.
 struct Terms {
   std::string secret;
   /// TCP is encrypted if either side asks for that.
@@ -25,30 +25,30 @@ struct Terms {
   Standing standing = Standing::kOpen;
 };
 
-/// `bytes` random bytes, in hexadecimal.
+/// Returns `bytes` random bytes, in hexadecimal.
 std::string random_token(size_t bytes);
 
-/// Connects and shakes hands, and blocks for that. Throws `Unreachable` if it gets no greeting, and
-/// a NODE error that says why if one side refuses the other.
-Connection dial(const Endpoint& endpoint, const Terms& terms,
+/// Connects and blocks until the handshake is done. Throws `Unreachable` if it gets no greeting,
+/// and a NODE error with the reason if one side refuses the other.
+Connection dial(const Endpoint& endpoint, const Terms& options,
                 std::chrono::milliseconds timeout = kHandshakeTimeout);
 /// Tries each of the host's addresses.
-Connection dial(const Address& address, const Terms& terms,
+Connection dial(const Address& address, const Terms& options,
                 std::chrono::milliseconds timeout = kHandshakeTimeout);
 
-/// Hands on each connection that proves the secret. Any other is dropped with one line in the log,
-/// and holds up nobody. It runs on `io`: destroy it there, or while `io` does not run.
+/// Passes each authenticated connection to a handler. Any other connection is dropped with one log
+/// line, and delays no other. It runs on `io`: destroy it there, or while `io` is not running.
 class Listener {
  public:
   using Handler = std::function<void(Connection)>;
 
-  Listener(boost::asio::io_context& io, const Endpoint& endpoint, Terms terms, int rank,
+  Listener(boost::asio::io_context& io, const Endpoint& endpoint, Terms options, int rank,
            Handler on_connection);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();  // NOLINT(bugprone-exception-escape): cancelling a timer cannot fail.
 
-  /// With the port that the system chose.
+  /// Returns the endpoint, with the port that the system chose.
   Endpoint endpoint() const;
 
  private:

@@ -9,12 +9,12 @@
 
 namespace tugline {
 
-/// Envelopes and tensors to and from one other rank. They keep their order, but a credit may
-/// overtake. One thread uses a link, and it never blocks. Received tensors may outlive it, and be
-/// freed by any thread.
+/// Carries envelopes and tensors to and from one other rank. They keep their order, except that a
+/// credit may overtake. One thread uses a link, and it never blocks. Received tensors may outlive
+/// the link, and any thread may free them.
 class Link {
  public:
-  /// Its message says what has become of the peer.
+  /// Thrown when the peer is lost. The message says how.
   class Lost : public Error {
    public:
     using Error::Error;
@@ -25,34 +25,36 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  /// `bundle` may be null. Unless it says that they may change, its tensors must stay as they are
-  /// until the peer has them. `one_off` marks a transfer that will not recur, such as weights: its
-  /// memory is not kept for the next.
+  /// `bundle` may be null. Unless its `may_change` is set, its tensors must not change until the
+  /// peer has them. `one_off` marks a transfer that will not recur, such as weights, whose buffer
+  /// is not cached.
   virtual void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) = 0;
 
-  /// Takes the next envelope, if a whole one has come. Throws `Lost`, once, after the last.
+  /// Takes the next envelope, if a whole one has arrived. Throws `Lost` once, after the last
+  /// envelope.
   virtual bool receive(pb::Envelope& envelope, BundlePtr& bundle) = 0;
 
   /// Whether `receive` has something to do.
   virtual bool needs_service() const = 0;
-  /// Whether it may come to need service without a ring of the doorbell.
+  /// Whether the link may need service without ringing the doorbell.
   virtual bool must_be_polled() const { return false; }
 
-  /// A thread of the link's own does only what its user does not: waking it costs more than a small
-  /// message does, and a user who waits has a core to spare.
+  /// What the thread that uses the link is doing. The link's own thread does only the I/O that this
+  /// caller does not: waking it costs more than a small message, and a waiting caller has a core to
+  /// spare.
   enum class User {
     kAsleep,
-    /// It calls `look` before it asks `needs_service`.
+    /// The caller calls `poll_io` before it asks `needs_service`.
     kBusy,
-    /// It calls `look` all the time.
+    /// The caller calls `poll_io` continuously.
     kWatching,
   };
-  virtual void set_user(User /*user*/) {}
-  /// Returns whether any bytes have moved.
+  virtual void set_user(User /*state*/) {}
+  /// Does non-blocking I/O on the caller's thread. Returns whether any bytes moved.
   virtual bool look() { return false; }
 };
 
-/// By peer rank; a rank's own entry is null.
+/// Indexed by peer rank; a rank's own entry is null.
 using Links = std::vector<std::unique_ptr<Link>>;
 
 }  // namespace tugline

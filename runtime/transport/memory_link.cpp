@@ -17,9 +17,9 @@ using FrameLength = uint32_t;
 using InUse = std::atomic<uint32_t>;
 constexpr size_t kPayloadOffset = kPayloadAlignment;
 
-constexpr size_t kRingBytes = ShmQueue::bytes_for(MemoryLink::kRingCapacity);
+constexpr size_t kQueueBytes = ShmQueue::bytes_for(MemoryLink::kQueueCapacity);
 
-size_t ring_bytes() { return (kRingBytes + page_size() - 1) / page_size() * page_size(); }
+size_t queue_bytes() { return (kQueueBytes + page_size() - 1) / page_size() * page_size(); }
 
 /// Gives a block back to its sender when the last tensor in it dies.
 class Lease {
@@ -43,17 +43,17 @@ class Lease {
 
 }  // namespace
 
-FileDescriptor MemoryLink::make_outbox() { return make_memory_file(ring_bytes()); }
+FileDescriptor MemoryLink::make_outbox() { return make_memory_file(queue_bytes()); }
 
 MemoryLink::MemoryLink(FileDescriptor outbox, FileDescriptor inbox, FileDescriptor peer_doorbell)
     : outbox_(std::move(outbox)),
       inbox_(std::move(inbox)),
-      out_memory_(outbox_, 0, kRingBytes),
-      in_memory_(inbox_, 0, kRingBytes),
-      out_ring_(out_memory_.bytes()),
-      in_ring_(in_memory_.bytes()),
+      out_memory_(outbox_, 0, kQueueBytes),
+      in_memory_(inbox_, 0, kQueueBytes),
+      out_queue_(out_memory_.bytes()),
+      in_queue_(in_memory_.bytes()),
       peer_doorbell_(std::move(peer_doorbell)),
-      outbox_bytes_(ring_bytes()) {}
+      outbox_bytes_(queue_bytes()) {}
 
 const MemoryLink::Block& MemoryLink::claim_block(size_t bytes) {
   const size_t size = std::bit_ceil(std::max(bytes, page_size()));
@@ -90,12 +90,12 @@ void MemoryLink::send(pb::Envelope& envelope, const TensorBundle* bundle, bool o
 
 void MemoryLink::flush() {
   if (backlog_.empty()) return;
-  backlog_.erase(0, out_ring_.write(std::as_bytes(std::span(backlog_))));
+  backlog_.erase(0, out_queue_.write(std::as_bytes(std::span(backlog_))));
   peer_doorbell_.ring();
 }
 
 bool MemoryLink::needs_service() const {
-  return in_ring_.has_bytes() || (must_be_polled() && out_ring_.has_room());
+  return in_queue_.has_bytes() || (must_be_polled() && out_queue_.has_room());
 }
 
 bool MemoryLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
@@ -110,8 +110,8 @@ bool MemoryLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
     flush();
     received_.erase(0, std::exchange(parsed_bytes_, 0));
     const size_t kept = received_.size();
-    received_.resize(kept + in_ring_.size());
-    in_ring_.read(std::as_writable_bytes(std::span(received_)).subspan(kept));
+    received_.resize(kept + in_queue_.size());
+    in_queue_.read(std::as_writable_bytes(std::span(received_)).subspan(kept));
     if (!has_frame()) return false;
   }
   const char* frame = &received_[parsed_bytes_ + sizeof length];

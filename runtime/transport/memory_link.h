@@ -14,23 +14,24 @@ namespace tugline {
 
 /// A link to another process on this host.
 ///
-/// Each direction is one memory file: a ring of length-prefixed envelopes, then blocks for tensors.
-/// The sender copies a bundle into a block. The receiver computes on it where it lies, and the
-/// block is free again when the last tensor that views it dies, so the graph's credits bound it.
+/// Each direction is one memory file: a queue of length-prefixed envelopes, then blocks for
+/// tensors. The sender copies a bundle into a block, and the receiver computes on it in place. The
+/// block is reused once the last tensor that views it is freed, so the graph's credits bound the
+/// memory.
 class MemoryLink final : public Link {
  public:
-  static constexpr size_t kRingCapacity = size_t{32} * 1024;
+  static constexpr size_t kQueueCapacity = size_t{32} * 1024;
 
-  /// The file for one direction. Its maker writes to it.
+  /// Creates the memory file for the direction in which this process writes.
   static FileDescriptor make_outbox();
 
   MemoryLink(FileDescriptor outbox, FileDescriptor inbox, FileDescriptor peer_doorbell);
 
   void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) override;
-  /// It also goes on with sends that the ring had no room for.
+  /// Also continues sends for which the queue had no room.
   bool receive(pb::Envelope& envelope, BundlePtr& bundle) override;
   bool needs_service() const override;
-  /// The peer does not ring when it makes room.
+  /// The peer does not ring the doorbell when it makes room in the queue.
   bool must_be_polled() const override { return !backlog_.empty(); }
 
  private:
@@ -47,13 +48,13 @@ class MemoryLink final : public Link {
   FileDescriptor inbox_;
   Mapping out_memory_;
   Mapping in_memory_;
-  ShmQueue out_ring_;
-  ShmQueue in_ring_;
+  ShmQueue out_queue_;
+  ShmQueue in_queue_;
   Doorbell peer_doorbell_;
   size_t outbox_bytes_;
-  /// By size, which is a power of two: the pages that a bundle does not reach cost nothing.
+  /// Keyed by size, which is a power of two: the pages that a bundle does not touch cost nothing.
   std::map<size_t, std::vector<Block>> own_blocks_;
-  /// By offset.
+  /// Keyed by offset.
   std::unordered_map<size_t, std::shared_ptr<Mapping>> peer_blocks_;
   std::string backlog_;
   std::string received_;

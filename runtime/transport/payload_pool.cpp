@@ -34,7 +34,7 @@ PayloadBuffer allocate_payload(size_t bytes) {
 
 struct PayloadPool::Idle {
   std::mutex mutex;
-  /// By size, which is a power of two: the pages that a payload does not reach cost nothing.
+  /// Keyed by size, which is a power of two: the pages that a payload does not touch cost nothing.
   std::map<size_t, std::vector<PayloadBuffer>> buffers;
 };
 

@@ -5,13 +5,14 @@
 
 namespace tugline {
 
-/// Memory for tensors that arrive. Fresh pages cost more than receiving into them, so a buffer
-/// comes back when its last holder, on any thread, lets go. The graph's credits bound the total.
+/// Caches buffers for received tensors, since faulting in new pages costs more than the receive
+/// itself. A buffer returns when its last holder frees it, on any thread. The graph's credits bound
+/// the total.
 class PayloadPool {
  public:
   PayloadPool();
 
-  /// Aligned for a payload. A `one_off` buffer goes back to the system.
+  /// Returns a buffer aligned for a payload. A `one_off` buffer is not cached afterwards.
   std::shared_ptr<std::byte> take(size_t bytes, bool one_off);
 
  private:

@@ -30,27 +30,27 @@ Endpoint abstract_endpoint(const std::string& address) {
   return asio::local::stream_protocol::endpoint('\0' + address);
 }
 
-/// What the dialer says first.
-struct Purpose {
+/// The dialer's first message, which says who it is and what the connection is for.
+struct Hello {
   enum Use : int32_t { kLink, kChannel };
 
   boost::endian::little_int32_buf_t rank;
   boost::endian::little_int32_buf_t use;
 };
 
-/// One byte, with `Count` descriptors as SCM_RIGHTS.
+/// A one-byte message that carries `Count` descriptors as SCM_RIGHTS.
 template <size_t Count>
-struct Offer {
+struct FileMessage {
   using Files = std::array<int, Count>;
 
-  Offer() {
+  FileMessage() {
     message.msg_iov = &data;
     message.msg_iovlen = 1;
     message.msg_control = control.data();
     message.msg_controllen = control.size();
   }
-  Offer(const Offer&) = delete;
-  Offer& operator=(const Offer&) = delete;
+  FileMessage(const FileMessage&) = delete;
+  FileMessage& operator=(const FileMessage&) = delete;
 
   char byte = 0;
   iovec data{&byte, 1};
@@ -60,11 +60,12 @@ struct Offer {
 
 void await_peer(const FileDescriptor& socket, std::chrono::milliseconds handshake_timeout) {
   pollfd readable{socket.get(), POLLIN, 0};
-  // Longer than the peer may wait for another.
+  // The wait is longer than the peer's own handshake with a third rank may take.
   TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(2 * handshake_timeout.count())));
 }
 
-/// Just past the job's timeout, so that the coordinator is the first to name a silent node.
+/// The timeout is just above the job's, so that the coordinator is the first to report a silent
+/// node.
 std::chrono::milliseconds handshake_timeout(const pb::Connect& plan) {
   const std::chrono::duration<double> limit(plan.timeout_seconds() + 1);
   return std::chrono::ceil<std::chrono::milliseconds>(
@@ -76,7 +77,7 @@ template <size_t Count>
 std::array<FileDescriptor, Count> swap_files(const FileDescriptor& socket, int peer,
                                              std::array<int, Count> files,
                                              std::chrono::milliseconds timeout) {
-  Offer<Count> own;
+  FileMessage<Count> own;
   cmsghdr* rights = CMSG_FIRSTHDR(&own.message);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
@@ -85,12 +86,13 @@ std::array<FileDescriptor, Count> swap_files(const FileDescriptor& socket, int p
   check_system_call(sendmsg(socket.get(), &own.message, MSG_NOSIGNAL) == 1,
                     "offer shared memory to a peer");
   await_peer(socket, timeout);
-  Offer<Count> offer;
-  const ssize_t received = recvmsg(socket.get(), &offer.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+  FileMessage<Count> incoming;
+  const ssize_t received =
+      recvmsg(socket.get(), &incoming.message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
   // The kernel drops the files that it has no descriptors for.
   errno = EMFILE;
-  check_system_call((offer.message.msg_flags & MSG_CTRUNC) == 0, "take a peer's shared memory");
-  rights = CMSG_FIRSTHDR(&offer.message);
+  check_system_call((incoming.message.msg_flags & MSG_CTRUNC) == 0, "take a peer's shared memory");
+  rights = CMSG_FIRSTHDR(&incoming.message);
   if (received != 1 || rights == nullptr || rights->cmsg_len != CMSG_LEN(sizeof files))
     throw Error(pb::Failure::NODE, "rank ", peer, " did not hand over its shared memory");
   std::memcpy(files.data(), CMSG_DATA(rights), sizeof files);
@@ -121,21 +123,22 @@ class Linker {
         channels_(plan.nodes_size()),
         missing_(plan.nodes_size() - 1 + channel_peers.size()) {}
 
-  void dial_peer(int peer, const Terms& terms) {
+  void dial_peer(int peer, const Terms& options) {
     const pb::Join& node = plan_.nodes(peer);
     const Address address{node.address(), static_cast<uint16_t>(node.port())};
     try {
-      for (const Purpose::Use use : {Purpose::kLink, Purpose::kChannel}) {
+      for (const Hello::Use use : {Hello::kLink, Hello::kChannel}) {
         if (!is_missing(peer, use)) continue;
-        Connection connection = shares_memory(node, plan_.nodes(plan_.rank()))
-                                    ? dial(abstract_endpoint(node.link_address()), terms, timeout_)
-                                    : dial(address, terms, timeout_);
-        Purpose purpose{};
-        purpose.rank = plan_.rank();
-        purpose.use = use;
-        check_system_call(::send(connection.socket.get(), &purpose, sizeof purpose, MSG_NOSIGNAL) ==
-                              sizeof purpose,
-                          "greet a peer");
+        Connection connection =
+            shares_memory(node, plan_.nodes(plan_.rank()))
+                ? dial(abstract_endpoint(node.link_address()), options, timeout_)
+                : dial(address, options, timeout_);
+        Hello hello{};
+        hello.rank = plan_.rank();
+        hello.use = use;
+        check_system_call(
+            ::send(connection.socket.get(), &hello, sizeof hello, MSG_NOSIGNAL) == sizeof hello,
+            "greet a peer");
         add(peer, use, std::move(connection));
       }
     } catch (const Error& error) {
@@ -149,10 +152,10 @@ class Linker {
 
   void accept_peer(Connection connection) {
     await_peer(connection.socket, timeout_);
-    Purpose purpose{};
-    const ssize_t count = recv(connection.socket.get(), &purpose, sizeof purpose, MSG_DONTWAIT);
-    if (count == sizeof purpose && is_missing(purpose.rank.value(), purpose.use.value()))
-      return add(purpose.rank.value(), purpose.use.value(), std::move(connection));
+    Hello hello{};
+    const ssize_t count = recv(connection.socket.get(), &hello, sizeof hello, MSG_DONTWAIT);
+    if (count == sizeof hello && is_missing(hello.rank.value(), hello.use.value()))
+      return add(hello.rank.value(), hello.use.value(), std::move(connection));
     log::line(log::Level::kWarning, plan_.rank(), "listener", "dropped a connection",
               connection.peer_ip.empty() ? "" : " from ", connection.peer_ip,
               ": it is none of this rank's peers");
@@ -166,14 +169,14 @@ class Linker {
 
  private:
   bool is_missing(int peer, int use) const {
-    if (use == Purpose::kChannel) return channel_peers_.contains(peer) && !channels_.at(peer);
-    return use == Purpose::kLink && peer >= 0 && peer < plan_.nodes_size() &&
-           peer != plan_.rank() && !links_[peer];
+    if (use == Hello::kChannel) return channel_peers_.contains(peer) && !channels_.at(peer);
+    return use == Hello::kLink && peer >= 0 && peer < plan_.nodes_size() && peer != plan_.rank() &&
+           !links_[peer];
   }
 
   void add(int peer, int use, Connection connection) {
     if (outward_ip_.empty() && !is_loopback(connection.own_ip)) outward_ip_ = connection.own_ip;
-    if (use == Purpose::kLink) {
+    if (use == Hello::kLink) {
       links_.at(peer) = link_over(peer, std::move(connection));
     } else {
       channels_.at(peer) = channel_over(peer, std::move(connection));
@@ -187,13 +190,13 @@ class Linker {
   void end_channel_with(TcpLink& link, int peer) const {
     link.on_loss(
         [channel = std::weak_ptr(channels_[peer]), peer, node = plan_.nodes(peer),
-         witness = as_seen_by(plan_.rank(), plan_.nodes(plan_.rank()))](const std::string& loss) {
+         observer = as_seen_by(plan_.rank(), plan_.nodes(plan_.rank()))](const std::string& loss) {
           if (const auto open = channel.lock())
-            open->fail(node_failure(peer, node, loss + witness));
+            open->fail(node_failure(peer, node, loss + observer));
         });
   }
 
-  std::chrono::duration<double> silence_limit() const {
+  std::chrono::duration<double> connection_timeout() const {
     return std::chrono::duration<double>(plan_.timeout_seconds());
   }
 
@@ -205,7 +208,7 @@ class Linker {
       return std::make_unique<MemoryLink>(std::move(outbox), std::move(inbox), std::move(bell));
     }
     if (!network_) network_ = std::make_shared<NetworkThread>();
-    connection.limit_silence(silence_limit());
+    connection.set_timeout(connection_timeout());
     return std::make_unique<TcpLink>(std::move(connection), network_, doorbell_);
   }
 
@@ -216,7 +219,7 @@ class Linker {
       return make_memory_channel(peer, std::move(connection), outbox, inbox);
     }
     // A slow peer reads nothing for a long time.
-    connection.limit_idle_silence(silence_limit());
+    connection.set_idle_timeout(connection_timeout());
     return make_socket_channel(peer, std::move(connection));
   }
 
@@ -245,9 +248,9 @@ int descriptors_to_link(int peers, int channels, bool tls) {
 }
 
 struct PeerConnector::Listeners {
-  Endpoint add(const Endpoint& endpoint, const Terms& terms) {
+  Endpoint add(const Endpoint& endpoint, const Terms& options) {
     auto keep = [this](Connection connection) { accepted.push_back(std::move(connection)); };
-    return all.emplace_back(io, endpoint, terms, log::kNoRank, keep).endpoint();
+    return all.emplace_back(io, endpoint, options, log::kNoRank, keep).endpoint();
   }
 
   asio::io_context io;
@@ -255,11 +258,11 @@ struct PeerConnector::Listeners {
   std::list<Listener> all;
 };
 
-PeerConnector::PeerConnector(Terms terms)
-    : terms_(std::move(terms)), listeners_(std::make_unique<Listeners>()) {
-  places_.set_tls(terms_.tls);
-  places_.set_link_address("tugline-" + random_token(16));
-  listeners_->add(abstract_endpoint(places_.link_address()), terms_);
+PeerConnector::PeerConnector(Terms options)
+    : options_(std::move(options)), listeners_(std::make_unique<Listeners>()) {
+  endpoints_.set_tls(options_.tls);
+  endpoints_.set_link_address("tugline-" + random_token(16));
+  listeners_->add(abstract_endpoint(endpoints_.link_address()), options_);
 }
 
 PeerConnector::~PeerConnector() = default;
@@ -268,22 +271,22 @@ void PeerConnector::listen(const Address& address, const std::string& own_ip) {
   TcpEndpoint endpoint = address.resolve().front();
   try {
     try {
-      endpoint = *as_tcp(listeners_->add(endpoint, terms_));
+      endpoint = *as_tcp(listeners_->add(endpoint, options_));
     } catch (const boost::system::system_error& error) {
       if (error.code() != boost::system::errc::address_not_available) throw;
       // It is another's address, such as a router's that forwards to this host.
       endpoint = *as_tcp(
-          listeners_->add(TcpEndpoint(asio::ip::make_address(own_ip), address.port), terms_));
+          listeners_->add(TcpEndpoint(asio::ip::make_address(own_ip), address.port), options_));
     }
   } catch (const boost::system::system_error& error) {
     throw Error(pb::Failure::CONFIG, "cannot listen at ", address.text(), ": ",
                 error.code().message());
   }
-  places_.set_address(address.host);
-  places_.set_port(endpoint.port());
+  endpoints_.set_address(address.host);
+  endpoints_.set_port(endpoint.port());
 }
 
-void PeerConnector::introduce(pb::Join& node) const { node.MergeFrom(places_); }
+void PeerConnector::introduce(pb::Join& node) const { node.MergeFrom(endpoints_); }
 
 std::pair<Links, CollectiveTransport> PeerConnector::connect(const pb::Connect& plan,
                                                              const std::set<int>& channel_peers,
@@ -291,16 +294,16 @@ std::pair<Links, CollectiveTransport> PeerConnector::connect(const pb::Connect& 
                                                              const std::atomic<bool>& stop) {
   TUGLINE_CHECK(listeners_ != nullptr, "a node was told to connect twice");
   require_descriptors(descriptors_to_link(plan.nodes_size() - 1,
-                                          static_cast<int>(channel_peers.size()), terms_.tls),
+                                          static_cast<int>(channel_peers.size()), options_.tls),
                       cat("rank ", plan.rank(), " of ", plan.nodes_size()));
   Linker linker(plan, channel_peers, doorbell);
   std::future<void> dialling = std::async(std::launch::async, [&] {
     for (const int peer : easiest_to_reach_first(plan)) {
       if (peer == plan.rank()) break;
-      linker.dial_peer(peer, terms_);
+      linker.dial_peer(peer, options_);
     }
   });
-  // It answers meanwhile, or it would be blamed for a peer that keeps it waiting.
+  // Keep accepting while dialling, or this rank would be blamed for a peer that keeps it waiting.
   while (dialling.wait_for(std::chrono::seconds(0)) == std::future_status::timeout) {
     listeners_->io.run_one_for(std::chrono::milliseconds(1));
   }

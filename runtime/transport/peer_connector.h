@@ -22,20 +22,21 @@ int descriptors_to_link(int peers, int channels, bool tls);
 /// abstract namespace. It listens only until all these are open.
 class PeerConnector {
  public:
-  explicit PeerConnector(Terms terms);
+  explicit PeerConnector(Terms options);
   PeerConnector(const PeerConnector&) = delete;
   PeerConnector& operator=(const PeerConnector&) = delete;
   ~PeerConnector();
 
-  /// Also listens for other hosts, which will dial `address`; at `own_ip`, if that is another's.
+  /// Also listens for other hosts, which will dial `address`. If that is not a local address, as
+  /// behind NAT, it binds `own_ip` instead.
   void listen(const Address& address, const std::string& own_ip);
 
   /// Adds where this node listens, and whether it asks for TLS.
   void introduce(pb::Join& node) const;
 
   /// Dials some peers and then waits for the others, or until `stop` is set. `doorbell` will ring
-  /// when one has sent something over its link. `channel_peers` get a channel too, and must ask for
-  /// one in turn. Throws a fatal failure that names a peer which it cannot reach.
+  /// when a peer has sent something over its link. `channel_peers` also get a channel, and must
+  /// request one in turn. Throws a fatal failure that names any peer that it cannot reach.
   std::pair<Links, CollectiveTransport> connect(const pb::Connect& plan,
                                                 const std::set<int>& channel_peers,
                                                 const Doorbell& doorbell,
@@ -44,8 +45,8 @@ class PeerConnector {
  private:
   struct Listeners;
 
-  Terms terms_;
-  pb::Join places_;
+  Terms options_;
+  pb::Join endpoints_;
   std::unique_ptr<Listeners> listeners_;
 };
 

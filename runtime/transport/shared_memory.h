@@ -7,8 +7,8 @@
 
 namespace tugline {
 
-/// A file that has no name and lives in memory: it is gone with the last process that holds it,
-/// however that ends, and does not count against the size of /dev/shm.
+/// Creates a memfd. It disappears with the last process that holds it, however that process ends,
+/// and does not count against the size of /dev/shm.
 FileDescriptor make_memory_file(size_t bytes);
 void resize_memory_file(const FileDescriptor& file, size_t bytes);
 size_t memory_file_size(const FileDescriptor& file);

@@ -8,14 +8,14 @@ namespace tugline {
 
 ShmQueue::ShmQueue(std::span<std::byte> memory)
     : counts_(reinterpret_cast<Counts*>(memory.data())) {
-  TUGLINE_CHECK(memory.size() > sizeof(Counts), "a ring in ", memory.size(), " bytes");
+  TUGLINE_CHECK(memory.size() > sizeof(Counts), "a queue in ", memory.size(), " bytes");
   bytes_ = memory.subspan(sizeof(Counts));
 }
 
 size_t ShmQueue::size() const {
   const uint64_t count = counts_->written.load(std::memory_order_acquire) -
                          counts_->read.load(std::memory_order_acquire);
-  TUGLINE_CHECK(count <= bytes_.size(), "a ring claims to hold ", count, " bytes");
+  TUGLINE_CHECK(count <= bytes_.size(), "a queue claims to hold ", count, " bytes");
   return count;
 }
 

@@ -7,15 +7,15 @@
 
 namespace tugline {
 
-/// A stream of bytes from one writer to one reader, without locks. All its state is in memory that
-/// it is given, which may be shared between processes, and it is empty when that is all zeros.
+/// A lock-free single-producer, single-consumer queue of bytes. All its state is in memory that it
+/// is given, which may be shared between processes. Zeroed memory is an empty queue.
 class ShmQueue {
  public:
   static constexpr size_t kCacheLine = 64;
 
   static constexpr size_t bytes_for(size_t capacity) { return sizeof(Counts) + capacity; }
 
-  /// `memory` begins at a cache line, and outlives the ring.
+  /// `memory` begins at a cache line, and outlives the queue.
   explicit ShmQueue(std::span<std::byte> memory);
 
   /// These move as much as they can, and return how much that was.

@@ -21,7 +21,7 @@ namespace {
 // After this much, the other direction and the other links get their turn.
 constexpr size_t kBytesInATurn = 4 * kMaxChunkBytes;
 
-constexpr int kBytesWorthAWakeUp = 64 * 1024;
+constexpr int kWakeUpBytes = 64 * 1024;
 
 bool would_block() { return errno == EAGAIN || errno == EINTR; }
 
@@ -56,18 +56,18 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     if (is_broken_) return;
     const bool was_idle = writer_.is_idle();
     writer_.push(std::move(message));
-    // Behind a backlog it would only wait.
+    // If there is a backlog, the socket is full and a write would not succeed.
     if (was_idle) write_some();
     if (!writer_.is_idle() && !has_backlog_.exchange(true)) on_network_thread(&Stream::await_room);
     spent = writer_.take_spent();
   }
 
   bool receive(pb::Envelope& envelope, BundlePtr& bundle) {
-    if (!has_news_) return false;
+    if (!needs_service_) return false;
     free_spent();
     const std::scoped_lock lock(arrivals_mutex_);
     if (arrivals_.empty()) {
-      has_news_ = false;
+      needs_service_ = false;
       if (!loss_.empty()) throw Lost(pb::Failure::NODE, std::exchange(loss_, {}));
       return false;
     }
@@ -83,24 +83,24 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     if (!loss_.empty()) loss_listener_(loss_);
   }
 
-  bool has_news() const { return has_news_; }
+  bool needs_service() const { return needs_service_; }
 
-  void set_user(User user) {
-    if ((user_.exchange(user) == User::kAsleep) != (user == User::kAsleep)) {
-      // Less than this leaves the network thread asleep, and can still be read.
-      const int bytes = user == User::kAsleep ? 1 : kBytesWorthAWakeUp;
+  void set_user(User state) {
+    if ((caller_state_.exchange(state) == User::kAsleep) != (state == User::kAsleep)) {
+      // Smaller amounts do not wake the network thread, but the caller can still read them.
+      const int bytes = state == User::kAsleep ? 1 : kWakeUpBytes;
       setsockopt(socket_, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
     }
-    if (user == User::kWatching) return;
-    if (reading_is_left_.exchange(false)) on_network_thread(&Stream::await_bytes);
-    if (writing_is_left_.exchange(false)) on_network_thread(&Stream::on_room);
+    if (state == User::kWatching) return;
+    if (read_is_deferred_.exchange(false)) on_network_thread(&Stream::await_bytes);
+    if (write_is_deferred_.exchange(false)) on_network_thread(&Stream::on_room);
   }
 
   bool look() {
-    if (has_news_) return false;
+    if (needs_service_) return false;
     const size_t before = bytes_moved_;
     if (const std::unique_lock lock(read_mutex_, std::try_to_lock); lock) read_some();
-    if (has_backlog_ && user_ == User::kWatching) {
+    if (has_backlog_ && caller_state_ == User::kWatching) {
       if (const std::unique_lock lock(write_mutex_, std::try_to_lock); lock) write_some();
     }
     return bytes_moved_ != before;
@@ -122,21 +122,22 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   void await_bytes() { await(Descriptor::wait_read, &Stream::on_bytes); }
   void await_room() { await(Descriptor::wait_write, &Stream::on_room); }
 
-  /// If so, `set_user` hands the direction back.
-  bool leaves_to_user(std::atomic<bool>& is_left) const {
-    is_left = true;
-    return user_ == User::kWatching || !is_left.exchange(false);
+  /// Returns whether the polling caller handles this direction. `set_caller_state` then hands it
+  /// back.
+  bool defers_to_caller(std::atomic<bool>& is_deferred) const {
+    is_deferred = true;
+    return caller_state_ == User::kWatching || !is_deferred.exchange(false);
   }
 
   void on_bytes() {
-    if (leaves_to_user(reading_is_left_)) return;
+    if (defers_to_caller(read_is_deferred_)) return;
     const std::scoped_lock lock(read_mutex_);
     read_some();
     await_bytes();
   }
 
   void on_room() {
-    if (is_broken_ || leaves_to_user(writing_is_left_)) return;
+    if (is_broken_ || defers_to_caller(write_is_deferred_)) return;
     const std::scoped_lock lock(write_mutex_);
     write_some();
     has_backlog_ = !writer_.is_idle();
@@ -149,7 +150,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
     descriptor_.close(ignored);
   }
 
-  /// Here, so that the memory returns to the compute thread's pool.
+  /// Frees sent tensors on the compute thread, so that their memory returns to its pool.
   void free_spent() {
     std::vector<std::shared_ptr<void>> spent;
     const std::unique_lock lock(write_mutex_, std::try_to_lock);
@@ -162,10 +163,10 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
       msghdr message{};
       message.msg_iov = parts.data();
       message.msg_iovlen = parts.size();
-      // Or each chunk would end in a tiny packet.
+      // Without MSG_MORE, each chunk would end in a tiny packet.
       const int more = writer_.is_mid_message() ? MSG_MORE : 0;
       const ssize_t written = sendmsg(socket_, &message, MSG_DONTWAIT | MSG_NOSIGNAL | more);
-      if (written < 0) return would_block() ? void() : break_for_errno();
+      if (written < 0) return would_block() ? void() : fail_with_errno();
       writer_.advance(written);
       total += written;
       bytes_moved_ += written;
@@ -177,42 +178,41 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
       for (size_t total = 0; total < kBytesInATurn && !is_broken_;) {
         const std::span<std::byte> space = reader_.space();
         const ssize_t count = recv(socket_, space.data(), space.size(), MSG_DONTWAIT);
-        if (count == 0) return break_for("is gone");
-        if (count < 0) return would_block() ? void() : break_for_errno();
+        if (count == 0) return fail("is gone");
+        if (count < 0) return would_block() ? void() : fail_with_errno();
         bytes_moved_ += count;
         reader_.commit(count, fresh_);
-        if (!fresh_.empty()) announce();
+        if (!fresh_.empty()) publish_arrivals();
         if (std::cmp_less(count, space.size())) return;
         total += count;
       }
     } catch (const std::exception& error) {
-      break_for("sent " + brief_message(error));
+      fail("sent " + brief_message(error));
     }
   }
 
-  void announce() {
+  void publish_arrivals() {
     {
       const std::scoped_lock lock(arrivals_mutex_);
       std::ranges::move(fresh_, std::back_inserter(arrivals_));
-      has_news_ = true;
+      needs_service_ = true;
     }
     fresh_.clear();
     doorbell_.ring();
   }
 
-  void break_for_errno() {
+  void fail_with_errno() {
     const bool has_hung_up = errno == ECONNRESET || errno == EPIPE;
-    break_for(has_hung_up ? "is gone"
-                          : "cannot be reached: " + std::generic_category().message(errno));
+    fail(has_hung_up ? "is gone" : "cannot be reached: " + std::generic_category().message(errno));
   }
 
-  void break_for(std::string cause) {
+  void fail(std::string cause) {
     if (is_broken_.exchange(true)) return;
     {
       const std::scoped_lock lock(arrivals_mutex_);
       loss_ = std::move(cause);
       if (loss_listener_) loss_listener_(loss_);
-      has_news_ = true;
+      needs_service_ = true;
     }
     doorbell_.ring();
   }
@@ -223,9 +223,9 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   Doorbell doorbell_;
   std::atomic<bool> is_broken_ = false;
   std::atomic<size_t> bytes_moved_ = 0;
-  std::atomic<User> user_ = User::kAsleep;
-  std::atomic<bool> reading_is_left_ = false;
-  std::atomic<bool> writing_is_left_ = false;
+  std::atomic<User> caller_state_ = User::kAsleep;
+  std::atomic<bool> read_is_deferred_ = false;
+  std::atomic<bool> write_is_deferred_ = false;
 
   std::mutex write_mutex_;
   WireWriter writer_;
@@ -240,7 +240,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   std::deque<Arrival> arrivals_;
   std::string loss_;
   std::function<void(const std::string&)> loss_listener_;
-  std::atomic<bool> has_news_ = false;
+  std::atomic<bool> needs_service_ = false;
 };
 
 TcpLink::TcpLink(Connection connection, std::shared_ptr<NetworkThread> network,
@@ -260,9 +260,9 @@ bool TcpLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
   return stream_->receive(envelope, bundle);
 }
 
-bool TcpLink::needs_service() const { return stream_->has_news(); }
+bool TcpLink::needs_service() const { return stream_->needs_service(); }
 
-void TcpLink::set_user(User user) { stream_->set_user(user); }
+void TcpLink::set_user(User state) { stream_->set_user(state); }
 
 bool TcpLink::look() { return stream_->look(); }
 

@@ -35,7 +35,7 @@ class NetworkThread {
 /// memory on which the receiver then computes.
 class TcpLink final : public Link {
  public:
-  /// It rings `doorbell` when something has come.
+  /// The link rings `doorbell` when something has arrived.
   TcpLink(Connection connection, std::shared_ptr<NetworkThread> network, const Doorbell& doorbell);
   TcpLink(const TcpLink&) = delete;
   TcpLink& operator=(const TcpLink&) = delete;
@@ -47,8 +47,8 @@ class TcpLink final : public Link {
   void set_user(User user) override;
   bool look() override;
 
-  /// As soon as the link is lost, even if its user is busy, some thread calls `listener` with the
-  /// message of `Lost`.
+  /// As soon as the link is lost, even while its caller is busy, some thread calls `listener` with
+  /// the message of `Lost`.
   void on_loss(std::function<void(const std::string&)> listener);
 
  private:

@@ -29,7 +29,7 @@ namespace asio = boost::asio;
 using StreamSocket = asio::generic::stream_protocol::socket;
 
 constexpr size_t kRelayBytes = size_t{128} * 1024;
-// So much still fits there with the headers of its records.
+// A read of this size still fits the buffer once TLS has added its record headers.
 constexpr size_t kReadBytes = kRelayBytes - SSL3_RT_MAX_PLAIN_LENGTH;
 
 int key_index() {
@@ -52,7 +52,7 @@ unsigned name_key(SSL* session, const char* hint, char* identity, unsigned ident
 
 using TlsSession = std::unique_ptr<SSL, decltype(&SSL_free)>;
 
-/// It reads and writes buffers in memory, so that many records share one system call.
+/// The session uses memory BIOs, so that many records share one system call.
 TlsSession keyed_session(std::string& key, bool is_client) {
   const std::unique_ptr<SSL_CTX, decltype(&SSL_CTX_free)> context(SSL_CTX_new(TLS_method()),
                                                                   &SSL_CTX_free);
@@ -116,7 +116,8 @@ class TlsTunnel::Pump {
   using Handler = std::function<void(boost::system::error_code, size_t)>;
   using Buffer = std::array<char, kRelayBytes>;
 
-  /// Only a failed read hangs up: after a failed write, that peer's last words may still be unread.
+  /// Only a failed read hangs up: after a failed write, that peer's final bytes may still be
+  /// unread.
   void read(StreamSocket& from, Buffer& buffer, std::function<void(int)> then) {
     from.async_read_some(asio::buffer(buffer, kReadBytes),
                          Handler([this, then = std::move(then)](auto error, size_t bytes) {
@@ -153,7 +154,7 @@ class TlsTunnel::Pump {
     });
   }
 
-  /// The outbound loop. It takes more only when all that it has encrypted has gone.
+  /// The outbound loop. It reads more only when everything that it has encrypted has been sent.
   void encrypt() {
     read(inner_, *plain_, [this](int bytes) {
       if (SSL_write(session_.get(), plain_->data(), bytes) != bytes)

@@ -14,8 +14,8 @@ inline constexpr int kTunnelDescriptors = 5;
 /// socket can use it. Both ends hold one key, and so need no certificates.
 class TlsTunnel {
  public:
-  /// Takes the connected TCP socket, and puts in its place one for the plain text. That one ends
-  /// when TLS does, or cannot begin.
+  /// Takes over the connected TCP socket, and replaces it with a socket for the plain text. That
+  /// socket is shut down when TLS ends or fails to start.
   TlsTunnel(FileDescriptor& socket, std::string key, bool is_client);
   TlsTunnel(const TlsTunnel&) = delete;
   TlsTunnel& operator=(const TlsTunnel&) = delete;

@@ -15,8 +15,8 @@
 #include "runtime/tensor/bundle_fwd.h"
 #include "runtime/transport/payload_pool.h"
 
-/// Envelopes and their tensors as a stream of frames, without a socket. docs/wire.md has the
-/// format.
+/// Encodes and decodes envelopes and their tensors as a stream of frames, with no I/O. docs/wire.md
+/// has the format.
 namespace tugline {
 
 inline constexpr size_t kFrameHeaderBytes = 8;
@@ -30,7 +30,7 @@ struct Outgoing {
   Outgoing(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off);
 
   std::string envelope_frame;
-  /// What is left of the payload, the last piece first.
+  /// The unsent ranges of the payload, in reverse order.
   std::vector<std::span<const std::byte>> pieces;
   std::shared_ptr<void> memory;
   size_t payload_size = 0;
@@ -48,7 +48,7 @@ class WireWriter {
   bool is_mid_message() const { return !queue_.empty() && !batch_ends_message_; }
   void advance(size_t bytes);
 
-  /// The memory of the messages that have gone, for the thread that made it to free.
+  /// Returns the memory of the messages that have been sent, so that its own thread can free it.
   std::vector<std::shared_ptr<void>> take_spent() { return std::exchange(spent_, {}); }
 
  private:
@@ -56,7 +56,7 @@ class WireWriter {
 
   std::deque<Outgoing> queue_;
   std::string credits_;
-  /// All of a batch that is not payload.
+  /// The bytes of the current batch that are not payload.
   std::string frames_;
   std::vector<iovec> batch_;
   size_t written_ = 0;
@@ -75,7 +75,7 @@ class WireReader {
 
   /// Where the next bytes go; never empty. Within a chunk, it is the tensors' own memory.
   std::span<std::byte> space();
-  /// Adds what that many new bytes complete. If it throws, the stream is beyond repair.
+  /// Appends the messages that `bytes` new bytes complete. If it throws, the stream is unusable.
   void commit(size_t bytes, std::deque<Arrival>& arrivals);
 
  private:

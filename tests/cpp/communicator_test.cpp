@@ -64,18 +64,18 @@ constexpr std::chrono::seconds kGroupTimeout{1};
 
 /// Over real handshakes, memory files and loopback sockets.
 GroupEnds connect_channel_group(const GroupLayout& layout) {
-  std::list<PeerConnector> meshes;
+  std::list<PeerConnector> connectors;
   pb::Connect plan;
   for (const char host : layout.hosts) {
     pb::Join& node = *plan.add_nodes() = this_node("");
     node.set_network(std::string(1, host));
-    meshes.emplace_back(Terms{"s", layout.tls}).listen({"127.0.0.1"}, "127.0.0.1");
-    meshes.back().introduce(node);
+    connectors.emplace_back(Terms{"s", layout.tls}).listen({"127.0.0.1"}, "127.0.0.1");
+    connectors.back().introduce(node);
   }
   plan.set_replicas(plan.nodes_size());
   plan.set_timeout_seconds(kGroupTimeout.count());
   std::vector<std::future<std::pair<Links, CollectiveTransport>>> connecting;
-  for (PeerConnector& connector : meshes) {
+  for (PeerConnector& connector : connectors) {
     plan.set_rank(static_cast<int>(connecting.size()));
     connecting.push_back(std::async(std::launch::async, [&connector, plan] {
       return connector.connect(plan, collective_peers(plan), Doorbell(), {false});
@@ -214,7 +214,7 @@ TEST_P(Group, AllGatherStacksInRankOrder) {
   });
 }
 
-TEST_P(Group, AllToAllDeliversUnevenShares) {
+TEST_P(Group, AllToAllDeliversUnevenSplits) {
   on_three_ranks([](Communicator& group) {
     // Each rank sends r rows to rank r.
     const int64_t own = group.rank();

@@ -50,26 +50,26 @@ class HandOver {
   std::deque<Item> items_;
 };
 
-// Both ends use one address here. TSan cannot relate the two mappings that a link has of a ring.
-TEST(Concurrently, ARingKeepsEveryByteWhileBothEndsSleepOnDoorbells) {
+// Both ends use one address here. TSan cannot relate the two mappings that a link has of a queue.
+TEST(Concurrently, AShmQueueKeepsEveryByteWhileBothEndsSleepOnDoorbells) {
   constexpr size_t kCapacity = 32768;
   std::string sent(40 * kCapacity, '\0');
   for (size_t i = 0; i < sent.size(); ++i) sent[i] = static_cast<char>(i % 251);
   alignas(ShmQueue::kCacheLine) std::array<std::byte, ShmQueue::bytes_for(kCapacity)> memory{};
-  const ShmQueue ring(memory);
+  const ShmQueue queue(memory);
   const Doorbell has_room;
   const Doorbell has_bytes;
   const std::jthread writer([&] {
     for (auto rest = std::as_bytes(std::span(sent)); !rest.empty();) {
-      has_room.sleep_unless([&] { return ring.has_room(); });
-      rest = rest.subspan(ring.write(rest.first(std::min(rest.size(), 1 + rest.size() % 5000))));
+      has_room.sleep_unless([&] { return queue.has_room(); });
+      rest = rest.subspan(queue.write(rest.first(std::min(rest.size(), 1 + rest.size() % 5000))));
       has_bytes.ring();
     }
   });
   std::string received(sent.size(), '\0');
   for (auto rest = std::as_writable_bytes(std::span(received)); !rest.empty();) {
-    has_bytes.sleep_unless([&] { return ring.has_bytes(); });
-    rest = rest.subspan(ring.read(rest));
+    has_bytes.sleep_unless([&] { return queue.has_bytes(); });
+    rest = rest.subspan(queue.read(rest));
     has_room.ring();
   }
   EXPECT_TRUE(received == sent);
@@ -230,7 +230,7 @@ TEST(Concurrently, ADeskGivesEachCallerItsOwnAnswerWhileOthersCancel) {
   knocks.put(-1);
 }
 
-TEST(Concurrently, TheLogbookKeepsItsLatestLinesWhole) {
+TEST(Concurrently, TheFlightRecorderKeepsItsLatestLinesWhole) {
   on_threads(3, [](int thread) {
     for (int i = 0; i < 500; ++i) {
       flight_recorder::add(cat("thread ", thread, " says ", i, "\n"));

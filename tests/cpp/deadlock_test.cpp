@@ -34,10 +34,11 @@ TEST(Deadlock, NamesTheCycleAndTheBufferToEnlarge) {
   builder.edge("read", "join", 1);
   builder.task("wave", pb::Task::START);
   builder.chain({"read", "wave", "join"}, 4);
-  EXPECT_EQ(refusal(builder),
-            "the graph would stall: 'read' waits for a credit from 'join', which waits for a token "
-            "from 'wave', which waits for a token from 'read'. Enlarge the buffer from 'read' to "
-            "'join' from 1 to 4");
+  EXPECT_EQ(
+      refusal(builder),
+      "the graph would stall: 'read' waits for a credit from 'join', which waits for a message "
+      "from 'wave', which waits for a message from 'read'. Enlarge the buffer from 'read' to "
+      "'join' from 1 to 4");
   builder.edge("read", "join", 4);
   EXPECT_EQ(refusal(builder), "");
 }
@@ -63,19 +64,19 @@ TEST(Deadlock, NamesCountsThatDoNotFit) {
   EXPECT_THAT(refusal(builder), HasSubstr("'join' has max_run_times 4, but a run of 4 micro-steps "
                                           "fires it only 2 times"));
   builder.edge("each", "join");
-  EXPECT_THAT(refusal(builder), HasSubstr("upstreams send tokens for different micro-steps"));
+  EXPECT_THAT(refusal(builder), HasSubstr("upstreams send messages for different micro-steps"));
 }
 
-TEST(Deadlock, TellsEachSinkHowManyTokensToAwait) {
+TEST(Deadlock, TellsEachSinkHowManyMessagesToAwait) {
   GraphBuilder builder(6);
   builder.task("thirds", pb::Task::AMPLIFIER).set_send_down_per_steps(3);
   builder.task("twice", pb::Task::AMPLIFIER).set_reply_up_per_steps(2);
   const pb::TaskGraph graph = checked_graph(builder.graph, 1);
-  std::vector<int> tokens;
+  std::vector<int> messages;
   for (const pb::Edge& edge : graph.edges()) {
-    if (edge.target() == kSinkId) tokens.push_back(edge.tokens());
+    if (edge.target() == kSinkId) messages.push_back(edge.tokens());
   }
-  EXPECT_THAT(tokens, testing::ElementsAre(2, 12));
+  EXPECT_THAT(messages, testing::ElementsAre(2, 12));
 }
 
 TEST(Validation, NamesTheTaskOrEdgeAtFault) {
@@ -109,7 +110,7 @@ TEST(Validation, NamesTheTaskOrEdgeAtFault) {
   }
 }
 
-TEST(Validation, ALoopHasOneDoorAndCountsNothing) {
+TEST(Validation, ALoopIsEnteredOnlyThroughItsCondAndCountsNoFirings) {
   GraphBuilder builder = loop();
   EXPECT_EQ(refusal(builder), "");
   builder.edge("in", "body");

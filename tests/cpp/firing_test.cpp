@@ -15,7 +15,7 @@ using testing::ElementsAre;
 constexpr uint64_t kOrders = 20;
 constexpr int kRanks = 3;
 
-TEST(Firing, AmplifiersTurnOneTokenIntoThreeAndThreeIntoOne) {
+TEST(Firing, AmplifiersTurnOneMessageIntoThreeAndThreeIntoOne) {
   GraphBuilder builder(1);
   builder.task("b", pb::Task::AMPLIFIER).set_reply_up_per_steps(3);
   builder.task("e", pb::Task::AMPLIFIER).set_send_down_per_steps(3);
@@ -109,7 +109,7 @@ TEST(Firing, RefusesAMessageWithoutAnEdgeAScopeOrACredit) {
 }
 
 /// A well-formed graph of all six types, and what its tasks should do by arithmetic alone. Its
-/// buffers are small, and now and then it joins tasks whose tokens do not match, so it may stall.
+/// buffers are small, and now and then it joins tasks whose messages do not match, so it may stall.
 class RandomGraph {
  public:
   using Scopes = std::vector<int>;
@@ -136,7 +136,7 @@ class RandomGraph {
     return task;
   }
 
-  /// Returns the scopes of the tokens that the task gets.
+  /// Returns the scopes of the messages that the task gets.
   Scopes add_upstreams(const std::string& name, bool needs_one) {
     std::optional<Scopes> scopes;
     if (const auto start = std::exchange(wave_, std::nullopt)) {

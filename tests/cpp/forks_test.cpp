@@ -25,7 +25,7 @@ bool holds_in_a_child(const std::function<bool()>& condition) {
   return status == 0;
 }
 
-TEST(Forks, AChildIsNotAtHome) {
+TEST(Forks, AChildIsNotTheOwningProcess) {
   const HomeProcess home;
   EXPECT_TRUE(holds_in_a_child([&] { return !home.is_current() && HomeProcess().is_current(); }));
   EXPECT_TRUE(home.is_current());

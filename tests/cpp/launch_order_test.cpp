@@ -56,7 +56,7 @@ DeviceStep device_step(pb::Schedule schedule, int ranks, int stages, int micro_b
 }
 
 /// The real firing rules, with launches in streams. Only the head of a stream can run. A send ends
-/// only together with a receive at the head of the peer's stream, whichever token that was meant
+/// only together with a receive at the head of the peer's stream, whichever message that was meant
 /// for, and a reduction only together with those of all replicas. Nothing is buffered. No move
 /// keeps another from being made, so one run speaks for all timings.
 class BlockingRun {
@@ -136,16 +136,16 @@ class BlockingRun {
   }
 
   bool transfer(int rank, const Launch& send) {
-    std::deque<Notice>& tokens = unsent_[{send.task, send.target}];
+    std::deque<Notice>& messages = unsent_[{send.task, send.target}];
     std::deque<Launch>& peers = stream(send.peer, rank);
-    if (tokens.empty() || peers.empty()) return false;
+    if (messages.empty() || peers.empty()) return false;
     const Launch receive = peers.front();
     if (receive.kind != Kind::kReceive || receive.peer != rank) return false;
     is_mixed_up_ |= receive.task != send.task || receive.target != send.target ||
-                    receive.scope != tokens.front().scope ||
+                    receive.scope != messages.front().scope ||
                     tasks_.at(send.target)->rank() != send.peer;
-    deliver(send.task, tokens.front());
-    tokens.pop_front();
+    deliver(send.task, messages.front());
+    messages.pop_front();
     peers.pop_front();
     return true;
   }
@@ -271,14 +271,14 @@ TEST(LaunchOrder, AReplicaThatLeavesOutItsReductionStallsTheOthers) {
   expect_command_result(step, orders, BlockingRun::CommandResult::kStalled);
 }
 
-TEST(LaunchOrder, ALoopAndAStandingGraphAreRefused) {
+TEST(LaunchOrder, ALoopAndAPersistentGraphAreRefused) {
   GraphBuilder builder(2);
   builder.task("again", pb::Task::COND);
   EXPECT_THAT(refusal_of([&] { launch_order(builder.graph, {}, {}); }),
               testing::HasSubstr("'again' loops"));
   builder.graph.set_stands(true);
   EXPECT_THAT(refusal_of([&] { launch_order(builder.graph, {}, {}); }),
-              testing::HasSubstr("standing graph"));
+              testing::HasSubstr("persistent graph"));
 }
 
 }  // namespace

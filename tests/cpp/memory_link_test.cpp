@@ -58,7 +58,7 @@ TEST_F(LinkPair, AOneOffTransferGivesItsMemoryBack) {
 TEST_F(LinkPair, EnvelopesOfAnySizeReachASleepingReceiverInOrder) {
   constexpr int kCount = 3000;
   auto text = [](int i) {
-    const size_t size = i % 100 == 0 ? 3 * MemoryLink::kRingCapacity : std::minstd_rand(i)() % 300;
+    const size_t size = i % 100 == 0 ? 3 * MemoryLink::kQueueCapacity : std::minstd_rand(i)() % 300;
     return std::string(size, static_cast<char>('a' + i % 26));
   };
   const std::jthread sending([&] {

@@ -111,17 +111,18 @@ Dependencies random_dependencies(int stages, std::mt19937_64& chance) {
   return dependencies;
 }
 
-TEST(Schedule, InAnyMessageOrderEachPieceRunsOnceWithinItsWindowAndUpdatesComeLast) {
+TEST(Schedule, InAnyMessageOrderEachMicroBatchRunsOnceWithinItsWindowAndUpdatesComeLast) {
   for (uint64_t seed = 0; seed < 300; ++seed) {
     SCOPED_TRACE(cat("seed ", seed));
     std::mt19937_64 chance(seed);
     const auto ranks = static_cast<int>(1 + chance() % 6);
-    const auto pieces = static_cast<int>(1 + chance() % 10);
+    const auto micro_batches = static_cast<int>(1 + chance() % 10);
     const auto schedule = static_cast<pb::Schedule>(chance() % pb::AUTO);
     const int stages = schedule == pb::INTERLEAVED ? 2 * ranks : ranks;
     const Dependencies dependencies = random_dependencies(stages, chance);
     const Layout layout = Layout::of(schedule, ranks, stages);
-    const ShuffledRun run(checked_graph(pipeline_graph(layout, pieces, dependencies), ranks), seed);
+    const ShuffledRun run(checked_graph(pipeline_graph(layout, micro_batches, dependencies), ranks),
+                          seed);
     ASSERT_TRUE(run.drained());
     ASSERT_TRUE(run.every_sink_finished_once());
 
@@ -134,7 +135,7 @@ TEST(Schedule, InAnyMessageOrderEachPieceRunsOnceWithinItsWindowAndUpdatesComeLa
       ASSERT_EQ(scope, fired[name]++);
       const int stage = std::stoi(name.substr(name.find('.') + 1));
       int window = stage < stages - ranks ? stages : stages - stage;
-      if (schedule == pb::GPIPE) window = pieces;
+      if (schedule == pb::GPIPE) window = micro_batches;
       if (dependencies.serial_stages.contains(stage)) window = 1;
       const int begun = fired[cat("forward.", stage)];
       ASSERT_LE(begun - fired[cat("backward.", stage)], window);
@@ -143,7 +144,7 @@ TEST(Schedule, InAnyMessageOrderEachPieceRunsOnceWithinItsWindowAndUpdatesComeLa
       }
     }
     EXPECT_EQ(updates, stages);
-    EXPECT_THAT(fired, testing::Each(testing::Pair(testing::_, pieces)));
+    EXPECT_THAT(fired, testing::Each(testing::Pair(testing::_, micro_batches)));
   }
 }
 

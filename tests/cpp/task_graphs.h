@@ -76,10 +76,10 @@ class ShuffledRun {
     /// What a Cond read.
     bool condition;
   };
-  /// Stands in for a task's ops, and returns a Cond's condition.
+  /// Replaces a task's ops, and returns a Cond's condition.
   using Ops = std::function<bool(const pb::Task&, int scope)>;
 
-  /// The graph has its ends.
+  /// The graph must have its Source and Sink.
   ShuffledRun(const pb::TaskGraph& graph, uint64_t seed, Ops ops = {})
       : micro_steps_(graph.micro_steps()), ops_(std::move(ops)) {
     lay_out(graph);
@@ -95,7 +95,7 @@ class ShuffledRun {
     }
   }
 
-  /// Whether every Source has sent all its tokens, and no task has kept one.
+  /// Whether every Source has sent all its messages, and no task has kept one.
   bool drained() const {
     return std::ranges::all_of(buffers_, [&](const auto& entry) {
       const Node& sender = nodes_.at(entry.first.first);

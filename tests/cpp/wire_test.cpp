@@ -165,7 +165,7 @@ TEST_F(Wire, WhatMayChangeIsSentAsItWas) {
   EXPECT_TRUE(at::equal(arrivals_.at(0).bundle->tensors.at(0), at::ones({1 << 18})));
 }
 
-TEST_F(Wire, ACreditWaitsForOneChunkAndATokenForTheWholeTensor) {
+TEST_F(Wire, ACreditWaitsForOneChunkAndAMessageForTheWholeTensor) {
   const TensorBundle big{{at::ones({1 << 22})}};
   push(&big);
   move_bytes();

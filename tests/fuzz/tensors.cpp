@@ -69,7 +69,8 @@ bool run(std::string_view input) {
   const std::string contents = contents_of(*bundle);
   for (const bool whole_storages : {false, true}) {
     bundle->whole_storages = whole_storages;
-    TUGLINE_CHECK(contents_of(*decode(encode(*bundle))) == contents, "a parcel changed on its way");
+    TUGLINE_CHECK(contents_of(*decode(encode(*bundle))) == contents,
+                  "a bundle changed in a round trip");
   }
   return true;
 }

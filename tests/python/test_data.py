@@ -312,7 +312,7 @@ def test_a_url_that_leads_nowhere_is_named():
 
 def test_a_slot_that_first_appears_late_gets_a_warning(write):
     reader = infer(write("y:1 a:1\n"), label="y").reader(files(write("y:1 a:1 b:2\n", "new")), True)
-    with pytest.warns(UserWarning, match="column 'b': this slot is passed over"):
+    with pytest.warns(UserWarning, match="column 'b': this slot is ignored"):
         rows_of(reader.chunks())
 
 

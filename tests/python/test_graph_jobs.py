@@ -162,7 +162,7 @@ def test_an_edit_that_would_stall_is_refused_with_its_cure(cli, command):
     job["edge"].append({"from": "forward.0", "to": "wave"})
     job["edge"].append({"from": "wave", "to": "backward.0", "buffer": 4})
     said = cli(command, job, status=2)
-    assert "'forward.0' waits for a credit from 'backward.0', which waits for a token" in said
+    assert "'forward.0' waits for a credit from 'backward.0', which waits for a message" in said
     assert "the buffer from 'forward.0' to 'backward.0' from 2 to 4" in said
 
 

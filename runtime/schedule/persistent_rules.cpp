@@ -1,4 +1,4 @@
-// The rules that differ in a graph whose run never ends.
+// The firing rules that differ in a persistent graph, whose one run never ends, as in serving.
 
 #include "runtime/schedule/ports.h"
 
@@ -6,16 +6,16 @@ namespace tugline {
 namespace {
 
 /// Such a run is never simulated, so nothing asks what it waits for.
-class StandingRule : public WiredRule {
+class PersistentRule : public RuleWithPorts {
  public:
-  using WiredRule::WiredRule;
+  using RuleWithPorts::RuleWithPorts;
   std::vector<Wait> waits() const override { return {}; }
   bool is_settled() const override { return true; }
 };
 
-class StandingSource final : public StandingRule {
+class PersistentSource final : public PersistentRule {
  public:
-  using StandingRule::StandingRule;
+  using PersistentRule::PersistentRule;
 
   void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) override {
     if (signal != pb::START) return static_cast<void>(count(sender, signal, scope));
@@ -23,29 +23,29 @@ class StandingSource final : public StandingRule {
   }
 };
 
-class StandingSink final : public StandingRule {
+class PersistentSink final : public PersistentRule {
  public:
-  using StandingRule::StandingRule;
+  using PersistentRule::PersistentRule;
 
   void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) override {
     consume(count(sender, signal, scope), effects);
   }
 };
 
-/// It has one way in, whose credits bound the scopes in the loop. So its own edges need none.
-class StandingCond final : public StandingRule {
+/// It has one input, whose credits limit the scopes in the loop, so its outputs need no limit.
+class PersistentCond final : public PersistentRule {
  public:
-  using StandingRule::StandingRule;
+  using PersistentRule::PersistentRule;
 
   void reset() override {
-    StandingRule::reset();
+    PersistentRule::reset();
     to_read_.clear();
   }
 
   void on(int64_t sender, pb::Signal signal, int scope, Effects& effects) override {
     Port& port = count(sender, signal, scope);
     if (signal == pb::DATA_IS_USELESS) return;
-    port.depend == pb::Edge::LOOP ? consume(port, effects) : port.tokens.pop_front();
+    port.depend == pb::Edge::LOOP ? consume(port, effects) : port.messages.pop_front();
     to_read_.push_back(scope);
   }
 
@@ -53,14 +53,14 @@ class StandingCond final : public StandingRule {
     return to_read_.empty() ? std::nullopt : std::optional(Firing{to_read_.front()});
   }
 
-  void fired(bool goes_on, Effects& effects) override {
+  void fired(bool continues, Effects& effects) override {
     const int scope = to_read_.front();
     to_read_.pop_front();
     for (Port& port : outputs_) {
-      if (goes_on == (port.depend != pb::Edge::STOP_LOOP))
-        send(port, scope, effects, goes_on ? pb::START_LOOP : pb::DATA_IS_READY);
+      if (continues == (port.depend != pb::Edge::STOP_LOOP))
+        send(port, scope, effects, continues ? pb::START_LOOP : pb::DATA_IS_READY);
     }
-    if (goes_on) return;
+    if (continues) return;
     const Port& way_in = *std::ranges::find(inputs_, pb::Edge::NORMAL, &Port::depend);
     effects.notices.push_back({way_in.peer, pb::DATA_IS_USELESS, scope});
     effects.done_scopes.push_back(scope);
@@ -72,10 +72,10 @@ class StandingCond final : public StandingRule {
 
 }  // namespace
 
-std::unique_ptr<FiringRule> make_standing_rule(const pb::Task& task, const pb::TaskGraph& graph) {
-  if (task.type() == pb::Task::SOURCE) return std::make_unique<StandingSource>(task, graph);
-  if (task.type() == pb::Task::SINK) return std::make_unique<StandingSink>(task, graph);
-  return task.type() == pb::Task::COND ? std::make_unique<StandingCond>(task, graph) : nullptr;
+std::unique_ptr<FiringRule> make_persistent_rule(const pb::Task& task, const pb::TaskGraph& graph) {
+  if (task.type() == pb::Task::SOURCE) return std::make_unique<PersistentSource>(task, graph);
+  if (task.type() == pb::Task::SINK) return std::make_unique<PersistentSink>(task, graph);
+  return task.type() == pb::Task::COND ? std::make_unique<PersistentCond>(task, graph) : nullptr;
 }
 
 }  // namespace tugline

@@ -46,7 +46,7 @@ def measure(job: Job, folder: str) -> list[str]:
     recovery = tugline.Recovery(folder, every=EVERY, restarts=ROUNDS)
     with tugline.Pipeline(
         model,
-        lambda model, piece: job.loss(model(piece[0]), piece[1]),
+        lambda model, micro_batch: job.loss(model(micro_batch[0]), micro_batch[1]),
         optimizer,
         micro_batches=job.micro_batches,
         recovery=recovery,

@@ -86,7 +86,7 @@ def data_parallel_step(job: Job, device: torch.device) -> Step:
 
 
 def plain_step(
-    job: Job, device: torch.device, pieces: int, threads: int, compiles: bool | str = False
+    job: Job, device: torch.device, micro_batches: int, threads: int, compiles: bool | str = False
 ) -> Step:
     """`compiles` may name a mode of torch.compile."""
     torch.set_num_threads(threads)
@@ -94,7 +94,7 @@ def plain_step(
     optimizer = job.optimizer(model.parameters())
 
     def eager_loss(x: Tensor, y: Tensor) -> Tensor:
-        return job.loss_of(model, (x, y)) / pieces
+        return job.loss_of(model, (x, y)) / micro_batches
 
     mode = compiles if isinstance(compiles, str) else None
     loss_of = torch.compile(eager_loss, mode=mode) if compiles else eager_loss
@@ -102,7 +102,9 @@ def plain_step(
     def step(batch: tuple[Tensor, Tensor]) -> float:
         optimizer.zero_grad()
         losses = []
-        for x, y in zip(*(tensor.to(device).tensor_split(pieces) for tensor in batch), strict=True):
+        for x, y in zip(
+            *(tensor.to(device).tensor_split(micro_batches) for tensor in batch), strict=True
+        ):
             loss = loss_of(x, y)
             loss.backward()
             losses.append(loss.detach())

@@ -93,13 +93,13 @@ def t5(**sizes: Any) -> nn.Module:
     return transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
 
 
-def tokens(rows: int, length: int, pieces: int) -> Batch:
-    ids = torch.randint(3, 10_000, (rows * pieces, length))
+def tokens(rows: int, length: int, micro_batches: int) -> Batch:
+    ids = torch.randint(3, 10_000, (rows * micro_batches, length))
     return {"input_ids": ids, "labels": ids.clone()}
 
 
-def images(rows: int, side: int, pieces: int) -> Batch:
-    rows *= pieces
+def images(rows: int, side: int, micro_batches: int) -> Batch:
+    rows *= micro_batches
     return {"x": torch.randn(rows, 3, side, side), "y": torch.randint(1000, (rows,))}
 
 

@@ -96,10 +96,10 @@ def time_ops(trial: Trial) -> tuple[list[float], dict[str, float]]:
     passes = slice(-count - MICRO_BATCHES * ops, -count)
     if (names[passes].reshape(-1, ops) != names[passes][:ops]).any():
         raise RuntimeError("the timed ops are not those of the program")
-    pieces = times[:, passes].reshape(-1, ops)
+    micro_batches = times[:, passes].reshape(-1, ops)
     updates = (times[:, names == "tugline::zero_gradient_"] + times[:, -count:]).min(0)
     by_name = dict(zip(trial.trained, updates, strict=True))
-    return list(MICRO_BATCHES * np.median(pieces, 0)), by_name
+    return list(MICRO_BATCHES * np.median(micro_batches, 0)), by_name
 
 
 def copy_seconds_a_byte() -> float:

@@ -31,7 +31,7 @@ Entry = tuple[str, str, Settings]
 
 
 def on_one_gpu(job: str, compiles: bool) -> list[Entry]:
-    whole, mode = {"pieces": 1, "threads": 1}, COMPILE_MODES[job]
+    whole, mode = {"micro_batches": 1, "threads": 1}, COMPILE_MODES[job]
     compiled = f"torch.compile ({mode})", "plain", whole | {"compiles": mode}
     return [("eager", "plain", whole), ("tugline", "default tugline", {}), *[compiled] * compiles]
 

@@ -156,7 +156,7 @@ def main() -> None:
         low, middle, high = (pick(values) for pick in (min, statistics.median, max))
         table.add_row(name, f"{middle:.3g}", f"{low:.3g}-{high:.3g}")
 
-    # A token and a credit on each edge. Those of the Source and the Sink are not counted.
+    # A data message and a credit on each edge. Those of the Source and the Sink are not counted.
     messages = 2 * (CHAIN_TASKS - 1) * CHAIN_MICRO_STEPS
     add_row("empty chain, million messages a second", [messages / s / 1e6 for s in chain])
     for name, turns in ("shared memory", memory), ("TCP", small), ("Gloo", gloo_small):

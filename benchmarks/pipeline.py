@@ -48,24 +48,24 @@ def peak_operations_a_second() -> float:
 
 
 def operations_in_a_step(job: str) -> int:
-    """Those of the products and convolutions."""
-    pieces = JOBS[job].micro_batches
-    x, y = (tensor.chunk(pieces)[0] for tensor in JOBS[job].make_batch())
+    """Returns the FLOPs of a step's matmuls and convolutions."""
+    micro_batches = JOBS[job].micro_batches
+    x, y = (tensor.chunk(micro_batches)[0] for tensor in JOBS[job].make_batch())
     model = JOBS[job].model()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         JOBS[job].loss(model(x), y).backward()
-    return pieces * int(counter.get_total_flops())
+    return micro_batches * int(counter.get_total_flops())
 
 
 def run_heat(job: str, entries: list[Entry], rounds: int) -> list[Contender]:
     with ExitStack() as stack:
         started = [(stack.enter_context(start(job, kind)), given) for _, kind, given in entries]
         contenders = [Contender(*each, SECONDS_PER_TURN) for each in started]
-        # A batch norm sees other statistics in other pieces.
+        # A batch norm sees other statistics in other micro-batches.
         alike = [
             contender
             for contender, (_, kind, given) in zip(contenders, entries, strict=True)
-            if kind != "ddp" and given.get("pieces") != 1
+            if kind != "ddp" and given.get("micro_batches") != 1
         ]
         check_losses(job, alike, tolerance=1e-2)
         take_turns(contenders, rounds)
@@ -89,7 +89,7 @@ def measure(job: str, rounds: int, is_brief: bool, peak: float, table: Table) ->
     # Noise can mislead the tuning, so the peer's two best layouts both take part.
     entries: list[Entry] = [(PEER, "peer", each) for each in peer_layouts_fastest_first(job)[:2]]
     entries += [("tugline, {numerics}", "tugline", {"numerics": n}) for n in ("fast", "exact")]
-    entries += [("whole batch at once", "plain", {"pieces": 1, "threads": 2})]
+    entries += [("whole batch at once", "plain", {"micro_batches": 1, "threads": 2})]
     contenders = run_heat(job, entries, rounds)
     peer = min(contenders[:2], key=Contender.median_seconds)
     add_row(PEER, peer, peer)
@@ -100,9 +100,13 @@ def measure(job: str, rounds: int, is_brief: bool, peak: float, table: Table) ->
         # In a heat of their own, because the largest job would not fit in memory so often.
         entries = [
             (PEER, "peer", peer.settings),
-            ("plain loop", "plain", {"pieces": JOBS[job].micro_batches, "threads": 2}),
+            ("plain loop", "plain", {"micro_batches": JOBS[job].micro_batches, "threads": 2}),
             ("DistributedDataParallel", "ddp", {}),
-            ("torch.compile, whole batch", "plain", {"pieces": 1, "threads": 2, "compiles": True}),
+            (
+                "torch.compile, whole batch",
+                "plain",
+                {"micro_batches": 1, "threads": 2, "compiles": True},
+            ),
         ]
         contenders = run_heat(job, entries, rounds)
         for (name, _, _), contender in zip(entries[1:], contenders[1:], strict=True):

@@ -16,19 +16,19 @@ from contest import cpu_name
 from models import JOBS, Job, gpt_mini, tokens
 
 WORDS, LENGTH, WIDTH = 1024, 64, 256
-ROWS_IN_A_PIECE = 2
+ROWS_IN_A_MICRO_BATCH = 2
 LAYERS_IN_A_STAGE = 2
 BYTES_OF_A_LAYER = 4 * 12 * WIDTH**2
 # Stages, replicas, and the micro-batches of each replica.
 LAYOUTS = [(2, 1, 8), (8, 1, 32), (64, 1, 256), (64, 4, 256), (64, 16, 256)]
 
 
-def gpt(layers: int, rows: int, pieces: int) -> Job:
+def gpt(layers: int, rows: int, micro_batches: int) -> Job:
     return replace(
         JOBS["gpt-mini"],
         layers=partial(gpt_mini, layers),
         make_batch=partial(tokens, WORDS, rows, LENGTH),
-        micro_batches=pieces,
+        micro_batches=micro_batches,
     )
 
 
@@ -67,57 +67,59 @@ class Network:
         return self.message_seconds + size / self.bytes_a_second
 
 
-def pipeline_seconds(stages: int, pieces: int, work: float, hop: float) -> float:
-    """Under 1F1B. A piece's forward pass takes a third of a stage's `work` on it."""
+def pipeline_seconds(stages: int, micro_batches: int, work: float, hop: float) -> float:
+    """Under 1F1B. A micro-batch's forward pass takes a third of a stage's `work` on it."""
 
     @cache
     def order(stage: int) -> list[tuple[bool, int]]:
-        ahead = min(stages - stage, pieces)
-        passes = [(True, piece) for piece in range(ahead)]
-        for piece in range(pieces):
-            passes += [(False, piece)] + [(True, piece + ahead)] * (piece + ahead < pieces)
+        ahead = min(stages - stage, micro_batches)
+        passes = [(True, micro_batch) for micro_batch in range(ahead)]
+        for micro_batch in range(micro_batches):
+            passes += [(False, micro_batch)] + [(True, micro_batch + ahead)] * (
+                micro_batch + ahead < micro_batches
+            )
         return passes
 
     ends: dict[tuple[int, bool, int], float] = {}
     clocks, done = [0.0] * stages, [0] * stages
-    while done[0] < 2 * pieces:
+    while done[0] < 2 * micro_batches:
         for stage in range(stages):
-            if done[stage] == 2 * pieces:
+            if done[stage] == 2 * micro_batches:
                 continue
-            is_forward, piece = order(stage)[done[stage]]
+            is_forward, micro_batch = order(stage)[done[stage]]
             sender = stage - 1 if is_forward else stage + 1
             if 0 <= sender < stages:
-                if (sent := ends.get((sender, is_forward, piece))) is None:
+                if (sent := ends.get((sender, is_forward, micro_batch))) is None:
                     continue
                 clocks[stage] = max(clocks[stage], sent + hop)
             clocks[stage] += work / 3 if is_forward else 2 * work / 3
-            ends[stage, is_forward, piece] = clocks[stage]
+            ends[stage, is_forward, micro_batch] = clocks[stage]
             done[stage] += 1
     return clocks[0]
 
 
 def projection(network: Network) -> Table:
-    pieces = 8
+    micro_batches = 8
     without, with_layers = (
-        seconds_of(gpt(layers, ROWS_IN_A_PIECE * pieces, pieces), stages=1)[1]
+        seconds_of(gpt(layers, ROWS_IN_A_MICRO_BATCH * micro_batches, micro_batches), stages=1)[1]
         for layers in (0, LAYERS_IN_A_STAGE)
     )
-    work = (with_layers - without) / pieces
-    hop = network.seconds(4 * ROWS_IN_A_PIECE * LENGTH * WIDTH)
+    work = (with_layers - without) / micro_batches
+    hop = network.seconds(4 * ROWS_IN_A_MICRO_BATCH * LENGTH * WIDTH)
     table = Table("stages", "nodes", "micro-batches", "passes, ms", "reduce, ms", "rank 0, ms")
     table.add_column("busy")
     table.title = f"Simulated: {work * 1e3:.1f} ms of work for each stage and micro-batch"
-    for stages, replicas, pieces in LAYOUTS:
-        passes = pipeline_seconds(stages, pieces, work, hop)
+    for stages, replicas, micro_batches in LAYOUTS:
+        passes = pipeline_seconds(stages, micro_batches, work, hop)
         # A ring, none of which is hidden behind the passes.
         share = LAYERS_IN_A_STAGE * BYTES_OF_A_LAYER / replicas
         reduce = 2 * (replicas - 1) * network.seconds(share)
         # One after another: each node's start, its reduction, its commit and its answer.
         control = 4 * (stages * replicas - 1) * network.message_seconds
         table.add_row(
-            *map(str, (stages, stages * replicas, pieces)),
+            *map(str, (stages, stages * replicas, micro_batches)),
             *(f"{seconds * 1e3:.0f}" for seconds in (passes, reduce, control)),
-            f"{pieces * work / (passes + reduce + control):.0%}",
+            f"{micro_batches * work / (passes + reduce + control):.0%}",
         )
     return table
 

@@ -29,14 +29,14 @@ class Decode(Encode):
 
 
 def export_onnx(job: str, model: Any, ids: Tensor, path: Path) -> None:
-    free = torch.export.Dim.DYNAMIC
-    module, inputs, shapes = Encode(model), [ids], [{0: free, 1: free}]
+    dynamic = torch.export.Dim.DYNAMIC
+    module, inputs, shapes = Encode(model), [ids], [{0: dynamic, 1: dynamic}]
     if job == "generate":
         config = model.config
         shape = 1, config.n_head, 5, config.n_embd // config.n_head
         past: Any = [torch.zeros(shape) for _ in range(2 * config.n_layer)]
-        growing: Any = [{2: free}] * len(past)
-        module, inputs, shapes = Decode(model), [ids, past], [{1: free}, growing]
+        growing: Any = [{2: dynamic}] * len(past)
+        module, inputs, shapes = Decode(model), [ids, past], [{1: dynamic}, growing]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         torch.onnx.export(module.eval(), tuple(inputs), path, dynamic_shapes=shapes)

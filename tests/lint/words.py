@@ -21,7 +21,8 @@ RETIRED = {
     r"stand ins?": "fake tensor, or dummy",
     r"rectifiers?": "ReLU",
     r"free sizes?": "dynamic dimension",
-    r"patience": "timeout",
+    # torch's ReduceLROnPlateau has a keyword of this name.
+    r"patience(?!=)": "timeout",
     r"doom(s|ed)?": "marked for eviction, or failed",
 }
 # A letter of the alphabet and a resident set are honest, so only the types of those names count.

@@ -1,4 +1,4 @@
-"""Stand-ins on the CPU for libtorch's fused CUDA attention.
+"""Substitutes on the CPU for libtorch's fused CUDA attention.
 
 Each asserts what the CUDA kernel checks or silently assumes, answers in the layout of torch's
 meta kernel, and takes its numbers from the CPU's fused attention.
@@ -77,7 +77,7 @@ def flash_backward(grad, q, k, v, out, logsumexp, *rest, scale=None):
     return cpu_backward(grad, q, k, v, out, logsumexp, dropout, causal, scale=scale)
 
 
-STAND_INS = {
+SUBSTITUTES = {
     "_scaled_dot_product_efficient_attention": efficient,
     "_scaled_dot_product_efficient_attention_backward": efficient_backward,
     "_scaled_dot_product_flash_attention": flash,
@@ -91,16 +91,16 @@ def blank(tensor, device):
 
 @contextmanager
 def fused_attention_on_the_cpu():
-    """Yields the names of the stand-ins that have been called."""
+    """Yields the names of the substitutes that have been called."""
     called = []
 
-    def as_kernel(name, stand_in):
+    def as_kernel(name, substitute):
         def kernel(*args, **kwargs):
-            called.append(stand_in.__name__)
+            called.append(substitute.__name__)
             on_meta = tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "meta"), args)
             shapes = getattr(aten, name).default(*on_meta, **kwargs)
             results = tree_map_only(torch.Tensor, lambda tensor: blank(tensor, "cpu"), shapes)
-            for result, values in zip(results, stand_in(*args, **kwargs), strict=False):
+            for result, values in zip(results, substitute(*args, **kwargs), strict=False):
                 assert (result.shape, result.dtype) == (values.shape, values.dtype)
                 result.copy_(values)
             return results
@@ -108,6 +108,6 @@ def fused_attention_on_the_cpu():
         return kernel
 
     with torch.library._scoped_library("aten", "IMPL") as library:
-        for name, stand_in in STAND_INS.items():
-            library.impl(name, as_kernel(name, stand_in), "CPU")
+        for name, substitute in SUBSTITUTES.items():
+            library.impl(name, as_kernel(name, substitute), "CPU")
         yield called

@@ -1,4 +1,4 @@
-"""cuda/check and the bundle's installer, on small stand-ins for the parts and the wheels."""
+"""cuda/check and the bundle's installer, on small mocks of the parts and the wheels."""
 
 import re
 import shutil
@@ -26,7 +26,7 @@ HERE = Manifest(TORCH, sysconfig.get_python_version(), "built today", [], ["torc
 
 
 def shell(script, name="part", seconds=60, **rest):
-    return Part(name, "a stand-in", seconds, ["sh", "-c", script], **rest)
+    return Part(name, "a mock", seconds, ["sh", "-c", script], **rest)
 
 
 def has_ended(pid):

@@ -22,7 +22,7 @@ BATCH = MLP.batches(1)[0]
 
 
 @contextmanager
-def doomed(case=MLP, **keywords):
+def pipeline_to_crash(case=MLP, **keywords):
     model = case.model()
     pipe = pipeline(model, case.loss_fn, sgd(model.parameters()), **{"timeout": 1000} | keywords)
     try:
@@ -67,7 +67,7 @@ def callback(work):
 
 
 def test_sigkill_leaves_the_step_the_task_and_lines_that_the_log_did_not_show(capfd):
-    with doomed(stages=3) as pipe:
+    with pipeline_to_crash(stages=3) as pipe:
         pipe.step(BATCH)
         os.kill(pipe.nodes[1].pid, signal.SIGKILL)
         first, heading, *lines = report_of(pipe).splitlines()
@@ -87,7 +87,7 @@ def test_an_abort_in_a_kernel_leaves_its_message_and_its_task(tmp_path, capfd):
             os.write(2, b"free(): invalid pointer \xff\n")
             os.abort()
 
-    with doomed(callback(abort_when_told), **ON_A_NODE) as pipe:
+    with pipeline_to_crash(callback(abort_when_told), **ON_A_NODE) as pipe:
         Path(trigger).touch()
         report = report_of(pipe)
     assert "was killed by SIGABRT" in report
@@ -100,7 +100,7 @@ def test_an_abort_in_a_kernel_leaves_its_message_and_its_task(tmp_path, capfd):
 def test_a_node_of_another_host_names_its_signal_and_sends_its_lines(processes, how):
     address = f"127.0.0.1:{free_port()}"
     other, lost = (processes.node(address, host=host) for host in "bc")
-    with doomed(stages=3, cluster=Cluster(address)) as pipe:
+    with pipeline_to_crash(stages=3, cluster=Cluster(address)) as pipe:
         write_to_stderr_of(lost.pid, b"chatter\n" * 1000 + b"its last line\n")
         if how == signal.SIGKILL:
             time.sleep(1)  # That leaves only what has gone with a heartbeat.
@@ -127,7 +127,7 @@ def test_a_death_is_reported_while_rank_0_is_in_a_long_kernel(tmp_path):
             time.sleep(0.01)
         os.kill(pipe.nodes[1].pid, signal.SIGKILL)
 
-    with doomed(callback(wait_while_held), **ON_THE_CALLER) as pipe:
+    with pipeline_to_crash(callback(wait_while_held), **ON_THE_CALLER) as pipe:
         Path(hold).touch()
         threading.Thread(target=kill_once_entered, daemon=True).start()
         release = threading.Timer(10, Path(hold).unlink)
@@ -140,7 +140,7 @@ def test_a_death_is_reported_while_rank_0_is_in_a_long_kernel(tmp_path):
 
 
 def test_a_stopped_node_is_reported_at_the_timeout_with_its_lines():
-    with doomed(timeout=1) as pipe:
+    with pipeline_to_crash(timeout=1) as pipe:
         stop(pipe.nodes[1].pid)
         report = report_of(pipe, within=1.7)
     assert "has been silent for 1 s" in report
@@ -148,7 +148,7 @@ def test_a_stopped_node_is_reported_at_the_timeout_with_its_lines():
 
 
 def test_the_first_of_two_deaths_is_the_one_reported():
-    with doomed(stages=3) as pipe:
+    with pipeline_to_crash(stages=3) as pipe:
         os.kill(pipe.nodes[2].pid, signal.SIGKILL)
         time.sleep(0.5)
         os.kill(pipe.nodes[1].pid, signal.SIGTERM)

@@ -94,7 +94,7 @@ AROUND = {
     ],
     "data.md": [
         (
-            "from xxhash import xxh3_64_intdigest as xxh3_64; slot, value = b'job', b'clerk'",
+            "from xxhash import xxh3_64_intdigest as xxh3_64; slot, value = b'job', b'nurse'",
             "assert 0 <= key < 2**64",
         )
     ],

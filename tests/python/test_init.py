@@ -47,7 +47,7 @@ def log(separator=",", header=HEADER):
     chance = random.Random(0)
     rows = [header] if header else []
     for row in range(300):
-        job = chance.choice(["clerk", "pilot", "cook"])
+        job = chance.choice(["baker", "pilot", "cook"])
         age = chance.choice(["", *map(str, range(18, 70))]) if row else "40"
         tags = "|".join(chance.sample("abcde", chance.randint(1, 3)))
         user, price = f"u{chance.randrange(40)}", f"{chance.random():.3f}"

@@ -145,13 +145,13 @@ def test_two_torchruns_whose_restart_counts_differ_run_a_job_file(processes, fol
 def test_a_rank_never_takes_the_port_of_an_earlier_attempt():
     store = TCPStore("127.0.0.1", 0, is_master=True)
     leader = Launch("torchrun", 0, 2, 0, True, "127.0.0.1", store.port, port_is_a_store=True)
-    with launched._offering(leader, 1111):
+    with launched._publishing_port(leader, 1111):
         store.wait(["tugline/offer/1"])
     with ThreadPoolExecutor(1) as thread:
         port = thread.submit(launched._await_port, replace(leader, rank=1), 30)
         with pytest.raises(TimeoutError):
             port.result(0.2)
-        with launched._offering(leader, 2222):
+        with launched._publishing_port(leader, 2222):
             assert port.result(30) == 2222
 
 

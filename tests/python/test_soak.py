@@ -85,7 +85,7 @@ def exported(tmp_path_factory):
     return folder
 
 
-# A link adds a block whenever more parcels are under way than ever before, up to its credits.
+# A link adds a block whenever more bundles are in flight than ever before, up to its credits.
 @pytest.mark.parametrize("link", ["shared memory", "TCP"])
 def test_steps(processes, link):
     cluster = tugline.Cluster(f"127.0.0.1:{free_port()}") if link == "TCP" else None

@@ -95,10 +95,11 @@ def init(
         ),
     ],
     folder: Annotated[
-        Path, typer.Argument(metavar="FOLDER", help="It is made if need be.")
+        Path, typer.Argument(metavar="FOLDER", help="Created if it does not exist.")
     ] = Path(),
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="What to predict, if that is not plain.")
+        str | None,
+        typer.Option(metavar="COLUMN", help="What to predict, if it cannot be detected."),
     ] = None,
     decimal: DecimalMark = None,
     date_order: DateOrderFlag = None,
@@ -126,7 +127,7 @@ def init(
 
 class _RunCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """A script has each loss in hand, and keeps these flags for its own use."""
+        """Leaves --metrics and --tensorboard to a script, which records its own losses."""
         files = [word.lower() for word in args if word.lower().endswith((".py", ".toml"))]
         if files and files[0].endswith(".py"):
             self.params = [p for p in self.params if p.name not in ("metrics", "tensorboard")]
@@ -143,13 +144,13 @@ def run(
     ],
     arg: Args = None,
     report: Annotated[
-        Path | None, typer.Option(metavar="OUT.json", help="Write the final figures here.")
+        Path | None, typer.Option(metavar="OUT.json", help="Write the final metrics here.")
     ] = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="OUT.json", help="Write a timeline for Perfetto here.")
     ] = None,
     metrics: Annotated[
-        Path | None, typer.Option(metavar="OUT.jsonl", help="Write each step's figures here.")
+        Path | None, typer.Option(metavar="OUT.jsonl", help="Write each step's metrics here.")
     ] = None,
     tensorboard: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write them for TensorBoard here.")
@@ -173,7 +174,7 @@ def run(
         raise typer.BadParameter(
             "it is for a job file; put -- before it to give it to a script", param_hint="--arg"
         )
-    with exit_status(job_file), _launcher_obeyed():
+    with exit_status(job_file), _launcher_role():
         report, trace, metrics = checked_outputs(
             job_file, report=report, trace=trace, metrics=metrics
         )
@@ -203,7 +204,7 @@ def node(
         str,
         typer.Option(
             metavar="HOST[:PORT]",
-            help="What other hosts dial. By default, the address from which it reaches the job.",
+            help="Where other hosts connect. By default, the address that reaches the job.",
             show_default=False,
         ),
     ] = "",
@@ -246,9 +247,7 @@ def plan(
     ] = None,
     mp: Annotated[
         int | None,
-        typer.Option(
-            "--mp", "--mp-degree", min=1, max=MAX_RANKS, help="The ranks that share each."
-        ),
+        typer.Option("--mp", "--mp-degree", min=1, max=MAX_RANKS, help="Ranks for each stage."),
     ] = None,
 ) -> None:
     """Show a job's stages, memory, cuts and expected bubble, or how a model would be served.
@@ -281,7 +280,7 @@ def plan(
 
 @app.command(short_help="Find a job's mistakes without running it.")
 def check(job_file: JobFile, arg: Args = None) -> None:
-    """Refuse a job that is malformed or would stall, without running it."""
+    """Refuse a job that is malformed or would deadlock, without running it."""
     with _opened(job_file, arg) as job:
         if isinstance(job, CtrJob):
             sizes = set_up(job).sizes
@@ -340,7 +339,7 @@ def _flag(name: str) -> str:
 
 
 def _notation(decimal: str | None, date_order: str | None) -> dict[str, str]:
-    """The keys of [data] that these flags stand for."""
+    """Returns the keys of [data] that these flags set."""
     given = {}
     for key, value, kind in (("decimal", decimal, Decimal), ("date_order", date_order, DateOrder)):
         if value in get_args(kind):
@@ -363,11 +362,11 @@ def _console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
-def _launcher_obeyed() -> contextlib.AbstractContextManager[None]:
-    """On any rank but 0 it does not return."""
+def _launcher_role() -> contextlib.AbstractContextManager[None]:
+    """Under a launcher, every rank but 0 becomes a node here, and never returns."""
     if (launch := find_launch(os.environ)) is None:
         return contextlib.nullcontext()
-    return launched.leading(launch) if launch.rank == 0 else launched.serve(launch)
+    return launched.coordinating(launch) if launch.rank == 0 else launched.serve(launch)
 
 
 @contextlib.contextmanager

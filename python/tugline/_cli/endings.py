@@ -1,4 +1,4 @@
-"""Turns what ends a command into one message and an exit status."""
+"""Turns the exception that ends a command into one message and an exit status."""
 
 import contextlib
 import os
@@ -59,7 +59,7 @@ def format_warning(
     line: str | None = None,
     plain: Callable[..., str] = warnings.formatwarning,
 ) -> str:
-    """A line of tugline's own source tells its user nothing."""
+    """Formats a warning, and omits the source line if that is tugline's own."""
     if Path(filename).is_relative_to(Path(__file__).parents[1]):
         return f"tugline: warning: {message}\n"
     return plain(message, category, filename, lineno, line)

@@ -9,7 +9,7 @@ from tugline._base.errors import Error
 
 
 def checked_outputs(job_file: Path, **flags: Path | None) -> list[Path | None]:
-    """Their absolute paths, checked before the job can spend any time."""
+    """Returns the flags' absolute paths, and checks them before the job spends any time."""
     taken = {os.path.realpath(job_file): "the job file"}
     for flag, path in flags.items():
         if path is None:
@@ -31,7 +31,7 @@ def can_write(path: Path) -> bool:
 
 
 def write_text(path: Path, text: str) -> None:
-    """In place, because it may be /dev/stdout, or a file that is mounted by itself."""
+    """Writes in place, because the path may be /dev/stdout or a bind-mounted file."""
     try:
         path.write_bytes(text.encode())
     except (OSError, UnicodeError) as error:

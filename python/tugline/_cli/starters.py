@@ -20,7 +20,7 @@ _TEMPLATES = Path(__file__).with_name("templates")
 # Editors that know TOML complete and check the keys from this line.
 _SCHEMA_LINE = f"#:schema {SCHEMA_FILE.name}\n"
 _REMARKS = {
-    "validation": "The share of the rows that is held out, to tell when to stop.",
+    "validation": "The fraction of the rows that is held out, for early stopping.",
     "label": "What to predict.",
     "positive": "The label of a click.",
     "negative": "The label of any other row.",
@@ -30,35 +30,35 @@ _REMARKS = {
     "dense": "Numbers. Every other column is a category.",
     "sparse": "The categories. One that is in `dense` too serves as both.",
     "ignore": "New rows will have new values, so there is nothing to learn from these.",
-    "missing": "Words among the numbers, taken to say that there is none.",
+    "missing": "Words in numeric columns that mean a missing value.",
     "multi": "Several values in one cell.",
 }
 
 
 def example(kind: str) -> dict[str, str]:
-    """The text of each file, by its name."""
+    """Returns the text of each file of a starter job, by name."""
     paths = sorted(path for path in (_TEMPLATES / kind).iterdir() if path.is_file())
     files = {path.name: path.read_text() for path in paths}
     if kind == "ctr":
-        chance = random.Random(0)
-        files |= {"train.csv": _clicks(chance, 20_000), "test.csv": _clicks(chance, 4_000)}
+        rng = random.Random(0)
+        files |= {"train.csv": _clicks(rng, 20_000), "test.csv": _clicks(rng, 4_000)}
     return _with_schema(files)
 
 
 def for_data(
     pattern: str, folder: Path, label: str | None, given: dict[str, str]
 ) -> dict[str, str]:
-    path, way = Path(pattern).expanduser(), pattern
+    path, job_path = Path(pattern).expanduser(), pattern
     if not is_url(pattern):
         if not os.path.lexists(path) and not path.suffix and not glob.has_magic(pattern):
             hint = suggestion(pattern, KINDS) or f"; the kinds are {', '.join(KINDS)}"
             raise ConfigError(f"{pattern!r} is neither a kind of job nor a data file{hint}")
-        way = str(path)
+        job_path = str(path)
         if not path.is_absolute():
-            way = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
+            job_path = os.path.relpath(path.parent.resolve() / path.name, folder.resolve())
         if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
             raise ConfigError(f"all files in {path} are data; name a folder for the job outside it")
-    if not way.isprintable():
+    if not job_path.isprintable():
         raise ConfigError(f"a job file cannot hold the name {pattern!r}; rename the file")
     table, notes = propose(files_of("DATA", [pattern]), label, given)
     lines = [
@@ -66,8 +66,8 @@ def for_data(
         *(f"# Note: {note}.\n" for note in notes),
         tomli_w.dumps({"kind": "ctr", "output": "model"}),
         '\n[train]\nepochs = "auto"\n\n[data]\n',
-        tomli_w.dumps({"train": [way]}),
-        '# test = ["later rows, for the figures that new data will give"]\n',
+        tomli_w.dumps({"train": [job_path]}),
+        '# test = ["later rows, to measure the model on new data"]\n',
     ]
     for key, value in table.items():
         # A table comes last, under a heading of its own.
@@ -98,11 +98,11 @@ def _with_schema(files: dict[str, str]) -> dict[str, str]:
     }
 
 
-def _clicks(chance: random.Random, rows: int) -> str:
-    """A made-up log, in which people click on cheap ads for what they like."""
+def _clicks(rng: random.Random, rows: int) -> str:
+    """Returns a synthetic log, in which people click on cheap ads for what they like."""
     lines = ["user,topic,price,click\n"]
     for _ in range(rows):
-        user, topic, price = chance.randrange(200), chance.randrange(4), chance.uniform(1, 99)
+        user, topic, price = rng.randrange(200), rng.randrange(4), rng.uniform(1, 99)
         rate = (0.6 if user % 4 == topic else 0.1) * (1.3 - price / 100)
-        lines.append(f"u{user},t{topic},{price:.2f},{int(chance.random() < rate)}\n")
+        lines.append(f"u{user},t{topic},{price:.2f},{int(rng.random() < rate)}\n")
     return "".join(lines)

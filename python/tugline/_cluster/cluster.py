@@ -9,13 +9,13 @@ from tugline._base.native import core
 
 @dataclass(frozen=True)
 class Cluster:
-    """Has a job wait for nodes, and start none. Start each with `tugline node --join HOST:PORT`.
+    """Makes a job wait for nodes that you start with `tugline node --join HOST:PORT`.
 
     Args:
         listen: "HOST:PORT", with an IPv6 address in brackets. Anything but loopback needs the same
             TUGLINE_SECRET in the environment of every node.
-        join_timeout: The seconds that it waits for all of them.
-        tls: Encrypt what passes between hosts, with a key that is made from the secret.
+        join_timeout: How many seconds the job waits for all nodes.
+        tls: Encrypt the traffic between hosts, with a key that is derived from the secret.
     """
 
     __module__ = "tugline"

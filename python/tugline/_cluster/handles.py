@@ -1,4 +1,4 @@
-"""What all handles on a job share.
+"""The locking, closing and fork handling that all Python handles on a job share.
 
 A forked child has none of a job's threads or sockets. Its copy of a handle counts as closed, though
 nothing was ended, saved or written back.
@@ -28,19 +28,19 @@ class Node:
 
 
 class Turn:
-    """Lets one call at a time into a job. Other threads wait; a signal handler cannot."""
+    """Lets one call at a time into a job. Other threads wait; a signal handler gets an error."""
 
     def __init__(self, *, delays_forks: bool = False) -> None:
         """With `delays_forks`, a fork waits for the call in progress, so the job is idle."""
         self._lock = threading.RLock()
         self._is_taken = False
         self._delays_forks = delays_forks
-        # The job is that of a process from which this one was forked.
+        # Whether the job belongs to a process from which this one was forked.
         self.is_inherited = False
-        _turns[next(_serial_numbers)] = self
+        _job_locks[next(_serial_numbers)] = self
 
     def check_process(self, subject: str) -> None:
-        """For a call that needs the job."""
+        """Raises a ConfigError in a forked child, which cannot use the job."""
         if self.is_inherited:
             raise ConfigError(
                 f"the {subject} cannot be used in a forked process, such as a DataLoader's worker; "
@@ -78,17 +78,17 @@ class _Job(Protocol):
 
 _closers: list["weakref.finalize[..., Any]"] = []
 _serial_numbers = itertools.count()
-# In the order in which they were made, so that threads that fork at once take them in one order.
-_turns: "weakref.WeakValueDictionary[int, Turn]" = weakref.WeakValueDictionary()
-# By the thread that is forking.
+# These are in creation order, so that threads that fork at once lock them in the same order.
+_job_locks: "weakref.WeakValueDictionary[int, Turn]" = weakref.WeakValueDictionary()
+# The locks that each forking thread holds.
 _held_for_forks: dict[int, ExitStack] = {}
 
 
 def _before_fork() -> None:
     held = _held_for_forks[threading.get_ident()] = ExitStack()
-    for reference in _turns.valuerefs():
-        if (turn := reference()) is not None and turn._delays_forks:
-            held.enter_context(turn._lock)
+    for reference in _job_locks.valuerefs():
+        if (job_lock := reference()) is not None and job_lock._delays_forks:
+            held.enter_context(job_lock._lock)
 
 
 def _after_fork_in_parent() -> None:
@@ -99,8 +99,8 @@ def _after_fork_in_child() -> None:
     _held_for_forks.clear()
     for closer in _closers:
         closer.detach()
-    for turn in _turns.values():
-        turn._inherit()
+    for job_lock in _job_locks.values():
+        job_lock._inherit()
 
 
 os.register_at_fork(
@@ -109,13 +109,13 @@ os.register_at_fork(
 prepare_torch_for_forks()
 
 
-def closer_of(owner: object, job: _Closable, turn: Turn) -> "weakref.finalize[..., Any]":
-    """It also runs at exit, while Python can still serve the threads that are being ended."""
+def closer_of(owner: object, job: _Closable, job_lock: Turn) -> "weakref.finalize[..., Any]":
+    """Returns a finalizer for the job. It also runs at exit, while Python still serves threads."""
 
     def close() -> None:
-        # A child's collector may run before that has detached the closers.
+        # A child's garbage collector may run before the fork handler has detached the finalizers.
         if os.getpid() == process:
-            with turn:
+            with job_lock:
                 job.close()
 
     process, closer = os.getpid(), weakref.finalize(owner, close)
@@ -129,21 +129,21 @@ def close_all() -> None:
 
 
 @contextmanager
-def tracing(job: _Job, turn: Turn, path: StrPath) -> Iterator[None]:
-    with turn:
-        turn.check_process("job")
+def tracing(job: _Job, job_lock: Turn, path: StrPath) -> Iterator[None]:
+    with job_lock:
+        job_lock.check_process("job")
         job.begin_trace(os.fsencode(path))
     try:
         yield
     finally:
-        with turn:
-            if not turn.is_inherited:
+        with job_lock:
+            if not job_lock.is_inherited:
                 job.end_trace()
 
 
 @contextmanager
 def first_interrupt_held() -> Iterator[None]:
-    """For what must not be left half done. A second Ctrl-C is not held."""
+    """Defers the first Ctrl-C until the block ends. A second one is not deferred."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():
         yield

@@ -1,4 +1,4 @@
-"""What `tugline run` does as one of a launcher's ranks: rank 0 leads, and the others serve."""
+"""`tugline run` under a launcher: rank 0 runs the job, and the other ranks become nodes."""
 
 import os
 import secrets
@@ -22,7 +22,7 @@ from tugline._cluster.node import become_node
 # Nodes that have served a job come back at once. The others may still be importing torch.
 _SECONDS_TO_RETURN = 3.0
 _SECONDS_TO_START = 30.0
-_SECONDS_BETWEEN_OFFERS = 0.05
+_SECONDS_BETWEEN_WRITES = 0.05
 
 
 def serve(launch: Launch, join_timeout: float = Cluster.join_timeout) -> NoReturn:
@@ -33,18 +33,18 @@ def serve(launch: Launch, join_timeout: float = Cluster.join_timeout) -> NoRetur
 
 
 @contextmanager
-def leading(launch: Launch) -> Iterator[None]:
-    """The jobs of the block run on the launcher's ranks, which end with it."""
+def coordinating(launch: Launch) -> Iterator[None]:
+    """Runs the block's jobs on the launcher's ranks, which exit when the block ends."""
     _drop_torchruns_thread_count()
     host, process = launch.coordinator_host, os.getpid()
     if not is_loopback(host):
-        # Its own name may mean loopback to it, or an address that only forwards to it.
+        # The host's name may resolve to loopback here, or to a NAT address, so listen on all.
         host = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
     with ExitStack() as stack:
         port = launch.port
         if launch.port_is_a_store:
             port = stack.enter_context(_reserved_port(host))
-            stack.enter_context(_offering(launch, port))
+            stack.enter_context(_publishing_port(launch, port))
         launched = ranks.launched = ranks.Launched(
             launch.launcher, launch.size, _joined(host, port)
         )
@@ -62,18 +62,19 @@ def leading(launch: Launch) -> Iterator[None]:
 
 
 def _dismiss(launched: ranks.Launched, has_failed: bool) -> None:
-    patience = _SECONDS_TO_RETURN if launched.have_served else _SECONDS_TO_START
-    options = ranks.job_options(launched.size, None, patience, Cluster(join_timeout=patience))
+    timeout = _SECONDS_TO_RETURN if launched.have_served else _SECONDS_TO_START
+    options = ranks.job_options(launched.size, None, timeout, Cluster(join_timeout=timeout))
     ranks.launched = None
-    # What keeps it from listening has been reported by the job, if that needed to.
+    # If the address cannot be used, a job that needed it has already reported that.
     with suppress(Error):
         core.dismiss_nodes(options, has_failed)
 
 
 def _drop_torchruns_thread_count() -> None:
-    """torchrun sets OMP_NUM_THREADS to 1 if the user has not, lest its tasks each take all cores.
+    """Removes the OMP_NUM_THREADS=1 that torchrun sets if the user has set none.
 
-    Ranks share those out anyway. The agent's first environment tells whose 1 it is.
+    tugline divides the cores among its ranks itself. The agent's initial environment shows whether
+    the value is the user's.
     """
     if (
         "TORCHELASTIC_RUN_ID" not in os.environ
@@ -92,9 +93,10 @@ def _joined(host: str, port: int | None) -> str:
 
 
 def _await_port(launch: Launch, timeout: float) -> int:
-    """The store outlives a restart, and no variable numbers the attempts alike on all hosts.
+    """Waits for rank 0 to publish its port in torchrun's store.
 
-    But torchrun has stopped the old tasks, so what is written from now on is by the present rank 0.
+    The store outlives a restart, and no variable numbers the attempts alike on all hosts. But
+    torchrun has stopped the old tasks, so any value written from now on is the current rank 0's.
     """
     key = f"tugline/offer/{launch.rank}"
     with _store(launch, timeout) as store:
@@ -105,7 +107,7 @@ def _await_port(launch: Launch, timeout: float) -> int:
 
 
 @contextmanager
-def _offering(launch: Launch, port: int) -> Iterator[None]:
+def _publishing_port(launch: Launch, port: int) -> Iterator[None]:
     """Writes the port for each rank, again and again until all have read it."""
     offer = f"{port}/{secrets.token_hex(8)}"
     keys = [f"tugline/offer/{rank}" for rank in range(1, launch.size)]
@@ -117,7 +119,7 @@ def _offering(launch: Launch, port: int) -> Iterator[None]:
             while not is_over.is_set() and store.add(f"tugline/takers/{offer}", 0) < len(keys):
                 for key in keys:
                     store.set(key, offer)
-                is_over.wait(_SECONDS_BETWEEN_OFFERS)
+                is_over.wait(_SECONDS_BETWEEN_WRITES)
 
     with _store(launch, Cluster.join_timeout) as store:
         thread = threading.Thread(target=repeat, args=[store], name="tugline port", daemon=True)
@@ -143,7 +145,7 @@ def _store(launch: Launch, timeout: float) -> Iterator[Store]:
 
 @contextmanager
 def _reserved_port(host: str) -> Iterator[int]:
-    """A socket that is bound and does not listen lets ours do so, and keeps others away."""
+    """Reserves a port with a bound socket that does not listen, so that only ours can."""
     with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))

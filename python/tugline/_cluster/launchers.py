@@ -26,7 +26,7 @@ class Launch:
     # Where rank 0 is.
     host: str | None
     port: int | None
-    # The launcher itself has a store at that port.
+    # Whether the launcher's own TCPStore has that port.
     port_is_a_store: bool = False
     advertise: str = ""
 
@@ -37,7 +37,7 @@ class Launch:
 
 
 def find_launch(environment: Environment) -> Launch | None:
-    """None if this process is not one of several. The innermost launcher counts."""
+    """Returns the innermost launcher's settings, or None if this is its only process."""
     launch = _torchrun(environment) or _paddle(environment) or _slurm(environment)
     if launch is None or launch.size == 1:
         return None
@@ -111,7 +111,7 @@ def _slurm(environment: Environment) -> Launch | None:
     rank = _number(environment, "SLURM_PROCID")
     size = _number(environment, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     step = _number(environment, "SLURM_STEP_ID", "SLURM_STEPID")
-    # The shell of sbatch has these variables too, and is alone.
+    # sbatch's own shell has these variables too, but is a single process.
     is_batch_shell = step is None and environment.get("ENVIRONMENT") == "BATCH"
     if rank is None or size is None or is_batch_shell:
         return None
@@ -131,7 +131,7 @@ def _slurm(environment: Environment) -> Launch | None:
 
 
 def _first_host(hosts: str) -> str:
-    """Of a list such as "rack[1-2]-node[03-05,09],login"."""
+    """Returns the first host of a Slurm list such as "rack[1-2]-node[03-05,09],login"."""
     return re.sub(r"\[(\d+)[^]]*]", r"\1", hosts).split(",")[0]
 
 

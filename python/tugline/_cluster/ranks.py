@@ -1,4 +1,4 @@
-"""Where a job's other ranks come from: it starts them, a cluster has them, or a launcher."""
+"""Where a job's other ranks come from: child processes, a cluster or a launcher."""
 
 import os
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ os.register_at_fork(after_in_child=_leave_ranks_to_parent)
 
 
 def callers_threads() -> int:
-    """For a job that works for the calling thread: torch's count, which knows no CPU quota."""
+    """Returns torch's thread count, limited by the CPU quota, which torch ignores."""
     return min(torch.get_num_threads(), core.usable_cpus(), MAX_THREADS)
 
 
@@ -52,7 +52,7 @@ def job_options(
     alone: bool = False,
     device: object = "cpu",
 ) -> dict[str, object]:
-    """The C++ `JobOptions`. A job that is `alone` leaves a launcher's ranks free."""
+    """Returns the C++ `JobOptions`. A job that is `alone` does not use a launcher's ranks."""
     if not isinstance(cluster, Cluster | None):
         raise ConfigError(f"cluster must be a tugline.Cluster, not {cluster!r:.60}")
     address = cluster.listen if cluster else ""

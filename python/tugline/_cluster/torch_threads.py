@@ -1,4 +1,4 @@
-"""Keeps a forked child from waiting for threads of torch's, which stay with its parent."""
+"""Keeps a forked child from waiting for torch's threads, which exist only in its parent."""
 
 import ctypes
 import os
@@ -10,7 +10,7 @@ _OMP_PAUSE_SOFT = 1
 
 
 def prepare_torch_for_forks() -> None:
-    # By way of libtorch, because other packages bring an OpenMP of their own.
+    # Look the function up through libtorch, because other packages bring their own OpenMP.
     libtorch = ctypes.CDLL(str(Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"))
     if pause := getattr(libtorch, "omp_pause_resource_all", None):
         # GNU OpenMP keeps a pool for each thread that has run a parallel kernel, and a child would
@@ -20,5 +20,5 @@ def prepare_torch_for_forks() -> None:
 
 
 def _skip_wait_for_autograd() -> None:
-    """At exit it would give its thread for each GPU 10 s to end."""
+    """At exit, autograd would otherwise wait 10 s for the thread of each GPU."""
     os.environ.setdefault("TORCH_AUTOGRAD_SHUTDOWN_WAIT_LIMIT", "0")

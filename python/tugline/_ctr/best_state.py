@@ -1,4 +1,4 @@
-"""A copy of the dense state and the table on disk, to go back to when later epochs are worse."""
+"""Keeps the best epoch's dense state and table on disk, for early stopping."""
 
 import tempfile
 from collections.abc import Iterator
@@ -10,14 +10,14 @@ from torch import Tensor
 from tugline._base.errors import Error
 from tugline._base.native import core
 from tugline._ctr.capture import Captured
-from tugline._ctr.state import Tensors, adopted, fetch_state, under
+from tugline._ctr.state import Tensors, fetch_state, under, with_captured_strides
 from tugline._sparse.table import SparseTable
 
 _COLUMNS = ("keys", "rows", "unseen_days")
 
 
 def copy_state(trainer: core.Trainer, model: Captured, table: SparseTable) -> Tensors:
-    """The rows are on the pages of a file without a name, which goes when they do."""
+    """Returns a copy of the state. The rows are mapped from an unlinked temporary file."""
     state = {f"dense/{name}": tensor for name, tensor in fetch_state(trainer, model).items()}
     places = {}
     try:
@@ -43,7 +43,7 @@ def copy_state(trainer: core.Trainer, model: Captured, table: SparseTable) -> Te
 def restore_state(
     best: Tensors, trainer: core.Trainer, model: Captured, table: SparseTable
 ) -> None:
-    dense = adopted(model, under("dense/", best), "the best epoch's state")
+    dense = with_captured_strides(model, under("dense/", best), "the best epoch's state")
     trainer.store(list(dense), list(dense.values()))
     table._overwrite(_pieces(best))
 

@@ -1,4 +1,4 @@
-"""Shifts a model's logits, so that it predicts as many clicks for new rows as there are."""
+"""Calibrates a model: shifts its logits so that it predicts the true click rate on new rows."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -12,23 +12,23 @@ from tugline._ctr.capture import CALIBRATION
 
 _MAX_SHIFT = 16.0
 _BISECTIONS = 30
-# About how far off the mean prediction for trained rows is, if each has a key of its own.
-_MEMORY_BIAS = 0.15
+# The approximate relative bias of the mean prediction on training rows that each have a unique key.
+_MEMORIZATION_BIAS = 0.15
 _NO_BIAS = 0.005
-# For a model that has been trained before, the clicks whose rate is as sure as its own.
+# A warm-started model's own calibration counts as much as this many clicks.
 _CLICKS_OF_AN_EARLIER_MODEL = 400
 
 
 class UnseenRows(NamedTuple):
-    """Rows like the training rows, as the model saw them without having been trained on them."""
+    """The count and mean prediction of rows that the model had not been trained on."""
 
     rows: int
     predicted_rate: float
 
 
-def memory_bias(shares_met_once: Iterable[float]) -> float:
-    """Rare keys remember their rows, so the mean prediction for those is off by about this."""
-    bias = _MEMORY_BIAS * min(1.0, sum(shares_met_once))
+def memorization_bias(singleton_rates: Iterable[float]) -> float:
+    """Estimates the bias of the mean prediction on training rows, which rare keys memorise."""
+    bias = _MEMORIZATION_BIAS * min(1.0, sum(singleton_rates))
     return bias if bias > _NO_BIAS else 0.0
 
 
@@ -43,9 +43,10 @@ def shift_for(
     rate: float,
     unseen: UnseenRows | None,
 ) -> float:
-    """`rate` is that of all training rows, and `sample`, which is used up, a part of them.
+    """Returns the shift that makes the mean prediction match the click rate.
 
-    Matching the mean prediction to a rate needs no labels, whose noise would be far larger.
+    `rate` is the click rate of all training rows, and `sample`, which is consumed, is a sample of
+    them. Matching the mean to a rate needs no labels, whose noise would be far larger.
     """
     if not 0 < rate < 1:
         return 0.0
@@ -60,7 +61,8 @@ def shift_for(
         return float(((logits + shift).sigmoid() * shares).sum())
 
     if unseen and unseen.predicted_rate > 0 and mean(0) > 0 and bias > 0:
-        # The trained rows are biased and the unseen ones few, so each counts by the other's error.
+        # The trained rows are biased and the unseen ones are few, so weigh each by the other's
+        # error.
         variance = float((logits.sigmoid() / mean(0)).var(correction=0)) / unseen.rows
         rate *= (mean(0) / unseen.predicted_rate) ** (bias**2 / (bias**2 + variance))
     low, high = -_MAX_SHIFT, _MAX_SHIFT
@@ -70,6 +72,6 @@ def shift_for(
     return low
 
 
-def trust_in(clicks: int) -> float:
-    """The share of a shift that a day with so many clicks makes in an earlier model."""
+def shift_weight(clicks: int) -> float:
+    """Returns the fraction of the shift to apply after a warm start with so many clicks."""
     return clicks / (clicks + _CLICKS_OF_AN_EARLIER_MODEL)

@@ -34,7 +34,7 @@ LOSS_SCALE = "@loss_scale"
 class Captured:
     # A `DenseModel`.
     message: Message
-    # All that its programs read, but for the inputs.
+    # Every tensor that the programs read, except the inputs.
     state: dict[str, Tensor]
 
     @property
@@ -53,7 +53,7 @@ def hyperparameters(lr: float) -> Tensor:
 
 
 class DenseModel:
-    """The module, with what comes before it and after."""
+    """The user's module, with the input normalisation before it and the loss after it."""
 
     def __init__(self, job: CtrJob, settings: ModelTable, sizes: Sizes, rows: int) -> None:
         torch.manual_seed(job.train.seed)

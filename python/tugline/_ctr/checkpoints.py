@@ -1,4 +1,4 @@
-"""The checkpoints of a click-through job: its dense state, its table and its place in the data."""
+"""The checkpoints of a click-through job: its dense state, table and position in the data."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ from tugline._base.errors import CheckpointError, ConfigError
 from tugline._base.native import core
 from tugline._ctr.inputs import CHECKPOINT_KIND, same_files
 from tugline._ctr.setup import Setup, identity_of
-from tugline._ctr.state import Tensors, adopted, fetch_differences, fetch_state, under
+from tugline._ctr.state import Tensors, fetch_differences, fetch_state, under, with_captured_strides
 from tugline._jobs.files.jobs import CheckpointTable, CtrJob
 from tugline._jobs.fingerprints import check_unchanged
 from tugline._sparse.table import SparseTable
@@ -23,28 +23,28 @@ _DEFAULT_EVERY = 10_000
 
 
 @dataclass
-class Place:
-    """How far a job has got."""
+class Position:
+    """How far a job has got. Checkpoints store these fields by name."""
 
     # These two begin with the counts of `init_from`.
     steps: int
     epochs_before: int
-    # Of the epochs that are complete.
+    # These two count only complete epochs.
     epochs: int = 0
     examples: int = 0
     steps_in_epoch: int = 0
     seconds: float = 0.0
-    # The report's, for the epoch that is kept: the last, or under "auto" the best.
+    # The report's metrics for the epoch that is kept: the last, or under "auto" the best.
     figures: dict[str, Any] = field(default_factory=dict)
     validation: dict[str, Any] | None = None
     best_epoch: int = 0
     validation_losses: list[float] = field(default_factory=list)
-    # The count and mean prediction of an epoch's rows before its rate was low, and since.
+    # The count and mean prediction of an epoch's rows before and after `Schedule.frozen_at`.
     first_rows: tuple[int, float] | None = None
     last_rows: tuple[int, float] | None = None
-    # Under "auto", whether the best epoch's state is back.
+    # Under "auto", whether the best epoch's state has been restored.
     has_stopped: bool = False
-    # What `Dump.settle` gave.
+    # What `Dump.flush` gave.
     dump: dict[str, int] | None = None
     # Once the job is over: its `report`, its `output` and its `test` files.
     ending: dict[str, Any] | None = None
@@ -58,7 +58,7 @@ class Saved:
         self.folder = folder
         self.checkpoint = Checkpoint(folder, CHECKPOINT_KIND)
         self.contents = self.checkpoint.contents
-        self.place = Place(**self.contents["place"])
+        self.position = Position(**self.contents["place"])
         self.table = self.checkpoint.tables["table"]
         self.tally: Tensor | None = self.checkpoint.tensors("metrics").get("tally")
 
@@ -73,12 +73,12 @@ class Checkpoints:
         self._history = History(Path(options.dir).absolute(), options.keep)
 
     def newest(self) -> Saved | None:
-        """The one to go on from, if there is one. It is checked against the job."""
+        """Returns the checkpoint to resume, if there is one, after checking it against the job."""
         if (folder := self._history.newest()) is None:
             return None
         saved = Saved(folder)
-        files, place = same_files(saved.contents["files"], self._files), saved.place
-        if place.ending is not None and self._job.init_from is not None and files != self._files:
+        files, position = same_files(saved.contents["files"], self._files), saved.position
+        if position.ending is not None and self._job.init_from is not None and files != self._files:
             return None  # That was an earlier day.
         check_unchanged(folder, files, self._files)
         old, new = saved.contents["settings"], self._settings
@@ -91,7 +91,7 @@ class Checkpoints:
         changes = [text for key, text in changed.items() if not key.startswith("[args]")]
         if list(files) != list(self._files):
             changes.append("the files of train come in another order")
-        epochs, begun = self._job.train.epochs, place.epochs + (place.steps_in_epoch > 0)
+        epochs, begun = self._job.train.epochs, position.epochs + (position.steps_in_epoch > 0)
         if epochs != "auto" and begun > epochs:
             changes.append(f"[train] epochs is {epochs}, and it is at {begun}")
         if changes:
@@ -106,15 +106,17 @@ class Checkpoints:
 
     def restore(self, saved: Saved, trainer: core.Trainer) -> None:
         common = saved.checkpoint.tensors("dense")
-        state = self._adopted(saved, common)
+        state = self._with_captured_strides(saved, common)
         trainer.store(list(state), list(state.values()))
         for worker in self._other_workers():
             own = under(f"{worker}/", saved.checkpoint.tensors("workers"))
             if own:
-                state = self._adopted(saved, common | own)
+                state = self._with_captured_strides(saved, common | own)
                 trainer.store_in_worker(worker, list(own), [state[name] for name in own])
 
-    def save(self, place: Place, trainer: core.Trainer, table: SparseTable, best: Tensors) -> None:
+    def save(
+        self, position: Position, trainer: core.Trainer, table: SparseTable, best: Tensors
+    ) -> None:
         model = self._setup.model
         common = fetch_state(trainer, model)
         differing = list(common)
@@ -131,18 +133,18 @@ class Checkpoints:
                         draft.add("workers", f"{worker}/{name}", own)
                 for name, tensor in best.items():
                     draft.add("best", name, tensor)
-                if place.steps_in_epoch:
+                if position.steps_in_epoch:
                     draft.add("metrics", "tally", trainer.tally())
                 contents: dict[str, Any] = {"settings": self._settings, "files": self._files}
                 contents |= {"identity": [self._setup.identity]}
                 contents |= {"choices": self._setup.inputs.choices.model_dump()}
-                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(place)}, written)
+                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(position)}, written)
 
-        self._history.add(place.steps, write)
+        self._history.add(position.steps, write)
 
-    def mark_finished(self, place: Place) -> None:
-        """Its state stays that of before the shrink, from which more epochs can go on."""
-        amend(self._history.folder_of(place.steps), {"place": asdict(place)})
+    def mark_finished(self, position: Position) -> None:
+        """Records the job's end. The state stays unshrunk, so that more epochs can follow."""
+        amend(self._history.folder_of(position.steps), {"place": asdict(position)})
 
     def close(self) -> None:
         self._history.close()
@@ -150,21 +152,24 @@ class Checkpoints:
     def _other_workers(self) -> range:
         return range(1, len(self._setup.layout.worker_ranks))
 
-    def _adopted(self, saved: Saved, tensors: Tensors) -> Tensors:
+    def _with_captured_strides(self, saved: Saved, tensors: Tensors) -> Tensors:
         try:
-            return adopted(self._setup.model, tensors, str(saved.folder))
+            return with_captured_strides(self._setup.model, tensors, str(saved.folder))
         except ConfigError as error:
             raise CheckpointError(str(error)) from None
 
 
 def _settings_of(job: CtrJob, setup: Setup) -> dict[str, str]:
-    """Those that give the place and the state their meaning."""
+    """Returns the settings on which the saved position and state depend."""
     train = job.train.model_dump(include={"seed", "dense_mode", "shuffle_window"})
     train |= {"epochs": "auto"} if job.train.epochs == "auto" else {}
     tables = {
         "data": job.data.model_dump(exclude={"train", "test"}),
         "train": train
-        | {"batch_size": setup.batch_size, "workers": len(setup.layout.worker_ranks)},
+        | {
+            "batch_size": setup.inputs.choices.batch_size,
+            "workers": len(setup.layout.worker_ranks),
+        },
         "dump": job.dump.model_dump() if job.dump else {},
         "args": job.args,
     }

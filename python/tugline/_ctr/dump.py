@@ -34,21 +34,21 @@ def check_dump(table: DumpTable, state: list[str]) -> None:
 
 class Dump:
     def __init__(
-        self, table: DumpTable, has_train: bool, has_test: bool, place: dict[str, int] | None
+        self, table: DumpTable, has_train: bool, has_test: bool, position: dict[str, int] | None
     ) -> None:
-        """With what `settle` gave, it drops the lines that came after, and goes on."""
+        """With a `position` from `flush`, it truncates the files to that point, and appends."""
         self._table = table
         self._folder = Path(table.folder)
         parts = ["train"] * has_train + ["test"] * has_test if table.fields else []
         self._rows = dict.fromkeys(parts, 0)
         self._parts = parts + [_PARAMETERS] * (has_train and bool(table.parameters))
-        place = place or {}
-        self._rows["train"] = place.get("rows", 0)
+        position = position or {}
+        self._rows["train"] = position.get("rows", 0)
         with self._reporting(ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
             for part in self._parts:
                 with self._path(part).open("ab") as file:
-                    size, wanted = os.fstat(file.fileno()).st_size, place.get(part, 0)
+                    size, wanted = os.fstat(file.fileno()).st_size, position.get(part, 0)
                     if size > wanted:
                         file.truncate(wanted)
                 if size < wanted:
@@ -56,8 +56,8 @@ class Dump:
                         f"{self._path(part)} has lost lines since the checkpoint", stacklevel=1
                     )
 
-    def settle(self) -> dict[str, int]:
-        """Puts the lines of training on the disk, and returns where they end."""
+    def flush(self) -> dict[str, int]:
+        """Syncs the training dumps to disk, and returns their sizes."""
         paths = {part: self._path(part) for part in self._parts if part != "test"}
         with self._reporting(Error):
             for path in (*filter(Path.is_file, paths.values()), self._folder):

@@ -1,4 +1,4 @@
-"""The figures of a click-through job, for its report and for the terminal."""
+"""The metrics of a click-through job, for its report and for the terminal."""
 
 import math
 from typing import Any
@@ -18,7 +18,7 @@ def figures_of(scores: core.Scores, reader: Reader | None = None) -> Figures:
     return {"examples": scores.examples, **figures, **skipped}
 
 
-def in_words(figures: Figures) -> str:
+def format_metrics(figures: Figures) -> str:
     known = {name: math.nan if value is None else value for name, value in figures.items()}
     has_one_class = known["actual_rate"] in (0, 1)
     auc = "none (all labels are the same)" if has_one_class else f"{known['auc']:.4f}"
@@ -28,7 +28,7 @@ def in_words(figures: Figures) -> str:
     )
 
 
-def skipped_in_words(reader: Reader) -> str:
+def format_skipped(reader: Reader) -> str:
     return f"skipped {counted(reader.skipped, 'bad row')}, first {reader.first_skipped}"
 
 

@@ -31,7 +31,7 @@ _MANIFEST = "manifest.json"
 _PROGRAM = "predict.json"
 _DENSE = "dense.safetensors"
 _TABLE = "table"
-# Each save has a new one, and takes effect when the manifest that names it replaces the old.
+# Each save gets a new subfolder, which takes effect when a manifest that names it replaces the old.
 _FILES = re.compile(r"tugline-save-(\d+)")
 _LAYOUT = Layout(
     "the model",
@@ -42,11 +42,11 @@ _LAYOUT = Layout(
 
 
 class DamagedModelError(CheckpointError, ConfigError):
-    """Callers catch it as either."""
+    """A damaged model folder. Callers may catch it as either base class."""
 
 
 class SlotInTraining(BaseModel):
-    # The share of unknown keys to expect in rows like the training rows.
+    # The fraction of unknown keys to expect in rows like the training rows.
     unknown: float
     # One of its values, to show beside those that are unknown.
     value: str
@@ -62,9 +62,10 @@ class Manifest(BaseModel):
     dense_width: int = Field(ge=0)
     steps: int = Field(ge=0)
     epochs: int = Field(ge=0)
-    # These two since version 4.
+    # These two exist since version 4.
     slots_in_training: dict[str, SlotInTraining] = {}
-    # The fingerprints of the files, also those of the models that it went on from.
+    # The fingerprints of the training files, including those of the models that it was warm-started
+    # from.
     trained_on: list[str] = []
 
 
@@ -85,7 +86,7 @@ class SavedModel:
             raise DamagedModelError(f"the model's table is damaged: {error}") from None
 
     def state_of_program(self) -> dict[str, Tensor]:
-        """What predicting reads, with the strides that it was captured with."""
+        """Returns the tensors that prediction reads, with their captured strides."""
         state = {}
         for variable in self.program["variables"]:
             if variable.get("kind") == "STATE" and variable["name"] in self.tensors:
@@ -134,7 +135,7 @@ def _checked(path: Path, head: dict[str, Any]) -> bytes:
 
 
 def check_portable(program: Message) -> None:
-    """A saved model brings no code along, and loads none."""
+    """Refuses a program that needs Python code or an operator library."""
     ops = list(program["ops"])
     for op in ops:
         ops += inner_ops(op)
@@ -194,7 +195,7 @@ def _save_numbers(folder: Path) -> list[int]:
 
 
 def _bare(program: Message) -> Message:
-    """With only the logits as its result, and no paths of the machine that trained it."""
+    """Returns the program with only the logits as its result, and without source paths."""
 
     def bare(op: Message) -> Message:
         blocks = [{"ops": list(map(bare, block["ops"]))} for block in op.get("blocks", ())]

@@ -21,13 +21,14 @@ CHECKPOINT_KIND = "ctr"
 
 
 class Choices(BaseModel):
-    """What a run decides at its start. Its checkpoints hold them, so that it goes on alike."""
+    """What a run decides at its start. Checkpoints store it, so that a resumed run agrees."""
 
     data: dict[str, Any]
     normalize: Normalize
-    # Without one, it follows from the number of rows.
-    batch_size: int | None
-    # Whether the rows of all files are shuffled together, and the rate falls in each epoch.
+    # It is 0 until `set_up` derives it from the number of rows.
+    batch_size: int
+    # Whether the rows of all files are shuffled together, and the learning rate decays in each
+    # epoch.
     mixes: bool
     # The files that the model has been trained on already.
     left_out: list[str]
@@ -35,13 +36,13 @@ class Choices(BaseModel):
 
 @dataclass
 class Inputs:
-    # Without those that are left out.
+    # The training files, without those in `choices.left_out`.
     train: list[DataFile]
     validation: list[DataFile]
     test: list[DataFile]
-    # Of all files of `train`, if anything is saved.
+    # The fingerprints of all training files, if the job saves anything.
     fingerprints: dict[str, str]
-    # What stands for each of `train` in a model.
+    # The id under which a model remembers each training file.
     contents: list[str]
     earlier: SavedModel | None
     choices: Choices
@@ -53,8 +54,8 @@ def inputs_of(job: CtrJob) -> Inputs:
     validation = (
         files_of("validation", data.validation) if isinstance(data.validation, list) else []
     )
-    held_out = set(map(place_of, validation))
-    train = [file for file in files_of("train", data.train) if place_of(file) not in held_out]
+    held_out = set(map(real_path_of, validation))
+    train = [file for file in files_of("train", data.train) if real_path_of(file) not in held_out]
     if not train:
         raise ConfigError("[data]: `validation` holds out all files of `train`")
     test = files_of("test", data.test) if data.test else []
@@ -79,8 +80,8 @@ def inputs_of(job: CtrJob) -> Inputs:
     )
 
 
-def place_of(file: DataFile) -> str:
-    """The same for every path that leads to it."""
+def real_path_of(file: DataFile) -> str:
+    """Returns a name that is the same for every path to the file."""
     return file.name if file.remote else os.path.realpath(file.name)
 
 
@@ -122,7 +123,7 @@ def _choose(
     return Choices(
         data=Schema.infer(job.data, train, stored).to_json(),
         normalize=normalize,
-        batch_size=job.train.batch_size,
+        batch_size=job.train.batch_size or 0,
         mixes=job.train.shuffle_window > 0,
         left_out=[name for name, content in contents.items() if content in known],
     )
@@ -131,7 +132,7 @@ def _choose(
 def _resumed(
     job: CtrJob, train: list[DataFile], fingerprints: dict[str, str], earlier: SavedModel | None
 ) -> Choices | None:
-    """Those of a checkpoint on these files. `Checkpoints` refuses it if the job has changed."""
+    """Returns the choices of a checkpoint on these files. `Checkpoints` checks the rest."""
     folder = newest_in(Path(job.checkpoint.dir).absolute()) if job.checkpoint else None
     manifest = read_manifest(folder) if folder else None
     if manifest is None or manifest["kind"] != CHECKPOINT_KIND:
@@ -152,7 +153,7 @@ def _resumed(
 def _before_choices(
     job: CtrJob, train: list[DataFile], settings: dict[str, str], earlier: SavedModel | None
 ) -> Choices:
-    """For a checkpoint that holds none: its run had literal keys, and read its files in turn."""
+    """Rebuilds the choices of an older checkpoint: literal keys, and files read in order."""
     stored = Schema.from_json(earlier.manifest.data) if earlier else None
     fields = Schema.infer(job.data, [replace(file, partition={}) for file in train], stored).fields
     return Choices.model_validate(

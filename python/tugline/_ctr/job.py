@@ -11,7 +11,7 @@ from tugline._base.native import core
 from tugline._ctr.checkpoints import Checkpoints
 from tugline._ctr.figures import counted
 from tugline._ctr.parameter_server import first_gpu, server_options
-from tugline._ctr.run import Run, is_over, open_table
+from tugline._ctr.run import Run, is_finished, open_table
 from tugline._ctr.setup import Setup, set_up
 from tugline._jobs.files.jobs import CtrJob
 from tugline._jobs.metrics import Metrics
@@ -19,7 +19,7 @@ from tugline._jobs.sigterm import Sigterm
 
 
 def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
-    """Returns the report's figures."""
+    """Returns the report's metrics."""
     if (gpu := first_gpu(job)) is not None:
         core.require_gpu(gpu)
     setup = set_up(job)
@@ -35,11 +35,11 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
             stack.enter_context(sigterm.handled(job.checkpoint.grace))
         while True:
             saved = checkpoints.newest() if checkpoints else None
-            if saved and saved.place.ending and is_over(job, setup, saved.place):
+            if saved and saved.position.ending and is_finished(job, setup, saved.position):
                 console.print(f"the job has finished already: see {saved.folder}", soft_wrap=True)
-                return dict(saved.place.ending["report"])
+                return dict(saved.position.ending["report"])
             options = server_options(job, setup.layout) | {"restarts": restarts_left > 0}
-            # If a cluster's nodes do not come, it has waited long enough.
+            # If a cluster's nodes never join, a restart would only wait again.
             may_restart = not options["address"]
             try:
                 with closing(
@@ -50,7 +50,7 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
                         attempt = Run(
                             job, setup, server, table, console, metrics, checkpoints, sigterm
                         )
-                        return attempt.to_the_end(saved)
+                        return attempt.execute(saved)
             except NodeError as loss:
                 sigterm.release()
                 if not (may_restart and restarts):

@@ -15,12 +15,12 @@ _DLRM_BOTTOM_WIDTH = 64
 class Sizes:
     slots: int
     dense_width: int
-    # What the table is made with.
+    # The table's `dim`.
     dim: int
-    # Of a row as the table gives it, and as the model gets it.
+    # The width of a row as the table returns it, and as the model receives it.
     row_width: int
     width: int
-    # In the model's row, which ends with the vector.
+    # The first-order weight's column in the model's row, which ends with the vector.
     first_order_column: int
 
 
@@ -126,7 +126,7 @@ class Dlrm(nn.Module):
 
     def forward(self, pooled: Tensor, dense: Tensor) -> Tensor:
         if self.bottom is None:
-            # Or one slot, which has no pairs, would leave the top nothing to read.
+            # Without this, a single slot has no pairs, and the top MLP would have no input.
             vectors, direct = pooled, pooled.sum(1)
         else:
             direct = self.bottom(dense)

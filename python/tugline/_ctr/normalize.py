@@ -1,4 +1,4 @@
-"""Brings dense inputs, which may be missing or huge, to a scale that a model can learn from."""
+"""Normalises dense inputs, which may be missing or huge."""
 
 from statistics import NormalDist
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tugline._jobs.files.ctr_tables import ModelTable
 
-# Of the buffers' names in a model's state.
+# The prefix of the buffers' names in a model's state.
 PREFIX = "@norm."
 
 _KNOTS = 48
@@ -19,7 +19,7 @@ _REACH = 3.0
 _MAX_KNOT = 1e37
 
 _MAX_DEVIATIONS = 10.0
-# At each end of a column, the share of values that may not set its scale.
+# The fraction of values at each end of a column that does not affect its scale.
 _OUTLIERS = 0.001
 
 _INITIAL_SIZE = 1e4
@@ -54,7 +54,7 @@ def fit(state: dict[str, Tensor], sample: NDArray[np.float32]) -> None:
 
 
 class Quantiles(nn.Module):
-    """Maps each column, along straight lines between knots, to about a normal distribution.
+    """Maps each column to an approximately normal distribution, by linear interpolation.
 
     Only the order of the values counts, so no tail and no sentinel can crowd the others together.
     """
@@ -95,7 +95,7 @@ def _knots_and_scores(values: Values) -> tuple[Values, Values]:
         knots = distinct[np.union1d(places, evenly)]
     ranks = (np.searchsorted(values, knots) + np.searchsorted(values, knots, "right")) / 2
     scores = [normal.inv_cdf(share) for share in ranks.clip(0.5, len(values) - 0.5) / len(values)]
-    # Values beyond all of these, as a later day may have, still differ for a while.
+    # Two outer knots keep values beyond this range distinct, as a later day may have them.
     span = knots[-1] - knots[0]
     knots = np.array([knots[0] - span, *knots, knots[-1] + span])
     ends = np.array([scores[0] - 1, *scores, scores[-1] + 1])
@@ -132,7 +132,8 @@ def _mean_and_scale(values: Values) -> tuple[float, float]:
 class DataNorm(nn.Module):
     """PaddlePaddle's data_norm, by its GPU formulas. Both buffers are [size, sum, square sum].
 
-    A step's increments join the summary in the next step, so that workers can sum them between.
+    A step's increments join the summary in the next step, so that workers can all-reduce them in
+    between.
     """
 
     summary: Tensor

@@ -41,7 +41,8 @@ def layout_of(job: CtrJob) -> Layout:
         return spread
     if job.train.processes:
         return Layout(list(range(workers)), list(range(workers, workers + shards)))
-    # In one process, a thread that allocates may hold up the transfer that another one waits for.
+    # GPU workers each get a process: in a shared one, an allocation may block another thread's
+    # transfer.
     return Layout([0] * workers, [0] * shards) if first_gpu(job) is None else spread
 
 
@@ -56,7 +57,7 @@ def trainer_options(job: CtrJob, layout: Layout, server: core.ParameterServerJob
     """A `TrainerOptions`, less the sizes that the data decides."""
     train, nodes = job.train, server.nodes()
     hosts = [nodes[rank][0] for rank in layout.worker_ranks]
-    # The number decides how kernels round, so all workers get the same.
+    # The thread count affects rounding, so all workers get the same.
     threads = min(server.default_threads(layout.worker_ranks, rank) for rank in layout.worker_ranks)
     options: Message = {
         "worker_ranks": layout.worker_ranks,

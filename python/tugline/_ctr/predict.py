@@ -30,9 +30,9 @@ from tugline._storage.locks import reading
 _MEMORY_BYTES = 256 << 20
 _TIMEOUT_S = 30.0
 _PROBABILITY = "probability"
-# In fewer, unknown keys are no news.
-_ROWS_TO_JUDGE = 100
-# What a spreadsheet would run. Ids such as -12, +4420 and @name are not among them.
+# Smaller calls are not checked for unknown keys.
+_ROWS_TO_CHECK = 100
+# Matches cells that a spreadsheet would run as formulas, but not ids such as -12, +4420 or @name.
 _FORMULA = re.compile(r"\s*(=|[-+@].*[(|!])", re.DOTALL)
 
 
@@ -118,16 +118,18 @@ class Predictor:
         # A fork must not find Arrow busy either.
         with self._turn:
             chunks = self._schema.examples_of(columns)
-            is_large = sum(map(len, chunks)) >= _ROWS_TO_JUDGE
+            is_large = sum(map(len, chunks)) >= _ROWS_TO_CHECK
             self._large_calls += is_large
-            # Ever more rarely, so that a server does not pay for it.
-            is_judged = is_large and self._large_calls.bit_count() == 1
-            unknown = self._unknown_keys() if is_judged else None
+            # Check exponentially less often, so that a server does not pay for it.
+            is_checked = is_large and self._large_calls.bit_count() == 1
+            unknown = self._unknown_keys() if is_checked else None
             source = core.ExampleSource(unknown.watch(chunks) if unknown else iter(chunks))
             self._score(source, lambda _, values: parts.append(values))
-            if unknown and (jumped := set(unknown.look_up(self._rows)) - self._slots_reported):
-                self._slots_reported |= jumped
-                for line in unknown.jumps(partial(self._schema.examples_of, columns), jumped):
+            if unknown and (drifted := set(unknown.look_up(self._rows)) - self._slots_reported):
+                self._slots_reported |= drifted
+                for line in unknown.drift_warnings(
+                    partial(self._schema.examples_of, columns), drifted
+                ):
                     logging.getLogger("tugline").warning("tugline: %s", line)
         return np.concatenate(parts)
 
@@ -148,7 +150,7 @@ class Predictor:
     def _score(
         self, source: core.ExampleSource, take: Callable[[list[str], NDArray[np.float64]], object]
     ) -> None:
-        """The caller has the turn."""
+        """The caller must hold the job's lock."""
 
         def on_pass(result: core.PassResult) -> None:
             take(result.ids, result.outputs[0].double().sigmoid().numpy())
@@ -201,12 +203,11 @@ def predict_files(
 
         with Progress(console, 1, "rows", is_brief=True) as progress, predictor._turn:
             predictor._score(core.ExampleSource(unknown.watch(reader.chunks())), write)
-        jumped = unknown.look_up(predictor._rows)
+        lines = unknown.report(
+            predictor._rows, lambda keep: schema.reader(files, False, keep=keep).chunks()
+        )
         if unknown.shares:
-            jumps = unknown.jumps(
-                lambda keep: schema.reader(files, False, keep=keep).chunks(), jumped
-            )
-            console.print("\n".join([unknown.summary(), *jumps]), soft_wrap=True)
+            console.print("\n".join(lines), soft_wrap=True)
         return done
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from tugline._base.errors import DataError
 from tugline._base.native import core
-from tugline._ctr.checkpoints import Checkpoints, Place, Saved
+from tugline._ctr.checkpoints import Checkpoints, Position, Saved
 from tugline._ctr.dump import Dump
 from tugline._ctr.epochs import Epochs
 from tugline._ctr.figures import (
@@ -16,11 +16,11 @@ from tugline._ctr.figures import (
     Figures,
     counted,
     figures_of,
-    in_words,
-    skipped_in_words,
+    format_metrics,
+    format_skipped,
 )
 from tugline._ctr.folder import Manifest, SlotInTraining, holds_model, write_model
-from tugline._ctr.inputs import fingerprints_of, place_of
+from tugline._ctr.inputs import fingerprints_of, real_path_of
 from tugline._ctr.normalize import fit
 from tugline._ctr.parameter_server import trainer_options
 from tugline._ctr.setup import Setup
@@ -35,7 +35,7 @@ from tugline._sparse.table import SparseTable
 # Gradients are those of a batch's mean loss, so plain SGD needs a large rate.
 _TABLE_RATES = {"sgd": 5.0, "adagrad": 0.1, "adam": 0.01, "show_click": 0.05}
 _INITIAL_RANGE = 0.05
-# The latest, so that a manifest stays within its limit.
+# Only the latest files are remembered, so that a manifest stays within its size limit.
 _MAX_FILES_REMEMBERED = 200_000
 _EVICTION_KEYS = {"decay", "delete_threshold", "delete_after_unseen_days"}
 
@@ -55,39 +55,41 @@ class Run:
         self._job, self._setup, self._table, self._console = job, setup, table, console
         self._metrics, self._checkpoints, self._sigterm = metrics, checkpoints, sigterm
         self._dump: Dump | None = None
-        options = trainer_options(job, setup.layout, server) | {"batch_size": setup.batch_size}
+        options = trainer_options(job, setup.layout, server) | {
+            "batch_size": setup.inputs.choices.batch_size
+        }
         options |= {"slots": setup.sizes.slots, "dense_width": setup.sizes.dense_width}
         options["checkpoint_steps"] = checkpoints.every if checkpoints else 0
         self._trainer = core.Trainer(server, self._table._place(), options, setup.model.message)
         earlier = setup.inputs.earlier and setup.inputs.earlier.manifest
-        self._place = Place(earlier.steps, earlier.epochs) if earlier else Place(0, 0)
+        self._position = Position(earlier.steps, earlier.epochs) if earlier else Position(0, 0)
 
-    def to_the_end(self, saved: Saved | None) -> dict[str, Any]:
+    def execute(self, saved: Saved | None) -> dict[str, Any]:
         job, setup, inputs = self._job, self._setup, self._setup.inputs
         self._read_rows()
         slots = self._prepare_model()
         if saved and self._checkpoints:
             self._checkpoints.restore(saved, self._trainer)
-            self._place = saved.place
-            self._say(f"resuming after step {saved.place.steps}, from {saved.folder}")
-        place = self._place
-        self._trainer.steps_done = place.steps
+            self._position = saved.position
+            self._say(f"resuming after step {saved.position.steps}, from {saved.folder}")
+        position = self._position
+        self._trainer.steps_done = position.steps
         if job.dump:
-            self._dump = Dump(job.dump, bool(inputs.train), bool(inputs.test), place.dump)
-        if inputs.train and not place.has_trained(job):
-            place.ending = None
-            place.seconds, setup.rows.seconds = place.seconds + setup.rows.seconds, 0.0
+            self._dump = Dump(job.dump, bool(inputs.train), bool(inputs.test), position.dump)
+        if inputs.train and not position.has_trained(job):
+            position.ending = None
+            position.seconds, setup.rows.seconds = position.seconds + setup.rows.seconds, 0.0
             Epochs(
                 job,
                 setup,
                 self._trainer,
                 self._table,
-                place,
+                position,
                 self._dump,
                 self._checkpoints,
                 self._sigterm,
             ).run(saved, self._console, self._metrics)
-        # Before the test, so that its figures are the saved model's.
+        # Shrink before the test, so that the test's metrics are those of the saved model.
         if inputs.train and job.table.model_fields_set & _EVICTION_KEYS:
             self._say(f"shrink: evicted {counted(self._table.shrink(), 'row')}")
         report = (self._test(slots) if inputs.test else {}) | self._training_figures()
@@ -95,12 +97,12 @@ class Run:
         self._say(f"table: {counted(rows, 'row')}, {filesize.decimal(size)}")
         report["table"] = {"rows": rows, "bytes": size}
         self._sigterm.hold()
-        if inputs.train and not _has_saved_its_model(job, setup, place):
+        if inputs.train and not _has_saved_its_model(job, setup, position):
             self._save_model(slots)
         if self._checkpoints:
             test = fingerprints_of(inputs.test)
-            place.ending = {"report": report, "output": job.output, "test": test}
-            self._checkpoints.mark_finished(place)
+            position.ending = {"report": report, "output": job.output, "test": test}
+            self._checkpoints.mark_finished(position)
         return report
 
     def _read_rows(self) -> None:
@@ -122,7 +124,7 @@ class Run:
             return inputs.earlier.manifest.slots_in_training
         if not (inputs.test or setup.output):
             return {}
-        return slots_in_training(inputs.schema, inputs.train, setup.rows.shares_met_once)
+        return slots_in_training(inputs.schema, inputs.train, setup.rows.singleton_rates)
 
     def _test(self, slots: dict[str, SlotInTraining]) -> dict[str, Figures]:
         def on_pass(result: core.PassResult) -> None:
@@ -139,37 +141,39 @@ class Run:
         if scores.examples == 0:
             raise DataError("[data]: the files of test have no examples")
         figures = figures_of(scores, reader)
-        self._metrics.record("test", self._place.steps, figures)
-        is_held_out = set(map(place_of, inputs.test)).isdisjoint(map(place_of, inputs.train))
+        self._metrics.record("test", self._position.steps, figures)
+        is_held_out = set(map(real_path_of, inputs.test)).isdisjoint(
+            map(real_path_of, inputs.train)
+        )
         remark = "" if is_held_out else " (on training files, not held out)"
-        self._say(f"test{remark}: {in_words(figures)}")
+        self._say(f"test{remark}: {format_metrics(figures)}")
         if reader.skipped:
-            self._say(f"test: {skipped_in_words(reader)}")
+            self._say(f"test: {format_skipped(reader)}")
         if inputs.schema.slots:
-            jumps = unknown.jumps(
+            lines = unknown.report(
+                self._table._core,
                 lambda keep: inputs.schema.reader(inputs.test, True, skips, keep).chunks(),
-                unknown.look_up(self._table._core),
             )
-            self._say("\n".join(f"test: {line}" for line in [unknown.summary(), *jumps]))
+            self._say("\n".join(f"test: {line}" for line in lines))
         return {"test": figures, "unknown_keys": unknown.shares}
 
     def _training_figures(self) -> dict[str, Figures]:
-        place, inputs, report = self._place, self._setup.inputs, {}
-        if place.validation:
-            report["validation"] = place.validation
-            self._say(f"validation: {in_words(place.validation)}")
+        position, inputs, report = self._position, self._setup.inputs, {}
+        if position.validation:
+            report["validation"] = position.validation
+            self._say(f"validation: {format_metrics(position.validation)}")
         if inputs.train:
-            if not (place.validation or inputs.test):
+            if not (position.validation or inputs.test):
                 self._say("no rows were held out; set `validation` or `test` to judge the model")
-            loss = place.figures["log_loss"]
+            loss = position.figures["log_loss"]
             self._say(f"training (not held out): log loss {math.nan if loss is None else loss:.4f}")
         if self._setup.rows.reader.skipped:
-            self._say(f"train: {skipped_in_words(self._setup.rows.reader)}")
-        train = (place.figures or NO_FIGURES) | {"examples": place.examples}
-        train |= {"examples_per_s": place.examples and place.examples / place.seconds}
-        train |= {"seconds": place.seconds, "steps": place.steps, "epochs": place.epochs}
+            self._say(f"train: {format_skipped(self._setup.rows.reader)}")
+        train = (position.figures or NO_FIGURES) | {"examples": position.examples}
+        train |= {"examples_per_s": position.examples and position.examples / position.seconds}
+        train |= {"seconds": position.seconds, "steps": position.steps, "epochs": position.epochs}
         if self._job.train.epochs == "auto":
-            train["best_epoch"] = place.best_epoch
+            train["best_epoch"] = position.best_epoch
         return report | {"train": train}
 
     def _save_model(self, slots: dict[str, SlotInTraining]) -> None:
@@ -182,11 +186,11 @@ class Run:
             data=inputs.schema.to_json(),
             model=setup.settings,
             table_optimizer=job.table.optimizer,
-            batch_size=setup.batch_size,
+            batch_size=setup.inputs.choices.batch_size,
             slots=setup.sizes.slots,
             dense_width=setup.sizes.dense_width,
             steps=self._trainer.steps_done,
-            epochs=self._place.epochs_before + self._place.epochs,
+            epochs=self._position.epochs_before + self._position.epochs,
             slots_in_training=slots,
             trained_on=list(dict.fromkeys([*before, *inputs.contents]))[-_MAX_FILES_REMEMBERED:],
         )
@@ -215,22 +219,22 @@ def open_table(
     )
 
 
-def is_over(job: CtrJob, setup: Setup, place: Place) -> bool:
+def is_finished(job: CtrJob, setup: Setup, position: Position) -> bool:
     """Whether nothing is left to train, to test or to save."""
     return (
-        place.ending is not None
-        and place.has_trained(job)
-        and place.ending["test"] == fingerprints_of(setup.inputs.test)
-        and _has_saved_its_model(job, setup, place)
+        position.ending is not None
+        and position.has_trained(job)
+        and position.ending["test"] == fingerprints_of(setup.inputs.test)
+        and _has_saved_its_model(job, setup, position)
     )
 
 
-def _has_saved_its_model(job: CtrJob, setup: Setup, place: Place) -> bool:
-    """It must not do so twice, because a later day's may have taken its place."""
+def _has_saved_its_model(job: CtrJob, setup: Setup, position: Position) -> bool:
+    """A job must not save twice, because a later day's model may have replaced its own."""
     if setup.output is None:
         return True
     return (
-        place.ending is not None
-        and place.ending["output"] == job.output
+        position.ending is not None
+        and position.ending["output"] == job.output
         and holds_model(setup.output)
     )

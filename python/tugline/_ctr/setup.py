@@ -12,7 +12,7 @@ from tugline._ctr.inputs import Inputs, inputs_of
 from tugline._ctr.models import Sizes, sizes_of
 from tugline._ctr.parameter_server import Layout, first_gpu, layout_of
 from tugline._ctr.schedule import batch_size_for, rows_for_full_batches
-from tugline._ctr.state import adopted
+from tugline._ctr.state import with_captured_strides
 from tugline._ctr.training_rows import TrainingRows
 from tugline._data.schema import Schema
 from tugline._jobs.files.ctr_tables import ModelTable
@@ -23,22 +23,21 @@ from tugline._train.checkpoints.identity import Identity, describe
 @dataclass
 class Setup:
     inputs: Inputs
-    # Only their start is read.
+    # Only the first rows have been read.
     rows: TrainingRows
     # [model], with what the job leaves open filled in.
     settings: ModelTable
-    batch_size: int
     sizes: Sizes
     layout: Layout
-    # With the state that training starts from, but for the statistics of the dense inputs.
+    # The model with its initial state, except for the statistics of the dense inputs.
     model: Captured
     output: Path | None
-    # Of a model from an entry. The settings tell all of a built-in one.
+    # Only a model from an entry needs this. The settings fully describe a built-in one.
     identity: Identity
 
 
 def set_up(job: CtrJob) -> Setup:
-    _refuse_idle_keys(job)
+    _refuse_unused_keys(job)
     layout = layout_of(job)
     output = None if job.output is None else Path(job.output).absolute()
     if output is not None:
@@ -62,16 +61,15 @@ def set_up(job: CtrJob) -> Setup:
 
     rows = TrainingRows(job, inputs)
     rows.read(until=1 if choices.batch_size else rows_for_full_batches(workers))
-    # A short day must not shake a model that has learnt from long ones.
+    # A small day's data must not lower the batch size of a model that was trained on large ones.
     least = inputs.earlier.manifest.batch_size if inputs.earlier else 1
-    batch_size = choices.batch_size or batch_size_for(rows.count, workers, least)
-    choices.batch_size = batch_size
-    model = DenseModel(job, settings, sizes, batch_size)
+    choices.batch_size = choices.batch_size or batch_size_for(rows.count, workers, least)
+    model = DenseModel(job, settings, sizes, choices.batch_size)
     identity = describe(model.module) if job.model.entry else {}
     captured = model.capture(outputs_for(job.dump))
     if inputs.earlier is not None:
         subject = f"init_from = {job.init_from!r}"
-        captured.state = adopted(captured, inputs.earlier.tensors, subject)
+        captured.state = with_captured_strides(captured, inputs.earlier.tensors, subject)
     if output is not None:
         try:
             check_portable(captured.message["predict"])
@@ -79,11 +77,11 @@ def set_up(job: CtrJob) -> Setup:
             raise ConfigError(f"output: {error}") from None
     if job.dump is not None:
         check_dump(job.dump, list(captured.state))
-    return Setup(inputs, rows, settings, batch_size, sizes, layout, captured, output, identity)
+    return Setup(inputs, rows, settings, sizes, layout, captured, output, identity)
 
 
-def _refuse_idle_keys(job: CtrJob) -> None:
-    """A key that would do nothing is a misunderstanding."""
+def _refuse_unused_keys(job: CtrJob) -> None:
+    """Refuses a key that would have no effect, since it shows a misunderstanding."""
     model, is_data_norm = job.model, job.model.normalize == "data_norm"
     counts_clicks = job.table.optimizer == "show_click"
     needs = [
@@ -115,7 +113,7 @@ def _check_fit(job: CtrJob, settings: ModelTable, earlier: Manifest, schema: Sch
 
 
 def identity_of(model: ModelTable, optimizer: str) -> dict[str, object]:
-    """The settings that give saved numbers their meaning."""
+    """Returns the settings on which the saved weights depend."""
     keys = model.model_dump(exclude={"scale_datanorm", "sync_stats"})
     # Each day's job may reach the same file by another path.
     keys["entry"] = model.entry and Path(model.entry).name

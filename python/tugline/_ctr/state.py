@@ -1,4 +1,4 @@
-"""The dense state of a click-through trainer, on its way to files and back."""
+"""Moves a click-through trainer's dense state to files and back."""
 
 import torch
 from torch import Tensor
@@ -27,8 +27,8 @@ def fetch_differences(
     return {name: t for name, t in own.items() if not torch.equal(t, common[name])}
 
 
-def adopted(model: Captured, saved: Tensors, subject: str) -> Tensors:
-    """The saved values with the captured strides, which the programs rely on."""
+def with_captured_strides(model: Captured, saved: Tensors, subject: str) -> Tensors:
+    """Returns the saved values with the captured strides, which the programs rely on."""
     # Models up to version 3 have neither.
     saved = {CALIBRATION: torch.zeros(1), LOSS_SCALE: torch.ones(1)} | saved
     for name, tensor in model.state.items():

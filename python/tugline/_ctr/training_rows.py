@@ -13,7 +13,7 @@ import xxhash
 from tugline._base.errors import DataError, Error
 from tugline._base.native import core
 from tugline._ctr.inputs import Inputs
-from tugline._data.samples import keys_by_slot, share_met_once
+from tugline._data.samples import keys_by_slot, singleton_rate
 from tugline._jobs.files.jobs import CtrJob
 
 _DEFAULT_VALIDATION = 0.1
@@ -22,7 +22,7 @@ SAMPLE_BYTES = 64 << 20
 
 
 class TrainingRows:
-    """Its counts and its sample are of the rows that are read so far, and not held out."""
+    """The counts and the sample cover the rows read so far, except those held out."""
 
     def __init__(self, job: CtrJob, inputs: Inputs) -> None:
         self._job, self._inputs = job, inputs
@@ -31,14 +31,16 @@ class TrainingRows:
         self.count = self.clicks = self.held_out = 0
         self.seconds = self._weight = self._weight_of_clicks = 0.0
         self.sample = core.ExampleSample(SAMPLE_ROWS, SAMPLE_BYTES)
-        share = job.data.validation or (_DEFAULT_VALIDATION if job.train.epochs == "auto" else None)
-        self._hold_out = core.HoldOut(share) if isinstance(share, float) else None
+        fraction = job.data.validation or (
+            _DEFAULT_VALIDATION if job.train.epochs == "auto" else None
+        )
+        self._hold_out = core.HoldOut(fraction) if isinstance(fraction, float) else None
         self._held = _new_cache() if self._hold_out else None
-        # In their own order, all rows can be read from their files again.
+        # Without a shuffle or a hold-out, each epoch can simply read the files again.
         self._cache = _new_cache() if inputs.choices.mixes or self._hold_out else None
 
     def read(self, until: int | None = None, on_block: Callable[[], object] = lambda: None) -> None:
-        """Goes on from where it was, to so many rows or to the end."""
+        """Continues reading, up to `until` rows or to the end."""
         began = time.perf_counter() - self.seconds
         for chunk in self._unread if until else _read_ahead(self._unread):
             with _reporting_writes():
@@ -74,15 +76,15 @@ class TrainingRows:
         return self._weight and self._weight_of_clicks / self._weight
 
     @cached_property
-    def shares_met_once(self) -> dict[str, float]:
-        """Of each slot that has keys in the sample. Ask only when all rows are read."""
+    def singleton_rates(self) -> dict[str, float]:
+        """Each slot's fraction of keys that occur once in the sample. All rows must be read."""
         slots = self._inputs.schema.slots
         by_slot = zip(slots, keys_by_slot([self.sample.examples()], len(slots)), strict=True)
-        return {name: share_met_once(keys) for name, keys in by_slot if len(keys)}
+        return {name: singleton_rate(keys) for name, keys in by_slot if len(keys)}
 
     @property
     def per_epoch(self) -> int:
-        """About so many, if negatives are down-sampled."""
+        """The number of rows in an epoch, which is approximate if negatives are down-sampled."""
         return self.clicks + round((self.count - self.clicks) * self._job.data.negative_keep_rate)
 
     def for_epoch(self, number: int) -> core.ExampleSource:

@@ -1,4 +1,4 @@
-"""Counts the keys of new rows that a model's table lacks, and tells where they are too many."""
+"""Counts the keys of new rows that a model's table lacks, and warns of slots that have drifted."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -17,10 +17,11 @@ from tugline._data.schema import Schema
 from tugline._sparse.arrays import as_keys
 
 _SHOWN_SLOTS = 40
-_SHOWN_JUMPS = 10
+_SHOWN_WARNINGS = 10
 _SHOWN_CHARACTERS = 60
-# A jump leaves less than this of the usual share of known keys, and is beyond chance.
-_JUMP = 0.9
+# A slot has drifted if its rate of known keys is below this multiple of the usual, and
+# significantly so.
+_DRIFT = 0.9
 _DEVIATIONS = 4
 
 Keys = NDArray[np.uint64]
@@ -29,7 +30,7 @@ Rereading = Callable[[list[str]], Iterable[core.Examples]]
 
 
 def slots_in_training(
-    schema: Schema, files: list[DataFile], shares_met_once: dict[str, float]
+    schema: Schema, files: list[DataFile], singleton_rates: dict[str, float]
 ) -> dict[str, SlotInTraining]:
     if not schema.slots:
         return {}
@@ -39,19 +40,19 @@ def slots_in_training(
     for name in schema.slots:
         value = next((text for text in texts[name] if text.lower() not in NO_LABELS), "")
         value = value.replace(ITEM_SEPARATOR, " ")[:_SHOWN_CHARACTERS]
-        found[name] = SlotInTraining(unknown=shares_met_once.get(name, 1.0), value=value)
+        found[name] = SlotInTraining(unknown=singleton_rates.get(name, 1.0), value=value)
     return found
 
 
 class UnknownKeys:
-    """Of a sample of the rows that it has watched."""
+    """Measures the unknown keys in a sample of the rows that pass through `watch`."""
 
     def __init__(self, slots: list[str], in_training: dict[str, SlotInTraining]) -> None:
         self._slots, self._in_training = slots, in_training
         self._sample = core.ExampleSample(SAMPLE_ROWS, SAMPLE_BYTES)
-        # For the slots that have any keys.
+        # The fraction of unknown keys, for each slot that has any keys.
         self.shares: dict[str, float] = {}
-        self._jumped: dict[str, Keys] = {}
+        self._drifted: dict[str, Keys] = {}
 
     def watch(self, chunks: Iterable[core.Examples]) -> Iterator[core.Examples]:
         for chunk in chunks:
@@ -59,7 +60,7 @@ class UnknownKeys:
             yield chunk
 
     def look_up(self, table: core.Table) -> list[str]:
-        """Sets `shares`, and returns the slots whose share has jumped since training."""
+        """Sets `shares`, and returns the slots that have drifted since training."""
         by_slot = keys_by_slot([self._sample.examples()], len(self._slots))
         for name, keys in zip(self._slots, by_slot, strict=True):
             if not len(keys):
@@ -68,20 +69,22 @@ class UnknownKeys:
             # A row that exists is never all zeros.
             is_unknown = ~table.pull(as_keys(distinct), "ZEROS").numpy().any(axis=1)
             self.shares[name] = float(counts[is_unknown].sum() / len(keys))
-            if self._has_jumped(name, len(keys)):
-                self._jumped[name] = distinct[is_unknown]
-        return list(self._jumped)
+            if self._has_drifted(name, len(keys)):
+                self._drifted[name] = distinct[is_unknown]
+        return list(self._drifted)
 
-    def summary(self) -> str:
+    def report(self, table: core.Table, reread: Rereading) -> list[str]:
+        """Calls `look_up`, and returns a summary line and then the warnings."""
+        warnings = self.drift_warnings(reread, self.look_up(table))
         ranked = sorted(self.shares.items(), key=lambda each: -each[1])
         listed = ", ".join(f"{name} {share:.1%}" for name, share in ranked[:_SHOWN_SLOTS])
         if rest := ranked[_SHOWN_SLOTS:]:
             listed += f", and at most {rest[0][1]:.1%} in {len(rest):,} more slots"
-        return f"unknown keys: {listed or 'the rows have no keys'}"
+        return [f"unknown keys: {listed or 'the rows have no keys'}", *warnings]
 
-    def jumps(self, reread: Rereading, slots: Iterable[str]) -> list[str]:
-        """A sentence for each of these slots that have jumped, with a value from each side."""
-        names = sorted(slots, key=lambda name: (-self.shares[name], name))[:_SHOWN_JUMPS]
+    def drift_warnings(self, reread: Rereading, slots: Iterable[str]) -> list[str]:
+        """Returns a warning for each of these slots, with an unknown value and a known one."""
+        names = sorted(slots, key=lambda name: (-self.shares[name], name))[:_SHOWN_WARNINGS]
         values, lines = self._unknown_values(names, reread), []
         for name in names:
             line = f"column {name!r}: {self.shares[name]:.0%} of its keys are unknown"
@@ -92,11 +95,11 @@ class UnknownKeys:
             lines.append(line)
         return lines
 
-    def _has_jumped(self, name: str, keys: int) -> bool:
-        # A model that does not say is given the benefit of the doubt.
+    def _has_drifted(self, name: str, keys: int) -> bool:
+        # An older model does not store the usual rate, so assume a lenient one.
         usual = 1 - self._in_training[name].unknown if name in self._in_training else 0.5
         known, deviation = 1 - self.shares[name], math.sqrt(usual * (1 - usual) / keys)
-        return known < min(_JUMP * usual, usual - _DEVIATIONS * deviation)
+        return known < min(_DRIFT * usual, usual - _DEVIATIONS * deviation)
 
     def _unknown_values(self, names: list[str], reread: Rereading) -> dict[str, str]:
         values: dict[str, str] = {}
@@ -104,7 +107,7 @@ class UnknownKeys:
         for chunk in reread(names) if names else ():
             keys, offsets = chunk.keys, chunk.offsets
             for name in places.keys() - values.keys():
-                hits = np.flatnonzero(np.isin(keys, self._jumped[name]))
+                hits = np.flatnonzero(np.isin(keys, self._drifted[name]))
                 cells = np.searchsorted(offsets, hits, side="right") - 1
                 if len(cells := cells[cells % slots == places[name]]):
                     texts = chunk.ids[cells[0] // slots].split(KEPT_SEPARATOR)

@@ -1,4 +1,4 @@
-"""Turns Arrow arrays into examples. All formats but those of plain words come here."""
+"""Turns Arrow arrays into examples, for CSV, Parquet, JSON Lines and columns in memory."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -27,7 +27,7 @@ class Cells(NamedTuple):
 
 
 class ArrayParser(Parser):
-    """For a file with these columns, and those of its partition."""
+    """Parses a file that has the columns `names`, and those of its partition."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class ArrayParser(Parser):
         super().__init__(reading, file, reading.used, reading.keep, separator == ";")
 
     def parse_arrays(self, arrays: Mapping[str, pa.Array], rows: int) -> core.ParsedRows:
-        """They have the names of `places`."""
+        """Parses one batch of arrays, which are keyed by the names in `places`."""
         cells = {}
         for name in self.reading.needed:
             array = arrays[name] if name in arrays else self._constant(name, arrays, rows)
@@ -72,13 +72,13 @@ class ArrayParser(Parser):
         column = pa.repeat(self._constants[name], rows)
         if not (self._is_csv and self.reading.labelled and arrays):
             return column
-        # A row of empty cells must stay one.
+        # A row of empty cells must stay empty, so that it is skipped.
         filled = [pc.binary_length(array).to_numpy() > 0 for array in arrays.values()]
         return column.take(pa.array(np.zeros(rows, np.int8), mask=~np.any(filled, axis=0)))
 
 
 def _text_cells(array: pa.Array) -> Cells:
-    """Of large strings or binaries without nulls."""
+    """Views an array of large strings or binaries that has no nulls."""
     if len(array) == 0:
         return Cells(offsets=np.zeros(1, np.int64))
     _, offsets, text = array.buffers()

@@ -35,10 +35,10 @@ class Block(NamedTuple):
 
 
 def head_of(file: DataFile) -> list[str]:
-    """The first lines, from which a layout is told."""
+    """Returns the first lines, from which the format and the layout are detected."""
     with opened(file) as streams:
-        pieces = _as_utf8(_pieces(streams, _HEAD_BYTES))
-        with closing(_whole_lines(file, pieces)) as blocks:
+        chunks = _as_utf8(_chunks(streams, _HEAD_BYTES))
+        with closing(_whole_lines(file, chunks)) as blocks:
             text = next(blocks, Block(b"", 1)).text
             # A layout shows only in a few rows, however long they are.
             while text.count(b"\n") < 4 and (block := next(blocks, None)):
@@ -56,30 +56,31 @@ def blocks_of(
     scale = max(1, columns // _COLUMNS_FOR_A_BLOCK)
     with opened(file) as streams:
         if reading.sampling:
-            # Fewer and larger, but with at least as many rows as 4,096 columns would leave.
+            # Wide files get fewer, larger blocks, with at least as many rows as 4,096 columns would
+            # leave.
             blocks = -(-reading.sampling.blocks // min(scale, 8))
             size = _SAMPLE_BLOCK_BYTES * scale
-            pieces = _sampled_pieces(file, streams, size, blocks, reading.sampling)
+            chunks = _sampled_chunks(file, streams, size, blocks, reading.sampling)
         else:
-            pieces = _pieces(streams, BLOCK_BYTES * scale)
-        for text, first_line in _whole_lines(file, _as_utf8(pieces)):
+            chunks = _chunks(streams, BLOCK_BYTES * scale)
+        for text, first_line in _whole_lines(file, _as_utf8(chunks)):
             reading.fraction = streams.raw.tell() / max(1, file.size)
             if first_line <= lines_before:
                 *before, text = text.split(b"\n", lines_before + 1 - first_line)
                 first_line += len(before)
             if not _is_utf8(text):
-                text = _without_foreign_lines(file, Block(text, first_line), reading)
+                text = _without_undecodable_lines(file, Block(text, first_line), reading)
             if text:
                 yield Block(text, first_line)
 
 
-def _pieces(streams: Opened, size: int) -> Iterator[bytes]:
-    """Most end with a line, so that no character is cut where the encoding is told."""
+def _chunks(streams: Opened, size: int) -> Iterator[bytes]:
+    """Yields chunks that mostly end a line, so encoding detection sees whole characters."""
     content = streams.content
     return iter(lambda: content.read(size) + content.readline(MAX_ROW_BYTES), b"")
 
 
-def _sampled_pieces(
+def _sampled_chunks(
     file: DataFile, streams: Opened, size: int, blocks: int, sampling: Sampling
 ) -> Iterator[bytes]:
     content, is_plain = streams.content, streams.content is streams.raw
@@ -90,9 +91,9 @@ def _sampled_pieces(
     gap = max(0, total // blocks - size) // 4 * 4 if sampling.is_spread else 0
     taken = passed = 0
     # A file may be compressed better than most.
-    for piece in islice(_pieces(streams, size), blocks * (1 + 3 * sampling.is_spread)):
-        taken += len(piece)
-        yield piece
+    for chunk in islice(_chunks(streams, size), blocks * (1 + 3 * sampling.is_spread)):
+        taken += len(chunk)
+        yield chunk
         if gap:
             if is_plain:
                 content.seek(gap, os.SEEK_CUR)
@@ -103,20 +104,20 @@ def _sampled_pieces(
     sampling.share_read = share_passed * taken / (taken + passed) if taken else 1.0
 
 
-def _as_utf8(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    """The first line that is not ASCII tells the encoding."""
+def _as_utf8(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Transcodes to UTF-8. The encoding is detected from the first line that is not ASCII."""
     decoder = None
-    for piece in pieces:
-        if decoder is None and not piece.isascii() and (found := _NOT_ASCII.search(piece)):
+    for chunk in chunks:
+        if decoder is None and not chunk.isascii() and (found := _NOT_ASCII.search(chunk)):
             # It takes a tenth of a second to import.
             import chardet
 
-            begin = piece.rfind(b"\n", 0, found.start()) + 1
+            begin = chunk.rfind(b"\n", 0, found.start()) + 1
             # In whole characters of UTF-32.
-            line = piece[begin : found.end() + (begin - found.end()) % 4]
+            line = chunk[begin : found.end() + (begin - found.end()) % 4]
             encoding = chardet.detect(line, max_bytes=len(line), include_encodings=_ENCODINGS)
             decoder = codecs.getincrementaldecoder(encoding["encoding"] or "utf-8")(_KEEP_INVALID)
-        yield decoder.decode(piece).encode(errors="surrogateescape") if decoder else piece
+        yield decoder.decode(chunk).encode(errors="surrogateescape") if decoder else chunk
     if decoder:
         yield decoder.decode(b"", final=True).encode(errors="surrogateescape")
 
@@ -126,20 +127,20 @@ _KEEP_INVALID = "tugline.keep_invalid"
 codecs.register_error(_KEEP_INVALID, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
 
 
-def _whole_lines(file: DataFile, pieces: Iterable[bytes]) -> Generator[Block, None, None]:
+def _whole_lines(file: DataFile, chunks: Iterable[bytes]) -> Generator[Block, None, None]:
     line, rest = 1, b""
-    for piece in pieces:
-        if b"\r" in piece or rest.endswith(b"\r"):
-            piece, rest = (rest + piece).replace(b"\r\n", b"\n"), b""
+    for chunk in chunks:
+        if b"\r" in chunk or rest.endswith(b"\r"):
+            chunk, rest = (rest + chunk).replace(b"\r\n", b"\n"), b""
             # The last byte may be half of a "\r\n".
-            piece = piece[:-1].replace(b"\r", b"\n") + piece[-1:]
-        if end := piece.rfind(b"\n") + 1:
-            text, rest = rest + memoryview(piece)[:end], b""
+            chunk = chunk[:-1].replace(b"\r", b"\n") + chunk[-1:]
+        if end := chunk.rfind(b"\n") + 1:
+            text, rest = rest + memoryview(chunk)[:end], b""
             # Only a block's last line can be much longer than the block was asked to be.
             _check_length(file, text[text.rfind(b"\n", 0, -1) + 1 : -1], line, text)
             yield Block(text, line)
             line += core.count_lines(text)
-        rest += piece[end:]
+        rest += chunk[end:]
         _check_length(file, rest, line, b"\n")
     # DOS ends a file with Ctrl-Z.
     if rest := rest.removesuffix(b"\x1a"):
@@ -159,11 +160,11 @@ def _is_utf8(text: bytes) -> bool:
         return False
 
 
-def _without_foreign_lines(file: DataFile, block: Block, reading: Reading) -> bytes:
+def _without_undecodable_lines(file: DataFile, block: Block, reading: Reading) -> bytes:
     lines = block.text.split(b"\n")
     for index, line in enumerate(lines):
         if not _is_utf8(line):
             cause = "the line is not in the encoding of those before it; save the file as UTF-8"
-            reading.meet_bad_rows(data_error(file, block.first_line + index, None, cause))
+            reading.report_bad_rows(data_error(file, block.first_line + index, None, cause))
             lines[index] = b""
     return b"\n".join(lines)

@@ -1,4 +1,4 @@
-"""Tells from a sample what one column is good for: a number, a category, both or nothing."""
+"""Infers from a sample whether a column is dense, sparse, both or useless."""
 
 import re
 from collections import Counter
@@ -9,17 +9,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tugline._base.native import core
-from tugline._data.evidence import Codes, Floats, gives_away, has_effect, trend_and_identity
+from tugline._data.evidence import Codes, Floats, has_effect, leaks_label, trend_and_identity
 from tugline._data.inference import NO_LABELS, items_in
 from tugline._data.notation import Signs, evident_decimal
 
 _ENOUGH_TO_JUDGE = 50
-# Shares of the values that the whole data is expected to hold more than once.
+# Thresholds for the fraction of values that the whole data is expected to hold more than once.
 _FEW_REPEAT = 0.1
 _SOME_REPEAT = 0.3
 # A few words among numbers say that a number is missing.
 _MAX_MISSING_WORDS = 8
-# With so few values, a trend cannot be told from their own rates.
+# With so few values, a trend cannot be distinguished from a separate rate for each.
 _FEW_VALUES = 8
 _LARGE_SHARE = 0.25
 _MANY_DATES = 1000
@@ -38,13 +38,13 @@ class Use:
     is_dense: bool = False
     is_sparse: bool = False
     separator: str = ""
-    # The words in it that are no numbers, if it is dense.
+    # The non-numeric words in the column, if it is dense.
     missing: list[str] = field(default_factory=list)
-    gives_label_away: bool = False
+    leaks_label: bool = False
 
 
 class Column:
-    """`share` is the part of all rows that the sample is, and `decimal` the file's usual mark."""
+    """A sampled column. `share` is the sampled fraction of rows, `decimal` the file's mark."""
 
     def __init__(self, cells: Sequence[str], labels: Floats, share: float, decimal: str) -> None:
         self.labels, self.share = labels, share
@@ -60,20 +60,20 @@ class Column:
         return [self.values[place] for place in np.flatnonzero(chosen)]
 
     def share_that_repeats(self, counts: Codes) -> float:
-        """As if a value's rows came at random, so that a larger sample would find more of them."""
+        """Extrapolates the fraction of repeated values to all the data, assuming random order."""
         alone = np.count_nonzero(counts == 1) / max(1, counts.sum())
         return float(1 - alone ** (1 / self.share))
 
 
 def use_of(column: Column) -> Use:
     use = _use_as_lists(column) or _use_as_numbers(column) or _use_as_text(column)
-    use.gives_label_away = gives_away(column.codes, column.numbers, column.labels)
+    use.leaks_label = leaks_label(column.codes, column.numbers, column.labels)
     return use
 
 
 def _use_as_lists(column: Column) -> Use | None:
     cells = [value for value in column.values if value.lower() not in NO_LABELS]
-    separator = next((each for each in _SEPARATORS if _parts_lists(each, cells)), "")
+    separator = next((each for each in _SEPARATORS if _separates_lists(each, cells)), "")
     if not separator and not re.search(r"\x1e|^[\[{].*[\]}]$", "\n".join(cells), re.MULTILINE):
         return None
     lists = [items_in(cell, separator) for cell in cells]
@@ -88,7 +88,7 @@ def _use_as_lists(column: Column) -> Use | None:
     return Use(is_dense=is_vector, is_sparse=not is_vector, separator=separator)
 
 
-def _parts_lists(separator: str, cells: list[str]) -> bool:
+def _separates_lists(separator: str, cells: list[str]) -> bool:
     """`cells` are distinct."""
     joined = [cell for cell in cells if separator in cell and cell[0] not in "[{("]
     if len(joined) * 50 < max(1, len(cells)) or not joined:
@@ -145,7 +145,7 @@ def _use_as_numbers(column: Column) -> Use | None:
 
 
 def _numbers_the_rows(distinct: Floats, ranks: Codes, share: float) -> bool:
-    """Such as a counter or a time stamp, of which new rows have new values."""
+    """Whether the column is a counter or a timestamp, for which new rows have new values."""
     if len(ranks) < _ENOUGH_TO_JUDGE or len(distinct) < 0.95 * len(ranks):
         return False
     is_full = len(distinct) == len(ranks) and np.ptp(distinct) * share < 2 * len(ranks)

@@ -1,4 +1,4 @@
-"""Tells from the first lines of a CSV file its separator, its columns and where its rows begin."""
+"""Detects a CSV file's separator, columns and first row from its first lines."""
 
 import csv
 import re
@@ -50,7 +50,7 @@ def layout_by_header(head: list[str], wanted: Sequence[str]) -> CsvLayout | None
 
 
 def layout_by_shape(head: list[str]) -> CsvLayout | None:
-    """Where no name is known: the first row that is as wide as most are, and is no title."""
+    """Without known names, the header is the first row of the usual width that is no title."""
     usual = layout_by_header(head, [])
     if usual is None:
         return None
@@ -65,7 +65,7 @@ def layout_by_shape(head: list[str]) -> CsvLayout | None:
 
 
 def _below_header(separator: str, header: _Row, rows: list[_Row]) -> CsvLayout:
-    """R and pandas may write row numbers without a name, and a loop a last separator."""
+    """Allows for an unnamed index column, as R and pandas write, and for a trailing separator."""
     names = header.cells
     if rows and all(len(row.cells) == len(names) + 1 for row in rows):
         if not any(row.cells[-1] for row in rows):
@@ -117,7 +117,7 @@ def _is_title(cells: list[str], width: int) -> bool:
 
 
 def _rows_of(head: list[str], separator: str) -> list[_Row]:
-    """Those that are not empty."""
+    """Returns the first rows that are not empty."""
     # The module's limit on a cell is global, so it is lifted only for this moment.
     limit = csv.field_size_limit(sys.maxsize)
     try:

@@ -20,20 +20,20 @@ from tugline._data.reading import Reading, respelt
 _END_MARK = "\x02tugline\x02"
 
 
-class _Misfit(NamedTuple):
+class _RaggedRow(NamedTuple):
     """A row with too many cells or too few."""
 
-    # Among all rows of its block.
+    # The row's index among all rows of its block.
     place: int
     cells: int
     text: str
 
 
 class _Rows(NamedTuple):
-    # Those that fit, also those of empty cells.
+    # The rows of the right width, including those of empty cells.
     table: pa.Table
-    misfits: list[_Misfit]
-    # Of a last row that the block holds only a part of.
+    ragged_rows: list[_RaggedRow]
+    # The number of lines of a last row that continues in the next block.
     open_lines: int
 
 
@@ -73,12 +73,12 @@ def read_csv(file: DataFile, head: list[str], reading: Reading) -> Iterator[core
         table = rows.table
         arrays = {name: _joined(table.column(place)) for name, place in parser.places.items()}
         parsed = parser.parse_arrays(arrays, len(table))
-        misfits = [row for row in rows.misfits if row.text.strip(layout.separator + ' \t"')]
-        if misfits or parsed.first_fault:
-            error = _first_error(file, block, rows, [] if parsed.is_fatal else misfits, parsed)
+        ragged_rows = [row for row in rows.ragged_rows if row.text.strip(layout.separator + ' \t"')]
+        if ragged_rows or parsed.first_fault:
+            error = _first_error(file, block, rows, [] if parsed.is_fatal else ragged_rows, parsed)
             # A stray quote makes one row of many lines.
-            lost = sum(row.text.count("\n") + 1 for row in misfits)
-            reading.meet_bad_rows(error, lost + parsed.bad_rows, parsed.is_fatal)
+            lost = sum(row.text.count("\n") + 1 for row in ragged_rows)
+            reading.report_bad_rows(error, lost + parsed.bad_rows, parsed.is_fatal)
         if len(parsed.examples):
             yield parsed.examples
 
@@ -106,17 +106,17 @@ def _row_blocks(
             block = Block(rest.text + following.text, rest.first_line)
         else:
             cause = "a quote opens in this row and never closes"
-            reading.meet_bad_rows(data_error(file, rest.first_line, None, cause))
+            reading.report_bad_rows(data_error(file, rest.first_line, None, cause))
             block = Block(rest.text.partition(b"\n")[2], rest.first_line + 1)
 
 
 def _split(text: bytes, layout: CsvLayout) -> _Rows:
     width = len(layout.names)
     places = [str(place) for place in range(width)]
-    misfits: list[_Misfit] = []
+    ragged_rows: list[_RaggedRow] = []
 
     def note(row: arrow_csv.InvalidRow) -> str:
-        misfits.append(_Misfit(row.number - 1, row.actual_columns, row.text))
+        ragged_rows.append(_RaggedRow(row.number - 1, row.actual_columns, row.text))
         return "skip"
 
     text += f"{_END_MARK}{layout.separator * (width - 1)}\n".encode()
@@ -132,13 +132,13 @@ def _split(text: bytes, layout: CsvLayout) -> _Rows:
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_binary())),
     )
-    if misfits and misfits[-1].place == len(table) + len(misfits) - 1:
-        last = misfits.pop().text
-        return _Rows(table, misfits, last[: last.rindex(_END_MARK)].count("\n"))
+    if ragged_rows and ragged_rows[-1].place == len(table) + len(ragged_rows) - 1:
+        last = ragged_rows.pop().text
+        return _Rows(table, ragged_rows, last[: last.rindex(_END_MARK)].count("\n"))
     whole = len(table) - 1
     is_mark = table.column(0)[whole].as_py() == _END_MARK.encode()
     return _Rows(
-        table.slice(0, whole), misfits, 0 if is_mark else _breaks(table.slice(whole))[0] - 1
+        table.slice(0, whole), ragged_rows, 0 if is_mark else _breaks(table.slice(whole))[0] - 1
     )
 
 
@@ -151,30 +151,36 @@ def _breaks(table: pa.Table) -> list[int]:
 
 
 def _first_error(
-    file: DataFile, block: Block, rows: _Rows, misfits: list[_Misfit], parsed: core.ParsedRows
+    file: DataFile,
+    block: Block,
+    rows: _Rows,
+    ragged_rows: list[_RaggedRow],
+    parsed: core.ParsedRows,
 ) -> DataError:
     faults: list[tuple[int, str | None, str]] = []
-    if misfits:
-        cause = f"the row has {misfits[0].cells} cells, and should have {rows.table.num_columns}"
-        hint = "; look for a stray quote" if "\n" in misfits[0].text else ""
-        faults.append((misfits[0].place, None, cause + hint))
+    if ragged_rows:
+        cause = (
+            f"the row has {ragged_rows[0].cells} cells, and should have {rows.table.num_columns}"
+        )
+        hint = "; look for a stray quote" if "\n" in ragged_rows[0].text else ""
+        faults.append((ragged_rows[0].place, None, cause + hint))
     if parsed.first_fault:
         place, column, cause = parsed.first_fault
-        for misfit in rows.misfits:
-            place += misfit.place <= place
+        for ragged in rows.ragged_rows:
+            place += ragged.place <= place
         faults.append((place, column, cause))
     place, column, cause = min(faults, key=lambda fault: fault[0])
     return data_error(file, _line_of(place, block, rows), column, cause)
 
 
 def _line_of(place: int, block: Block, rows: _Rows) -> int:
-    """`place` counts the misfits too, and no empty lines."""
-    of_misfits = {row.place: row.text.count("\n") for row in rows.misfits}
+    """`place` counts the ragged_rows too, and no empty lines."""
+    of_ragged = {row.place: row.text.count("\n") for row in rows.ragged_rows}
     of_others = iter(_breaks(rows.table.slice(0, place + 1)))
     lines, line = block.text.split(b"\n"), 0
     for row in range(place + 1):
         while rows.table.num_columns > 1 and not lines[line]:
             line += 1
         if row < place:
-            line += 1 + (of_misfits[row] if row in of_misfits else next(of_others))
+            line += 1 + (of_ragged[row] if row in of_ragged else next(of_others))
     return block.first_line + line

@@ -12,7 +12,7 @@ Format = Literal["csv", "parquet", "jsonl", "libsvm", "libffm", "multislot", "sl
 Decimal = Literal[".", ","]
 DateOrder = Literal["dmy", "mdy"]
 
-# Also of dense columns.
+# The same limit applies to dense columns.
 MAX_SLOTS = 16_384
 
 
@@ -54,7 +54,7 @@ _Format = Annotated[Format, BeforeValidator(_format), shown_as(Literal[Format, "
 
 class DataTable(Table):
     train: Annotated[_Patterns, Field(min_length=1)]
-    # A share of the training rows, or files.
+    # A fraction of the training rows, or files.
     validation: _Validation | None = None
     test: _Patterns = []
     format: _Format | None = None

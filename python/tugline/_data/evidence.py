@@ -1,37 +1,38 @@
-"""What the values of one sampled column say about the label."""
+"""Statistical tests of how one sampled column relates to the label."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-# In standard deviations. Chance reaches it in about one column of a hundred, since clicks are rare.
+# The significance threshold, in standard deviations. Clicks are rare, so about 1% of columns reach
+# it by chance.
 _EVIDENT = 3.0
 _MAX_BINS = 16
-# A value or two that break a trend, as one for "unknown" does, do not make ids of the others.
+# A value or two that break a trend, such as a code for "unknown", do not make the column an id.
 _SENTINELS = 2
 # Fewer rows than this say nothing of a value's rate.
 _MIN_GROUP_ROWS = 10
-# The share of the label's variance that only a copy of it explains.
-_GIVEAWAY = 0.9
+# Only a copy of the label explains this fraction of its variance.
+_LEAK = 0.9
 
 Codes = NDArray[np.intp]
 Floats = NDArray[np.float64]
 
 
 def has_effect(codes: Codes, labels: Floats) -> bool:
-    """Whether the rows that share a value also share their luck."""
+    """Whether rows with the same value have correlated labels."""
     return _agreement(codes, labels - labels.mean()) > _EVIDENT
 
 
 def trend_and_identity(ranks: Codes, labels: Floats) -> tuple[bool, bool]:
-    """For numbers, by their ranks among the distinct ones.
+    """Tests a numeric column, given each row's rank among the distinct values.
 
-    The first is whether neighbouring values have like rates, as those of a quantity do. The
-    second is whether a value's rate is also its own, as that of an id is.
+    Returns whether nearby values have similar click rates, as those of a quantity do, and whether
+    each value also has its own rate, as an id does.
     """
     counts = np.bincount(ranks)
     bins = min(_MAX_BINS, max(1, len(counts) // 4))
     bin_of_value = (counts.cumsum() - counts) * bins // len(ranks)
-    # Each value counts as one witness, however many rows it has.
+    # Each value counts as one observation, however many rows it has.
     deviations = np.bincount(ranks, labels - labels.mean()) / np.sqrt(counts)
     has_trend = _agreement(bin_of_value, deviations) > _EVIDENT
     rows = bin_of_value[ranks]
@@ -40,7 +41,7 @@ def trend_and_identity(ranks: Codes, labels: Floats) -> tuple[bool, bool]:
     return has_trend, _agreement(ranks, labels - expected, odd_ones) > _EVIDENT
 
 
-def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
+def leaks_label(codes: Codes, numbers: Floats, labels: Floats) -> bool:
     """Whether the label follows from the value, or from the number's side of a threshold.
 
     `numbers` has one for each code, with NaN where there is none.
@@ -48,7 +49,7 @@ def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
     if min(labels.sum(), len(labels) - labels.sum()) < _MIN_GROUP_ROWS:
         return False
     is_rare = np.bincount(codes) < _MIN_GROUP_ROWS
-    if _explained(np.where(is_rare[codes], len(is_rare), codes), labels) > _GIVEAWAY:
+    if _explained(np.where(is_rare[codes], len(is_rare), codes), labels) > _LEAK:
         return True
     known = np.flatnonzero(np.isfinite(numbers))
     if len(known) < 2:
@@ -59,13 +60,13 @@ def gives_away(codes: Codes, numbers: Floats, labels: Floats) -> bool:
     below, above = clicks[:-1] ** 2 / rows[:-1], (clicks[-1] - clicks[:-1]) ** 2
     threshold = numbers[known[np.argmax(below + above / (rows[-1] - rows[:-1]))]]
     sides = np.where(np.isfinite(numbers), numbers > threshold, 2)
-    return _explained(sides[codes], labels) > _GIVEAWAY
+    return _explained(sides[codes], labels) > _LEAK
 
 
 def _agreement(groups: Codes, residuals: Floats, left_out: int = 0) -> float:
     """The sum of the products of pairs within a group, in its standard deviations by chance.
 
-    So many groups that agree most are `left_out`.
+    The `left_out` groups that agree most are not counted.
     """
     sums, squares, fourths = (np.bincount(groups, residuals**power) for power in (1, 2, 4))
     counted = np.argsort(squares - sums**2)[left_out:]

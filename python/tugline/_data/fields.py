@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict
 
 from tugline._base.native import core
 from tugline._data.data_table import DataTable, DateOrder, Decimal, Format
+from tugline._data.notation import Signs, evident_decimal, usual_decimal
 
 # The formats in which the key 0 is padding.
 PADDED_FORMATS = ("multislot", "slots")
@@ -18,7 +19,7 @@ class Fields(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    # As the job gave it: without one, each file's is detected.
+    # The job's `format`. With None, each file's format is detected.
     format: Format | None
     columns: list[str] | None
     label: str
@@ -32,7 +33,7 @@ class Fields(BaseModel):
     multi: dict[str, str]
     ignore: list[str]
     zero_is_padding: bool
-    # The slots were found in a sample, so another in slot:value text comes as a surprise.
+    # Whether the slots came from a sample, so that a new one in slot:value text needs a warning.
     has_inferred_slots: bool
 
     # See runtime/data/keys.h. Under "by value", the slots of `verbatim` have that rule.
@@ -41,7 +42,7 @@ class Fields(BaseModel):
     missing: list[str] = []
     decimal: Decimal | None = None
     date_order: DateOrder | None = None
-    # By column, how the training files were written. With "text", they did not show the order.
+    # The training files' notation, by column. "text" means that they did not show the date order.
     decimals: dict[str, Decimal] = {}
     date_orders: dict[str, DateOrder | Literal["text"]] = {}
 
@@ -65,6 +66,14 @@ class Fields(BaseModel):
     @property
     def is_literal(self) -> bool:
         return self.key_rule == "literal"
+
+    def decimal_mark(
+        self, name: str, signs: Signs, of_file: str, has_semicolons: bool
+    ) -> tuple[str, bool]:
+        """Returns a column's decimal mark, or "" if it is unknown, and whether it is a guess."""
+        if mark := evident_decimal(signs, self.decimal or "", self.decimals.get(name, ""), of_file):
+            return mark, False
+        return usual_decimal(signs, has_semicolons), True
 
     def key_rules(self, names: list[str]) -> list[core.KeyRule]:
         usual = core.KeyRule.LITERAL if self.is_literal else core.KeyRule.BY_VALUE

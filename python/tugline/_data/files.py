@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from tugline._base.errors import ConfigError, data_error, suggestion
 
-# By their first bytes, since a name may say nothing.
+# Codecs are detected by their magic bytes, since a file's name may not show them.
 _CODECS = {
     "gzip": rb"\x1f\x8b",
     "zstd": rb"(\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)",
@@ -31,9 +31,9 @@ class DataFile:
     # The path or the URL.
     name: str
     size: int = field(compare=False)
-    # What the folders above it say, as in country=DE/. A null is empty.
+    # The Hive partition values from its path, as in country=DE/. A null is empty.
     partition: dict[str, str] = field(compare=False, default_factory=dict)
-    # Those of them that the pattern left open.
+    # The partition keys that lie beneath the pattern's fixed part.
     open_keys: tuple[str, ...] = field(compare=False, default=())
     # For a URL, the fsspec file system and the path in that.
     remote: tuple[Any, str] | None = field(compare=False, default=None)
@@ -88,7 +88,7 @@ class Opened(NamedTuple):
 
 @contextmanager
 def opened(file: DataFile) -> Iterator[Opened]:
-    """What goes wrong in reading it becomes a DataError."""
+    """Opens a file and decompresses it. Any read error becomes a DataError."""
     codec = None
     try:
         with file.open() as raw:
@@ -198,7 +198,7 @@ def _without_markers(
 
 
 def _partition(file: Path, pattern: Path, is_plain: bool) -> tuple[dict[str, str], tuple[str, ...]]:
-    """The two fields of a `DataFile`."""
+    """Returns the `partition` and the `open_keys` of a `DataFile`."""
 
     def keys_in(folders: tuple[str, ...]) -> dict[str, str]:
         pairs = [folder for folder in folders if folder.find("=") > 0]
@@ -219,7 +219,7 @@ def _partition(file: Path, pattern: Path, is_plain: bool) -> tuple[dict[str, str
 
 
 def partition_columns(files: list[DataFile]) -> list[str]:
-    """Those that belong to the data. A folder such as run=3/ above all of it does not."""
+    """Returns the partition keys that are features. A run=3/ above all files is not one."""
     first = files[0].partition
     return [
         key

@@ -1,4 +1,4 @@
-"""Tells a file's format, and hands the file to its reader."""
+"""Detects a file's format, and hands the file to its reader."""
 
 import re
 from collections.abc import Iterator
@@ -21,7 +21,7 @@ _SLOTS_LINE = re.compile(r"[^\s:,;]+:\S*(\s+[^\s:,;]+:\S*)*")
 
 
 def format_of(file: DataFile, fields: Fields) -> tuple[Format, list[str]]:
-    """And the first lines, if it is text."""
+    """Returns the file's format and, if it is text, its first lines."""
     with opened(file) as streams:
         if streams.content.read(4) == b"PAR1":
             return "parquet", []

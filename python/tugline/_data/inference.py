@@ -30,7 +30,7 @@ _BLOCKS_FOR_WIDTHS = 16
 
 
 def infer_fields(table: DataTable, files: list[DataFile], stored: Fields | None = None) -> Fields:
-    """What `table` leaves open is as in `stored`, if a model is to go on from those."""
+    """Infers the fields. For a warm start, what `table` leaves open comes from `stored`."""
     if stored is not None:
         table = _completed(table, stored)
     fields = Fields.as_written(table)
@@ -73,7 +73,7 @@ def _completed(table: DataTable, stored: Fields) -> DataTable:
 
 
 def first_with_rows(files: list[DataFile], fields: Fields) -> tuple[DataFile, Format, list[str]]:
-    """With its format and its first lines. Spark writes a file for an empty part too."""
+    """Returns the first file with rows, its format and its head. Spark writes empty parts."""
     for file in files:
         form, head = format_of(file, fields)
         if form == "parquet" or any(line.strip() for line in head):
@@ -82,7 +82,7 @@ def first_with_rows(files: list[DataFile], fields: Fields) -> tuple[DataFile, Fo
 
 
 def loose_names(files: list[DataFile], form: Format, fields: Fields) -> list[str]:
-    """For the formats in which a line names the columns that it has."""
+    """Returns the column names for the formats in which each line names its own."""
     names_in = json_names if form == "jsonl" else slots_in
     heads = (format_of(file, fields) for file in some_of(files))
     return list(dict.fromkeys(n for each, head in heads if each == form for n in names_in(head)))
@@ -137,7 +137,7 @@ def _slots_of(table: DataTable, label: str, form: Format, names: list[str]) -> l
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """So that a model does not depend on the order of a file's columns."""
+    """Sorts names, so that a model does not depend on the order of a file's columns."""
 
     def natural(name: str) -> tuple[str, str]:
         return re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name
@@ -166,12 +166,12 @@ def _dense_widths(
 
 
 def items_in(cell: str, separator: str = "") -> list[str]:
-    """Of a sample's cell."""
+    """Splits a sampled cell into its items."""
     return [item for part in cell.split(ITEM_SEPARATOR) for item in core.items_of(part, separator)]
 
 
 def negative_labels(form: Format) -> list[str]:
-    """Those that need no `negative`."""
+    """Returns the labels that are negative by default."""
     return ["0", "false", "no", *["-1"] * (form in LABEL_FIRST_FORMATS)]
 
 
@@ -196,7 +196,7 @@ def _labels(
 
 
 def _commonest_other_label(files: list[DataFile], fields: Fields, positive: list[str]) -> list[str]:
-    """Only one is taken for the negative, so that a third value is still an error."""
+    """Returns only one negative label, so that a third value is still an error."""
     reading = Reading(only_for_text(fields), False, [fields.label], True, is_quiet=True)
     for chunk in (chunk for file in files for chunk in read_file(file, reading)):
         counts = Counter(map(core.canonical_label, chunk.ids))

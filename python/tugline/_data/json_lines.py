@@ -50,14 +50,14 @@ def read_json_lines(file: DataFile, head: list[str], reading: Reading) -> Iterat
 
 
 def _records(file: DataFile, block: Block, reading: Reading) -> tuple[list[int], list[Record]]:
-    """And the line of each."""
+    """Returns the block's line numbers and records."""
     lines, records = [], []
     for number, line in enumerate(block.text.decode().split("\n"), block.first_line):
         if (record := record_in(line)) is not None:
             lines.append(number)
             records.append(record)
         elif line.strip():
-            reading.meet_bad_rows(data_error(file, number, None, "the line is not a JSON object"))
+            reading.report_bad_rows(data_error(file, number, None, "the line is not a JSON object"))
     return lines, records
 
 

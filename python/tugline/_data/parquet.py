@@ -20,7 +20,7 @@ _BATCH_ROWS = 8192
 # A batch costs some time for each column.
 _MIN_BATCH_ROWS = 256
 _BATCH_CELLS = 1 << 23
-# About as many as a sampled block of text has.
+# This is about as many cells as a sampled block of text has.
 _SAMPLE_CELLS = 1 << 15
 _SAMPLE_ROW_GROUPS = 8
 

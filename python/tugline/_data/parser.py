@@ -11,10 +11,10 @@ from tugline._base.errors import data_error
 from tugline._base.native import core
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
-from tugline._data.notation import Signs, date_order, evident_decimal, usual_decimal
+from tugline._data.notation import Signs, date_order
 from tugline._data.reading import ITEM_SEPARATOR, Reading
 
-_DOUBTS = [place for place, name in enumerate(Signs._fields) if name.startswith("doubtful")]
+_AMBIGUOUS = [place for place, name in enumerate(Signs._fields) if name.startswith("ambiguous")]
 
 
 class Parser:
@@ -47,11 +47,11 @@ class Parser:
         }
         self._rules = core.RowRules(rules | options)
         self._signs = np.zeros((len(names), len(Signs._fields)), np.int64)
-        # By place, where it is not that of a new rule.
+        # The notation of each column that does not have the default one, by index.
         self._notations: dict[int, tuple[str, str]] = {}
 
     def trust_points(self, place: int) -> None:
-        """For a column whose format says that its text has decimal points."""
+        """Records that a column's format guarantees decimal points."""
         self._signs[place, Signs._fields.index("points")] += 1
 
     def parse(self, parse: Callable[[core.RowRules], core.ParsedRows]) -> core.ParsedRows:
@@ -62,11 +62,13 @@ class Parser:
             sampling.signs = dict(
                 zip(self.names, map(Signs._make, self._signs.tolist()), strict=True)
             )
-        doubted = np.flatnonzero(self._signs[:, _DOUBTS].any(axis=1)).tolist()
-        if not doubted:
+        ambiguous = np.flatnonzero(self._signs[:, _AMBIGUOUS].any(axis=1)).tolist()
+        if not ambiguous:
             return parsed
         of_file = Signs(*self._signs[self._is_number].sum(axis=0)).shown_decimal
-        changes = [self._settle(place, Signs(*before[place]), of_file) for place in doubted]
+        changes = [
+            self._update_notation(place, Signs(*before[place]), of_file) for place in ambiguous
+        ]
         return parse(self._rules) if any(changes) else parsed
 
     def examples_of(
@@ -76,12 +78,12 @@ class Parser:
         if parsed.first_fault:
             row, column, cause = parsed.first_fault
             error = data_error(self.file, place_of(row), column, cause, unit)
-            self.reading.meet_bad_rows(error, parsed.bad_rows, parsed.is_fatal)
+            self.reading.report_bad_rows(error, parsed.bad_rows, parsed.is_fatal)
         if len(parsed.examples):
             yield parsed.examples
 
-    def _settle(self, place: int, before: Signs, of_file: str) -> bool:
-        """Whether the column is to be read in another way than it was."""
+    def _update_notation(self, place: int, before: Signs, of_file: str) -> bool:
+        """Chooses the column's notation, and returns whether it has changed."""
         name, signs, fields = self.names[place], Signs(*self._signs[place]), self.reading.fields
         old = self._notations.get(place, (".", ""))
         order = date_order(signs, fields.date_order or "", fields.date_orders.get(name, ""))
@@ -90,11 +92,11 @@ class Parser:
             return False
         self._rules.set_notation(place, *new)
         late = "its first {} could be read in two ways, and later ones show another; set `{}`"
-        if before.doubtful_dates and new[1] != old[1]:
+        if before.ambiguous_dates and new[1] != old[1]:
             self.reading.warn_once(
                 data_error(self.file, None, name, late.format("dates", "date_order"))
             )
-        if before.doubtful_numbers and new[0] != old[0]:
+        if before.ambiguous_numbers and new[0] != old[0]:
             error = data_error(self.file, None, name, late.format("numbers", "decimal"))
             if self._is_number[place] and not self.reading.sampling:
                 raise error
@@ -103,16 +105,13 @@ class Parser:
 
     def _decimal(self, place: int, signs: Signs, of_file: str) -> str:
         fields = self.reading.fields
-        if not signs.doubtful_numbers:
+        if not signs.ambiguous_numbers:
             return "."
         if fields.is_literal and not fields.decimal:
-            # Such a model was trained with no mark taken for one of thousands.
-            return signs.doubtful_mark if self._has_semicolons and signs.doubtful_mark else "."
-        trained = fields.decimals.get(self.names[place], "")
-        is_number = self._is_number[place]
-        mark = evident_decimal(signs, fields.decimal or "", trained, of_file)
-        mark = mark or usual_decimal(signs, self._has_semicolons)
-        return mark or ("" if is_number and not self.reading.sampling else ".")
+            # Models with literal keys were trained without thousands separators.
+            return signs.ambiguous_mark if self._has_semicolons and signs.ambiguous_mark else "."
+        mark, _ = fields.decimal_mark(self.names[place], signs, of_file, self._has_semicolons)
+        return mark or ("" if self._is_number[place] and not self.reading.sampling else ".")
 
 
 def normalized(text: bytes) -> bytes:

@@ -47,12 +47,12 @@ Columns = dict[str, Sequence[str]]
 class Proposal(NamedTuple):
     # All keys but `train`.
     table: dict[str, Any]
-    # What only the user can settle, such as a column that gives the label away.
+    # Points that only the user can decide, such as a column that leaks the label.
     notes: list[str]
 
 
 def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> Proposal:
-    """The job that it gives, with the keys `given`, has passed the checks of a job's start."""
+    """Proposes a table that, with the keys `given`, passes the checks at a job's start."""
     table: dict[str, Any] = dict(given)
     file, form, head = first_with_rows(files, _fields(table))
     if form in LABEL_FIRST_FORMATS and label is not None:
@@ -88,7 +88,7 @@ def propose(files: list[DataFile], label: str | None, given: dict[str, str]) -> 
         f"column {name!r} gives the label away"
         + (", and is left out" if name in ignored else "; unless it is known beforehand, ignore it")
         for name, use in uses.items()
-        if use.gives_label_away
+        if use.leaks_label
     ]
     if empty := [name for name, cells in columns.items() if not any(cells)]:
         notes.append(
@@ -141,7 +141,7 @@ def _is_unlike_rows(names: list[str], head: list[str]) -> bool:
 def _sample(
     files: list[DataFile], table: dict[str, Any], names: list[str]
 ) -> tuple[Columns, float]:
-    """And the share of all rows that it is."""
+    """Returns the sampled columns, and the fraction of all rows that they cover."""
     samples = list(samples_of(files, _fields(table), _BLOCKS, names, is_spread=True))
     columns = texts_in([chunk for sample in samples for chunk in sample.chunks], names)
     if not any(columns.values()):
@@ -207,7 +207,7 @@ def _usual_decimal(columns: Columns) -> str:
 
 
 def _use_of_field(cells: Sequence[str]) -> Use:
-    """Of libffm, whose cells are pairs of an index and a value."""
+    """Chooses the use of a libffm field, whose cells are pairs of an index and a value."""
     pairs = [pair.partition(":") for cell in cells if cell for pair in cell.split(ITEM_SEPARATOR)]
     # Values that merely scale a row to length 1 are as few as the rows' lengths.
     is_number = len({pair[0] for pair in pairs}) == 1 and len({pair[2] for pair in pairs}) > 1

@@ -1,4 +1,4 @@
-"""What a reading of data files asks for, and what it has met so far."""
+"""The options and the progress of one pass over data files."""
 
 import unicodedata
 import warnings
@@ -19,10 +19,10 @@ ITEM_SEPARATOR = "\x1e"
 
 @dataclass
 class Sampling:
-    """Asks for a part of one file, and learns what that showed."""
+    """Requests a sample of one file, and collects what the sample showed."""
 
     blocks: int
-    # From all over the file, and not from its start.
+    # Whether to sample the whole file, and not only its start.
     is_spread: bool = False
 
     share_read: float = 1.0
@@ -43,7 +43,7 @@ class Reading:
 
     skipped: int = 0
     first_skipped: DataError | None = None
-    # Of the file in hand.
+    # The fraction of the current file that has been read.
     fraction: float = 0.0
 
     def targets(self) -> list[str]:
@@ -82,7 +82,7 @@ class Reading:
                 raise data_error(file, line, name, "two columns have this name")
         return names
 
-    def meet_bad_rows(self, first: DataError, count: int = 1, is_fatal: bool = False) -> None:
+    def report_bad_rows(self, first: DataError, count: int = 1, is_fatal: bool = False) -> None:
         if is_fatal or not self.skip_bad_rows:
             raise first
         self.skipped += count
@@ -95,12 +95,12 @@ class Reading:
 
 
 def folded(name: str) -> str:
-    """What stays of a column's name on its way through a database or a spreadsheet."""
+    """Normalises a column's name, as a database or a spreadsheet may have altered it."""
     return unicodedata.normalize("NFKC", name).casefold().strip().replace(" ", "_")
 
 
 def respelt(names: Sequence[str], wanted: Sequence[str]) -> list[str]:
-    """`names`, with each that is only another spelling of an absent one of `wanted` as that."""
+    """Replaces each of `names` that is another spelling of a missing `wanted` name."""
     lacking = set(wanted).difference(names)
     if not lacking:
         return list(names)

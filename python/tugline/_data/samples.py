@@ -34,7 +34,7 @@ def samples_of(
     keep: Sequence[str] = (),
     is_spread: bool = False,
 ) -> Iterator[FileSample]:
-    """About so many `blocks` of 128 KB in all, without labels or bad rows."""
+    """Samples about `blocks` blocks of 128 KB in all, without labels or bad rows."""
     chosen = some_of(files)
     total = max(1, sum(file.size for file in chosen))
     for file in chosen:
@@ -44,7 +44,7 @@ def samples_of(
 
 
 def only_for_text(fields: Fields) -> Fields:
-    """With these no cell can be bad. The names stay, because they help to find the header."""
+    """Returns fields under which no cell is bad. The names stay, to help find the header."""
     names = dict.fromkeys([*fields.slots, *dict(fields.dense_widths)], 0)
     return fields.replace(slots=[], dense_widths=list(names.items()), weight=None)
 
@@ -65,11 +65,11 @@ def keys_by_slot(chunks: Sequence[core.Examples], slots: int) -> list[NDArray[np
     return np.split(keys, sizes.sum(axis=0, dtype=np.int64).cumsum()[:-1])
 
 
-def share_met_once(keys: NDArray[np.uint64]) -> float:
-    """By Good and Turing, it is also about the share of unknown keys in new rows."""
+def singleton_rate(keys: NDArray[np.uint64]) -> float:
+    """The fraction of keys that occur once: Good-Turing's estimate of new rows' unknown keys."""
     return np.count_nonzero(counts_of(keys) == 1) / max(1, len(keys))
 
 
 def counts_of(keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-    """Of each distinct one."""
+    """Returns the count of each distinct key."""
     return np.unique(keys, return_counts=True)[1]

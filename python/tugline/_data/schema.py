@@ -18,7 +18,7 @@ from tugline._data.reading import Reading
 
 
 class Schema:
-    """Which columns are what. A trained model stores it, and needs no more to read data."""
+    """The use of each column. A trained model stores it, and needs nothing else to read data."""
 
     def __init__(self, fields: Fields) -> None:
         self.fields = fields
@@ -32,7 +32,7 @@ class Schema:
 
     @classmethod
     def infer(cls, table: DataTable, files: list[DataFile], stored: Self | None = None) -> Self:
-        """Reads some megabytes. The keys of `stored` stay, and so do the columns left open."""
+        """Infers from a few megabytes. `stored` supplies the key rules and any unset columns."""
         return cls(infer_fields(table, files, stored.fields if stored else None))
 
     def to_json(self) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class Schema:
             raise ConfigError(f"the model's schema is damaged: {place}: {problem['msg']}") from None
 
     def differences(self, other: "Schema") -> list[str]:
-        """What keeps a model that was trained with this schema from going on with `other`."""
+        """Lists the differences that prevent a warm start from this schema with `other`."""
         found = []
         for kind, old, new in (
             ("sparse", self.slots, other.slots),
@@ -93,7 +93,7 @@ class Reader:
     def __init__(self, files: Sequence[DataFile], reading: Reading) -> None:
         self._files, self._latest = files, reading
         self._bytes = max(1, sum(file.size for file in files))
-        # Of the files that are done, and of the one in hand.
+        # The bytes of the finished files, and of the current one.
         self._sizes = 0, 0
 
     @property
@@ -106,15 +106,15 @@ class Reader:
         return self._latest.first_skipped
 
     def chunks(self) -> Iterator[core.Examples]:
-        """A fresh reading. Any thread may draw on it."""
+        """Starts a new pass over the files. Any thread may consume it."""
         self._latest = replace(self._latest, skipped=0, first_skipped=None, fraction=0.0)
         self._sizes = 0, 0
         return self._chunks(self._latest)
 
     def fraction_read(self) -> float:
-        """Of the latest reading, by the bytes on disk."""
-        done, in_hand = self._sizes
-        return min(1.0, (done + in_hand * self._latest.fraction) / self._bytes)
+        """Returns the progress of the latest pass, by bytes on disk."""
+        done, current = self._sizes
+        return min(1.0, (done + current * self._latest.fraction) / self._bytes)
 
     def _chunks(self, reading: Reading) -> Iterator[core.Examples]:
         is_empty, done = True, 0

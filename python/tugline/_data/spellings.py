@@ -8,7 +8,7 @@ import numpy as np
 from tugline._base.errors import data_error
 from tugline._data.fields import Fields
 from tugline._data.files import DataFile
-from tugline._data.notation import Signs, date_order, evident_decimal, sum_of, usual_decimal
+from tugline._data.notation import Signs, date_order, sum_of
 from tugline._data.samples import FileSample, counts_of, keys_by_slot, samples_of
 
 _BLOCKS = 32
@@ -17,7 +17,7 @@ _DISTINCT_MIN_VALUES = 200
 
 
 def with_spellings(fields: Fields, files: list[DataFile], stored: Fields | None) -> Fields:
-    """What decides the keys of `stored` stays. It warns of slots whose values all differ."""
+    """Infers the spelling rules, but keeps those of `stored`. It warns of all-distinct slots."""
     if stored is not None:
         kept = "key_rule", "verbatim", "decimals", "date_orders"
         fields = fields.replace(**{key: getattr(stored, key) for key in kept})
@@ -34,7 +34,7 @@ def with_spellings(fields: Fields, files: list[DataFile], stored: Fields | None)
 
 
 def _merging_slots(by_value: FileSample, verbatim: FileSample, slots: list[str]) -> list[str]:
-    """Those in which one file has both of 4.1 and 4.10, 007 and 7, or NA and an empty cell.
+    """Returns the slots in which one file has both 4.1 and 4.10, 007 and 7, or NA and nothing.
 
     One program wrote both, so they mean different things.
     """
@@ -60,21 +60,18 @@ def _with_notations(fields: Fields, samples: list[FileSample]) -> Fields:
         in_numbers = (signs for name, signs in sampling.signs.items() if name in numbers)
         of_file = sum_of(in_numbers).shown_decimal
         for name, signs in sampling.signs.items():
-            if signs.days_first or signs.months_first or signs.doubtful_dates:
+            if signs.days_first or signs.months_first or signs.ambiguous_dates:
                 dates[name] = sum_of([signs, dates.get(name, Signs())])
-            if not (signs.points or signs.commas or signs.doubtful_numbers):
+            if not (signs.points or signs.commas or signs.ambiguous_numbers):
                 continue
-            mark = evident_decimal(
-                signs, fields.decimal or "", fields.decimals.get(name, ""), of_file
-            )
-            if not mark and (mark := usual_decimal(signs, sampling.has_semicolons)):
-                is_a_guess = name in numbers and sampling.has_semicolons and not signs.ungrouped
-                if is_a_guess:
-                    cause = (
-                        f"numbers such as 1{mark}234 are read with {mark!r} as the decimal mark; "
-                        "if it marks thousands, set `decimal` in [data] to the other"
-                    )
-                    warnings.warn(str(data_error(file, None, name, cause)), stacklevel=1)
+            mark, is_guess = fields.decimal_mark(name, signs, of_file, sampling.has_semicolons)
+            is_risky = name in numbers and sampling.has_semicolons and not signs.ungrouped
+            if mark and is_guess and is_risky:
+                cause = (
+                    f"numbers such as 1{mark}234 are read with {mark!r} as the decimal mark; "
+                    "if it marks thousands, set `decimal` in [data] to the other"
+                )
+                warnings.warn(str(data_error(file, None, name, cause)), stacklevel=1)
             marks[name].add(mark)
     decimals = {name: known.pop() for name in marks if len(known := marks[name] - {""}) == 1}
     orders = {

@@ -42,7 +42,7 @@ def read_words(
 
 def _with_normal_words(text: bytes) -> bytes:
     def normal(word: re.Match[bytes]) -> bytes:
-        # A no-break space must not come to part a word.
+        # A no-break space must not be normalised into a separator.
         return word[0] if b" " in (changed := normalized(word[0])) else changed
 
     return text if normalized(text) == text else re.sub(rb"[^\x00- ]+", normal, text)

@@ -87,16 +87,16 @@ def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> No
         # The layers of a stack share a row.
         alike: dict[tuple[str, str], list[int]] = {}
         for weight in forecast["weights"]:
-            fate = f"by {weight['kind'].lower()}"
+            placement = f"by {weight['kind'].lower()}"
             if weight["kind"] == "REPLICATED":
-                fate = ": ".join(filter(None, ["replicated", weight["reason"]]))
+                placement = ": ".join(filter(None, ["replicated", weight["reason"]]))
             name = re.sub(r"(?<=\.)\d+(?=\.)", "*", weight["name"])
-            alike.setdefault((name, fate), []).append(weight["bytes"])
+            alike.setdefault((name, placement), []).append(weight["bytes"])
         weights = _table(["weight", "sharded"], ["count", "size"])
-        for (name, fate), sizes in alike.items():
-            weights.add_row(name, fate, str(len(sizes)), filesize.decimal(sum(sizes)))
+        for (name, placement), sizes in alike.items():
+            weights.add_row(name, placement, str(len(sizes)), filesize.decimal(sum(sizes)))
         console.print(weights, "")
-    console.print(f"cache for generate: {'yes' if forecast['has_decoder'] else 'no'}")
+    console.print(f"KV cache for generate: {'yes' if forecast['has_decoder'] else 'no'}")
 
 
 def show_fetched(console: Console, fetched: Mapping[str, Sequence[Tensor | None]]) -> None:

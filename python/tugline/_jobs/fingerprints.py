@@ -1,4 +1,4 @@
-"""Tells whether the data of a job has changed since its checkpoint."""
+"""Detects whether a job's data has changed since its checkpoint."""
 
 import os
 from collections.abc import Iterable
@@ -9,13 +9,13 @@ import xxhash
 
 from tugline._base.errors import CheckpointError
 
-# A larger file is known by its size and by samples of these many bytes in all.
+# A larger file is fingerprinted by its size and by samples of this many bytes in all.
 _WHOLE_FILE_BYTES = 64 << 20
 _SAMPLES = 64
 
 
 def fingerprints_of(files: Iterable[Path]) -> dict[str, str]:
-    """By their paths from the job's folder. A copy of a file has the same, whatever its dates."""
+    """Returns fingerprints of the contents, keyed by path from the job's folder."""
     return {name_of(path): _fingerprint(path) for path in files}
 
 
@@ -29,7 +29,7 @@ def check_unchanged(folder: Path, then: dict[str, str], now: dict[str, str] | No
             )
             raise CheckpointError(
                 f"the data file {name} {change} since {folder} was saved, so the job cannot find "
-                "its place; put the data back, or give [checkpoint] another dir"
+                "its position; put the data back, or give [checkpoint] another dir"
             )
 
 

@@ -46,7 +46,7 @@ def plan(job: GraphJob) -> tuple[Message, Message]:
 
 
 def run(job: GraphJob, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:
-    """Returns the report's figures."""
+    """Returns the report's metrics."""
     inputs, nodes = _prepare(job)
     expected = forecast(nodes, job.micro_batches, rank_count(job))
     feeds: Iterable[Any] = [None] if inputs.feeds is None else inputs.feeds
@@ -77,7 +77,7 @@ def run(job: GraphJob, console: Console, metrics: Metrics, trace: Path | None) -
 
 
 def _means(fetched: Mapping[str, Sequence[Tensor | None]]) -> dict[str, float]:
-    """Of the variables that are one real number, over the micro-batches that made them."""
+    """Averages each scalar variable over the micro-batches that produced it."""
     means = {}
     for name, values in fetched.items():
         made = [value for value in values if value is not None]

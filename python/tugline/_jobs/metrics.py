@@ -1,4 +1,4 @@
-"""Writes a job's figures as it goes: as JSON lines, and for TensorBoard."""
+"""Writes a job's metrics while it runs: as JSON lines, and for TensorBoard."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from tugline._base.errors import ConfigError, Error
 
 
 class Metrics(ExitStack):
-    """Both are optional. A job that can resume `appends`, so that its earlier lines stay."""
+    """Both outputs are optional. A job that can resume `appends`, so that earlier lines stay."""
 
     def __init__(self, lines: Path | None, tensorboard: Path | None, appends: bool) -> None:
         super().__init__()
@@ -38,7 +38,8 @@ class Metrics(ExitStack):
 
     def _write(self, path: Path, text: str) -> None:
         try:
-            # Not before, so that a job that fails at its start leaves an earlier file alone.
+            # The file is opened only now, so that a job that fails at its start leaves an earlier
+            # one alone.
             if self._file is None:
                 self._file = path.open("a" if self._appends else "w", buffering=1)
                 self.callback(_close, self._file)

@@ -14,7 +14,7 @@ from tugline._jobs.entry import call_entry, each_step
 from tugline._jobs.files.graph_tables import graph_of, rank_count
 from tugline._jobs.files.jobs import GraphJob, Job, cluster_of, place_of
 from tugline._jobs.metrics import Metrics
-from tugline._jobs.resumption import Place
+from tugline._jobs.resumption import DataPosition
 from tugline._jobs.sigterm import Sigterm
 from tugline._jobs.training_loop import Training, TrainingLoop
 from tugline._storage.files import obstacle_to_writing
@@ -54,15 +54,15 @@ def plan(job: Job) -> tuple[Message, Message]:
 
 
 def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:
-    """Returns the report's figures."""
+    """Returns the report's metrics."""
     output, options, sigterm = _output(job), job.checkpoint, Sigterm(is_held=True)
-    history = place = None
+    history = position = None
     with ExitStack() as stack:
         if options is not None:
             history = History(Path(options.dir).absolute(), options.keep)
             stack.enter_context(closing(history))
-            place = Place(history, job.args, [output] if output else [])
-        with nullcontext() if place is None else place.watching():
+            position = DataPosition(history, job.args, [output] if output else [])
+        with nullcontext() if position is None else position.watching():
             training, settings = _prepare(job)
         if options is not None:
             stack.enter_context(sigterm.handled(options.grace))
@@ -72,7 +72,7 @@ def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dic
             stack.enter_context(pipe.trace(trace))
         if output is not None:
             _check_output(output, pipe._weights)
-        loop = TrainingLoop(pipe, training, place, sigterm, console, metrics)
+        loop = TrainingLoop(pipe, training, position, sigterm, console, metrics)
         before = pipe.steps_done
         train = loop.train(job.steps)
         if output is not None:
@@ -100,7 +100,7 @@ def _output(job: Job) -> Path | None:
 
 
 def _check_output(output: Path, weights: Weights) -> None:
-    """Before the job spends any time."""
+    """Checks the output folder before the job spends any time."""
     weights.check_not_in(output)
     if (nearest := obstacle_to_writing(output)) is not None:
         raise ConfigError(f"output leads to {nearest}, which is not a folder that can be written")

@@ -15,7 +15,7 @@ class Progress:
     def __init__(
         self, console: Console, steps: int | None, unit: str, is_brief: bool = False
     ) -> None:
-        """One that `is_brief` leaves no line for work that is soon done."""
+        """With `is_brief`, work that finishes quickly prints no line."""
         self._console = console
         self._steps = steps
         self._unit = unit

@@ -1,4 +1,4 @@
-"""Finds a pipeline job's place in its data again."""
+"""Restores a pipeline job's position in its data."""
 
 import os
 import random
@@ -26,7 +26,7 @@ _MAX_FILES = 1000
 _NOT_DATA = (".py", ".pyc", ".so", ".toml", ".log", ".lock")
 
 
-class Place:
+class DataPosition:
     """A job resumes by drawing its batches again from the start, with the same random numbers.
 
     Its data files are those that [args] name, and those that Python opens to read, in the job's
@@ -42,13 +42,13 @@ class Place:
         self._files: dict[str, str] = {}
         self._drawn = xxhash.xxh3_64()
         self.folder = history.newest()
-        # Until the pipeline has loaded it.
+        # It is kept only until the pipeline has loaded it.
         self.checkpoint = None if self.folder is None else open_checkpoint(self.folder)
         self.saved: dict[str, Any] | None = None
         if self.folder is not None and self.checkpoint is not None:
             self.saved = tree_in(self.checkpoint, "extra")
             if not (isinstance(self.saved, dict) and "generators" in self.saved):
-                raise CheckpointError(f"{self.folder} was not saved by a job, and has no place")
+                raise CheckpointError(f"{self.folder} was not saved by a job, and has no position")
             self._files = self.saved["files"]
             check_unchanged(self.folder, self._files)
             _set_generators(self.saved["generators"])
@@ -57,7 +57,7 @@ class Place:
         named = [Path(text).absolute() for text in texts if isinstance(text, str) and text]
         self._opened |= dict.fromkeys(filter(os.path.isfile, named))
         self._folders = [Path.cwd(), *filter(os.path.isdir, named)]
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._on_audit_event)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class Place:
             self._is_watching = False
 
     def follow(self, batches: Iterator[Any], steps_done: int) -> Iterator[tuple[Any, bytes]]:
-        """Leaves out so many. Gives each other with what `count` wants once it is trained on."""
+        """Skips `steps_done` batches. Yields each later one with its digest, for `count`."""
         with self.watching():
             for batch in islice(batches, steps_done):
                 self.count(_digest(batch))
@@ -100,11 +100,11 @@ class Place:
             "generators": self._generators,
             "files": self._files,
             "batches": self._drawn.hexdigest(),
-            # The rest, such as its functions, the entry makes again.
+            # The entry recreates the rest of the state, such as its functions.
             "scheduler": {name: value for name, value in state.items() if is_plain(value)},
         }
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(arguments[0], int):
             return
         path = Path(os.path.abspath(os.fsdecode(arguments[0])))  # noqa: PTH100, for its "..".

@@ -15,7 +15,7 @@ from tugline._train.pipeline import open_hooks
 
 
 def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any]:
-    """As `python script` would. `trace` gets its first pipeline. Returns the report's figures."""
+    """Runs it as `python` would, and returns the report. `trace` gets its first pipeline."""
     if not script.is_file():
         raise ConfigError("there is no such file")
     pipelines: list[core.Pipeline] = []
@@ -39,7 +39,7 @@ def run(script: Path, arguments: list[str], trace: Path | None) -> dict[str, Any
         raise SystemExit(2 if isinstance(error, ConfigError) else 1) from None
     finally:
         open_hooks.remove(watch)
-        # One that was left open still holds the launcher's nodes.
+        # A pipeline that was left open still holds the launcher's nodes.
         close_all()
     if os.getpid() != process:
         # The script has forked, and the report is the parent's to write.

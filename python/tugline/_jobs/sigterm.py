@@ -12,9 +12,9 @@ from tugline._base.errors import Error
 # As a shell reports that signal.
 TERMINATED_STATUS = 128 + signal.SIGTERM
 
-# Shares of the grace period. The step under way has the first, and the save the rest.
-_SHARE_FOR_THE_STEP = 0.2
-_SHARE_FOR_ALL = 0.9
+# The deadlines for the current step and for the save, as fractions of the grace period.
+_STEP_DEADLINE = 0.2
+_SAVE_DEADLINE = 0.9
 
 
 class TerminatedError(Error):
@@ -22,18 +22,18 @@ class TerminatedError(Error):
 
 
 class _OutOfTime(KeyboardInterrupt):
-    """A step is undone by it, as it is by Ctrl-C."""
+    """Undoes a step, as Ctrl-C does."""
 
 
 class Sigterm:
-    """It ends the job at once, unless it is held because there is work to save."""
+    """Handles SIGTERM: the job ends at once, unless `hold` says that there is work to save."""
 
     def __init__(self, is_held: bool = False) -> None:
-        self.has_come = False
+        self.was_received = False
         self._is_held = is_held
         self._grace = 0.0
         self._process = os.getpid()
-        self._is_late = self._may_give_up = False
+        self._is_late = self._may_abandon = False
         self._is_over = threading.Event()
 
     @contextmanager
@@ -42,14 +42,14 @@ class Sigterm:
         self._grace = grace
         on_interrupt = signal.getsignal(signal.SIGINT)
 
-        # That signal is the one that waits where the work must not be left half done.
+        # The deadline uses SIGINT, because critical sections already defer that signal.
         def interrupt(number: int, frame: FrameType | None) -> None:
             if self._is_late:
-                self._give_up_if_allowed()
+                self._abandon_if_allowed()
             elif callable(on_interrupt):
                 on_interrupt(number, frame)
 
-        before = signal.signal(signal.SIGTERM, self._hear)
+        before = signal.signal(signal.SIGTERM, self._on_sigterm)
         signal.signal(signal.SIGINT, interrupt)
         try:
             yield
@@ -59,14 +59,14 @@ class Sigterm:
             signal.signal(signal.SIGINT, on_interrupt)
 
     @contextmanager
-    def given_up_if_late(self) -> Iterator[None]:
-        """For the work before the save, which must leave time for that."""
+    def abandoned_if_late(self) -> Iterator[None]:
+        """Abandons the block at the step's deadline, to leave time for the save."""
         try:
             try:
-                self._may_give_up = True
+                self._may_abandon = True
                 yield
             finally:
-                self._may_give_up = False
+                self._may_abandon = False
         except _OutOfTime:
             pass
 
@@ -75,41 +75,42 @@ class Sigterm:
 
     def release(self) -> None:
         self._is_held = False
-        if self.has_come:
-            # A second signal must not cut the way out short.
+        if self.was_received:
+            # A second signal must not interrupt the shutdown.
             self.hold()
             raise TerminatedError("stopped by SIGTERM; run it again to go on")
 
-    def _hear(self, *_: object) -> None:
+    def _on_sigterm(self, *_: object) -> None:
         if os.getpid() != self._process:
             # A forked child has nothing to save, and Pool.terminate waits for it.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.raise_signal(signal.SIGTERM)
-        if not self.has_come:
-            threading.Thread(target=self._keep_time, daemon=True).start()
-        self.has_come = True
-        # A DataLoader's workers have had it too, and its handler would raise during the last save.
+        if not self.was_received:
+            threading.Thread(target=self._enforce_deadline, daemon=True).start()
+        self.was_received = True
+        # A DataLoader's workers got the signal too, and its SIGCHLD handler would raise during the
+        # last save.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not self._is_held:
             self.release()
 
-    def _give_up_if_allowed(self) -> None:
-        if self._may_give_up:
-            self._may_give_up = False
+    def _abandon_if_allowed(self) -> None:
+        if self._may_abandon:
+            self._may_abandon = False
             raise _OutOfTime
 
-    def _keep_time(self) -> None:
-        if self._is_over.wait(self._grace * _SHARE_FOR_THE_STEP):
+    def _enforce_deadline(self) -> None:
+        if self._is_over.wait(self._grace * _STEP_DEADLINE):
             return
         self._is_late = True
-        if self._may_give_up:
+        if self._may_abandon:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-        if self._is_over.wait(self._grace * (_SHARE_FOR_ALL - _SHARE_FOR_THE_STEP)):
+        if self._is_over.wait(self._grace * (_SAVE_DEADLINE - _STEP_DEADLINE)):
             return
-        news = (
+        message = (
             f"tugline: stopped by SIGTERM, too late to save in the {self._grace:g} s that grace in "
             "[checkpoint] allows; run it again to go on from the last whole checkpoint\n"
         )
-        os.write(2, news.encode())
+        os.write(2, message.encode())
         # Like a kill, it leaves every folder whole, and the nodes end with this process.
         os._exit(TERMINATED_STATUS)

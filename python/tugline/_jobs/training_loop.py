@@ -17,7 +17,7 @@ from tugline._jobs.display import show_nodes
 from tugline._jobs.entry import each_step, length_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
-from tugline._jobs.resumption import Place
+from tugline._jobs.resumption import DataPosition
 from tugline._jobs.sigterm import Sigterm, TerminatedError
 from tugline._train.pipeline import Pipeline
 
@@ -46,35 +46,35 @@ class TrainingLoop:
         self,
         pipe: Pipeline,
         training: Training,
-        place: Place | None,
+        position: DataPosition | None,
         sigterm: Sigterm,
         console: Console,
         metrics: Metrics,
     ) -> None:
-        """Only a job with checkpoints has a `place`."""
-        self._pipe, self._training, self._place = pipe, training, place
+        """Only a job with checkpoints has a `position`."""
+        self._pipe, self._training, self._position = pipe, training, position
         self._sigterm, self._console, self._metrics = sigterm, console, metrics
         self._loss = math.nan
         self._rate: float | None = None
-        if place is not None:
-            self._resume(place)
+        if position is not None:
+            self._resume(position)
 
     def train(self, steps: int | None) -> dict[str, Any]:
-        """Returns the report's figures."""
+        """Returns the report's metrics."""
         pipe, start = self._pipe, time.perf_counter()
         batches = each_step("batches", self._training.batches, steps)
         try:
-            if self._place is None:
+            if self._position is None:
                 self._run(((batch, b"") for batch in batches), steps)
             else:
-                self._run(self._place.follow(batches, pipe.steps_done), steps)
+                self._run(self._position.follow(batches, pipe.steps_done), steps)
         except Exception:
             # The same signal has ended a DataLoader's workers.
-            if not self._sigterm.has_come:
+            if not self._sigterm.was_received:
                 raise
         if pipe._manager is not None:
             pipe._manager.finish()
-        if self._sigterm.has_come:
+        if self._sigterm.was_received:
             raise TerminatedError(
                 f"stopped by SIGTERM after step {pipe.steps_done}; run it again to go on"
             )
@@ -86,26 +86,26 @@ class TrainingLoop:
             "units_per_s": self._rate,
         }
 
-    def _resume(self, place: Place) -> None:
+    def _resume(self, position: DataPosition) -> None:
         manager, scheduler = self._pipe._manager, self._training.scheduler
         assert manager is not None
         manager.is_automatic = False
-        manager.extra = lambda: place.extra(scheduler) | {"loss": self._loss}
-        if place.checkpoint is None or place.saved is None:
+        manager.extra = lambda: position.extra(scheduler) | {"loss": self._loss}
+        if position.checkpoint is None or position.saved is None:
             return
         try:
-            news, place.checkpoint = manager.resume(place.checkpoint), None
+            message, position.checkpoint = manager.resume(position.checkpoint), None
         except BaseException:
             self._pipe._abandon()
             raise
-        self._loss = place.saved["loss"]
+        self._loss = position.saved["loss"]
         if hasattr(scheduler, "load_state_dict"):
-            scheduler.load_state_dict(scheduler.state_dict() | place.saved["scheduler"])
+            scheduler.load_state_dict(scheduler.state_dict() | position.saved["scheduler"])
         elif scheduler is not None:
             raise CheckpointError(
                 "the entry's scheduler has no load_state_dict, so the job cannot resume"
             )
-        self._console.print(news, soft_wrap=True)
+        self._console.print(message, soft_wrap=True)
 
     def _run(self, batches: Iterator[Item], steps: int | None) -> None:
         pipe, training = self._pipe, self._training
@@ -114,24 +114,24 @@ class TrainingLoop:
             return
         # The first step captures the model, so it makes the plan and says nothing about speed.
         self._step(*first)
-        if self._sigterm.has_come:
+        if self._sigterm.was_received:
             return
         show_nodes(self._console, pipe._core.forecast(), pipe.nodes)
-        steady_since, counted = time.perf_counter(), 0
+        timed_since, counted = time.perf_counter(), 0
         with Progress(self._console, steps or length_of(training.batches), training.unit) as bar:
             bar.update(pipe.steps_done, self._loss, None)
             for batch, digest in batches:
                 self._step(batch, digest)
                 counted += training.count(batch) if training.count else pipe._programs.latest_rows
-                self._rate = counted / (time.perf_counter() - steady_since)
+                self._rate = counted / (time.perf_counter() - timed_since)
                 bar.update(pipe.steps_done, self._loss, self._rate)
 
     def _until_sigterm(self, batches: Iterator[Item]) -> Iterator[Item]:
-        while not self._sigterm.has_come:
+        while not self._sigterm.was_received:
             following = None
-            with self._sigterm.given_up_if_late():
+            with self._sigterm.abandoned_if_late():
                 following = next(batches, None)
-            if following is None or self._sigterm.has_come:
+            if following is None or self._sigterm.was_received:
                 return
             yield following
 
@@ -139,7 +139,7 @@ class TrainingLoop:
         pipe, before = self._pipe, self._pipe.steps_done
         rate = self._training.optimizer.param_groups[0].get("lr")
         try:
-            with self._sigterm.given_up_if_late():
+            with self._sigterm.abandoned_if_late():
                 self._loss = pipe.step(batch)
         finally:
             # A signal's handler may raise after the commit, and that step will be saved.
@@ -150,12 +150,12 @@ class TrainingLoop:
         figures = {"loss": self._loss, "lr": rate, "units_per_s": self._rate}
         self._metrics.record("train", pipe.steps_done, figures | pipe.metrics)
         # After SIGTERM, one save is all that there may be time for.
-        if pipe._manager is not None and not self._sigterm.has_come:
+        if pipe._manager is not None and not self._sigterm.was_received:
             pipe._manager.after_step(is_skipped=pipe._skipped_in_a_row > 0)
 
     def _count_step(self, digest: bytes) -> None:
-        if self._place is not None:
-            self._place.count(digest)
+        if self._position is not None:
+            self._position.count(digest)
         if self._training.scheduler is not None:
             mark_stepped(self._training.optimizer)
             self._training.scheduler.step()

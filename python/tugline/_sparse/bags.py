@@ -12,7 +12,7 @@ from tugline._sparse.table import SparseTable
 
 
 def count_bags(keys: Tensor, offsets: Tensor | None, clicks: Tensor | None) -> int:
-    """Checks all that can be seen without the tensors' values."""
+    """Returns the number of bags, after the checks that need no tensor values."""
     for name, tensor in (("keys", keys), ("offsets", offsets)):
         if tensor is not None and tensor.dtype not in (torch.int64, torch.uint64, torch.int32):
             raise ConfigError(f"{name} must be int64, uint64 or int32, not {tensor.dtype}")
@@ -39,7 +39,7 @@ class Bags:
     pooling: str
     keys: Tensor
     lengths: Tensor
-    # For each example. Its bags follow one another.
+    # The label of each example. An example's bags are consecutive.
     clicks: Tensor
 
     @classmethod
@@ -72,13 +72,13 @@ class Bags:
         places, starts = torch.arange(len(rows), device="cpu"), self.lengths.cumsum(0)
         return functional.embedding_bag(places, rows, starts - self.lengths, mode=self.pooling)
 
-    def pushes(self, gradient: Tensor, pieces: float = 1) -> Tensor:
-        """A row for each key. The batch behind `gradient` is `pieces` times this one."""
+    def pushes(self, gradient: Tensor, micro_batches: float = 1) -> Tensor:
+        """Returns a row for each key. The whole batch is `micro_batches` times this one."""
         each = gradient.detach().to("cpu", torch.float32)
         if self.pooling == "mean":
             each = each / self.lengths.clamp(min=1)[:, None]
         if self.table.optimizer == "show_click" and len(each):
-            each = each * (-len(self.clicks) * pieces)
+            each = each * (-len(self.clicks) * micro_batches)
             each[:, 0] = 1
             each[:, 1] = self.clicks.repeat_interleave(len(each) // len(self.clicks))
         return each.repeat_interleave(self.lengths, dim=0)

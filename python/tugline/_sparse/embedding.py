@@ -41,7 +41,8 @@ class SparseEmbedding(nn.Module):
             raise ConfigError(f"table must be a tugline.SparseTable, not a {type(table).__name__}")
         self.pooling = checks.one_of("pooling", pooling, ("sum", "mean"))
         self._table = table
-        # A pipeline sees plain values change, and by this one that the layer was replaced.
+        # A pipeline watches plain attributes for changes, so this one reveals that the layer was
+        # replaced.
         self._serial_number = next(_serial_numbers)
         self.register_load_state_dict_pre_hook(_warn_of_missing_rows)  # type: ignore[no-untyped-call]
 
@@ -88,7 +89,7 @@ def _warn_of_missing_rows(module: nn.Module, state_dict: Any, prefix: str, *_: A
 
 
 def tables_in(model: nn.Module) -> dict[str, SparseTable]:
-    """Each by the path of the first module that has it."""
+    """Returns the model's tables, each under the path of the first module that has it."""
     paths: dict[SparseTable, str] = {}
     for path, module in model.named_modules():
         if isinstance(module, SparseEmbedding):
@@ -98,7 +99,7 @@ def tables_in(model: nn.Module) -> dict[str, SparseTable]:
 
 @contextmanager
 def rows_are_loaded() -> Iterator[None]:
-    """For one who loads them beside a state_dict."""
+    """Silences the warning about rows, for a caller that loads them beside a state_dict."""
     token = _are_rows_loaded.set(True)
     try:
         yield
@@ -107,7 +108,7 @@ def rows_are_loaded() -> Iterator[None]:
 
 
 class _PendingPushes:
-    """Of one backward pass, which alone holds it: if that fails, nothing is pushed."""
+    """The pushes of one backward pass, which owns them: if the pass fails, nothing is pushed."""
 
     def __init__(self) -> None:
         self.parts: list[tuple[Bags, Tensor]] = []

@@ -1,4 +1,4 @@
-"""What has changed a table since its last saves, so that new shards can get the same rows."""
+"""Journals the calls that changed a table since its last saves, to replay them on new shards."""
 
 import logging
 from collections.abc import Callable
@@ -32,26 +32,26 @@ class Journal:
             self._segments[-1].calls.append(call)
 
     def rebase(self, base: SavedTable) -> None:
-        """The save before stays in use, since a checkpoint that fails removes this one again."""
+        """Starts a segment. The previous save is kept, since a failed checkpoint removes this."""
         # An earlier attempt at the same folder would go with it.
         self._segments = [*self._usable(but_in=base.folder), _Segment(base)]
 
     def start_from(self, base: SavedTable) -> None:
-        """Its rows have been replaced by those, so no earlier call leads to them."""
+        """Starts over from `base`, whose rows have replaced the table's."""
         self._segments = [_Segment(base)]
 
     def use_restart(self, loss: NodeError) -> None:
-        """Raises the loss if the rows cannot be made again."""
+        """Uses up one restart, or raises `loss` if the rows cannot be rebuilt."""
         if self._restarts_left == 0:
             raise with_remark(loss, f"all {self._restarts} restarts are used up") from None
         if not self._usable():
             raise with_remark(loss, "no checkpoint has its rows") from None
         self._restarts_left -= 1
-        news = with_remark(loss, "restarting the table's shards")
-        logging.getLogger("tugline").warning("tugline: %s", news)
+        message = with_remark(loss, "restarting the table's shards")
+        logging.getLogger("tugline").warning("tugline: %s", message)
 
     def replay(self, table: core.Table, loss: NodeError) -> SavedTable | None:
-        """Into an empty table. Returns the save that this then counts its changes from."""
+        """Replays into an empty table. Returns the save that its next delta is relative to."""
         if not (segments := self._usable()):
             raise loss
         if (base := segments[0].base) is not None:
@@ -68,7 +68,7 @@ class Journal:
         return base
 
     def _usable(self, but_in: Path | None = None) -> list[_Segment]:
-        """From the latest one whose save is still there."""
+        """Returns the segments from the latest one whose save still exists."""
         for index in reversed(range(len(self._segments))):
             if self._segments[index].can_begin(but_in):
                 return self._segments[index:]

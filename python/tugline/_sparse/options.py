@@ -20,7 +20,7 @@ _SHOW_CLICK = _COMMON | {"initial_range": 1e-4, "decay": 0.98, "delete_threshold
 
 
 def table_keywords(dim: object, given: Mapping[str, object]) -> dict[str, Any]:
-    """All that apply to the optimiser, in plain types. None stands for the default."""
+    """Returns all keywords that apply to the optimiser, checked. None means the default."""
     given = {keyword: value for keyword, value in given.items() if value is not None}
     optimizer = checks.one_of("optimizer", given.get("optimizer", "adagrad"), OPTIMIZERS)
     defaults = _SHOW_CLICK if optimizer == "show_click" else _PLAIN

@@ -34,8 +34,8 @@ LAYOUT = Layout(
     lambda folder: {piece.file for piece in SavedTable.read(folder).all_pieces()},
 )
 
-# No setting lets a row of this age outlast a shrink.
-_DOOMED_DAYS = 2**31 - 1
+# No setting lets a row of this age survive a shrink.
+_EVICTION_AGE = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,11 @@ class Piece:
 
 @dataclass(frozen=True)
 class Delta:
-    """What leads from one save to the next, in this order."""
+    """The changes from one save to the next, which are applied in the order of these fields."""
 
     evicted: list[Piece]
     shrinks: int
-    # Those of the shrinks, which a load may have overridden since.
+    # The options of the shrinks, which a load may have overridden since.
     options: dict[str, Any]
     pieces: list[Piece]
 
@@ -64,7 +64,7 @@ class SavedTable:
     rows: int
     pieces: list[Piece]
     deltas: list[Delta]
-    # By name, those that it has written or restored.
+    # The files that it has written or restored, by name.
     files: dict[str, File] = field(default_factory=dict)
 
     @classmethod
@@ -110,9 +110,9 @@ class SavedTable:
         for piece in self.pieces:
             table.restore(self._read_piece(piece, width))
         for delta in self.deltas:
-            # Only a shrink evicts, so one follows, and takes these rows with it.
+            # Only a shrink evicts rows, so one follows, and it removes these.
             for piece in delta.evicted:
-                doom(table, self._read_piece(piece, None)[0])
+                mark_for_eviction(table, self._read_piece(piece, None)[0])
             for _ in range(delta.shrinks):
                 table.shrink(table_options(delta.options))
             for piece in delta.pieces:
@@ -148,11 +148,11 @@ class SavedTable:
         ]
 
 
-def doom(table: core.Table, all_keys: Tensor) -> None:
-    """The next shrink evicts their rows."""
+def mark_for_eviction(table: core.Table, all_keys: Tensor) -> None:
+    """Makes the next shrink evict the rows of these keys."""
     width = table.widths()[0]
     for keys in all_keys.split(max(1, 2**22 // width)):
-        days = torch.full(keys.shape, _DOOMED_DAYS, dtype=torch.int32)
+        days = torch.full(keys.shape, _EVICTION_AGE, dtype=torch.int32)
         table.restore([keys, days.new_zeros(len(keys), width).float(), days])
 
 

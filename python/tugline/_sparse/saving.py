@@ -24,7 +24,7 @@ from tugline._storage.folder import Draft, drafting
 from tugline._storage.tensors import safetensors_chunks
 
 _PIECE_BYTES = 16 << 20
-# Deltas and their shrinks, each of which makes a load longer.
+# The most deltas and shrinks in a folder, since each makes a load slower.
 _MAX_REPLAYED = 64
 
 
@@ -88,7 +88,7 @@ class _Writer:
 
 
 def _is_worth_a_delta(base: SavedTable, size: dict[str, int]) -> bool:
-    """So that the files hold less than twice the table."""
+    """A delta is worthwhile while the files hold less than twice the table, and replay is short."""
     stored = sum(piece.rows for piece in base.all_pieces()) + size["changed_rows"]
     replayed = sum(1 + delta.shrinks for delta in base.deltas) + 1 + size["shrinks"]
     return stored < 2 * size["rows"] and replayed <= _MAX_REPLAYED
@@ -118,7 +118,7 @@ def dump_pieces(table: core.Table, subject: str) -> Iterator[list[Tensor]]:
 
 
 def _check_replaceable(folder: Path) -> None:
-    """A damaged manifest is known by the pieces beside it."""
+    """Refuses a foreign table.json. A damaged one of ours is recognised by the pieces beside it."""
     path = folder / MANIFEST
     has_pieces = any(LAYOUT.owns(each.name) for each in folder.iterdir())
     if path.exists() and not has_pieces and not FORMAT.describes(path):

@@ -19,7 +19,7 @@ from tugline._cluster.ranks import callers_threads, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.journal import Journal
 from tugline._sparse.options import MAX_SHARDS, table_keywords, table_options
-from tugline._sparse.saved_table import SavedTable, doom
+from tugline._sparse.saved_table import SavedTable, mark_for_eviction
 from tugline._sparse.saving import dump_pieces, save_table
 from tugline._storage.locks import reading
 
@@ -32,7 +32,7 @@ class SparseTable:
     """Rows of float32 by any 64-bit key, with their optimiser, spread over shards.
 
     A key gets its row when it is first used. That row depends only on `seed` and the key.
-    Calls wait with the GIL released, and those of several threads take turns.
+    Calls wait with the GIL released, and those of several threads run one at a time.
 
     Args:
         dim: The length of a row's vector.
@@ -42,8 +42,8 @@ class SparseTable:
         initial_range: New values are uniform within this of 0; by default 0.01. Those of a
             "show_click" vector are between 0 and this; by default 1e-4.
         decay: For "show_click", what `shrink` multiplies show and click by; by default 0.98.
-        delete_threshold: For "show_click", the score that outlasts `shrink`; by default 0.8.
-        delete_after_unseen_days: The days without an update that a row outlasts.
+        delete_threshold: For "show_click", the least score to survive `shrink`; by default 0.8.
+        delete_after_unseen_days: The days without an update that a row survives.
         processes: Start a local node for each shard. Otherwise they are in this process.
         cluster: Wait for a node for each shard to join, on this host or others.
 
@@ -137,16 +137,16 @@ class SparseTable:
         owns_server: bool = False,
     ) -> None:
         self._keywords = keywords
-        # What the shards count their changes from.
+        # The save that the shards' next delta is relative to.
         self._base = saved
         self._journal: Journal | None = None
         self._turn = Turn()
-        holdings = _Holdings(server if owns_server else None)
-        self._closer: weakref.finalize[..., Any] = closer_of(self, holdings, self._turn)
+        resources = _Resources(server if owns_server else None)
+        self._closer: weakref.finalize[..., Any] = closer_of(self, resources, self._turn)
         try:
             last = len(server.nodes()) - 1
             ranks = [checks.whole_number("a shard's rank", r, 0, last) for r in shard_ranks]
-            self._holdings, self._ranks = holdings, ranks
+            self._resources, self._ranks = resources, ranks
             self._install(server, self._new_core(server))
             if saved is not None:
                 saved.restore(self._core)
@@ -158,7 +158,7 @@ class SparseTable:
         return core.Table(server, table_options(self._keywords), self._ranks)
 
     def _install(self, server: core.ParameterServerJob, table: core.Table) -> None:
-        self._server, self._core, self._holdings.table = server, table, table
+        self._server, self._core, self._resources.table = server, table, table
         nodes = server.nodes()
         self._nodes = [Node(rank, *nodes[rank]) for rank in self._ranks]
 
@@ -168,7 +168,7 @@ class SparseTable:
 
     @property
     def width(self) -> int:
-        """Of a pulled row and of its gradient: `dim`, or for "show_click" `3 + dim`."""
+        """The width of a pulled row and of its gradient: `dim`, or `3 + dim` for "show_click"."""
         return self._core.widths()[1]
 
     @property
@@ -262,7 +262,7 @@ class SparseTable:
 
     @contextmanager
     def _replacing_rows(self, folder: Path) -> Iterator[Callable[[], None]]:
-        """Reads a saved table beside this one. The call that it gives puts that in its place."""
+        """Loads a saved table beside this one, and yields a function that swaps it in."""
         saved = SavedTable.read(folder)
         for keyword in ("dim", "optimizer"):
             if saved.keywords[keyword] != self._keywords[keyword]:
@@ -292,10 +292,10 @@ class SparseTable:
             yield from dump_pieces(table, "ALL")
 
     def _overwrite(self, pieces: Iterable[list[Tensor]]) -> None:
-        """Leaves it with only these of `_pieces`, in the same shards."""
+        """Replaces all rows with these, which came from `_pieces`, in the same shards."""
         with self._using() as table:
             for keys, *_ in dump_pieces(table, "ALL"):
-                doom(table, keys)
+                mark_for_eviction(table, keys)
             table.shrink(table_options(self._keywords))
             for piece in pieces:
                 table.restore(piece)
@@ -310,11 +310,11 @@ class SparseTable:
         return self._core.place()
 
     def _bytes(self) -> int:
-        """Of the shards' rows, keys and indices."""
+        """Returns the memory of the shards' rows, keys and indices."""
         return self._call(core.Table.size)["bytes"]
 
     def _survive_losses(self, restarts: int) -> None:
-        """From now on, so many of them, if the table has started its own nodes."""
+        """Lets the table recover from `restarts` lost nodes, if it started its own nodes."""
         self._journal = None
         if restarts and self._starts_nodes:
             self._journal = self._call(lambda table: Journal(table, self._base, restarts))
@@ -343,7 +343,7 @@ class SparseTable:
         old, (new, _) = self._server, _start_server(len(self._ranks), True, None)
         try:
             self._base = self._journal.replay(table := self._new_core(new), loss)
-            self._holdings.server = new
+            self._resources.server = new
             self._install(new, table)
         finally:
             (old if self._server is new else new).close()
@@ -357,8 +357,8 @@ class SparseTable:
             yield self._core
 
 
-class _Holdings:
-    """What closing a table gives up: its own server, or only its rows on another's."""
+class _Resources:
+    """What closing a table releases: its own server, or only its rows on a shared one."""
 
     def __init__(self, server: core.ParameterServerJob | None) -> None:
         self.server = server

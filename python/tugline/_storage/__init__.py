@@ -1,1 +1,1 @@
-"""How every folder is written: locks, checksums, manifests, and the switch from old to new."""
+"""Atomic saves of folders: locks, checksums, manifests and the commit."""

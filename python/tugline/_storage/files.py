@@ -1,4 +1,4 @@
-"""Single files: writing them durably, and knowing them again."""
+"""Single files: durable writes, and detection of changes."""
 
 import os
 import secrets
@@ -20,12 +20,12 @@ Chunks = Iterable[bytes | memoryview]
 
 @dataclass(frozen=True)
 class File:
-    """It is never changed, so folders may share it."""
+    """An immutable file, which folders may therefore share."""
 
     path: Path
     size: int
     checksum: str
-    # From when its checksum was known to be right.
+    # The file's `stamp_of` when its checksum was last verified.
     stamp: tuple[int, ...]
 
     @classmethod
@@ -82,7 +82,7 @@ def check_checksum(path: Path, found: object, saved: object) -> None:
 
 
 def stamp_of(status: os.stat_result) -> tuple[int, ...]:
-    """It changes when the file does."""
+    """Returns a signature that changes when the file does."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -110,30 +110,30 @@ def sync(path: Path) -> None:
 
 
 def obstacle_to_writing(folder: Path) -> Path | None:
-    """The nearest path on the way to it that exists, unless files can be made there."""
+    """Returns the nearest existing ancestor of `folder`, unless files can be created there."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     return None if os.access(nearest, os.W_OK | os.X_OK) and nearest.is_dir() else nearest
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[TextIO]:
-    """The file appears whole or not at all. A pipe or a device is written as it is."""
+    """Replaces a file atomically. A pipe or a device is written directly."""
     try:
         if path.exists() and not path.is_file():
             with path.open("w", encoding="utf-8", newline="") as file:
                 yield file
             return
         target = path.resolve()
-        draft = target.with_name(f".tugline-{secrets.token_hex(8)}")
+        temporary = target.with_name(f".tugline-{secrets.token_hex(8)}")
         try:
-            with draft.open("x", encoding="utf-8", newline="") as file:
+            with temporary.open("x", encoding="utf-8", newline="") as file:
                 if target.exists():
-                    draft.chmod(target.stat().st_mode)
+                    temporary.chmod(target.stat().st_mode)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(target)
+            temporary.replace(target)
         finally:
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
     except OSError as error:
         raise Error(f"cannot write to {path}: {error.strerror}") from None

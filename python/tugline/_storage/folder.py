@@ -1,6 +1,6 @@
-"""Writes a folder so that it holds its old contents or its new ones at every moment.
+"""Writes a folder atomically: it holds its old contents or its new ones at every moment.
 
-No file is ever changed. New ones get new names, and replacing the manifest is the whole switch.
+No file is ever changed. New ones get new names, and replacing the manifest commits the save.
 What the manifest does not list is then removed, and files that are not ours are left alone.
 """
 
@@ -16,7 +16,7 @@ from tugline._base.errors import CheckpointError, Error
 from tugline._storage.files import Chunks, File, stamp_at, sync
 from tugline._storage.locks import writing
 
-# A file on its way to a name that is in use.
+# The temporary name of a file that will replace an existing one.
 _STAGED = re.compile(r"\.tugline-staged-[0-9a-f]{16}-\d+")
 
 
@@ -37,7 +37,7 @@ class Layout:
 
 
 class Draft:
-    """The files of one save. They count for nothing before `commit`."""
+    """The files of one save, which take effect at `commit`."""
 
     def __init__(self, folder: Path, layout: Layout) -> None:
         self.folder, self._layout = folder, layout
@@ -51,7 +51,7 @@ class Draft:
         return self._files[-1]
 
     def reuse(self, name: str, file: File) -> File:
-        """Takes in a file of an earlier save. One that is in this folder keeps its name."""
+        """Adds a file of an earlier save. One that is already in this folder keeps its name."""
         is_here = file.path.parent.samefile(self.folder)
         self._files.append(file if is_here else file.shared_as(self._new(name)))
         return self._files[-1]
@@ -73,7 +73,7 @@ class Draft:
         self._switch(staged, self._layout.manifest)
 
     def publish(self, name: str, file: File) -> None:
-        """Also gives a file a name that others expect. It replaces what has that name at once."""
+        """Also gives a file a name that other tools expect, replacing any such file atomically."""
         self._switch(file.shared_as(self._new(self._staged_name())), name)
 
     def discard(self) -> None:
@@ -94,7 +94,7 @@ class Draft:
 
 @contextmanager
 def drafting(folder: Path, layout: Layout) -> Iterator[Draft]:
-    """Saves to one folder take turns. Unless the block commits, the folder is left as it was."""
+    """Locks the folder for one save. Unless the block commits, the folder is left as it was."""
     try:
         with writing(folder):
             # What killed saves have left may be what fills the disk.
@@ -103,7 +103,7 @@ def drafting(folder: Path, layout: Layout) -> Iterator[Draft]:
             try:
                 yield draft
             finally:
-                # Only the folder can tell, since Ctrl-C may come right after the switch.
+                # Check the manifest on disk, since Ctrl-C may arrive right after the commit.
                 if stamp_at(folder / layout.manifest) == before:
                     draft.discard()
                 _remove_unlisted(folder, layout)
@@ -113,7 +113,7 @@ def drafting(folder: Path, layout: Layout) -> Iterator[Draft]:
 
 
 def remove(folder: Path, layout: Layout) -> None:
-    """As far as it can. The folder stays if it holds other files."""
+    """Removes a save as far as possible. The folder stays if it holds other files."""
     with suppress(OSError), writing(folder):
         (folder / layout.manifest).unlink(missing_ok=True)
         _remove_unlisted(folder, layout)
@@ -121,7 +121,7 @@ def remove(folder: Path, layout: Layout) -> None:
 
 
 def _remove_unlisted(folder: Path, layout: Layout) -> None:
-    """What a damaged manifest may list stays."""
+    """Removes our files that the manifest does not list, or nothing if the manifest is damaged."""
     with suppress(OSError, Error):
         listed = layout.listed_in(folder) if os.path.lexists(folder / layout.manifest) else ()
         for path in list(folder.iterdir()):

@@ -26,7 +26,7 @@ class _Lock:
             _open_locks.add(self)
 
     def acquire(self, operation: int) -> bool:
-        """False if it may not wait, and another holds the lock."""
+        """Returns False if the call may not wait and another process holds the lock."""
         try:
             fcntl.flock(self.descriptor, operation)
         except OSError as error:  # Not every file system has locks.
@@ -34,7 +34,7 @@ class _Lock:
         return True
 
     def is_in_place(self) -> bool:
-        """Its last holder may have removed the path."""
+        """Whether the path still names the locked file, which its last holder may have removed."""
         with suppress(OSError):
             return self in _open_locks and os.path.samestat(
                 os.fstat(self.descriptor), self._path.stat()
@@ -51,7 +51,7 @@ class _Lock:
 
 
 def _drop_inherited() -> None:
-    """Without unlocking, which would unlock them for the parent too."""
+    """Closes a child's copies without unlocking, which would unlock them for the parent too."""
     while _open_locks:
         os.close(_open_locks.pop().descriptor)
     _forking.release()
@@ -64,7 +64,7 @@ os.register_at_fork(
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    """Keeps writers waiting."""
+    """Takes a shared lock, which blocks writers."""
     try:
         lock = _Lock(folder, os.O_RDONLY | os.O_DIRECTORY)
     except OSError:  # The block's own reading then says why.
@@ -80,7 +80,7 @@ def reading(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[None]:
-    """Keeps readers and writers waiting. Folders that it makes last only if they are filled."""
+    """Takes an exclusive lock. Folders that it creates are removed again if they stay empty."""
     while True:
         made = _make(folder)
         with closing(_Lock(folder, os.O_RDONLY | os.O_DIRECTORY)) as lock:

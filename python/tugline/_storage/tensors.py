@@ -10,7 +10,7 @@ from torch import Tensor
 from tugline._base.errors import ConfigError
 from tugline._storage.files import CHUNK_BYTES
 
-# Those that tugline computes with.
+# The dtypes that tugline computes with.
 DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -34,7 +34,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {
 
 
 def safetensors_chunks(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
-    """Not by the library, which would copy them all, and keep the GIL from the training loop."""
+    """Serialises without the safetensors library, which copies all tensors and holds the GIL."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0

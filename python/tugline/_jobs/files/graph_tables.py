@@ -71,7 +71,7 @@ def without_ends(graph: Message) -> Message:
 
 
 def tables_of(graph: Message) -> dict[str, list[dict[str, Any]]]:
-    """For a pipeline's graph, whose tasks all have names. Defaults are left out."""
+    """Returns the tables of a pipeline's graph, whose tasks all have names. It omits defaults."""
     graph = without_ends(graph)
     names = {task["id"]: task["name"] for task in graph["tasks"]}
     tasks = [

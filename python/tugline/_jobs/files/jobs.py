@@ -42,7 +42,7 @@ class CheckpointTable(Table):
     keep: Count = 2
     restarts: Index = 3
     accept_changes: bool = False
-    # The seconds from SIGTERM to SIGKILL. Nodes outlive the first by two minutes at most.
+    # The seconds from SIGTERM to SIGKILL. Nodes survive SIGTERM for two minutes at most.
     grace: Annotated[float, Field(gt=0, le=120)] = 30
 
 
@@ -184,7 +184,7 @@ def cluster_of(job: AnyJob) -> Cluster | None:
 
 
 def place_of(array: str, index: int, name: object = None) -> str:
-    """How a message names one of the [[task]] or [[edge]] tables."""
+    """Names one of the [[task]] or [[edge]] tables for an error message."""
     return f"[[{array}]] number {index + 1}" + (f" ({name!r})" if isinstance(name, str) else "")
 
 

@@ -41,7 +41,7 @@ def adapter_folders(model: Any) -> dict[str, Path]:
 
 
 def adapter_tensors(model: Any, name: str, value_of: Swap) -> dict[str, Tensor]:
-    """By peft's keys. With them go the base model's tensors that its own files would get wrong."""
+    """Returns an adapter's tensors by peft's keys, and the base model's changed ones."""
     base = without_adapters(base_of(model))
     changed = {id(p) for p in base.parameters() if p.requires_grad}
     if _is_vocabulary_resized(base, model.peft_config[name]):
@@ -49,10 +49,10 @@ def adapter_tensors(model: Any, name: str, value_of: Swap) -> dict[str, Tensor]:
         changed |= {id(p) for layer in layers if layer is not None for p in layer.parameters()}
     # peft may compute what it saves, but never from the base model's frozen matrices.
     unread = {id(t) for t in (*base.parameters(), *base.buffers()) if t.dim() > 1} - changed
-    twin = with_tensors(model, lambda t: on_meta(t) if id(t) in unread else value_of(t))
-    values = twin.state_dict(keep_vars=True)
+    clone = with_tensors(model, lambda t: on_meta(t) if id(t) in unread else value_of(t))
+    values = clone.state_dict(keep_vars=True)
     with torch.no_grad():
-        tensors = _by_peft_key(twin, name, values)
+        tensors = _by_peft_key(clone, name, values)
     saved = {id(tensor) for tensor in tensors.values()}
     own = model.state_dict(keep_vars=True)
     for key, tensor in own.items():
@@ -120,9 +120,9 @@ def _tensors_by_stored_key(model: Any, name: str) -> dict[str, Tensor]:
             "them with peft.PeftModel.from_pretrained"
         )
     # For inference, peft takes the prompt as it is, and does not run the encoder.
-    twin = shallow_copy(model)
-    twin.peft_config[name] = dataclasses.replace(model.peft_config[name], inference_mode=True)
-    return tensors | _by_peft_key(twin, name, own)
+    clone = shallow_copy(model)
+    clone.peft_config[name] = dataclasses.replace(model.peft_config[name], inference_mode=True)
+    return tensors | _by_peft_key(clone, name, own)
 
 
 def _by_peft_key(model: Any, name: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -134,7 +134,7 @@ def _by_peft_key(model: Any, name: str, state: dict[str, Tensor]) -> dict[str, T
 
 
 def _prefix_for(model: Any) -> str:
-    """What its keys lack of those in peft's files."""
+    """Returns the prefix that turns the model's keys into those of peft's files."""
     from peft.tuners.tuners_utils import BaseTuner
 
     if isinstance(model, BaseTuner):
@@ -143,7 +143,7 @@ def _prefix_for(model: Any) -> str:
 
 
 def _is_vocabulary_resized(base: Any, config: Any) -> bool:
-    """Since it was loaded, as far as the files on this host tell."""
+    """Whether the vocabulary was resized since loading, as far as local files show."""
     origin = config.base_model_name_or_path or getattr(base, "name_or_path", None)
     if origin and hasattr(base, "get_input_embeddings"):
         with suppress(OSError, ValueError, AttributeError):

@@ -17,7 +17,7 @@ from tugline._storage.weights.files import CONFIG_FILE, GENERATION_CONFIG_FILE
 def configuration_files(
     model: Any, dtype: torch.dtype | None, is_untied: bool, origin: Path | None
 ) -> dict[str, bytes]:
-    """By name. `origin` is the folder that the model's weights were read from."""
+    """Returns the files' contents by name. `origin` is the folder that the weights came from."""
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
         return {}
     config = copy.deepcopy(model.config)
@@ -47,7 +47,7 @@ def configuration_files(
 
 
 def end_tokens_of(model: nn.Module, origin: Path | None) -> list[int]:
-    """Those at which transformers' `generate` stops, for the outermost module that has any say."""
+    """Returns the tokens at which `generate` stops, from the outermost module that sets them."""
     for module in model.modules():
         settings = _generation_config(module, origin) or getattr(module, "config", None)
         if hasattr(settings, "eos_token_id"):

@@ -9,11 +9,11 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Deferred:
-    """Keys that share one of these are tied."""
+    """A lazily computed tensor. Keys that share one of these are tied."""
 
     # It has the value's shape and dtype, and is on the meta device.
     like: Tensor
-    # Gives a tensor on the host that later reads leave alone.
+    # Returns a tensor on the host that later reads do not modify.
     read: Callable[[], Tensor]
 
 

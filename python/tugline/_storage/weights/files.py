@@ -29,7 +29,7 @@ _MAX_JSON_BYTES = 100_000_000
 class Stored:
     key: str
     path: Path
-    # Of the file when its header was read.
+    # The file's `stamp_of` when its header was read.
     stamp: tuple[int, ...]
     offset: int
     format: str
@@ -52,7 +52,7 @@ class Stored:
             )
 
     def mapped(self) -> Tensor:
-        """On the file's own pages. A write to it does not reach the file."""
+        """Returns the tensor memory-mapped. A write to it does not reach the file."""
         self.check_unchanged()
         with safe_open(self.path, "pt") as file:
             tensor: Tensor = file.get_tensor(self.key)

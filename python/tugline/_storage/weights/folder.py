@@ -56,7 +56,7 @@ def write_folder(
             files[name] = draft.write(
                 prefix + name, safetensors_chunks({key: value_at(key) for key in keys})
             )
-        # The new shards take over from inside the draft, because the old ones have their names.
+        # Commit the new shards inside the staging folder first: the old ones have their names.
         draft.commit(index(prefix))
         # `from_pretrained` would put an earlier adapter on top of the new weights.
         _remove_adapter(folder)

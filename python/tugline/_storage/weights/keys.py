@@ -42,7 +42,7 @@ def fitting_keys(model_keys: Collection[str], stored_keys: Collection[str]) -> d
 def _fit(
     stored_keys: Iterable[str], depth: int, keys_with_part: dict[str, set[str]]
 ) -> dict[str, list[str]]:
-    offers: dict[str, dict[str, float]] = defaultdict(dict)
+    candidates: dict[str, dict[str, float]] = defaultdict(dict)
     for stored in stored_keys:
         parts = _parts(stored)[depth:]
         distances = {
@@ -52,8 +52,8 @@ def _fit(
             if _wraps(_parts(key), parts)
         }
         for key in _nearest(distances):
-            offers[key][stored] = distances[key]
-    return {key: _nearest(distances) for key, distances in offers.items()}
+            candidates[key][stored] = distances[key]
+    return {key: _nearest(distances) for key, distances in candidates.items()}
 
 
 def _nearest(distances: dict[str, float]) -> list[str]:

@@ -40,7 +40,7 @@ def base_of(model: Any) -> Any:
 
 
 def without_adapters(model: nn.Module) -> Any:
-    """With each of peft's layers as it was before. It shares the model's tensors."""
+    """Returns the model with peft's layers replaced by their originals. It shares the tensors."""
     if "peft" not in sys.modules:
         return model
 

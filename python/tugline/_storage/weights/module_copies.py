@@ -15,10 +15,10 @@ Swap = Callable[[Tensor], Tensor]
 def shallow_copy(module: nn.Module) -> Any:
     """It has the module's children and tensors, in tables of its own."""
     # Not copy.copy, whose look-ups a wrapper forwards to the module inside it.
-    twin = object.__new__(type(module))
+    clone = object.__new__(type(module))
     for name, value in vars(module).items():
-        vars(twin)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
-    return twin
+        vars(clone)[name] = copy.copy(value) if isinstance(value, dict | list | set) else value
+    return clone
 
 
 def with_modules(module: nn.Module, replace: Callable[[nn.Module], nn.Module | None]) -> Any:
@@ -35,9 +35,9 @@ def with_modules(module: nn.Module, replace: Callable[[nn.Module], nn.Module | N
     }
     if not changed:
         return module
-    twin = shallow_copy(module)
-    children_of(twin).update(changed)
-    return twin
+    clone = shallow_copy(module)
+    children_of(clone).update(changed)
+    return clone
 
 
 def with_tensors(module: nn.Module, swap: Swap) -> Any:
@@ -57,12 +57,12 @@ def with_tensors(module: nn.Module, swap: Swap) -> Any:
 
 def _copied(module: nn.Module, swap: Swap) -> nn.Module:
     """Not a closure, whose cycle would hold the tensors until a garbage collection."""
-    twin: nn.Module = shallow_copy(module)
-    for table in [vars(twin), *(v for v in vars(twin).values() if isinstance(v, dict))]:
+    clone: nn.Module = shallow_copy(module)
+    for table in [vars(clone), *(v for v in vars(clone).values() if isinstance(v, dict))]:
         table.update({k: swap(v) for k, v in table.items() if isinstance(v, Tensor)})
-    children = children_of(twin)
+    children = children_of(clone)
     children.update({k: _copied(m, swap) for k, m in children.items() if m is not None})
-    return twin
+    return clone
 
 
 def unwrapped(model: nn.Module) -> Any:

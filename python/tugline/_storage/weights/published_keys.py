@@ -1,6 +1,7 @@
-"""The tensors of transformers' files, which for some models are not those of the code.
+"""Maps between a transformers model's tensors and those in its files, which may differ.
 
-It renames some as it loads, and merges, splits or reorders others. Its own rules do that here too.
+transformers renames some tensors as it loads, and merges, splits or reorders others. This module
+applies its own rules.
 """
 
 import copy
@@ -36,7 +37,7 @@ class Converted:
 
 
 def with_published_keys(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The same tensors. Those that the library does more to than rename keep their own keys."""
+    """Returns the tensors under their file keys. Converted tensors keep the model's keys."""
     published: dict[int, dict[str, None]] = defaultdict(dict)
     for prefix, module in _pretrained_models(model):
         own = _tensors_of(module)
@@ -44,7 +45,7 @@ def with_published_keys(model: nn.Module, tensors: dict[str, Tensor]) -> dict[st
         originals = {id(likes[key]): tensor for key, tensor in own.items()}
         try:
             reverted = _reverted(module, likes)
-        except Exception:  # Its rules may not fit a changed model, whose own keys still stand.
+        except Exception:  # Its rules may not fit a changed model, whose own keys still work.
             continue
         for key, like in reverted.items():
             if id(like) in originals:

@@ -39,7 +39,7 @@ def save_weights(
         return tensor.to(dtype) if dtype and tensor.is_floating_point() else tensor
 
     def own_copy(tensor: Tensor) -> Tensor:
-        """peft may write to it. It is so wide that a merge rounds no more than the file does."""
+        """Returns a copy that peft may modify, wide enough that a merge adds no rounding."""
         value = value_of(tensor).detach()
         wider = max(value.dtype, cast(on_meta(value)).dtype, key=lambda each: each.itemsize)
         return value.to(wider, copy=True)

@@ -36,7 +36,7 @@ class Weights:
         # The folder of the files, if they are read.
         self.origin: Path | None = None
         self._folders: set[Path] = set()
-        # Values from a checkpoint take their place.
+        # Values loaded from a checkpoint, which override the files'.
         self._loaded: dict[int, Tensor] = {}
         tensors = _tensors_by_key(model)
         first_empty = next((key for key, tensor in tensors.items() if tensor.is_meta), None)
@@ -80,7 +80,7 @@ class Weights:
         self._loaded[id(tensor)] = value
 
     def is_in_a_file(self, tensor: Tensor) -> bool:
-        """Whether its stage can read it, from where `describe` says."""
+        """Whether the tensor's stage can read it directly, from where `describe` says."""
         _, source = self._sources.get(id(tensor), (None, None))
         is_converted = isinstance(source, Converted)
         return tensor.is_meta and id(tensor) not in self._loaded and not is_converted

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 def loss_fn(model: nn.Module, batch: list[Tensor]) -> dict[str, Tensor]:
     points, classes = batch
     scores = model(points)
-    # Whatever stands beside "loss" goes to --metrics.
+    # Every other scalar in this dict goes to --metrics.
     accuracy = (scores.argmax(1) == classes).float().mean()
     return {"loss": nn.functional.cross_entropy(scores, classes), "accuracy": accuracy}
 

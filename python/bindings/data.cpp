@@ -17,8 +17,7 @@
 namespace tugline {
 namespace {
 
-/// Carries a `tugline.DataError` through C++. Code that keeps only its `Failure` still has the
-/// message.
+/// Carries a `tugline.DataError` through C++. Its `Failure` alone still has the message.
 class DataError : public Error {
  public:
   explicit DataError(const py::error_already_set& error)

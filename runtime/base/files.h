@@ -4,8 +4,7 @@
 #include <string>
 #include <string_view>
 
-/// Reads and writes whole files. Each function throws std::system_error, whose message is only the
-/// system's reason.
+/// Whole-file I/O. Each function throws std::system_error, with only the system's reason.
 namespace tugline {
 
 std::string read_file(const std::filesystem::path& path);

@@ -10,8 +10,7 @@
 /// The record is added to the error when the process is lost. Any thread may use it.
 namespace tugline::flight_recorder {
 
-/// Creates a memory file for a child's flight recorder. The parent can read it however the child
-/// ends.
+/// Creates a file for a child's flight recorder. The parent can read it however the child ends.
 FileDescriptor make_file();
 /// Moves the recorder into that file. The child calls this before it starts other threads.
 void keep_in(const FileDescriptor& file);
@@ -24,8 +23,7 @@ void begin_step(uint64_t step);
 void begin_task(std::string_view name, int micro_batch);
 void end_task();
 
-/// Formats the record, to be appended to the error about a lost process. Empty if nothing was
-/// recorded.
+/// Formats the record for the error about a lost process. Empty if nothing was recorded.
 std::string account();
 std::string account_in(const FileDescriptor& file);
 

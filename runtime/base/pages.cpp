@@ -23,8 +23,7 @@ size_t whole_pages(size_t bytes) {
               " bytes of memory; shrink the table, spread it over more hosts, or lower memory_mb");
 }
 
-/// Maps memory aligned to a huge page, because mremap to an unaligned address would split huge
-/// pages.
+/// Aligns to a huge page, because mremap to an unaligned address would split huge pages.
 std::byte* map_pages(size_t bytes) {
   void* mapped = ::mmap(nullptr, bytes + kHugePage, PROT_READ | PROT_WRITE,
                         MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);

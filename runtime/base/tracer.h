@@ -46,8 +46,7 @@ class Tracer {
     result.mutable_events()->Swap(&events_);
   }
 
-  /// Updates the offset to rank 0's clock from the reply to a heartbeat. Any one thread may call
-  /// this.
+  /// Updates the offset to rank 0's clock from a heartbeat's reply. Any one thread may call this.
   void compare_clocks(const pb::Heartbeat& beat) {
     // Rank 0 answered between the two readings of our clock. The offset moves only as it must, so
     // it stays 0 on rank 0's host, and follows a clock that drifts.

@@ -130,8 +130,7 @@ int64_t Bucket::sum(Communicator& group, at::Tensor& staging) const {
     return size;
   }
   if (!staging.defined() || staging.numel() < size) staging = at::empty({size}, at::kByte);
-  // This uses memcpy because torch's kernels would start a second OpenMP team beside the compute
-  // thread's.
+  // torch's kernels would start a second OpenMP team beside the compute thread's, so use memcpy.
   auto* next = static_cast<std::byte*>(staging.data_ptr());
   for (const at::Tensor* tensor : tensors_) {
     std::memcpy(next, flat(*tensor).const_data_ptr(), tensor->nbytes());

@@ -8,8 +8,7 @@
 
 namespace tugline {
 
-/// A group of a rank's gradients or buffers, and the collectives that make it equal on all
-/// replicas.
+/// Some of a rank's gradients or buffers, and the collectives that make them equal on all replicas.
 class Bucket {
  public:
   /// The bucket points into `state`, which must outlive it.
@@ -22,8 +21,7 @@ class Bucket {
 
   /// `staging` is scratch memory that is reused between calls. Returns the bytes reduced.
   int64_t reduce(Communicator& group, at::Tensor& staging) const;
-  /// Makes the same collective calls on dummy data, so that a failed rank does not block its
-  /// replicas.
+  /// Makes the same calls on dummy data, so that a failed rank does not block its replicas.
   void go_through_the_motions(Communicator& group) const;
 
  private:

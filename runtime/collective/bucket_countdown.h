@@ -16,8 +16,7 @@ class BucketCountdown {
   void begin(const std::vector<const at::Tensor*>& uses);
   /// Records that one of those ops has run. Returns whether that completed a bucket.
   bool has_used(const at::Tensor* gradient);
-  /// Returns the number of leading buckets that are complete. A bucket of buffers is never
-  /// complete.
+  /// Returns how many leading buckets are complete. A bucket of buffers is never complete.
   size_t complete() const;
 
  private:

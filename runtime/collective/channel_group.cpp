@@ -16,8 +16,7 @@ namespace {
 
 using Memory = std::span<std::byte>;
 
-// If a rank would receive at most this many bytes in total, it sums the whole tensor itself, which
-// saves a hop.
+// A rank that receives at most this much in total sums the whole tensor itself, saving a hop.
 constexpr size_t kOneShotMaxBytes = size_t{64} << 10;
 // The peers' data is received and summed in windows of this total size, so that it stays in cache.
 constexpr size_t kBytesOfAllWindows = size_t{256} << 10;

@@ -8,8 +8,7 @@
 
 namespace tugline {
 
-/// One rank's end of a process group. Tensors are dense and contiguous, and ranks are numbered
-/// within the group.
+/// One rank's end of a process group. Tensors are dense and contiguous, and ranks are group-local.
 ///
 /// All ranks make the same collective calls in the same order, each from one thread at a time. A
 /// call waits for its peers without a timeout. Once a call has thrown, the group is unusable.

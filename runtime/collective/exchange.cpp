@@ -93,8 +93,7 @@ void Exchange::run(bool until_sent) {
     if (now - stalled_since > (spins_ ? kYieldingWait : kBusyWait)) {
       sleep();
     } else if (spins_) {
-      // A thread that shares its core must not yield, because that would cost it a whole time
-      // slice.
+      // A thread that shares its core must not yield: that would cost it a whole time slice.
       std::this_thread::yield();
     }
   }

@@ -25,9 +25,8 @@ class DeviceCommunicator : public Communicator {
 /// Rank 0 makes the id, and publishes it under `ring`.
 std::string agree_on_nccl_id(Rendezvous& rendezvous, int ring, int rank, int device);
 
-/// Opens an NCCL group on GPU `device`, whose id rank 0 publishes under `ring`. It returns while
-/// the ranks are still connecting, so that `interrupt` can abort that too. `rendezvous` is not used
-/// after it returns.
+/// Opens an NCCL group on GPU `device`, whose id rank 0 publishes under `ring`. It returns, done
+/// with `rendezvous`, while the ranks still connect, so that `interrupt` can abort that too.
 std::unique_ptr<DeviceCommunicator> connect_nccl(Rendezvous& rendezvous, int ring, int rank,
                                                  int size, int device);
 

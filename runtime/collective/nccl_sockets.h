@@ -12,8 +12,7 @@ namespace tugline {
 bool nccl_would_bypass_tls(const pb::Connect& plan, const std::vector<int>& ranks);
 
 /// Returns whether the job's first `size` ranks, which all call this, can use NCCL: they need a GPU
-/// each. If they can, it binds NCCL to the job's interface, or to loopback if NCCL must stay on
-/// this host.
+/// each. If so, it binds NCCL to the job's interface, or to loopback if it must stay on this host.
 bool prepare_nccl(Rendezvous& rendezvous, const CollectiveTransport& transport, int size, int gpu);
 
 }  // namespace tugline

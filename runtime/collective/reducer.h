@@ -15,8 +15,7 @@
 
 namespace tugline {
 
-/// All-reduces a rank's buckets with its replicas, on its own thread. Only the compute thread calls
-/// it.
+/// All-reduces a rank's buckets with its replicas, on its own thread. The compute thread calls it.
 ///
 /// Every rank reduces all buckets in order in every run, even in a run that fails. That keeps the
 /// replicas' collectives matched.
@@ -38,9 +37,8 @@ class Reducer {
   void begin(uint64_t attempt, const std::vector<const at::Tensor*>& uses);
   /// Records that one of those ops has run. A bucket's all-reduce starts after its last op.
   void has_used(const at::Tensor* gradient);
-  /// Starts the remaining buckets, once the backward passes are over. If all buckets are finished,
-  /// returns a trace span for each. Otherwise another thread calls `wake` when it is worth asking
-  /// again.
+  /// Starts the remaining buckets after the backward passes. If all are finished, returns a trace
+  /// span for each. Otherwise another thread calls `wake` when it is worth asking again.
   std::optional<std::vector<pb::TraceEvent>> finish(std::function<void()> wake);
   /// Reduces the remaining buckets of a failed run with dummy data, even if the run never began on
   /// this rank. Waits until they are finished, or until `stop` is set.

@@ -8,15 +8,13 @@ namespace tugline {
 
 class Communicator;
 
-/// Owns a rank's communicators, by ring id (PaddlePaddle's name for a group's id). Any thread may
-/// call it.
+/// Owns a rank's communicators, by ring id (PaddlePaddle's group id). Any thread may call it.
 class Rings {
  public:
   Rings();
   Rings(const Rings&) = delete;
   Rings& operator=(const Rings&) = delete;
-  /// Interrupts all communicators before it destroys any, since destroying one may wait for
-  /// another's kernels.
+  /// Interrupts all before it destroys any, since destroying one may wait for another's kernels.
   ~Rings();
 
   /// `add` throws a CONFIG error for an id that is taken, and `at` for an unknown one.

@@ -15,8 +15,7 @@ struct BadCell {
   bool is_fatal = false;
 };
 
-/// Evidence from one cell about its column's number or date format. An ambiguous cell has two
-/// readings.
+/// A cell's evidence about its column's number or date format. An ambiguous cell has two readings.
 enum Sign : uint8_t {
   kDecimalPoint,    // 1.5, 1,234.50
   kDecimalComma,    // 1,5, 1.234,50

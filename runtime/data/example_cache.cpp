@@ -15,8 +15,7 @@
 namespace tugline {
 namespace {
 
-// The default shuffle window holds a thousand pages, and a page is still large enough for an
-// efficient disk read.
+// The default shuffle window holds a thousand pages, and a page is still an efficient disk read.
 constexpr size_t kRowsInAPage = 256;
 constexpr size_t kMaxPageBytes = size_t{16} << 20;
 

@@ -22,9 +22,8 @@ class ExampleCache : public std::enable_shared_from_this<ExampleCache> {
   void add(const Examples& chunk);
   void finish();
 
-  /// Without a seed, the source reads the pages in order. With one, any consecutive pages that it
-  /// returns are spread evenly over the file, so shuffling a window approximates shuffling all
-  /// rows.
+  /// Without a seed, the source reads the pages in order. With one, consecutive reads are spread
+  /// evenly over the file, so shuffling a window approximates shuffling all rows.
   std::shared_ptr<ExampleSource> source(std::optional<uint64_t> seed) const;
 
   Examples read_page(size_t page) const;

@@ -6,8 +6,7 @@ namespace tugline {
 
 void ExampleSample::add(const Examples& chunk) {
   for (size_t row = 0; row < chunk.rows(); ++row) {
-    // Multiples of an irrational number spread evenly over any range of rows, and over any periodic
-    // subset.
+    // Multiples of an irrational number spread evenly over any range or periodic subset of rows.
     constexpr uint64_t kRootOfTwo = 0x6a09e667f3bcc909;
     const uint64_t draw = rows_seen_++ * kRootOfTwo;
     if (draw > threshold_) continue;

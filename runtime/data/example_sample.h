@@ -10,8 +10,7 @@ namespace tugline {
 /// A uniform sample of a stream of any length. It depends on the rows' order and on nothing else.
 class ExampleSample {
  public:
-  /// Keeps all rows until they exceed either limit, and from then on at least about half of the
-  /// limit.
+  /// Keeps all rows until they exceed either limit, and from then on at least about half of it.
   ExampleSample(size_t max_rows, size_t max_bytes) : max_rows_(max_rows), max_bytes_(max_bytes) {}
 
   void add(const Examples& chunk);

@@ -52,8 +52,7 @@ std::string_view literal(std::string_view text) {
   if (text.size() >= 5 && text[text.size() - 3] == '+' &&
       std::abs(plain_number_in(text).value_or(0)) >= kLongId)
     throw_rounded(text);
-  // Branching on the last character alone would mispredict, since it is random in ids and hex
-  // digests.
+  // A branch on the last character alone would mispredict: in ids and hex digests it is random.
   const char* const last_two = text.data() + text.size() - 2;
   if (std::memcmp(last_two, ".0", 2) == 0 || std::memcmp(last_two, "00", 2) == 0)
     return without_zero_fraction(text);

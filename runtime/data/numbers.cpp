@@ -32,8 +32,7 @@ bool may_be_grouped(std::string_view before, size_t digits_after) {
   return digits_after == 3 && !before.empty() && before.size() <= 3 && before[0] != '0';
 }
 
-/// Appends the digit groups that `mark` separates. In Indian notation all but the last have two
-/// digits.
+/// Appends the digit groups that `mark` separates. In India, all but the last have two digits.
 bool take_groups(std::string_view& text, std::string_view mark, std::string& plain) {
   size_t last = 0;
   while (take_prefix(text, mark)) {

@@ -7,8 +7,7 @@
 
 #include "runtime/data/cells.h"
 
-/// Parses numbers as programs and spreadsheets write them. Each call adds its evidence to the
-/// `Notation`.
+/// Parses numbers as programs and spreadsheets write them. Each call adds evidence to `Notation`.
 namespace tugline {
 
 /// Rewrites a number such as +1.234,50 into `plain`, as 1234.50. Returns false for other text.

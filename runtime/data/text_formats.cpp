@@ -210,8 +210,7 @@ ParsedRows parse_multislot(std::string_view text, const RowRules& rules) {
 
 ParsedRows parse_slots(std::string_view text, const RowRules& rules) {
   const ColumnsByName named = columns_by_name(rules, 0);
-  // Lines mostly name their slots in one order, so the slot that came next last time is tried
-  // first.
+  // Lines mostly name their slots in one order, so first try the slot that came next last time.
   const size_t none = rules.columns.size();
   std::vector<size_t> successors(none + 1, none);
   const auto is_of = [&](std::string_view word, size_t column) {

@@ -6,8 +6,7 @@
 
 namespace tugline {
 
-/// A CUDA graph: kernels that are captured once, and then replayed with one call on the same
-/// addresses.
+/// A CUDA graph: kernels that are captured once, and replayed by one call on the same addresses.
 class DeviceGraph {
  public:
   DeviceGraph() = default;

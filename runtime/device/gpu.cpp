@@ -35,9 +35,8 @@ void poll(const std::function<bool()>& is_done, const std::atomic<bool>& stop) {
   }
 }
 
-/// Freeing memory that another stream has used records an event, which throws once a kernel has
-/// failed. In a tensor's destructor that would end the process, before `wait` could report the
-/// failure.
+/// Freeing memory that another stream has used records an event, which throws after a kernel's
+/// failure. In a tensor's destructor that would end the process before `wait` could report it.
 void free_also_after_a_failure(void* context) {
   const std::unique_ptr<c10::DataPtr> memory(static_cast<c10::DataPtr*>(context));
   const c10::DeleterFnPtr free = memory->get_deleter();

@@ -18,9 +18,8 @@ namespace tugline {
 /// The device of that GPU, or the CPU for none. Throws as `require_gpu` does.
 c10::Device device_of(std::optional<int> gpu);
 
-/// One thread's use of a GPU. While this object exists, the thread's kernels go to its compute
-/// stream, and copies between devices go to its transfer stream. That thread creates and destroys
-/// it.
+/// One thread's use of a GPU. While it exists, the thread's kernels go to its compute stream, and
+/// copies between devices go to its transfer stream. That thread creates and destroys it.
 class Gpu {
  public:
   /// The destination of an asynchronous copy. It is valid once the event has completed.

@@ -12,9 +12,8 @@ class DeviceGraph;
 
 using GraphFactory = std::unique_ptr<DeviceGraph> (*)();
 
-/// The functions that a GPU needs beyond libtorch's device-independent streams, events and
-/// allocators. libtugline_cuda.so provides them. Nothing links against that library: `require_gpu`
-/// loads it.
+/// The functions that a GPU needs beyond libtorch's generic streams, events and allocators.
+/// libtugline_cuda.so provides them. Nothing links against it: `require_gpu` loads it.
 struct GpuLibrary {
   /// Increase this with each change to this table, or to a class that is passed through it.
   static constexpr int kVersion = 3;

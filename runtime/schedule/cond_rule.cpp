@@ -3,9 +3,8 @@
 namespace tugline {
 namespace {
 
-/// The head of a loop. A firing reads the condition of a scope that has entered the loop or
-/// finished an iteration. Scopes leave in arrival order, and only then is the upstream's credit
-/// returned.
+/// The head of a loop. A firing reads the condition of a scope that has entered or finished an
+/// iteration. Scopes leave in arrival order, and only then is the upstream's credit returned.
 class Cond final : public RuleWithPorts {
  public:
   using RuleWithPorts::RuleWithPorts;

@@ -60,15 +60,13 @@ std::string describe(const Cycle& cycle, const Topology& topology) {
   return text;
 }
 
-/// A Start's buffer is the size of its waves, and a Source has one message in flight whatever its
-/// buffer.
+/// A Start's buffer is the size of its waves, and a Source always has one message in flight.
 bool can_enlarge(const pb::Edge& edge, const Topology& topology) {
   const pb::Task::Type type = topology.task(topology.index_of(edge.source())).type();
   return edge.credits() > 0 && type != pb::Task::START && type != pb::Task::SOURCE;
 }
 
-/// Returns the fewest credits above `too_few` with which `trial` completes, and leaves them on the
-/// edge.
+/// Sets the edge to the fewest credits above `too_few` that complete `trial`, and returns them.
 int fewest_credits(pb::TaskGraph& trial, int edge, int too_few) {
   auto suffices = [&](int credits) {
     trial.mutable_edges(edge)->set_credits(credits);
@@ -99,9 +97,8 @@ void restore_limits(const pb::TaskGraph& graph, std::span<const int> edges, pb::
   restore_limits(graph, edges.subspan(edges.size() / 2), trial, enlarged);
 }
 
-/// Removes the limits from all edges, and restores each as far as the graph still completes. The
-/// cycle's edges come last, so that they are the ones to grow if possible. The result is keyed by
-/// edge index.
+/// Removes all edges' limits, and restores each as far as the graph still completes. The cycle's
+/// edges come last, so that they are the ones to grow if possible. Returns sizes by edge index.
 std::optional<std::map<int, int>> sufficient_buffers(const pb::TaskGraph& graph,
                                                      const Topology& topology, const Cycle& cycle) {
   pb::TaskGraph trial = graph;

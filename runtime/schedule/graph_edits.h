@@ -9,8 +9,7 @@ namespace tugline {
 
 Layout layout_of_edited(const pb::TaskGraph& edited, int ranks);
 
-/// Returns `generated` with the edits. For a short batch it may have fewer micro-steps than
-/// `edited`.
+/// Returns `generated` with the edits. For a short batch it has fewer micro-steps than `edited`.
 pb::TaskGraph apply_edits(const pb::TaskGraph& generated, const pb::TaskGraph& edited,
                           const Dependencies& dependencies);
 

@@ -20,8 +20,7 @@ void require_fixed_order(const pb::TaskGraph& graph) {
   }
 }
 
-/// An all-reduce needs the gradients of all replicas, so each reducing task gets the upstreams of
-/// all.
+/// An all-reduce needs all replicas' gradients, so each reducing task gets the upstreams of all.
 pb::TaskGraph with_joint_reduction(pb::TaskGraph graph) {
   std::map<int64_t, std::set<int64_t>> upstreams;
   for (const pb::Task& task : graph.tasks()) {
@@ -151,8 +150,7 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
   });
   TUGLINE_CHECK(simulation.has_settled(), "the order of a graph that stalls was asked for");
 
-  // Firings were observed as they ended, but a rank launches a firing before the receives that
-  // arrive during it.
+  // Firings were observed as they ended, but a rank launches one before the receives during it.
   std::ranges::stable_sort(sequence, {}, &TimedLaunch::time);
   std::vector<std::vector<Launch>> orders(ranks);
   for (const TimedLaunch& entry : sequence) orders[entry.rank].push_back(entry.launch);

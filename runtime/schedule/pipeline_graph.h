@@ -18,8 +18,7 @@ enum class Phase {
   kBackward,
   /// The gradients of weights, where the layout takes them out of the backward pass.
   kWeights,
-  /// Only on stage 0: merges the messages of all finished micro-batches into one, which lets every
-  /// stage update.
+  /// Only on stage 0: merges all micro-batches' messages into one, which lets every stage update.
   kCommit,
   /// Once a step: sends the owner of a shared weight the gradient that this stage has accumulated.
   kShare,
@@ -47,8 +46,7 @@ struct Layout {
   std::vector<int> rank_of;
   /// The stages that have a task for the gradients of their weights.
   std::set<int> deferring;
-  /// Each stage but the last may hold one more micro-batch, to stay busy until the first one's
-  /// gradient returns.
+  /// Each stage but the last may hold one more micro-batch, to stay busy until a gradient returns.
   bool runs_ahead = false;
   bool clips = false;
   bool recomputes = false;
@@ -68,8 +66,7 @@ struct Dependencies {
 };
 
 /// Returns the graph of one training step. Micro-batch i has scope i, and tasks that run once a
-/// step have the minibatch scope. The schedule consists only of the credits and priorities set
-/// here.
+/// step have the minibatch scope. The schedule is only the credits and priorities set here.
 pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
                              const Dependencies& dependencies);
 

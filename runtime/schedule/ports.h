@@ -63,8 +63,7 @@ class RuleWithPorts : public FiringRule {
     return port;
   }
 
-  /// Returns the scope of the oldest message, if it is the same on every input but a loop's back
-  /// edge.
+  /// Returns the oldest message's scope, if it is the same on every input but a loop's back edge.
   std::optional<int> common_scope() const {
     std::optional<int> scope;
     for (const Port& port : inputs_) {

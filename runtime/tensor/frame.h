@@ -11,8 +11,7 @@ namespace tugline {
 /// The temporaries and feeds of one scope of a running program, by variable index.
 using Frame = std::vector<at::Tensor>;
 
-/// The tensors that outlive a step, by name. Entries are never erased, so programs keep pointers to
-/// them.
+/// The tensors that outlive a step, by name. Entries are never erased, so pointers stay valid.
 using State = std::unordered_map<std::string, at::Tensor>;
 
 /// Where a variable lives: at one fixed place, or at its index in every frame.

@@ -2,8 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-/// A row-sparse tensor, such as an embedding's gradient. To libtorch it is a sparse COO tensor with
-/// one sparse dimension.
+/// Row-sparse tensors, such as an embedding's gradient: sparse COO with one sparse dimension.
 namespace tugline {
 
 bool holds_selected_rows(const at::Tensor& tensor);

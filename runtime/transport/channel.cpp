@@ -63,8 +63,7 @@ class SocketChannel final : public Channel {
   }
 };
 
-/// One direction of a memory channel: a cache line that says whether its writer sleeps, and then a
-/// queue.
+/// One direction of a memory channel: a cache line that says if its writer sleeps, then a queue.
 class SharedBuffer {
  public:
   explicit SharedBuffer(const FileDescriptor& file)

@@ -32,8 +32,7 @@ class Channel {
   virtual size_t write(std::span<const std::byte> head, std::span<const std::byte> body) = 0;
   virtual size_t read(std::span<std::byte> head, std::span<std::byte> body) = 0;
 
-  /// Returns what to poll for in order to sleep until it can read or write, or nothing if it
-  /// already can.
+  /// Returns what to poll for until it can read or write, or nothing if it already can.
   virtual std::optional<pollfd> prepare_to_sleep(bool reads, bool writes) = 0;
   /// Call this with the result of that `poll`.
   virtual void wake_up(const pollfd& polled);

@@ -143,8 +143,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
       return finish(cat("its tugline has protocol version ", int{version}, ", and this one has ",
                         int{kProtocolVersion}));
     }
-    // The dialer proves first, so that an attacker who connects gets nothing to test guesses
-    // against.
+    // The dialer proves first, so that a stranger gets nothing to test guesses against.
     side_ == Side::kDialer ? send_proof() : read_proof();
   }
 

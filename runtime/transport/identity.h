@@ -10,8 +10,7 @@ namespace tugline {
 /// that of the torch that Python has found; if empty, it is the one that tugline was built with.
 pb::Join this_node(const std::string& torch_version);
 
-/// Whether two nodes can exchange memory files: they have the same kernel, network namespace and
-/// host name.
+/// Whether two nodes can share memory: they have the same kernel, network namespace and host name.
 bool shares_memory(const pb::Join& one, const pb::Join& other);
 
 /// Returns text such as "pid 71 on node2 at 10.0.0.2".

@@ -25,13 +25,11 @@ class Link {
   Link& operator=(const Link&) = delete;
   virtual ~Link() = default;
 
-  /// `bundle` may be null. Unless its `may_change` is set, its tensors must not change until the
-  /// peer has them. `one_off` marks a transfer that will not recur, such as weights, whose buffer
-  /// is not cached.
+  /// `bundle` may be null. Unless `may_change` is set, its tensors must not change until the peer
+  /// has them. `one_off` marks a single transfer, such as weights, whose buffer is not cached.
   virtual void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) = 0;
 
-  /// Takes the next envelope, if a whole one has arrived. Throws `Lost` once, after the last
-  /// envelope.
+  /// Takes the next envelope, if a whole one has arrived. Throws `Lost` once, after the last one.
   virtual bool receive(pb::Envelope& envelope, BundlePtr& bundle) = 0;
 
   /// Whether `receive` has something to do.
@@ -39,9 +37,9 @@ class Link {
   /// Whether the link may need service without ringing the doorbell.
   virtual bool must_be_polled() const { return false; }
 
-  /// What the thread that uses the link is doing. The link's own thread does only the I/O that this
-  /// caller does not: waking it costs more than a small message, and a waiting caller has a core to
-  /// spare.
+  /// The state of the thread that uses the link. The link's own thread does only the I/O that the
+  /// caller leaves: waking it costs more than a small message, and a waiting caller has a free
+  /// core.
   enum class User {
     kAsleep,
     /// The caller calls `poll_io` before it asks `needs_service`.

@@ -5,9 +5,8 @@
 
 namespace tugline {
 
-/// Caches buffers for received tensors, since faulting in new pages costs more than the receive
-/// itself. A buffer returns when its last holder frees it, on any thread. The graph's credits bound
-/// the total.
+/// Caches buffers for received tensors, since page faults cost more than the receive. A buffer
+/// returns when its last holder frees it, on any thread. The graph's credits bound the total.
 class PayloadPool {
  public:
   PayloadPool();

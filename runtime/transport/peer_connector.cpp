@@ -64,8 +64,7 @@ void await_peer(const FileDescriptor& socket, std::chrono::milliseconds handshak
   TEMP_FAILURE_RETRY(poll(&readable, 1, static_cast<int>(2 * handshake_timeout.count())));
 }
 
-/// The timeout is just above the job's, so that the coordinator is the first to report a silent
-/// node.
+/// This is just above the job's timeout, so that the coordinator reports a silent node first.
 std::chrono::milliseconds handshake_timeout(const pb::Connect& plan) {
   const std::chrono::duration<double> limit(plan.timeout_seconds() + 1);
   return std::chrono::ceil<std::chrono::milliseconds>(

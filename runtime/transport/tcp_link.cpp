@@ -122,8 +122,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   void await_bytes() { await(Descriptor::wait_read, &Stream::on_bytes); }
   void await_room() { await(Descriptor::wait_write, &Stream::on_room); }
 
-  /// Returns whether the polling caller handles this direction. `set_caller_state` then hands it
-  /// back.
+  /// Whether the polling caller handles this direction. `set_caller_state` then hands it back.
   bool defers_to_caller(std::atomic<bool>& is_deferred) const {
     is_deferred = true;
     return caller_state_ == User::kWatching || !is_deferred.exchange(false);

@@ -47,8 +47,7 @@ class TcpLink final : public Link {
   void set_user(User user) override;
   bool look() override;
 
-  /// As soon as the link is lost, even while its caller is busy, some thread calls `listener` with
-  /// the message of `Lost`.
+  /// Some thread calls `listener` with the message of `Lost` at once, even if the caller is busy.
   void on_loss(std::function<void(const std::string&)> listener);
 
  private:

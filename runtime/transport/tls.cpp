@@ -116,8 +116,7 @@ class TlsTunnel::Pump {
   using Handler = std::function<void(boost::system::error_code, size_t)>;
   using Buffer = std::array<char, kRelayBytes>;
 
-  /// Only a failed read hangs up: after a failed write, that peer's final bytes may still be
-  /// unread.
+  /// Only a failed read hangs up: after a failed write, that peer's last bytes may be unread.
   void read(StreamSocket& from, Buffer& buffer, std::function<void(int)> then) {
     from.async_read_some(asio::buffer(buffer, kReadBytes),
                          Handler([this, then = std::move(then)](auto error, size_t bytes) {

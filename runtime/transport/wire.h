@@ -15,8 +15,7 @@
 #include "runtime/tensor/bundle_fwd.h"
 #include "runtime/transport/payload_pool.h"
 
-/// Encodes and decodes envelopes and their tensors as a stream of frames, with no I/O. docs/wire.md
-/// has the format.
+/// Encodes and decodes envelopes and tensors as frames, with no I/O. docs/wire.md has the format.
 namespace tugline {
 
 inline constexpr size_t kFrameHeaderBytes = 8;

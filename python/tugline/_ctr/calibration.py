@@ -61,8 +61,7 @@ def shift_for(
         return float(((logits + shift).sigmoid() * shares).sum())
 
     if unseen and unseen.predicted_rate > 0 and mean(0) > 0 and bias > 0:
-        # The trained rows are biased and the unseen ones are few, so weigh each by the other's
-        # error.
+        # Trained rows are biased and unseen ones are few, so weigh each by the other's error.
         variance = float((logits.sigmoid() / mean(0)).var(correction=0)) / unseen.rows
         rate *= (mean(0) / unseen.predicted_rate) ** (bias**2 / (bias**2 + variance))
     low, high = -_MAX_SHIFT, _MAX_SHIFT

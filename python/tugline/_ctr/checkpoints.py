@@ -23,7 +23,7 @@ _DEFAULT_EVERY = 10_000
 
 
 @dataclass
-class Position:
+class Cursor:
     """How far a job has got. Checkpoints store these fields by name."""
 
     # These two begin with the counts of `init_from`.
@@ -58,7 +58,7 @@ class Saved:
         self.folder = folder
         self.checkpoint = Checkpoint(folder, CHECKPOINT_KIND)
         self.contents = self.checkpoint.contents
-        self.position = Position(**self.contents["place"])
+        self.cursor = Cursor(**self.contents["place"])
         self.table = self.checkpoint.tables["table"]
         self.tally: Tensor | None = self.checkpoint.tensors("metrics").get("tally")
 
@@ -77,8 +77,8 @@ class Checkpoints:
         if (folder := self._history.newest()) is None:
             return None
         saved = Saved(folder)
-        files, position = same_files(saved.contents["files"], self._files), saved.position
-        if position.ending is not None and self._job.init_from is not None and files != self._files:
+        files, cursor = same_files(saved.contents["files"], self._files), saved.cursor
+        if cursor.ending is not None and self._job.init_from is not None and files != self._files:
             return None  # That was an earlier day.
         check_unchanged(folder, files, self._files)
         old, new = saved.contents["settings"], self._settings
@@ -91,7 +91,7 @@ class Checkpoints:
         changes = [text for key, text in changed.items() if not key.startswith("[args]")]
         if list(files) != list(self._files):
             changes.append("the files of train come in another order")
-        epochs, begun = self._job.train.epochs, position.epochs + (position.steps_in_epoch > 0)
+        epochs, begun = self._job.train.epochs, cursor.epochs + (cursor.steps_in_epoch > 0)
         if epochs != "auto" and begun > epochs:
             changes.append(f"[train] epochs is {epochs}, and it is at {begun}")
         if changes:
@@ -115,7 +115,7 @@ class Checkpoints:
                 trainer.store_in_worker(worker, list(own), [state[name] for name in own])
 
     def save(
-        self, position: Position, trainer: core.Trainer, table: SparseTable, best: Tensors
+        self, cursor: Cursor, trainer: core.Trainer, table: SparseTable, best: Tensors
     ) -> None:
         model = self._setup.model
         common = fetch_state(trainer, model)
@@ -133,18 +133,18 @@ class Checkpoints:
                         draft.add("workers", f"{worker}/{name}", own)
                 for name, tensor in best.items():
                     draft.add("best", name, tensor)
-                if position.steps_in_epoch:
+                if cursor.steps_in_epoch:
                     draft.add("metrics", "tally", trainer.tally())
                 contents: dict[str, Any] = {"settings": self._settings, "files": self._files}
                 contents |= {"identity": [self._setup.identity]}
                 contents |= {"choices": self._setup.inputs.choices.model_dump()}
-                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(position)}, written)
+                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(cursor)}, written)
 
-        self._history.add(position.steps, write)
+        self._history.add(cursor.steps, write)
 
-    def mark_finished(self, position: Position) -> None:
+    def mark_finished(self, cursor: Cursor) -> None:
         """Records the job's end. The state stays unshrunk, so that more epochs can follow."""
-        amend(self._history.folder_of(position.steps), {"place": asdict(position)})
+        amend(self._history.folder_of(cursor.steps), {"place": asdict(cursor)})
 
     def close(self) -> None:
         self._history.close()
@@ -160,7 +160,7 @@ class Checkpoints:
 
 
 def _settings_of(job: CtrJob, setup: Setup) -> dict[str, str]:
-    """Returns the settings on which the saved position and state depend."""
+    """Returns the settings on which the saved cursor and state depend."""
     train = job.train.model_dump(include={"seed", "dense_mode", "shuffle_window"})
     train |= {"epochs": "auto"} if job.train.epochs == "auto" else {}
     tables = {

@@ -34,21 +34,21 @@ def check_dump(table: DumpTable, state: list[str]) -> None:
 
 class Dump:
     def __init__(
-        self, table: DumpTable, has_train: bool, has_test: bool, position: dict[str, int] | None
+        self, table: DumpTable, has_train: bool, has_test: bool, cursor: dict[str, int] | None
     ) -> None:
-        """With a `position` from `flush`, it truncates the files to that point, and appends."""
+        """With a `cursor` from `flush`, it truncates the files to that point, and appends."""
         self._table = table
         self._folder = Path(table.folder)
         parts = ["train"] * has_train + ["test"] * has_test if table.fields else []
         self._rows = dict.fromkeys(parts, 0)
         self._parts = parts + [_PARAMETERS] * (has_train and bool(table.parameters))
-        position = position or {}
-        self._rows["train"] = position.get("rows", 0)
+        cursor = cursor or {}
+        self._rows["train"] = cursor.get("rows", 0)
         with self._reporting(ConfigError):
             self._folder.mkdir(parents=True, exist_ok=True)
             for part in self._parts:
                 with self._path(part).open("ab") as file:
-                    size, wanted = os.fstat(file.fileno()).st_size, position.get(part, 0)
+                    size, wanted = os.fstat(file.fileno()).st_size, cursor.get(part, 0)
                     if size > wanted:
                         file.truncate(wanted)
                 if size < wanted:

@@ -64,8 +64,7 @@ class Manifest(BaseModel):
     epochs: int = Field(ge=0)
     # These two exist since version 4.
     slots_in_training: dict[str, SlotInTraining] = {}
-    # The fingerprints of the training files, including those of the models that it was warm-started
-    # from.
+    # The training files' fingerprints, including those from before a warm start.
     trained_on: list[str] = []
 
 

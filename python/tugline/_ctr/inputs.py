@@ -27,8 +27,7 @@ class Choices(BaseModel):
     normalize: Normalize
     # It is 0 until `set_up` derives it from the number of rows.
     batch_size: int
-    # Whether the rows of all files are shuffled together, and the learning rate decays in each
-    # epoch.
+    # Whether all files' rows are shuffled together, and the learning rate decays in each epoch.
     mixes: bool
     # The files that the model has been trained on already.
     left_out: list[str]

@@ -35,9 +35,9 @@ def run(job: CtrJob, console: Console, metrics: Metrics) -> dict[str, Any]:
             stack.enter_context(sigterm.handled(job.checkpoint.grace))
         while True:
             saved = checkpoints.newest() if checkpoints else None
-            if saved and saved.position.ending and is_finished(job, setup, saved.position):
+            if saved and saved.cursor.ending and is_finished(job, setup, saved.cursor):
                 console.print(f"the job has finished already: see {saved.folder}", soft_wrap=True)
-                return dict(saved.position.ending["report"])
+                return dict(saved.cursor.ending["report"])
             options = server_options(job, setup.layout) | {"restarts": restarts_left > 0}
             # If a cluster's nodes never join, a restart would only wait again.
             may_restart = not options["address"]

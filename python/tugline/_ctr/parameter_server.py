@@ -41,8 +41,7 @@ def layout_of(job: CtrJob) -> Layout:
         return spread
     if job.train.processes:
         return Layout(list(range(workers)), list(range(workers, workers + shards)))
-    # GPU workers each get a process: in a shared one, an allocation may block another thread's
-    # transfer.
+    # GPU workers get a process each, or one's allocation may block another's transfer.
     return Layout([0] * workers, [0] * shards) if first_gpu(job) is None else spread
 
 

@@ -8,7 +8,7 @@ from rich.console import Console
 
 from tugline._base.errors import DataError
 from tugline._base.native import core
-from tugline._ctr.checkpoints import Checkpoints, Position, Saved
+from tugline._ctr.checkpoints import Checkpoints, Cursor, Saved
 from tugline._ctr.dump import Dump
 from tugline._ctr.epochs import Epochs
 from tugline._ctr.figures import (
@@ -62,7 +62,7 @@ class Run:
         options["checkpoint_steps"] = checkpoints.every if checkpoints else 0
         self._trainer = core.Trainer(server, self._table._place(), options, setup.model.message)
         earlier = setup.inputs.earlier and setup.inputs.earlier.manifest
-        self._position = Position(earlier.steps, earlier.epochs) if earlier else Position(0, 0)
+        self._cursor = Cursor(earlier.steps, earlier.epochs) if earlier else Cursor(0, 0)
 
     def execute(self, saved: Saved | None) -> dict[str, Any]:
         job, setup, inputs = self._job, self._setup, self._setup.inputs
@@ -70,21 +70,21 @@ class Run:
         slots = self._prepare_model()
         if saved and self._checkpoints:
             self._checkpoints.restore(saved, self._trainer)
-            self._position = saved.position
-            self._say(f"resuming after step {saved.position.steps}, from {saved.folder}")
-        position = self._position
-        self._trainer.steps_done = position.steps
+            self._cursor = saved.cursor
+            self._say(f"resuming after step {saved.cursor.steps}, from {saved.folder}")
+        cursor = self._cursor
+        self._trainer.steps_done = cursor.steps
         if job.dump:
-            self._dump = Dump(job.dump, bool(inputs.train), bool(inputs.test), position.dump)
-        if inputs.train and not position.has_trained(job):
-            position.ending = None
-            position.seconds, setup.rows.seconds = position.seconds + setup.rows.seconds, 0.0
+            self._dump = Dump(job.dump, bool(inputs.train), bool(inputs.test), cursor.dump)
+        if inputs.train and not cursor.has_trained(job):
+            cursor.ending = None
+            cursor.seconds, setup.rows.seconds = cursor.seconds + setup.rows.seconds, 0.0
             Epochs(
                 job,
                 setup,
                 self._trainer,
                 self._table,
-                position,
+                cursor,
                 self._dump,
                 self._checkpoints,
                 self._sigterm,
@@ -97,12 +97,12 @@ class Run:
         self._say(f"table: {counted(rows, 'row')}, {filesize.decimal(size)}")
         report["table"] = {"rows": rows, "bytes": size}
         self._sigterm.hold()
-        if inputs.train and not _has_saved_its_model(job, setup, position):
+        if inputs.train and not _has_saved_its_model(job, setup, cursor):
             self._save_model(slots)
         if self._checkpoints:
             test = fingerprints_of(inputs.test)
-            position.ending = {"report": report, "output": job.output, "test": test}
-            self._checkpoints.mark_finished(position)
+            cursor.ending = {"report": report, "output": job.output, "test": test}
+            self._checkpoints.mark_finished(cursor)
         return report
 
     def _read_rows(self) -> None:
@@ -141,7 +141,7 @@ class Run:
         if scores.examples == 0:
             raise DataError("[data]: the files of test have no examples")
         figures = figures_of(scores, reader)
-        self._metrics.record("test", self._position.steps, figures)
+        self._metrics.record("test", self._cursor.steps, figures)
         is_held_out = set(map(real_path_of, inputs.test)).isdisjoint(
             map(real_path_of, inputs.train)
         )
@@ -158,22 +158,22 @@ class Run:
         return {"test": figures, "unknown_keys": unknown.shares}
 
     def _training_figures(self) -> dict[str, Figures]:
-        position, inputs, report = self._position, self._setup.inputs, {}
-        if position.validation:
-            report["validation"] = position.validation
-            self._say(f"validation: {format_metrics(position.validation)}")
+        cursor, inputs, report = self._cursor, self._setup.inputs, {}
+        if cursor.validation:
+            report["validation"] = cursor.validation
+            self._say(f"validation: {format_metrics(cursor.validation)}")
         if inputs.train:
-            if not (position.validation or inputs.test):
+            if not (cursor.validation or inputs.test):
                 self._say("no rows were held out; set `validation` or `test` to judge the model")
-            loss = position.figures["log_loss"]
+            loss = cursor.figures["log_loss"]
             self._say(f"training (not held out): log loss {math.nan if loss is None else loss:.4f}")
         if self._setup.rows.reader.skipped:
             self._say(f"train: {format_skipped(self._setup.rows.reader)}")
-        train = (position.figures or NO_FIGURES) | {"examples": position.examples}
-        train |= {"examples_per_s": position.examples and position.examples / position.seconds}
-        train |= {"seconds": position.seconds, "steps": position.steps, "epochs": position.epochs}
+        train = (cursor.figures or NO_FIGURES) | {"examples": cursor.examples}
+        train |= {"examples_per_s": cursor.examples and cursor.examples / cursor.seconds}
+        train |= {"seconds": cursor.seconds, "steps": cursor.steps, "epochs": cursor.epochs}
         if self._job.train.epochs == "auto":
-            train["best_epoch"] = position.best_epoch
+            train["best_epoch"] = cursor.best_epoch
         return report | {"train": train}
 
     def _save_model(self, slots: dict[str, SlotInTraining]) -> None:
@@ -190,7 +190,7 @@ class Run:
             slots=setup.sizes.slots,
             dense_width=setup.sizes.dense_width,
             steps=self._trainer.steps_done,
-            epochs=self._position.epochs_before + self._position.epochs,
+            epochs=self._cursor.epochs_before + self._cursor.epochs,
             slots_in_training=slots,
             trained_on=list(dict.fromkeys([*before, *inputs.contents]))[-_MAX_FILES_REMEMBERED:],
         )
@@ -219,22 +219,22 @@ def open_table(
     )
 
 
-def is_finished(job: CtrJob, setup: Setup, position: Position) -> bool:
+def is_finished(job: CtrJob, setup: Setup, cursor: Cursor) -> bool:
     """Whether nothing is left to train, to test or to save."""
     return (
-        position.ending is not None
-        and position.has_trained(job)
-        and position.ending["test"] == fingerprints_of(setup.inputs.test)
-        and _has_saved_its_model(job, setup, position)
+        cursor.ending is not None
+        and cursor.has_trained(job)
+        and cursor.ending["test"] == fingerprints_of(setup.inputs.test)
+        and _has_saved_its_model(job, setup, cursor)
     )
 
 
-def _has_saved_its_model(job: CtrJob, setup: Setup, position: Position) -> bool:
+def _has_saved_its_model(job: CtrJob, setup: Setup, cursor: Cursor) -> bool:
     """A job must not save twice, because a later day's model may have replaced its own."""
     if setup.output is None:
         return True
     return (
-        position.ending is not None
-        and position.ending["output"] == job.output
+        cursor.ending is not None
+        and cursor.ending["output"] == job.output
         and holds_model(setup.output)
     )

@@ -19,8 +19,7 @@ from tugline._sparse.arrays import as_keys
 _SHOWN_SLOTS = 40
 _SHOWN_WARNINGS = 10
 _SHOWN_CHARACTERS = 60
-# A slot has drifted if its rate of known keys is below this multiple of the usual, and
-# significantly so.
+# A slot has drifted if its rate of known keys is significantly below this multiple of the usual.
 _DRIFT = 0.9
 _DEVIATIONS = 4
 

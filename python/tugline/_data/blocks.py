@@ -56,8 +56,7 @@ def blocks_of(
     scale = max(1, columns // _COLUMNS_FOR_A_BLOCK)
     with opened(file) as streams:
         if reading.sampling:
-            # Wide files get fewer, larger blocks, with at least as many rows as 4,096 columns would
-            # leave.
+            # Wide files get fewer, larger blocks, but no fewer rows than 4,096 columns would leave.
             blocks = -(-reading.sampling.blocks // min(scale, 8))
             size = _SAMPLE_BLOCK_BYTES * scale
             chunks = _sampled_chunks(file, streams, size, blocks, reading.sampling)

@@ -32,7 +32,7 @@ class _RaggedRow(NamedTuple):
 class _Rows(NamedTuple):
     # The rows of the right width, including those of empty cells.
     table: pa.Table
-    ragged_rows: list[_RaggedRow]
+    ragged: list[_RaggedRow]
     # The number of lines of a last row that continues in the next block.
     open_lines: int
 
@@ -73,11 +73,11 @@ def read_csv(file: DataFile, head: list[str], reading: Reading) -> Iterator[core
         table = rows.table
         arrays = {name: _joined(table.column(place)) for name, place in parser.places.items()}
         parsed = parser.parse_arrays(arrays, len(table))
-        ragged_rows = [row for row in rows.ragged_rows if row.text.strip(layout.separator + ' \t"')]
-        if ragged_rows or parsed.first_fault:
-            error = _first_error(file, block, rows, [] if parsed.is_fatal else ragged_rows, parsed)
+        ragged = [row for row in rows.ragged if row.text.strip(layout.separator + ' \t"')]
+        if ragged or parsed.first_fault:
+            error = _first_error(file, block, rows, [] if parsed.is_fatal else ragged, parsed)
             # A stray quote makes one row of many lines.
-            lost = sum(row.text.count("\n") + 1 for row in ragged_rows)
+            lost = sum(row.text.count("\n") + 1 for row in ragged)
             reading.report_bad_rows(error, lost + parsed.bad_rows, parsed.is_fatal)
         if len(parsed.examples):
             yield parsed.examples
@@ -113,10 +113,10 @@ def _row_blocks(
 def _split(text: bytes, layout: CsvLayout) -> _Rows:
     width = len(layout.names)
     places = [str(place) for place in range(width)]
-    ragged_rows: list[_RaggedRow] = []
+    ragged: list[_RaggedRow] = []
 
     def note(row: arrow_csv.InvalidRow) -> str:
-        ragged_rows.append(_RaggedRow(row.number - 1, row.actual_columns, row.text))
+        ragged.append(_RaggedRow(row.number - 1, row.actual_columns, row.text))
         return "skip"
 
     text += f"{_END_MARK}{layout.separator * (width - 1)}\n".encode()
@@ -132,13 +132,13 @@ def _split(text: bytes, layout: CsvLayout) -> _Rows:
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(places, pa.large_binary())),
     )
-    if ragged_rows and ragged_rows[-1].place == len(table) + len(ragged_rows) - 1:
-        last = ragged_rows.pop().text
-        return _Rows(table, ragged_rows, last[: last.rindex(_END_MARK)].count("\n"))
+    if ragged and ragged[-1].place == len(table) + len(ragged) - 1:
+        last = ragged.pop().text
+        return _Rows(table, ragged, last[: last.rindex(_END_MARK)].count("\n"))
     whole = len(table) - 1
     is_mark = table.column(0)[whole].as_py() == _END_MARK.encode()
     return _Rows(
-        table.slice(0, whole), ragged_rows, 0 if is_mark else _breaks(table.slice(whole))[0] - 1
+        table.slice(0, whole), ragged, 0 if is_mark else _breaks(table.slice(whole))[0] - 1
     )
 
 
@@ -151,31 +151,25 @@ def _breaks(table: pa.Table) -> list[int]:
 
 
 def _first_error(
-    file: DataFile,
-    block: Block,
-    rows: _Rows,
-    ragged_rows: list[_RaggedRow],
-    parsed: core.ParsedRows,
+    file: DataFile, block: Block, rows: _Rows, ragged: list[_RaggedRow], parsed: core.ParsedRows
 ) -> DataError:
     faults: list[tuple[int, str | None, str]] = []
-    if ragged_rows:
-        cause = (
-            f"the row has {ragged_rows[0].cells} cells, and should have {rows.table.num_columns}"
-        )
-        hint = "; look for a stray quote" if "\n" in ragged_rows[0].text else ""
-        faults.append((ragged_rows[0].place, None, cause + hint))
+    if ragged:
+        cause = f"the row has {ragged[0].cells} cells, and should have {rows.table.num_columns}"
+        hint = "; look for a stray quote" if "\n" in ragged[0].text else ""
+        faults.append((ragged[0].place, None, cause + hint))
     if parsed.first_fault:
         place, column, cause = parsed.first_fault
-        for ragged in rows.ragged_rows:
-            place += ragged.place <= place
+        for ragged_row in rows.ragged:
+            place += ragged_row.place <= place
         faults.append((place, column, cause))
     place, column, cause = min(faults, key=lambda fault: fault[0])
     return data_error(file, _line_of(place, block, rows), column, cause)
 
 
 def _line_of(place: int, block: Block, rows: _Rows) -> int:
-    """`place` counts the ragged_rows too, and no empty lines."""
-    of_ragged = {row.place: row.text.count("\n") for row in rows.ragged_rows}
+    """`place` counts the ragged too, and no empty lines."""
+    of_ragged = {row.place: row.text.count("\n") for row in rows.ragged}
     of_others = iter(_breaks(rows.table.slice(0, place + 1)))
     lines, line = block.text.split(b"\n"), 0
     for row in range(place + 1):

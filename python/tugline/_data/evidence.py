@@ -3,8 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-# The significance threshold, in standard deviations. Clicks are rare, so about 1% of columns reach
-# it by chance.
+# A threshold in standard deviations. Clicks are rare, so about 1% of columns reach it by chance.
 _EVIDENT = 3.0
 _MAX_BINS = 16
 # A value or two that break a trend, such as a code for "unknown", do not make the column an id.

@@ -38,8 +38,7 @@ class Metrics(ExitStack):
 
     def _write(self, path: Path, text: str) -> None:
         try:
-            # The file is opened only now, so that a job that fails at its start leaves an earlier
-            # one alone.
+            # Open it only now, so that a job that fails at its start leaves an earlier file alone.
             if self._file is None:
                 self._file = path.open("a" if self._appends else "w", buffering=1)
                 self.callback(_close, self._file)

@@ -88,8 +88,7 @@ class Sigterm:
         if not self.was_received:
             threading.Thread(target=self._enforce_deadline, daemon=True).start()
         self.was_received = True
-        # A DataLoader's workers got the signal too, and its SIGCHLD handler would raise during the
-        # last save.
+        # A DataLoader's workers got it too, and its SIGCHLD handler would raise during the save.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         if not self._is_held:
             self.release()

@@ -41,8 +41,7 @@ class SparseEmbedding(nn.Module):
             raise ConfigError(f"table must be a tugline.SparseTable, not a {type(table).__name__}")
         self.pooling = checks.one_of("pooling", pooling, ("sum", "mean"))
         self._table = table
-        # A pipeline watches plain attributes for changes, so this one reveals that the layer was
-        # replaced.
+        # A pipeline watches plain attributes, so this one reveals that the layer was replaced.
         self._serial_number = next(_serial_numbers)
         self.register_load_state_dict_pre_hook(_warn_of_missing_rows)  # type: ignore[no-untyped-call]
 

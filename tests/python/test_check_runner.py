@@ -167,7 +167,7 @@ def test_a_bundle_installs_once_and_only_what_the_host_lacks(folder, monkeypatch
         again.terminate()
         assert "is up to date" in again.communicate()[0]
     assert again.returncode == 128 + signal.SIGTERM
-    assert has_ended(int((folder / "pid").read_text()))
+    wait_until(lambda: has_ended(int((folder / "pid").read_text())))
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,8 @@ def test_kills_of_any_process_at_seeded_moments_change_no_bit(start, tmp_path):
                 while True:
                     reached = heard(line)
     with start(train, tmp_path, None) as (_, line):
+        # The kills may have left no checkpoint, so it takes at least one step.
+        assert heard(line) + 1 == heard(line)
         line.send("end")
         steps, state = result_of(line)
     with start(train, None, steps) as (_, line):

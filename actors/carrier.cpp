@@ -15,85 +15,92 @@ class CarrierActor final : public ComputeActor<Carrier> {
       : ComputeActor(config, context->loop), context_(*context) {}
 
   behavior_type make_behavior() override {
-    context_.worker = std::make_unique<Worker>(context_.stopping);
+    context_.state = std::make_unique<RankState>(context_.stopping);
     return {
         [this](const pb::Command& command) { handle(command, nullptr); },
         [this](const pb::Command& command, const BundlePtr& bundle) { handle(command, bundle); },
         [this](FinishedAtom, uint64_t attempt) {
-          if (attempt == worker().attempt() && --busy_sinks_ == 0) sinks_are_done();
+          if (attempt == state().attempt() && --busy_sinks_ == 0) sinks_are_done();
         },
         [this](AdmitAtom, int32_t scope) { start_sources(scope); },
         [this](caf::close_atom) {
-          if (worker().attempt() != 0) sinks_are_done();
+          if (state().attempt() != 0) sinks_are_done();
+        },
+        [this](const pb::StateNames& names) -> caf::result<BundlePtr> {
+          try {
+            return state().fetch(names);
+          } catch (const std::exception& error) {
+            return to_caf_error(error);
+          }
         },
     };
   }
 
   void on_exit() override {
-    dismiss_interceptors();
+    stop_interceptors();
     context_.loop.watch(nullptr, nullptr, {}, false);
-    context_.worker.reset();
+    context_.state.reset();
     context_.staged_feeds.reset();
   }
 
  private:
-  Worker& worker() const { return *context_.worker; }
+  RankState& state() const { return *context_.state; }
 
   template <class... Parts>
-  void note(const Parts&... message) const {
+  void log_info(const Parts&... message) const {
     log::line(log::Level::kInfo, context_.rank, "carrier", message...);
   }
 
   void handle(const pb::Command& command, const BundlePtr& bundle) {
     // An abort comes through CAF, and can overtake the command that it aborts.
-    if (command.ticket() < context_.ticket) return;
-    context_.ticket = command.ticket();
+    if (command.round_id() < context_.round_id) return;
+    context_.round_id = command.round_id();
     try {
-      obey(command, bundle);
+      execute(command, bundle);
     } catch (const std::exception& error) {
-      context_.report("carrier", command.ticket(), to_failure(error));
+      context_.report("carrier", command.round_id(), to_failure(error));
     }
   }
 
-  void obey(const pb::Command& command, const BundlePtr& bundle) {
+  void execute(const pb::Command& command, const BundlePtr& bundle) {
     switch (command.action_case()) {
       case pb::Command::kConnect:
         connect(command.connect());
-        return answer();
+        return reply();
       case pb::Command::kInstall:
-        worker().install(command.install());
+        state().install(command.install());
         if (command.install().has_graph()) install_graph(command.install().graph());
-        return answer();
+        return reply();
       case pb::Command::kStore:
-        note("takes ", command.store().names_size(), " tensors from rank 0");
-        worker().store(command.store(), *bundle);
-        return answer();
+        log_info("takes ", command.store().names_size(), " tensors from rank 0");
+        state().store(command.store(), *bundle);
+        return reply();
       case pb::Command::kLoad:
         if (const auto& tensors = command.load().tensors(); !tensors.empty())
-          note("loads ", tensors.size(), " tensors, the first from ", tensors[0].path());
-        worker().load(command.load());
-        return answer();
+          log_info("loads ", tensors.size(), " tensors, the first from ", tensors[0].path());
+        state().load(command.load());
+        return reply();
       case pb::Command::kStage:
-        note("loads its stage of a served model");
-        worker().serve(command.stage(), *bundle, context_.rank, context_.group);
-        return answer();
+        log_info("loads its stage of a served model");
+        state().load_stage(command.stage(), *bundle, context_.rank, context_.group);
+        return reply();
       case pb::Command::kFetch:
-        return answer_over_bus(worker().fetch(command.fetch()));
+        return reply_over_bus(state().fetch(command.fetch()));
       case pb::Command::kRun:
         return start(command.run(),
                      bundle ? bundle : std::exchange(context_.staged_feeds, nullptr));
       case pb::Command::kFinish:
-        return answer_over_bus(worker().finish());
+        return reply_over_bus(state().finish());
       case pb::Command::kCallResult:
-        hold_call_result(command.call_result(), bundle);
-        return answer();
+        context_.call_result.hold({command.call_result(), bundle});
+        return reply();
       case pb::Command::kRelease:
-        return context_.inbox.release();
+        return context_.call_result.release();
       case pb::Command::kAbort:
         abort(command.abort());
-        return when_launched([this] { answer(); });
+        return when_launched([this] { reply(); });
       case pb::Command::kCancel:
-        if (worker().attempt() != command.ticket() || worker().has_committed(command.ticket()))
+        if (state().attempt() != command.round_id() || state().has_committed(command.round_id()))
           return;
         throw Error(pb::Failure::CANCELLED, "cancelled");
       case pb::Command::ACTION_NOT_SET:
@@ -109,22 +116,22 @@ class CarrierActor final : public ComputeActor<Carrier> {
     try {
       std::tie(context_.links, transport) = context_.connector.connect(
           plan, collective_peers(plan), context_.loop.doorbell(), context_.stopping);
-      worker().connect(transport, context_.links, context_.rings, context_.group);
+      state().connect(transport, context_.links, context_.rings, context_.group);
     } catch (const std::exception& error) {
-      // The peers that wait for this rank could obey no abort.
+      // The failure is fatal, because the peers that wait for this rank could not handle an abort.
       pb::Failure failure = to_failure(error);
       failure.set_fatal(true);
       throw Error(failure);
     }
-    context_.post.open(context_.bus, std::move(transport));
+    context_.services.open(plan.rank(), std::move(transport), this);
     if (!context_.stopping)
       context_.loop.watch(&context_.links, context_.sequencer(), context_.bus, plan.spin());
-    note("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");
+    log_info("linked to ", plan.nodes_size() - 1, " peers, with ", plan.threads(), " threads");
   }
 
   void install_graph(const pb::TaskGraph& graph) {
-    dismiss_interceptors();
-    stands_ = graph.stands();
+    stop_interceptors();
+    is_persistent_ = graph.stands();
     for (const pb::Task& task : graph.tasks()) {
       context_.tasks[task.id()] = {task.name().empty() ? label(task) : task.name(), task.rank()};
     }
@@ -139,7 +146,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
               " tasks");
   }
 
-  void dismiss_interceptors() {
+  void stop_interceptors() {
     for (const auto& [id, task] : std::exchange(context_.tasks, {})) {
       if (task.interceptor) send_exit(task.interceptor, caf::exit_reason::user_shutdown);
     }
@@ -147,20 +154,14 @@ class CarrierActor final : public ComputeActor<Carrier> {
     sinks_ = 0;
   }
 
-  void hold_call_result(const std::string& bytes, const BundlePtr& values) {
-    pb::CallResult call_result;
-    TUGLINE_CHECK(call_result.ParseFromString(bytes), "a verdict does not parse");
-    context_.inbox.hold({std::move(call_result), values});
-  }
-
   void start(const pb::Run& run, const BundlePtr& feeds) {
     TUGLINE_CHECK(feeds != nullptr, "a run has no feeds");
     log::line(log::Level::kDebug, context_.rank, "carrier", "begins step ", run.step() + 1);
     flight_recorder::begin_step(run.step());
-    worker().begin(context_.ticket, run, *feeds);
-    lingers_ = run.lingers();
+    state().begin(context_.round_id, run, *feeds);
+    awaits_finish_ = run.awaits_finish();
     busy_sinks_ = sinks_;
-    if (!stands_) start_sources(0);
+    if (!is_persistent_) start_sources(0);
     send(context_.bus, PollAtom::value);
     if (sinks_ == 0) sinks_are_done();
   }
@@ -171,39 +172,39 @@ class CarrierActor final : public ComputeActor<Carrier> {
       message.set_target(source);
       message.set_signal(pb::START);
       message.set_scope(scope);
-      message.set_attempt(context_.ticket);
+      message.set_attempt(context_.round_id);
       send(context_.tasks.at(source).interceptor, std::move(message), BundlePtr());
     }
   }
 
   void sinks_are_done() {
-    when_launched([this] { answer_over_bus(lingers_ ? nullptr : worker().finish()); });
+    when_launched([this] { reply_over_bus(awaits_finish_ ? nullptr : state().finish()); });
   }
 
   /// On a GPU, transfers that other ranks wait for may be left when this rank's tasks are over.
   void when_launched(std::function<void()> then) {
-    context_.sequencer() != nullptr ? context_.sequencer()->when_through(std::move(then)) : then();
+    context_.sequencer() != nullptr ? context_.sequencer()->when_drained(std::move(then)) : then();
   }
 
   void abort(const pb::Abort& failed) {
-    worker().abort(failed);
+    state().abort(failed);
     send(context_.bus, PollAtom::value);
-    if (worker().has_committed(failed.attempt())) {
+    if (state().has_committed(failed.attempt())) {
       throw Error(pb::Failure::INTERNAL, "some stages have already updated their weights");
     }
   }
 
   pb::CommandResult command_result() {
-    pb::CommandResult command_result;
-    command_result.set_ticket(context_.ticket);
-    command_result.set_rank(context_.rank);
-    context_.tracer.hand_over(command_result);
-    return command_result;
+    pb::CommandResult result;
+    result.set_round_id(context_.round_id);
+    result.set_rank(context_.rank);
+    context_.tracer.hand_over(result);
+    return result;
   }
 
-  void answer() { caf::anon_send(context_.coordinator, command_result()); }
+  void reply() { caf::anon_send(context_.coordinator, command_result()); }
 
-  void answer_over_bus(BundlePtr bundle) {
+  void reply_over_bus(BundlePtr bundle) {
     pb::Envelope envelope;
     *envelope.mutable_command_result() = command_result();
     send(context_.bus, int32_t{0}, std::move(envelope), std::move(bundle));
@@ -213,8 +214,8 @@ class CarrierActor final : public ComputeActor<Carrier> {
   std::vector<int64_t> sources_;
   int sinks_ = 0;
   int busy_sinks_ = 0;
-  bool lingers_ = false;
-  bool stands_ = false;
+  bool awaits_finish_ = false;
+  bool is_persistent_ = false;
 };
 
 }  // namespace

@@ -23,16 +23,16 @@ class CoordinatorActor final : public Coordinator::base {
                    std::function<void(const pb::Failure&)> on_failure)
       : Coordinator::base(config),
         membership_(options.ranks, options.timeout),
-        patience_(options.starts_nodes() ? kStartTimeout : options.patience),
+        join_timeout_(options.starts_nodes() ? kStartTimeout : options.join_timeout),
         is_cluster_(!options.starts_nodes() && !options.ranks_are_callers),
         restarts_(options.restarts),
         saves_on_sigterm_(options.saves_on_sigterm),
-        seats_(options.ranks),
+        peers_(options.ranks),
         on_failure_(std::move(on_failure)) {}
 
   behavior_type make_behavior() override {
     set_down_handler([this](const caf::down_msg& down) {
-      if (const auto rank = rank_of(down.source)) lose(membership_.lost(*rank, "is gone"));
+      if (const auto rank = rank_of(down.source)) handle_loss(membership_.lost(*rank, "is gone"));
     });
     // By default, a message that bounces off a dead node would end this actor too.
     set_error_handler([](const caf::error& /*bounce*/) {});
@@ -43,19 +43,19 @@ class CoordinatorActor final : public Coordinator::base {
                        caf::actor_cast<caf::actor>(current_sender())});
         },
         [this](pb::Heartbeat& beat, const caf::strong_actor_ptr& carrier) {
-          if (const auto rank = rank_of(carrier)) membership_.heard_from(*rank);
+          if (const auto rank = rank_of(carrier)) membership_.record_heartbeat(*rank);
           beat.set_answered_ns(Tracer::now_ns());
           beat.set_timeout_seconds(membership_.timeout().count());
           return std::move(beat);
         },
-        [this](FlightRecordAtom, std::string& ending, std::string& account, bool names_signals,
+        [this](FlightRecordAtom, std::string& exit_cause, std::string& text, bool reports_signals,
                const caf::strong_actor_ptr& carrier) {
           if (const auto rank = rank_of(carrier))
-            seats_[*rank].news = {std::move(ending), std::move(account), names_signals};
+            peers_[*rank].record = {std::move(exit_cause), std::move(text), reports_signals};
         },
-        [this](const pb::CommandResult& command_result) { collect(command_result, nullptr); },
-        [this](const pb::CommandResult& command_result, BundlePtr& bundle) {
-          collect(command_result, std::move(bundle));
+        [this](const pb::CommandResult& result) { collect(result, nullptr); },
+        [this](const pb::CommandResult& result, BundlePtr& bundle) {
+          collect(result, std::move(bundle));
         },
         [this](pb::Request& request) {
           requests_[request.rank()] = std::move(request);
@@ -72,84 +72,85 @@ class CoordinatorActor final : public Coordinator::base {
   }
 
   void on_exit() override {
-    seats_.clear();
+    peers_.clear();
     bus_ = nullptr;
   }
 
  private:
-  struct News {
-    std::string ending;
-    std::string account;
-    bool names_signals = false;
+  struct FlightRecord {
+    /// It is empty unless the node is exiting.
+    std::string exit_cause;
+    std::string text;
+    bool reports_signals = false;
   };
 
-  struct Seat {
+  struct Peer {
     RemoteCarrier carrier;
     /// Rank 0 has none.
     caf::actor heartbeat;
-    News news = {};
+    FlightRecord record = {};
   };
 
   template <class Handle>
   std::optional<int> rank_of(const Handle& actor) const {
     const auto address = caf::actor_cast<caf::actor_addr>(actor);
-    const auto seat = std::ranges::find_if(seats_, [&](const Seat& each) {
+    const auto peer = std::ranges::find_if(peers_, [&](const Peer& each) {
       return each.carrier && each.carrier.address() == address;
     });
-    if (seat == seats_.end()) return std::nullopt;
-    return static_cast<int>(seat - seats_.begin());
+    if (peer == peers_.end()) return std::nullopt;
+    return static_cast<int>(peer - peers_.begin());
   }
 
-  void tell(const std::string& news) const {
-    is_cluster_ ? log::announce(news) : log::line(log::Level::kInfo, 0, "coordinator", news);
+  void announce(const std::string& text) const {
+    is_cluster_ ? log::announce(text) : log::line(log::Level::kInfo, 0, "coordinator", text);
   }
 
-  void admit(const pb::Join& node, Seat seat) {
+  void admit(const pb::Join& node, Peer peer) {
     try {
       if (fatal_) throw Error(*fatal_);
       const int rank = membership_.join(node);
-      monitor(seat.carrier);
-      if (seat.heartbeat)
-        caf::anon_send(seat.heartbeat, PolicyAtom::value, restarts_, saves_on_sigterm_);
-      seats_[rank] = std::move(seat);
+      monitor(peer.carrier);
+      if (peer.heartbeat)
+        caf::anon_send(peer.heartbeat, PolicyAtom::value, restarts_, saves_on_sigterm_);
+      peers_[rank] = std::move(peer);
       if (rank > 0)
-        tell(cat(whereabouts(node), " has joined, with ", resources_of(node), "; ",
-                 membership_.absence()));
+        announce(cat(whereabouts(node), " has joined, with ", resources_of(node), "; ",
+                     membership_.describe_missing()));
     } catch (const Error& refusal) {
       log::line(log::Level::kWarning, 0, "coordinator", "refused ", whereabouts(node), ": ",
                 refusal.what());
       return caf::anon_send(
-          seat.heartbeat,
+          peer.heartbeat,
           Error(pb::Failure::NODE, "rank 0 has refused this node: ", refusal.what()).failure());
     }
     if (membership_.missing() > 0) return;
-    std::vector<Seat> settled;
-    for (const int earlier : membership_.settle()) settled.push_back(seats_[earlier]);
-    seats_ = std::move(settled);
+    std::vector<Peer> assigned;
+    for (const int earlier : membership_.finalize_ranks()) assigned.push_back(peers_[earlier]);
+    peers_ = std::move(assigned);
     begin_round();
   }
 
-  void lose(const pb::Failure& loss) {
+  void handle_loss(const pb::Failure& loss) {
     if (!is_cluster_ || membership_.missing() == 0) return fail(loss);
     const pb::Join node = membership_.nodes().at(loss.rank());
     membership_.leave(loss.rank());
-    caf::anon_send(std::exchange(seats_[loss.rank()], {}).heartbeat, loss);
-    tell(cat(whereabouts(node), " has left; ", membership_.absence()));
+    caf::anon_send(std::exchange(peers_[loss.rank()], {}).heartbeat, loss);
+    announce(cat(whereabouts(node), " has left; ", membership_.describe_missing()));
   }
 
   void tick() {
-    if (const auto loss = membership_.tick()) lose(*loss);
+    if (const auto loss = membership_.tick()) handle_loss(*loss);
     membership_.missing() > 0 ? watch_joining() : watch_barrier();
     if (!fatal_) delayed_anon_send(Coordinator(this), kHeartbeatInterval, caf::tick_atom::value);
   }
 
   void watch_joining() {
-    if (++joining_ticks_ * kHeartbeatInterval > patience_) {
-      return fail(Error(pb::Failure::NODE, "not all nodes joined within ", patience_.count(),
-                        " s: ", membership_.progress())
+    if (++joining_ticks_ * kHeartbeatInterval > join_timeout_) {
+      return fail(Error(pb::Failure::NODE, "not all nodes joined within ", join_timeout_.count(),
+                        " s: ", membership_.describe_progress())
                       .failure());
     }
-    if (joining_ticks_ % kTicksBetweenReminders == 0) tell(membership_.progress());
+    if (joining_ticks_ % kTicksBetweenReminders == 0) announce(membership_.describe_progress());
   }
 
   void begin_round() {
@@ -157,12 +158,13 @@ class CoordinatorActor final : public Coordinator::base {
     if (fatal_) return end_round(fatal_);
     if (membership_.missing() > 0) return;
     if (round_->gathers) return gather();
-    ++ticket_;
-    bundles_.assign(seats_.size(), nullptr);
-    // Rank 0 comes last: once its bus has set it to work, the others' commands would have to wait.
-    for (auto order = round_->commands.rbegin(); order != round_->commands.rend(); ++order) {
-      if (!round_->posts) awaited_.insert(order->rank);
-      dispatch(std::move(*order));
+    ++round_id_;
+    bundles_.assign(peers_.size(), nullptr);
+    // Rank 0 comes last: once it computes, the others' commands would have to wait.
+    for (auto addressed = round_->commands.rbegin(); addressed != round_->commands.rend();
+         ++addressed) {
+      if (!round_->is_one_way) awaited_.insert(addressed->rank);
+      dispatch(std::move(*addressed));
     }
     if (awaited_.empty()) end_round(std::nullopt);
   }
@@ -175,63 +177,63 @@ class CoordinatorActor final : public Coordinator::base {
     end_round(std::nullopt, std::move(requests));
   }
 
-  /// Callers that wait for one another do so only for a time.
+  /// Enforces the timeout on callers that wait for each other.
   void watch_barrier() {
     const bool is_waiting = round_ ? round_->gathers : !requests_.empty();
     barrier_ticks_ = is_waiting ? barrier_ticks_ + 1 : 0;
-    if (barrier_ticks_ * kHeartbeatInterval <= patience_) return;
+    if (barrier_ticks_ * kHeartbeatInterval <= join_timeout_) return;
     int late = round_ ? 1 : 0;
     while (requests_.contains(late)) ++late;
     fail(membership_.lost(
-        late, cat("has not made its call within ", patience_.count(), " s of the others")));
+        late, cat("has not made its call within ", join_timeout_.count(), " s of the others")));
   }
 
-  void dispatch(RankCommand order) {
-    order.command.set_ticket(ticket_);
-    const bool is_of_a_run =
-        order.command.has_run() || order.command.has_cancel() || order.command.has_finish();
-    if (!order.bundle && !is_of_a_run) {
-      return send(seats_.at(order.rank).carrier, std::move(order.command));
+  void dispatch(RankCommand addressed) {
+    addressed.command.set_round_id(round_id_);
+    const bool is_of_a_run = addressed.command.has_run() || addressed.command.has_cancel() ||
+                             addressed.command.has_finish();
+    if (!addressed.bundle && !is_of_a_run) {
+      return send(peers_.at(addressed.rank).carrier, std::move(addressed.command));
     }
     pb::Envelope envelope;
-    if (order.command.has_run())
+    if (addressed.command.has_run())
       envelope.set_profiling(round_->is_traced ? pb::Envelope::ON : pb::Envelope::OFF);
-    *envelope.mutable_command() = std::move(order.command);
-    send(bus_, int32_t{order.rank}, std::move(envelope), std::move(order.bundle));
+    *envelope.mutable_command() = std::move(addressed.command);
+    send(bus_, int32_t{addressed.rank}, std::move(envelope), std::move(addressed.bundle));
   }
 
-  /// Rank 0 alone decides, since the commit is there. It goes the way that the run went.
+  /// Rank 0 alone decides, since the commit is there. The command takes the bus, behind the run's.
   void cancel() {
     if (awaited_.empty()) return;
-    RankCommand order;
-    order.command.mutable_cancel();
-    dispatch(std::move(order));
+    RankCommand to_rank_0;
+    to_rank_0.command.mutable_cancel();
+    dispatch(std::move(to_rank_0));
   }
 
-  void collect(const pb::CommandResult& command_result, BundlePtr bundle) {
-    if (command_result.failure().fatal()) return fail(command_result.failure());
-    if (command_result.ticket() != ticket_ || awaited_.empty()) return;
-    if (command_result.has_failure()) return end_round(command_result.failure());
-    if (!command_result.events().empty()) traced_.push_back(command_result);
-    bundles_.at(command_result.rank()) = std::move(bundle);
-    awaited_.erase(command_result.rank());
+  void collect(const pb::CommandResult& result, BundlePtr bundle) {
+    if (result.failure().fatal()) return fail(result.failure());
+    if (result.round_id() != round_id_ || awaited_.empty()) return;
+    if (result.has_failure()) return end_round(result.failure());
+    if (!result.events().empty()) traced_.push_back(result);
+    bundles_.at(result.rank()) = std::move(bundle);
+    awaited_.erase(result.rank());
     if (awaited_.empty()) end_round(std::nullopt);
   }
 
-  /// Adds what a lost node has said last, whoever has noticed the loss.
+  /// Adds a lost node's last flight record, whichever rank has noticed the loss.
   pb::Failure explained(pb::Failure failure) const {
     const int rank = failure.rank();
-    if (failure.kind() != pb::Failure::NODE || rank <= 0 || rank >= std::ssize(seats_))
+    if (failure.kind() != pb::Failure::NODE || rank <= 0 || rank >= std::ssize(peers_))
       return failure;
-    const News& news = seats_[rank].news;
-    if (!news.ending.empty()) {
-      failure = membership_.lost(rank, news.ending);
-    } else if (news.names_signals && failure.message().find(") is gone") != std::string::npos) {
+    const FlightRecord& record = peers_[rank].record;
+    if (!record.exit_cause.empty()) {
+      failure = membership_.lost(rank, record.exit_cause);
+    } else if (record.reports_signals && failure.message().find(") is gone") != std::string::npos) {
       failure.mutable_message()->append(
           "; it named no signal, so most likely it was killed by SIGKILL, by someone or for lack "
           "of memory");
     }
-    failure.mutable_message()->append(news.account);
+    failure.mutable_message()->append(record.text);
     return failure;
   }
 
@@ -242,8 +244,8 @@ class CoordinatorActor final : public Coordinator::base {
     log::line(log::Level::kInfo, 0, "coordinator", failure.message());
     fatal_ = failure;
     on_failure_(failure);
-    for (const Seat& seat : seats_) {
-      if (seat.heartbeat) caf::anon_send(seat.heartbeat, failure);
+    for (const Peer& peer : peers_) {
+      if (peer.heartbeat) caf::anon_send(peer.heartbeat, failure);
     }
     if (round_) end_round(fatal_);
   }
@@ -252,24 +254,24 @@ class CoordinatorActor final : public Coordinator::base {
     barrier_ticks_ = 0;
     awaited_.clear();
     std::exchange(round_, nullptr)
-        ->result.set_value({std::move(failure), ticket_, std::move(bundles_),
+        ->result.set_value({std::move(failure), round_id_, std::move(bundles_),
                             std::exchange(traced_, {}), membership_.nodes(), std::move(requests)});
   }
 
   Membership membership_;
-  std::chrono::duration<double> patience_;
+  std::chrono::duration<double> join_timeout_;
   bool is_cluster_;
   bool restarts_;
   bool saves_on_sigterm_;
   /// By rank.
-  std::vector<Seat> seats_;
+  std::vector<Peer> peers_;
   std::function<void(const pb::Failure&)> on_failure_;
   int64_t joining_ticks_ = 0;
   std::map<int, pb::Request> requests_;
   int64_t barrier_ticks_ = 0;
   MessageBus bus_;
   RoundPtr round_;
-  uint64_t ticket_ = 0;
+  uint64_t round_id_ = 0;
   std::set<int> awaited_;
   std::vector<BundlePtr> bundles_;
   std::vector<pb::CommandResult> traced_;

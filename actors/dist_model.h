@@ -17,17 +17,17 @@ struct DistModelTensor {
 
 using TimeLimit = std::optional<std::chrono::duration<double>>;
 
-/// A call that is under way. To destroy it cancels that.
+/// A request in flight. Destroying it cancels the request.
 class PendingCall {
  public:
-  PendingCall(std::shared_ptr<RequestQueue> counter, const pb::ServingRequest& request,
+  PendingCall(std::shared_ptr<RequestQueue> queue, const pb::ServingRequest& request,
               BundlePtr inputs, TimeLimit limit, std::function<void()> check_interrupt);
 
-  /// Waits for a place in the queue.
+  /// Waits for a slot in the queue.
   void await_acceptance();
-  /// Of a run.
+  /// Waits for the outputs of a forward pass.
   BundlePtr await_outputs();
-  /// None at the sequence's end, or once it is cancelled. One thread calls it at a time.
+  /// Returns none at the sequence's end, or once it is cancelled. One thread calls it at a time.
   std::optional<int64_t> next_token();
   /// From any thread.
   void cancel();
@@ -38,7 +38,7 @@ class PendingCall {
 
   std::shared_ptr<RequestQueue> queue_;
   std::mutex mutex_;
-  std::unique_ptr<RequestHandle> ticket_;
+  std::unique_ptr<RequestHandle> handle_;
   std::atomic<bool> is_cancelled_ = false;
   std::chrono::steady_clock::time_point began_ = std::chrono::steady_clock::now();
   TimeLimit limit_;
@@ -66,7 +66,7 @@ class DistModel {
   /// Returns the outputs, in memory of their own. It copies the inputs, and never changes them.
   std::vector<DistModelTensor> run(const std::vector<DistModelTensor>& inputs,
                                    TimeLimit limit = {});
-  /// Returns once the sequence has a place in the queue. The limit is for all of it.
+  /// Returns once the sequence has a slot in the queue. The limit covers the whole generation.
   std::unique_ptr<PendingCall> generate(const pb::Generation& generation, TimeLimit limit = {});
 
   /// Runs in flight get their answers, and all other calls fail.
@@ -78,7 +78,7 @@ class DistModel {
 
   DistModelConfig config_;
   /// Held by `init` and `close`.
-  std::mutex turn_;
+  std::mutex lifecycle_mutex_;
   mutable std::mutex mutex_;
   std::shared_ptr<ServingRank> rank_;
   bool is_closed_ = false;

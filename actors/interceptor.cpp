@@ -33,19 +33,19 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   }
 
  private:
-  Worker& worker() const { return *context_.worker; }
-  Scopes& scopes() const { return worker().scopes(); }
+  RankState& state() const { return *context_.state; }
+  Scopes& scopes() const { return state().scopes(); }
   const std::string& task_name() const { return context_.tasks.at(task_.id()).name; }
 
-  /// Where the task's body works when its token is for `scope`.
+  /// The scope in which the task's body runs when its input is for `scope`.
   int body_scope(int scope) const {
-    return task_.in_minibatch_scope() ? worker().minibatch_scope() : scope;
+    return task_.in_minibatch_scope() ? state().minibatch_scope() : scope;
   }
 
   /// Does `work` if `attempt` is the one in progress, and reports what it throws.
   template <class Work>
   void within(uint64_t attempt, const Work& work) {
-    if (!context_.worker || attempt != worker().attempt()) return;
+    if (!context_.state || attempt != state().attempt()) return;
     if (std::exchange(attempt_, attempt) != attempt) {
       rule_->reset();
       credit_wait_.reset();
@@ -78,8 +78,8 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
       if (has_ops && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
       if (sequencer != nullptr) sequencer->fire(task_.id(), firing->scope);
       const bool condition = has_ops && run(scope, firing->scope);
-      if (task_.checks() && scope + 1 >= worker().minibatch_scope())
-        worker().check_finite(task_.id(), /*has_run=*/task_.in_minibatch_scope());
+      if (task_.checks() && scope + 1 >= state().minibatch_scope())
+        state().check_finite(task_.id(), /*has_run=*/task_.in_minibatch_scope());
       rule_->fired(condition, effects_);
       // What is done once a step is also sent once a step.
       emit(firing->runs_ops || !task_.in_minibatch_scope());
@@ -90,7 +90,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   /// The compute thread goes on with other messages until the buckets are back.
   bool has_reduced() {
     auto wake = [self = Interceptor(this)] { caf::anon_send(self, TurnAtom::value); };
-    return worker().has_reduced(std::move(wake), context_.tracer);
+    return state().has_reduced(std::move(wake), context_.tracer);
   }
 
   void ask_for_turn(int scope) {
@@ -125,7 +125,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void emit(bool with_tensors) {
     for (const Notice& notice : effects_.notices) {
-      if (notice.is_token() && task_.commits()) worker().commit();
+      if (notice.is_token() && task_.commits()) state().commit();
       deliver(notice, with_tensors);
     }
     for (const int scope : effects_.done_scopes) scopes().release(task_.id(), body_scope(scope));
@@ -159,7 +159,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   Effects effects_;
   uint64_t attempt_ = 0;
   bool wants_turn_ = false;
-  /// While tracing: whose credit it lacks, and since when.
+  /// While tracing, the task whose credit this one waits for, and when the wait began.
   std::optional<std::pair<int64_t, int64_t>> credit_wait_;
 };
 

@@ -5,12 +5,16 @@
 namespace tugline {
 namespace {
 
-uint64_t ticket_of(const pb::Envelope& envelope) {
+uint64_t round_of(const pb::Envelope& envelope) {
   if (envelope.has_task()) return envelope.task().attempt();
-  return envelope.has_command() ? envelope.command().ticket() : envelope.command_result().ticket();
+  return envelope.has_command() ? envelope.command().round_id()
+                                : envelope.command_result().round_id();
 }
 
-/// Carries all that lies on a step's path, and all tensors, between this rank and the others.
+bool is_rpc(const pb::Envelope& envelope) { return envelope.has_request() || envelope.has_reply(); }
+
+/// Carries every message on a step's critical path, and all tensors, between this rank and the
+/// others.
 class MessageBusActor final : public ComputeActor<MessageBus> {
  public:
   MessageBusActor(caf::actor_config& config, RankContext* context)
@@ -19,8 +23,8 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   behavior_type make_behavior() override {
     return {
         [this](int32_t rank, pb::Envelope& envelope, BundlePtr& bundle) {
-          const uint64_t ticket = ticket_of(envelope);
-          const bool is_letter = envelope.has_letter();
+          const uint64_t round_id = round_of(envelope);
+          const bool has_no_round = is_rpc(envelope);
           envelope.set_sender(context_.rank);
           try {
             if (rank == context_.rank) return deliver(envelope, std::move(bundle));
@@ -28,9 +32,9 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
             context_.sequencer()->send({rank, std::move(envelope), std::move(bundle)});
           } catch (const std::exception& error) {
             pb::Failure failure = to_failure(error);
-            // No round would end for it, and its sender would wait for ever.
-            if (is_letter) failure.set_fatal(true);
-            context_.report("bus", ticket, std::move(failure));
+            // Only the end of the job can tell the sender of an RPC that it is lost.
+            if (has_no_round) failure.set_fatal(true);
+            context_.report("bus", round_id, std::move(failure));
           }
         },
         [this](PollAtom) {
@@ -41,7 +45,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
             context_.loop.watch(&context_.links, nullptr, this, false);
             pb::Failure failure = to_failure(error);
             failure.set_fatal(true);
-            context_.report("bus", context_.ticket, std::move(failure));
+            context_.report("bus", context_.round_id, std::move(failure));
           }
         },
     };
@@ -61,21 +65,20 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   void advance(GpuSequencer& sequencer) {
     sequencer.advance({
         .transmit =
-            [&](EdgeMessage& token) { transmit(token.rank, token.envelope, token.bundle.get()); },
-        .deliver =
-            [&](EdgeMessage& token) { hand_to_task(token.envelope, std::move(token.bundle)); },
+            [&](EdgeMessage& edge) { transmit(edge.rank, edge.envelope, edge.bundle.get()); },
+        .deliver = [&](EdgeMessage& edge) { hand_to_task(edge.envelope, std::move(edge.bundle)); },
         .wake = [&](int64_t task) { send(context_.tasks.at(task).interceptor, TurnAtom::value); },
-        .halt = [&] { context_.worker->halt(); },
+        .halt = [&] { context_.state->halt(); },
     });
   }
 
   void transmit(int rank, pb::Envelope& envelope, const TensorBundle* bundle) {
-    const bool is_weights = envelope.has_command_result() || envelope.command().has_store() ||
+    const bool is_one_off = envelope.has_command_result() || envelope.command().has_store() ||
                             envelope.attachment().one_off();
     envelope.clear_attachment();
     const bool is_traced = context_.tracer.is_on() && bundle != nullptr && envelope.has_task();
     const int64_t begin = is_traced ? Tracer::now_ns() : 0;
-    context_.links.at(rank)->send(envelope, bundle, is_weights);
+    context_.links.at(rank)->send(envelope, bundle, is_one_off);
     if (is_traced) trace(pb::TraceEvent::SEND, envelope, begin);
   }
 
@@ -100,24 +103,22 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
         while (link != nullptr && link->receive(envelope, bundle))
           deliver(envelope, std::move(bundle));
       } catch (const Link::Lost& loss) {
-        context_.report("bus", context_.ticket, blame(peer, loss));
+        context_.report("bus", context_.round_id, loss_of(peer, loss));
       }
     }
     if (context_.sequencer() != nullptr) advance(*context_.sequencer());
   }
 
-  pb::Failure blame(int peer, const Link::Lost& loss) const {
+  pb::Failure loss_of(int peer, const Link::Lost& loss) const {
     const std::string witness = as_seen_by(context_.rank, context_.nodes.at(context_.rank));
     return node_failure(peer, context_.nodes.at(peer), loss.what() + witness);
   }
 
   void deliver(pb::Envelope& envelope, BundlePtr bundle) {
-    // It is for a rendezvous that is over, and did without it.
-    if (envelope.has_note()) return;
-    if (envelope.has_letter()) {
-      const auto letter = Letter{envelope.letter()}.as<pb::Letter>();
-      return context_.post.deliver(envelope.sender(), letter, std::move(bundle));
-    }
+    // The rendezvous has already finished without this entry.
+    if (envelope.has_rendezvous()) return;
+    if (is_rpc(envelope))
+      return context_.services.rpc().receive(std::move(envelope), std::move(bundle));
     if (envelope.profiling() != pb::Envelope::UNCHANGED)
       context_.tracer.turn(envelope.profiling() == pb::Envelope::ON);
     if (envelope.has_command()) {
@@ -125,7 +126,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     } else if (envelope.has_command_result()) {
       send(caf::actor_cast<Coordinator>(context_.coordinator),
            std::move(*envelope.mutable_command_result()), std::move(bundle));
-    } else if (envelope.task().attempt() > context_.ticket) {
+    } else if (envelope.task().attempt() > context_.round_id) {
       early_.emplace_back(std::move(envelope), std::move(bundle));
     } else if (is_for_sequencer(envelope)) {
       const int sender = envelope.sender();
@@ -136,7 +137,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   }
 
   void hand_to_task(pb::Envelope& envelope, BundlePtr bundle) {
-    if (envelope.task().attempt() != context_.worker->attempt()) return;
+    if (envelope.task().attempt() != context_.state->attempt()) return;
     if (context_.tracer.is_on() && bundle)
       trace(pb::TraceEvent::RECEIVE, envelope, Tracer::now_ns());
     const Interceptor& target = context_.tasks.at(envelope.task().target()).interceptor;
@@ -144,7 +145,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   }
 
   RankContext& context_;
-  /// Tokens from ranks that began a run before this one heard of it.
+  /// Edge messages from ranks that began a run before this one heard of it.
   std::vector<std::pair<pb::Envelope, BundlePtr>> early_;
 };
 

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "messages/fleet.pb.h"
-#include "messages/post.pb.h"
+#include "runtime/base/error.h"
+#include "runtime/rpc/operations.h"
 #include "runtime/rpc/rank_command.h"
 
 namespace tugline::pb {
@@ -35,35 +35,44 @@ typename Inspector::result_type inspect(Inspector& inspector, Message& message) 
 namespace tugline {
 
 struct RoundResult {
-  /// The first failure. Ranks that had not answered by then may still be at work.
+  /// The first failure. Ranks that had not replied by then may still be at work.
   std::optional<pb::Failure> failure;
-  uint64_t ticket = 0;
-  /// What each rank answered with, by rank.
+  uint64_t round_id = 0;
+  /// The tensors of each rank's result, by rank.
   std::vector<BundlePtr> bundles;
-  /// The answers that have trace events.
+  /// The results that have trace events.
   std::vector<pb::CommandResult> traced;
   std::vector<pb::Join> nodes;
-  /// Of a round that gathers, by rank.
+  /// The callers' requests by rank, if the round gathers them.
   std::vector<pb::Request> requests;
 };
 
-/// Orders that the coordinator gives out once all nodes have joined, and the promise of their end.
+/// Commands that the coordinator sends once all nodes have joined, and the promise of their result.
 struct Round {
   RankCommands commands = {};
   /// It has no commands, and waits for a request from every other rank.
   bool gathers = false;
   /// Its commands have no results.
-  bool posts = false;
+  bool is_one_way = false;
   bool is_traced = false;
   std::promise<RoundResult> result = {};
 };
 using RoundPtr = std::shared_ptr<Round>;
+
+struct PrefetchedPass;
+using PrefetchedPassPtr = std::shared_ptr<PrefetchedPass>;
+
+/// The error response of an actor, which holds a `pb::Failure`.
+inline caf::error to_caf_error(const std::exception& error) {
+  return {1, caf::atom("tugline"), caf::make_message(to_failure(error))};
+}
 
 }  // namespace tugline
 
 // These never leave their process.
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(tugline::BundlePtr)
 CAF_ALLOW_UNSAFE_MESSAGE_TYPE(tugline::RoundPtr)
+CAF_ALLOW_UNSAFE_MESSAGE_TYPE(tugline::PrefetchedPassPtr)
 
 /// What each actor understands. docs/architecture.md has the picture.
 namespace tugline {
@@ -72,19 +81,22 @@ namespace tugline {
 using TurnAtom = caf::atom_constant<caf::atom("turn")>;
 /// There may be something to read or to deliver.
 using PollAtom = caf::atom_constant<caf::atom("poll")>;
-/// A Sink has seen the last token of an attempt.
+/// A Sink has received the last edge message of a run.
 using FinishedAtom = caf::atom_constant<caf::atom("finished")>;
 
-/// In a standing run, the scope with this number has been given a call.
+/// In a persistent run, the scheduler has assigned a request to the scope with this number.
 using AdmitAtom = caf::atom_constant<caf::atom("admit")>;
 
-/// To a node's heartbeat client, with the job's `restarts` and `saves_on_sigterm`.
+/// Goes to a node's heartbeat client, with the job's `restarts` and `saves_on_sigterm`.
 using PolicyAtom = caf::atom_constant<caf::atom("policy")>;
 
-/// From a node that rank 0 has not started: how it is ending, if it is; what its flight recorder
-/// tells; and whether it would name any signal that can be caught. To its own heartbeat client: it
-/// is ending.
-using FlightRecordAtom = caf::atom_constant<caf::atom("logbook")>;
+/// A node that rank 0 did not start sends this to the coordinator, with the cause of its exit if it
+/// is exiting, its flight record, and whether it reports fatal signals. The crash handler sends it
+/// to the node's own heartbeat client, to have that report at once.
+using FlightRecordAtom = caf::atom_constant<caf::atom("record")>;
+
+/// The served request with this id has made progress.
+using ProgressAtom = caf::atom_constant<caf::atom("progress")>;
 
 using Interceptor =
     caf::typed_actor<caf::reacts_to<pb::TaskMessage, BundlePtr>, caf::reacts_to<TurnAtom>>;
@@ -93,15 +105,14 @@ using Interceptor =
 using MessageBus =
     caf::typed_actor<caf::reacts_to<int32_t, pb::Envelope, BundlePtr>, caf::reacts_to<PollAtom>>;
 
-/// The number is the sender's rank.
-using ResidentActor = caf::typed_actor<caf::reacts_to<int32_t, pb::Letter, BundlePtr>>;
+/// Replies with the rank's live tensors of those names.
+using StateSource = caf::typed_actor<caf::replies_to<pb::StateNames>::with<BundlePtr>>;
 
-/// A carrier as other processes see it. In its own, `close_atom` ends a standing run.
+/// A carrier as other processes see it. In its own, `close_atom` ends a persistent run.
 using RemoteCarrier = caf::typed_actor<caf::reacts_to<pb::Command>>;
-using Carrier =
-    RemoteCarrier::extend<caf::reacts_to<pb::Command, BundlePtr>,
-                          caf::reacts_to<FinishedAtom, uint64_t>,
-                          caf::reacts_to<AdmitAtom, int32_t>, caf::reacts_to<caf::close_atom>>;
+using Carrier = RemoteCarrier::extend<
+    caf::reacts_to<pb::Command, BundlePtr>, caf::reacts_to<FinishedAtom, uint64_t>,
+    caf::reacts_to<AdmitAtom, int32_t>, caf::reacts_to<caf::close_atom>>::extend_with<StateSource>;
 
 /// The coordinator as other processes see it. The pointer is the node's carrier. The sender
 /// of a `Join` is sent a `pb::Failure` if its node is refused, or the job fails.
@@ -114,5 +125,34 @@ using Coordinator =
     RemoteCoordinator::extend<caf::reacts_to<pb::CommandResult, BundlePtr>,
                               caf::reacts_to<RoundPtr>, caf::reacts_to<MessageBus>,
                               caf::reacts_to<pb::Cancel>, caf::reacts_to<caf::tick_atom>>;
+
+// The service actors follow. `RpcRouter::call` reaches them from any rank.
+
+/// For example, `Serves<PullRows>` is `replies_to<PullRows, BundlePtr>::with<Rows, BundlePtr>`.
+template <class Request>
+using Serves =
+    typename caf::replies_to<Request, BundlePtr>::template with<ReplyOf<Request>, BundlePtr>;
+
+using TableShardActor =
+    caf::typed_actor<Serves<pb::OpenTable>, Serves<pb::PullRows>, Serves<pb::PushGradients>,
+                     Serves<pb::PutRows>, Serves<pb::DumpRows>, Serves<pb::ShrinkTable>,
+                     Serves<pb::GetTableSize>, Serves<pb::MarkSaved>, Serves<pb::CloseTable>>;
+
+using DenseShardActor = caf::typed_actor<Serves<pb::OpenDenseShard>, Serves<pb::StoreState>,
+                                         Serves<pb::FetchState>, Serves<pb::PushDenseGradients>>;
+
+using WorkerActor =
+    caf::typed_actor<Serves<pb::OpenWorker>, Serves<pb::StoreState>, Serves<pb::FetchState>,
+                     Serves<pb::RunPass>, caf::reacts_to<PrefetchedPassPtr>>;
+
+using PrefetcherActor = caf::typed_actor<Serves<pb::PrefetchPass>>;
+
+using RendezvousStoreActor = caf::typed_actor<Serves<pb::RendezvousSet>, Serves<pb::RendezvousGet>>;
+
+using SnapshotStoreActor = caf::typed_actor<Serves<pb::TakeSnapshot>, Serves<pb::ReadSnapshot>>;
+
+using SchedulerActor = caf::typed_actor<Serves<pb::SubmitRequest>, Serves<pb::AwaitProgress>,
+                                        Serves<pb::CancelRequest>, Serves<pb::LeaveServing>,
+                                        caf::reacts_to<ProgressAtom, uint64_t>>;
 
 }  // namespace tugline

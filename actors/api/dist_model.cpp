@@ -14,7 +14,7 @@
 namespace tugline {
 namespace {
 
-/// Not by a kernel, which would start a pool of threads for each caller.
+/// It uses memcpy, because a kernel would start a thread pool for each calling thread.
 at::Tensor contiguous_copy(const at::Tensor& tensor) {
   if (!tensor.is_contiguous()) return tensor.clone(at::MemoryFormat::Contiguous);
   at::Tensor copy = tensor.new_empty(tensor.sizes());
@@ -53,30 +53,32 @@ std::vector<DistModelTensor> copy_out(const TensorBundle& bundle) {
 
 }  // namespace
 
-PendingCall::PendingCall(std::shared_ptr<RequestQueue> counter, const pb::ServingRequest& request,
+PendingCall::PendingCall(std::shared_ptr<RequestQueue> queue, const pb::ServingRequest& request,
                          BundlePtr inputs, TimeLimit limit, std::function<void()> check_interrupt)
-    : queue_(std::move(counter)),
-      ticket_(queue_->open(request, std::move(inputs))),
+    : queue_(std::move(queue)),
+      handle_(queue_->submit(request, std::move(inputs))),
       limit_(limit),
       check_interrupt_(std::move(check_interrupt)) {}
 
 void PendingCall::wait_until(const std::function<bool()>& holds) {
   using std::chrono::milliseconds;
-  for (std::unique_lock lock(mutex_); ticket_ && !holds();) {
+  for (std::unique_lock lock(mutex_); handle_ && !holds();) {
     const std::chrono::duration<double> left =
         limit_ ? *limit_ - (std::chrono::steady_clock::now() - began_) : kInterruptInterval;
-    std::unique_ptr<RequestHandle> ticket = std::move(ticket_);
-    const Progress progress = ticket->poll(std::chrono::ceil<milliseconds>(
-        std::clamp<std::chrono::duration<double>>(left, milliseconds(0), kInterruptInterval)));
-    is_accepted_ |= progress.news.is_accepted();
-    tokens_.insert(tokens_.end(), progress.news.tokens().begin(), progress.news.tokens().end());
-    outputs_ = progress.outputs;
-    if (progress.news.is_done() || is_cancelled_) return;
+    std::unique_ptr<RequestHandle> handle = std::move(handle_);
+    const auto timeout = std::chrono::ceil<milliseconds>(
+        std::clamp<std::chrono::duration<double>>(left, milliseconds(0), kInterruptInterval));
+    const Progress progress = handle->wait_for(timeout).value_or(Progress());
+    is_accepted_ |= progress.message.is_accepted();
+    tokens_.insert(tokens_.end(), progress.message.tokens().begin(),
+                   progress.message.tokens().end());
+    outputs_ = progress.tensors;
+    if (progress.message.is_done() || is_cancelled_) return;
     if (left.count() <= 0) {
       throw Error(pb::Failure::TIMEOUT, "the call has had its ", limit_->count(),
                   " s, and is cancelled", is_accepted_ ? "" : "; the queue was full all that time");
     }
-    ticket_ = std::move(ticket);
+    handle_ = std::move(handle);
     if (holds() || !check_interrupt_) continue;
     // A signal handler may cancel.
     lock.unlock();
@@ -106,19 +108,19 @@ std::optional<int64_t> PendingCall::next_token() {
 void PendingCall::cancel() {
   is_cancelled_ = true;
   const std::scoped_lock lock(mutex_);
-  ticket_.reset();
+  handle_.reset();
 }
 
 DistModel::~DistModel() {
   try {
     close();
   } catch (const std::exception& error) {
-    log::line(log::Level::kInfo, 0, "model", "closed in haste: ", brief_message(error));
+    log::line(log::Level::kInfo, 0, "model", "did not close cleanly: ", brief_message(error));
   }
 }
 
 void DistModel::init() {
-  const std::scoped_lock turn(turn_);
+  const std::scoped_lock lifecycle(lifecycle_mutex_);
   if (is_closed_) throw Error(pb::Failure::CONFIG, "the model is closed");
   if (rank_) return;
   const c10::InferenceMode ordinary_tensors(false);
@@ -138,27 +140,27 @@ std::shared_ptr<ServingRank> DistModel::rank() const {
 
 std::unique_ptr<PendingCall> DistModel::begin(pb::ServingRequest request, BundlePtr inputs,
                                               TimeLimit limit) {
-  std::shared_ptr<RequestQueue> counter = rank()->counter();
+  std::shared_ptr<RequestQueue> queue = rank()->queue();
   request.set_number(calls_++);
-  return std::make_unique<PendingCall>(std::move(counter), request, std::move(inputs), limit,
+  return std::make_unique<PendingCall>(std::move(queue), request, std::move(inputs), limit,
                                        config_.job.check_interrupt);
 }
 
 std::vector<DistModelTensor> DistModel::run(const std::vector<DistModelTensor>& inputs,
                                             TimeLimit limit) {
   const c10::InferenceMode ordinary_tensors(false);
-  auto iteration = [last = std::chrono::steady_clock::now()]() mutable {
+  auto elapsed_ms = [last = std::chrono::steady_clock::now()]() mutable {
     const auto now = std::chrono::steady_clock::now();
     return std::chrono::duration<double, std::milli>(now - std::exchange(last, now)).count();
   };
   pb::ServingRequest request;
   request.set_run(true);
   const auto call = begin(std::move(request), copy_in(inputs), limit);
-  const double feed_ms = iteration();
+  const double feed_ms = elapsed_ms();
   const BundlePtr answer = call->await_outputs();
-  const double run_ms = iteration();
+  const double run_ms = elapsed_ms();
   std::vector<DistModelTensor> outputs = copy_out(*answer);
-  if (const double fetch_ms = iteration(); config_.enable_timer) {
+  if (const double fetch_ms = elapsed_ms(); config_.enable_timer) {
     log::announce(cat(std::fixed, std::setprecision(3), "feed ", feed_ms, " ms, run ", run_ms,
                       " ms, fetch ", fetch_ms, " ms, total ", feed_ms + run_ms + fetch_ms, " ms"));
   }
@@ -184,12 +186,12 @@ std::unique_ptr<PendingCall> DistModel::generate(const pb::Generation& generatio
 
 void DistModel::close() {
   if (!home_.is_current()) {
-    // A forked child has none of the threads, and the ranks are not its to end.
+    // A forked child has none of the threads, and must not end its parent's ranks.
     static_cast<void>(new std::shared_ptr<ServingRank>(
         std::move(rank_)));  // NOLINT(clang-analyzer-cplusplus.NewDeleteLeaks)
     return;
   }
-  const std::scoped_lock turn(turn_);
+  const std::scoped_lock lifecycle(lifecycle_mutex_);
   std::unique_lock lock(mutex_);
   is_closed_ = true;
   const std::shared_ptr<ServingRank> last = std::move(rank_);

@@ -10,18 +10,17 @@
 namespace tugline {
 namespace {
 
-// Each has a link to every other.
+// The limit is low because each rank has a link to every other.
 constexpr int kMaxServingRanks = 256;
 constexpr int kMaxCalls = 65536;
 
 template <class... Parts>
-void insist(bool holds, const Parts&... problem) {
+void require(bool holds, const Parts&... problem) {
   if (!holds) throw Error(pb::Failure::CONFIG, problem...);
 }
 
-void check_range(const char* field, int value, int least, int most) {
-  insist(value >= least && value <= most, field, " must be from ", least, " to ", most, ", not ",
-         value);
+void check_range(const char* field, int value, int min, int max) {
+  require(value >= min && value <= max, field, " must be from ", min, " to ", max, ", not ", value);
 }
 
 void check_numbers(const DistModelConfig& config) {
@@ -29,8 +28,8 @@ void check_numbers(const DistModelConfig& config) {
   check_range("mp_degree", config.mp_degree, 1, kMaxServingRanks);
   const int ranks = config.layout().ranks();
   check_range("pp_degree times mp_degree", ranks, 1, kMaxServingRanks);
-  insist(config.nranks.value_or(ranks) == ranks, "nranks is ", config.nranks.value_or(0),
-         ", and must be pp_degree times mp_degree, which is ", ranks);
+  require(config.nranks.value_or(ranks) == ranks, "nranks is ", config.nranks.value_or(0),
+          ", and must be pp_degree times mp_degree, which is ", ranks);
   check_range("local_rank", config.local_rank.value_or(0), 0, ranks - 1);
   check_range("max_in_flight", config.max_in_flight, 1, kMaxCalls);
   check_range("max_queue", config.max_queue, 0, kMaxCalls);
@@ -40,46 +39,46 @@ void check_numbers(const DistModelConfig& config) {
 }
 
 void check_place(const DistModelConfig& config) {
-  insist(config.place == "CPU" || config.place == "GPU", "place must be 'CPU' or 'GPU', not '",
-         config.place, "'");
+  require(config.place == "CPU" || config.place == "GPU", "place must be 'CPU' or 'GPU', not '",
+          config.place, "'");
   if (config.place == "GPU") return static_cast<void>(require_gpu(config.device_id));
-  insist(config.device_id == 0, "device_id is ", config.device_id,
-         ", which names a GPU, and place is 'CPU'");
+  require(config.device_id == 0, "device_id is ", config.device_id,
+          ", which names a GPU, and place is 'CPU'");
 }
 
 int rank_among_endpoints(const DistModelConfig& config) {
   const std::vector<std::string>& endpoints = config.trainer_endpoints;
-  insist(std::ssize(endpoints) == config.layout().ranks(), "trainer_endpoints has ",
-         endpoints.size(), " entries, and pp_degree times mp_degree is ", config.layout().ranks());
+  require(std::ssize(endpoints) == config.layout().ranks(), "trainer_endpoints has ",
+          endpoints.size(), " entries, and pp_degree times mp_degree is ", config.layout().ranks());
   for (const std::string& endpoint : endpoints) {
     try {
       Address::parse(endpoint);
     } catch (const Error& error) {
       throw Error(pb::Failure::CONFIG, "trainer_endpoints: ", error.what());
     }
-    insist(std::ranges::count(endpoints, endpoint) == 1, "trainer_endpoints has ", endpoint,
-           " twice");
+    require(std::ranges::count(endpoints, endpoint) == 1, "trainer_endpoints has ", endpoint,
+            " twice");
   }
   if (config.current_endpoint.empty()) {
-    insist(config.local_rank || endpoints.size() == 1,
-           "with trainer_endpoints, set current_endpoint or local_rank to say which rank this is");
+    require(config.local_rank || endpoints.size() == 1,
+            "with trainer_endpoints, set current_endpoint or local_rank to say which rank this is");
     return config.local_rank.value_or(0);
   }
   const auto rank = std::ranges::find(endpoints, config.current_endpoint) - endpoints.begin();
-  insist(rank < std::ssize(endpoints), "current_endpoint ", config.current_endpoint,
-         " is not among trainer_endpoints");
-  insist(config.local_rank.value_or(rank) == rank, "local_rank is ", config.local_rank.value_or(0),
-         ", and current_endpoint is that of rank ", rank);
+  require(rank < std::ssize(endpoints), "current_endpoint ", config.current_endpoint,
+          " is not among trainer_endpoints");
+  require(config.local_rank.value_or(rank) == rank, "local_rank is ", config.local_rank.value_or(0),
+          ", and current_endpoint is that of rank ", rank);
   return static_cast<int>(rank);
 }
 
 }  // namespace
 
 DistModelConfig completed(DistModelConfig config) {
-  insist(config.program_desc || !config.model_dir.empty(),
-         "there is no model: set model_dir, or program_desc and scope");
-  insist(!config.program_desc || config.scope,
-         "program_desc needs a scope with its weights, as from new_scope()");
+  require(config.program_desc || !config.model_dir.empty(),
+          "there is no model: set model_dir, or program_desc and scope");
+  require(!config.program_desc || config.scope,
+          "program_desc needs a scope with its weights, as from new_scope()");
   if (config.program_desc) config.model_dir.clear();
   if (!config.program_desc) config.model_dir = absolute(config.model_dir);
   check_place(config);
@@ -88,59 +87,59 @@ DistModelConfig completed(DistModelConfig config) {
   if (config.place == "GPU") config.job.gpu = config.device_id;
   config.job.group_size = config.mp_degree;
   if (config.trainer_endpoints.empty()) {
-    insist(config.local_rank.value_or(0) == 0 && config.current_endpoint.empty(),
-           "local_rank and current_endpoint need trainer_endpoints; without those, this is rank 0 "
-           "and starts the others");
+    require(config.local_rank.value_or(0) == 0 && config.current_endpoint.empty(),
+            "local_rank and current_endpoint need trainer_endpoints; without those, this is rank 0 "
+            "and starts the others");
     config.local_rank = 0;
     return config;
   }
-  insist(config.job.address.empty(), "give either trainer_endpoints or a cluster, not both");
+  require(config.job.address.empty(), "give either trainer_endpoints or a cluster, not both");
   config.local_rank = rank_among_endpoints(config);
   config.job.address = config.trainer_endpoints[0];
   config.job.ranks_are_callers = true;
   return config;
 }
 
-pb::RankTerms terms_of(const DistModelConfig& config) {
-  pb::RankTerms terms;
-  terms.set_pp_degree(config.pp_degree);
-  terms.set_mp_degree(config.mp_degree);
-  terms.set_mp_ring_id(config.mp_ring_id);
-  terms.set_pp_upstream_ring_id(config.pp_upstream_ring_id);
-  terms.set_pp_downstream_ring_id(config.pp_downstream_ring_id);
-  terms.set_folder(config.model_dir);
-  return terms;
+pb::ServingRankConfig rank_config_of(const DistModelConfig& config) {
+  pb::ServingRankConfig own;
+  own.set_pp_degree(config.pp_degree);
+  own.set_mp_degree(config.mp_degree);
+  own.set_mp_ring_id(config.mp_ring_id);
+  own.set_pp_upstream_ring_id(config.pp_upstream_ring_id);
+  own.set_pp_downstream_ring_id(config.pp_downstream_ring_id);
+  own.set_folder(config.model_dir);
+  return own;
 }
 
-std::vector<int> agree_on_rings(const std::vector<pb::RankTerms>& ranks) {
+std::vector<int> agree_on_rings(const std::vector<pb::ServingRankConfig>& ranks) {
   const int stages = ranks[0].pp_degree();
-  const int shares = ranks[0].mp_degree();
+  const int mp_degree = ranks[0].mp_degree();
   std::vector<int> rings(stages, -1);
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
-    const pb::RankTerms& own = ranks[rank];
-    insist(own.pp_degree() == stages && own.mp_degree() == shares, "pp_degree and mp_degree are ",
-           stages, " and ", shares, " on rank 0, and ", own.pp_degree(), " and ", own.mp_degree(),
-           " on rank ", rank);
-    insist(own.folder().empty() == ranks[0].folder().empty(), "of rank 0 and rank ", rank,
-           ", one has a model_dir and the other a program_desc");
-    const int stage = rank / shares;
+    const pb::ServingRankConfig& own = ranks[rank];
+    require(own.pp_degree() == stages && own.mp_degree() == mp_degree,
+            "pp_degree and mp_degree are ", stages, " and ", mp_degree, " on rank 0, and ",
+            own.pp_degree(), " and ", own.mp_degree(), " on rank ", rank);
+    require(own.folder().empty() == ranks[0].folder().empty(), "of rank 0 and rank ", rank,
+            ", one has a model_dir and the other a program_desc");
+    const int stage = rank / mp_degree;
     std::map<int, const char*> uses;
     auto use = [&](bool exists, int id, const char* field) {
       if (!exists || id < 0) return;
       const auto [other, is_new] = uses.try_emplace(id, field);
-      insist(is_new, "rank ", rank, " has ", id, " for both ", other->second, " and ", field);
+      require(is_new, "rank ", rank, " has ", id, " for both ", other->second, " and ", field);
     };
-    use(shares > 1, own.mp_ring_id(), "mp_ring_id");
+    use(mp_degree > 1, own.mp_ring_id(), "mp_ring_id");
     use(stage > 0, own.pp_upstream_ring_id(), "pp_upstream_ring_id");
     use(stage < stages - 1, own.pp_downstream_ring_id(), "pp_downstream_ring_id");
     auto differ = [](int one, int other) { return one >= 0 && other >= 0 && one != other; };
-    insist(!differ(rings[stage], own.mp_ring_id()), "rank ", rank, " has the mp_ring_id ",
-           own.mp_ring_id(), ", and another rank of its stage ", rings[stage]);
+    require(!differ(rings[stage], own.mp_ring_id()), "rank ", rank, " has the mp_ring_id ",
+            own.mp_ring_id(), ", and another rank of its stage ", rings[stage]);
     rings[stage] = std::max(rings[stage], own.mp_ring_id());
-    const int upstream = stage > 0 ? ranks[rank - shares].pp_downstream_ring_id() : -1;
-    insist(!differ(upstream, own.pp_upstream_ring_id()), "rank ", rank,
-           " has the pp_upstream_ring_id ", own.pp_upstream_ring_id(), ", and rank ", rank - shares,
-           " the pp_downstream_ring_id ", upstream);
+    const int upstream = stage > 0 ? ranks[rank - mp_degree].pp_downstream_ring_id() : -1;
+    require(!differ(upstream, own.pp_upstream_ring_id()), "rank ", rank,
+            " has the pp_upstream_ring_id ", own.pp_upstream_ring_id(), ", and rank ",
+            rank - mp_degree, " the pp_downstream_ring_id ", upstream);
   }
   for (int stage = 0; stage < stages; ++stage)
     rings[stage] = rings[stage] < 0 ? stage : rings[stage];

@@ -42,14 +42,14 @@ struct DistModelConfig {
   }
 };
 
-/// With `local_rank` and `job` filled in. Throws a CONFIG error if the fields contradict each
+/// Fills in `local_rank` and `job`. Throws a CONFIG error if the fields contradict each
 /// other.
 DistModelConfig completed(DistModelConfig config);
 
-/// What the other ranks must agree with.
-pb::RankTerms terms_of(const DistModelConfig& config);
+/// Returns the fields on which the ranks must agree.
+pb::ServingRankConfig rank_config_of(const DistModelConfig& config);
 
 /// Throws a CONFIG error unless they fit together. Returns each stage's ring id.
-std::vector<int> agree_on_rings(const std::vector<pb::RankTerms>& ranks);
+std::vector<int> agree_on_rings(const std::vector<pb::ServingRankConfig>& ranks);
 
 }  // namespace tugline

@@ -7,7 +7,7 @@
 #include "actors/job/job.h"
 #include "runtime/base/error.h"
 #include "runtime/graphs/caller.h"
-#include "runtime/rank/worker.h"
+#include "runtime/rank/rank_state.h"
 
 namespace tugline {
 
@@ -23,8 +23,8 @@ class Fleet {
 
   virtual ~Fleet() = default;
 
-  /// Throws a CONFIG error if the ranks have started elsewhere.
-  virtual void settle_on(std::optional<int> gpu) = 0;
+  /// Throws a CONFIG error if the ranks have started on another device.
+  virtual void set_device(std::optional<int> gpu) = 0;
   /// Returns the layouts of the ranks that this caller serves.
   virtual Layouts init(const std::string& carrier,
                        const std::function<pb::CarrierSpec()>& declare) = 0;
@@ -48,34 +48,34 @@ std::unique_ptr<Fleet> make_local_fleet(JobOptions options);
 std::unique_ptr<Fleet> make_peer_fleet(int rank, JobOptions options);
 
 /// Calls `run` while the rank in this process works on the root scope's own tensors. Whether or not
-/// it fails, what the rank has replaced is then copied back. `host` is a `Job` or a `Member`.
+/// it fails, what the rank has replaced is then copied back. `host` is a `Job` or a `JobClient`.
 template <class Host, class Work>
-void with_state_lent(Host& host, const Caller& caller, int rank, const NamedTensors& state,
-                     const Work& run) {
+void with_shared_state(Host& host, const Caller& caller, int rank, const NamedTensors& state,
+                       const Work& run) {
   pb::StateNames names;
-  TensorBundle lent;
+  TensorBundle shared;
   for (const auto& [name, tensor] : state) {
     names.add_names(name);
-    lent.tensors.push_back(tensor);
+    shared.tensors.push_back(tensor);
   }
   if (state.empty()) return run();
-  host.visit([&](Worker& worker) { worker.adopt(names, lent); });
-  auto take_back = [&] {
+  host.with_state([&](RankState& rank_state) { rank_state.adopt(names, shared); });
+  auto copy_back = [&] {
     BundlePtr held;
-    host.visit([&](Worker& worker) {
+    host.with_state([&](RankState& rank_state) {
       // A job that has died mid-run has not undone its writes.
-      worker.abort({});
-      held = worker.fetch(names);
+      rank_state.abort({});
+      held = rank_state.fetch(names);
     });
     caller.write_back(rank, names, *held);
   };
   try {
     run();
   } catch (...) {
-    take_back();
+    copy_back();
     throw;
   }
-  take_back();
+  copy_back();
 }
 
 }  // namespace tugline

@@ -41,7 +41,7 @@ std::unique_ptr<Fleet> make_fleet(const pb::FleetDescriptor& descriptor, JobOpti
 }
 
 /// State is found by name, so two models in one graph would silently train one set of weights.
-void refuse_rival_state(const std::vector<Program>& programs) {
+void refuse_conflicting_state(const std::vector<Program>& programs) {
   NamedTensors first;
   for (const Program& program : programs) {
     for (const auto& [name, tensor] : program.initial_state()) {
@@ -106,12 +106,12 @@ void FleetExecutor::init(const std::string& carrier_id, const std::optional<Prog
   Layouts layouts = fleet().init(carrier_id, [&] {
     if (!scope || std::ranges::count(micro_scope_list, nullptr) > 0)
       throw Error(pb::Failure::CONFIG, "a scope is null");
-    fleet().settle_on(gpu_at(place));
+    fleet().set_device(gpu_at(place));
     if (!micro_scope_list.empty() && std::ssize(micro_scope_list) != num_micro_batches) {
       throw Error(pb::Failure::CONFIG, "micro_scope_list has ", micro_scope_list.size(),
                   " scopes for ", num_micro_batches, " micro-batches");
     }
-    refuse_rival_state(programs);
+    refuse_conflicting_state(programs);
     return carrier_spec(num_micro_batches, task_nodes, task_id_to_rank, inference_root_scope_vars);
   });
   if (program) program->initialise(*scope);

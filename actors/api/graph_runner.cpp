@@ -52,7 +52,7 @@ std::vector<BundlePtr> GraphRunner::run(const std::string& carrier,
   run.mutable_programs()->Resize(steps, kProgram);
   run.set_seed(graph->seed());
   run.set_step(runs);
-  run.set_lingers(ranks > 1);
+  run.set_awaits_finish(ranks > 1);
   *run.mutable_settings() = current_kernel_settings();
   RankCommands commands;
   for (int rank = 0; rank < ranks; ++rank) {

@@ -11,7 +11,8 @@
 
 namespace tugline {
 
-/// Runs linked graphs on a job's ranks. They hold one at a time, with the fetches of its last run.
+/// Runs linked graphs on a job's ranks. The ranks hold one graph at a time, with the fetches of its
+/// last run.
 class GraphRunner {
  public:
   explicit GraphRunner(JobOptions options) : job_(std::move(options)) {}
@@ -25,7 +26,7 @@ class GraphRunner {
   }
 
   /// `fetches` has the names that each caller wants, and the result has their values, micro-step
-  /// after micro-step. A rank that `feeds` leaves out has been given its own.
+  /// after micro-step. A rank that `feeds` leaves out has feeds from its own caller.
   std::vector<BundlePtr> run(const std::string& carrier,
                              const std::vector<std::vector<std::string>>& fetches,
                              const std::map<int, BundlePtr>& feeds);

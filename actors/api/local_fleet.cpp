@@ -5,14 +5,15 @@
 namespace tugline {
 namespace {
 
-// A write through `.data` or NumPy is not counted, so small tensors are sent for every run.
+// A write through `.data` or NumPy does not bump the version, so small tensors are sent for every
+// run.
 constexpr int64_t kAlwaysSentElements = 4096;
 
 class LocalFleet final : public Fleet {
  public:
   explicit LocalFleet(JobOptions options) : options_(std::move(options)) {}
 
-  void settle_on(std::optional<int> gpu) override { choose_gpu(options_, gpu, job() != nullptr); }
+  void set_device(std::optional<int> gpu) override { choose_gpu(options_, gpu, job() != nullptr); }
 
   Layouts init(const std::string& carrier,
                const std::function<pb::CarrierSpec()>& declare) override {
@@ -33,8 +34,8 @@ class LocalFleet final : public Fleet {
     const NamedTensors own_state = call.caller.state(0);
     Copies current = send_state(call.caller);
     BundlePtr values;
-    with_state_lent(*job(), call.caller, 0, own_state,
-                    [&] { values = runner_->run(carrier, {call.fetches}, call.feeds).at(0); });
+    with_shared_state(*job(), call.caller, 0, own_state,
+                      [&] { values = runner_->run(carrier, {call.fetches}, call.feeds).at(0); });
     fetch_state(call.caller, runner_->graph(carrier), current);
     copies_ = std::move(current);
     job()->throw_if_interrupted();
@@ -58,7 +59,7 @@ class LocalFleet final : public Fleet {
     Copies current;
     RankCommands commands;
     for (int rank = 1; rank < options_.ranks; ++rank) {
-      RankCommand order{rank, {}, make_bundle({})};
+      RankCommand store{rank, {}, make_bundle({})};
       for (const auto& [name, tensor] : caller.state(rank)) {
         current[{rank, name}] = {tensor, tensor._version()};
         const auto copy = before.find({rank, name});
@@ -66,10 +67,10 @@ class LocalFleet final : public Fleet {
             copy->second.version == tensor._version() && tensor.numel() > kAlwaysSentElements) {
           continue;
         }
-        order.command.mutable_store()->add_names(name);
-        order.bundle->tensors.push_back(tensor);
+        store.command.mutable_store()->add_names(name);
+        store.bundle->tensors.push_back(tensor);
       }
-      if (order.command.has_store()) commands.push_back(std::move(order));
+      if (store.command.has_store()) commands.push_back(std::move(store));
     }
     job()->execute(std::move(commands));
     job()->throw_if_interrupted();
@@ -86,11 +87,11 @@ class LocalFleet final : public Fleet {
            ->mutable_names() = changed;
     }
     const std::vector<BundlePtr> bundles = job()->execute(commands);
-    for (const RankCommand& order : commands) {
-      caller.write_back(order.rank, order.command.fetch(), *bundles[order.rank]);
-      const NamedTensors state = caller.state(order.rank);
-      for (const std::string& name : order.command.fetch().names()) {
-        current[{order.rank, name}] = {state.at(name), state.at(name)._version()};
+    for (const RankCommand& each : commands) {
+      caller.write_back(each.rank, each.command.fetch(), *bundles[each.rank]);
+      const NamedTensors state = caller.state(each.rank);
+      for (const std::string& name : each.command.fetch().names()) {
+        current[{each.rank, name}] = {state.at(name), state.at(name)._version()};
       }
     }
   }

@@ -1,7 +1,7 @@
 #include "actors/api/fleet.h"
 #include "actors/api/graph_runner.h"
 #include "actors/job/call_results.h"
-#include "actors/job/member.h"
+#include "actors/job/job_client.h"
 #include "runtime/base/error.h"
 
 namespace tugline {
@@ -24,7 +24,7 @@ pb::Request request_for(const std::string& carrier, const Prepare& prepare) {
 template <class Host>
 class PeerFleet : public Fleet {
  public:
-  void settle_on(std::optional<int> gpu) override { choose_gpu(options_, gpu, has_called_); }
+  void set_device(std::optional<int> gpu) override { choose_gpu(options_, gpu, has_called_); }
 
   Layouts init(const std::string& carrier,
                const std::function<pb::CarrierSpec()>& declare) override {
@@ -45,8 +45,8 @@ class PeerFleet : public Fleet {
     });
     if (request.has_failure()) return call(request, nullptr).second;
     BundlePtr values;
-    with_state_lent(host(), prepared->caller, rank_, state,
-                    [&] { values = call(request, prepared->feeds.at(rank_)).second; });
+    with_shared_state(host(), prepared->caller, rank_, state,
+                      [&] { values = call(request, prepared->feeds.at(rank_)).second; });
     return values;
   }
 
@@ -63,23 +63,23 @@ class PeerFleet : public Fleet {
   bool has_called_ = false;
 };
 
-class Follower final : public PeerFleet<Member> {
+class Follower final : public PeerFleet<JobClient> {
  public:
   Follower(int rank, JobOptions options) : PeerFleet(rank, std::move(options)) {}
   Job* job() override { return nullptr; }
 
  private:
-  Member& host() override {
-    return member_ ? *member_ : member_.emplace(Application{.rank = rank_}, options_);
+  JobClient& host() override {
+    return client_ ? *client_ : client_.emplace(JoinOptions{.rank = rank_}, options_);
   }
 
   std::pair<pb::CallResult, BundlePtr> call(pb::Request request, BundlePtr feeds) override {
-    auto answer = host().ask(std::move(request), std::move(feeds));
-    if (answer.first.has_failure()) throw Error(answer.first.failure());
-    return answer;
+    auto result = host().call(std::move(request), std::move(feeds));
+    if (result.first.has_failure()) throw Error(result.first.failure());
+    return result;
   }
 
-  std::optional<Member> member_;
+  std::optional<JobClient> client_;
 };
 
 class Leader final : public PeerFleet<Job> {
@@ -93,25 +93,25 @@ class Leader final : public PeerFleet<Job> {
   std::pair<pb::CallResult, BundlePtr> call(pb::Request request, BundlePtr feeds) override {
     std::vector<pb::Request> requests = host().gather();
     requests.at(0) = std::move(request);
-    CallResults answers(requests.size());
+    CallResults results(requests.size());
     try {
       check_agreement(requests);
-      requests[0].has_init() ? init_all(requests, answers) : run_all(requests, feeds, answers);
+      requests[0].has_init() ? init_all(requests, results) : run_all(requests, feeds, results);
     } catch (const Error& error) {
-      refuse_callers(host(), error.failure());
+      fail_callers(host(), error.failure());
       throw;
     } catch (...) {
-      refuse_callers(host(),
-                     Error(pb::Failure::CANCELLED, "the call was interrupted on rank 0").failure());
+      fail_callers(host(),
+                   Error(pb::Failure::CANCELLED, "the call was interrupted on rank 0").failure());
       throw;
     }
-    tell_callers(host(), answers);
+    reply_to_callers(host(), results);
     host().throw_if_interrupted();
-    return std::move(answers[0]);
+    return std::move(results[0]);
   }
 
   static void check_agreement(const std::vector<pb::Request>& requests) {
-    std::ranges::for_each(requests, refuse_if_failed);
+    std::ranges::for_each(requests, throw_if_failed);
     auto described = [](const pb::Request& request) {
       return cat(request.has_init() ? "init" : "run", "('", request.carrier(), "')");
     };
@@ -122,24 +122,24 @@ class Leader final : public PeerFleet<Job> {
     }
   }
 
-  void init_all(const std::vector<pb::Request>& requests, CallResults& answers) {
+  void init_all(const std::vector<pb::Request>& requests, CallResults& results) {
     std::vector<pb::CarrierSpec> specs(requests.size());
     std::ranges::transform(requests, specs.begin(), &pb::Request::init);
     auto graph = std::make_unique<LinkedGraph>(specs, options_.ranks);
-    for (size_t rank = 0; rank < answers.size(); ++rank)
-      *answers[rank].first.mutable_layout() = graph->layouts()[rank];
+    for (size_t rank = 0; rank < results.size(); ++rank)
+      *results[rank].first.mutable_layout() = graph->layouts()[rank];
     runner_->add(requests[0].carrier(), std::move(graph));
   }
 
   void run_all(const std::vector<pb::Request>& requests, const BundlePtr& feeds,
-               CallResults& answers) {
+               CallResults& results) {
     std::vector<std::vector<std::string>> fetches;
     fetches.reserve(requests.size());
     for (const pb::Request& request : requests)
       fetches.emplace_back(request.run().names().begin(), request.run().names().end());
     const std::vector<BundlePtr> values =
         runner_->run(requests[0].carrier(), fetches, {{0, feeds}});
-    for (size_t rank = 0; rank < answers.size(); ++rank) answers[rank].second = values[rank];
+    for (size_t rank = 0; rank < results.size(); ++rank) results[rank].second = values[rank];
     share_state(runner_->graph(requests[0].carrier()));
   }
 
@@ -156,15 +156,15 @@ class Leader final : public PeerFleet<Job> {
       for (int i = 0; i < names.names_size(); ++i) {
         for (const int rank : graph.shared_state().at(names.names(i))) {
           if (rank == holder) continue;
-          RankCommand& order =
+          RankCommand& store =
               stores.try_emplace(rank, RankCommand{rank, {}, make_bundle({})}).first->second;
-          order.command.mutable_store()->add_names(names.names(i));
-          order.bundle->tensors.push_back(values[holder]->tensors.at(i));
+          store.command.mutable_store()->add_names(names.names(i));
+          store.bundle->tensors.push_back(values[holder]->tensors.at(i));
         }
       }
     }
     RankCommands commands;
-    for (auto& [rank, order] : stores) commands.push_back(std::move(order));
+    for (auto& [rank, store] : stores) commands.push_back(std::move(store));
     host().execute(std::move(commands));
   }
 

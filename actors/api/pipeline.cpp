@@ -3,21 +3,21 @@
 #include <limits>
 #include <unordered_map>
 
-#include "runtime/rpc/post.h"
+#include "runtime/rpc/router.h"
 #include "runtime/tensor/bundle.h"
 
 namespace tugline {
 
 namespace {
 
-/// From the answers to commands that fetch, in the order of `names`.
+/// Returns the tensors that the commands have fetched, in the order of `names`.
 std::vector<at::Tensor> in_order(const std::vector<std::string>& names,
                                  const RankCommands& commands,
                                  const std::vector<BundlePtr>& bundles) {
   std::unordered_map<std::string, at::Tensor> by_name;
-  for (const RankCommand& order : commands) {
-    const auto& asked = order.command.fetch().names();
-    for (int i = 0; i < asked.size(); ++i) by_name[asked[i]] = bundles[order.rank]->tensors.at(i);
+  for (const RankCommand& each : commands) {
+    const auto& asked = each.command.fetch().names();
+    for (int i = 0; i < asked.size(); ++i) by_name[asked[i]] = bundles[each.rank]->tensors.at(i);
   }
   std::vector<at::Tensor> tensors;
   tensors.reserve(names.size());
@@ -105,31 +105,30 @@ std::vector<at::Tensor> Pipeline::fetch(const std::vector<std::string>& names, i
   return in_order(names, commands, execute(commands));
 }
 
-std::vector<BundlePtr> Pipeline::ask_snapshot_keepers(const RankCommands& commands) {
-  std::vector<std::future<Letter>> answers;
-  pb::Addressee keeper;
-  keeper.set_kind(pb::Addressee::SNAPSHOT_KEEPER);
-  for (const RankCommand& order : commands) {
-    keeper.set_rank(order.rank);
-    answers.push_back(job().post_office().ask(keeper, Letter::of(order.command)));
+template <class Request>
+std::vector<BundlePtr> Pipeline::call_snapshot_stores(const RankCommands& fetches) {
+  std::vector<ReplyFuture<Request>> pending;
+  for (const RankCommand& each : fetches) {
+    Request request;
+    *request.mutable_state() = each.command.fetch();
+    pending.push_back(
+        job().rpc().call(actor_address(pb::ActorAddress::SNAPSHOT_STORE, each.rank), request));
   }
-  // All of them, since the state must not change while one still copies it.
-  for (const std::future<Letter>& answer : answers) answer.wait();
+  // Even after a failure, the state must not change while another rank still copies it.
+  for (const auto& reply : pending) reply.wait();
   std::vector<BundlePtr> bundles(job().nodes().size());
-  for (size_t i = 0; i < commands.size(); ++i) bundles[commands[i].rank] = answers[i].get().bundle;
+  for (size_t i = 0; i < fetches.size(); ++i) bundles[fetches[i].rank] = pending[i].get().tensors;
   return bundles;
 }
 
 void Pipeline::take_snapshot(const std::vector<std::string>& names) {
-  RankCommands commands = planner_.fetch(names, 0);
+  const RankCommands fetches = planner_.fetch(names, 0);
   snapshot_ranks_.clear();
-  for (RankCommand& order : commands) {
-    const pb::StateNames own = order.command.fetch();
-    for (const std::string& name : own.names()) snapshot_ranks_[name] = order.rank;
-    *order.command.mutable_store() = own;
+  for (const RankCommand& each : fetches) {
+    for (const std::string& name : each.command.fetch().names()) snapshot_ranks_[name] = each.rank;
   }
   try {
-    ask_snapshot_keepers(commands);
+    call_snapshot_stores<pb::TakeSnapshot>(fetches);
   } catch (const Error& error) {
     if (error.failure().fatal()) job().throw_first_cause();
     throw;
@@ -140,34 +139,34 @@ std::vector<at::Tensor> Pipeline::read_snapshot(const std::vector<std::string>& 
   RankCommands commands = job().to_all({});
   for (const std::string& name : names)
     commands[snapshot_ranks_.at(name)].command.mutable_fetch()->add_names(name);
-  std::erase_if(commands, [](const RankCommand& order) { return !order.command.has_fetch(); });
-  return in_order(names, commands, ask_snapshot_keepers(commands));
+  std::erase_if(commands, [](const RankCommand& each) { return !each.command.has_fetch(); });
+  return in_order(names, commands, call_snapshot_stores<pb::ReadSnapshot>(commands));
 }
 
-StepResult Pipeline::run(const std::vector<MicroBatch>& pieces, RankCommands commands) {
+StepResult Pipeline::run(const std::vector<MicroBatch>& micro_batches, RankCommands commands) {
   try {
-    return planner_.result(pieces, job().execute(std::move(commands)));
+    return planner_.result(micro_batches, job().execute(std::move(commands)));
   } catch (const Error& error) {
     if (error.failure().kind() != pb::Failure::NOT_FINITE || error.failure().fatal()) throw;
     return {.loss = std::numeric_limits<double>::quiet_NaN(), .not_finite = error.what()};
   }
 }
 
-StepResult Pipeline::step(const std::vector<MicroBatch>& pieces, const Batches& batches,
+StepResult Pipeline::step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
                           const at::Tensor& hyperparameters, StepKind kind) {
   try {
-    execute(planner_.prepare_step(pieces));
+    execute(planner_.prepare_step(micro_batches));
   } catch (...) {
     planner_.forget_step();
     throw;
   }
   const auto attempt = [&](bool stops_at_nan) {
-    RankCommands commands = planner_.step(pieces, batches, hyperparameters, steps_done_);
-    for (RankCommand& order : commands) {
-      order.command.mutable_run()->set_is_dry(kind == StepKind::kDry);
-      order.command.mutable_run()->set_stops_at_nan(stops_at_nan);
+    RankCommands commands = planner_.step(micro_batches, batches, hyperparameters, steps_done_);
+    for (RankCommand& each : commands) {
+      each.command.mutable_run()->set_is_dry(kind == StepKind::kDry);
+      each.command.mutable_run()->set_stops_at_nan(stops_at_nan);
     }
-    return run(pieces, std::move(commands));
+    return run(micro_batches, std::move(commands));
   };
   StepResult result = attempt(false);
   if (kind == StepKind::kTrainAndExplain && !result.not_finite.empty()) result = attempt(true);

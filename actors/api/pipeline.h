@@ -11,15 +11,15 @@ namespace tugline {
 enum class StepKind : uint8_t {
   /// It is not counted. Programs without a backward pass change no weight.
   kEvaluate,
-  /// The same, and what it writes to buffers is put back.
+  /// The same, and its writes to buffers are rolled back.
   kDry,
   kTrain,
   /// If it is not finite, it runs once more to find the op that gives the first NaN.
   kTrainAndExplain,
 };
 
-/// Trains captured programs on a job's ranks: the planner says what, and the job sees it done.
-/// Every call blocks, and throws as `Job::execute` does. One thread uses it at a time.
+/// Trains captured programs on a job's ranks: the planner makes the commands, and the job runs
+/// them. Every call blocks, and throws as `Job::execute` does. One thread uses it at a time.
 class Pipeline {
  public:
   Pipeline(pb::PipelineOptions options, JobOptions job_options);
@@ -53,25 +53,28 @@ class Pipeline {
              bool shared = false);
   /// The owners read these from their files.
   void load(const pb::Load& load);
-  /// Good until the next call: copy what you keep. What was never set is undefined or empty.
+  /// The tensors are valid until the next call: copy what you keep. What was never set is undefined
+  /// or empty.
   std::vector<at::Tensor> fetch(const std::vector<std::string>& names, int replica);
 
   /// Has the owners copy that state. It waits only for that.
   void take_snapshot(const std::vector<std::string>& names);
   /// As `fetch`, from the copy. Another thread may call this during all but `take_snapshot`,
-  /// `restart` and `close`, and what it gives is good until one of those.
+  /// `restart` and `close`, and its tensors are valid until one of those.
   std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
 
-  /// One that is not finite is undone, and yet counted.
-  StepResult step(const std::vector<MicroBatch>& pieces, const Batches& batches,
+  /// A step that is not finite is rolled back, but still counted.
+  StepResult step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
                   const at::Tensor& hyperparameters, StepKind kind);
 
  private:
   std::vector<BundlePtr> execute(RankCommands commands);
 
   Job& job() const;
-  StepResult run(const std::vector<MicroBatch>& pieces, RankCommands commands);
-  std::vector<BundlePtr> ask_snapshot_keepers(const RankCommands& commands);
+  StepResult run(const std::vector<MicroBatch>& micro_batches, RankCommands commands);
+  /// Sends each rank a `Request` for the names that its command fetches.
+  template <class Request>
+  std::vector<BundlePtr> call_snapshot_stores(const RankCommands& fetches);
 
   Planner planner_;
   JobOptions job_options_;

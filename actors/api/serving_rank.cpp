@@ -3,13 +3,13 @@
 #include <thread>
 
 #include "actors/job/call_results.h"
-#include "actors/job/member.h"
+#include "actors/job/job_client.h"
 #include "runtime/exec/kernel_settings.h"
-#include "runtime/rank/worker.h"
-#include "runtime/serving/desk_letters.h"
 #include "runtime/serving/export_file.h"
 #include "runtime/serving/model_source.h"
 #include "runtime/serving/plan.h"
+#include "runtime/serving/remote_requests.h"
+#include "runtime/serving/scheduler.h"
 
 namespace tugline {
 namespace {
@@ -35,12 +35,12 @@ pb::ExportedModel model_of(const DistModelConfig& config) {
   return model;
 }
 
-/// Rank 0. A thread of its own waits for the standing run, and so learns why that has ended.
-class LeadingRank final : public ServingRank {
+/// Rank 0. `Job::execute` blocks for the whole persistent run, so a thread of its own calls that.
+class LeaderRank final : public ServingRank {
  public:
-  explicit LeadingRank(const DistModelConfig& config) : config_(config) {
+  explicit LeaderRank(const DistModelConfig& config) : config_(config) {
     const bool has_peers = config.job.ranks_are_callers;
-    // Without peers, who must hear of it, a bad model is refused before any process starts.
+    // Other callers must be told of a bad model. Without them, it is refused before nodes start.
     if (!has_peers) make_plan();
     JobOptions options = config.job;
     options.check_interrupt = [this] { check_interrupt(); };
@@ -51,31 +51,31 @@ class LeadingRank final : public ServingRank {
       if (has_peers) make_plan();
       install(requests);
     } catch (const Error& error) {
-      if (has_peers) refuse_callers(*job_, error.failure());
+      if (has_peers) fail_callers(*job_, error.failure());
       throw;
     }
-    if (has_peers) tell_callers(*job_, CallResults(requests.size()));
-    stand();
+    if (has_peers) reply_to_callers(*job_, CallResults(requests.size()));
+    start_run();
   }
-  LeadingRank(const LeadingRank&) = delete;
-  LeadingRank& operator=(const LeadingRank&) = delete;
+  LeaderRank(const LeaderRank&) = delete;
+  LeaderRank& operator=(const LeaderRank&) = delete;
 
-  ~LeadingRank() override {
+  ~LeaderRank() override {
     is_abandoned_ = true;
-    if (keeper_.joinable()) keeper_.join();
+    if (runner_.joinable()) runner_.join();
   }
 
-  std::shared_ptr<RequestQueue> counter() override { return scheduler_; }
+  std::shared_ptr<RequestQueue> queue() override { return scheduler_; }
   std::vector<pb::Join> nodes() const override { return job_->nodes(); }
 
   void close() override {
-    wait_until(config_.job, config_.job.patience,
-               [&] { return scheduler_->await_departures(kInterruptInterval); });
+    wait_until(config_.job, config_.job.join_timeout,
+               [&] { return scheduler_->await_other_callers(kInterruptInterval); });
     scheduler_->close(closed());
     wait_until(config_.job, kNoTimeLimit,
-               [&] { return scheduler_->await_emptiness(kInterruptInterval); });
-    job_->end_standing_run();
-    keeper_.join();
+               [&] { return scheduler_->await_idle(kInterruptInterval); });
+    job_->end_persistent_run();
+    runner_.join();
   }
 
  private:
@@ -85,7 +85,7 @@ class LeadingRank final : public ServingRank {
 
   void check_interrupt() const {
     if (is_abandoned_) throw Error(closed());
-    if (!is_standing_ && config_.job.check_interrupt) config_.job.check_interrupt();
+    if (!is_running_ && config_.job.check_interrupt) config_.job.check_interrupt();
   }
 
   void make_plan() {
@@ -95,18 +95,19 @@ class LeadingRank final : public ServingRank {
     for (pb::Program* program : programs_of(model)) program->Clear();
     scheduler_ =
         std::make_shared<Scheduler>(std::move(model), config_.max_in_flight + config_.max_queue,
-                                    config_.job.ranks_are_callers ? config_.job.ranks : 1);
+                                    config_.job.ranks_are_callers ? config_.job.ranks : 1,
+                                    [this](int scope) { job_->admit(scope); });
   }
 
   void install(const std::vector<pb::Request>& requests) {
-    std::vector<pb::RankTerms> terms{terms_of(config_)};
+    std::vector<pb::ServingRankConfig> configs{rank_config_of(config_)};
     for (size_t rank = 1; rank < requests.size(); ++rank) {
-      refuse_if_failed(requests[rank]);
-      terms.push_back(Letter{requests[rank].terms()}.as<pb::RankTerms>());
+      throw_if_failed(requests[rank]);
+      configs.push_back(requests[rank].serving_config());
     }
     for (int attempt = 1;; ++attempt) {
       try {
-        load_stages(terms);
+        load_stages(configs);
         break;
       } catch (const Error& error) {
         const bool may_retry =
@@ -115,45 +116,44 @@ class LeadingRank final : public ServingRank {
       }
       make_plan();
     }
-    job_->post_office().employ(pb::Addressee::DESK_CLERK,
-                               [scheduler = scheduler_] { return make_desk_clerk(scheduler); });
     pb::Command command;
     *command.mutable_install()->mutable_graph() = serving_graph(config_.layout());
     job_->execute(job_->to_all(command));
     job_->throw_if_interrupted();
   }
 
-  /// Since the plan was made. Each export gives its weight files new names.
+  /// Whether the export has changed since the plan was made. Each export gives its weight files new
+  /// names.
   bool is_export_replaced() const {
     return !config_.program_desc &&
            !std::ranges::equal(read_exported(config_.model_dir).weight_files(), weight_files_);
   }
 
-  /// `terms` has each rank's, or only rank 0's if that is the only caller.
-  void load_stages(const std::vector<pb::RankTerms>& terms) {
-    const std::vector<int> rings = agree_on_rings(terms);
-    job_->visit([&](Worker& worker) { worker.scheduler = scheduler_; });
+  /// `configs` has each rank's configuration, or only rank 0's if that is the only caller.
+  void load_stages(const std::vector<pb::ServingRankConfig>& configs) {
+    const std::vector<int> rings = agree_on_rings(configs);
+    job_->set_scheduler(scheduler_);
     RankCommands commands;
     for (pb::StagePlan& plan : std::exchange(plan_.ranks, {})) {
       const auto rank = static_cast<int>(commands.size());
       plan.set_ring_id(rings[rank / config_.mp_degree]);
-      plan.set_folder(terms[terms.size() == 1 ? 0 : rank].folder());
-      RankCommand& order = commands.emplace_back(RankCommand{rank, {}, make_bundle({})});
-      order.command.set_stage(plan.SerializeAsString());
+      plan.set_folder(configs[configs.size() == 1 ? 0 : rank].folder());
+      RankCommand& each = commands.emplace_back(RankCommand{rank, {}, make_bundle({})});
       for (int i = 0; i < plan.weights_size() && config_.program_desc; ++i)
-        order.bundle->tensors.push_back(weight_from(*config_.scope, plan.weights(i)));
+        each.bundle->tensors.push_back(weight_from(*config_.scope, plan.weights(i)));
+      *each.command.mutable_stage() = std::move(plan);
     }
     job_->execute(std::move(commands));
   }
 
-  void stand() {
+  void start_run() {
     pb::Command command;
-    command.mutable_run()->set_lingers(true);
+    command.mutable_run()->set_awaits_finish(true);
     *command.mutable_run()->mutable_settings() = current_kernel_settings();
     RankCommands commands = job_->to_all(command);
-    for (RankCommand& order : commands) order.bundle = make_bundle({});
-    is_standing_ = true;
-    keeper_ = std::thread([this, commands = std::move(commands)]() mutable {
+    for (RankCommand& each : commands) each.bundle = make_bundle({});
+    is_running_ = true;
+    runner_ = std::thread([this, commands = std::move(commands)]() mutable {
       try {
         job_->execute(std::move(commands));
         scheduler_->end(closed());
@@ -161,65 +161,57 @@ class LeadingRank final : public ServingRank {
         scheduler_->end(to_failure(error));
       }
     });
-    for (bool has_begun = false; !has_begun && !scheduler_->has_ended(); std::this_thread::yield())
-      job_->visit([&](const Worker& worker) { has_begun = worker.attempt() != 0; });
-    scheduler_->begin([this](int scope) { job_->admit(scope); });
+    scheduler_->await_start();
   }
 
   DistModelConfig config_;
   ServingPlan plan_;
-  /// Of the export that the plan was made from.
+  /// The weight files of the export that the plan was made from.
   std::vector<std::string> weight_files_;
   std::shared_ptr<Scheduler> scheduler_;
-  std::atomic<bool> is_standing_ = false;
+  std::atomic<bool> is_running_ = false;
   std::atomic<bool> is_abandoned_ = false;
   std::optional<Job> job_;
-  std::thread keeper_;
+  std::thread runner_;
 };
 
 /// Any other rank, where each has a caller.
-class FollowingRank final : public ServingRank, public std::enable_shared_from_this<FollowingRank> {
+class FollowerRank final : public ServingRank, public std::enable_shared_from_this<FollowerRank> {
  public:
-  explicit FollowingRank(const DistModelConfig& config)
-      : options_(config.job),
-        member_({.rank = config.local_rank,
+  explicit FollowerRank(const DistModelConfig& config)
+      : client_({.rank = config.local_rank,
                  .advertise = config.trainer_endpoints.at(*config.local_rank)},
                 config.job),
-        queue_(member_.post_office(), *config.local_rank, config.job.ranks) {
+        queue_(client_.rpc(), *config.local_rank, config.job.ranks) {
     pb::Request request;
-    request.set_terms(terms_of(config).SerializeAsString());
-    const pb::CallResult call_result = member_.ask(std::move(request), nullptr).first;
+    *request.mutable_serving_config() = rank_config_of(config);
+    const pb::CallResult call_result = client_.call(std::move(request), nullptr).first;
     if (call_result.has_failure()) throw Error(call_result.failure());
   }
 
-  std::shared_ptr<RequestQueue> counter() override { return {shared_from_this(), &queue_}; }
+  std::shared_ptr<RequestQueue> queue() override { return {shared_from_this(), &queue_}; }
   std::vector<pb::Join> nodes() const override { return {}; }
 
   /// Its stage serves the other ranks' calls until rank 0 ends the job.
   void close() override {
-    const std::atomic<bool>& is_over = member_.post_office().stopping();
     try {
-      queue_.depart();
+      queue_.leave();
     } catch (const Error&) {
-      return;
+      return;  // The job has already ended.
     }
-    wait_until(options_, kNoTimeLimit, [&] {
-      std::this_thread::sleep_for(std::chrono::milliseconds(10));
-      return is_over.load();
-    });
+    client_.await_end();
   }
 
  private:
-  JobOptions options_;
-  Member member_;
+  JobClient client_;
   RemoteRequestQueue queue_;
 };
 
 }  // namespace
 
 std::shared_ptr<ServingRank> open_serving_rank(const DistModelConfig& config) {
-  if (config.local_rank == 0) return std::make_shared<LeadingRank>(config);
-  return std::make_shared<FollowingRank>(config);
+  if (config.local_rank == 0) return std::make_shared<LeaderRank>(config);
+  return std::make_shared<FollowerRank>(config);
 }
 
 }  // namespace tugline

@@ -17,8 +17,8 @@ class ServingRank {
   /// Unless it has been closed, the job ends at once.
   virtual ~ServingRank() = default;
 
-  /// It keeps alive all that its tickets need.
-  virtual std::shared_ptr<RequestQueue> counter() = 0;
+  /// The queue keeps alive everything that its handles need.
+  virtual std::shared_ptr<RequestQueue> queue() = 0;
   /// By rank. Only rank 0 knows them.
   virtual std::vector<pb::Join> nodes() const = 0;
 
@@ -26,7 +26,7 @@ class ServingRank {
   virtual void close() = 0;
 };
 
-/// Returns when all ranks have their weights. `config` is completed.
+/// Returns when all ranks have their weights. `config` must come from `completed`.
 std::shared_ptr<ServingRank> open_serving_rank(const DistModelConfig& config);
 
 }  // namespace tugline

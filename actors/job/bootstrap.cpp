@@ -15,7 +15,7 @@
 namespace tugline {
 namespace {
 
-constexpr std::chrono::seconds kExitPatience{1};
+constexpr std::chrono::seconds kExitTimeout{1};
 
 Address listening_address(const JobOptions& options) {
   return options.starts_nodes() ? Address{"127.0.0.1"} : Address::parse(options.address);
@@ -31,7 +31,7 @@ Terms terms_of(const JobOptions& options) {
   return terms;
 }
 
-/// At each of the host's addresses that this machine has.
+/// Listens on each of the host name's addresses that belongs to this machine.
 std::list<Listener> listen_at(const Address& address, boost::asio::io_context& io,
                               const Terms& terms, const Listener::Handler& handler) {
   std::list<Listener> listeners;
@@ -49,9 +49,9 @@ std::list<Listener> listen_at(const Address& address, boost::asio::io_context& i
               problem.message());
 }
 
-bool has_hung_up(const Connection& connection, std::chrono::milliseconds patience = {}) {
+bool has_hung_up(const Connection& connection, std::chrono::milliseconds timeout = {}) {
   pollfd watched{connection.socket.get(), POLLRDHUP, 0};
-  return poll(&watched, 1, static_cast<int>(std::max<int64_t>(patience.count(), 0))) > 0;
+  return poll(&watched, 1, static_cast<int>(std::max<int64_t>(timeout.count(), 0))) > 0;
 }
 
 }  // namespace
@@ -63,7 +63,7 @@ void dismiss_nodes(const JobOptions& options, bool has_failed) {
   int told = 0;
   const auto listeners =
       listen_at(listening_address(options), io, terms, [&](Connection) { ++told; });
-  const auto deadline = std::chrono::steady_clock::now() + options.patience;
+  const auto deadline = std::chrono::steady_clock::now() + options.join_timeout;
   while (told < options.ranks - 1 && std::chrono::steady_clock::now() < deadline) {
     io.run_one_for(kInterruptInterval);
     if (options.check_interrupt) options.check_interrupt();
@@ -76,7 +76,7 @@ Bootstrap::Bootstrap(System& system, const JobOptions& options)
 int Bootstrap::descriptors_for(const JobOptions& options) {
   // An address of each family.
   constexpr int kForListeners = 2;
-  // Its socket twice, and its flight recorder.
+  // A node needs its socket twice, and its flight recorder.
   constexpr int kForANode = 3;
   const int nodes = options.ranks - 1;
   if (nodes == 0) return 0;
@@ -85,7 +85,7 @@ int Bootstrap::descriptors_for(const JobOptions& options) {
 
 void Bootstrap::begin(const RemoteCoordinator& coordinator) {
   if (options_.ranks == 1) return;
-  // There, because the nodes die with the thread that started them, and the caller's may end.
+  // The control thread starts the nodes, because they die with their parent thread.
   system_.run_on_control_thread([&] {
     listeners_ = listen_at(
         listening_address(options_), system_.io(), terms_,
@@ -120,9 +120,9 @@ void Bootstrap::start_nodes() {
   }
 }
 
-std::optional<pb::Failure> Bootstrap::setback() {
+std::optional<pb::Failure> Bootstrap::startup_failure() {
   try {
-    // Other threads may have taken those that were free at the start.
+    // Other threads may have taken the descriptors that were free at the start.
     if (!children_.empty()) require_descriptors(1, "rank 0, to admit its nodes,");
   } catch (const Error& error) {
     return error.failure();
@@ -130,17 +130,18 @@ std::optional<pb::Failure> Bootstrap::setback() {
   int rank = 0;
   for (ChildProcess& child : children_) {
     ++rank;
-    auto ending = child.ending();
-    // One that loads libtorch from a slow disk sends no heartbeat yet, but it does run.
+    auto exit_cause = child.exit_cause();
+    // A child that loads libtorch from a slow disk sends no heartbeat yet, but it uses CPU time.
     int& polls = idle_polls_[child.pid()];
     polls = child.has_run() ? 0 : polls + 1;
     const auto missed_beats = static_cast<int>(polls * kInterruptInterval / kHeartbeatInterval);
-    if (!ending && is_overdue(missed_beats, options_.timeout))
-      ending = cat("has been stopped or stuck for ", options_.timeout.count(), " s");
-    if (!ending) continue;
+    if (!exit_cause && is_overdue(missed_beats, options_.timeout))
+      exit_cause = cat("has been stopped or stuck for ", options_.timeout.count(), " s");
+    if (!exit_cause) continue;
     pb::Join node = this_node(options_.torch_version);
     node.set_pid(child.pid());
-    return node_failure(rank, node, cat(*ending, " while the job was starting", child.account()));
+    return node_failure(rank, node,
+                        cat(*exit_cause, " while the job was starting", child.flight_record()));
   }
   return std::nullopt;
 }
@@ -154,19 +155,19 @@ pb::Failure Bootstrap::explain(const pb::Failure& failure, const std::vector<pb:
   const pb::Join& node = nodes[failure.rank()];
   const auto child = std::ranges::find(children_, node.pid(), &ChildProcess::pid);
   if (child == children_.end()) return failure;
-  const auto ending = child->ending(kExitPatience);
-  pb::Failure explained = ending ? node_failure(failure.rank(), node, *ending) : failure;
-  explained.mutable_message()->append(child->account());
+  const auto exit_cause = child->exit_cause(kExitTimeout);
+  pb::Failure explained = exit_cause ? node_failure(failure.rank(), node, *exit_cause) : failure;
+  explained.mutable_message()->append(child->flight_record());
   return explained;
 }
 
 void Bootstrap::await_exits() {
-  const auto deadline = std::chrono::steady_clock::now() + kExitPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kExitTimeout;
   auto time_left = [&] {
     return std::chrono::ceil<std::chrono::milliseconds>(deadline -
                                                         std::chrono::steady_clock::now());
   };
-  for (ChildProcess& child : children_) child.ending(time_left());
+  for (ChildProcess& child : children_) child.exit_cause(time_left());
   for (const Connection& connection : connections_) has_hung_up(connection, time_left());
 }
 

@@ -13,8 +13,8 @@
 
 namespace tugline {
 
-/// Brings the other ranks to a coordinator: it opens the port, and starts them unless they start
-/// apart. It owns the processes that it starts. `system` and `options` must outlive it.
+/// Opens the coordinator's port, and starts the other ranks unless a cluster or a launcher does. It
+/// owns the processes that it starts. `system` and `options` must outlive it.
 class Bootstrap {
  public:
   Bootstrap(System& system, const JobOptions& options);
@@ -25,15 +25,16 @@ class Bootstrap {
   const Terms& terms() const { return terms_; }
 
   void begin(const RemoteCoordinator& coordinator);
-  /// Why they will never all join. The coordinator cannot miss a node that it has not met.
+  /// Returns the failure that prevents start-up, if there is one. The coordinator cannot detect the
+  /// loss of a node that has not joined.
   /// Call it once in each `kInterruptInterval`.
-  std::optional<pb::Failure> setback();
+  std::optional<pb::Failure> startup_failure();
   /// Closes the port.
   void end();
 
   /// Adds how a lost node ended, which only its parent can learn, and its last log lines.
   pb::Failure explain(const pb::Failure& failure, const std::vector<pb::Join>& nodes);
-  /// Waits a moment for the nodes to leave by themselves, and so to have heard why.
+  /// Waits briefly for the nodes to exit by themselves, so that they learn why the job ended.
   void await_exits();
   void kill_all() { children_.clear(); }
 
@@ -45,10 +46,10 @@ class Bootstrap {
   const JobOptions& options_;
   Terms terms_;
   std::list<Listener> listeners_;
-  /// Each with a second descriptor for the socket that CAF has.
+  /// Each holds a duplicate of the socket that CAF owns.
   std::vector<Connection> connections_;
   std::list<ChildProcess> children_;
-  /// By pid, the calls of `setback` since a child last ran.
+  /// By pid, the calls of `startup_failure` since a child last ran.
   std::map<pid_t, int> idle_polls_;
 };
 

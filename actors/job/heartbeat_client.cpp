@@ -42,7 +42,7 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
       caf::anon_send(heartbeat, FlightRecordAtom::value);
     });
   }
-  std::optional<int64_t> ending_sent_ns;
+  std::optional<int64_t> exit_reported_ns;
 
   bool is_over = false;
   bool restarts = false;
@@ -51,7 +51,7 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
     context_.end(cause);
     if (!failure) failure = cause;
     // Rank 0 has stopped listening by the time it leaves, so a new dial reaches the next job.
-    is_over |= !is_child_ && !is_recalled_;
+    is_over |= !is_child_ && !job_restarts_;
   };
   int unanswered = 0;
   for (auto next_beat = Clock::now(); !is_over;) {
@@ -75,18 +75,18 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
           unanswered = 0;
           timeout_ = std::chrono::duration<double>(answer.timeout_seconds());
           context_.tracer.compare_clocks(answer);
-          if (ending_sent_ns && answer.sent_ns() >= *ending_sent_ns) crash_handler::delivered();
+          if (exit_reported_ns && answer.sent_ns() >= *exit_reported_ns) crash_handler::delivered();
         },
         [&](FlightRecordAtom) {
           next_beat = Clock::now();
-          ending_sent_ns = Tracer::now_ns();
+          exit_reported_ns = Tracer::now_ns();
         },
         [&](const pb::Failure& cause) {
-          is_recalled_ = restarts && cause.fatal() && !is_child_ && !is_terminating();
+          job_restarts_ = restarts && cause.fatal() && !is_child_ && !is_terminating();
           fail(cause);
         },
-        [&](PolicyAtom, bool job_restarts, bool saves_on_sigterm) {
-          restarts = job_restarts;
+        [&](PolicyAtom, bool restarts_on_failure, bool saves_on_sigterm) {
+          restarts = restarts_on_failure;
           if (saves_on_sigterm) defer_termination();
         },
         [&](const caf::down_msg& down) {

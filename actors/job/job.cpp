@@ -20,7 +20,7 @@ class Job::Impl {
         bootstrap_(system_, options_),
         coordinator_(
             spawn_coordinator(system_.actors(), options_, [this](const pb::Failure& cause) {
-              if (has_context_) context_->post.close(cause);
+              if (has_context_) context_->services.rpc().close(cause);
             })) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -41,10 +41,10 @@ class Job::Impl {
     has_context_ = true;
     join();
     bootstrap_.begin(coordinator_);
-    RoundResult assembled = run_round(RankCommands());
-    if (assembled.failure) give_up(*assembled.failure);
-    nodes_ = std::move(assembled.nodes);
-    // A cluster's port stays open, so that a node too many is told so.
+    RoundResult joined = run_round(RankCommands());
+    if (joined.failure) fail_job(*joined.failure);
+    nodes_ = std::move(joined.nodes);
+    // A cluster's port stays open, so that a surplus node is told why it is refused.
     if (options_.starts_nodes() || options_.ranks_are_callers) bootstrap_.end();
     connect();
     throw_if_interrupted();
@@ -55,28 +55,28 @@ class Job::Impl {
   std::vector<BundlePtr> execute(RankCommands commands) {
     if (fatal_) throw Error(*fatal_);
     if (commands.empty()) return {};
-    const bool lingers = commands[0].command.run().lingers();
+    const bool awaits_finish = commands[0].command.run().awaits_finish();
     const bool is_run = commands[0].command.has_run();
     RoundResult result = run_round(std::move(commands));
-    const uint64_t attempt = result.ticket;
-    if (lingers && !result.failure) {
+    const uint64_t attempt = result.round_id;
+    if (awaits_finish && !result.failure) {
       pb::Command finish;
       finish.mutable_finish();
       result = run_round(to_all(finish));
     }
     if (!result.failure) return std::move(result.bundles);
-    if (result.failure->fatal()) give_up(*result.failure);
+    if (result.failure->fatal()) fail_job(*result.failure);
 
     pb::Command abort;
     abort.mutable_abort()->set_attempt(attempt);
     abort.mutable_abort()->set_of_run(is_run);
     if (const auto unrecovered = run_round(to_all(abort)).failure) {
       // A node's death can show first as another's error, but is the cause.
-      if (unrecovered->kind() == pb::Failure::NODE) give_up(*unrecovered);
+      if (unrecovered->kind() == pb::Failure::NODE) fail_job(*unrecovered);
       result.failure->mutable_message()->append("; ").append(unrecovered->message());
-      give_up(*result.failure);
+      fail_job(*result.failure);
     }
-    if (trace_) trace_->forget_lost_tokens();
+    if (trace_) trace_->forget_lost_messages();
     throw_if_interrupted();
     throw Error(*result.failure);
   }
@@ -88,7 +88,7 @@ class Job::Impl {
   }
 
   void admit(int scope) { caf::anon_send(context_->carrier, AdmitAtom::value, int32_t{scope}); }
-  void end_standing_run() { caf::anon_send(context_->carrier, caf::close_atom::value); }
+  void end_persistent_run() { caf::anon_send(context_->carrier, caf::close_atom::value); }
 
   void throw_if_interrupted() {
     if (interruption_) std::rethrow_exception(std::exchange(interruption_, nullptr));
@@ -96,20 +96,20 @@ class Job::Impl {
 
   bool has_ended() const { return fatal_.has_value(); }
 
-  void post(RankCommands commands) {
-    run_round(std::make_shared<Round>(Round{.commands = std::move(commands), .posts = true}));
+  void send_one_way(RankCommands commands) {
+    run_round(std::make_shared<Round>(Round{.commands = std::move(commands), .is_one_way = true}));
   }
 
   std::vector<pb::Request> gather() {
     if (fatal_) throw Error(*fatal_);
     RoundResult result = run_round(std::make_shared<Round>(Round{.gathers = true}));
-    if (result.failure) give_up(*result.failure);
+    if (result.failure) fail_job(*result.failure);
     return std::move(result.requests);
   }
 
-  void visit(const std::function<void(Worker&)>& work) { context_->visit(work); }
+  void with_state(const std::function<void(RankState&)>& work) { context_->with_state(work); }
 
-  PostOffice& post_office() { return context_->post; }
+  ServiceHost& services() { return context_->services; }
 
   void begin_trace(const std::string& path) {
     if (trace_) throw Error(pb::Failure::CONFIG, "a trace is already being written");
@@ -139,12 +139,12 @@ class Job::Impl {
     try {
       assign_gpus(plans, options_.ranks_are_callers ? std::nullopt : options_.gpu);
     } catch (const Error& error) {
-      give_up(error.failure());
+      fail_job(error.failure());
     }
     RankCommands commands = to_all({});
-    for (RankCommand& order : commands) {
-      pb::Connect& plan = *order.command.mutable_connect();
-      plan = std::move(plans[order.rank]);
+    for (RankCommand& each : commands) {
+      pb::Connect& plan = *each.command.mutable_connect();
+      plan = std::move(plans[each.rank]);
       plan.set_group_size(options_.group_size);
       plan.set_workers(options_.workers);
       plan.set_timeout_seconds(options_.timeout.count());
@@ -166,8 +166,8 @@ class Job::Impl {
     caf::anon_send(coordinator_, std::move(round));
     while (result.wait_for(kInterruptInterval) == std::future_status::timeout) {
       check_interrupt(can_be_cancelled);
-      if (const auto setback = nodes_.empty() ? bootstrap_.setback() : std::nullopt)
-        give_up(*setback);
+      if (const auto failure = nodes_.empty() ? bootstrap_.startup_failure() : std::nullopt)
+        fail_job(*failure);
     }
     RoundResult ended = result.get();
     if (trace_) trace_->add(ended.traced);
@@ -192,15 +192,15 @@ class Job::Impl {
 
   void kill_nodes(pb::Failure cause) {
     cause.set_fatal(true);
-    pb::CommandResult command_result;
-    *command_result.mutable_failure() = cause;
-    caf::anon_send(coordinator_, std::move(command_result));
+    pb::CommandResult result;
+    *result.mutable_failure() = cause;
+    caf::anon_send(coordinator_, std::move(result));
     fatal_ = std::move(cause);
     context_->stopping = true;
     bootstrap_.kill_all();
   }
 
-  [[noreturn]] void give_up(const pb::Failure& failure) {
+  [[noreturn]] void fail_job(const pb::Failure& failure) {
     pb::Failure cause = bootstrap_.explain(failure, nodes_);
     cause.set_fatal(true);
     kill_nodes(cause);
@@ -235,7 +235,7 @@ Job::Job(JobOptions options) {
 Job::~Job() { close(); }
 
 void Job::close() {
-  // A forked child has none of the job's threads, and the nodes are not its to end.
+  // A forked child has none of the job's threads, and must not end its parent's nodes.
   if (!home_.is_current()) static_cast<void>(impl_.release());
   impl_.reset();
 }
@@ -256,7 +256,7 @@ RankCommands Job::to_all(const pb::Command& command) const { return own().to_all
 
 void Job::admit(int scope) { own().admit(scope); }
 
-void Job::end_standing_run() { own().end_standing_run(); }
+void Job::end_persistent_run() { own().end_persistent_run(); }
 
 void Job::throw_first_cause() {
   RankCommands nothing(1);
@@ -266,17 +266,22 @@ void Job::throw_first_cause() {
 
 bool Job::has_ended() const { return own().has_ended(); }
 
-void Job::post(RankCommands commands) { own().post(std::move(commands)); }
+void Job::send_one_way(RankCommands commands) { own().send_one_way(std::move(commands)); }
 
 std::vector<pb::Request> Job::gather() { return own().gather(); }
 
-void Job::visit(const std::function<void(Worker&)>& work) { own().visit(work); }
+void Job::with_state(const std::function<void(RankState&)>& work) { own().with_state(work); }
 
-Post& Job::post_office() { return own().post_office(); }
+RpcRouter& Job::rpc() { return own().services().rpc(); }
+
+void Job::set_scheduler(const std::shared_ptr<Scheduler>& scheduler) {
+  with_state([&](RankState& state) { state.scheduler = scheduler; });
+  own().services().set_scheduler(scheduler);
+}
 
 void Job::adopt_table_shards(Job& inherited) {
   TUGLINE_CHECK(inherited.impl_ && !inherited.home_.is_current(), "that job is not the parent's");
-  own().post_office().adopt(pb::Addressee::TABLE_SHARD, inherited.impl_->post_office());
+  own().services().adopt_table_shards(inherited.impl_->services());
 }
 
 void Job::begin_trace(const std::string& path) { own().begin_trace(path); }

@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "actors/job/member.h"
+#include "actors/job/job_client.h"
 #include "runtime/base/crash_handler.h"
 #include "runtime/base/error.h"
 #include "runtime/base/flight_recorder.h"
@@ -26,7 +26,7 @@ constexpr int kBadInput = 2;
 
 constexpr const char* kUsage =
     R"(usage: tugline-node --join HOST:PORT [--advertise HOST[:PORT]] [--tls 0|1] [--join-timeout SECONDS]
-                    [--sequencer-rank N] [--local-rank N] [--parent PID]
+                    [--launcher-rank N] [--local-rank N] [--parent PID]
                     [--torch VERSION] [--python PATH] [--libpython PATH]
 `tugline node` and tugline.Pipeline start this program.
 )";
@@ -59,16 +59,15 @@ void serve(Flags flags) {
                      .tls = number("--tls") == 1,
                      .torch_version = flags["--torch"]};
   if (flags.contains("--join-timeout")) {
-    options.patience = std::chrono::duration<double>(std::stod(flags.at("--join-timeout")));
+    options.join_timeout = std::chrono::duration<double>(std::stod(flags.at("--join-timeout")));
   }
-  const Application application{.launcher_rank = number("--launcher-rank"),
-                                .local_rank = number("--local-rank"),
-                                .advertise = flags["--advertise"],
-                                .is_child = parent.has_value()};
+  const JoinOptions join{.launcher_rank = number("--launcher-rank"),
+                         .local_rank = number("--local-rank"),
+                         .advertise = flags["--advertise"],
+                         .is_child = parent.has_value()};
   try {
     // A launcher starts its tasks once, and rank 0's script may open one job after another.
-    while (Member(application, options).serve() ||
-           (application.launcher_rank && !is_terminating())) {
+    while (JobClient(join, options).serve() || (join.launcher_rank && !is_terminating())) {
     }
   } catch (const Dismissed&) {
     return;

@@ -11,7 +11,7 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
-// It spans the Python between two steps. A thread that sleeps then may wake on its peer's core.
+// This covers the Python code between two steps. A thread that sleeps may wake on its peer's core.
 constexpr std::chrono::microseconds kSpinTime{5000};
 constexpr std::chrono::microseconds kBacklogRetry{100};
 
@@ -34,16 +34,16 @@ void ComputeLoop::exec_later(caf::resumable* actor) {
   if (this_threads_loop == this) return ready_.push_back(actor);
   const std::scoped_lock lock(mutex_);
   from_other_threads_.push_back(actor);
-  has_mail_ = true;
+  has_messages_ = true;
   doorbell_.ring();
 }
 
-void ComputeLoop::run_there(const std::function<void()>& work) {
+void ComputeLoop::run_on_thread(const std::function<void()>& work) {
   std::future<void> done;
   {
     const std::scoped_lock lock(mutex_);
-    done = visits_.emplace_back(work).get_future();
-    has_mail_ = true;
+    done = calls_.emplace_back(work).get_future();
+    has_messages_ = true;
     doorbell_.ring();
   }
   done.get();
@@ -65,9 +65,9 @@ void ComputeLoop::run() {
   this_threads_loop = this;
   while (true) {
     run_actors();
-    look_at_links();
-    if (has_mail_) {
-      take_mail();
+    poll_links();
+    if (has_messages_) {
+      take_messages();
     } else if (links_need_service()) {
       caf::anon_send(bus_, PollAtom::value);
     } else if (!waiting_for_turn_.empty()) {
@@ -80,21 +80,21 @@ void ComputeLoop::run() {
   }
 }
 
-void ComputeLoop::take_mail() {
-  std::vector<std::packaged_task<void()>> visits;
+void ComputeLoop::take_messages() {
+  std::vector<std::packaged_task<void()>> calls;
   {
     const std::scoped_lock lock(mutex_);
     ready_.insert(ready_.end(), from_other_threads_.begin(), from_other_threads_.end());
     from_other_threads_.clear();
-    visits.swap(visits_);
-    has_mail_ = false;
+    calls.swap(calls_);
+    has_messages_ = false;
   }
-  if (!visits.empty()) run_actors();
-  for (auto& visit : visits) visit();
+  if (!calls.empty()) run_actors();
+  for (auto& call : calls) call();
 }
 
 void ComputeLoop::run_actors() {
-  // With this unit, a control actor that one of ours writes to still runs on its own thread.
+  // With this unit, an actor of the control thread still runs there when ours send to it.
   caf::execution_unit* const unit = system().dummy_execution_unit();
   while (!ready_.empty()) {
     caf::resumable* actor = ready_.front();
@@ -111,12 +111,12 @@ bool ComputeLoop::links_need_service() const {
          });
 }
 
-bool ComputeLoop::look_at_links() const {
+bool ComputeLoop::poll_links() const {
   return links_ != nullptr &&
          std::ranges::count_if(*links_, [](const auto& link) { return link && link->look(); }) > 0;
 }
 
-void ComputeLoop::tell_links(Link::User state) const {
+void ComputeLoop::set_link_state(Link::User state) const {
   if (links_ == nullptr) return;
   for (const auto& link : *links_) {
     if (link) link->set_user(state);
@@ -130,12 +130,12 @@ void ComputeLoop::give_turn() {
   waiting_for_turn_.erase(first);
 }
 
-bool ComputeLoop::has_work() const { return has_mail_ || stopping_ || links_need_service(); }
+bool ComputeLoop::has_work() const { return has_messages_ || stopping_ || links_need_service(); }
 
 bool ComputeLoop::spin() {
-  tell_links(Link::User::kWatching);
+  set_link_state(Link::User::kWatching);
   for (auto until = Clock::now() + kSpinTime; Clock::now() < until;) {
-    const bool is_transferring = look_at_links();
+    const bool is_transferring = poll_links();
     if (has_work()) return true;
     if (is_transferring) {
       until = Clock::now() + kSpinTime;
@@ -147,15 +147,15 @@ bool ComputeLoop::spin() {
 }
 
 void ComputeLoop::wait_for_work() {
-  if (spin_ && spin()) return tell_links(Link::User::kBusy);
+  if (spin_ && spin()) return set_link_state(Link::User::kBusy);
   const bool has_backlog = links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
                              return link && link->must_be_polled();
                            });
   const bool is_copying = sequencer_ != nullptr && sequencer_->must_be_polled();
-  tell_links(Link::User::kAsleep);
+  set_link_state(Link::User::kAsleep);
   doorbell_.sleep_unless([this] { return has_work(); },
                          has_backlog || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
-  tell_links(Link::User::kBusy);
+  set_link_state(Link::User::kBusy);
 }
 
 }  // namespace tugline

@@ -14,8 +14,9 @@
 
 namespace tugline {
 
-/// A rank's compute thread. It runs the carrier, the message bus and the interceptors, so a token
-/// goes from a peer's ring to a kernel without passing between threads. Heartbeats are elsewhere.
+/// A rank's compute thread. It runs the carrier, the message bus and the interceptors, so an edge
+/// message goes from a peer's queue to a kernel without passing between threads. Heartbeats are
+/// elsewhere.
 ///
 /// Ops wait for a turn, which is given only when every message has been handled: so the task with
 /// the least `TurnKey` is chosen from all that can fire.
@@ -33,21 +34,22 @@ class ComputeLoop final : public caf::execution_unit {
   void exec_later(caf::resumable* actor) override;
 
   /// Runs `work` on the compute thread, waits for it, and throws what it throws.
-  void run_there(const std::function<void()>& work);
+  void run_on_thread(const std::function<void()>& work);
 
-  // The rest is for its own actors.
+  // Only the actors on this thread call the rest.
 
-  /// Sends `PollAtom` to the bus when a link or the launcher needs it. Null links end that.
+  /// Sends `PollAtom` to the bus when a link or the GPU sequencer needs service. Null links stop
+  /// that.
   void watch(const Links* links, const GpuSequencer* sequencer, MessageBus bus, bool spin);
   void request_turn(TurnKey key, Interceptor interceptor);
 
  private:
   void run();
   void run_actors();
-  void take_mail();
+  void take_messages();
   bool links_need_service() const;
-  bool look_at_links() const;
-  void tell_links(Link::User state) const;
+  bool poll_links() const;
+  void set_link_state(Link::User state) const;
   bool has_work() const;
   /// Returns whether work has come.
   bool spin();
@@ -64,8 +66,8 @@ class ComputeLoop final : public caf::execution_unit {
 
   std::mutex mutex_;
   std::vector<caf::resumable*> from_other_threads_;
-  std::vector<std::packaged_task<void()>> visits_;
-  std::atomic<bool> has_mail_ = false;
+  std::vector<std::packaged_task<void()>> calls_;
+  std::atomic<bool> has_messages_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -4,15 +4,15 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "actors/system/call_result_slot.h"
 #include "actors/system/compute_loop.h"
-#include "actors/system/inbox.h"
-#include "actors/system/post_office.h"
+#include "actors/system/service_host.h"
 #include "actors/system/system.h"
 #include "runtime/base/log.h"
 #include "runtime/base/tracer.h"
 #include "runtime/collective/rings.h"
+#include "runtime/rank/rank_state.h"
 #include "runtime/rank/sequencer.h"
-#include "runtime/rank/worker.h"
 #include "runtime/serving/stage_group.h"
 #include "runtime/transport/peer_connector.h"
 
@@ -21,8 +21,8 @@ namespace tugline {
 /// One rank: its compute thread, the actors on it, and what they share. Destruction ends the
 /// actors. Once it has joined a job, only the compute thread touches the members.
 struct RankContext {
-  /// With its `System`, and before it has peers: three event loops, a doorbell and a listener, and
-  /// some for the files that it reads. CAF exits the process if it gets none, so ask beforehand.
+  /// The descriptors of a rank and its `System` before it has peers: three event loops, a doorbell,
+  /// a listener and some files. CAF exits the process if it gets none, so check beforehand.
   static constexpr int kDescriptors = 14;
 
   RankContext(System& system, RemoteCoordinator coordinator, Terms terms);
@@ -30,14 +30,14 @@ struct RankContext {
   RankContext& operator=(const RankContext&) = delete;
   ~RankContext();
 
-  /// Halts this rank and tells the coordinator that round `ticket` has failed, and why.
-  void report(std::string_view actor, uint64_t ticket, pb::Failure failure);
+  /// Halts this rank and tells the coordinator that a round has failed, and why.
+  void report(std::string_view actor, uint64_t failed_round, pb::Failure failure);
 
   /// Null on the CPU.
-  GpuSequencer* sequencer() const { return worker ? worker->sequencer() : nullptr; }
+  GpuSequencer* sequencer() const { return state ? state->sequencer() : nullptr; }
 
   /// From another thread, between runs: calls `work` on the compute thread.
-  void visit(const std::function<void(Worker&)>& work);
+  void with_state(const std::function<void(RankState&)>& work);
   /// From any thread: the job is over. Kernels stop, and the rank's caller learns the cause.
   void end(const pb::Failure& cause);
 
@@ -47,26 +47,26 @@ struct RankContext {
   std::atomic<bool> stopping = false;
   StageGroup group{stopping};
   Rings rings;
-  Inbox inbox;
-  PostOffice post{system};
+  CallResultSlot call_result;
+  ServiceHost services;
 
   int rank = log::kNoRank;
-  /// Of the latest command. Whatever has an earlier one is stale.
-  uint64_t ticket = 0;
+  /// The round of the latest command. Messages of earlier rounds are stale.
+  uint64_t round_id = 0;
   /// Both by rank.
   std::vector<pb::Join> nodes;
   Links links;
-  std::unique_ptr<Worker> worker;
+  std::unique_ptr<RankState> state;
   struct Task {
     std::string name;
     int rank;
-    /// Only for the tasks of this rank.
+    /// It is null for the tasks of other ranks.
     Interceptor interceptor = {};
   };
-  /// Of the whole graph, by id.
+  /// All tasks of the graph, by id.
   std::unordered_map<int64_t, Task> tasks;
   Tracer tracer;
-  /// From the rank's own caller, for a run that comes without feeds.
+  /// The feeds of the rank's own caller, for a run command that brings none.
   BundlePtr staged_feeds;
 
   MessageBus bus;

@@ -74,7 +74,7 @@ System::System() {
   config_.add_message_type<pb::Heartbeat>("tugline.Heartbeat");
   config_.add_message_type<pb::Failure>("tugline.Failure");
   config_.add_message_type<pb::Command>("tugline.Command");
-  config_.add_message_type<pb::CommandResult>("tugline.Outcome");
+  config_.add_message_type<pb::CommandResult>("tugline.CommandResult");
   config_.add_message_type<pb::Request>("tugline.Request");
   config_.module_factories.emplace_back(
       [](caf::actor_system& system) { return new AsioScheduler(system); });

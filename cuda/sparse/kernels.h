@@ -88,14 +88,14 @@ void cvm(const Queue& queue, const float* pooled, size_t bags, int width, bool k
 void cvm_backward(const Queue& queue, const float* out_gradients, size_t bags, int width,
                   bool keeps_counters, float* pooled_gradients);
 
-/// What a ScoreKeeper counts. It starts as zeros.
+/// What a ScoreAccumulator counts. It starts as zeros.
 struct Tally {
   /// The examples, the loss and the predictions. The negatives' and the positives' buckets follow.
   static constexpr size_t kSums = 3;
   static constexpr size_t size(int buckets) { return kSums + 2 * (buckets + size_t{1}); }
 
   int buckets;
-  /// `size(buckets)` long, as `ScoreKeeper::add_tally` takes them.
+  /// `size(buckets)` long, as `ScoreAccumulator::add_counters` takes them.
   double* values;
   /// The number, from 1, of the first example whose logit was NaN. Those join no sum or bucket.
   int64_t* first_nan;

@@ -3,7 +3,7 @@
 #include "cuda/sparse/ordered_sums.h"
 #include "runtime/ctr/score_math.h"
 
-/// What `ScoreKeeper::add` does, in doubles as there.
+/// What `ScoreAccumulator::add` does, in doubles as there.
 namespace tugline::gpu {
 
 struct Examples {

@@ -36,7 +36,7 @@ JobOptions to_job_options(const py::dict& fields) {
           .timeout = std::chrono::duration<double>(fields["timeout"].cast<double>()),
           .node_program = fields["node_program"].cast<std::string>(),
           .address = fields["address"].cast<std::string>(),
-          .patience = std::chrono::duration<double>(fields["join_timeout"].cast<double>()),
+          .join_timeout = std::chrono::duration<double>(fields["join_timeout"].cast<double>()),
           .tls = fields["tls"].cast<bool>(),
           .restarts = fields["restarts"].cast<bool>(),
           .saves_on_sigterm = fields["saves_on_sigterm"].cast<bool>(),

@@ -7,10 +7,11 @@
 
 namespace tugline {
 
-/// `_core.Site`. Calls in progress keep the site alive, so it may be closed at any time.
-class ServerHandle {
+/// `_core.ParameterServerJob`. Calls in progress keep the job alive, so it may be closed at any
+/// time.
+class ParameterServerHandle {
  public:
-  explicit ServerHandle(JobOptions options)
+  explicit ParameterServerHandle(JobOptions options)
       : server_(std::make_shared<ParameterServerJob>(std::move(options))) {}
 
   /// Call it without the GIL. Throws a CONFIG error once it is closed.
@@ -22,19 +23,16 @@ class ServerHandle {
     return server_;
   }
 
-  /// Runs `work(post)` with the GIL released.
+  /// Runs `work(rpc)` with the GIL released.
   template <class Work>
-  auto with_post(const Work& work) const {
-    return without_gil([&] {
-      const std::shared_ptr<ParameterServerJob> open = server();
-      return open->attempt([&] { return work(open->post()); });
-    });
+  auto with_rpc(const Work& work) const {
+    return without_gil([&] { return server()->with_rpc(work); });
   }
 
   /// In a forked child, from its copy of the parent's handle.
-  void adopt_table_shards(const ServerHandle& inherited) const {
-    // Not the other's lock, which a thread that is gone may hold.
-    TUGLINE_CHECK(inherited.server_ != nullptr, "the parent's site is closed");
+  void adopt_table_shards(const ParameterServerHandle& inherited) const {
+    // The other handle's lock is not taken, since a thread that the child lacks may hold it.
+    TUGLINE_CHECK(inherited.server_ != nullptr, "the parent's job is closed");
     server()->adopt_table_shards(*inherited.server_);
   }
 

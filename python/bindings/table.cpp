@@ -7,22 +7,22 @@
 namespace tugline {
 namespace {
 
-/// `_core.Table`. Python keeps its site's handle alive.
+/// `_core.Table`. Python keeps its job's handle alive.
 struct TableHandle {
   template <class Work>
   auto with_client(const Work& work) const {
-    return server->with_post([&](Post& post) { return work(TableClient(post, place)); });
+    return server->with_rpc([&](RpcRouter& rpc) { return work(TableClient(rpc, spec)); });
   }
 
-  const ServerHandle* server;
-  pb::TablePlace place;
+  const ParameterServerHandle* server;
+  pb::TableSpec spec;
 };
 
-TableHandle open_table(const ServerHandle& server, const py::dict& fields,
+TableHandle open_table(const ParameterServerHandle& server, const py::dict& fields,
                        const std::vector<int>& ranks) {
   const auto options = to_message<pb::TableOptions>(fields);
-  return {&server, server.with_post([&](Post& post) {
-            return pb::TablePlace(TableClient::open(post, options, ranks).place());
+  return {&server, server.with_rpc([&](RpcRouter& rpc) {
+            return pb::TableSpec(TableClient::open(rpc, options, ranks).spec());
           })};
 }
 
@@ -34,21 +34,20 @@ void bind_table(py::module_& module) {
       .def(py::init(&open_table), py::keep_alive<1, 2>())
       .def(
           "on_server",
-          [](const TableHandle& self, const ServerHandle& server) {
-            return TableHandle{&server, self.place};
+          [](const TableHandle& self, const ParameterServerHandle& server) {
+            return TableHandle{&server, self.spec};
           },
           py::keep_alive<0, 2>())
-      .def("place", [](const TableHandle& self) { return to_dict(self.place); })
+      .def("place", [](const TableHandle& self) { return to_dict(self.spec); })
       .def("widths",
            [](const TableHandle& self) {
-             const RowShape shape = row_shape(self.place.options());
+             const RowShape shape = row_shape(self.spec.options());
              return std::pair(shape.stored, shape.visible);
            })
       .def("pull",
            [](const TableHandle& self, const py::handle& given, const std::string& name) {
              TableClient::Unknown unknown{};
-             TUGLINE_CHECK(pb::ShardRequest::Pull::Unknown_Parse(name, &unknown), "no pull '", name,
-                           "'");
+             TUGLINE_CHECK(pb::PullRows::Unknown_Parse(name, &unknown), "no pull '", name, "'");
              const at::Tensor keys = from_python(given);
              return to_python(
                  self.with_client([&](Client table) { return table.pull(keys, unknown); }));
@@ -60,7 +59,7 @@ void bind_table(py::module_& module) {
            })
       .def("dump",
            [](const TableHandle& self, int shard, const py::dict& fields) {
-             const auto wanted = to_message<pb::ShardRequest::Dump>(fields);
+             const auto wanted = to_message<pb::DumpRows>(fields);
              const DumpedRows dumped =
                  self.with_client([&](Client table) { return table.dump(shard, wanted); });
              return py::make_tuple(to_list(dumped.columns), dumped.next);
@@ -81,7 +80,7 @@ void bind_table(py::module_& module) {
       .def("shrink",
            [](const TableHandle& self, const py::dict& fields) {
              const auto rules = to_message<pb::TableOptions>(fields);
-             return self.with_client([&](Client table) { return table.shrink(rules).evicted(); });
+             return self.with_client([&](Client table) { return table.shrink(rules); });
            })
       .def("close",
            [](const TableHandle& self) { self.with_client([](Client table) { table.close(); }); });

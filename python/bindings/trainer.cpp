@@ -10,14 +10,14 @@
 namespace tugline {
 namespace {
 
-/// A trainer holds its site's post, and so is used only while that is open.
+/// A trainer refers to its job's router, and so is used only while the job is open.
 struct ServerTrainer {
   template <class Work>
   auto use(const Work& work) {
-    return server.with_post([&](Post&) { return work(trainer); });
+    return server.with_rpc([&](RpcRouter&) { return work(trainer); });
   }
 
-  const ServerHandle& server;
+  const ParameterServerHandle& server;
   Trainer trainer;
 };
 
@@ -60,14 +60,14 @@ void bind_trainer(py::module_& module) {
     return std::pair(library.count(), c10::DeviceTypeName(library.type, /*lower_case=*/true));
   });
   py::class_<ServerTrainer>(module, "Trainer")
-      .def(py::init([](const ServerHandle& server, const py::dict& table_fields,
+      .def(py::init([](const ParameterServerHandle& server, const py::dict& table_fields,
                        const py::dict& option_fields, const py::dict& model_fields) {
-             const auto table = to_message<pb::TablePlace>(table_fields);
+             const auto table = to_message<pb::TableSpec>(table_fields);
              const auto options = to_message<pb::TrainerOptions>(option_fields);
              const auto model = to_message<pb::DenseModel>(model_fields);
-             return server.with_post([&](Post& post) {
+             return server.with_rpc([&](RpcRouter& rpc) {
                return std::make_unique<ServerTrainer>(
-                   server, Trainer(post, table, options, model, check_signals));
+                   server, Trainer(rpc, table, options, model, check_signals));
              });
            }),
            py::keep_alive<1, 2>())
@@ -95,21 +95,21 @@ void bind_trainer(py::module_& module) {
            })
       .def("tally",
            [](const ServerTrainer& self) {
-             return to_python(at::tensor(self.trainer.tally(), at::kDouble));
+             return to_python(at::tensor(self.trainer.score_counters(), at::kDouble));
            })
       .def("train",
            [](ServerTrainer& self, ExampleSource& source, uint64_t epoch, size_t shuffle_window,
               std::vector<int64_t> stops, const py::function& on_pass, int64_t steps,
               const py::object& tally) {
              const EpochPlan plan{epoch, shuffle_window, std::move(stops)};
-             EpochPlace place{steps};
+             EpochProgress progress{steps};
              if (!tally.is_none()) {
                const at::Tensor given = from_python(tally).contiguous();
                const auto* values = given.const_data_ptr<double>();
-               place.tally.assign(values, values + given.numel());
+               progress.score_counters.assign(values, values + given.numel());
              }
              return self.use([&](Trainer& trainer) {
-               return trainer.train(source, plan, with_gil(on_pass), place);
+               return trainer.train(source, plan, with_gil(on_pass), progress);
              });
            })
       .def("predict", [](ServerTrainer& self, ExampleSource& source, const py::function& on_pass) {

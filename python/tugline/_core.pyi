@@ -253,7 +253,7 @@ class Table:
     def on_server(self, server: ParameterServerJob, /) -> Table:
         """The same rows, once that server has adopted their shards."""
     def place(self) -> dict[str, Any]:
-        """Its `TablePlace`."""
+        """Its `TableSpec`."""
     def widths(self) -> tuple[int, int]:
         """Of a row: stored and visible."""
     def pull(self, keys: Tensor, unknown: str, /) -> Tensor:
@@ -368,7 +368,7 @@ class Trainer:
         model: dict[str, Any],
         /,
     ) -> None:
-        """The dicts are a `TablePlace`, a `TrainerOptions` and a `DenseModel`."""
+        """The dicts are a `TableSpec`, a `TrainerOptions` and a `DenseModel`."""
     def store(self, names: list[str], tensors: list[Tensor], /) -> None:
         """Weights, buffers, the optimiser's state and, to train, "@hyperparameters"."""
     def fetch(self, names: list[str], /) -> list[Tensor | None]:
@@ -388,7 +388,7 @@ class Trainer:
         tally: Tensor | None,
         /,
     ) -> Scores:
-        """See `EpochPlan` and `EpochPlace` in runtime/ctr/trainer.h."""
+        """See `EpochPlan` and `EpochProgress` in runtime/ctr/trainer.h."""
     def predict(self, source: ExampleSource, on_pass: Callable[[PassResult], object], /) -> Scores:
         """In the source's order. It adds and changes no row."""
 

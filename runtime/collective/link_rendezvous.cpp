@@ -9,8 +9,8 @@ void LinkRendezvous::publish(const std::string& key, const std::string& value) {
   notes_[key] = value;
   for (Link* peer : peers_) {
     pb::Envelope envelope;
-    envelope.mutable_note()->set_key(key);
-    envelope.mutable_note()->set_value(value);
+    envelope.mutable_rendezvous()->set_key(key);
+    envelope.mutable_rendezvous()->set_value(value);
     peer->send(envelope, nullptr, true);
   }
 }
@@ -21,7 +21,7 @@ std::string LinkRendezvous::await(const std::string& key) {
   while (true) {
     for (Link* peer : peers_) {
       while (peer->receive(envelope, bundle))
-        notes_[envelope.note().key()] = envelope.note().value();
+        notes_[envelope.rendezvous().key()] = envelope.rendezvous().value();
     }
     if (const auto note = notes_.find(key); note != notes_.end()) return note->second;
     if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");

@@ -46,11 +46,11 @@ std::vector<std::string> dense_parameters(const pb::DenseModel& model) {
 }
 
 DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<std::string>& names,
-                               int64_t spare, State& state, const DensePlace& place) {
+                               int64_t spare, State& state, const ExecutionTarget& target) {
   const auto gradients = gradients_of(model.train());
   int64_t elements = 0;
   for (const std::string& name : names) elements += element_count(*gradients.at(name));
-  flat_ = at::zeros({elements + spare}, at::dtype(at::kFloat).device(place.device));
+  flat_ = at::zeros({elements + spare}, at::dtype(at::kFloat).device(target.device));
 
   pb::RankProgram update;
   VariableTable table(*update.mutable_variables());
@@ -72,7 +72,7 @@ DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<st
         update_op(table, model.train().variables(gradient.parameter()), model.optimizer().kind(),
                   group_of(model.optimizer(), name), hyperparameters, true);
   }
-  update_ = std::make_unique<Executor>(std::move(update), state, place.device, place.graphs);
+  update_ = std::make_unique<Executor>(std::move(update), state, target.device, target.graphs);
 }
 
 std::vector<at::Tensor> DenseOptimizer::weights() const {

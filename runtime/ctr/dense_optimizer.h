@@ -12,11 +12,11 @@ namespace tugline {
 /// The names of the optimiser's parameters that get a gradient, in its order.
 std::vector<std::string> dense_parameters(const pb::DenseModel& model);
 
-/// Which of so many dense tables holds the parameter with that index.
-inline size_t dense_table_of(size_t parameter, size_t tables) { return parameter % tables; }
+/// Returns which dense shard holds the parameter with that index.
+inline size_t dense_shard_of(size_t parameter, size_t shards) { return parameter % shards; }
 
-/// Where a model's programs run, as `Executor` takes it.
-struct DensePlace {
+/// The device on which a model's programs run, and its CUDA graphs.
+struct ExecutionTarget {
   c10::Device device = c10::kCPU;
   GraphCache* graphs = nullptr;
 };
@@ -26,7 +26,7 @@ class DenseOptimizer {
  public:
   /// It puts their gradients into `state`, as views of one tensor that has `spare` elements more.
   DenseOptimizer(const pb::DenseModel& model, const std::vector<std::string>& names, int64_t spare,
-                 State& state, const DensePlace& place = {});
+                 State& state, const ExecutionTarget& target = {});
 
   const at::Tensor& flat_gradients() const { return flat_; }
   const std::vector<at::Tensor>& gradients() const { return gradients_; }

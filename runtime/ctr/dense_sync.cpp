@@ -16,20 +16,20 @@ int64_t summed_elements(const pb::DenseModel& model) {
 
 }  // namespace
 
-DenseSync::DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place,
-                     Communicator& group, Post& post)
+DenseSync::DenseSync(const pb::OpenWorker& setup, State& state, const ExecutionTarget& target,
+                     Communicator& group, RpcRouter& rpc)
     : setup_(setup),
       state_(state),
       group_(group),
-      post_(post),
+      rpc_(rpc),
       optimizer_(setup.model(), dense_parameters(setup.model()), summed_elements(setup.model()),
-                 state, place) {}
+                 state, target) {}
 
 void DenseSync::apply(uint64_t step, bool has_examples) {
   const pb::TrainerOptions& options = setup_.options();
-  if (options.dense_mode() == pb::TrainerOptions::SYNC) return step_together(has_examples);
+  if (options.dense_mode() == pb::TrainerOptions::SYNC) return all_reduce_and_step(has_examples);
   if (has_examples) {
-    // They are this worker's share of a mean, and now stand for all of it.
+    // The gradients are this worker's part of a global mean. Scaled up, they estimate all of it.
     optimizer_.flat_gradients().mul_(group_.size());
     options.dense_mode() == pb::TrainerOptions::ASYNC ? push() : optimizer_.step();
   }
@@ -37,7 +37,7 @@ void DenseSync::apply(uint64_t step, bool has_examples) {
     average_weights();
 }
 
-void DenseSync::step_together(bool has_examples) {
+void DenseSync::all_reduce_and_step(bool has_examples) {
   const at::Tensor& flat = optimizer_.flat_gradients();
   std::vector<std::pair<at::Tensor, at::Tensor>> summed;
   int64_t end = flat.numel();
@@ -57,35 +57,33 @@ void DenseSync::sum_over_workers() {
 }
 
 void DenseSync::push() {
-  // One push may be under way, so the weights are at most a step of its own behind.
-  settle();
-  std::vector<std::vector<at::Tensor>> shares(setup_.dense_tables_size());
+  // At most one push is in flight, so the weights lack at most one of this worker's steps.
+  flush();
+  std::vector<std::vector<at::Tensor>> by_shard(setup_.dense_shards_size());
   for (size_t i = 0; i < optimizer_.gradients().size(); ++i) {
-    shares[dense_table_of(i, shares.size())].push_back(
+    by_shard[dense_shard_of(i, by_shard.size())].push_back(
         optimizer_.gradients()[i].to(at::kCPU, /*non_blocking=*/false, /*copy=*/true));
   }
-  pb::DenseRequest request;
-  request.set_push(true);
-  for (int table = 0; table < setup_.dense_tables_size(); ++table) {
-    pushes_.push_back(post_.ask(setup_.dense_tables(table),
-                                Letter::of(request, make_bundle(std::move(shares[table])), true)));
+  for (int shard = 0; shard < setup_.dense_shards_size(); ++shard) {
+    pushes_.push_back(rpc_.call(setup_.dense_shards(shard), pb::PushDenseGradients(),
+                                make_bundle(std::move(by_shard[shard]))));
   }
 }
 
-void DenseSync::settle() {
+void DenseSync::flush() {
   if (pushes_.empty()) return;
-  std::vector<BundlePtr> answers;
-  for (std::future<Letter>& push : std::exchange(pushes_, {})) answers.push_back(push.get().bundle);
-  std::vector<size_t> taken(answers.size());
+  std::vector<BundlePtr> replies;
+  for (auto& push : std::exchange(pushes_, {})) replies.push_back(push.get().tensors);
+  std::vector<size_t> taken(replies.size());
   const std::vector<at::Tensor> weights = optimizer_.weights();
   for (size_t i = 0; i < weights.size(); ++i) {
-    const size_t table = dense_table_of(i, answers.size());
-    weights[i].copy_(answers[table]->tensors.at(taken[table]++));
+    const size_t shard = dense_shard_of(i, replies.size());
+    weights[i].copy_(replies[shard]->tensors.at(taken[shard]++));
   }
 }
 
 void DenseSync::average_weights() {
-  // The gradients are spent, and lie side by side.
+  // The gradients are no longer needed, so their flat buffer carries the weights.
   const std::vector<at::Tensor> weights = optimizer_.weights();
   for (size_t i = 0; i < weights.size(); ++i) optimizer_.gradients()[i].copy_(weights[i]);
   sum_over_workers();

@@ -5,35 +5,35 @@
 
 #include "runtime/collective/communicator.h"
 #include "runtime/ctr/dense_optimizer.h"
-#include "runtime/rpc/post.h"
+#include "runtime/rpc/router.h"
 
 namespace tugline {
 
-/// What becomes of one worker's dense gradients, in each dense mode. Its arguments must outlive it.
+/// Applies one worker's dense gradients, as the dense mode says. Its arguments must outlive it.
 class DenseSync {
  public:
-  DenseSync(const pb::DenseRequest::Open& setup, State& state, const DensePlace& place,
-            Communicator& group, Post& post);
+  DenseSync(const pb::OpenWorker& setup, State& state, const ExecutionTarget& target,
+            Communicator& group, RpcRouter& rpc);
 
   void zero_gradients() { optimizer_.flat_gradients().zero_(); }
-  /// All workers call it in every step, also one that has had no examples.
+  /// All workers call it in every step, even one whose local batch is empty.
   void apply(uint64_t step, bool has_examples);
-  /// Waits for the pushes that are under way.
-  void settle();
+  /// Waits for the pushes in flight, and takes the parameters that they return.
+  void flush();
 
  private:
-  void step_together(bool has_examples);
+  void all_reduce_and_step(bool has_examples);
   void sum_over_workers();
   void push();
   void average_weights();
 
-  const pb::DenseRequest::Open& setup_;
+  const pb::OpenWorker& setup_;
   State& state_;
   Communicator& group_;
-  Post& post_;
+  RpcRouter& rpc_;
   DenseOptimizer optimizer_;
-  /// By dense table.
-  std::vector<std::future<Letter>> pushes_;
+  /// By dense shard.
+  std::vector<ReplyFuture<pb::PushDenseGradients>> pushes_;
 };
 
 }  // namespace tugline

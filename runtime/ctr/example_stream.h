@@ -11,7 +11,7 @@ namespace tugline {
 
 struct ExampleRef {
   float label() const { return chunk->labels[row]; }
-  /// One for each slot, and the end.
+  /// The offset of each slot's keys, and then their end.
   const uint32_t* offsets() const { return &chunk->offsets[size_t{row} * chunk->slots]; }
 
   const Examples* chunk;
@@ -28,7 +28,7 @@ class ExampleStream {
     int dense_width;
     /// It is rounded up to whole batches. With 0 the order is kept.
     size_t shuffle_window = 0;
-    /// A negative that is kept weighs as much as those that it stands for.
+    /// For negative downsampling. A negative that is kept has its weight divided by this rate.
     double negative_keep_rate = 1;
     uint64_t seed = 0;
     uint64_t epoch = 0;
@@ -36,9 +36,9 @@ class ExampleStream {
 
   ExampleStream(ExampleSource& source, const Options& options);
 
-  /// Good until the next call. Only the last is short, and then they are empty.
+  /// The batch is valid until the next call. Only the last is short, and later ones are empty.
   std::span<const ExampleRef> next_batch();
-  /// The batch that it has just given will be the next again.
+  /// Makes `next_batch` return the latest batch again.
   void put_back(std::span<const ExampleRef> batch) { taken_ -= batch.size(); }
 
  private:
@@ -48,7 +48,7 @@ class ExampleStream {
   ExampleSource& source_;
   Options options_;
   std::mt19937_64 random_;
-  /// Those that the window refers to. The last may have more.
+  /// The chunks that the window refers to. The last may have further examples.
   std::deque<Examples> chunks_;
   uint32_t next_row_ = 0;
   bool is_exhausted_ = false;

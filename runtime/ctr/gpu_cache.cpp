@@ -5,6 +5,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <span>
+
 #include "runtime/ctr/scores.h"
 #include "runtime/ctr/sparse_operators.h"
 #include "runtime/sparse/rows.h"
@@ -12,7 +13,7 @@
 namespace tugline {
 namespace {
 
-/// The stretch of `copy` that `part` is of `whole`.
+/// Returns the range of `copy`, a copy of `whole`, that corresponds to `part`.
 template <class T>
 at::Tensor same_part(std::span<const T> part, std::span<const T> whole, const at::Tensor& copy) {
   return copy.narrow(0, part.data() - whole.data(), std::ssize(part));
@@ -20,14 +21,14 @@ at::Tensor same_part(std::span<const T> part, std::span<const T> whole, const at
 
 }  // namespace
 
-GpuCache::GpuCache(const WorkerGpu& gpu, const StagedPass& pass, const TableClient& source,
+GpuCache::GpuCache(const Gpu& gpu, const PrefetchedPass& pass, const TableClient& source,
                    Communicator& workers, bool trains, const std::atomic<bool>& stop)
     : PassCache(pass.host, source, workers, trains),
       gpu_(gpu),
       host_(pass.host),
       device_(pass.device),
       stop_(stop) {
-  rows = gpu.gpu().upload({&rows, 1}).front();
+  rows = gpu.upload({&rows, 1}).front();
 }
 
 at::Tensor GpuCache::new_rows(int64_t count) const {
@@ -52,7 +53,7 @@ void GpuCache::pull(const PassStep& step, const at::Tensor& pooled) {
   const at::Tensor served = new_rows(std::ssize(step.served));
   call_sparse("read_rows", {rows, sparse_optimizer(options), options.dim(),
                             same_part(step.served, host_.served, device_.served), served});
-  call_on_bags("pool", step.bags, {exchange(served, step.served_to, step.wanted_from), pooled});
+  call_on_bags("pool", step.bags, {exchange(served, step.served_to, step.requested_from), pooled});
 }
 
 void GpuCache::fill(const PassStep& step, const ModelInputs& inputs) const {
@@ -70,11 +71,11 @@ void GpuCache::push(const PassStep& step, const at::Tensor& gradients) {
         "count_shows", step.bags,
         {same_part(step.labels, host_.labels, device_.labels), step.global_examples, gradients});
   }
-  const at::Tensor own = new_rows(step.wanted());
+  const at::Tensor own = new_rows(step.requested());
   call_on_bags("unpool", step.bags, {gradients, own});
-  at::Tensor sums = exchange(own, step.wanted_from, step.served_to);
+  at::Tensor sums = exchange(own, step.requested_from, step.served_to);
   at::Tensor indices = same_part(step.served, host_.served, device_.served);
-  // The rows that one worker wants are distinct.
+  // One worker requests each row only once, so only several workers' gradients need merging.
   if (group.size() > 1) {
     const at::Tensor merged_indices = at::empty_like(indices);
     const at::Tensor merged = at::empty_like(sums);
@@ -87,15 +88,27 @@ void GpuCache::push(const PassStep& step, const at::Tensor& gradients) {
                               device_.keys, device_.slots, indices, sums});
 }
 
-void GpuCache::write_back() const {
-  const at::Tensor pinned = gpu_.download(rows);
+std::vector<at::Tensor> GpuCache::download(std::vector<at::Tensor> tensors) const {
+  for (at::Tensor& tensor : tensors) {
+    if (!tensor.defined()) continue;
+    if (tensor.numel() == 0) {
+      tensor = at::empty(tensor.sizes(), tensor.scalar_type());
+      continue;
+    }
+    const at::Tensor bytes = gpu_.download(tensor.contiguous().view(-1).view(at::kByte)).bytes;
+    tensor = bytes.view(tensor.scalar_type()).view(tensor.sizes());
+  }
+  group.wait();
   gpu_.wait(stop_);
-  table.put_rows(keys, pinned);
+  return tensors;
 }
 
-std::pair<at::Tensor, at::Tensor> GpuCache::tally(const at::Tensor& logits, int buckets) const {
+void GpuCache::write_back() const { table.put_rows(keys, download({rows})[0]); }
+
+std::pair<at::Tensor, at::Tensor> GpuCache::count_scores(const at::Tensor& logits,
+                                                         int buckets) const {
   const at::Tensor counts =
-      at::zeros({ScoreKeeper::tally_size(buckets)}, rows.options().dtype(at::kDouble));
+      at::zeros({ScoreAccumulator::counters_size(buckets)}, rows.options().dtype(at::kDouble));
   const at::Tensor first_nan = at::zeros({1}, rows.options().dtype(at::kLong));
   if (logits.defined()) {
     call_sparse("add_scores", {logits.to(at::kFloat).contiguous(), device_.labels,

@@ -9,24 +9,24 @@
 
 namespace tugline {
 
-/// Finds what a pass knows of a key. Most look-ups miss the cache, and no library's map lets them
-/// be fetched ahead.
+/// A hash table of the keys of one pass. Most lookups miss the CPU's cache, and library maps do not
+/// allow prefetching them.
 class KeyIndex {
  public:
   struct Entry {
     uint64_t key;
     /// Its row in its owner's cache, from 1. The caller sets it for a new key, which has 0.
     uint32_t number;
-    /// Where it last stood among the rows that a batch wanted.
+    /// Its latest position among the rows that a batch requested.
     uint32_t position;
   };
-  /// At its emptiest, and while it grows.
-  static constexpr size_t kMostBytesForAKey = 4 * sizeof(Entry);
+  /// This covers the lowest load factor, and the old table during a rehash.
+  static constexpr size_t kMaxBytesPerKey = 4 * sizeof(Entry);
 
-  explicit KeyIndex(size_t expected_keys) { make_room(expected_keys); }
+  explicit KeyIndex(size_t expected_keys) { reserve(expected_keys); }
 
-  /// For so many keys in all.
-  void make_room(size_t keys) {
+  /// Makes room for that many keys in total.
+  void reserve(size_t keys) {
     size_t capacity = entries().size();
     while (4 * keys > 3 * capacity) capacity *= 2;
     if (capacity == entries().size()) return;
@@ -37,15 +37,15 @@ class KeyIndex {
     }
   }
 
-  /// Where `find` will begin, for fetching ahead.
-  const Entry* first_try(uint64_t key) const { return &entries()[home_of(key)]; }
+  /// Returns the entry at which `find` will begin, for prefetching.
+  const Entry* first_probe(uint64_t key) const { return &entries()[home_of(key)]; }
 
   Entry& find(uint64_t key) {
     const std::span<Entry> all = entries();
-    size_t place = home_of(key);
-    while (all[place].key != key && all[place].number != 0) place = (place + 1) & (all.size() - 1);
-    all[place].key = key;
-    return all[place];
+    size_t probe = home_of(key);
+    while (all[probe].key != key && all[probe].number != 0) probe = (probe + 1) & (all.size() - 1);
+    all[probe].key = key;
+    return all[probe];
   }
 
  private:
@@ -57,7 +57,7 @@ class KeyIndex {
     return part_of_key(key, static_cast<uint32_t>(entries().size()));
   }
 
-  /// A power of two.
+  /// Its size is a power of two.
   Pages pages_{size_t{1} << 16};
 };
 

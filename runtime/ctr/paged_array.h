@@ -18,7 +18,7 @@ class PagedArray {
   T* end() const { return data() + size_; }
   T& operator[](size_t index) const { return data()[index]; }
 
-  /// Adds so many zeros, and returns the first.
+  /// Appends `count` zeros, and returns a pointer to the first.
   T* extend(size_t count) {
     size_ += count;
     if (size_ * sizeof(T) > pages_->size()) pages_->resize(2 * size_ * sizeof(T));

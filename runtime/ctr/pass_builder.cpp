@@ -12,7 +12,7 @@
 namespace tugline {
 namespace {
 
-// Shuffled examples lie far apart.
+// Shuffled examples are far apart in memory, so they are prefetched.
 constexpr size_t kExamplesFetchedAhead = 4;
 constexpr size_t kKeysFetchedAhead = 24;
 constexpr size_t kMaxKeysInABatch = size_t{1} << 24;
@@ -30,7 +30,7 @@ class PassBuilder {
         pass_{std::vector<WorkerPass>(limits.workers)},
         index_(limits.expected_keys),
         parts_(limits.workers),
-        wanted_(limits.workers) {}
+        requested_(limits.workers) {}
 
   void add(std::span<const ExampleRef> batch) {
     const int workers = limits_.workers;
@@ -51,7 +51,7 @@ class PassBuilder {
     if (limits_.gpu) measure_parts(step);
   }
 
-  /// Also if all of its keys are new, and belong to one worker. There is always room for a first.
+  /// It assumes that all keys are new and belong to one worker. The first batch always fits.
   bool has_room_for(std::span<const ExampleRef> batch) const {
     if (!limits_.gpu || pass_.steps == 0) return true;
     const Examples& chunk = *batch[0].chunk;
@@ -66,13 +66,13 @@ class PassBuilder {
     return std::ranges::all_of(parts_, [&](const PartSizes& part) {
       return limits_.gpu->bytes_of({part.rows + keys, part.examples + limits_.batch_size,
                                     part.step_bytes + bytes, std::max(part.keys, keys),
-                                    std::max(part.wanted, keys), std::max(part.served, keys)}) <=
+                                    std::max(part.requested, keys), std::max(part.served, keys)}) <=
              limits_.gpu->bytes;
     });
   }
 
   bool is_full() {
-    size_t bytes = pass_.keys * (limits_.bytes_for_a_row + KeyIndex::kMostBytesForAKey) +
+    size_t bytes = pass_.keys * (limits_.bytes_for_a_row + KeyIndex::kMaxBytesPerKey) +
                    2 * pass_.labels.size() * sizeof(float);
     for (WorkerPass& part : pass_.workers) bytes += bytes_in_part(part);
     return bytes >= limits_.bytes || pass_.steps >= limits_.steps;
@@ -81,14 +81,14 @@ class PassBuilder {
   Pass take() && { return std::move(pass_); }
 
  private:
-  /// Among the rows that a batch wants from one owner.
-  struct Wish {
+  /// A key's position among the rows that a batch requests from their owner.
+  struct RowRef {
     uint32_t owner : 8;
     uint32_t position : 24;
   };
 
-  /// The distinct rows that a batch wants from one owner, with room for more.
-  struct Wanted {
+  /// The distinct rows that a batch requests from one owner, with spare capacity.
+  struct Requested {
     std::vector<uint32_t> rows;
     uint32_t count = 0;
   };
@@ -97,15 +97,15 @@ class PassBuilder {
     for (int worker = 0; worker < limits_.workers; ++worker) {
       WorkerPass& part = pass_.workers[worker];
       PartSizes& sizes = parts_[worker];
-      const int64_t* wanted = &part.steps[step + WorkerPass::kFields];
-      const int64_t* served = wanted + limits_.workers;
+      const int64_t* requested = &part.steps[step + WorkerPass::kFields];
+      const int64_t* served = requested + limits_.workers;
       sizes.rows = std::ssize(part.keys);
       sizes.examples = std::ssize(part.labels);
       sizes.step_bytes =
           static_cast<int64_t>(bytes_in_part(part) - std::span(part.keys).size_bytes() -
                                std::span(part.slots).size_bytes());
       sizes.keys = std::max(sizes.keys, part.steps[step + WorkerPass::kKeys]);
-      sizes.wanted = std::max(sizes.wanted, std::reduce(wanted, served));
+      sizes.requested = std::max(sizes.requested, std::reduce(requested, served));
       sizes.served = std::max(sizes.served, std::reduce(served, served + limits_.workers));
       if (pass_.steps > 1) continue;
       if (const int64_t bytes = limits_.gpu->bytes_of(sizes); bytes > limits_.gpu->bytes) {
@@ -116,7 +116,7 @@ class PassBuilder {
     }
   }
 
-  Wish wish_for(uint64_t key, int slot) {
+  RowRef request_row(uint64_t key, int slot) {
     const uint32_t owner = part_of_key(key, limits_.workers);
     KeyIndex::Entry& entry = index_.find(key);
     if (entry.number == 0) {
@@ -126,9 +126,9 @@ class PassBuilder {
       entry.number = static_cast<uint32_t>(part.keys.size());
       ++pass_.keys;
     }
-    // A position from an earlier batch holds another row by now, or none. Whether it does is a toss
-    // of a coin, so there is no branch on it.
-    auto& [rows, count] = wanted_[owner];
+    // A position from an earlier batch holds another row by now, or none. A branch on that would be
+    // unpredictable, so there is none.
+    auto& [rows, count] = requested_[owner];
     rows[count] = entry.number - 1;
     const uint32_t earlier = std::min(entry.position, count);
     entry.position = earlier + (count - earlier) * uint32_t{rows[earlier] != rows[count]};
@@ -161,17 +161,17 @@ class PassBuilder {
                 " keys, and must have fewer than ", kMaxKeysInABatch, "; lower batch_size");
   }
 
-  void make_wishes(int slots) {
-    index_.make_room(pass_.keys + keys_.size());
-    wishes_.resize(keys_.size());
-    for (Wanted& wanted : wanted_) wanted.rows.resize(keys_.size());
+  void request_rows(int slots) {
+    index_.reserve(pass_.keys + keys_.size());
+    refs_.resize(keys_.size());
+    for (Requested& requested : requested_) requested.rows.resize(keys_.size());
     size_t next = 0;
     int slot = 0;
     for (const uint32_t count : counts_) {
       for (const size_t end = next + count; next < end; ++next) {
         __builtin_prefetch(
-            index_.first_try(keys_[std::min(next + kKeysFetchedAhead, keys_.size() - 1)]));
-        wishes_[next] = wish_for(keys_[next], slot);
+            index_.first_probe(keys_[std::min(next + kKeysFetchedAhead, keys_.size() - 1)]));
+        refs_[next] = request_row(keys_[next], slot);
       }
       if (++slot == slots) slot = 0;
     }
@@ -179,24 +179,24 @@ class PassBuilder {
 
   void add_keys(std::span<const ExampleRef> batch, int worker, size_t step) {
     gather_keys(batch);
-    make_wishes(batch.empty() ? 0 : batch[0].chunk->slots);
+    request_rows(batch.empty() ? 0 : batch[0].chunk->slots);
     WorkerPass& part = pass_.workers[worker];
     std::vector<uint32_t> first_of(limits_.workers + 1);
     for (int owner = 0; owner < limits_.workers; ++owner) {
-      const auto wanted =
-          std::span(wanted_[owner].rows).first(std::exchange(wanted_[owner].count, 0));
+      const auto requested =
+          std::span(requested_[owner].rows).first(std::exchange(requested_[owner].count, 0));
       WorkerPass& server = pass_.workers[owner];
-      first_of[owner + 1] = first_of[owner] + static_cast<uint32_t>(wanted.size());
-      part.steps[step + WorkerPass::kFields + owner] = std::ssize(wanted);
-      server.steps[step + WorkerPass::kFields + limits_.workers + worker] = std::ssize(wanted);
-      server.served.append(wanted);
+      first_of[owner + 1] = first_of[owner] + static_cast<uint32_t>(requested.size());
+      part.steps[step + WorkerPass::kFields + owner] = std::ssize(requested);
+      server.steps[step + WorkerPass::kFields + limits_.workers + worker] = std::ssize(requested);
+      server.served.append(requested);
     }
-    std::ranges::transform(wishes_, part.positions.extend(wishes_.size()),
-                           [&](Wish wish) { return first_of[wish.owner] + wish.position; });
+    std::ranges::transform(refs_, part.positions.extend(refs_.size()),
+                           [&](RowRef ref) { return first_of[ref.owner] + ref.position; });
     const bool has_counts = std::ranges::any_of(counts_, [](uint32_t count) { return count != 1; });
     if (has_counts) part.counts.append(counts_);
     part.steps[step + WorkerPass::kExamples] = std::ssize(batch);
-    part.steps[step + WorkerPass::kKeys] = std::ssize(wishes_);
+    part.steps[step + WorkerPass::kKeys] = std::ssize(refs_);
     part.steps[step + WorkerPass::kHasCounts] = has_counts ? 1 : 0;
   }
 
@@ -218,12 +218,12 @@ class PassBuilder {
   const PassLimits& limits_;
   Pass pass_;
   KeyIndex index_;
-  /// By worker, and only for GPUs.
+  /// By worker. It is used only for GPUs.
   std::vector<PartSizes> parts_;
-  // Of one worker's batch. `wanted_` is by owner.
-  std::vector<Wanted> wanted_;
+  // These four describe one worker's batch. `requested_` is by owner.
+  std::vector<Requested> requested_;
   std::vector<uint64_t> keys_;
-  std::vector<Wish> wishes_;
+  std::vector<RowRef> refs_;
   std::vector<uint32_t> counts_;
 };
 

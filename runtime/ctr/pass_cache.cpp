@@ -30,12 +30,12 @@ void count_shows(const PassStep& step, int64_t slots, float* gradients) {
 
 PassStep PassStep::take(WorkerPassView& rest, const pb::TrainerOptions& options, int width) {
   const auto fields = take_front(rest.steps, WorkerPassView::kFields);
-  const auto wanted = take_front(rest.steps, options.worker_ranks_size());
+  const auto requested = take_front(rest.steps, options.worker_ranks_size());
   const auto served = take_front(rest.steps, options.worker_ranks_size());
   const int64_t examples = fields[WorkerPassView::kExamples];
   return {.examples = examples,
           .global_examples = fields[WorkerPassView::kGlobalExamples],
-          .wanted_from = {wanted.begin(), wanted.end()},
+          .requested_from = {requested.begin(), requested.end()},
           .served_to = {served.begin(), served.end()},
           .served = take_front(rest.served, std::reduce(served.begin(), served.end())),
           .bags = {take_front(rest.positions, fields[WorkerPassView::kKeys]),
@@ -51,7 +51,7 @@ PassCache::PassCache(const WorkerPassView& pass, const TableClient& source, Comm
                      bool trains)
     : table(source),
       group(workers),
-      options(table.place().options()),
+      options(table.spec().options()),
       width(row_shape(options).visible),
       keys(at::empty({std::ssize(pass.keys)}, at::kLong)) {
   std::ranges::copy(pass.keys, static_cast<uint64_t*>(keys.mutable_data_ptr()));
@@ -67,8 +67,8 @@ HostCache::HostCache(const WorkerPassView& pass, const TableClient& source, Comm
 void HostCache::pull(const PassStep& step, const at::Tensor& pooled) {
   const at::Tensor served = at::empty({std::ssize(step.served), width}, at::kFloat);
   read_rows(options, rows.const_data_ptr<float>(), step.served, served.mutable_data_ptr<float>());
-  const at::Tensor wanted = group.all_to_all(served, step.served_to, step.wanted_from);
-  pool(step.bags, wanted.const_data_ptr<float>(), pooled.mutable_data_ptr<float>());
+  const at::Tensor requested = group.all_to_all(served, step.served_to, step.requested_from);
+  pool(step.bags, requested.const_data_ptr<float>(), pooled.mutable_data_ptr<float>());
 }
 
 void HostCache::fill(const PassStep& step, const ModelInputs& inputs) const {
@@ -80,10 +80,10 @@ void HostCache::fill(const PassStep& step, const ModelInputs& inputs) const {
 void HostCache::push(const PassStep& step, const at::Tensor& gradients) {
   if (options.optimizer() == pb::TableOptions::SHOW_CLICK)
     count_shows(step, gradients.size(1), gradients.mutable_data_ptr<float>());
-  const at::Tensor own = at::zeros({step.wanted(), width}, at::kFloat);
+  const at::Tensor own = at::zeros({step.requested(), width}, at::kFloat);
   unpool(step.bags, gradients.const_data_ptr<float>(), own.mutable_data_ptr<float>());
   merger_.merge(step.served,
-                group.all_to_all(own, step.wanted_from, step.served_to).const_data_ptr<float>());
+                group.all_to_all(own, step.requested_from, step.served_to).const_data_ptr<float>());
   update_rows(options, rows.mutable_data_ptr<float>(),
               static_cast<const uint64_t*>(keys.const_data_ptr()), slots_.data(), merger_.indices(),
               merger_.gradients());

@@ -16,15 +16,15 @@ namespace tugline {
 
 /// One step of a `WorkerPassView`.
 struct PassStep {
-  /// Takes it from the front of `rest`.
+  /// Removes one step from the front of `rest`.
   static PassStep take(WorkerPassView& rest, const pb::TrainerOptions& options, int width);
 
-  int64_t wanted() const { return std::reduce(wanted_from.begin(), wanted_from.end()); }
+  int64_t requested() const { return std::reduce(requested_from.begin(), requested_from.end()); }
 
   int64_t examples;
   int64_t global_examples;
-  /// By worker.
-  std::vector<int64_t> wanted_from;
+  /// How many rows it requests from each worker, and serves to each.
+  std::vector<int64_t> requested_from;
   std::vector<int64_t> served_to;
   std::span<const uint32_t> served;
   Bags bags;
@@ -33,14 +33,15 @@ struct PassStep {
   std::span<const float> dense;
 };
 
-/// The dense model's state that a step fills, but for the pooled rows.
+/// The dense model's inputs, other than the pooled embeddings.
 struct ModelInputs {
   at::Tensor dense;
   at::Tensor labels;
   at::Tensor weights;
 };
 
-/// The rows that one worker owns during a pass. All workers make the same calls.
+/// The embedding cache of one worker: the rows that it owns during a pass. All workers make the
+/// same calls.
 class PassCache {
  public:
   PassCache(const PassCache&) = delete;
@@ -49,14 +50,14 @@ class PassCache {
 
   /// Fills the step's rows of `pooled`, which is [batch, slots, width].
   virtual void pull(const PassStep& step, const at::Tensor& pooled) = 0;
-  /// Fills the step's rows of each.
+  /// Copies the step's examples into the inputs.
   virtual void fill(const PassStep& step, const ModelInputs& inputs) const = 0;
   /// Updates each row of the global batch once. It may change `gradients`, which is like `pooled`.
   virtual void push(const PassStep& step, const at::Tensor& gradients) = 0;
   virtual void write_back() const = 0;
 
  protected:
-  /// Takes the rows from the table. All three must outlive it.
+  /// Pulls the rows from the table. The first three arguments must outlive the cache.
   PassCache(const WorkerPassView& pass, const TableClient& source, Communicator& workers,
             bool trains);
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/ctr/bag_math.h"
-#include "runtime/sparse/usual_widths.h"
+#include "runtime/sparse/common_widths.h"
 
 namespace tugline {
 namespace {
@@ -50,12 +50,12 @@ void GradientMerger::merge(std::span<const uint32_t> indices, const float* gradi
   with_width(width_, [&](auto width) {
     for (size_t i = 0; i < indices.size(); ++i) {
       if (i + kAhead < indices.size()) __builtin_prefetch(&merged_at_[indices[i + kAhead]]);
-      uint32_t& place = merged_at_[indices[i]];
-      if (place == kAbsent) {
-        place = static_cast<uint32_t>(indices_.size());
+      uint32_t& merged = merged_at_[indices[i]];
+      if (merged == kAbsent) {
+        merged = static_cast<uint32_t>(indices_.size());
         indices_.push_back(indices[i]);
       }
-      add_scaled(&gradients_[size_t{place} * width], gradients + i * width, 1, width);
+      add_scaled(&gradients_[size_t{merged} * width], gradients + i * width, 1, width);
     }
   });
   for (const uint32_t index : indices_) merged_at_[index] = kAbsent;

@@ -11,7 +11,7 @@ namespace tugline {
 struct Bags {
   /// For each key, its row.
   std::span<const uint32_t> positions;
-  /// For each bag. If there are none, each has one key.
+  /// The number of keys in each bag. If it is empty, each bag has one key.
   std::span<const uint32_t> counts;
   bool takes_mean;
   int width;
@@ -22,14 +22,14 @@ void pool(const Bags& bags, const float* rows, float* pooled);
 /// Adds each bag's gradient to that of its rows, in the order of the keys.
 void unpool(const Bags& bags, const float* pooled_gradients, float* row_gradients);
 
-/// Sums the gradients that several workers send for one row, in the order in which they stand.
+/// Sums the gradients that several workers send for one row, in their given order.
 class GradientMerger {
  public:
   GradientMerger(size_t cache_rows, int width) : width_(width), merged_at_(cache_rows, kAbsent) {}
 
   void merge(std::span<const uint32_t> indices, const float* gradients);
 
-  /// Distinct.
+  /// No index repeats.
   std::span<const uint32_t> indices() const { return indices_; }
   const float* gradients() const { return gradients_.data(); }
 

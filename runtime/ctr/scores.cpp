@@ -8,8 +8,8 @@
 
 namespace tugline {
 
-void ScoreKeeper::add(std::span<const float> logits, std::span<const float> labels,
-                      std::span<const float> weights) {
+void ScoreAccumulator::add(std::span<const float> logits, std::span<const float> labels,
+                           std::span<const float> weights) {
   const auto top = static_cast<double>(negatives_.size() - 1);
   for (size_t i = 0; i < logits.size(); ++i, ++examples_) {
     const double logit = logits[i];
@@ -25,25 +25,26 @@ void ScoreKeeper::add(std::span<const float> logits, std::span<const float> labe
   }
 }
 
-std::vector<double> ScoreKeeper::tally() const {
-  std::vector<double> tally{static_cast<double>(examples_), loss_, predicted_};
-  tally.insert(tally.end(), negatives_.begin(), negatives_.end());
-  tally.insert(tally.end(), positives_.begin(), positives_.end());
-  return tally;
+std::vector<double> ScoreAccumulator::counters() const {
+  std::vector<double> counters{static_cast<double>(examples_), loss_, predicted_};
+  counters.insert(counters.end(), negatives_.begin(), negatives_.end());
+  counters.insert(counters.end(), positives_.begin(), positives_.end());
+  return counters;
 }
 
-void ScoreKeeper::add_tally(std::span<const double> tally) {
-  TUGLINE_CHECK(tally.size() == kSums + 2 * negatives_.size(), "the tally has other buckets");
-  examples_ += static_cast<int64_t>(tally[0]);
-  loss_ += tally[1];
-  predicted_ += tally[2];
+void ScoreAccumulator::add_counters(std::span<const double> counters) {
+  TUGLINE_CHECK(counters.size() == kSums + 2 * negatives_.size(),
+                "the score counters have another number of buckets");
+  examples_ += static_cast<int64_t>(counters[0]);
+  loss_ += counters[1];
+  predicted_ += counters[2];
   for (size_t bucket = 0; bucket < negatives_.size(); ++bucket) {
-    negatives_[bucket] += tally[kSums + bucket];
-    positives_[bucket] += tally[kSums + negatives_.size() + bucket];
+    negatives_[bucket] += counters[kSums + bucket];
+    positives_[bucket] += counters[kSums + negatives_.size() + bucket];
   }
 }
 
-Scores ScoreKeeper::scores() const {
+Scores ScoreAccumulator::scores() const {
   double area = 0;
   double positives = 0;
   double negatives = 0;

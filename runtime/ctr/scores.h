@@ -6,7 +6,7 @@
 
 namespace tugline {
 
-/// By the examples' weights. What cannot be said, such as the AUC of one class, is NaN.
+/// Metrics, weighted by example. One that is undefined, such as the AUC of one class, is NaN.
 struct Scores {
   int64_t examples = 0;
   double auc = 0;
@@ -15,20 +15,20 @@ struct Scores {
   double actual_rate = 0;
 };
 
-class ScoreKeeper {
+class ScoreAccumulator {
  public:
   /// A probability p counts in bucket floor(p * `buckets`).
-  explicit ScoreKeeper(int buckets) : negatives_(buckets + 1), positives_(buckets + 1) {}
+  explicit ScoreAccumulator(int buckets) : negatives_(buckets + 1), positives_(buckets + 1) {}
 
   /// Throws an OP error for a logit that is not a number.
   void add(std::span<const float> logits, std::span<const float> labels,
            std::span<const float> weights);
   Scores scores() const;
 
-  /// All that it has counted, for `add_tally` in a keeper with as many buckets.
-  std::vector<double> tally() const;
-  void add_tally(std::span<const double> tally);
-  static int64_t tally_size(int buckets) { return kSums + 2 * (buckets + int64_t{1}); }
+  /// Returns its whole state, for `add_counters` of an accumulator with as many buckets.
+  std::vector<double> counters() const;
+  void add_counters(std::span<const double> counters);
+  static int64_t counters_size(int buckets) { return kSums + 2 * (buckets + int64_t{1}); }
 
  private:
   static constexpr int kSums = 3;

@@ -6,8 +6,7 @@
 #include <set>
 
 #include "runtime/ctr/dense_optimizer.h"
-#include "runtime/ctr/gpu_room.h"
-#include "runtime/ctr/worker_gpu.h"
+#include "runtime/ctr/gpu_budget.h"
 #include "runtime/exec/kernel_settings.h"
 #include "runtime/sparse/rows.h"
 #include "runtime/transport/handshake.h"
@@ -20,16 +19,9 @@ constexpr int kMaxWorkers = 256;
 constexpr int64_t kStepsInTheFirstPass = 32;
 constexpr int64_t kMaxStepsInAPass = 1024;
 
-pb::Addressee addressee(pb::Addressee::Kind kind, int rank, int id) {
-  pb::Addressee to;
-  to.set_kind(kind);
-  to.set_rank(rank);
-  to.set_id(id);
-  return to;
-}
-
-/// When one worker fails, the others are interrupted, or lose their connections.
-int blame_of(const pb::Failure& failure) {
+/// When one worker fails, the others are interrupted or lose their connections. The failure with
+/// the highest score is the likeliest root cause.
+int root_cause_score(const pb::Failure& failure) {
   if (failure.fatal()) return 3;
   if (failure.kind() == pb::Failure::CANCELLED) return 0;
   return failure.kind() == pb::Failure::INTERNAL ? 1 : 2;
@@ -37,9 +29,9 @@ int blame_of(const pb::Failure& failure) {
 
 }  // namespace
 
-Trainer::Trainer(Post& post, const pb::TablePlace& table, const pb::TrainerOptions& options,
+Trainer::Trainer(RpcRouter& rpc, const pb::TableSpec& table, const pb::TrainerOptions& options,
                  const pb::DenseModel& model, std::function<void()> check_interrupt)
-    : post_(post),
+    : rpc_(rpc),
       check_interrupt_(std::move(check_interrupt)),
       parameters_(dense_parameters(model)) {
   const int workers = options.worker_ranks_size();
@@ -53,63 +45,70 @@ Trainer::Trainer(Post& post, const pb::TablePlace& table, const pb::TrainerOptio
   *setup_.mutable_model() = model;
   setup_.set_group(random_token(16));
   if (options.dense_mode() == pb::TrainerOptions::ASYNC && model.has_train()) {
-    for (const pb::Addressee& shard : table.shards()) {
-      *setup_.add_dense_tables() =
-          addressee(pb::Addressee::DENSE_TABLE, shard.rank(), setup_.dense_tables_size());
+    for (const pb::ActorAddress& shard : table.shards()) {
+      *setup_.add_dense_shards() =
+          actor_address(pb::ActorAddress::DENSE_SHARD, shard.rank(), setup_.dense_shards_size());
     }
   }
   for (int i = 0; i < workers; ++i)
-    workers_.push_back(addressee(pb::Addressee::DEVICE_WORKER, options.worker_ranks(i), i));
+    workers_.push_back(actor_address(pb::ActorAddress::WORKER, options.worker_ranks(i), i));
 
-  // A resident's thread sets libtorch's default for the whole process as it sets its own.
+  // An actor's thread sets libtorch's default for the whole process as it sets its own.
   const int callers_threads = kernel_threads();
-  pb::DenseRequest request;
-  *request.mutable_open() = setup_;
-  Answers answers;
-  auto open = [&](const pb::Addressee& to) {
-    request.mutable_open()->set_index(to.id());
-    answers.push_back(post_.ask(to, Letter::of(request)));
-  };
-  std::ranges::for_each(workers_, open);
-  std::ranges::for_each(setup_.dense_tables(), open);
-  const std::vector<Letter> letters = await(std::move(answers), /*ends_at_a_failure=*/true);
+  std::vector<ReplyFuture<pb::OpenWorker>> opening_workers;
+  for (const pb::ActorAddress& worker : workers_) {
+    setup_.set_index(worker.id());
+    opening_workers.push_back(rpc_.call(worker, setup_));
+  }
+  std::vector<ReplyFuture<pb::OpenDenseShard>> opening_shards;
+  for (const pb::ActorAddress& shard : setup_.dense_shards()) {
+    pb::OpenDenseShard request;
+    *request.mutable_model() = model;
+    request.set_index(shard.id());
+    request.set_shards(setup_.dense_shards_size());
+    opening_shards.push_back(rpc_.call(shard, std::move(request)));
+  }
+  for (const auto& opened : await(std::move(opening_workers), /*fails_fast=*/true)) {
+    if (opened.message.has_gpu()) gpus_.push_back(opened.message.gpu());
+  }
+  await(std::move(opening_shards));
   set_kernel_threads(callers_threads);
-  if (!options.has_first_gpu()) return;
-  std::vector<pb::GpuReport> reports(workers);
-  for (int i = 0; i < workers; ++i) reports[i] = letters[i].as<pb::GpuReport>();
-  gpu_room_ = room_for_a_pass(setup_, reports);
+  if (!gpus_.empty()) gpu_budget_ = gpu_budget_for_pass(setup_, gpus_);
 }
 
-std::vector<Letter> Trainer::await(Answers answers, bool ends_at_a_failure) const {
+template <class Result>
+std::vector<Result> Trainer::await(std::vector<std::future<Result>> pending,
+                                   bool fails_fast) const {
   constexpr std::chrono::milliseconds kInterval{50};
-  std::vector<std::shared_future<Letter>> shared(std::make_move_iterator(answers.begin()),
-                                                 std::make_move_iterator(answers.end()));
+  const std::vector<std::shared_future<Result>> shared(std::make_move_iterator(pending.begin()),
+                                                       std::make_move_iterator(pending.end()));
   auto throw_any_failure = [&] {
-    for (const std::shared_future<Letter>& answer : shared) {
-      if (answer.wait_for(std::chrono::seconds(0)) == std::future_status::ready) answer.get();
+    for (const std::shared_future<Result>& reply : shared) {
+      if (reply.wait_for(std::chrono::seconds(0)) == std::future_status::ready) reply.get();
     }
   };
-  std::vector<Letter> letters;
+  std::vector<Result> replies;
   std::optional<pb::Failure> cause;
-  for (const std::shared_future<Letter>& answer : shared) {
-    while (answer.wait_for(kInterval) == std::future_status::timeout) {
+  for (const std::shared_future<Result>& reply : shared) {
+    while (reply.wait_for(kInterval) == std::future_status::timeout) {
       if (check_interrupt_) check_interrupt_();
-      if (ends_at_a_failure) throw_any_failure();
+      if (fails_fast) throw_any_failure();
     }
     try {
-      letters.push_back(answer.get());
+      replies.push_back(reply.get());
     } catch (const Error& error) {
-      if (!cause || blame_of(error.failure()) > blame_of(*cause)) cause = error.failure();
+      if (!cause || root_cause_score(error.failure()) > root_cause_score(*cause))
+        cause = error.failure();
     }
   }
   if (cause) throw Error(*cause);
-  return letters;
+  return replies;
 }
 
 void Trainer::store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors) {
-  std::vector<pb::Addressee> holders = workers_;
-  holders.insert(holders.end(), setup_.dense_tables().begin(), setup_.dense_tables().end());
-  store_in(holders, names, tensors);
+  std::vector<pb::ActorAddress> owners = workers_;
+  owners.insert(owners.end(), setup_.dense_shards().begin(), setup_.dense_shards().end());
+  store_in(owners, names, tensors);
 }
 
 void Trainer::store_in_worker(int worker, const std::vector<std::string>& names,
@@ -122,35 +121,36 @@ std::vector<at::Tensor> Trainer::fetch_from_worker(int worker,
   return fetch_from(workers_.at(worker), names);
 }
 
-void Trainer::store_in(const std::vector<pb::Addressee>& holders,
+void Trainer::store_in(const std::vector<pb::ActorAddress>& owners,
                        const std::vector<std::string>& names,
                        const std::vector<at::Tensor>& tensors) {
-  pb::DenseRequest request;
-  request.mutable_store()->mutable_names()->Assign(names.begin(), names.end());
-  Answers answers;
-  for (const pb::Addressee& to : holders)
-    answers.push_back(post_.ask(to, Letter::of(request, make_bundle(tensors))));
-  await(std::move(answers));
+  pb::StoreState request;
+  request.mutable_state()->mutable_names()->Assign(names.begin(), names.end());
+  std::vector<ReplyFuture<pb::StoreState>> pending;
+  pending.reserve(owners.size());
+  for (const pb::ActorAddress& to : owners)
+    pending.push_back(rpc_.call(to, request, make_bundle(tensors)));
+  await(std::move(pending));
 }
 
-const pb::Addressee& Trainer::holder_of(const std::string& name) const {
+const pb::ActorAddress& Trainer::owner_of(const std::string& name) const {
   // The optimiser's state goes with its parameter.
   const auto found = std::ranges::find_if(parameters_, [&](const std::string& parameter) {
     return name == parameter || name.starts_with(parameter + "@");
   });
-  if (setup_.dense_tables().empty() || found == parameters_.end()) return workers_[0];
-  return setup_.dense_tables(
-      static_cast<int>(dense_table_of(found - parameters_.begin(), setup_.dense_tables_size())));
+  if (setup_.dense_shards().empty() || found == parameters_.end()) return workers_[0];
+  return setup_.dense_shards(
+      static_cast<int>(dense_shard_of(found - parameters_.begin(), setup_.dense_shards_size())));
 }
 
-std::vector<at::Tensor> Trainer::fetch_from(const pb::Addressee& holder,
+std::vector<at::Tensor> Trainer::fetch_from(const pb::ActorAddress& owner,
                                             const std::vector<std::string>& names) {
-  pb::DenseRequest request;
-  request.mutable_fetch()->mutable_names()->Assign(names.begin(), names.end());
-  Answers answers;
-  answers.push_back(post_.ask(holder, Letter::of(request)));
-  std::vector<at::Tensor> tensors = await(std::move(answers)).at(0).bundle->tensors;
-  // Or they would keep a block of another rank's memory.
+  pb::FetchState request;
+  request.mutable_state()->mutable_names()->Assign(names.begin(), names.end());
+  std::vector<ReplyFuture<pb::FetchState>> pending;
+  pending.push_back(rpc_.call(owner, std::move(request)));
+  std::vector<at::Tensor> tensors = await(std::move(pending)).at(0).tensors->tensors;
+  // Without a copy, they would pin a block of another rank's shared memory.
   for (at::Tensor& tensor : tensors) tensor = tensor.defined() ? tensor.clone() : tensor;
   return tensors;
 }
@@ -158,8 +158,7 @@ std::vector<at::Tensor> Trainer::fetch_from(const pb::Addressee& holder,
 std::vector<at::Tensor> Trainer::fetch(const std::vector<std::string>& names) {
   std::vector<at::Tensor> tensors;
   tensors.reserve(names.size());
-  for (const std::string& name : names)
-    tensors.push_back(fetch_from(holder_of(name), {name}).at(0));
+  for (const std::string& name : names) tensors.push_back(fetch_from(owner_of(name), {name}).at(0));
   return tensors;
 }
 
@@ -192,14 +191,14 @@ ExampleStream::Options Trainer::stream_options() const {
 }
 
 Scores Trainer::train(ExampleSource& source, const EpochPlan& plan, const OnPass& on_pass,
-                      const EpochPlace& place) {
+                      const EpochProgress& progress) {
   TUGLINE_CHECK(setup_.model().has_train(), "this model only predicts");
   ExampleStream::Options options = stream_options();
   options.shuffle_window = plan.shuffle_window;
   options.negative_keep_rate = setup_.options().negative_keep_rate();
   options.seed = setup_.options().seed();
   options.epoch = plan.number;
-  const Scores scores = run({source, options}, true, on_pass, place, plan.stops);
+  const Scores scores = run({source, options}, true, on_pass, progress, plan.stops);
   merge_dense();
   return scores;
 }
@@ -208,7 +207,7 @@ Scores Trainer::predict(ExampleSource& source, const OnPass& on_pass) {
   return run({source, stream_options()}, false, on_pass, {}, {});
 }
 
-/// It depends on the place alone, so that a run that resumes cuts the same passes.
+/// The result depends only on the position in the epoch, so a resumed run cuts the same passes.
 int64_t Trainer::steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool trains,
                                  std::span<const int64_t> stops) const {
   int64_t steps = std::min(kStepsInTheFirstPass + steps_before, kMaxStepsInAPass);
@@ -219,33 +218,33 @@ int64_t Trainer::steps_in_a_pass(int64_t steps_before, uint64_t first_step, bool
 }
 
 Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
-                    const EpochPlace& place, std::span<const int64_t> stops) {
-  // Drawing the batches again brings the reader and the random numbers to where they were.
-  for (int64_t step = 0; step < place.steps; ++step) {
+                    const EpochProgress& progress, std::span<const int64_t> stops) {
+  // Skipping the finished batches restores the positions of the reader and the random generator.
+  for (int64_t step = 0; step < progress.steps; ++step) {
     if (check_interrupt_) check_interrupt_();
     if (stream.next_batch().empty()) {
       throw Error(pb::Failure::CHECKPOINT, "the data ends after ", step,
-                  " batches, and the checkpoint is at batch ", place.steps, " of its epoch");
+                  " batches, and the checkpoint is at batch ", progress.steps, " of its epoch");
     }
   }
-  int64_t steps = place.steps;
+  int64_t steps = progress.steps;
   const pb::TrainerOptions& options = setup_.options();
-  // A row is in a shard's answer and in the cache.
+  // A row is held twice: in a shard's reply and in the cache.
   PassLimits limits{options.worker_ranks_size(), options.batch_size(),
                     2 * sizeof(float) * row_shape(setup_.table().options()).stored,
                     static_cast<size_t>(options.memory_bytes() / 2),
                     steps_in_a_pass(steps, steps_done, trains, stops)};
-  limits.gpu = gpu_room_;
+  limits.gpu = gpu_budget_;
   std::atomic<bool> stop = false;
   auto begin_building = [&] {
     return std::async(std::launch::async, [this, &stream, &stop, limits] {
       Pass pass = build_pass(stream, limits, stop);
-      if (gpu_room_ && pass.steps > 0) stage(pass);
+      if (gpu_budget_ && pass.steps > 0) prefetch(pass);
       return pass;
     });
   };
-  keeper_ = ScoreKeeper(options.auc_buckets());
-  if (!place.tally.empty()) keeper_.add_tally(place.tally);
+  scores_ = ScoreAccumulator(options.auc_buckets());
+  if (!progress.score_counters.empty()) scores_.add_counters(progress.score_counters);
   std::future<Pass> next = begin_building();
   try {
     for (Pass pass = next.get(); pass.steps > 0; pass = next.get()) {
@@ -254,57 +253,58 @@ Scores Trainer::run(ExampleStream stream, bool trains, const OnPass& on_pass,
       limits.expected_keys = pass.keys;
       next = begin_building();
       std::vector<at::Tensor> outputs = run_pass(pass, trains);
-      on_pass({keeper_.scores(), steps_done, std::move(pass.labels), std::move(pass.ids),
+      on_pass({scores_.scores(), steps_done, std::move(pass.labels), std::move(pass.ids),
                std::move(outputs)});
     }
   } catch (...) {
     stop = true;
     throw;
   }
-  return keeper_.scores();
+  return scores_.scores();
 }
 
-/// On the builder's thread, while the pass before trains.
-void Trainer::stage(Pass& pass) {
-  pb::DenseRequest request;
-  request.mutable_stage()->set_group(setup_.group());
-  request.mutable_stage()->set_number(pass.staged = ++passes_staged_);
-  Answers answers;
-  for (const pb::Addressee& worker : workers_) {
-    request.mutable_stage()->set_worker(worker.id());
-    answers.push_back(
-        post_.ask(helper_of(setup_.options(), worker.id(), WorkerHelper::kStager),
-                  Letter::of(request, to_bundle(std::move(pass.workers[worker.id()])))));
+/// It runs on the builder's thread, while the previous pass trains.
+void Trainer::prefetch(Pass& pass) {
+  pb::PrefetchPass request;
+  request.set_number(pass.prefetched = ++passes_prefetched_);
+  std::vector<ReplyFuture<pb::PrefetchPass>> pending;
+  for (const pb::ActorAddress& worker : workers_) {
+    *request.mutable_gpu() = gpus_.at(worker.id());
+    pending.push_back(
+        rpc_.call(actor_address(pb::ActorAddress::PREFETCHER, worker.rank(), worker.id()), request,
+                  to_bundle(std::move(pass.workers[worker.id()]))));
   }
-  for (std::future<Letter>& answer : answers) answer.get();
+  for (auto& reply : pending) reply.get();
 }
 
-void Trainer::count_scores(const Pass& pass, const at::Tensor& logits,
-                           const std::vector<Letter>& answers) {
-  auto met_nan = [](const Letter& answer) { return answer.bundle->tensors.back().item<bool>(); };
-  // The keeper throws for a NaN, and knows its place among all workers' examples.
-  if (!gpu_room_ || std::ranges::any_of(answers, met_nan)) {
+void Trainer::count_scores(const Pass& pass, const at::Tensor& logits, const PassReplies& replies) {
+  auto has_nan = [](const Reply<pb::PassOutputs>& reply) {
+    return reply.tensors->tensors.back().item<bool>();
+  };
+  // On a NaN, `add` throws an error with the example's position among those of all workers.
+  if (!gpu_budget_ || std::ranges::any_of(replies, has_nan)) {
     const at::Tensor floats = logits.to(at::kFloat).contiguous();
-    keeper_.add({floats.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
+    scores_.add({floats.const_data_ptr<float>(), pass.labels.size()}, pass.labels, pass.weights);
     return;
   }
-  for (const Letter& answer : answers) {
-    const at::Tensor& tally = answer.bundle->tensors.at(setup_.model().outputs_size());
-    keeper_.add_tally({tally.const_data_ptr<double>(), static_cast<size_t>(tally.numel())});
+  for (const auto& reply : replies) {
+    const at::Tensor& counters = reply.tensors->tensors.at(setup_.model().outputs_size());
+    scores_.add_counters(
+        {counters.const_data_ptr<double>(), static_cast<size_t>(counters.numel())});
   }
 }
 
 std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
-  pb::DenseRequest request;
-  request.mutable_pass()->set_trains(trains);
-  request.mutable_pass()->set_first_step(steps_done);
-  request.mutable_pass()->set_staged(pass.staged);
-  Answers answers;
+  pb::RunPass request;
+  request.set_trains(trains);
+  request.set_first_step(steps_done);
+  request.set_prefetched(pass.prefetched);
+  std::vector<ReplyFuture<pb::RunPass>> pending;
   for (size_t i = 0; i < workers_.size(); ++i) {
-    BundlePtr part = gpu_room_ ? nullptr : to_bundle(std::move(pass.workers[i]));
-    answers.push_back(post_.ask(workers_[i], Letter::of(request, std::move(part))));
+    BundlePtr part = gpu_budget_ ? nullptr : to_bundle(std::move(pass.workers[i]));
+    pending.push_back(rpc_.call(workers_[i], request, std::move(part)));
   }
-  const std::vector<Letter> letters = await(std::move(answers));
+  const PassReplies replies = await(std::move(pending));
   if (trains) steps_done += pass.steps;
 
   // The workers took the batches in turn, and only the last is short.
@@ -316,11 +316,11 @@ std::vector<at::Tensor> Trainer::run_pass(Pass& pass, bool trains) {
     for (int64_t i = 0; i * batch < std::ssize(pass.labels); ++i) {
       const int64_t first = i / workers * batch;
       parts.push_back(
-          letters[i % workers].bundle->tensors.at(output).slice(0, first, first + batch));
+          replies[i % workers].tensors->tensors.at(output).slice(0, first, first + batch));
     }
     outputs.push_back(at::cat(parts));
   }
-  count_scores(pass, outputs[0], letters);
+  count_scores(pass, outputs[0], replies);
   return outputs;
 }
 

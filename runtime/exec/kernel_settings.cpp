@@ -35,14 +35,14 @@ void apply_gpu_settings(const pb::KernelSettings& settings) {
     context.setFloat32Precision(at::Float32Backend::CUDA, op,
                                 allows ? at::Float32Precision::TF32 : at::Float32Precision::IEEE);
   };
-  if (settings.tf32_products() != current.tf32_products())
-    context.setAllowTF32CuBLAS(settings.tf32_products());
+  if (settings.tf32_matmul() != current.tf32_matmul())
+    context.setAllowTF32CuBLAS(settings.tf32_matmul());
   if (settings.tf32_convolutions() != current.tf32_convolutions())
     context.setAllowTF32CuDNN(settings.tf32_convolutions());
   allow_tf32(at::Float32Op::CONV, settings.tf32_convolutions());
   allow_tf32(at::Float32Op::RNN, settings.tf32_rnns());
-  if (settings.times_convolutions() != current.times_convolutions())
-    context.setBenchmarkCuDNN(settings.times_convolutions());
+  if (settings.cudnn_benchmark() != current.cudnn_benchmark())
+    context.setBenchmarkCuDNN(settings.cudnn_benchmark());
   if (settings.without_cudnn() != current.without_cudnn())
     context.setUserEnabledCuDNN(!settings.without_cudnn());
   if (settings.deterministic_cudnn() != current.deterministic_cudnn())
@@ -70,11 +70,11 @@ pb::KernelSettings current_kernel_settings() {
   settings.set_onednn(context.userEnabledMkldnn());
   settings.set_deterministic(context.deterministicAlgorithms());
   settings.set_deterministic_warn_only(context.deterministicAlgorithmsWarnOnly());
-  settings.set_bfloat16_products(allows_bfloat16_products(context));
+  settings.set_bfloat16_matmul(allows_bfloat16_products(context));
   settings.set_flush_denormals(flushes_denormals());
-  settings.set_tf32_products(allows_tf32(context, at::Float32Op::MATMUL));
+  settings.set_tf32_matmul(allows_tf32(context, at::Float32Op::MATMUL));
   settings.set_tf32_convolutions(allows_tf32(context, at::Float32Op::CONV));
-  settings.set_times_convolutions(context.benchmarkCuDNN());
+  settings.set_cudnn_benchmark(context.benchmarkCuDNN());
   settings.set_tf32_rnns(allows_tf32(context, at::Float32Op::RNN));
   settings.set_without_cudnn(!context.userEnabledCuDNN());
   settings.set_deterministic_cudnn(context.deterministicCuDNN());
@@ -99,8 +99,8 @@ void apply_kernel_settings(const pb::KernelSettings& settings) {
     context.setDeterministicAlgorithms(settings.deterministic(),
                                        settings.deterministic_warn_only());
   }
-  if (settings.bfloat16_products() != current.bfloat16_products()) {
-    context.setFloat32MatmulPrecision(settings.bfloat16_products() ? "medium" : "highest");
+  if (settings.bfloat16_matmul() != current.bfloat16_matmul()) {
+    context.setFloat32MatmulPrecision(settings.bfloat16_matmul() ? "medium" : "highest");
   }
   apply_gpu_settings(settings);
 }

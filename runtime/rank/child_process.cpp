@@ -73,19 +73,19 @@ ChildProcess::ChildProcess(std::vector<std::string> command, std::vector<std::st
 }
 
 ChildProcess::~ChildProcess() {
-  if (ending_) return;
+  if (exit_cause_) return;
   kill(pid_, SIGKILL);
-  while (!ending_) reap(0);
+  while (!exit_cause_) reap(0);
 }
 
-std::optional<std::string> ChildProcess::ending(std::chrono::milliseconds patience) {
-  const auto deadline = std::chrono::steady_clock::now() + patience;
-  if (!ending_) reap(WNOHANG);
-  while (!ending_ && std::chrono::steady_clock::now() < deadline && !is_stopped(pid_)) {
+std::optional<std::string> ChildProcess::exit_cause(std::chrono::milliseconds timeout) {
+  const auto deadline = std::chrono::steady_clock::now() + timeout;
+  if (!exit_cause_) reap(WNOHANG);
+  while (!exit_cause_ && std::chrono::steady_clock::now() < deadline && !is_stopped(pid_)) {
     std::this_thread::sleep_for(std::chrono::milliseconds(2));
     reap(WNOHANG);
   }
-  return ending_;
+  return exit_cause_;
 }
 
 bool ChildProcess::has_run() {
@@ -97,14 +97,16 @@ bool ChildProcess::has_run() {
   return std::exchange(cpu_time_, total) != total;
 }
 
-std::string ChildProcess::account() const { return flight_recorder::account_in(flight_recorder_); }
+std::string ChildProcess::flight_record() const {
+  return flight_recorder::account_in(flight_recorder_);
+}
 
 void ChildProcess::reap(int flags) {
   int status = 0;
   const pid_t reaped = waitpid(pid_, &status, flags);
-  if (reaped == pid_) ending_ = crash_handler::describe_ending(status);
+  if (reaped == pid_) exit_cause_ = crash_handler::describe_ending(status);
   // Someone else in this process has waited for it.
-  if (reaped < 0 && errno != EINTR) ending_ = "has ended";
+  if (reaped < 0 && errno != EINTR) exit_cause_ = "has ended";
 }
 
 bool die_with_parent(pid_t parent) {

@@ -26,13 +26,13 @@ class ChildProcess {
 
   pid_t pid() const { return pid_; }
 
-  /// How it ended, such as "was killed by SIGKILL"; none if it is stopped, or still runs after
-  /// `patience`.
-  std::optional<std::string> ending(std::chrono::milliseconds patience = {});
+  /// Returns how it exited, such as "was killed by SIGKILL"; none if it is stopped, or still runs
+  /// after `timeout`.
+  std::optional<std::string> exit_cause(std::chrono::milliseconds timeout = {});
   /// Whether it has used any CPU time since the last call. A stopped or frozen one has not.
   bool has_run();
-  /// What its flight recorder tells.
-  std::string account() const;
+  /// Returns the contents of its flight recorder.
+  std::string flight_record() const;
 
  private:
   void reap(int flags);
@@ -40,7 +40,7 @@ class ChildProcess {
   FileDescriptor flight_recorder_;
   pid_t pid_ = -1;
   std::chrono::nanoseconds cpu_time_{};
-  std::optional<std::string> ending_;
+  std::optional<std::string> exit_cause_;
 };
 
 /// Has the kernel kill this process when the thread that started it ends.

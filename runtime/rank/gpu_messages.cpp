@@ -8,9 +8,9 @@
 
 namespace tugline {
 
-PackedMessage pack(EdgeMessage token, const Gpu& gpu) {
-  if (!token.bundle) return {std::move(token), {}};
-  auto on_host = std::make_shared<TensorBundle>(*token.bundle);
+PackedMessage pack(EdgeMessage message, const Gpu& gpu) {
+  if (!message.bundle) return {std::move(message), {}};
+  auto on_host = std::make_shared<TensorBundle>(*message.bundle);
   TensorBundle on_gpu{std::vector<at::Tensor>(on_host->tensors.size()), on_host->whole_storages};
   bool has_payload = false;
   for (size_t i = 0; i < on_gpu.tensors.size(); ++i) {
@@ -19,31 +19,32 @@ PackedMessage pack(EdgeMessage token, const Gpu& gpu) {
       has_payload = true;
       std::swap(tensor, on_gpu.tensors[i]);
     } else if (tensor.defined() && on_host->may_change) {
-      // The token may have to wait for its turn.
+      // The message may have to wait for its turn.
       tensor = copy_with_layout(tensor);
     }
   }
-  token.bundle = on_host;
-  if (!has_payload) return {std::move(token), {}};
+  message.bundle = on_host;
+  if (!has_payload) return {std::move(message), {}};
 
   BundleWriter writer(on_gpu, kGpuAlignment);
   at::Tensor payload = gpu.new_bytes(writer.payload_size());
   writer.copy_payload(payload);
-  pb::GpuAttachment& attachment = *token.envelope.mutable_gpu_attachment();
+  pb::GpuAttachment& attachment = *message.envelope.mutable_gpu_attachment();
   attachment.set_size(writer.payload_size());
   *attachment.mutable_header() = std::move(writer).header();
-  return {std::move(token), std::move(payload)};
+  return {std::move(message), std::move(payload)};
 }
 
-Gpu::InFlight unpack(EdgeMessage& token, const Gpu& gpu, Communicator* group) {
-  const pb::GpuAttachment& attachment = token.envelope.gpu_attachment();
+Gpu::InFlight unpack(EdgeMessage& message, const Gpu& gpu, Communicator* group) {
+  const pb::GpuAttachment& attachment = message.envelope.gpu_attachment();
   const size_t count = attachment.header().tensors_size();
-  TUGLINE_CHECK(token.bundle && token.bundle->tensors.size() == count + !attachment.is_direct() &&
+  TUGLINE_CHECK(message.bundle &&
+                    message.bundle->tensors.size() == count + !attachment.is_direct() &&
                     (group != nullptr || !attachment.is_direct()),
-                "a token does not hold what it says of its GPU tensors");
-  std::vector<at::Tensor>& tensors = token.bundle->tensors;
+                "an edge message does not match the header of its GPU tensors");
+  std::vector<at::Tensor>& tensors = message.bundle->tensors;
   Gpu::InFlight payload = gpu.start_to_take_in(attachment.size(), [&](const at::Tensor& bytes) {
-    if (attachment.is_direct()) return group->receive(bytes, token.rank);
+    if (attachment.is_direct()) return group->receive(bytes, message.rank);
     const at::Tensor sent = std::move(tensors.back());
     tensors.pop_back();
     TUGLINE_CHECK(sent.is_contiguous() && sent.nbytes() == bytes.nbytes(), "a payload of ",

@@ -24,20 +24,20 @@ GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups
       plan_(plan),
       stop_(stop),
       overlaps_reduction_(plan.replicas() > 1 && groups.uses_nccl()) {
-  SequencerSetting setting{plan.rank(),
+  SequencerContext context{plan.rank(),
                            gpu_,
                            links,
                            nullptr,
                            std::bind_front(&GpuRank::reduce, this),
                            std::bind_front(&GpuRank::with_peers, this)};
   if (auto open = groups.opener_of_all()) {
-    setting.open_group = [this, &rings, open]() -> Communicator& {
+    context.open_group = [this, &rings, open]() -> Communicator& {
       return *groups_.emplace_back(&rings.add(JobGroups::kAll, open()));
     };
   }
   if (plan.replicas() > 1)
     replicas_ = groups_.emplace_back(&rings.add(JobGroups::kReplicas, groups.replicas()));
-  sequencer_ = make_sequencer(std::move(setting));
+  sequencer_ = make_sequencer(std::move(context));
 }
 
 void GpuRank::plan_reduction(const pb::RankProgram& program, State& state) {
@@ -66,7 +66,7 @@ void GpuRank::reduce(bool has_failed) {
   });
 }
 
-void GpuRank::settle() const {
+void GpuRank::synchronize() const {
   try {
     gpu_.wait(stop_);
   } catch (const c10::Error& error) {

@@ -16,8 +16,8 @@ namespace tugline {
 /// rank if it cannot be used.
 std::optional<int> gpu_in(const pb::Connect& plan);
 
-/// What a rank has because it computes on a GPU. It is made, used and destroyed on the compute
-/// thread; `links`, `rings` and `stop` outlive it.
+/// The part of a rank's state that only a GPU rank has. It is made, used and destroyed on the
+/// compute thread; `links`, `rings` and `stop` outlive it.
 class GpuRank {
  public:
   GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups, Rings& rings,
@@ -29,13 +29,14 @@ class GpuRank {
   /// Between runs.
   void plan_reduction(const pb::RankProgram& program, State& state);
 
-  /// Whether buckets are reduced beside the backward pass. If so, call these two as a `Reducer`'s.
+  /// Whether buckets are reduced during the backward pass. If so, call the next two as on a
+  /// `Reducer`.
   bool overlaps_reduction() const { return overlaps_reduction_; }
   void begin(const std::vector<const at::Tensor*>& uses) { countdown_.begin(uses); }
   void has_used(const at::Tensor* gradient);
 
   /// Waits until all that was launched has taken effect, and throws if some of it has failed.
-  void settle() const;
+  void synchronize() const;
 
  private:
   void reduce(bool has_failed);
@@ -50,7 +51,7 @@ class GpuRank {
   bool overlaps_reduction_;
   std::vector<Bucket> buckets_;
   BucketCountdown countdown_;
-  /// How many buckets of this run have set out.
+  /// How many buckets of this run have been launched.
   size_t reduced_ = 0;
   at::Tensor staging_;
   std::unique_ptr<GpuSequencer> sequencer_;

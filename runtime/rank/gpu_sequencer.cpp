@@ -14,7 +14,7 @@ namespace {
 
 class OrderedSequencer final : public GpuSequencer {
  public:
-  explicit OrderedSequencer(SequencerSetting setting) : setting_(std::move(setting)) {}
+  explicit OrderedSequencer(SequencerContext context) : context_(std::move(context)) {}
 
   void install(const pb::TaskGraph& graph) override {
     order_.clear();
@@ -25,8 +25,8 @@ class OrderedSequencer final : public GpuSequencer {
     }
     if (has_fixed_order(graph)) {
       auto orders = launch_order(graph, crossing_edges(graph), nominal_seconds(graph));
-      if (setting_.rank < std::ssize(orders)) order_ = std::move(orders[setting_.rank]);
-      if (group_ == nullptr && setting_.open_group) group_ = &setting_.open_group();
+      if (context_.rank < std::ssize(orders)) order_ = std::move(orders[context_.rank]);
+      if (group_ == nullptr && context_.open_group) group_ = &context_.open_group();
     }
     next_ = order_.size();
     for (const Launch& launch : order_) {
@@ -38,7 +38,7 @@ class OrderedSequencer final : public GpuSequencer {
     attempt_ = attempt;
     next_ = 0;
     is_abandoned_ = has_woken_ = false;
-    made_.clear();
+    produced_.clear();
     arrived_.clear();
     awaited_.clear();
     then_ = nullptr;
@@ -50,7 +50,7 @@ class OrderedSequencer final : public GpuSequencer {
     then_ = nullptr;
   }
 
-  void when_through(std::function<void()> then) override { then_ = std::move(then); }
+  void when_drained(std::function<void()> then) override { then_ = std::move(then); }
 
   bool may_fire(int64_t task) const override {
     return order_.empty() || (is_next(Launch::Kind::kFire) && order_[next_].task == task);
@@ -60,7 +60,7 @@ class OrderedSequencer final : public GpuSequencer {
     const auto transfer_or_reduction =
         std::find_if(order_.begin() + static_cast<ptrdiff_t>(next_), order_.end(),
                      [](const Launch& each) { return each.kind != Launch::Kind::kFire; });
-    return !leaving_.empty() || transfer_or_reduction == order_.end() ||
+    return !outbound_.empty() || transfer_or_reduction == order_.end() ||
            transfer_or_reduction->kind != Launch::Kind::kReduce;
   }
 
@@ -71,71 +71,71 @@ class OrderedSequencer final : public GpuSequencer {
     if (!order_.empty()) step();
   }
 
-  void send(EdgeMessage token) override {
-    if (token.envelope.task().attempt() != attempt_ || is_abandoned_) return;
+  void send(EdgeMessage message) override {
+    if (message.envelope.task().attempt() != attempt_ || is_abandoned_) return;
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    const Edge edge = edge_of(token);
-    PackedMessage packed = pack(std::move(token), gpu());
+    const Edge edge = edge_of(message);
+    PackedMessage packed = pack(std::move(message), gpu());
     if (ordered_edges_.contains(edge)) {
-      made_[edge].push_back(std::move(packed));
+      produced_[edge].push_back(std::move(packed));
     } else {
-      set_out(std::move(packed), false);
+      start_send(std::move(packed), false);
     }
   }
 
-  void arrive(EdgeMessage token) override {
-    if (token.envelope.task().attempt() != attempt_) return;
-    const Edge edge = edge_of(token);
-    (ordered_edges_.contains(edge) ? arrived_[edge] : arrived_freely_).push_back(std::move(token));
+  void arrive(EdgeMessage message) override {
+    if (message.envelope.task().attempt() != attempt_) return;
+    const Edge edge = edge_of(message);
+    (ordered_edges_.contains(edge) ? arrived_[edge] : unordered_).push_back(std::move(message));
   }
 
   bool needs_service() const override {
     try {
-      return can_transmit() || can_launch() || !arrived_freely_.empty() || (then_ && is_through());
+      return can_transmit() || can_launch() || !unordered_.empty() || (then_ && is_drained());
     } catch (const std::exception&) {
       // The device has failed, which `advance` will meet too.
       return true;
     }
   }
 
-  bool must_be_polled() const override { return !leaving_.empty(); }
+  bool must_be_polled() const override { return !outbound_.empty(); }
 
-  void advance(const Outlets& outlets) override {
+  void advance(const Callbacks& callbacks) override {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    for (EdgeMessage& token : std::exchange(arrived_freely_, {})) take_in(token, outlets);
+    for (EdgeMessage& message : std::exchange(unordered_, {})) start_receive(message, callbacks);
     while (true) {
       if (can_transmit()) {
-        transmit(outlets);
+        transmit(callbacks);
       } else if (can_launch()) {
-        launch(outlets);
+        launch(callbacks);
       } else {
         break;
       }
     }
-    if (then_ && is_through()) std::exchange(then_, nullptr)();
+    if (then_ && is_drained()) std::exchange(then_, nullptr)();
   }
 
  private:
   using Edge = std::pair<int64_t, int64_t>;
 
-  struct Leaving {
-    EdgeMessage token;
-    /// For NCCL, which gets it once the peer has been told.
+  struct Outbound {
+    EdgeMessage message;
+    /// NCCL sends this once the peer has the envelope.
     at::Tensor payload = {};
-    /// The token's copy of the payload is whole when this has happened.
+    /// The message's copy of the payload is complete once this event has happened.
     std::optional<c10::Event> downloaded = {};
-    bool is_told = false;
+    bool is_envelope_sent = false;
   };
 
-  static Edge edge_of(const EdgeMessage& token) {
-    return {token.envelope.task().source(), token.envelope.task().target()};
+  static Edge edge_of(const EdgeMessage& message) {
+    return {message.envelope.task().source(), message.envelope.task().target()};
   }
 
-  const Gpu& gpu() const { return setting_.gpu; }
+  const Gpu& gpu() const { return context_.gpu; }
   bool is_next(Launch::Kind kind) const {
     return next_ < order_.size() && order_[next_].kind == kind;
   }
-  bool is_through() const { return next_ == order_.size() && leaving_.empty(); }
+  bool is_drained() const { return next_ == order_.size() && outbound_.empty(); }
 
   void step() {
     ++next_;
@@ -158,100 +158,100 @@ class OrderedSequencer final : public GpuSequencer {
 
   bool can_launch() const {
     // A send by NCCL keeps its place in the order.
-    if (next_ == order_.size() || (!leaving_.empty() && leaving_.back().payload.defined()))
+    if (next_ == order_.size() || (!outbound_.empty() && outbound_.back().payload.defined()))
       return false;
     if (is_next(Launch::Kind::kFire)) return is_abandoned_ || !has_woken_;
-    if (is_next(Launch::Kind::kSend)) return is_abandoned_ || has_next(made_);
-    // A reduction may hold the thread up, and with it the tokens that have yet to leave.
-    return is_next(Launch::Kind::kReceive) ? has_next(arrived_) : leaving_.empty();
+    if (is_next(Launch::Kind::kSend)) return is_abandoned_ || has_next(produced_);
+    // A reduction may block the thread, and with it the messages that are still to be sent.
+    return is_next(Launch::Kind::kReceive) ? has_next(arrived_) : outbound_.empty();
   }
 
-  void launch(const Outlets& outlets) {
+  void launch(const Callbacks& callbacks) {
     const Launch& next = order_[next_];
     if (next.kind == Launch::Kind::kFire && !is_abandoned_) {
       has_woken_ = true;
-      return outlets.wake(next.task);
+      return callbacks.wake(next.task);
     }
     if (next.kind == Launch::Kind::kSend) {
-      set_out(is_abandoned_ ? void_token(next) : take_next(made_), group_ != nullptr);
+      start_send(is_abandoned_ ? void_message(next) : take_next(produced_), group_ != nullptr);
     } else if (next.kind == Launch::Kind::kReceive) {
-      EdgeMessage token = take_next(arrived_);
-      take_in(token, outlets);
+      EdgeMessage message = take_next(arrived_);
+      start_receive(message, callbacks);
     } else if (next.kind == Launch::Kind::kReduce) {
       // NCCL does not promise that two communicators make progress at once.
       gpu().order(gpu().transfer_stream(), gpu().compute_stream());
-      setting_.reduce(is_abandoned_);
+      context_.reduce(is_abandoned_);
       gpu().order(gpu().compute_stream(), gpu().transfer_stream());
     }
     step();
   }
 
-  PackedMessage void_token(const Launch& send) const {
-    EdgeMessage token{send.peer, {}, nullptr};
-    token.envelope.set_sender(setting_.rank);
-    token.envelope.set_is_void(true);
-    pb::TaskMessage& message = *token.envelope.mutable_task();
-    message.set_source(send.task);
-    message.set_target(send.target);
-    message.set_signal(pb::DATA_IS_READY);
-    message.set_attempt(attempt_);
-    return {std::move(token), {}};
+  PackedMessage void_message(const Launch& send) const {
+    EdgeMessage message{send.peer, {}, nullptr};
+    message.envelope.set_sender(context_.rank);
+    message.envelope.set_is_void(true);
+    pb::TaskMessage& task_message = *message.envelope.mutable_task();
+    task_message.set_source(send.task);
+    task_message.set_target(send.target);
+    task_message.set_signal(pb::DATA_IS_READY);
+    task_message.set_attempt(attempt_);
+    return {std::move(message), {}};
   }
 
-  void set_out(PackedMessage packed, bool directly) {
-    Leaving leaving{std::move(packed.token)};
+  void start_send(PackedMessage packed, bool directly) {
+    Outbound outbound{std::move(packed.message)};
     if (packed.payload.defined() && directly && packed.payload.numel() > 0) {
-      leaving.token.envelope.mutable_gpu_attachment()->set_is_direct(true);
-      leaving.payload = std::move(packed.payload);
+      outbound.message.envelope.mutable_gpu_attachment()->set_is_direct(true);
+      outbound.payload = std::move(packed.payload);
     } else if (packed.payload.defined()) {
       Gpu::InFlight download = gpu().download(packed.payload);
-      leaving.token.bundle->tensors.push_back(std::move(download.bytes));
-      leaving.downloaded = std::move(download.done);
+      outbound.message.bundle->tensors.push_back(std::move(download.bytes));
+      outbound.downloaded = std::move(download.done);
     }
-    leaving_.push_back(std::move(leaving));
+    outbound_.push_back(std::move(outbound));
   }
 
   bool can_transmit() const {
-    if (leaving_.empty()) return false;
-    const Leaving& first = leaving_.front();
+    if (outbound_.empty()) return false;
+    const Outbound& first = outbound_.front();
     // The peer cannot receive before it has all of the envelope, and the send may wait for
     // that.
-    if (first.is_told) return !setting_.links.at(first.token.rank)->must_be_polled();
+    if (first.is_envelope_sent) return !context_.links.at(first.message.rank)->must_be_polled();
     return !first.downloaded || first.downloaded->query();
   }
 
-  void transmit(const Outlets& outlets) {
-    Leaving& first = leaving_.front();
-    if (!std::exchange(first.is_told, true)) {
-      outlets.transmit(first.token);
+  void transmit(const Callbacks& callbacks) {
+    Outbound& first = outbound_.front();
+    if (!std::exchange(first.is_envelope_sent, true)) {
+      callbacks.transmit(first.message);
       if (first.payload.defined()) return;
     } else {
-      setting_.with_peers([&] {
-        gpu().give_out(first.payload, [&] { group_->send(first.payload, first.token.rank); });
+      context_.with_peers([&] {
+        gpu().give_out(first.payload, [&] { group_->send(first.payload, first.message.rank); });
       });
     }
-    leaving_.pop_front();
+    outbound_.pop_front();
   }
 
-  void take_in(EdgeMessage& token, const Outlets& outlets) {
-    if (token.envelope.is_void() && !std::exchange(is_abandoned_, true)) outlets.halt();
-    if (token.envelope.has_gpu_attachment()) {
-      const pb::TaskMessage& message = token.envelope.task();
+  void start_receive(EdgeMessage& message, const Callbacks& callbacks) {
+    if (message.envelope.is_void() && !std::exchange(is_abandoned_, true)) callbacks.halt();
+    if (message.envelope.has_gpu_attachment()) {
+      const pb::TaskMessage& task_message = message.envelope.task();
       auto receive = [&] {
-        c10::Event done = unpack(token, gpu(), group_).done;
+        c10::Event done = unpack(message, gpu(), group_).done;
         // Several tasks of a rank may be sent the same variable of the step, and each then
         // reads the copy that came last.
-        if (step_tasks_.contains(message.target())) return done.block(gpu().compute_stream());
-        awaited_.emplace(std::pair(message.target(), message.scope()), std::move(done));
+        if (step_tasks_.contains(task_message.target())) return done.block(gpu().compute_stream());
+        awaited_.emplace(std::pair(task_message.target(), task_message.scope()), std::move(done));
       };
-      token.envelope.gpu_attachment().is_direct() ? setting_.with_peers(receive) : receive();
+      message.envelope.gpu_attachment().is_direct() ? context_.with_peers(receive) : receive();
     }
-    if (!is_abandoned_) outlets.deliver(token);
+    if (!is_abandoned_) callbacks.deliver(message);
   }
 
-  SequencerSetting setting_;
+  SequencerContext context_;
   Communicator* group_ = nullptr;
-  /// Empty for a graph that has none.
+  /// It is empty for a graph without a launch order.
   std::vector<Launch> order_;
   std::set<Edge> ordered_edges_;
   std::set<int64_t> step_tasks_;
@@ -260,11 +260,11 @@ class OrderedSequencer final : public GpuSequencer {
   size_t next_ = 0;
   bool is_abandoned_ = false;
   bool has_woken_ = false;
-  /// Tokens that wait for their place in the order, and those that have none.
-  std::map<Edge, std::deque<PackedMessage>> made_;
+  /// Messages that wait for their turn in the launch order, and those outside that order.
+  std::map<Edge, std::deque<PackedMessage>> produced_;
   std::map<Edge, std::deque<EdgeMessage>> arrived_;
-  std::deque<EdgeMessage> arrived_freely_;
-  std::deque<Leaving> leaving_;
+  std::deque<EdgeMessage> unordered_;
+  std::deque<Outbound> outbound_;
   /// By task and scope: the transfers that its firing must wait for.
   std::multimap<std::pair<int64_t, int>, c10::Event> awaited_;
   std::function<void()> then_;
@@ -272,8 +272,8 @@ class OrderedSequencer final : public GpuSequencer {
 
 }  // namespace
 
-std::unique_ptr<GpuSequencer> make_sequencer(SequencerSetting setting) {
-  return std::make_unique<OrderedSequencer>(std::move(setting));
+std::unique_ptr<GpuSequencer> make_sequencer(SequencerContext context) {
+  return std::make_unique<OrderedSequencer>(std::move(context));
 }
 
 }  // namespace tugline

@@ -46,11 +46,11 @@ int Membership::join(pb::Join node) {
   return rank;
 }
 
-std::vector<int> Membership::settle() {
+std::vector<int> Membership::finalize_ranks() {
   std::vector<int> earlier = assign_ranks(nodes_);
-  const std::vector<pb::Join> unsettled = nodes_;
-  for (int rank = 0; rank < size(); ++rank) nodes_[rank] = unsettled[earlier[rank]];
-  tell_hosts_apart(nodes_);
+  const std::vector<pb::Join> provisional = nodes_;
+  for (int rank = 0; rank < size(); ++rank) nodes_[rank] = provisional[earlier[rank]];
+  disambiguate_hosts(nodes_);
   return earlier;
 }
 
@@ -58,12 +58,12 @@ int Membership::missing() const {
   return static_cast<int>(std::ranges::count(silent_ticks_, false, &std::optional<int>::has_value));
 }
 
-std::string Membership::absence() const {
+std::string Membership::describe_missing() const {
   return missing() == 0 ? "all are here"
                         : cat(missing(), missing() == 1 ? " is" : " are", " missing");
 }
 
-std::string Membership::progress() const {
+std::string Membership::describe_progress() const {
   std::string present;
   for (int rank = 1; rank < size(); ++rank) {
     if (silent_ticks_[rank])
@@ -71,7 +71,7 @@ std::string Membership::progress() const {
   }
   const int joined = size() - 1 - missing();
   return cat(joined, " of ", size() - 1, " nodes ", joined == 1 ? "has" : "have", " joined",
-             present, present.empty() ? "" : ")", "; ", absence());
+             present, present.empty() ? "" : ")", "; ", describe_missing());
 }
 
 std::optional<pb::Failure> Membership::tick() {

@@ -16,8 +16,8 @@ inline constexpr std::chrono::milliseconds kHeartbeatInterval{250};
 /// peers.
 bool is_overdue(int missed_beats, std::chrono::duration<double> timeout);
 
-/// Who is in a job, and who has fallen silent. Rank 0 joins first. The others have provisional
-/// ranks until `settle`.
+/// Tracks a job's nodes and their heartbeats. Rank 0 joins first. The others have provisional
+/// ranks until `finalize_ranks`.
 class Membership {
  public:
   Membership(int size, std::chrono::duration<double> timeout);
@@ -25,20 +25,20 @@ class Membership {
   /// Throws a NODE error that tells the node why it has no place.
   int join(pb::Join node);
   void leave(int rank) { silent_ticks_.at(rank).reset(); }
-  /// Once it is full: gives the nodes their ranks for good, and returns each rank's earlier one.
-  std::vector<int> settle();
+  /// Once all have joined, assigns the final ranks, and returns the provisional rank of each.
+  std::vector<int> finalize_ranks();
 
   int size() const { return static_cast<int>(nodes_.size()); }
   int missing() const;
   /// Such as "2 are missing".
-  std::string absence() const;
+  std::string describe_missing() const;
   /// Such as "1 of 3 nodes has joined (pid 71 on node2); 2 are missing". Rank 0 is not counted.
-  std::string progress() const;
+  std::string describe_progress() const;
   /// By rank.
   const std::vector<pb::Join>& nodes() const { return nodes_; }
   std::chrono::duration<double> timeout() const { return timeout_; }
 
-  void heard_from(int rank) { silent_ticks_.at(rank) = 0; }
+  void record_heartbeat(int rank) { silent_ticks_.at(rank) = 0; }
   /// Call once for each heartbeat interval.
   std::optional<pb::Failure> tick();
 

@@ -16,13 +16,13 @@ bool shares_cores(const pb::Join& one, const pb::Join& other) {
          std::ranges::find_first_of(one.cores(), other.cores()) != one.cores().end();
 }
 
-/// What a node may use, and how many workers draw on that.
+/// A set of cores or a quota, and how many workers share it.
 struct CpuPool {
   double cpus;
   int sharers;
 };
 
-/// Its cores, and then each of its quotas.
+/// Returns the node's cores, and then each of its quotas.
 std::vector<CpuPool> cpu_pools(const std::vector<pb::Join>& nodes, const std::vector<int>& workers,
                                const pb::Join& node) {
   auto pool = [&](double cpus, const auto& shares) {
@@ -73,7 +73,7 @@ std::vector<int> assign_ranks(const std::vector<pb::Join>& nodes) {
   return order;
 }
 
-void tell_hosts_apart(std::vector<pb::Join>& nodes) {
+void disambiguate_hosts(std::vector<pb::Join>& nodes) {
   const std::vector<pb::Join> as_named = nodes;
   for (pb::Join& node : nodes) {
     const auto first = std::ranges::find(as_named, node.host(), &pb::Join::host);
@@ -106,16 +106,16 @@ pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threa
 }
 
 void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first) {
-  std::map<std::string, int> seated;
+  std::map<std::string, int> ranks_on_machine;
   for (pb::Connect& plan : plans) {
     const pb::Join& node = plan.nodes(plan.rank());
-    const int place = seated[node.kernel()]++;
-    if (node.has_gpu() || first) plan.set_gpu(node.has_gpu() ? node.gpu() : *first + place);
-    plan.set_gpu_wraps(!node.has_gpu() && place > 0);
+    const int local_rank = ranks_on_machine[node.kernel()]++;
+    if (node.has_gpu() || first) plan.set_gpu(node.has_gpu() ? node.gpu() : *first + local_rank);
+    plan.set_gpu_wraps(!node.has_gpu() && local_rank > 0);
     if (plan.has_gpu() == plans[0].has_gpu()) continue;
     throw Error(pb::Failure::CONFIG, "rank ", plan.has_gpu() ? plan.rank() : 0,
                 " is on a GPU, and rank ", plan.has_gpu() ? 0 : plan.rank(),
-                " on the CPU; give all the same kind of place");
+                " on the CPU; give all the same kind of local_rank");
   }
 }
 

@@ -5,7 +5,7 @@
 
 #include "messages/cluster.pb.h"
 
-/// Who gets which rank, and how much of its machine.
+/// Assigns ranks to nodes, and divides each machine's cores and GPUs among its ranks.
 namespace tugline {
 
 /// The index of the node that gets each rank. Nodes that have asked for theirs keep them. Otherwise
@@ -13,7 +13,7 @@ namespace tugline {
 std::vector<int> assign_ranks(const std::vector<pb::Join>& nodes);
 
 /// Containers often have one name. A host whose name an earlier one has is named by its address.
-void tell_hosts_apart(std::vector<pb::Join>& nodes);
+void disambiguate_hosts(std::vector<pb::Join>& nodes);
 
 /// The threads that a worker on `rank` gets by default. `workers` has the rank of each one that
 /// computes, this one included. It shares its cores with all that may use any of them, each quota
@@ -24,7 +24,8 @@ int default_threads(const std::vector<pb::Join>& nodes, const std::vector<int>& 
 pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads);
 
 /// A rank whose caller has chosen a GPU keeps it. Otherwise, if there is a `first`, each machine's
-/// ranks count on from that. Throws a CONFIG error unless all ranks have one, or none.
+/// ranks take consecutive GPUs from that one on. Throws a CONFIG error unless all ranks have one,
+/// or none.
 void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first);
 
 /// Gives a rank's counterparts in all replicas the fewest threads that any of them has: the number

@@ -3,28 +3,28 @@
 #include <cstdint>
 #include <functional>
 
-#include "messages/cluster.pb.h"
+#include "messages/envelope.pb.h"
 #include "runtime/tensor/bundle_fwd.h"
 
 namespace tugline {
 
-/// A token on its way to or from another rank, with its tensors.
+/// A message of a task graph's edge on its way to or from another rank, with its tensors.
 struct EdgeMessage {
   int rank;
   pb::Envelope envelope;
   BundlePtr bundle;
 };
 
-/// Stands between a rank with a GPU and its links. It takes the tokens' tensors across, by NCCL or
-/// through pinned memory, and holds firings and transfers to the `launch_order` where the graph has
-/// one. The compute thread uses it.
+/// Sits between a GPU rank and its links. It moves the tensors of edge messages, by NCCL or through
+/// pinned memory, and keeps firings and transfers in the graph's `launch_order`, if it has one. The
+/// compute thread uses it.
 ///
-/// NCCL cannot take back a send. So a run that fails still takes every rank through all its
-/// transfers, with void tokens for those that were never made.
+/// NCCL cannot cancel a send. So a failed run still takes every rank through all its transfers,
+/// with void messages in place of those that were never produced.
 class GpuSequencer {
  public:
-  struct Outlets {
-    /// Tokens that hold only host memory, for a link, and tokens for this rank's tasks.
+  struct Callbacks {
+    /// `transmit` takes messages in host memory for a link, and `deliver` those for local tasks.
     std::function<void(EdgeMessage&)> transmit;
     std::function<void(EdgeMessage&)> deliver;
     /// It is that task's turn.
@@ -44,24 +44,24 @@ class GpuSequencer {
   /// That run has failed, whether or not it has begun here.
   virtual void abandon(uint64_t attempt) = 0;
   /// Has `advance` call `then` once the run has nothing left to launch. It replaces an earlier one.
-  virtual void when_through(std::function<void()> then) = 0;
+  virtual void when_drained(std::function<void()> then) = 0;
 
   virtual bool may_fire(int64_t task) const = 0;
-  /// If not, a bucket that is reduced at once keeps its place among the rank's calls to NCCL.
+  /// If it is false, a bucket can be reduced at once without reordering the rank's NCCL calls.
   virtual bool has_transfers_before_reduction() const = 0;
   /// Call before the firing's ops: they will wait for the tensors that have come for it.
   virtual void fire(int64_t task, int scope) = 0;
 
   /// The tensors may change as soon as this has returned.
-  virtual void send(EdgeMessage token) = 0;
-  /// Drops a token of an earlier run.
-  virtual void arrive(EdgeMessage token) = 0;
+  virtual void send(EdgeMessage message) = 0;
+  /// Drops a message of an earlier run.
+  virtual void arrive(EdgeMessage message) = 0;
 
-  /// Whether `advance` has something to do, and whether it may come to without a message.
+  /// Whether `advance` has something to do, and whether that can change without a message.
   virtual bool needs_service() const = 0;
   virtual bool must_be_polled() const = 0;
-  /// After it has thrown, the ranks are out of step for good.
-  virtual void advance(const Outlets& outlets) = 0;
+  /// After it has thrown, the ranks are permanently out of step.
+  virtual void advance(const Callbacks& callbacks) = 0;
 };
 
 }  // namespace tugline

@@ -3,7 +3,7 @@
 /// Slurm sends SIGTERM to every rank at once, and rank 0 then needs the others for its last save.
 namespace tugline {
 
-/// From now on, SIGTERM is only noted.
+/// From now on, SIGTERM only sets a flag.
 void defer_termination();
 bool is_terminating();
 

@@ -48,13 +48,13 @@ void TraceFile::close() {
   if (!file_) throw Error(pb::Failure::CONFIG, "could not write all of the trace to ", path_);
 }
 
-void TraceFile::forget_lost_tokens() {
+void TraceFile::forget_lost_messages() {
   for (auto& [ends, edge] : edges_) edge.sent = edge.received = std::max(edge.sent, edge.received);
 }
 
 void TraceFile::add(const std::vector<pb::CommandResult>& results) {
-  for (const pb::CommandResult& command_result : results) {
-    for (const pb::TraceEvent& event : command_result.events()) add(command_result.rank(), event);
+  for (const pb::CommandResult& result : results) {
+    for (const pb::TraceEvent& event : result.events()) add(result.rank(), event);
   }
 }
 

@@ -22,9 +22,9 @@ class TraceFile {
   TraceFile& operator=(const TraceFile&) = delete;
   ~TraceFile();
 
-  /// Tokens that a failed run has left on their way will never arrive.
-  void forget_lost_tokens();
-  /// The answers to one round.
+  /// Edge messages that a failed run has left in flight will never arrive.
+  void forget_lost_messages();
+  /// Adds the results of one round.
   void add(const std::vector<pb::CommandResult>& results);
   /// Throws if anything could not be written.
   void close();
@@ -41,7 +41,7 @@ class TraceFile {
   int64_t origin_ns_;
   bool is_empty_ = true;
   std::map<std::pair<int, std::string>, int> side_tracks_;
-  /// The n-th token that leaves on an edge is the n-th to arrive. By the edge's two tasks.
+  /// The n-th message that is sent on an edge is the n-th to arrive. By the edge's two tasks.
   struct Edge {
     int index;
     int64_t sent = 0;

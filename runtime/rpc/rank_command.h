@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "messages/cluster.pb.h"
+#include "messages/envelope.pb.h"
 #include "runtime/tensor/bundle_fwd.h"
 
 namespace tugline {

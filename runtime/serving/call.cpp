@@ -64,8 +64,8 @@ int64_t max_length_of(const pb::ExportedModel& model) {
   return range == ranges.end() ? 0 : range->most();
 }
 
-/// With a decoder, each iteration reads the new tokens and the stages' caches. Else it reads all
-/// again.
+/// With a decoder, the first iteration is the prefill, and each later one decodes a token with the
+/// stages' KV caches. Without one, each iteration recomputes the whole sequence.
 class Sequence final : public Call {
  public:
   Sequence(const pb::ExportedModel& model, pb::Generation generation)
@@ -92,7 +92,7 @@ class Sequence final : public Call {
   std::optional<Iteration> next_iteration() override {
     Iteration iteration;
     if (answer.is_done) {
-      iteration.header.set_is_farewell(true);
+      iteration.header.set_ends_sequence(true);
       return std::exchange(cached_, 0) > 0 ? std::optional(iteration) : std::nullopt;
     }
     *iteration.header.mutable_sampling() = generation_.sampling();
@@ -134,8 +134,9 @@ class Sequence final : public Call {
   const pb::ExportedModel& model_;
   pb::Generation generation_;
   int logits_;
-  /// With the prompt.
+  /// The prompt and the generated tokens.
   std::vector<int64_t> tokens_;
+  /// How many of them the KV cache covers.
   size_t cached_ = 0;
 };
 

@@ -9,16 +9,16 @@
 
 namespace tugline {
 
-/// What goes round the stages once.
+/// One trip through all stages: a forward pass, a prefill or a decode step.
 struct Iteration {
   pb::BatchHeader header;
   std::vector<at::Tensor> tensors = {};
 };
 
-/// What a call has to show so far.
+/// A call's results so far.
 struct Answer {
   std::vector<int64_t> tokens;
-  /// With labels. They may lie in another rank's memory: copy what you keep.
+  /// They have labels, and may lie in another rank's memory: copy what you keep.
   BundlePtr outputs;
   std::optional<pb::Failure> failure;
   bool is_done = false;
@@ -32,7 +32,7 @@ class Call {
   Call& operator=(const Call&) = delete;
   virtual ~Call() = default;
 
-  /// None once it has nothing left on the stages. `answer.is_done` may be set before that.
+  /// Returns none once the stages hold nothing of it. `answer.is_done` may be set before that.
   virtual std::optional<Iteration> next_iteration() = 0;
   virtual void take(std::vector<at::Tensor> results) = 0;
 

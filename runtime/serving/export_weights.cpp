@@ -52,7 +52,7 @@ class WeightFile {
     for (const pb::WantedWeight& weight : plan.weights()) {
       if (!holds(weight)) continue;
       if (!std::exchange(is_verified, true)) verify();
-      state[weight.name()] = read_stored(place_of(weight));
+      state[weight.name()] = read_stored(location_of(weight));
     }
     if (is_verified && written_at() != written_at_) refuse("it changed while it was being read");
   }
@@ -69,20 +69,20 @@ class WeightFile {
     return time;
   }
 
-  pb::StoredTensor place_of(const pb::WantedWeight& weight) const {
+  pb::StoredTensor location_of(const pb::WantedWeight& weight) const {
     const pb::Variable& whole = weight.whole();
-    pb::StoredTensor place = tensors_.at(whole.name());
-    if (place.stored_dtype() != whole.dtype() ||
-        !std::ranges::equal(place.sizes(), whole.sizes())) {
-      throw Error(pb::Failure::CONFIG, "'", whole.name(), "' in ", place.path(), " is ",
-                  place.stored_dtype(), " ",
-                  c10::IntArrayRef(place.sizes().data(), place.sizes().size()),
+    pb::StoredTensor stored = tensors_.at(whole.name());
+    if (stored.stored_dtype() != whole.dtype() ||
+        !std::ranges::equal(stored.sizes(), whole.sizes())) {
+      throw Error(pb::Failure::CONFIG, "'", whole.name(), "' in ", stored.path(), " is ",
+                  stored.stored_dtype(), " ",
+                  c10::IntArrayRef(stored.sizes().data(), stored.sizes().size()),
                   ", and the program needs ", whole.dtype(), " ", sizes_of(whole));
     }
-    place.set_dtype(whole.dtype());
-    *place.mutable_strides() = whole.strides();
-    if (weight.has_slice()) *place.mutable_slice() = weight.slice();
-    return place;
+    stored.set_dtype(whole.dtype());
+    *stored.mutable_strides() = whole.strides();
+    if (weight.has_slice()) *stored.mutable_slice() = weight.slice();
+    return stored;
   }
 
   std::filesystem::path path_;
@@ -91,7 +91,7 @@ class WeightFile {
   std::map<std::string, pb::StoredTensor> tensors_;
 };
 
-/// They are compared by contents, because each host may have exported the model for itself.
+/// Exports are compared by checksum, because each host may have exported the model for itself.
 std::vector<WeightFile> weight_files_of(const pb::StagePlan& plan) {
   const std::filesystem::path folder = plan.folder();
   const pb::ExportedModel model = read_exported(folder);

@@ -17,7 +17,7 @@ pb::TaskGraph serving_graph(const ServingLayout& layout) {
     task.set_name(name);
     task.set_type(type);
     task.set_rank(is_stage(id) ? static_cast<int>(id) : 0);
-    // Answers go out, and sequences go round, before rank 0 turns to its stage again.
+    // Rank 0 returns results and starts the next decode steps before it runs its own stage again.
     task.set_priority(is_stage(id) ? 0 : 1);
   };
   auto add_edge = [&](int64_t source, int64_t target, int credits, pb::Edge::Depend depend = {}) {

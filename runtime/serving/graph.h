@@ -20,18 +20,19 @@ struct ServingLayout {
 
   int pp_degree = 1;
   int mp_degree = 1;
-  /// The calls that go round the stages at once, and those that may wait for that.
+  /// How many requests may be in the stages at once, and how many more may be queued.
   int max_in_flight = 1;
   int max_queue = 0;
   bool on_gpus = false;
 };
 
-/// The standing graph that every call goes round: a run once, and a sequence once for each token.
+/// The persistent graph that serves all requests. A forward pass takes one iteration of its loop,
+/// and a sequence one for the prefill and one for each decode step.
 ///
 ///     source -> start -> cond -> stage 0 -> ... -> last stage -> tail -> cond -> sink
 ///
-/// Rank j of a stage feeds rank j of the next. All take their tokens in the Cond's order, so the
-/// ranks of a stage come to the same collectives.
+/// Rank j of a stage feeds rank j of the next. All run the iterations in the Cond's order, so the
+/// ranks of a stage reach the same collectives.
 pb::TaskGraph serving_graph(const ServingLayout& layout);
 
 }  // namespace tugline

@@ -10,7 +10,7 @@
 namespace tugline {
 namespace {
 
-// Its weights are in other files.
+// This bounds program.pb. The weights are in other files.
 constexpr uintmax_t kMaxExportBytes = uintmax_t{1024} << 20;
 
 pb::TensorSpec spec_of(const pb::Variable& variable) {
@@ -42,16 +42,16 @@ pb::ExportedModel read_exported(const std::filesystem::path& folder) {
 pb::ExportedModel as_exported(const Program& program) {
   pb::ExportedModel model;
   pb::Program& forward = *model.add_variants()->mutable_program() = program.description();
-  std::vector<bool> doomed;
+  std::vector<bool> is_dropped;
   std::vector<bool> is_made(forward.variables_size());
   int position = 0;
   for (pb::Op& op : *forward.mutable_ops()) {
-    doomed.push_back(op.role() != pb::FORWARD);
-    if (doomed.back()) continue;
+    is_dropped.push_back(op.role() != pb::FORWARD);
+    if (is_dropped.back()) continue;
     op.set_position(position++);
     for (const int output : outputs_of(op)) is_made[output] = true;
   }
-  erase_ops(*forward.mutable_ops(), doomed);
+  erase_ops(*forward.mutable_ops(), is_dropped);
   for (const int feed : forward.feeds()) *model.add_inputs() = spec_of(forward.variables(feed));
   for (const int fetch : forward.fetches())
     *model.add_outputs() = spec_of(forward.variables(fetch));

@@ -2,20 +2,16 @@
 
 #include <chrono>
 #include <memory>
+#include <optional>
 
-#include "messages/serving.pb.h"
-#include "runtime/tensor/bundle_fwd.h"
+#include "runtime/rpc/operations.h"
 
 namespace tugline {
 
-struct Progress {
-  /// Its `tokens` are only the new ones.
-  pb::RequestStatus news;
-  /// Of a run that is done, with labels. Others may have the same tensors: copy them.
-  BundlePtr outputs = nullptr;
-};
+using Progress = Reply<pb::RequestProgress>;
 
-/// A caller's hold on one call. To destroy it cancels the call. One thread uses it at a time.
+/// A caller's handle to one request. Destroying it cancels the request. One thread uses it at a
+/// time.
 class RequestHandle {
  public:
   RequestHandle() = default;
@@ -23,11 +19,11 @@ class RequestHandle {
   RequestHandle& operator=(const RequestHandle&) = delete;
   virtual ~RequestHandle() = default;
 
-  /// Returns as soon as there is news, and else after `patience`. Throws the call's failure.
-  virtual Progress poll(std::chrono::milliseconds patience) = 0;
+  /// Returns the progress since the last call, or none on timeout. Throws the request's failure.
+  virtual std::optional<Progress> wait_for(std::chrono::milliseconds timeout) = 0;
 };
 
-/// Where a rank's callers hand in their calls, from any thread. A ticket must not outlive it.
+/// Takes the requests of a rank's callers, from any thread. It must outlive its handles.
 class RequestQueue {
  public:
   RequestQueue() = default;
@@ -35,9 +31,9 @@ class RequestQueue {
   RequestQueue& operator=(const RequestQueue&) = delete;
   virtual ~RequestQueue() = default;
 
-  /// It does not wait. The call gets a place in the queue during a `poll`. It owns `inputs`.
-  virtual std::unique_ptr<RequestHandle> open(const pb::ServingRequest& request,
-                                              BundlePtr inputs) = 0;
+  /// It does not wait for a slot in the queue. The request owns `inputs`.
+  virtual std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request,
+                                                BundlePtr inputs) = 0;
 };
 
 }  // namespace tugline

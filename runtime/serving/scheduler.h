@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <list>
 #include <map>
 #include <mutex>
 
@@ -11,57 +12,69 @@
 
 namespace tugline {
 
-/// Where calls meet the standing graph, on rank 0. Each call in the queue or in flight has a scope.
-/// Any thread may use it.
+/// Feeds requests to the serving graph, on rank 0. Each request that is queued or in flight has a
+/// scope. Callers' threads, the compute thread and the scheduler actor all use it.
 ///
-/// Where every rank has a caller, those usually make the same calls. A call that equals another
-/// rank's with the same number shares its answer.
+/// Where every rank has a caller, those usually make the same calls. A request that equals another
+/// rank's with the same number is computed once.
 class Scheduler final : public RequestQueue {
  public:
-  Scheduler(pb::ExportedModel model, int scopes, int callers);
+  /// `admit` tells the graph's Source that a scope has a request.
+  Scheduler(pb::ExportedModel model, int scopes, int callers, std::function<void(int)> admit);
 
-  /// Calls wait until now. `knock` tells the graph's Source of a scope.
-  void begin(std::function<void(int)> knock);
-  std::unique_ptr<RequestHandle> open(const pb::ServingRequest& request, BundlePtr inputs) override;
+  /// The graph has begun to run. Requests wait until then.
+  void start();
+  /// Returns once the graph has begun to run, or has ended.
+  void await_start();
 
-  /// For the Cond. `back` is the iteration that the scope has just done, if any.
-  std::optional<Iteration> next_iteration(int scope, std::optional<Iteration> back);
-  void vacate(int scope);
+  std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request,
+                                        BundlePtr inputs) override {
+    return submit(request, inputs, nullptr);
+  }
+  /// Any thread calls `on_progress`, under the scheduler's lock, while the handle lives.
+  std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request, const BundlePtr& inputs,
+                                        std::function<void()> on_progress);
 
-  /// A caller of another rank will make no more calls.
-  void note_departure();
-  bool await_departures(std::chrono::milliseconds patience);
+  /// The graph's Cond calls these two. `finished` is the scope's last iteration, if it has had one.
+  std::optional<Iteration> next_iteration(int scope, std::optional<Iteration> finished);
+  void release_scope(int scope);
 
-  /// Runs in flight go on. All other calls, and later ones, fail with `cause`.
+  /// The caller of another rank will submit no more requests.
+  void remove_caller();
+  /// Returns whether all other ranks' callers have left within the timeout.
+  bool await_other_callers(std::chrono::milliseconds timeout);
+
+  /// Forward passes in flight go on. All other requests, and later ones, fail with `cause`.
   void close(const pb::Failure& cause);
-  bool await_emptiness(std::chrono::milliseconds patience);
-  /// The graph is gone, so all calls fail.
+  /// Returns whether all scopes have become free within the timeout.
+  bool await_idle(std::chrono::milliseconds timeout);
+  /// The graph has ended, so all requests fail.
   void end(const pb::Failure& cause);
-  bool has_ended() const;
 
  private:
   struct Entry;
   class LocalHandle;
   using EntryPtr = std::shared_ptr<Entry>;
-  /// A call's number, and a digest of what it asks.
+  /// A request's number, and a digest of its contents.
   using Key = std::pair<uint64_t, uint64_t>;
 
-  EntryPtr share(const Key& key, EntryPtr entry);
-  void seat_waiting();
+  EntryPtr deduplicate(const Key& key, EntryPtr entry);
+  void admit_waiting();
   void fail_all(const pb::Failure& cause, bool spares_runs);
 
   const pb::ExportedModel model_;
   const int callers_;
-  mutable std::mutex mutex_;
+  std::mutex mutex_;
   std::condition_variable changed_;
-  std::function<void(int)> knock_;
+  const std::function<void(int)> admit_;
   std::vector<EntryPtr> by_scope_;
-  std::vector<int> vacant_;
-  /// Their callers wait for room in the queue.
+  std::vector<int> free_scopes_;
+  /// These requests wait for a free scope.
   std::deque<EntryPtr> waiting_;
   std::map<Key, EntryPtr> recent_;
-  int departures_ = 0;
+  int callers_left_ = 0;
   std::optional<pb::Failure> refusal_;
+  bool has_started_ = false;
   bool has_ended_ = false;
 };
 

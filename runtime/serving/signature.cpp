@@ -35,7 +35,7 @@ class InputBinder {
   }
 
  private:
-  struct FreeSize {
+  struct DynamicDim {
     int64_t size;
     std::string input;
   };
@@ -66,7 +66,7 @@ class InputBinder {
     feeds_[index] = tensor;
   }
 
-  /// Those that are named after the input have the first claim.
+  /// Fills missing offset inputs from a LoD. It prefers those that are named after the LoD's input.
   void take_offsets(const pb::TensorMeta& label) {
     std::vector<int> open;
     for (const bool must_be_own : {true, false}) {
@@ -109,8 +109,8 @@ class InputBinder {
     for (int dim = 0; dim < spec.sizes_size(); ++dim) {
       if (!spec.sizes(dim).has_free()) continue;
       const std::string& name = spec.sizes(dim).free();
-      const FreeSize& known =
-          sizes_.try_emplace(name, FreeSize{tensor.size(dim), spec.name()}).first->second;
+      const DynamicDim& known =
+          sizes_.try_emplace(name, DynamicDim{tensor.size(dim), spec.name()}).first->second;
       if (known.size == tensor.size(dim)) continue;
       refuse("the size '", name, "' is ", known.size, " in '", known.input, "' and ",
              tensor.size(dim), " in '", spec.name(), "'");
@@ -118,7 +118,7 @@ class InputBinder {
   }
 
   /// Empty if the variant admits the sizes.
-  std::string objection(const pb::Variant& variant) const {
+  std::string mismatch(const pb::Variant& variant) const {
     for (const auto& [name, known] : sizes_) {
       const auto range = std::ranges::find(variant.ranges(), name, &pb::SizeRange::free);
       const bool has_range = range != variant.ranges().end();
@@ -135,7 +135,7 @@ class InputBinder {
   int choose_variant() const {
     std::string problem;
     for (int i = 0; i < model_.variants_size(); ++i) {
-      problem = objection(model_.variants(i));
+      problem = mismatch(model_.variants(i));
       if (problem.empty()) return i;
     }
     refuse(problem);
@@ -143,7 +143,7 @@ class InputBinder {
 
   const pb::ExportedModel& model_;
   std::vector<at::Tensor> feeds_;
-  std::map<std::string, FreeSize> sizes_;
+  std::map<std::string, DynamicDim> sizes_;
 };
 
 }  // namespace

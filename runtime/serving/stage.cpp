@@ -8,7 +8,6 @@
 #include "runtime/compiler/passes/liveness.h"
 #include "runtime/device/gpu.h"
 #include "runtime/exec/executor.h"
-#include "runtime/rpc/post.h"
 #include "runtime/serving/export_weights.h"
 #include "runtime/serving/graph.h"
 #include "runtime/serving/sampling.h"
@@ -20,7 +19,7 @@
 namespace tugline {
 namespace {
 
-// Long enough to keep the buffers of a size that comes back now and then.
+// Long enough to keep the buffers of a size that comes finished now and then.
 constexpr uint64_t kIterationsBetweenTrims = 64;
 
 BundlePtr to_bundle(const Iteration& iteration) {
@@ -36,27 +35,27 @@ Iteration to_iteration(const TensorBundle& bundle) {
   Iteration iteration{{}, {bundle.tensors.begin() + 1, bundle.tensors.end()}};
   TUGLINE_CHECK(
       iteration.header.ParseFromArray(bytes.const_data_ptr(), static_cast<int>(bytes.nbytes())),
-      "a waybill does not parse");
+      "a batch header does not parse");
   return iteration;
 }
 
-std::vector<at::Tensor> empty_cache_of(const pb::StagePlan::Part& part) {
+std::vector<at::Tensor> empty_kv_cache_of(const pb::StagePlan::Part& part) {
   const pb::RankProgram& program = part.program();
-  std::vector<at::Tensor> cache;
+  std::vector<at::Tensor> kv_cache;
   int feed = program.feeds_size() - part.growing_dims_size();
   for (const int dim : part.growing_dims()) {
     const pb::Variable& variable = program.variables(program.feeds(feed++));
     std::vector<int64_t> sizes(variable.sizes().begin(), variable.sizes().end());
     sizes.at(dim) = 0;
-    cache.push_back(at::empty(sizes, parse_dtype(variable.dtype())));
+    kv_cache.push_back(at::empty(sizes, parse_dtype(variable.dtype())));
   }
-  return cache;
+  return kv_cache;
 }
 
 class Stage final : public Scopes {
  public:
-  Stage(pb::StagePlan plan, const TensorBundle& given, StageSetting setting)
-      : setting_(std::move(setting)),
+  Stage(pb::StagePlan plan, const TensorBundle& given, StageContext context)
+      : context_(std::move(context)),
         ring_id_(plan.ring_id()),
         answers_(plan.answers()),
         is_last_(plan.is_last()) {
@@ -66,10 +65,10 @@ class Stage final : public Scopes {
       state_[plan.weights(i).name()] = copy_with_layout(given.tensors[i]);
     std::vector<pb::RankProgram> programs;
     for (pb::StagePlan::Part& part : *plan.mutable_parts()) {
-      parts_.push_back({nullptr, empty_cache_of(part), part.sends_whole_storages()});
+      parts_.push_back({nullptr, empty_kv_cache_of(part), part.sends_whole_storages()});
       programs.push_back(std::move(*part.mutable_program()));
     }
-    const Gpu* gpu = setting_.gpu;
+    const Gpu* gpu = context_.gpu;
     const c10::Device device = gpu != nullptr ? gpu->device() : c10::kCPU;
     // Its kernels and layouts are the CPU's.
     if (gpu == nullptr) freeze(programs, state_);
@@ -79,15 +78,15 @@ class Stage final : public Scopes {
           std::make_unique<Executor>(with_frees(std::move(programs[i])), state_, device,
                                      gpu != nullptr ? gpu->graphs() : nullptr);
     }
-    // What was freed on the way has sizes that no call will ask for.
-    setting_.pool.trim();
-    setting_.pool.trim();
+    // The buffers that loading has freed have sizes that no request will need.
+    context_.pool.trim();
+    context_.pool.trim();
   }
 
   void receive(int64_t task, int64_t /*peer*/, int scope, const TensorBundle& bundle) override {
     Iteration iteration = to_iteration(bundle);
-    task == kServingTail ? finish_iteration(visits_[scope], std::move(iteration))
-                         : static_cast<void>(visits_[scope].iteration = std::move(iteration));
+    task == kServingTail ? finish_iteration(scopes_[scope], std::move(iteration))
+                         : static_cast<void>(scopes_[scope].iteration = std::move(iteration));
   }
 
   bool has_ops(int64_t task, int /*scope*/) const override {
@@ -95,30 +94,30 @@ class Stage final : public Scopes {
   }
 
   void run(int64_t /*task*/, int scope) override {
-    Visit& visit = visits_.at(scope);
-    pb::BatchHeader& header = visit.iteration.header;
-    if (header.is_farewell()) visit.cache.clear();
-    if (!header.is_farewell() && !header.has_failure()) {
-      if (const auto failure = setting_.group.run(ring_id_, [&] { compute(visit); }))
-        fail(visit.iteration, *failure);
+    ScopeState& slot = scopes_.at(scope);
+    pb::BatchHeader& header = slot.iteration.header;
+    if (header.ends_sequence()) slot.kv_cache.clear();
+    if (!header.ends_sequence() && !header.has_failure()) {
+      if (const auto failure = context_.group.run(ring_id_, [&] { compute(slot); }))
+        fail(slot.iteration, *failure);
     }
-    if (is_last_) conclude(visit.iteration);
-    if (is_last_ && setting_.scheduler) finish_iteration(visit, visit.iteration);
-    if (++iterations_ % kIterationsBetweenTrims == 0) setting_.pool.trim();
+    if (is_last_) finalize_outputs(slot.iteration);
+    if (is_last_ && context_.scheduler) finish_iteration(slot, slot.iteration);
+    if (++iterations_ % kIterationsBetweenTrims == 0) context_.pool.trim();
   }
 
   bool condition(int64_t /*task*/, int scope) override {
-    Visit& visit = visits_[scope];
+    ScopeState& slot = scopes_[scope];
     std::optional<Iteration> next =
-        setting_.scheduler->next_iteration(scope, std::exchange(visit.back, {}));
+        context_.scheduler->next_iteration(scope, std::exchange(slot.finished, {}));
     if (!next) return false;
-    visit.iteration = std::move(*next);
-    visit.iteration.header.set_number(++numbers_);
+    slot.iteration = std::move(*next);
+    slot.iteration.header.set_number(++numbers_);
     return true;
   }
 
   BundlePtr pack(int64_t task, int64_t /*peer*/, int scope) const override {
-    const Iteration& iteration = visits_.at(scope).iteration;
+    const Iteration& iteration = scopes_.at(scope).iteration;
     BundlePtr bundle = to_bundle(iteration);
     bundle->whole_storages =
         is_stage(task) && parts_.at(iteration.header.part()).sends_whole_storages;
@@ -128,58 +127,60 @@ class Stage final : public Scopes {
   }
 
   void release(int64_t task, int scope) override {
-    if (is_stage(task)) visits_.at(scope).iteration.tensors.clear();
-    if (task == kServingCond) setting_.scheduler->vacate(scope);
+    if (is_stage(task)) scopes_.at(scope).iteration.tensors.clear();
+    if (task == kServingCond) context_.scheduler->release_scope(scope);
   }
 
  private:
   struct Part {
     std::unique_ptr<Executor> executor;
-    std::vector<at::Tensor> empty_cache;
+    std::vector<at::Tensor> empty_kv_cache;
     bool sends_whole_storages;
   };
 
-  struct Visit {
-    /// As it comes to this stage, and then as it leaves.
+  struct ScopeState {
+    /// The stage's input, and after the stage has run, its output.
     Iteration iteration;
-    std::vector<at::Tensor> cache;
-    /// On rank 0: what the ranks of the last stage have made of it.
-    std::optional<Iteration> back;
+    std::vector<at::Tensor> kv_cache;
+    /// On rank 0, the iteration as it has come finished from the last stage.
+    std::optional<Iteration> finished;
   };
 
-  void compute(Visit& visit) {
-    const pb::BatchHeader& header = visit.iteration.header;
+  void compute(ScopeState& slot) {
+    const pb::BatchHeader& header = slot.iteration.header;
     const Part& part = parts_.at(header.part());
-    std::vector<at::Tensor>& tensors = visit.iteration.tensors;
-    // Later stages get on the host only what belongs there.
-    if (setting_.gpu != nullptr && setting_.group.is_of_first_stage(setting_.rank))
-      tensors = setting_.gpu->upload(tensors);
-    std::vector<at::Tensor> cache = std::exchange(visit.cache, {});
-    std::ranges::copy(header.index() == 0 ? part.empty_cache : cache, std::back_inserter(tensors));
-    tensors = part.executor->run_once(tensors, RandomStream(0, header.number(), 0), setting_.stop);
-    visit.cache.assign(tensors.end() - std::ssize(part.empty_cache), tensors.end());
-    tensors.resize(tensors.size() - visit.cache.size());
+    std::vector<at::Tensor>& tensors = slot.iteration.tensors;
+    // Later stages receive their activations on the GPU already.
+    if (context_.gpu != nullptr && context_.group.is_of_first_stage(context_.rank))
+      tensors = context_.gpu->upload(tensors);
+    std::vector<at::Tensor> kv_cache = std::exchange(slot.kv_cache, {});
+    // The prefill starts from an empty KV cache, and each decode step extends the last one.
+    std::ranges::copy(header.index() == 0 ? part.empty_kv_cache : kv_cache,
+                      std::back_inserter(tensors));
+    tensors = part.executor->run_once(tensors, RandomStream(0, header.number(), 0), context_.stop);
+    slot.kv_cache.assign(tensors.end() - std::ssize(part.empty_kv_cache), tensors.end());
+    tensors.resize(tensors.size() - slot.kv_cache.size());
   }
 
   void fail(Iteration& iteration, pb::Failure failure) const {
     if (failure.kind() == pb::Failure::OP)
-      failure.set_message(cat("rank ", setting_.rank, ": ", failure.message()));
+      failure.set_message(cat("rank ", context_.rank, ": ", failure.message()));
     // A guard has found that the inputs are not of the kind that was exported.
     if (failure.kind() == pb::Failure::CAPTURE) failure.set_kind(pb::Failure::CONFIG);
-    failure.set_rank(setting_.rank);
+    failure.set_rank(context_.rank);
     *iteration.header.mutable_failure() = std::move(failure);
     iteration.tensors.clear();
   }
 
-  /// Leaves only what rank 0 needs.
-  void conclude(Iteration& iteration) const {
+  /// Reduces the last stage's outputs to what rank 0 needs, and samples the token of a sequence.
+  void finalize_outputs(Iteration& iteration) const {
     if (!answers_) iteration.tensors.clear();
     if (iteration.tensors.empty()) return;
     try {
       const bool samples = iteration.header.has_sampling();
       if (samples) iteration.tensors = {iteration.tensors.at(iteration.header.logits())};
-      if (setting_.gpu != nullptr)
-        iteration.tensors = setting_.gpu->to_host(iteration.tensors, setting_.stop);
+      if (context_.gpu != nullptr)
+        iteration.tensors = context_.gpu->to_host(iteration.tensors, context_.stop);
       if (!samples) return;
       iteration.tensors = {at::scalar_tensor(
           choose_token(iteration.tensors[0], iteration.header.sampling(), iteration.header.index()),
@@ -189,29 +190,29 @@ class Stage final : public Scopes {
     }
   }
 
-  /// One of the ranks has the tensors, and any may have failed.
-  static void finish_iteration(Visit& visit, Iteration iteration) {
-    const bool is_news = iteration.header.has_failure() || !iteration.tensors.empty();
-    if (!visit.back || (is_news && !visit.back->header.has_failure()))
-      visit.back = std::move(iteration);
+  /// One rank of the last stage has the tensors, and any of them may have failed.
+  static void finish_iteration(ScopeState& slot, Iteration iteration) {
+    const bool has_result = iteration.header.has_failure() || !iteration.tensors.empty();
+    if (!slot.finished || (has_result && !slot.finished->header.has_failure()))
+      slot.finished = std::move(iteration);
   }
 
-  StageSetting setting_;
+  StageContext context_;
   int ring_id_;
   bool answers_;
   bool is_last_;
   State state_;
   std::vector<Part> parts_;
-  std::unordered_map<int, Visit> visits_;
+  std::unordered_map<int, ScopeState> scopes_;
   uint64_t iterations_ = 0;
   uint64_t numbers_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Scopes> make_stage(const std::string& plan, const TensorBundle& given,
-                                   StageSetting setting) {
-  return std::make_unique<Stage>(Letter{plan}.as<pb::StagePlan>(), given, std::move(setting));
+std::unique_ptr<Scopes> make_stage(const pb::StagePlan& plan, const TensorBundle& given,
+                                   StageContext context) {
+  return std::make_unique<Stage>(plan, given, std::move(context));
 }
 
 }  // namespace tugline

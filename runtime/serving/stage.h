@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <memory>
-#include <string>
 
+#include "messages/serving.pb.h"
 #include "runtime/exec/scopes.h"
 #include "runtime/serving/stage_group.h"
 
@@ -14,7 +14,7 @@ class Scheduler;
 class Gpu;
 
 /// What a stage works with. All of it outlives the stage.
-struct StageSetting {
+struct StageContext {
   int rank;
   StageGroup& group;
   BufferPool& pool;
@@ -26,10 +26,10 @@ struct StageSetting {
 };
 
 /// A rank's tasks of the serving graph, with its weights. A kernel that fails ends only its own
-/// call: the failure goes on round the stages in place of tensors.
+/// call: the later stages pass the failure on in place of tensors.
 ///
-/// `plan` is a `pb::StagePlan`, and `given` has its weights if they are not in a folder.
-std::unique_ptr<Scopes> make_stage(const std::string& plan, const TensorBundle& given,
-                                   StageSetting setting);
+/// `given` has the plan's weights if they are not in a folder.
+std::unique_ptr<Scopes> make_stage(const pb::StagePlan& plan, const TensorBundle& given,
+                                   StageContext context);
 
 }  // namespace tugline

@@ -37,14 +37,14 @@ std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void
   if (is_in_step) return failure;
   if (current.loss) throw Error(*current.loss);
   // A collective that has failed may be the effect of another rank's failure, which says more.
-  const std::chrono::seconds deference(current.begun == current.ended ? 0 : 1);
-  wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_) + deference);
+  const std::chrono::seconds extra_wait(current.begun == current.ended ? 0 : 1);
+  wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_) + extra_wait);
   throw Error(node_failure(
       plan_.rank(), plan_.nodes(plan_.rank()),
       cat("is out of step with the others of ring ", ring_id, ": ", failure->message())));
 }
 
-/// By messages of their own, which fail if they meet a collective of a rank that has gone on.
+/// The ranks compare counts by sends and receives, which fail if a peer is still in a collective.
 bool StageGroup::have_all_failed_after(int64_t collectives) {
   std::future<bool> agreed = std::async(std::launch::async, [&] {
     const at::Tensor own = at::full({1}, collectives, at::kLong);
@@ -58,9 +58,9 @@ bool StageGroup::have_all_failed_after(int64_t collectives) {
     }
     return are_equal;
   });
-  const auto patience = std::min<std::chrono::duration<double>>(time_to_learn_of_a_loss(plan_),
-                                                                std::chrono::hours(1));
-  if (agreed.wait_for(patience) == std::future_status::timeout) group_->interrupt();
+  const auto timeout = std::min<std::chrono::duration<double>>(time_to_learn_of_a_loss(plan_),
+                                                               std::chrono::hours(1));
+  if (agreed.wait_for(timeout) == std::future_status::timeout) group_->interrupt();
   try {
     return agreed.get();
   } catch (const std::exception&) {

@@ -12,7 +12,7 @@ namespace tugline {
 
 class Communicator;
 
-/// A rank's end of the ring of those that share its stage. It may be alone in that.
+/// A rank's end of its stage's tensor-parallel group, which may have only that rank.
 class StageGroup {
  public:
   explicit StageGroup(const std::atomic<bool>& stop);

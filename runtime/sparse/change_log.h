@@ -7,7 +7,8 @@
 
 namespace tugline {
 
-/// What has happened to a store since its rows were last saved, at no cost in memory for a row.
+/// Tracks the changes to a store since its last save, for delta checkpoints, with no memory per
+/// row.
 ///
 /// The store keeps its rows in their order of arrival, so the saved ones are at the front. One bit
 /// beside the unseen days of such a row tells whether it has been rewritten. A shrink is only
@@ -20,10 +21,11 @@ class ChangeLog {
   bool has_changed(size_t number) const { return number >= saved_ || is_rewritten(number); }
   size_t changed_rows() const { return rewritten_ + store_.size() - saved_; }
   size_t shrinks() const { return shrinks_; }
-  /// The keys of saved rows that were rewritten and then evicted. Their saved form might survive.
+  /// The keys of saved rows that were rewritten and then evicted. A replayed shrink might keep
+  /// them.
   const std::vector<uint64_t>& evicted() const { return evicted_; }
 
-  void note_write(size_t number, uint32_t unseen_days) {
+  void record_write(size_t number, uint32_t unseen_days) {
     const bool is_saved = number < saved_;
     if (is_saved && !is_rewritten(number)) ++rewritten_;
     store_.unseen_days(number) = (unseen_days & ~kRewritten) | (is_saved ? kRewritten : 0);

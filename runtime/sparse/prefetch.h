@@ -5,8 +5,8 @@
 
 namespace tugline {
 
-/// Asks for the cache lines of a row. The CPU follows a long one by itself.
-// GCC takes a function that only prefetches for one without effect, unless it is inlined early.
+/// Prefetches the first cache lines of a row. The hardware prefetcher follows a long one.
+// GCC deletes calls of a function that only prefetches, unless it is inlined early.
 [[gnu::always_inline]] inline void prefetch(const void* start, size_t bytes) {
   constexpr size_t kLineBytes = 64;
   const auto* first = static_cast<const char*>(start);

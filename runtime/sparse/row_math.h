@@ -22,7 +22,7 @@ TUGLINE_HOST_DEVICE inline uint64_t scramble(uint64_t bits) {
   return bits ^ (bits >> 31);
 }
 
-/// Numbers that depend on the seed and the key alone. Saved tables count on them for new keys.
+/// Random numbers that depend only on the seed and the key. Saved tables rely on that for new keys.
 class KeyedRandom {
  public:
   TUGLINE_HOST_DEVICE KeyedRandom(uint64_t seed, uint64_t key)
@@ -84,7 +84,7 @@ struct AdagradRule : PlainRow<1, 0> {
 /// Values, first moments, second moments, and the row's own count of steps.
 struct AdamRule : PlainRow<2, 1> {
   static constexpr float kEpsilon = 1e-8F;
-  // One less each beta, and its logarithm: 0.999 itself is too coarse as a float.
+  // These are 1 - beta and log(beta), because 0.999 itself is too coarse as a float.
   static constexpr float kRate1 = 0.1F;
   static constexpr float kRate2 = 0.001F;
   static constexpr float kLogBeta1 = -0.10536051565782628F;
@@ -94,7 +94,7 @@ struct AdamRule : PlainRow<2, 1> {
                                          float* __restrict__ row,
                                          const float* __restrict__ gradient,
                                          const uint64_t* /*key*/, const int32_t* /*slot*/) {
-    // The count sticks at 2^24, long after both corrections have become 1.
+    // The count saturates at 2^24, long after both corrections have become 1.
     const float steps = row[stored(dim) - 1] += 1;
     const float step_size = settings.lr / -expm1f(steps * kLogBeta1);
     const float correction = sqrtf(-expm1f(steps * kLogBeta2));
@@ -109,10 +109,11 @@ struct AdamRule : PlainRow<2, 1> {
   }
 };
 
-/// PaddlePaddle's row: counters, a weight, and a vector that is zeros until the key has earned it.
+/// PaddlePaddle's row: counters, a weight, and a vector that is zeros until the key's score is high
+/// enough.
 struct ShowClickRule {
   enum Visible : uint8_t { kShow, kClick, kWeight, kVector };
-  /// From the end of the vector.
+  /// These offsets count from the end of the vector.
   enum Hidden : uint8_t { kWeightSquares, kVectorSquares, kDeltaScore, kSlot, kHasVector, kHidden };
 
   static constexpr float kNonClickCoefficient = 0.1F;
@@ -155,7 +156,7 @@ struct ShowClickRule {
     }
   }
 
-  /// Returns the score that is left.
+  /// Returns the score after the decay.
   TUGLINE_HOST_DEVICE static float decay(float rate, float* row) {
     row[kShow] *= rate;
     row[kClick] *= rate;

@@ -5,14 +5,14 @@
 namespace tugline {
 namespace {
 
-constexpr size_t kFewestSlots = 1024;
-constexpr size_t kMostSlots = size_t{1} << 32;
+constexpr size_t kMinSlots = 1024;
+constexpr size_t kMaxSlots = size_t{1} << 32;
 
 /// Linear probing slows down quickly above this load.
 constexpr size_t rows_that_fit(size_t slots) { return slots / 4 * 3; }
 
 size_t slots_for(size_t rows) {
-  size_t slots = kFewestSlots;
+  size_t slots = kMinSlots;
   while (rows_that_fit(slots) < rows) slots *= 2;
   return slots;
 }
@@ -22,32 +22,32 @@ size_t slots_for(size_t rows) {
 RowStore::RowStore(int width)
     : record_bytes_(kHeaderBytes + width * sizeof(float)),
       records_(record_bytes_),
-      index_(kFewestSlots * sizeof(uint32_t)) {
+      index_(kMinSlots * sizeof(uint32_t)) {
   fill_index(0);
 }
 
-RowStore::Number RowStore::add(uint64_t key, size_t place) {
+RowStore::Number RowStore::add(uint64_t key, size_t probe) {
   const size_t needed_bytes = (size_ + 1) * record_bytes_;
   if (needed_bytes > records_.size()) records_.resize(2 * needed_bytes);
   if (size_ == rows_that_fit(size_t{mask_} + 1)) {
-    if (size_ == rows_that_fit(kMostSlots)) {
+    if (size_ == rows_that_fit(kMaxSlots)) {
       throw Error(pb::Failure::CONFIG, "a shard of a sparse table holds at most ", size_,
                   " rows; give the table more shards");
     }
-    // The old index goes before the new one has a page.
+    // The old index is freed before the new one's pages are touched.
     Pages(slots_for(size_ + 1) * sizeof(uint32_t)).swap(index_);
     fill_index(size_ + 1);
-    place = place_of(key);
+    probe = probe_for(key);
   }
   const auto number = static_cast<Number>(size_++);
   std::memcpy(record(number), &key, sizeof(key));
   unseen_days(number) = 0;
-  slots()[place] = tag(scramble(key)) | (number + 1);
+  slots()[probe] = tag(scramble(key)) | (number + 1);
   return number;
 }
 
-void RowStore::cut_to(size_t size) {
-  // Nothing here asks for memory, which may be just what has run out.
+void RowStore::truncate(size_t size) {
+  // Nothing here allocates, because a shrink may be the answer to low memory.
   size_ = size;
   records_.resize(size_ * record_bytes_);
   index_.resize(slots_for(size_) * sizeof(uint32_t));
@@ -61,9 +61,9 @@ void RowStore::fill_index(size_t rows) {
   for (size_t number = 0; number < size_; ++number) {
     if (number + kAhead < size_) __builtin_prefetch(slots() + home(scramble(key(number + kAhead))));
     const uint64_t hash = scramble(key(number));
-    size_t place = home(hash);
-    while (slots()[place] != 0) place = (place + 1) & mask_;
-    slots()[place] = tag(hash) | static_cast<uint32_t>(number + 1);
+    size_t probe = home(hash);
+    while (slots()[probe] != 0) probe = (probe + 1) & mask_;
+    slots()[probe] = tag(hash) | static_cast<uint32_t>(number + 1);
   }
 }
 

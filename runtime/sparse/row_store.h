@@ -12,11 +12,11 @@
 
 namespace tugline {
 
-/// Rows of floats by any 64-bit key, for one thread.
+/// A hash table from 64-bit keys to rows of floats, for one thread.
 ///
-/// Records (key, unseen days, row) lie side by side, numbered in their order of arrival. The index
-/// has four bytes a slot, and is rebuilt from the records, so growing never holds two copies of
-/// anything. A general hash map would leave room for whole rows in its empty slots.
+/// Records (key, unseen days, row) are contiguous, and numbered in their order of arrival. The
+/// index has four bytes a slot, and is rebuilt from the records, so growing never holds two copies
+/// of anything. A general hash map would leave room for whole rows in its empty slots.
 class RowStore {
  public:
   using Number = uint32_t;
@@ -38,12 +38,12 @@ class RowStore {
   }
   float* row(size_t number) { return reinterpret_cast<float*>(record(number) + kHeaderBytes); }
 
-  /// Calls `visit(i, number, is_new)` for each key in turn, with its row in the cache. An unknown
+  /// Calls `visit(i, number, is_new)` for each key in turn, with its row prefetched. An unknown
   /// key is `kAbsent`, or with `create` gets a row that `visit` must fill.
   template <class Visit>
   void find_each(std::span<const uint64_t> keys, bool create, const Visit& visit) {
-    // A key costs two trips to memory, for its slot and its record. In loops of their own, the
-    // trips of a whole block overlap.
+    // A key costs two cache misses, for its slot and its record. With a loop for each, the
+    // misses of a whole block overlap.
     constexpr size_t kBlockKeys = 128;
     std::array<uint64_t, kBlockKeys> hashes{};
     std::array<Number, kBlockKeys> likely{};
@@ -63,9 +63,9 @@ class RowStore {
           visit(first + i, likely[i], false);
           continue;
         }
-        const size_t place = place_of(wanted);
-        const bool is_new = create && slots()[place] == 0;
-        visit(first + i, is_new ? add(wanted, place) : number_in(slots()[place]), is_new);
+        const size_t probe = probe_for(wanted);
+        const bool is_new = create && slots()[probe] == 0;
+        visit(first + i, is_new ? add(wanted, probe) : number_in(slots()[probe]), is_new);
       }
     }
   }
@@ -79,7 +79,7 @@ class RowStore {
       if (kept != number) std::memcpy(record(kept), record(number), record_bytes_);
       ++kept;
     }
-    if (kept != size_) cut_to(kept);
+    if (kept != size_) truncate(kept);
   }
 
  private:
@@ -94,27 +94,27 @@ class RowStore {
   uint32_t tag(uint64_t hash) const { return static_cast<uint32_t>(hash) & ~mask_; }
   size_t home(uint64_t hash) const { return (hash >> 32) & mask_; }
 
-  /// The first slot from `place` on that is empty or has the hash's tag.
-  size_t next_candidate(uint64_t hash, size_t place) const {
-    while (slots()[place] != 0 && (slots()[place] & ~mask_) != tag(hash)) {
-      place = (place + 1) & mask_;
+  /// The first slot from `probe` on that is empty or has the hash's tag.
+  size_t next_candidate(uint64_t hash, size_t probe) const {
+    while (slots()[probe] != 0 && (slots()[probe] & ~mask_) != tag(hash)) {
+      probe = (probe + 1) & mask_;
     }
-    return place;
+    return probe;
   }
 
   /// The key's slot, or the empty one that it would get.
-  size_t place_of(uint64_t wanted) const {
+  size_t probe_for(uint64_t wanted) const {
     const uint64_t hash = scramble(wanted);
-    size_t place = next_candidate(hash, home(hash));
-    while (slots()[place] != 0 && key(number_in(slots()[place])) != wanted) {
-      place = next_candidate(hash, (place + 1) & mask_);
+    size_t probe = next_candidate(hash, home(hash));
+    while (slots()[probe] != 0 && key(number_in(slots()[probe])) != wanted) {
+      probe = next_candidate(hash, (probe + 1) & mask_);
     }
-    return place;
+    return probe;
   }
 
-  Number add(uint64_t key, size_t place);
-  void cut_to(size_t size);
-  /// Into zeroed slots, as many as suit `rows`.
+  Number add(uint64_t key, size_t probe);
+  void truncate(size_t size);
+  /// Rebuilds the index with enough slots for `rows`. They must be zeroed.
   void fill_index(size_t rows);
 
   size_t record_bytes_;

@@ -3,13 +3,13 @@
 #include <cstring>
 #include <type_traits>
 
+#include "runtime/sparse/common_widths.h"
 #include "runtime/sparse/prefetch.h"
-#include "runtime/sparse/usual_widths.h"
 
 namespace tugline {
 namespace {
 
-// Far enough to cover a trip to memory at a few nanoseconds a row.
+// This prefetch distance hides a cache miss, at a few nanoseconds a row.
 constexpr size_t kRowsAhead = 16;
 
 template <class Work>
@@ -26,7 +26,7 @@ auto with_rule(const pb::TableOptions& options, const Work& work) {
   }
 }
 
-/// Calls `work(rule, dim)`, with `dim` as a constant if it is a usual one.
+/// Calls `work(rule, dim)`, with `dim` as a constant if it is a common one.
 template <class Work>
 void with_rule_and_dim(const pb::TableOptions& options, const Work& work) {
   with_rule(options,
@@ -46,18 +46,18 @@ RowSettings row_settings(const pb::TableOptions& options) {
           options.seed()};
 }
 
-RowMaker row_maker(const pb::TableOptions& options) {
-  RowMaker maker = nullptr;
+RowInitializer row_initializer(const pb::TableOptions& options) {
+  RowInitializer initializer = nullptr;
   with_rule_and_dim(options, [&]<class Rule, class Dim>(Rule, Dim) {
     if constexpr (std::is_same_v<Dim, int>) {
-      maker = &Rule::create;
+      initializer = &Rule::create;
     } else {
-      maker = [](const RowSettings& settings, int, uint64_t key, float* row) {
+      initializer = [](const RowSettings& settings, int, uint64_t key, float* row) {
         Rule::create(settings, Dim::value, key, row);
       };
     }
   });
-  return maker;
+  return initializer;
 }
 
 void read_rows(const pb::TableOptions& options, const float* rows,

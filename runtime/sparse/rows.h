@@ -6,12 +6,12 @@
 #include "messages/table.pb.h"
 #include "runtime/sparse/row_math.h"
 
-/// Whole rows, as a shard and a pass's cache both hold them: side by side in an array of floats.
+/// Whole rows, as a shard and a pass's cache both hold them: contiguous in an array of floats.
 namespace tugline {
 
-/// In floats.
+/// The widths of a row, in floats.
 struct RowShape {
-  /// With the optimiser's state and the counters.
+  /// This includes the optimiser's state and the counters.
   int stored;
   /// What a pull gives and a push takes: `dim`, or for SHOW_CLICK `3 + dim`.
   int visible;
@@ -24,8 +24,8 @@ RowShape row_shape(const pb::TableOptions& options);
 RowSettings row_settings(const pb::TableOptions& options);
 
 /// Writes the whole row that a key starts with.
-using RowMaker = void (*)(const RowSettings& settings, int dim, uint64_t key, float* row);
-RowMaker row_maker(const pb::TableOptions& options);
+using RowInitializer = void (*)(const RowSettings& settings, int dim, uint64_t key, float* row);
+RowInitializer row_initializer(const pb::TableOptions& options);
 
 /// Writes the visible part of row `indices[i]` to row i of `out`.
 void read_rows(const pb::TableOptions& options, const float* rows,
@@ -37,7 +37,7 @@ void read_rows(const pb::TableOptions& options, const float* rows,
 void update_rows(const pb::TableOptions& options, float* rows, const uint64_t* keys,
                  const int32_t* slots, std::span<const uint32_t> indices, const float* gradients);
 
-/// Which of `parts` a key belongs to. Any pattern of keys spreads evenly.
+/// Returns which of `parts` partitions owns a key. Any pattern of keys spreads evenly.
 inline uint32_t part_of_key(uint64_t key, uint32_t parts) {
   // MurmurHash3's finaliser.
   key = (key ^ (key >> 33)) * 0xff51afd7ed558ccdULL;

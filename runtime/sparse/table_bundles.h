@@ -13,7 +13,7 @@
 /// because a sparse tensor's ids cannot span 64 bits.
 namespace tugline {
 
-/// The answer to a `pb::ShardRequest::Dump`.
+/// The reply to a `pb::DumpRows`.
 struct DumpedRows {
   std::vector<at::Tensor> columns;
   uint64_t next;

@@ -1,14 +1,12 @@
-// One shard of a sparse table: what it does with each `pb::ShardRequest`.
+#include "runtime/sparse/table_shard.h"
 
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <optional>
 #include <span>
 
-#include "runtime/rpc/post.h"
 #include "runtime/sparse/change_log.h"
 #include "runtime/sparse/row_store.h"
 #include "runtime/sparse/rows.h"
@@ -17,35 +15,45 @@
 namespace tugline {
 namespace {
 
-class ShardRows {
+/// Returns an undefined tensor if the request has none with that index.
+at::Tensor column_of(const BundlePtr& tensors, size_t index, const std::string& table) {
+  if (!tensors || index >= tensors->labels.size()) return {};
+  const std::string& labelled = tensors->labels[index].table_name();
+  TUGLINE_CHECK(labelled == table, "rows of ", labelled, " reached a shard of ", table);
+  return tensors->tensors[index];
+}
+
+}  // namespace
+
+class TableShard::Rows {
  public:
-  explicit ShardRows(const pb::TableOptions& options)
+  explicit Rows(const pb::TableOptions& options)
       : options_(options),
         shape_(row_shape(options)),
         settings_(row_settings(options)),
-        make_row_(row_maker(options)),
+        initialize_row_(row_initializer(options)),
         store_(shape_.stored) {}
 
   const RowStore& store() const { return store_; }
   ChangeLog& changes() { return changes_; }
 
-  at::Tensor pull(std::span<const uint64_t> keys, const pb::ShardRequest::Pull& request) {
+  at::Tensor pull(std::span<const uint64_t> keys, const pb::PullRows& request) {
     const int width = request.whole() ? shape_.stored : shape_.visible;
     at::Tensor rows = at::empty({std::ssize(keys), width}, at::kFloat);
     auto* out = rows.mutable_data_ptr<float>();
-    std::vector<float> stand_in(shape_.stored);
-    const bool creates = request.unknown() == pb::ShardRequest::Pull::NEW_ROW;
+    std::vector<float> absent_row(shape_.stored);
+    const bool creates = request.unknown() == pb::PullRows::NEW_ROW;
     find_each(keys, creates, [&](size_t i, RowStore::Number number) {
       const bool is_absent = number == RowStore::kAbsent;
-      if (is_absent && request.unknown() == pb::ShardRequest::Pull::PREVIEW) {
-        make_row_(settings_, options_.dim(), keys[i], stand_in.data());
+      if (is_absent && request.unknown() == pb::PullRows::PREVIEW) {
+        initialize_row_(settings_, options_.dim(), keys[i], absent_row.data());
       }
-      std::copy_n(is_absent ? stand_in.data() : store_.row(number), width, out + i * width);
+      std::copy_n(is_absent ? absent_row.data() : store_.row(number), width, out + i * width);
     });
     return rows;
   }
 
-  /// A block of rows at a time goes through the same loop as a pass's cache does.
+  /// Updates one block of rows at a time, with the same loop as a pass's cache.
   void push(std::span<const uint64_t> keys, const at::Tensor& gradients) {
     constexpr size_t kBlockRows = 512;
     const float* gradient = rows_in(gradients, keys.size(), shape_.visible);
@@ -76,9 +84,9 @@ class ShardRows {
     });
   }
 
-  DumpedRows dump(const pb::ShardRequest::Dump& request) {
-    if (request.subject() == pb::ShardRequest::Dump::EVICTED) return dump_evicted(request);
-    const bool takes_all = request.subject() == pb::ShardRequest::Dump::ALL;
+  DumpedRows dump(const pb::DumpRows& request) {
+    if (request.subject() == pb::DumpRows::EVICTED) return dump_evicted(request);
+    const bool takes_all = request.subject() == pb::DumpRows::ALL;
     std::vector<RowStore::Number> numbers;
     size_t next = request.first();
     for (; next < store_.size() && numbers.size() < request.count(); ++next) {
@@ -113,7 +121,7 @@ class ShardRows {
   }
 
  private:
-  DumpedRows dump_evicted(const pb::ShardRequest::Dump& request) const {
+  DumpedRows dump_evicted(const pb::DumpRows& request) const {
     const std::span<const uint64_t> all = changes_.evicted();
     const size_t first = std::min<size_t>(request.first(), all.size());
     const auto part = all.subspan(first, std::min<size_t>(request.count(), all.size() - first));
@@ -122,94 +130,90 @@ class ShardRows {
     return {{keys}, first + part.size()};
   }
 
-  /// As the store's, but new rows have their first values.
+  /// Like `RowStore::find_each`, but it initialises new rows.
   template <class Visit>
   void find_each(std::span<const uint64_t> keys, bool create, const Visit& visit) {
     store_.find_each(keys, create, [&](size_t i, RowStore::Number number, bool is_new) {
-      if (is_new) make_row_(settings_, options_.dim(), keys[i], store_.row(number));
+      if (is_new) initialize_row_(settings_, options_.dim(), keys[i], store_.row(number));
       visit(i, number);
     });
   }
 
   void write(RowStore::Number number, const float* row, uint32_t unseen_days) {
     std::copy_n(row, shape_.stored, store_.row(number));
-    changes_.note_write(number, unseen_days);
+    changes_.record_write(number, unseen_days);
   }
 
   pb::TableOptions options_;
   RowShape shape_;
   RowSettings settings_;
-  RowMaker make_row_;
+  RowInitializer initialize_row_;
   RowStore store_;
   ChangeLog changes_{store_};
 };
 
-class TableShard final : public Resident {
- public:
-  Letter serve(const Letter& letter) override {
-    const auto request = letter.as<pb::ShardRequest>();
-    if (request.has_open()) open(request.open());
-    if (!rows_) throw Error(pb::Failure::CONFIG, "the table is closed");
-    pb::TableSize size;
-    BundlePtr answer;
-    switch (request.kind_case()) {
-      case pb::ShardRequest::kPull:
-        answer = table_bundle(name_, {rows_->pull(keys_in(column(letter, 0)), request.pull())});
-        break;
-      case pb::ShardRequest::kPush:
-        rows_->push(keys_in(column(letter, 0)), column(letter, 1));
-        break;
-      case pb::ShardRequest::kPut:
-        rows_->put(keys_in(column(letter, 0)), column(letter, 1), column(letter, 2));
-        break;
-      case pb::ShardRequest::kDump: {
-        DumpedRows dumped = rows_->dump(request.dump());
-        answer = table_bundle(name_, std::move(dumped.columns));
-        size.set_next(dumped.next);
-        break;
-      }
-      case pb::ShardRequest::kMarkSaved:
-        rows_->changes().mark_saved();
-        break;
-      case pb::ShardRequest::kShrink:
-        size.set_evicted(rows_->shrink(request.shrink()));
-        break;
-      case pb::ShardRequest::kClose:
-        rows_.reset();
-        return Letter::of(size);
-      default:
-        break;
-    }
-    size.set_rows(rows_->store().size());
-    size.set_bytes(rows_->store().bytes());
-    size.set_changed_rows(rows_->changes().changed_rows());
-    size.set_shrinks(rows_->changes().shrinks());
-    return Letter::of(size, std::move(answer), request.has_pull());
-  }
+TableShard::TableShard() = default;
+TableShard::~TableShard() = default;
 
- private:
-  void open(const pb::ShardRequest::Open& request) {
-    TUGLINE_CHECK(!rows_ && request.options().dim() > 0, "a shard cannot open ", request.name());
-    rows_.emplace(request.options());
-    name_ = request.name();
-  }
+TableShard::Rows& TableShard::rows() const {
+  if (!rows_) throw Error(pb::Failure::CONFIG, "the table is closed");
+  return *rows_;
+}
 
-  /// Undefined if the letter has no such tensor.
-  at::Tensor column(const Letter& letter, size_t index) const {
-    if (!letter.bundle || index >= letter.bundle->labels.size()) return {};
-    const std::string& table = letter.bundle->labels[index].table_name();
-    TUGLINE_CHECK(table == name_, "rows of ", table, " reached a shard of ", name_);
-    return letter.bundle->tensors[index];
-  }
+pb::Done TableShard::open(const pb::OpenTable& request) {
+  TUGLINE_CHECK(!rows_ && request.options().dim() > 0, "a shard cannot open ", request.name());
+  rows_ = std::make_unique<Rows>(request.options());
+  name_ = request.name();
+  return {};
+}
 
-  std::string name_;
-  std::optional<ShardRows> rows_;
-};
+Reply<pb::Rows> TableShard::pull(const pb::PullRows& request, const BundlePtr& tensors) {
+  const at::Tensor pulled = rows().pull(keys_in(column_of(tensors, 0, name_)), request);
+  return {.tensors = table_bundle(name_, {pulled})};
+}
 
-}  // namespace
+pb::Applied TableShard::push(const pb::PushGradients& /*request*/, const BundlePtr& tensors) {
+  rows().push(keys_in(column_of(tensors, 0, name_)), column_of(tensors, 1, name_));
+  return {};
+}
 
-std::unique_ptr<Resident> make_table_shard(Post& /*post*/) {
-  return std::make_unique<TableShard>();
+pb::Applied TableShard::put(const pb::PutRows& /*request*/, const BundlePtr& tensors) {
+  rows().put(keys_in(column_of(tensors, 0, name_)), column_of(tensors, 1, name_),
+             column_of(tensors, 2, name_));
+  return {};
+}
+
+Reply<pb::RowDump> TableShard::dump(const pb::DumpRows& request) {
+  DumpedRows dumped = rows().dump(request);
+  Reply<pb::RowDump> reply{.tensors = table_bundle(name_, std::move(dumped.columns))};
+  reply.message.set_next(dumped.next);
+  return reply;
+}
+
+pb::Evicted TableShard::shrink(const pb::ShrinkTable& request) {
+  pb::Evicted evicted;
+  evicted.set_rows(rows().shrink(request.rules()));
+  return evicted;
+}
+
+pb::TableSize TableShard::size(const pb::GetTableSize& /*request*/) {
+  pb::TableSize size;
+  size.set_rows(rows().store().size());
+  size.set_bytes(rows().store().bytes());
+  size.set_changed_rows(rows().changes().changed_rows());
+  size.set_shrinks(rows().changes().shrinks());
+  return size;
+}
+
+pb::Done TableShard::mark_saved(const pb::MarkSaved& /*request*/) {
+  rows().changes().mark_saved();
+  return {};
+}
+
+pb::Done TableShard::close(const pb::CloseTable& /*request*/) {
+  rows();
+  rows_.reset();
+  return {};
 }
 
 }  // namespace tugline

@@ -255,7 +255,7 @@ pb::Run Planner::run_of(const std::vector<MicroBatch>& pieces, int replica,
   pb::Run run;
   auto add_scope = [&](int program, size_t piece) {
     run.add_programs(program);
-    if (options_.replicas() > 1) run.add_pieces(piece);
+    if (options_.replicas() > 1) run.add_micro_batches(piece);
   };
   const auto [first, count] = share_of(pieces.size(), replica, options_.replicas());
   for (size_t i = first; i < first + count; ++i) add_scope(pieces[i].program, i);
@@ -264,7 +264,7 @@ pb::Run Planner::run_of(const std::vector<MicroBatch>& pieces, int replica,
   run.set_seed(options_.seed());
   run.set_step(steps_done);
   // A rank's own Sink follows all its tasks, unless the user has added some.
-  run.set_lingers(options_.has_edited());
+  run.set_awaits_finish(options_.has_edited());
   *run.mutable_settings() = current_kernel_settings();
   return run;
 }

@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "messages/cluster.pb.h"
+#include "messages/envelope.pb.h"
 #include "runtime/base/error.h"
 #include "runtime/tensor/bundle_fwd.h"
 

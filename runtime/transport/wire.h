@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "messages/cluster.pb.h"
+#include "messages/envelope.pb.h"
 #include "runtime/tensor/bundle_fwd.h"
 #include "runtime/transport/payload_pool.h"
 

@@ -31,4 +31,8 @@ target_sources(tugline_tests PRIVATE ${fuzz_sources})
 set_source_files_properties(${fuzz_sources} PROPERTIES UNITY_GROUP all_)
 set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                          COMPILE_OPTIONS "-O1;-Wno-psabi")
+# The actors' tests open tensors, and their harness uses CAF, so each is a unit of its own.
+target_sources(tugline_tests PRIVATE actors/actors_test.cpp actors/stepped_rank.cpp)
+set_source_files_properties(actors/stepped_rank.cpp PROPERTIES UNITY_GROUP stepped_rank)
+target_link_libraries(tugline_tests PRIVATE tugline_actors caf)
 compile_together(tugline_tests)

@@ -196,21 +196,21 @@ TEST(Concurrently, ReducersSumBesideThePassesAndOutliveFailedRuns) {
   });
 }
 
-TEST(Concurrently, ADeskGivesEachCallerItsOwnAnswerWhileOthersCancel) {
+TEST(Concurrently, ASchedulerGivesEachCallerItsOwnResultWhileOthersCancel) {
   pb::ExportedModel model;
   model.add_inputs()->set_name("x");
   model.mutable_inputs(0)->set_dtype("int64");
   model.add_outputs()->set_name("y");
   model.add_variants();
-  Scheduler scheduler(model, 2, 1);
-  HandOver<int> knocks;
-  scheduler.begin([&](int scope) { knocks.put(scope); });
+  HandOver<int> admitted;
+  Scheduler scheduler(model, 2, 1, [&](int scope) { admitted.put(scope); });
+  scheduler.start();
   // The graph gives back what it is fed.
   const std::jthread graph([&] {
-    for (int scope = knocks.take(); scope >= 0; scope = knocks.take()) {
+    for (int scope = admitted.take(); scope >= 0; scope = admitted.take()) {
       for (auto iteration = scheduler.next_iteration(scope, std::nullopt); iteration;)
         iteration = scheduler.next_iteration(scope, iteration);
-      scheduler.vacate(scope);
+      scheduler.release_scope(scope);
     }
   });
   pb::ServingRequest request;
@@ -219,15 +219,16 @@ TEST(Concurrently, ADeskGivesEachCallerItsOwnAnswerWhileOthersCancel) {
     for (int i = 0; i < 300; ++i) {
       const BundlePtr inputs = make_bundle({at::full({}, 4 * i + caller, at::kLong)});
       inputs->labels.emplace_back().set_name("x");
-      const auto ticket = scheduler.open(request, inputs);
+      const auto handle = scheduler.submit(request, inputs);
       if (i % 3 == 0) continue;
       Progress progress;
-      while (!progress.news.is_done()) progress = ticket->poll(std::chrono::seconds(1));
-      EXPECT_EQ(progress.outputs->tensors.at(0).item<int64_t>(), 4 * i + caller);
+      while (!progress.message.is_done())
+        progress = handle->wait_for(std::chrono::seconds(1)).value_or(Progress());
+      EXPECT_EQ(progress.tensors->tensors.at(0).item<int64_t>(), 4 * i + caller);
     }
   });
-  EXPECT_TRUE(scheduler.await_emptiness(std::chrono::seconds(30)));
-  knocks.put(-1);
+  EXPECT_TRUE(scheduler.await_idle(std::chrono::seconds(30)));
+  admitted.put(-1);
 }
 
 TEST(Concurrently, TheLogbookKeepsItsLatestLinesWhole) {

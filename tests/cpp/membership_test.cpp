@@ -37,7 +37,7 @@ TEST(Membership, NamesTheNodeThatIsSilentForTheTimeout) {
   for (int rank = 0; rank < 3; ++rank) membership.join(node_on("barge"));
   for (int tick = 1; tick < 8; ++tick) {
     ASSERT_FALSE(membership.tick());
-    membership.heard_from(1);
+    membership.record_heartbeat(1);
   }
   const auto failure = membership.tick();
   ASSERT_TRUE(failure);
@@ -46,19 +46,19 @@ TEST(Membership, NamesTheNodeThatIsSilentForTheTimeout) {
   EXPECT_TRUE(failure->fatal());
 }
 
-TEST(Seating, TheNodesOfAHostAreNeighboursWhoeverComesFirst) {
+TEST(RankAssignment, TheNodesOfAHostAreNeighboursWhoeverComesFirst) {
   const std::vector nodes{node_on("a"), node_on("c", "10.0.0.10"), node_on("b", "10.0.0.9"),
                           node_on("c", "10.0.0.10"), node_on("a", "127.0.0.1")};
   EXPECT_THAT(assign_ranks(nodes), ElementsAre(0, 4, 2, 1, 3));
 }
 
-TEST(Seating, ALaunchersRoundRobinIsRegrouped) {
+TEST(RankAssignment, ALaunchersRoundRobinIsRegrouped) {
   std::vector nodes{node_on("a"), node_on("b"), node_on("a"), node_on("b")};
   for (int rank = 1; rank < 4; ++rank) nodes[rank].set_launcher_rank(rank);
   EXPECT_THAT(assign_ranks(nodes), ElementsAre(0, 2, 1, 3));
 }
 
-TEST(Seating, NodesShareOutOnlyTheCoresThatTheyHaveInCommon) {
+TEST(RankAssignment, NodesShareOutOnlyTheCoresThatTheyHaveInCommon) {
   const std::vector nodes{node_on("a", "", {0, 1, 2, 3}), node_on("a", "", {0, 1, 2, 3}),
                           node_on("a", "", {4, 5, 6}), node_on("b", "", {0, 1, 2, 3})};
   std::vector<int> threads(nodes.size());
@@ -83,7 +83,7 @@ std::vector<int> threads_of(const std::vector<pb::Join>& nodes) {
   return threads;
 }
 
-TEST(Seating, NodesShareOutEachQuotaThatTheyHaveInCommon) {
+TEST(RankAssignment, NodesShareOutEachQuotaThatTheyHaveInCommon) {
   const pb::Join pod = node_under({{1, 4}});
   EXPECT_THAT(threads_of({pod, pod}), ElementsAre(2, 2));
   EXPECT_THAT(threads_of({pod, node_under({{2, 4}})}), ElementsAre(4, 4));
@@ -93,7 +93,7 @@ TEST(Seating, NodesShareOutEachQuotaThatTheyHaveInCommon) {
   EXPECT_THAT(threads_of({node_under({{1, 0.5}}), node_under({{2, 100}})}), ElementsAre(1, 32));
 }
 
-TEST(Seating, OmpNumThreadsBoundsEachProcessButNotAChosenCount) {
+TEST(RankAssignment, OmpNumThreadsBoundsEachProcessButNotAChosenCount) {
   pb::Join node = node_under({});
   node.set_max_threads(6);
   EXPECT_THAT(threads_of({node, node, node_under({})}), ElementsAre(6, 6, 21));
@@ -101,7 +101,7 @@ TEST(Seating, OmpNumThreadsBoundsEachProcessButNotAChosenCount) {
   EXPECT_EQ(connect_plan({node}, 0, 9).threads(), 9);
 }
 
-TEST(Seating, UnderAQuotaANodeSpinsOnlyWithACpuToSpare) {
+TEST(RankAssignment, UnderAQuotaANodeSpinsOnlyWithACpuToSpare) {
   const pb::Join pod = node_under({{1, 4}});
   EXPECT_FALSE(connect_plan({pod, pod}, 0, 0).spin());
   EXPECT_TRUE(connect_plan({pod, pod}, 0, 1).spin());

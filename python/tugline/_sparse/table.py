@@ -306,7 +306,7 @@ class SparseTable:
         return self._call(lambda table: table.pull(own, unknown), changes)
 
     def _place(self) -> dict[str, Any]:
-        """Its `TablePlace`."""
+        """Its `TableSpec`."""
         return self._core.place()
 
     def _bytes(self) -> int:

@@ -4,12 +4,11 @@
 #include <optional>
 
 #include "actors/job/job.h"
-#include "messages/fleet.pb.h"
 
 namespace tugline {
 
-/// How a process presents itself to a job that it joins.
-struct Application {
+/// What a process says about itself when it joins a job.
+struct JoinOptions {
   /// As in `pb::Join`.
   std::optional<int> rank = {};
   std::optional<int> launcher_rank = {};
@@ -21,31 +20,33 @@ struct Application {
   bool is_child = false;
 };
 
-/// Rank 0 has done all that it had to, and wants no more nodes.
+/// Rank 0 has finished, and will open no further job.
 struct Dismissed : std::exception {};
 
 /// A rank of a job that another process leads, for a caller that wants to block.
 /// One thread uses it at a time.
-class Member {
+class JobClient {
  public:
-  /// Dials `options.address` until rank 0 listens there, or `options.patience` is over.
-  Member(const Application& application, JobOptions options);
-  Member(const Member&) = delete;
-  Member& operator=(const Member&) = delete;
+  /// Dials `options.address` until rank 0 listens there, or `options.join_timeout` is over.
+  JobClient(const JoinOptions& join, JobOptions options);
+  JobClient(const JobClient&) = delete;
+  JobClient& operator=(const JobClient&) = delete;
   /// Leaves the job, whose other ranks then fail their next call.
-  ~Member();
+  ~JobClient();
 
-  /// For a rank without a caller of its own. Returns when the job ends in order, or fails and
-  /// will be restarted, which gives true. Throws if the rank is refused or the job fails for good.
+  /// For a rank without a caller of its own. Returns false when the job ends normally, and true
+  /// when it fails and will be restarted. Throws if the rank is refused or the job fails for good.
   bool serve();
+  /// Waits for rank 0 to end the job, for whatever cause.
+  void await_end();
 
-  /// As the `Job`'s.
-  void visit(const std::function<void(Worker&)>& work);
-  Post& post_office();
+  /// These two work as in `Job`.
+  void with_state(const std::function<void(RankState&)>& work);
+  RpcRouter& rpc();
 
   /// Waits for rank 0's call result. If a run comes of the request, `feeds` are this rank's.
   /// Throws once the job is over. An interruption ends the job.
-  std::pair<pb::CallResult, BundlePtr> ask(pb::Request request, BundlePtr feeds);
+  std::pair<pb::CallResult, BundlePtr> call(pb::Request request, BundlePtr feeds);
 
  private:
   class Impl;

@@ -1,4 +1,4 @@
-#include "runtime/rank/worker.h"
+#include "runtime/rank/rank_state.h"
 
 #include <map>
 #include <span>
@@ -10,6 +10,7 @@
 #include "runtime/exec/kernel_settings.h"
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/rank/gpu_rank.h"
+#include "runtime/serving/scheduler.h"
 #include "runtime/serving/stage.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/copies.h"
@@ -74,19 +75,19 @@ class RunScopes final : public Scopes {
 
 }  // namespace
 
-struct Worker::Contents {
-  explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, tell_reducer, stop) {}
+struct RankState::Contents {
+  explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, on_gradient, stop) {}
 
   c10::Device device() const { return on_gpu ? on_gpu->gpu().device() : c10::kCPU; }
 
   /// Waits for the GPU, if there is one.
   BundlePtr on_host(std::vector<at::Tensor> tensors) const {
-    if (on_gpu) on_gpu->settle();
+    if (on_gpu) on_gpu->synchronize();
     for (at::Tensor& tensor : tensors) tensor = moved_to(c10::kCPU, tensor);
     return make_bundle(std::move(tensors));
   }
 
-  /// All in one copy, but for those that the caller has on a GPU.
+  /// Uploads all feeds in one copy, except those that are already on a GPU.
   void upload(std::vector<at::Tensor>& feeds) const {
     std::vector<at::Tensor> wanted;
     for (const OpenScope& scope : scopes) {
@@ -105,17 +106,18 @@ struct Worker::Contents {
     }
   }
 
-  /// It makes the optimiser's state, and graphs are to take only the memory that is left then.
+  /// The first update allocates optimiser state. CUDA graphs may take only the memory left after
+  /// it.
   void pause_graphs_for_the_first_update() {
     is_updating = !scopes.empty() && scopes.back().executor->updates();
     if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);
   }
 
-  void put_back_the_state() {
+  void roll_back() {
     for (auto& [written, before] : saved) *written = std::move(before);
   }
 
-  /// A buffer that was put back, or that has come home from another rank, is on other memory.
+  /// A buffer that was rolled back, or that came back from another rank, is in other memory.
   void rejoin_shared_state() {
     for (auto& [entry, callers] : shared) {
       if (entry->is_same(callers)) continue;
@@ -136,36 +138,36 @@ struct Worker::Contents {
   bool is_dry = false;
   bool is_updating = false;
   bool has_updated = false;
-  // Only with replicas on the CPU. Its thread ends before the state goes.
+  // Only replicas on the CPU have one. Its thread ends before the state is destroyed.
   std::unique_ptr<Reducer> reducer;
-  GradientListener tell_reducer;
+  GradientListener on_gradient;
   RunScopes run_scopes;
   std::unique_ptr<Scopes> stage;
 };
 
-Worker::Worker(const std::atomic<bool>& stop)
+RankState::RankState(const std::atomic<bool>& stop)
     : contents_(std::make_unique<Contents>(stop)), stop_(stop) {}
 
-Worker::~Worker() = default;
+RankState::~RankState() = default;
 
-void Worker::connect(CollectiveTransport& transport, const Links& links, Rings& rings,
-                     StageGroup& group) {
+void RankState::connect(CollectiveTransport& transport, const Links& links, Rings& rings,
+                        StageGroup& group) {
   const pb::Connect& plan = transport.plan;
   const std::optional<int> gpu = gpu_in(plan);
   JobGroups groups(transport, links, gpu, stop_);
   if (gpu) {
     sequencer_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).sequencer();
     if (contents_->on_gpu->overlaps_reduction())
-      contents_->tell_reducer = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
+      contents_->on_gradient = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
   } else if (plan.replicas() > 1) {
     contents_->reducer = std::make_unique<Reducer>(groups.replicas(), time_to_learn_of_a_loss(plan),
                                                    replica_breakdown(plan));
-    contents_->tell_reducer = std::bind_front(&Reducer::has_used, contents_->reducer.get());
+    contents_->on_gradient = std::bind_front(&Reducer::has_used, contents_->reducer.get());
   }
   if (plan.group_size() > 1) group.join(plan, groups.stage());
 }
 
-void Worker::install(const pb::Install& install) {
+void RankState::install(const pb::Install& install) {
   std::optional<GpuRank>& on_gpu = contents_->on_gpu;
   for (const int id : install.dropped_programs()) contents_->programs.erase(id);
   for (const auto& [id, sent] : install.programs()) {
@@ -182,7 +184,7 @@ void Worker::install(const pb::Install& install) {
   if (on_gpu && install.has_graph()) sequencer_->install(install.graph());
 }
 
-void Worker::store(const pb::StateNames& names, const TensorBundle& bundle) {
+void RankState::store(const pb::StateNames& names, const TensorBundle& bundle) {
   for (int i = 0; i < names.names_size(); ++i) {
     at::Tensor& entry = contents_->state[names.names(i)];
     const at::Tensor& given = bundle.tensors.at(i);
@@ -198,23 +200,23 @@ void Worker::store(const pb::StateNames& names, const TensorBundle& bundle) {
     }
   }
   // The caller may change what it has on a GPU as soon as this returns.
-  if (contents_->on_gpu) contents_->on_gpu->settle();
+  if (contents_->on_gpu) contents_->on_gpu->synchronize();
 }
 
-void Worker::load(const pb::Load& load) {
+void RankState::load(const pb::Load& load) {
   for (const pb::StoredTensor& stored : load.tensors()) {
     if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");
     contents_->state[stored.name()] = moved_to(contents_->device(), read_stored(stored));
   }
 }
 
-void Worker::adopt(const pb::StateNames& names, const TensorBundle& bundle) {
+void RankState::adopt(const pb::StateNames& names, const TensorBundle& bundle) {
   if (contents_->on_gpu) return store(names, bundle);
   for (int i = 0; i < names.names_size(); ++i)
     contents_->state[names.names(i)] = bundle.tensors.at(i);
 }
 
-BundlePtr Worker::fetch(const pb::StateNames& names) const {
+BundlePtr RankState::fetch(const pb::StateNames& names) const {
   std::vector<at::Tensor> tensors;
   for (const std::string& name : names.names()) {
     const auto entry = contents_->state.find(name);
@@ -223,7 +225,7 @@ BundlePtr Worker::fetch(const pb::StateNames& names) const {
   return contents_->on_host(std::move(tensors));
 }
 
-void Worker::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds) {
+void RankState::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds) {
   Contents& contents = *contents_;
   if (sequencer_ != nullptr) sequencer_->begin(attempt);
   apply_kernel_settings(run.settings());
@@ -238,7 +240,8 @@ void Worker::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& fee
   const Executor* previous = nullptr;
   for (int i = 0; i < run.programs_size(); ++i) {
     OpenScope& scope = contents.scopes[i];
-    scope.random = RandomStream(run.seed(), run.step(), run.pieces().empty() ? i : run.pieces(i));
+    scope.random = RandomStream(run.seed(), run.step(),
+                                run.micro_batches().empty() ? i : run.micro_batches(i));
     scope.executor->open(scope.values, remaining_feeds);
     if (std::exchange(previous, scope.executor) == scope.executor) continue;
     for (at::Tensor* written : scope.executor->written_state()) {
@@ -246,17 +249,18 @@ void Worker::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& fee
     }
   }
   if (contents.on_gpu && !contents.has_updated) contents.pause_graphs_for_the_first_update();
-  if (contents.tell_reducer) {
+  if (contents.on_gradient) {
     std::vector<const at::Tensor*> uses;
     for (const OpenScope& scope : contents.scopes)
       std::ranges::copy(scope.executor->gradient_uses(), std::back_inserter(uses));
     contents.reducer ? contents.reducer->begin(attempt, uses) : contents.on_gpu->begin(uses);
   }
   attempt_ = attempt;
+  if (scheduler) scheduler->start();
 }
 
-bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
-  // The launcher has put the reduction before this firing.
+bool RankState::has_reduced(std::function<void()> wake, Tracer& tracer) {
+  // The GPU sequencer has put the reduction before this firing.
   if (contents_->on_gpu) return true;
   auto spans = contents_->reducer->finish(std::move(wake));
   if (spans && tracer.is_on()) {
@@ -265,7 +269,7 @@ bool Worker::has_reduced(std::function<void()> wake, Tracer& tracer) {
   return spans.has_value();
 }
 
-void Worker::check_finite(int64_t task, bool has_run) {
+void RankState::check_finite(int64_t task, bool has_run) {
   if (!has_run) contents_->run_scopes.run(task, minibatch_scope());
   std::vector<at::Tensor> tensors;
   std::vector<const pb::Variable*> variables;
@@ -280,9 +284,9 @@ void Worker::check_finite(int64_t task, bool has_run) {
               " is not finite");
 }
 
-BundlePtr Worker::finish() {
+BundlePtr RankState::finish() {
   halt();
-  if (contents_->is_dry) contents_->put_back_the_state();
+  if (contents_->is_dry) contents_->roll_back();
   contents_->saved.clear();
   contents_->rejoin_shared_state();
   if (std::exchange(contents_->is_updating, false)) {
@@ -299,24 +303,24 @@ BundlePtr Worker::finish() {
   return answer->tensors.empty() ? nullptr : answer;
 }
 
-void Worker::abort(const pb::Abort& failed) {
+void RankState::abort(const pb::Abort& failed) {
   halt();
   if (contents_->reducer && failed.of_run()) contents_->reducer->abandon(failed.attempt(), stop_);
   if (sequencer_ != nullptr && failed.of_run()) sequencer_->abandon(failed.attempt());
   contents_->scopes.clear();
-  contents_->put_back_the_state();
+  contents_->roll_back();
   contents_->saved.clear();
   contents_->rejoin_shared_state();
 }
 
-int Worker::minibatch_scope() const { return static_cast<int>(contents_->scopes.size()) - 1; }
+int RankState::minibatch_scope() const { return static_cast<int>(contents_->scopes.size()) - 1; }
 
-Scopes& Worker::scopes() { return contents_->stage ? *contents_->stage : contents_->run_scopes; }
+Scopes& RankState::scopes() { return contents_->stage ? *contents_->stage : contents_->run_scopes; }
 
-void Worker::serve(const std::string& plan, const TensorBundle& given, int rank,
-                   StageGroup& group) {
+void RankState::load_stage(const pb::StagePlan& plan, const TensorBundle& given, int rank,
+                           StageGroup& group) {
   const Gpu* gpu = contents_->on_gpu ? &contents_->on_gpu->gpu() : nullptr;
-  // An earlier stage goes first, so that two sets of weights are never held.
+  // An earlier stage is freed first, so that two sets of weights are never held.
   contents_->stage.reset();
   contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, scheduler, gpu});
 }

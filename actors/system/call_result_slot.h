@@ -12,33 +12,33 @@
 
 namespace tugline {
 
-/// Where the caller of a rank other than 0 waits for the end of its call. Any thread may use it.
+/// The caller of a rank other than 0 waits here for the result of its call. Any thread may use it.
 ///
 /// A call result is held until every rank has its own. Otherwise a rank that has finished could
 /// leave the job, and so fail the call of one that has not.
-class Inbox {
+class CallResultSlot {
  public:
-  using Answer = std::pair<pb::CallResult, BundlePtr>;
+  using Result = std::pair<pb::CallResult, BundlePtr>;
 
-  void hold(Answer answer) {
-    change([&] { answer_ = std::move(answer); });
+  void hold(Result result) {
+    change([&] { result_ = std::move(result); });
   }
   void release() {
     change([&] { is_released_ = true; });
   }
   /// The job is over. The first cause is kept.
   void end(const pb::Failure& cause) {
-    change([&] { ending_ = ending_.value_or(cause); });
+    change([&] { failure_ = failure_.value_or(cause); });
   }
 
-  /// None if the time runs out. Throws once the job is over.
-  std::optional<Answer> take(std::chrono::milliseconds patience) {
+  /// Returns none on timeout. Throws once the job is over.
+  std::optional<Result> take(std::chrono::milliseconds timeout) {
     std::unique_lock lock(mutex_);
-    if (!changed_.wait_for(lock, patience, [&] { return is_released_ || ending_; }))
+    if (!changed_.wait_for(lock, timeout, [&] { return is_released_ || failure_; }))
       return std::nullopt;
-    if (!answer_) throw Error(*ending_);
+    if (!result_) throw Error(*failure_);
     is_released_ = false;
-    return std::exchange(answer_, std::nullopt);
+    return std::exchange(result_, std::nullopt);
   }
 
  private:
@@ -51,9 +51,9 @@ class Inbox {
 
   std::mutex mutex_;
   std::condition_variable changed_;
-  std::optional<Answer> answer_;
+  std::optional<Result> result_;
   bool is_released_ = false;
-  std::optional<pb::Failure> ending_;
+  std::optional<pb::Failure> failure_;
 };
 
 }  // namespace tugline

@@ -1,4 +1,4 @@
-#include "actors/job/member.h"
+#include "actors/job/job_client.h"
 
 #include <thread>
 
@@ -11,18 +11,18 @@
 namespace tugline {
 namespace {
 
-// A launcher's nodes are often up a moment before rank 0 is, and that is no news.
+// A launcher's nodes are often up a moment before rank 0 is, which is not worth a message.
 constexpr std::chrono::seconds kQuietWait{5};
 
-struct Entry {
+struct Dialled {
   Terms terms;
   Connection connection;
 };
 
-Entry dial_patiently(const JobOptions& options) {
+Dialled dial_with_retries(const JobOptions& options) {
   const Address address = Address::parse(options.address);
   const auto began = std::chrono::steady_clock::now();
-  for (bool has_said_so = options.ranks_are_callers;;) {
+  for (bool has_announced = options.ranks_are_callers;;) {
     try {
       const std::string ip = address.resolve().front().address().to_string();
       Terms terms{options.ranks_are_callers ? shared_secret() : secret_for(ip), options.tls};
@@ -31,11 +31,11 @@ Entry dial_patiently(const JobOptions& options) {
       return {std::move(terms), std::move(connection)};
     } catch (const Unreachable& error) {
       const auto waited = std::chrono::steady_clock::now() - began;
-      if (waited > options.patience) {
+      if (waited > options.join_timeout) {
         throw Error(pb::Failure::NODE, "rank 0 did not listen at ", options.address, " within ",
-                    options.patience.count(), " s: ", error.what());
+                    options.join_timeout.count(), " s: ", error.what());
       }
-      if (waited > kQuietWait && !std::exchange(has_said_so, true)) {
+      if (waited > kQuietWait && !std::exchange(has_announced, true)) {
         log::announce(cat("waiting for rank 0 at ", options.address, ": ", error.what()));
       }
     } catch (const Error& error) {
@@ -48,50 +48,56 @@ Entry dial_patiently(const JobOptions& options) {
 
 }  // namespace
 
-class Member::Impl {
+class JobClient::Impl {
  public:
-  Impl(const Application& application, JobOptions options, Entry entry)
+  Impl(const JoinOptions& join, JobOptions options, Dialled dialled)
       : options_(std::move(options)),
-        connection_(std::move(entry.connection)),
-        context_(system_, system_.join(std::move(connection_.socket)), std::move(entry.terms)),
-        node_(introduce(application)),
-        heartbeat_(context_, node_, options_.address, application.is_child, options_.timeout) {}
+        connection_(std::move(dialled.connection)),
+        context_(system_, system_.join(std::move(connection_.socket)), std::move(dialled.terms)),
+        node_(introduce(join)),
+        heartbeat_(context_, node_, options_.address, join.is_child, options_.timeout) {}
 
   bool serve() {
     const std::optional<pb::Failure> failure = heartbeat_.await_end();
-    if (failure && !heartbeat_.is_recalled()) throw Error(*failure);
+    if (failure && !heartbeat_.job_restarts()) throw Error(*failure);
     if (failure) log::announce(cat(failure->message(), "; waiting for the job to restart"));
     return failure.has_value();
   }
 
-  void visit(const std::function<void(Worker&)>& work) { context_.visit(work); }
-  Post& post_office() { return context_.post; }
+  void with_state(const std::function<void(RankState&)>& work) { context_.with_state(work); }
+  RpcRouter& rpc() { return context_.services.rpc(); }
 
-  std::pair<pb::CallResult, BundlePtr> ask(pb::Request request, BundlePtr feeds) {
-    if (feeds) visit([&](Worker&) { context_.staged_feeds = std::move(feeds); });
+  void await_end() const {
+    while (!heartbeat_.has_ended_within(kInterruptInterval)) {
+      if (options_.check_interrupt) options_.check_interrupt();
+    }
+  }
+
+  std::pair<pb::CallResult, BundlePtr> call(pb::Request request, BundlePtr feeds) {
+    if (feeds) with_state([&](RankState&) { context_.staged_feeds = std::move(feeds); });
     request.set_rank(node_.rank());
     caf::anon_send(context_.coordinator, std::move(request));
     while (true) {
-      if (auto answer = context_.inbox.take(kInterruptInterval)) {
+      if (auto result = context_.call_result.take(kInterruptInterval)) {
         // The compute thread sets libtorch's default for the whole process as it sets its own.
         set_kernel_threads(callers_threads_);
-        return std::move(*answer);
+        return std::move(*result);
       }
       check_interrupt();
     }
   }
 
  private:
-  pb::Join introduce(const Application& application) {
+  pb::Join introduce(const JoinOptions& join) {
     pb::Join node = this_node(options_.torch_version);
-    if (application.rank) node.set_rank(*application.rank);
+    if (join.rank) node.set_rank(*join.rank);
     if (options_.gpu) node.set_gpu(*options_.gpu);
-    if (application.launcher_rank) node.set_launcher_rank(*application.launcher_rank);
-    if (application.local_rank) node.set_local_rank(*application.local_rank);
-    if (!application.is_child) {
-      const bool advertises = !application.advertise.empty();
+    if (join.launcher_rank) node.set_launcher_rank(*join.launcher_rank);
+    if (join.local_rank) node.set_local_rank(*join.local_rank);
+    if (!join.is_child) {
+      const bool advertises = !join.advertise.empty();
       const Address address =
-          advertises ? Address::parse_host(application.advertise) : Address{connection_.own_ip};
+          advertises ? Address::parse_host(join.advertise) : Address{connection_.own_ip};
       if (advertises) secret_for(address.resolve().front().address().to_string());
       context_.connector.listen(address, connection_.own_ip);
     }
@@ -103,10 +109,10 @@ class Member::Impl {
     try {
       if (options_.check_interrupt) options_.check_interrupt();
     } catch (...) {
-      pb::CommandResult command_result;
-      *command_result.mutable_failure() = node_failure(node_.rank(), node_, "was interrupted");
-      context_.end(command_result.failure());
-      caf::anon_send(context_.coordinator, std::move(command_result));
+      pb::CommandResult result;
+      *result.mutable_failure() = node_failure(node_.rank(), node_, "was interrupted");
+      context_.end(result.failure());
+      caf::anon_send(context_.coordinator, std::move(result));
       throw;
     }
   }
@@ -120,39 +126,41 @@ class Member::Impl {
   HeartbeatClient heartbeat_;
 };
 
-Member::Member(const Application& application, JobOptions options) {
-  if (!application.advertise.empty()) Address::parse_host(application.advertise);
-  // Its socket to rank 0, which may ask for a tunnel, and a listener for other hosts.
+JobClient::JobClient(const JoinOptions& join, JobOptions options) {
+  if (!join.advertise.empty()) Address::parse_host(join.advertise);
+  // It needs a socket to rank 0, perhaps with a TLS tunnel, and a listener for other hosts.
   require_descriptors(RankContext::kDescriptors + kTunnelDescriptors + 2, "a rank that joins");
-  Entry entry = dial_patiently(options);
-  if (entry.connection.standing == Standing::kDone) throw Dismissed();
-  if (entry.connection.standing != Standing::kOpen) {
+  Dialled dialled = dial_with_retries(options);
+  if (dialled.connection.standing == Standing::kDone) throw Dismissed();
+  if (dialled.connection.standing != Standing::kOpen) {
     throw Error(pb::Failure::NODE, "rank 0 (at ", options.address,
                 ") has failed; its output says why");
   }
-  impl_ = std::make_unique<Impl>(application, std::move(options), std::move(entry));
+  impl_ = std::make_unique<Impl>(join, std::move(options), std::move(dialled));
   System::release_this_thread();
 }
 
-Member::~Member() {
+JobClient::~JobClient() {
   // A forked child has none of the job's threads.
   if (!home_.is_current()) static_cast<void>(impl_.release());
 }
 
-Member::Impl& Member::own() const {
+JobClient::Impl& JobClient::own() const {
   if (!home_.is_current())
     throw Error(pb::Failure::CONFIG, "a forked process cannot use its parent's job");
   return *impl_;
 }
 
-bool Member::serve() { return own().serve(); }
+bool JobClient::serve() { return own().serve(); }
 
-void Member::visit(const std::function<void(Worker&)>& work) { own().visit(work); }
+void JobClient::with_state(const std::function<void(RankState&)>& work) { own().with_state(work); }
 
-Post& Member::post_office() { return own().post_office(); }
+void JobClient::await_end() { own().await_end(); }
 
-std::pair<pb::CallResult, BundlePtr> Member::ask(pb::Request request, BundlePtr feeds) {
-  return own().ask(std::move(request), std::move(feeds));
+RpcRouter& JobClient::rpc() { return own().rpc(); }
+
+std::pair<pb::CallResult, BundlePtr> JobClient::call(pb::Request request, BundlePtr feeds) {
+  return own().call(std::move(request), std::move(feeds));
 }
 
 }  // namespace tugline

@@ -5,8 +5,8 @@
 
 namespace tugline {
 
-/// Calls `work(width)`, with a constant if it is a usual one: only then is a loop over a few floats
-/// unrolled and vectorised. Some models keep a wide weight beside the vector.
+/// Calls `work(width)`, with a constant if it is a common one: only then is a loop over a few
+/// floats unrolled and vectorised. Some models keep a wide weight beside the vector.
 template <class Work>
 void with_width(int width, const Work& work) {
   const auto among = [&]<int... kWidths>(std::integer_sequence<int, kWidths...>) {

@@ -5,7 +5,6 @@
 #include <functional>
 #include <memory>
 
-#include "messages/cluster.pb.h"
 #include "runtime/base/tracer.h"
 #include "runtime/exec/scopes.h"
 #include "runtime/tensor/bundle_fwd.h"
@@ -19,20 +18,20 @@ class GpuSequencer;
 class Rings;
 class StageGroup;
 
-/// What one rank holds: its state, its programs and the scopes of the current run.
+/// One rank's parameters, buffers and optimiser state, its programs, and the current run's scopes.
 /// The carrier and its interceptors share it. It is made, used and destroyed on the compute thread.
-class Worker {
+class RankState {
  public:
   /// Once `stop` is set, from any thread, a running task ends after its current op.
-  explicit Worker(const std::atomic<bool>& stop);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-  ~Worker();
+  explicit RankState(const std::atomic<bool>& stop);
+  RankState(const RankState&) = delete;
+  RankState& operator=(const RankState&) = delete;
+  ~RankState();
 
-  /// Takes up its GPU, if it has one, and waits for the others of its groups, whose channels it
-  /// takes out of `transport`. The other arguments must outlive the worker.
+  /// Opens its GPU, if it has one, and waits for the other ranks of its groups, whose channels it
+  /// takes out of `transport`. The other arguments must outlive this object.
   void connect(CollectiveTransport& transport, const Links& links, Rings& rings, StageGroup& group);
-  /// Only on a GPU.
+  /// It is null on the CPU.
   GpuSequencer* sequencer() const { return sequencer_; }
 
   void install(const pb::Install& install);
@@ -42,8 +41,8 @@ class Worker {
   void load(const pb::Load& load);
   /// Works on the tensors themselves, unless it has a GPU.
   void adopt(const pb::StateNames& names, const TensorBundle& bundle);
-  /// On the host: the live tensors, good until the next command. What was never set is undefined or
-  /// empty.
+  /// Returns the live tensors on the host, valid until the next command. What was never set is
+  /// undefined or empty.
   BundlePtr fetch(const pb::StateNames& names) const;
 
   /// Opens the scopes, and saves the state that the run's forward and backward ops will change.
@@ -53,17 +52,17 @@ class Worker {
   /// No further task of this attempt runs.
   void halt() { attempt_ = 0; }
   /// Halts, drops the scopes and puts the saved state back. It does nothing between runs.
-  /// With replicas, it first sees the failed run's collectives through.
+  /// With replicas, it first completes the failed run's collectives.
   void abort(const pb::Abort& failed);
 
-  /// Call when the replica's passes are over. Whether all the rank's buckets are reduced; if not,
+  /// Call when the replica's passes are over. Returns whether all buckets are reduced; if not,
   /// another thread calls `wake` when it is worth asking again.
   bool has_reduced(std::function<void()> wake, Tracer& tracer);
 
-  /// See `pb::Task::checks`. `has_run` says that the task's body in the minibatch scope has.
+  /// See `pb::Task::checks`. `has_run` says that its body in the minibatch scope has already run.
   void check_finite(int64_t task, bool has_run);
 
-  /// The ticket of the run in progress, or 0.
+  /// The round id of the run in progress, or 0.
   uint64_t attempt() const { return attempt_; }
 
   void commit() { committed_attempt_ = attempt_; }
@@ -74,10 +73,11 @@ class Worker {
 
   /// What the interceptors work on: the run's scopes, or a served model's stage.
   Scopes& scopes();
-  /// Takes up a `pb::StagePlan`. `group` must outlive the worker.
-  void serve(const std::string& plan, const TensorBundle& given, int rank, StageGroup& group);
+  /// Loads the rank's stage of a served model. `group` must outlive this object.
+  void load_stage(const pb::StagePlan& plan, const TensorBundle& given, int rank,
+                  StageGroup& group);
 
-  /// Of a served model, on rank 0.
+  /// Only rank 0 of a served model has one.
   std::shared_ptr<Scheduler> scheduler;
 
  private:

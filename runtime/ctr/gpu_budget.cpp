@@ -1,4 +1,4 @@
-#include "runtime/ctr/gpu_room.h"
+#include "runtime/ctr/gpu_budget.h"
 
 #include <algorithm>
 
@@ -13,14 +13,14 @@ namespace tugline {
 namespace {
 
 // The rest is for the buffers of NCCL and cuBLAS, and for the allocator's gaps.
-constexpr double kUsableShare = 0.8;
+constexpr double kUsableFraction = 0.8;
 
 int64_t variable_bytes(const pb::Variable& variable) {
   return element_count(variable) *
          static_cast<int64_t>(c10::elementSize(parse_dtype(variable.dtype())));
 }
 
-/// As if nothing were freed, since a graph keeps its memory.
+/// It assumes that nothing is freed, because a CUDA graph keeps its memory.
 int64_t dense_model_bytes(const pb::DenseModel& model) {
   int64_t bytes = 0;
   for (const pb::Program* program : {&model.train(), &model.predict()}) {
@@ -34,8 +34,8 @@ int64_t dense_model_bytes(const pb::DenseModel& model) {
   return bytes;
 }
 
-/// For one example. They are kept step by step, and then joined.
-int64_t kept_output_bytes(const pb::DenseRequest::Open& setup) {
+/// The bytes for one example. Outputs are held twice: for each step, and concatenated.
+int64_t kept_output_bytes(const pb::OpenWorker& setup) {
   const pb::Program& program = setup.model().predict();
   int64_t bytes = 0;
   for (const int fetch : program.fetches()) bytes += variable_bytes(program.variables(fetch));
@@ -44,33 +44,33 @@ int64_t kept_output_bytes(const pb::DenseRequest::Open& setup) {
 
 }  // namespace
 
-GpuRoom room_for_a_pass(const pb::DenseRequest::Open& setup,
-                        const std::vector<pb::GpuReport>& reports) {
+GpuBudget gpu_budget_for_pass(const pb::OpenWorker& setup, const std::vector<pb::GpuInfo>& gpus) {
   const pb::TrainerOptions& options = setup.options();
-  const int64_t fixed = dense_model_bytes(setup.model()) +
-                        ScoreKeeper::tally_size(options.auc_buckets()) * int64_t{sizeof(double)};
-  int64_t room = options.gpu_memory_bytes() > 0 ? options.gpu_memory_bytes() : INT64_MAX;
-  for (const pb::GpuReport& report : reports) {
-    const int64_t sharers =
-        std::ranges::count(reports, report.identity(), &pb::GpuReport::identity);
-    const int64_t share = report.free_bytes() / sharers;
-    room = std::min(room, static_cast<int64_t>(kUsableShare * static_cast<double>(share)) - fixed);
-    if (room > 0) continue;
-    throw Error(pb::Failure::CONFIG, "GPU ", report.index(), " has ", share >> 20,
+  const int64_t fixed =
+      dense_model_bytes(setup.model()) +
+      ScoreAccumulator::counters_size(options.auc_buckets()) * int64_t{sizeof(double)};
+  int64_t budget = options.gpu_memory_bytes() > 0 ? options.gpu_memory_bytes() : INT64_MAX;
+  for (const pb::GpuInfo& gpu : gpus) {
+    const int64_t sharers = std::ranges::count(gpus, gpu.identity(), &pb::GpuInfo::identity);
+    const int64_t free_bytes = gpu.free_bytes() / sharers;
+    budget = std::min(
+        budget, static_cast<int64_t>(kUsableFraction * static_cast<double>(free_bytes)) - fixed);
+    if (budget > 0) continue;
+    throw Error(pb::Failure::CONFIG, "GPU ", gpu.index(), " has ", free_bytes >> 20,
                 " MB free for each of its workers, and the dense model may take ", fixed >> 20,
                 " MB, which leaves too little for the rows; lower batch_size");
   }
-  auto bytes_of = [device = device_of(reports.at(0).index()), table = setup.table().options(),
+  auto bytes_of = [device = device_of(gpus.at(0).index()), table = setup.table().options(),
                    bags = int64_t{options.batch_size()} * options.slots(),
                    output_bytes = kept_output_bytes(setup)](const PartSizes& part) {
     // The keys only size the scratch memory, which the scores of all examples also use.
     return call_sparse("pass_bytes",
                        {device, sparse_optimizer(table), table.dim(), part.rows,
                         part.step_bytes + part.examples * output_bytes,
-                        std::max(part.keys, part.examples), bags, part.wanted, part.served})
+                        std::max(part.keys, part.examples), bags, part.requested, part.served})
         .toInt();
   };
-  return {room / 2, bytes_of};
+  return {budget / 2, bytes_of};
 }
 
 }  // namespace tugline

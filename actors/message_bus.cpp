@@ -13,8 +13,7 @@ uint64_t round_of(const pb::Envelope& envelope) {
 
 bool is_rpc(const pb::Envelope& envelope) { return envelope.has_request() || envelope.has_reply(); }
 
-/// Carries every message on a step's critical path, and all tensors, between this rank and the
-/// others.
+/// Carries every message on a step's critical path, and all tensors, to and from other ranks.
 class MessageBusActor final : public ComputeActor<MessageBus> {
  public:
   MessageBusActor(caf::actor_config& config, RankContext* context)

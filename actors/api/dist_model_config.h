@@ -42,8 +42,7 @@ struct DistModelConfig {
   }
 };
 
-/// Fills in `local_rank` and `job`. Throws a CONFIG error if the fields contradict each
-/// other.
+/// Fills in `local_rank` and `job`. Throws a CONFIG error if fields conflict.
 DistModelConfig completed(DistModelConfig config);
 
 /// Returns the fields on which the ranks must agree.

@@ -11,8 +11,7 @@
 
 namespace tugline {
 
-/// Runs linked graphs on a job's ranks. The ranks hold one graph at a time, with the fetches of its
-/// last run.
+/// Runs linked graphs on a job's ranks. They hold one graph at a time, with its latest fetches.
 class GraphRunner {
  public:
   explicit GraphRunner(JobOptions options) : job_(std::move(options)) {}

@@ -5,8 +5,7 @@
 namespace tugline {
 namespace {
 
-// A write through `.data` or NumPy does not bump the version, so small tensors are sent for every
-// run.
+// A write through `.data` or NumPy does not bump the version, so small tensors are always sent.
 constexpr int64_t kAlwaysSentElements = 4096;
 
 class LocalFleet final : public Fleet {

@@ -53,8 +53,7 @@ class Pipeline {
              bool shared = false);
   /// The owners read these from their files.
   void load(const pb::Load& load);
-  /// The tensors are valid until the next call: copy what you keep. What was never set is undefined
-  /// or empty.
+  /// The tensors are valid until the next call. State that was never set is undefined or empty.
   std::vector<at::Tensor> fetch(const std::vector<std::string>& names, int replica);
 
   /// Has the owners copy that state. It waits only for that.

@@ -122,8 +122,7 @@ class LeaderRank final : public ServingRank {
     job_->throw_if_interrupted();
   }
 
-  /// Whether the export has changed since the plan was made. Each export gives its weight files new
-  /// names.
+  /// Each export gives its weight files new names, so those tell if the plan is out of date.
   bool is_export_replaced() const {
     return !config_.program_desc &&
            !std::ranges::equal(read_exported(config_.model_dir).weight_files(), weight_files_);

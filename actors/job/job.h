@@ -49,8 +49,7 @@ class Job {
   void admit(int scope);
   void end_persistent_run();
 
-  /// Call it after an RPC has failed fatally. It throws the job's fuller explanation, if there is
-  /// one.
+  /// Call it after an RPC has failed fatally. It throws the job's fuller explanation, if any.
   void throw_first_cause();
 
   void throw_if_interrupted();

@@ -15,8 +15,7 @@
 namespace tugline {
 
 /// A rank's compute thread. It runs the carrier, the message bus and the interceptors, so an edge
-/// message goes from a peer's queue to a kernel without passing between threads. Heartbeats are
-/// elsewhere.
+/// message goes from a peer's queue to a kernel without a thread hop.
 ///
 /// Ops wait for a turn, which is given only when every message has been handled: so the task with
 /// the least `TurnKey` is chosen from all that can fire.
@@ -38,8 +37,7 @@ class ComputeLoop final : public caf::execution_unit {
 
   // Only the actors on this thread call the rest.
 
-  /// Sends `PollAtom` to the bus when a link or the GPU sequencer needs service. Null links stop
-  /// that.
+  /// Sends `PollAtom` to the bus when a link or the GPU sequencer needs it. Null links stop that.
   void watch(const Links* links, const GpuSequencer* sequencer, MessageBus bus, bool spin);
   void request_turn(TurnKey key, Interceptor interceptor);
 

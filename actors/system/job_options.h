@@ -30,8 +30,7 @@ struct JobOptions {
   std::string address = {};
   /// How long such ranks wait for each other: to join, and at each call.
   std::chrono::duration<double> join_timeout{600};
-  /// Each rank is a user's process with a caller of its own. The secret may come from the user's
-  /// file.
+  /// Each rank is a user's process with a caller of its own. They share the user's secret.
   bool ranks_are_callers = false;
   bool tls = false;
   /// If the job fails, another will replace it, so a cluster's nodes must dial again.

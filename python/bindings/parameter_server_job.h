@@ -7,8 +7,7 @@
 
 namespace tugline {
 
-/// `_core.ParameterServerJob`. Calls in progress keep the job alive, so it may be closed at any
-/// time.
+/// `_core.ParameterServerJob`. Calls in progress keep the job alive, so closing is always safe.
 class ParameterServerHandle {
  public:
   explicit ParameterServerHandle(JobOptions options)

@@ -6,8 +6,7 @@
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/frame.h"
 
-/// Workers and dense shards store and fetch their state alike, as copies that travel in host
-/// memory.
+/// Workers and dense shards store and fetch their state alike, as copies in host memory.
 namespace tugline {
 
 inline pb::Done store_state(State& state, const pb::StoreState& request, const BundlePtr& tensors,

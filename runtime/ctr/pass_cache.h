@@ -40,7 +40,7 @@ struct ModelInputs {
   at::Tensor weights;
 };
 
-/// The embedding cache of one worker: the rows that it owns during a pass. All workers make the
+/// The embedding rows that one worker owns during a pass. All workers make the
 /// same calls.
 class PassCache {
  public:

@@ -10,7 +10,7 @@ namespace tugline {
 class Gpu;
 struct PrefetchedPass;
 
-/// Uploads a worker's next pass to its GPU while the worker runs the current one. Its actor owns
+/// Uploads a worker's next pass to its GPU while the current one runs. Its actor owns
 /// it.
 class Prefetcher {
  public:

@@ -29,8 +29,7 @@ class GpuRank {
   /// Between runs.
   void plan_reduction(const pb::RankProgram& program, State& state);
 
-  /// Whether buckets are reduced during the backward pass. If so, call the next two as on a
-  /// `Reducer`.
+  /// Whether buckets are reduced during backward. If so, call the next two as on a `Reducer`.
   bool overlaps_reduction() const { return overlaps_reduction_; }
   void begin(const std::vector<const at::Tensor*>& uses) { countdown_.begin(uses); }
   void has_used(const at::Tensor* gradient);

@@ -214,8 +214,7 @@ class OrderedSequencer final : public GpuSequencer {
   bool can_transmit() const {
     if (outbound_.empty()) return false;
     const Outbound& first = outbound_.front();
-    // The peer cannot receive before it has all of the envelope, and the send may wait for
-    // that.
+    // The peer cannot receive before it has the whole envelope, and the send may wait for that.
     if (first.is_envelope_sent) return !context_.links.at(first.message.rank)->must_be_polled();
     return !first.downloaded || first.downloaded->query();
   }

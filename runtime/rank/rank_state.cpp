@@ -106,8 +106,7 @@ struct RankState::Contents {
     }
   }
 
-  /// The first update allocates optimiser state. CUDA graphs may take only the memory left after
-  /// it.
+  /// The first update allocates optimiser state. CUDA graphs get only what is left after it.
   void pause_graphs_for_the_first_update() {
     is_updating = !scopes.empty() && scopes.back().executor->updates();
     if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);

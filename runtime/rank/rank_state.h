@@ -41,8 +41,7 @@ class RankState {
   void load(const pb::Load& load);
   /// Works on the tensors themselves, unless it has a GPU.
   void adopt(const pb::StateNames& names, const TensorBundle& bundle);
-  /// Returns the live tensors on the host, valid until the next command. What was never set is
-  /// undefined or empty.
+  /// Returns live host tensors, valid until the next command. Unset state is undefined or empty.
   BundlePtr fetch(const pb::StateNames& names) const;
 
   /// Opens the scopes, and saves the state that the run's forward and backward ops will change.

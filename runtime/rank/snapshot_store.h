@@ -7,7 +7,7 @@
 
 namespace tugline {
 
-/// Holds a copy of a rank's state, so that a checkpoint can be written while steps go on. Its actor
+/// A copy of a rank's state, from which a checkpoint is written as steps go on. Its actor
 /// owns it.
 class SnapshotStore {
  public:

@@ -10,7 +10,7 @@ namespace tugline {
 
 using Progress = Reply<pb::RequestProgress>;
 
-/// A caller's handle to one request. Destroying it cancels the request. One thread uses it at a
+/// A handle to one request. Destroying it cancels the request. One thread uses it at a
 /// time.
 class RequestHandle {
  public:

@@ -7,8 +7,7 @@
 
 namespace tugline {
 
-/// Tracks the changes to a store since its last save, for delta checkpoints, with no memory per
-/// row.
+/// Tracks the changes to a store since its last save, for delta checkpoints.
 ///
 /// The store keeps its rows in their order of arrival, so the saved ones are at the front. One bit
 /// beside the unseen days of such a row tells whether it has been rewritten. A shrink is only
@@ -21,8 +20,7 @@ class ChangeLog {
   bool has_changed(size_t number) const { return number >= saved_ || is_rewritten(number); }
   size_t changed_rows() const { return rewritten_ + store_.size() - saved_; }
   size_t shrinks() const { return shrinks_; }
-  /// The keys of saved rows that were rewritten and then evicted. A replayed shrink might keep
-  /// them.
+  /// The keys of saved rows that were rewritten and evicted. A replayed shrink might keep them.
   const std::vector<uint64_t>& evicted() const { return evicted_; }
 
   void record_write(size_t number, uint32_t unseen_days) {

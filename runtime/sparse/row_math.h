@@ -39,8 +39,7 @@ class KeyedRandom {
   uint64_t state_;
 };
 
-/// A row of `dim` values, then `kVectors` vectors and `kScalars` scalars of state, which start at
-/// 0.
+/// A row of `dim` values, then `kVectors` vectors and `kScalars` scalars of zeroed state.
 template <int kVectors, int kScalars>
 struct PlainRow {
   TUGLINE_HOST_DEVICE static constexpr int visible(int dim) { return dim; }
@@ -109,8 +108,7 @@ struct AdamRule : PlainRow<2, 1> {
   }
 };
 
-/// PaddlePaddle's row: counters, a weight, and a vector that is zeros until the key's score is high
-/// enough.
+/// PaddlePaddle's row: counters, a weight, and a vector that is zeros below a threshold score.
 struct ShowClickRule {
   enum Visible : uint8_t { kShow, kClick, kWeight, kVector };
   /// These offsets count from the end of the vector.

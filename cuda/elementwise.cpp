@@ -1,4 +1,4 @@
-// `tugline_gpu::elementwise`: the steps of runtime/compiler/passes/formula.h as one kernel, which
+// `tugline_gpu::elementwise`: a fused chain of elementwise ops as one kernel, which
 // NVRTC compiles at the first call.
 
 #include <ATen/cuda/CUDAContextLight.h>
@@ -19,7 +19,7 @@
 namespace tugline {
 namespace {
 
-constexpr int64_t kThreadsInABlock = 256;
+constexpr int64_t kThreadsPerBlock = 256;
 constexpr int64_t kVectorWidth = 4;
 
 // NVRTC has no headers, so the narrow types are spelled out.
@@ -53,15 +53,15 @@ struct Half {
 };
 template <class T> struct alignas(kWidth * sizeof(T)) Vector { T at[kWidth]; };
 __device__ float cdf(float x) { return 0.5f * (1 + erff(x * 0.70710678f)); }
-__device__ float squash(float x) { return tanhf(0.79788456f * (x + 0.044715f * x * x * x)); }
-__device__ float tanh_gelu_slope(float x) {
-  const float t = squash(x);
+__device__ float gelu_tanh(float x) { return tanhf(0.79788456f * (x + 0.044715f * x * x * x)); }
+__device__ float tanh_gelu_derivative(float x) {
+  const float t = gelu_tanh(x);
   return 0.5f * (1 + t + x * (1 - t * t) * 0.79788456f * (1 + 0.134145f * x * x));
 }
 )";
 
-std::string expression_of(vector::Operation operation, const std::string& a, const std::string& b) {
-  using enum vector::Operation;
+std::string expression_of(cpu::Operation operation, const std::string& a, const std::string& b) {
+  using enum cpu::Operation;
   switch (operation) {
     case kAdd:
       return cat(a, " + ", b);
@@ -84,9 +84,9 @@ std::string expression_of(vector::Operation operation, const std::string& a, con
     case kGeluGradient:
       return cat(a, " * (cdf(", b, ") + ", b, " * 0.39894228f * expf(-0.5f * ", b, " * ", b, "))");
     case kTanhGelu:
-      return cat("0.5f * ", a, " * (1 + squash(", a, "))");
+      return cat("0.5f * ", a, " * (1 + gelu_tanh(", a, "))");
     case kTanhGeluGradient:
-      return cat(a, " * tanh_gelu_slope(", b, ")");
+      return cat(a, " * tanh_gelu_derivative(", b, ")");
   }
   throw Error(pb::Failure::INTERNAL, "an elementwise step that this version does not know");
 }
@@ -111,9 +111,9 @@ struct KernelKey {
     }
     for (size_t i = 0; i < constants.size(); ++i)
       body += cat("const float v", input_count() + i, " = __uint_as_float(", constants[i], "u);\n");
-    // Each step is rounded as the op that it stands for would round it.
+    // Each step is rounded as the op that it replaces would round it.
     for (size_t i = 0, value = first_step; i < steps.size(); i += 3, ++value) {
-      const std::string result = expression_of(static_cast<vector::Operation>(steps[i]),
+      const std::string result = expression_of(static_cast<cpu::Operation>(steps[i]),
                                                cat("v", steps[i + 1]), cat("v", steps[i + 2]));
       body += cat("const float v", value, " = ", dtype_of(value), "::of(", result, ").get();\n");
     }
@@ -226,7 +226,7 @@ std::vector<at::Tensor> elementwise_on_gpu(at::TensorList inputs, at::ArrayRef<d
   for (void*& address : addresses) arguments.push_back(&address);
   arguments.push_back(&count);
   call_driver<kLaunchKernel, decltype(cuLaunchKernel)>(
-      kernel_for(key), (count + kThreadsInABlock - 1) / kThreadsInABlock, 1, 1, kThreadsInABlock, 1,
+      kernel_for(key), (count + kThreadsPerBlock - 1) / kThreadsPerBlock, 1, 1, kThreadsPerBlock, 1,
       1, 0, c10::cuda::getCurrentCUDAStream().stream(), arguments.data(), nullptr);
   return {tensors.begin() + std::ssize(inputs), tensors.end()};
 }

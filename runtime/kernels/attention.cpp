@@ -21,10 +21,10 @@
 namespace tugline {
 namespace {
 
-using Attended = std::tuple<at::Tensor, at::Tensor>;
+using AttentionResults = std::tuple<at::Tensor, at::Tensor>;
 using AttentionGradients = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 
-constexpr double kEndless = std::numeric_limits<double>::infinity();
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
 /// The fused kernels load this many bytes at once.
 constexpr int64_t kLoadBytes = 16;
 /// The efficient kernel reads the logsumexp in blocks of this many rows.
@@ -34,7 +34,7 @@ constexpr int64_t kGridAxisMax = 65535;
 /// Above this, flash attention's backward needs more shared memory than some GPUs have.
 constexpr int64_t kFlashWidthMax = 192;
 
-int64_t shortfall(int64_t size, int64_t multiple) {
+int64_t padding_to(int64_t size, int64_t multiple) {
   return (multiple - size % multiple) % multiple;
 }
 
@@ -44,7 +44,7 @@ bool rows_are_aligned(const at::Tensor& tensor) {
          reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % kLoadBytes == 0;
 }
 
-/// With the length before the heads in memory, and no gaps.
+/// Returns the tensor with a contiguous [batch, length, heads, width] layout in memory.
 at::Tensor length_major(const at::Tensor& tensor) {
   const at::Tensor swapped = tensor.transpose(1, 2);
   if (swapped.is_contiguous() && (tensor.dim() < 4 || rows_are_aligned(tensor))) return tensor;
@@ -56,7 +56,7 @@ at::Tensor loadable(const at::Tensor& tensor) {
   return rows_are_aligned(tensor) && !is_expanded ? tensor : length_major(tensor);
 }
 
-/// Each head of a key or a value, once for each query head that shares it.
+/// Repeats each key or value head for the query heads that share it (grouped-query attention).
 at::Tensor repeat_heads(const at::Tensor& tensor, int64_t heads) {
   if (tensor.size(1) == heads) return tensor;
   return tensor.unsqueeze(2).expand({-1, -1, heads / tensor.size(1), -1, -1}).flatten(1, 2);
@@ -85,11 +85,11 @@ class Attention {
       for (at::Tensor* shared : {&key_, &value_}) *shared = repeat_heads(*shared, query.size(1));
     }
     for (at::Tensor* input : {&query_, &key_, &value_}) {
-      *input = kernel_ == Kernel::kPlain ? widened(*input) : loadable(*input);
+      *input = kernel_ == Kernel::kMath ? widened(*input) : loadable(*input);
     }
   }
 
-  Attended forward() const {
+  AttentionResults forward() const {
     if (kernel_ == Kernel::kFlash) {
       const auto results = at::_scaled_dot_product_flash_attention(
           query_, key_, value_, 0, causal_, /*return_debug_mask=*/false, scale_);
@@ -103,14 +103,14 @@ class Attention {
     }
     const at::Tensor scores = this->scores();
     const at::Tensor logsumexp = scores.logsumexp(3);
-    const at::Tensor blind = logsumexp.isneginf();
-    return {scores.softmax(3).masked_fill_(blind.unsqueeze(3), 0).matmul(value_),
-            logsumexp.masked_fill(blind, 0)};
+    const at::Tensor is_masked_row = logsumexp.isneginf();
+    return {scores.softmax(3).masked_fill_(is_masked_row.unsqueeze(3), 0).matmul(value_),
+            logsumexp.masked_fill(is_masked_row, 0)};
   }
 
   AttentionGradients backward(const at::Tensor& gradient, const at::Tensor& output,
                               const at::Tensor& logsumexp) const {
-    if (kernel_ == Kernel::kPlain) return plain_backward(widened(gradient), output, logsumexp);
+    if (kernel_ == Kernel::kMath) return math_backward(widened(gradient), output, logsumexp);
     // The kernels assume the layouts that their own forward gives, and check few of them.
     // Without dropout, they ignore what the generator's state holds.
     if (kernel_ == Kernel::kFlash) {
@@ -122,9 +122,9 @@ class Attention {
     }
     const int64_t rows = query_.size(2);
     const at::Tensor padded =
-        at::empty({query_.size(0), query_.size(1), rows + shortfall(rows, kLogsumexpBlock)},
+        at::empty({query_.size(0), query_.size(1), rows + padding_to(rows, kLogsumexpBlock)},
                   logsumexp.options());
-    if (padded.size(2) > rows) padded.fill_(kEndless);
+    if (padded.size(2) > rows) padded.fill_(kInfinity);
     padded.narrow(2, 0, rows).copy_(logsumexp);
     const at::Tensor state = at::empty({}, query_.options().dtype(at::kLong));
     const auto results = at::_scaled_dot_product_efficient_attention_backward(
@@ -134,7 +134,7 @@ class Attention {
   }
 
  private:
-  enum class Kernel { kPlain, kEfficient, kFlash };
+  enum class Kernel { kMath, kEfficient, kFlash };
 
   static at::Tensor widened(const at::Tensor& tensor) {
     return tensor.to(at::toOpMathType(tensor.scalar_type()));
@@ -145,7 +145,7 @@ class Attention {
         query_.options().computeDispatchKey());
   }
 
-  /// By sizes and types alone, so that the forward and the backward agree.
+  /// The choice depends only on sizes and dtypes, so that forward and backward agree.
   Kernel choose_kernel() const {
     const at::ScalarType type = query_.scalar_type();
     const bool is_half = type == at::kHalf || type == at::kBFloat16;
@@ -154,7 +154,7 @@ class Attention {
                        width * query_.element_size() % kLoadBytes == 0 && scale_ > 0 &&
                        std::max(query_.size(0), query_.size(1)) <= kGridAxisMax &&
                        (!mask_.defined() || mask_.scalar_type() == type);
-    if (!fuses) return Kernel::kPlain;
+    if (!fuses) return Kernel::kMath;
     // Flash attention starts a causal mask from the last row, and the others from the first.
     if (is_half && !mask_.defined() && width <= kFlashWidthMax && key_.sizes() == value_.sizes() &&
         (!causal_ || query_.size(2) == key_.size(2)) &&
@@ -162,10 +162,10 @@ class Attention {
       return Kernel::kFlash;
     }
     return device_has("aten::_scaled_dot_product_efficient_attention") ? Kernel::kEfficient
-                                                                       : Kernel::kPlain;
+                                                                       : Kernel::kMath;
   }
 
-  /// The mask at its full size, with aligned rows. What it broadcasts over takes no memory.
+  /// Returns the mask at its full size, with aligned rows. Broadcast dimensions take no memory.
   at::Tensor bias() const {
     const int64_t columns = key_.size(2);
     at::Tensor bias = mask_.expand({query_.size(0), query_.size(1), query_.size(2), columns});
@@ -174,9 +174,9 @@ class Attention {
     for (int64_t dim = 0; dim < 3; ++dim) {
       if (bias.stride(dim) == 0) bias = bias.narrow(dim, 0, 1);
     }
-    const int64_t pitch = columns + shortfall(columns, kLoadBytes / bias.element_size());
-    const at::Tensor rows =
-        bias.new_zeros({bias.size(0), bias.size(1), bias.size(2), pitch}).narrow(3, 0, columns);
+    const int64_t row_stride = columns + padding_to(columns, kLoadBytes / bias.element_size());
+    const at::Tensor rows = bias.new_zeros({bias.size(0), bias.size(1), bias.size(2), row_stride})
+                                .narrow(3, 0, columns);
     return rows.copy_(bias).expand(sizes);
   }
 
@@ -186,17 +186,19 @@ class Attention {
     if (causal_) {
       const at::Tensor later =
           at::ones({query_.size(2), key_.size(2)}, query_.options().dtype(at::kBool)).triu_(1);
-      scores.masked_fill_(later, -kEndless);
+      scores.masked_fill_(later, -kInfinity);
     }
     return scores;
   }
 
-  AttentionGradients plain_backward(const at::Tensor& gradient, const at::Tensor& output,
-                                    const at::Tensor& logsumexp) const {
+  AttentionGradients math_backward(const at::Tensor& gradient, const at::Tensor& output,
+                                   const at::Tensor& logsumexp) const {
     const at::Tensor weights = scores().sub_(logsumexp.unsqueeze(3)).exp_();
     const at::Tensor mean = gradient.mul(output).sum(3, /*keepdim=*/true);
-    const at::Tensor of_scores = gradient.matmul(value_.mT()).sub_(mean).mul_(weights).mul_(scale_);
-    return {of_scores.matmul(key_), of_scores.mT().matmul(query_), weights.mT().matmul(gradient)};
+    const at::Tensor score_grads =
+        gradient.matmul(value_.mT()).sub_(mean).mul_(weights).mul_(scale_);
+    return {score_grads.matmul(key_), score_grads.mT().matmul(query_),
+            weights.mT().matmul(gradient)};
   }
 
   at::Tensor query_, key_, value_, mask_;
@@ -207,11 +209,11 @@ class Attention {
 
 }  // namespace
 
-Attended attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                double dropout, bool causal, const std::optional<at::Tensor>& mask,
-                std::optional<double> scale) {
+AttentionResults attend(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
+                        double dropout, bool causal, const std::optional<at::Tensor>& mask,
+                        std::optional<double> scale) {
   auto [output, logsumexp] = Attention(query, key, value, dropout, causal, mask, scale).forward();
-  // The views that follow in a program count on the layout that the CPU gives.
+  // The views that follow in a program rely on the layout that the CPU gives.
   const at::Tensor like_query = at::empty_like(query);
   if (output.strides() != like_query.strides() || output.dtype() != query.dtype()) {
     output = like_query.copy_(output);
@@ -226,10 +228,11 @@ AttentionGradients attend_backward(const at::Tensor& gradient, const at::Tensor&
                                    const std::optional<at::Tensor>& mask,
                                    std::optional<double> scale) {
   if (!gradient.defined()) return {};
-  const auto [of_query, of_key, of_value] =
+  const auto [query_grad, key_grad, value_grad] =
       Attention(query, key, value, dropout, causal, mask, scale)
           .backward(gradient, output, logsumexp);
-  return {gradient_for(query, of_query), gradient_for(key, of_key), gradient_for(value, of_value)};
+  return {gradient_for(query, query_grad), gradient_for(key, key_grad),
+          gradient_for(value, value_grad)};
 }
 
 }  // namespace tugline

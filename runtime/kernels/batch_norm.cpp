@@ -1,26 +1,28 @@
 #include "runtime/kernels/batch_norm.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/parallel.h"
 
 namespace tugline {
 namespace {
 
 /// Calls `work(channel, planes)`, where the planes are that channel's in each image.
 void for_each_channel(const at::Tensor& images,
-                      c10::function_ref<void(int64_t, const vector::Planes&)> work) {
+                      c10::function_ref<void(int64_t, const cpu::Planes&)> work) {
   const int64_t channels = images.size(1);
   const int64_t pixels = images.numel() / images.size(0) / channels;
-  share_ranges(channels, images.size(0) * pixels, [&](int64_t begin, int64_t end) {
+  parallel_for_ranges(channels, images.size(0) * pixels, [&](int64_t begin, int64_t end) {
     for (int64_t channel = begin; channel < end; ++channel)
       work(channel, {channel * pixels, images.size(0), pixels, channels * pixels});
   });
 }
 
-/// A number for each channel, or else the same one for all.
+/// A tensor with a number for each channel, or a default for all channels if there is none.
 class PerChannel {
  public:
   explicit PerChannel(const std::optional<at::Tensor>& tensor, float otherwise = 0)
@@ -52,32 +54,32 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
   at::Tensor result = new_floats(dense.sizes());
   at::Tensor means = new_floats({dense.size(1)});
   at::Tensor inverse_deviations = new_floats({dense.size(1)});
-  const vector::Kernels& loops = vector::kernels();
+  const cpu::Kernels& kernels = cpu::kernels();
   const float* x = floats_of(dense);
   float* normalized = result.mutable_data_ptr<float>();
   const PerChannel weights(weight, 1);
   const PerChannel biases(bias);
-  const std::array kept{PerChannel(means), PerChannel(inverse_deviations)};
+  const std::array saved{PerChannel(means), PerChannel(inverse_deviations)};
   const std::array running{PerChannel(running_mean), PerChannel(running_variance)};
-  for_each_channel(dense, [&](int64_t channel, const vector::Planes& planes) {
+  for_each_channel(dense, [&](int64_t channel, const cpu::Planes& planes) {
     const auto count = static_cast<double>(planes.count * planes.size);
-    // The second pass is around the first one's mean, so that nothing cancels.
-    const auto rough = static_cast<float>(loops.moments(planes, x, 0, x, 0).sum / count);
-    const auto [sum, squares] = loops.moments(planes, x, rough, x, rough);
+    // The second pass is centred on the first one's mean, to avoid cancellation.
+    const auto rough = static_cast<float>(kernels.moments(planes, x, 0, x, 0).sum / count);
+    const auto [sum, squares] = kernels.moments(planes, x, rough, x, rough);
     const double mean = rough + sum / count;
     const double spread = std::max(squares - sum * sum / count, 0.0);
-    kept[0].set(channel, mean);
-    kept[1].set(channel, 1 / std::sqrt(spread / count + epsilon));
+    saved[0].set(channel, mean);
+    saved[1].set(channel, 1 / std::sqrt(spread / count + epsilon));
     running[0].set(channel, momentum * mean + (1 - momentum) * running[0][channel]);
     running[1].set(channel, momentum * spread / (count - 1) + (1 - momentum) * running[1][channel]);
-    loops.mix(planes,
-              {.x = x,
-               .centre = kept[0][channel],
-               .x_factor = kept[1][channel] * weights[channel],
-               .y = x,
-               .y_factor = 0,
-               .offset = biases[channel]},
-              normalized);
+    kernels.affine(planes,
+                   {.x = x,
+                    .centre = saved[0][channel],
+                    .x_factor = saved[1][channel] * weights[channel],
+                    .y = x,
+                    .y_factor = 0,
+                    .offset = biases[channel]},
+                   normalized);
   });
   return {result, means, inverse_deviations};
 }
@@ -86,36 +88,36 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch_backward(
     const at::Tensor& gradient, const at::Tensor& images, const std::optional<at::Tensor>& weight,
     const at::Tensor& mean, const at::Tensor& inverse_deviation) {
   const at::Tensor dense = images.contiguous();
-  const at::Tensor of_result = gradient.contiguous();
-  at::Tensor of_images = new_floats(dense.sizes());
-  at::Tensor of_weight = new_floats({dense.size(1)});
-  at::Tensor of_bias = new_floats({dense.size(1)});
-  const vector::Kernels& loops = vector::kernels();
+  const at::Tensor output_grad = gradient.contiguous();
+  at::Tensor input_grad = new_floats(dense.sizes());
+  at::Tensor weight_grad = new_floats({dense.size(1)});
+  at::Tensor bias_grad = new_floats({dense.size(1)});
+  const cpu::Kernels& kernels = cpu::kernels();
   const float* x = floats_of(dense);
-  const float* given = floats_of(of_result);
-  float* made = of_images.mutable_data_ptr<float>();
+  const float* dy = floats_of(output_grad);
+  float* dx = input_grad.mutable_data_ptr<float>();
   const PerChannel weights(weight, 1);
   const PerChannel means(mean);
   const PerChannel scales(inverse_deviation);
-  const PerChannel of_weights(of_weight);
-  const PerChannel of_biases(of_bias);
-  for_each_channel(dense, [&](int64_t channel, const vector::Planes& planes) {
+  const PerChannel weight_grads(weight_grad);
+  const PerChannel bias_grads(bias_grad);
+  for_each_channel(dense, [&](int64_t channel, const cpu::Planes& planes) {
     const auto count = static_cast<double>(planes.count * planes.size);
     const double scale = scales[channel];
     const double factor = scale * weights[channel];
-    const auto [sum, along] = loops.moments(planes, given, 0, x, means[channel]);
-    of_weights.set(channel, along * scale);
-    of_biases.set(channel, sum);
-    loops.mix(planes,
-              {.x = x,
-               .centre = means[channel],
-               .x_factor = static_cast<float>(-along * scale * scale / count * factor),
-               .y = given,
-               .y_factor = static_cast<float>(factor),
-               .offset = static_cast<float>(-sum / count * factor)},
-              made);
+    const auto [sum, dot] = kernels.moments(planes, dy, 0, x, means[channel]);
+    weight_grads.set(channel, dot * scale);
+    bias_grads.set(channel, sum);
+    kernels.affine(planes,
+                   {.x = x,
+                    .centre = means[channel],
+                    .x_factor = static_cast<float>(-dot * scale * scale / count * factor),
+                    .y = dy,
+                    .y_factor = static_cast<float>(factor),
+                    .offset = static_cast<float>(-sum / count * factor)},
+                   dx);
   });
-  return {of_images, of_weight, of_bias};
+  return {input_grad, weight_grad, bias_grad};
 }
 
 }  // namespace tugline

@@ -13,7 +13,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
     const std::optional<at::Tensor>& bias, const std::optional<at::Tensor>& running_mean,
     const std::optional<at::Tensor>& running_variance, double momentum, double epsilon);
 
-/// The gradients of the images, the weight and the bias.
+/// Returns the gradients of the images, the weight and the bias.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch_backward(
     const at::Tensor& gradient, const at::Tensor& images, const std::optional<at::Tensor>& weight,
     const at::Tensor& mean, const at::Tensor& inverse_deviation);

@@ -30,25 +30,25 @@ void communicate(const Work& work) {
 ThreadsGroup::ThreadsGroup(Communicator* group) : group(group) { this_threads_group = this; }
 ThreadsGroup::~ThreadsGroup() { this_threads_group = nullptr; }
 
-at::Tensor all_reduce(const at::Tensor& share) {
-  // Each rank has rounded its share already; the sum is rounded only once more.
-  const bool is_narrow = at::isReducedFloatingType(share.scalar_type());
-  const at::Tensor sum = is_narrow ? share.to(at::kFloat) : share.clone();
+at::Tensor all_reduce(const at::Tensor& shard) {
+  // Each rank has rounded its partial sum already; the sum is rounded only once more.
+  const bool is_narrow = at::isReducedFloatingType(shard.scalar_type());
+  const at::Tensor sum = is_narrow ? shard.to(at::kFloat) : shard.clone();
   communicate([&](Communicator& group) { group.all_reduce(sum.as_strided({sum.numel()}, {1})); });
-  return sum.to(share.scalar_type());
+  return sum.to(shard.scalar_type());
 }
 
-at::Tensor all_gather(const at::Tensor& share, int64_t dim, c10::IntArrayRef sizes) {
-  std::vector<int64_t> widest = share.sizes().vec();
+at::Tensor all_gather(const at::Tensor& shard, int64_t dim, c10::IntArrayRef sizes) {
+  std::vector<int64_t> widest = shard.sizes().vec();
   widest.at(dim) = *std::ranges::max_element(sizes);
-  const at::Tensor padded = share.new_empty(widest);
-  padded.narrow(dim, 0, share.size(dim)).copy_(share);
-  padded.slice(dim, share.size(dim)).zero_();
-  std::vector<at::Tensor> shares;
-  communicate([&](Communicator& group) { shares = group.all_gather(padded).unbind(); });
-  for (size_t rank = 0; rank < shares.size(); ++rank)
-    shares[rank] = shares[rank].narrow(dim, 0, sizes.at(rank));
-  return at::cat(shares, dim);
+  const at::Tensor padded = shard.new_empty(widest);
+  padded.narrow(dim, 0, shard.size(dim)).copy_(shard);
+  padded.slice(dim, shard.size(dim)).zero_();
+  std::vector<at::Tensor> shards;
+  communicate([&](Communicator& group) { shards = group.all_gather(padded).unbind(); });
+  for (size_t rank = 0; rank < shards.size(); ++rank)
+    shards[rank] = shards[rank].narrow(dim, 0, sizes.at(rank));
+  return at::cat(shards, dim);
 }
 
 }  // namespace tugline

@@ -9,7 +9,7 @@
 #include "runtime/collective/communicator.h"
 #include "runtime/kernels/collective_names.h"
 
-/// The ops by which the ranks that share a stage combine their shares.
+/// The ops by which the ranks that share a stage combine their shards.
 namespace tugline {
 
 /// While it lives, this thread's collective ops use `group`, which may be null if there are none.
@@ -20,18 +20,18 @@ class ThreadsGroup {
   ThreadsGroup& operator=(const ThreadsGroup&) = delete;
   ~ThreadsGroup();
 
-  /// The collectives that have begun, and that have ended.
+  /// How many collectives have begun, and how many have ended.
   int64_t begun = 0;
   int64_t ended = 0;
-  /// Set if one has failed because a rank is lost. What the op throws no longer says which.
+  /// Set if a collective has failed because a rank is lost. The executor's error does not name it.
   std::optional<pb::Failure> loss;
   Communicator* const group;
 };
 
-/// The sum of the ranks' tensors, with this one's strides if it is dense.
-at::Tensor all_reduce(const at::Tensor& share);
+/// Returns the sum of the ranks' tensors, with this one's strides if it is dense.
+at::Tensor all_reduce(const at::Tensor& shard);
 
-/// The ranks' tensors joined on `dim`, in which they have `sizes`.
-at::Tensor all_gather(const at::Tensor& share, int64_t dim, c10::IntArrayRef sizes);
+/// Returns the ranks' tensors concatenated on `dim`, in which they have `sizes`.
+at::Tensor all_gather(const at::Tensor& shard, int64_t dim, c10::IntArrayRef sizes);
 
 }  // namespace tugline

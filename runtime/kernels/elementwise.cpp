@@ -1,15 +1,18 @@
 #include "runtime/kernels/elementwise.h"
 
+#include <algorithm>
+
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/parallel.h"
 
 namespace tugline {
 namespace {
 
 constexpr int64_t kBlockSize = 256;
 
-/// Where a value's part of a block is: in a whole tensor, or in memory that each block uses anew.
-struct ValuePlace {
+/// A value's memory: either a whole tensor, or scratch memory that each block reuses.
+struct ValueBuffer {
   float* data;
   bool is_whole;
 
@@ -32,22 +35,22 @@ std::vector<at::Tensor> elementwise(at::TensorList inputs, at::ArrayRef<double> 
   const size_t first_step = inputs.size() + constants.size();
   const int64_t count = dense[0].numel();
   const int64_t blocks = (count + kBlockSize - 1) / kBlockSize;
-  share_ranges(blocks, kBlockSize, [&](int64_t begin, int64_t end) {
-    std::vector<ValuePlace> places(first_step + steps.size() / 3);
-    const at::Tensor scratch = new_floats({std::ssize(places), kBlockSize});
-    for (int64_t i = 0; i < std::ssize(places); ++i)
-      places[i] = {scratch.mutable_data_ptr<float>() + i * kBlockSize, false};
-    for (size_t i = 0; i < dense.size(); ++i) places[i] = {dense[i].data_ptr<float>(), true};
+  parallel_for_ranges(blocks, kBlockSize, [&](int64_t begin, int64_t end) {
+    std::vector<ValueBuffer> buffers(first_step + steps.size() / 3);
+    const at::Tensor scratch = new_floats({std::ssize(buffers), kBlockSize});
+    for (int64_t i = 0; i < std::ssize(buffers); ++i)
+      buffers[i] = {scratch.mutable_data_ptr<float>() + i * kBlockSize, false};
+    for (size_t i = 0; i < dense.size(); ++i) buffers[i] = {dense[i].data_ptr<float>(), true};
     for (size_t i = 0; i < constants.size(); ++i)
-      std::fill_n(places[dense.size() + i].data, kBlockSize, static_cast<float>(constants[i]));
+      std::fill_n(buffers[dense.size() + i].data, kBlockSize, static_cast<float>(constants[i]));
     for (size_t i = 0; i < outputs.size(); ++i)
-      places.at(outputs[i]) = {results[i].mutable_data_ptr<float>(), true};
+      buffers.at(outputs[i]) = {results[i].mutable_data_ptr<float>(), true};
 
-    const auto apply = vector::kernels().apply;
+    const auto apply = cpu::kernels().apply;
     for (int64_t first = begin * kBlockSize; first < end * kBlockSize; first += kBlockSize) {
       for (size_t i = 0; i < steps.size(); i += 3) {
-        apply(static_cast<vector::Operation>(steps[i]), places.at(steps[i + 1]).at(first),
-              places.at(steps[i + 2]).at(first), places[first_step + i / 3].at(first),
+        apply(static_cast<cpu::Operation>(steps[i]), buffers.at(steps[i + 1]).at(first),
+              buffers.at(steps[i + 2]).at(first), buffers[first_step + i / 3].at(first),
               std::min(kBlockSize, count - first));
       }
     }

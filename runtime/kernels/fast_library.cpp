@@ -17,20 +17,20 @@ void define_fast_kernels(torch::Library& library) {
   library.def(
       "product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel) -> Tensor",
-      &product);
+      &strided_matmul);
   library.def(
       "rectified_product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel, Tensor? gate) -> Tensor",
-      &rectified_product);
+      &strided_matmul_relu);
   library.def(
       "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel) -> ()",
-      &add_product);
+      &accumulate_matmul);
   library.def("add_all_rows_(Tensor(a!) sum, Tensor rows) -> ()", &add_all_rows);
   library.def("add_to_rows_(Tensor(a!) table, Tensor rows, Tensor indices, int padding) -> ()",
               &add_to_rows);
-  library.def("patches(Tensor images, int[8] window) -> Tensor", &patches);
-  library.def("fold_patches(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &fold_patches);
+  library.def("patches(Tensor images, int[8] window) -> Tensor", &im2col);
+  library.def("fold_patches(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &col2im);
   library.def(
       "elementwise(Tensor[] inputs, float[] constants, int[] steps, int[] outputs) -> Tensor[]",
       &elementwise);

@@ -6,7 +6,7 @@ class Library;
 
 namespace tugline {
 
-/// The operators that the passes of runtime/fast write.
+/// Defines the ops that the compiler's passes emit under "fast" numerics.
 void define_fast_kernels(torch::Library& library);
 
 }  // namespace tugline

@@ -6,8 +6,8 @@
 
 namespace tugline {
 
-/// Throws `complaint` as a capture's failure unless `value`, in row-major order, has the bytes
+/// Throws a capture error with `message` unless `value`, in row-major order, has the bytes
 /// `expected`. Python read that value at capture, and the ops that follow depend on it.
-void guard(const at::Tensor& value, const at::Tensor& expected, std::string_view complaint);
+void guard(const at::Tensor& value, const at::Tensor& expected, std::string_view message);
 
 }  // namespace tugline

@@ -2,14 +2,15 @@
 
 #include <ATen/core/Tensor.h>
 
-/// Turn a 2-d convolution of float32 images into a matrix product. `window` holds the kernel size,
+/// These turn a 2-d convolution of float32 images into a matmul. `window` holds the kernel size,
 /// stride, padding and dilation, each as (height, width).
 namespace tugline {
 
-/// A row for each image and place of the window, and a column for each channel and tap.
-at::Tensor patches(const at::Tensor& images, c10::IntArrayRef window);
+/// Returns a row for each image and output pixel, with a column for each channel and kernel tap.
+at::Tensor im2col(const at::Tensor& images, c10::IntArrayRef window);
 
-/// The adjoint: contiguous images of `sizes`, in which each pixel is the sum of its entries.
-at::Tensor fold_patches(const at::Tensor& rows, c10::IntArrayRef sizes, c10::IntArrayRef window);
+/// The adjoint of `im2col`. Returns contiguous images of `sizes`, in which each pixel is the sum of
+/// its entries.
+at::Tensor col2im(const at::Tensor& rows, c10::IntArrayRef sizes, c10::IntArrayRef window);
 
 }  // namespace tugline

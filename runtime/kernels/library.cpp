@@ -8,7 +8,7 @@
 #include "runtime/kernels/guard.h"
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/portable.h"
-#include "runtime/kernels/shares.h"
+#include "runtime/kernels/shards.h"
 
 namespace tugline {
 
@@ -25,8 +25,8 @@ void register_kernels() {
     });
     ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
-    ops->def("own_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)", &own_ids);
-    ops->def("take_share(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_share);
+    ops->def("own_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)", &local_ids);
+    ops->def("take_share(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);
     define_fast_kernels(*ops);
     ops->def("zero_gradient_(Tensor(a!) gradient, Tensor parameter) -> ()", &zero_gradient);
     ops->def(
@@ -41,12 +41,12 @@ void register_kernels() {
     ops->def(
         "sgd_together_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] state, "
         "Tensor hyperparameters, int group) -> ()",
-        &sgd_step_together);
+        &sgd_step_foreach);
     ops->def(
         "adam_together_(Tensor(a!)[] parameters, Tensor[] gradients, Tensor(b!)[] state, "
         "Tensor hyperparameters, int group) -> ()",
-        &adam_step_together);
-    define_portable_twins(*ops);
+        &adam_step_foreach);
+    define_portable_ops(*ops);
     return ops;
   }();
 }

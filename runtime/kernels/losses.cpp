@@ -2,12 +2,14 @@
 
 #include <ATen/core/Reduction.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <numeric>
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/parallel.h"
 
 namespace tugline {
 namespace {
@@ -19,8 +21,8 @@ at::Tensor float_scalar(double number) {
 }
 
 /// Rows of logits, each with its class.
-struct Classified {
-  Classified(const at::Tensor& given_logits, const at::Tensor& given_target)
+struct LabelledLogits {
+  LabelledLogits(const at::Tensor& given_logits, const at::Tensor& given_target)
       : logits(given_logits.resolve_neg().contiguous()),
         target(given_target.contiguous()),
         rows(logits.size(0)),
@@ -43,7 +45,7 @@ struct Classified {
 std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& logits,
                                                              const at::Tensor& target,
                                                              int64_t reduction, int64_t ignored) {
-  const Classified batch(logits, target);
+  const LabelledLogits batch(logits, target);
   int64_t count = 0;
   for (int64_t i = 0; i < batch.rows; ++i) {
     const int64_t wanted = batch.class_of(i);
@@ -55,14 +57,14 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& l
   at::Tensor scales = new_floats({batch.rows, 2});
   at::Tensor losses = new_floats({batch.rows});
   float* const loss = losses.mutable_data_ptr<float>();
-  share_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
-    const vector::Kernels& loops = vector::kernels();
+  parallel_for_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
+    const cpu::Kernels& kernels = cpu::kernels();
     for (int64_t i = begin; i < end; ++i) {
       float* scale = scales.mutable_data_ptr<float>() + 2 * i;
       scale[0] = scale[1] = loss[i] = 0;
       if (batch.class_of(i) == ignored) continue;
-      scale[0] = loops.maximum(batch.row(i), batch.classes);
-      scale[1] = loops.exponentiate(batch.row(i), batch.classes, scale[0], 1, nullptr);
+      scale[0] = kernels.maximum(batch.row(i), batch.classes);
+      scale[1] = kernels.exponentiate(batch.row(i), batch.classes, scale[0], 1, nullptr);
       loss[i] = scale[0] - batch.row(i)[batch.class_of(i)] + std::log(scale[1]);
     }
   });
@@ -77,11 +79,11 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& l
 at::Tensor cross_entropy_backward(const at::Tensor& gradient, const at::Tensor& logits,
                                   const at::Tensor& target, int64_t reduction, int64_t ignored,
                                   const at::Tensor& count, const at::Tensor& scales) {
-  const Classified batch(logits, target);
+  const LabelledLogits batch(logits, target);
   const at::Tensor weights = gradient.resolve_neg().expand({batch.rows});
   const float divisor = reduction == at::Reduction::Mean ? *floats_of(count) : 1;
   at::Tensor result = new_floats(batch.logits.sizes());
-  share_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
+  parallel_for_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i) {
       float* row = result.mutable_data_ptr<float>() + i * batch.classes;
       if (batch.class_of(i) == ignored) {
@@ -90,7 +92,7 @@ at::Tensor cross_entropy_backward(const at::Tensor& gradient, const at::Tensor& 
       }
       const float weight = floats_of(weights)[i * weights.stride(0)] / divisor;
       const float* scale = floats_of(scales) + 2 * i;
-      vector::kernels().exponentiate(batch.row(i), batch.classes, scale[0], weight / scale[1], row);
+      cpu::kernels().exponentiate(batch.row(i), batch.classes, scale[0], weight / scale[1], row);
       row[batch.class_of(i)] -= weight;
     }
   });
@@ -98,12 +100,12 @@ at::Tensor cross_entropy_backward(const at::Tensor& gradient, const at::Tensor& 
 }
 
 at::Tensor mean_squared_error(const at::Tensor& x, const at::Tensor& target) {
-  const at::Tensor made = x.contiguous();
+  const at::Tensor input = x.contiguous();
   const at::Tensor wanted = target.contiguous();
-  const float* a = floats_of(made);
+  const float* a = floats_of(input);
   const float* b = floats_of(wanted);
-  const int64_t count = made.numel();
-  // Several sums, so that each addition need not wait for the last.
+  const int64_t count = input.numel();
+  // With several sums, an addition need not wait for the one before it.
   std::array<double, 4> sums{};
   for (int64_t i = 0; i < count; ++i) sums[i % 4] += (a[i] - b[i]) * (a[i] - b[i]);
   return float_scalar((sums[0] + sums[1] + sums[2] + sums[3]) / static_cast<double>(count));
@@ -111,15 +113,15 @@ at::Tensor mean_squared_error(const at::Tensor& x, const at::Tensor& target) {
 
 at::Tensor mean_squared_error_backward(const at::Tensor& gradient, const at::Tensor& x,
                                        const at::Tensor& target) {
-  const at::Tensor made = x.contiguous();
+  const at::Tensor input = x.contiguous();
   const at::Tensor wanted = target.contiguous();
-  at::Tensor result = new_floats(made.sizes());
-  const float* a = floats_of(made);
+  at::Tensor result = new_floats(input.sizes());
+  const float* a = floats_of(input);
   const float* b = floats_of(wanted);
-  float* slopes = result.mutable_data_ptr<float>();
-  const int64_t count = made.numel();
+  float* grads = result.mutable_data_ptr<float>();
+  const int64_t count = input.numel();
   const float factor = 2 * *floats_of(gradient) / static_cast<float>(count);
-  for (int64_t i = 0; i < count; ++i) slopes[i] = (a[i] - b[i]) * factor;
+  for (int64_t i = 0; i < count; ++i) grads[i] = (a[i] - b[i]) * factor;
   return result;
 }
 

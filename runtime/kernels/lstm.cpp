@@ -13,17 +13,17 @@ namespace {
 /// oneDNN's number for the kind of cell.
 constexpr int64_t kLstmMode = 2;
 
-/// Views of the four parts of the last dimension.
+/// Views of the four gates, which divide the last dimension.
 struct LstmGates {
   explicit LstmGates(const at::Tensor& all) {
     const std::vector<at::Tensor> parts = all.chunk(4, -1);
-    admit = parts[0];
-    keep = parts[1];
+    input = parts[0];
+    forget = parts[1];
     candidate = parts[2];
-    emit = parts[3];
+    output = parts[3];
   }
 
-  at::Tensor admit, keep, candidate, emit;
+  at::Tensor input, forget, candidate, output;
 };
 
 /// Overwrites `sums`.
@@ -34,12 +34,13 @@ LstmGates activate_gates(const at::Tensor& sums) {
   return gates;
 }
 
-/// In float32, with the steps in the order in which they run. It is its own inverse.
+/// Converts to float32, and puts the steps in the order in which they run. The reordering is its
+/// own inverse.
 at::Tensor in_running_order(const at::Tensor& steps, bool reverse) {
   return (reverse ? steps.flip(0) : steps).to(at::kFloat).contiguous();
 }
 
-/// What the input and the biases add to the gates of all steps.
+/// Returns what the input and the biases add to the gates of all steps.
 at::Tensor input_sums(const at::Tensor& steps, const at::Tensor& weight,
                       const at::Tensor& input_bias, const at::Tensor& hidden_bias,
                       bool has_biases) {
@@ -66,9 +67,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> lstm_layer(
   const at::Tensor cell = first_cell.reshape({batch, hidden_size}).to(at::kFloat).clone();
   for (int64_t step = 0; step < steps; ++step) {
     const LstmGates gates = activate_gates(sums[step].addmm_(hidden.to(at::kFloat), recurrence));
-    cell.mul_(gates.keep).addcmul_(gates.admit, gates.candidate);
+    cell.mul_(gates.forget).addcmul_(gates.input, gates.candidate);
     hidden = output[reverse ? steps - 1 - step : step];
-    at::mul_out(hidden, gates.emit, cell.tanh());
+    at::mul_out(hidden, gates.output, cell.tanh());
   }
   const auto like = [](const at::Tensor& first, const at::Tensor& last) {
     return first.new_empty(first.sizes()).copy_(last.reshape(first.sizes()));
@@ -103,47 +104,48 @@ lstm_layer_backward(const at::Tensor& input, const at::Tensor& input_weight,
   sums.flatten(0, 1).addmm_(earlier_hiddens, recurrence.t());
   const LstmGates gates = activate_gates(sums);
   cells[0].copy_(first_cell.reshape({batch, hidden_size}));
-  cells.narrow(0, 1, steps).copy_(gates.admit.mul(gates.candidate));
+  cells.narrow(0, 1, steps).copy_(gates.input.mul(gates.candidate));
   for (int64_t step = 0; step < steps; ++step) {
-    cells[step + 1].addcmul_(gates.keep[step], cells[step]);
+    cells[step + 1].addcmul_(gates.forget[step], cells[step]);
   }
 
-  // The slopes of the cell by three gates' sums, and of the hidden state by the fourth's. The loop
-  // turns them into the sums' gradients.
-  const at::Tensor squashed = cells.narrow(0, 1, steps).tanh();
-  const at::Tensor of_sums = at::cat(
-      {at::sigmoid_backward(gates.candidate, gates.admit),
-       at::sigmoid_backward(cells.narrow(0, 0, steps), gates.keep),
-       at::tanh_backward(gates.admit, gates.candidate), at::sigmoid_backward(squashed, gates.emit)},
-      2);
-  const at::Tensor by_gate = of_sums.unflatten(2, {4, hidden_size});
-  const at::Tensor hidden_by_cell = at::tanh_backward(gates.emit, squashed);
+  // These start as the derivatives of the cell state by the first three gates' pre-activations, and
+  // of the hidden state by the output gate's. The loop turns them into gradients.
+  const at::Tensor tanh_cells = cells.narrow(0, 1, steps).tanh();
+  const at::Tensor sum_grads =
+      at::cat({at::sigmoid_backward(gates.candidate, gates.input),
+               at::sigmoid_backward(cells.narrow(0, 0, steps), gates.forget),
+               at::tanh_backward(gates.input, gates.candidate),
+               at::sigmoid_backward(tanh_cells, gates.output)},
+              2);
+  const at::Tensor by_gate = sum_grads.unflatten(2, {4, hidden_size});
+  const at::Tensor hidden_by_cell = at::tanh_backward(gates.output, tanh_cells);
 
   const auto own_copy = [&](const std::optional<at::Tensor>& gradient) {
     const at::Tensor copy = hiddens.new_zeros({batch, hidden_size});
     return gradient && gradient->defined() ? copy.copy_(gradient->reshape(copy.sizes())) : copy;
   };
-  at::Tensor of_hidden = own_copy(hidden_gradient);
-  const at::Tensor of_cell = own_copy(cell_gradient);
-  const at::Tensor of_output = output_gradient.value_or(at::Tensor());
+  at::Tensor hidden_grad = own_copy(hidden_gradient);
+  const at::Tensor cell_grad = own_copy(cell_gradient);
+  const at::Tensor output_grad = output_gradient.value_or(at::Tensor());
   for (int64_t step = steps - 1; step >= 0; --step) {
-    if (of_output.defined()) of_hidden.add_(of_output[reverse ? steps - 1 - step : step]);
-    of_cell.addcmul_(of_hidden, hidden_by_cell[step]);
-    by_gate[step].narrow(1, 0, 3).mul_(of_cell.unsqueeze(1));
-    by_gate[step].select(1, 3).mul_(of_hidden);
-    of_cell.mul_(gates.keep[step]);
-    of_hidden = of_sums[step].mm(recurrence);
+    if (output_grad.defined()) hidden_grad.add_(output_grad[reverse ? steps - 1 - step : step]);
+    cell_grad.addcmul_(hidden_grad, hidden_by_cell[step]);
+    by_gate[step].narrow(1, 0, 3).mul_(cell_grad.unsqueeze(1));
+    by_gate[step].select(1, 3).mul_(hidden_grad);
+    cell_grad.mul_(gates.forget[step]);
+    hidden_grad = sum_grads[step].mm(recurrence);
   }
 
-  const at::Tensor rows = of_sums.flatten(0, 1);
-  const at::Tensor of_bias = rows.sum(0);
-  return {in_running_order(of_sums.matmul(input_weight.to(at::kFloat)), reverse),
+  const at::Tensor rows = sum_grads.flatten(0, 1);
+  const at::Tensor bias_grad = rows.sum(0);
+  return {in_running_order(sum_grads.matmul(input_weight.to(at::kFloat)), reverse),
           rows.t().mm(inputs.flatten(0, 1)),
           rows.t().mm(earlier_hiddens),
-          of_bias,
-          of_bias.clone(),
-          of_hidden.view(first_hidden.sizes()),
-          of_cell.view(first_cell.sizes())};
+          bias_grad,
+          bias_grad.clone(),
+          hidden_grad.view(first_hidden.sizes()),
+          cell_grad.view(first_cell.sizes())};
 }
 
 }  // namespace tugline

@@ -5,13 +5,13 @@
 #include <optional>
 #include <tuple>
 
-/// The twins of `mkldnn_rnn_layer` and its backward: one direction of one layer of an LSTM.
+/// The portable ops for `mkldnn_rnn_layer` and its backward: one direction of one layer of an LSTM.
 /// `input` is [steps, batch, width] whatever `batch_first` says. Without `has_biases`, the biases
 /// are placeholders.
 namespace tugline {
 
-/// The output, the last hidden state, the last cell, and a workspace. That is empty, as it is in
-/// the capture: the backward finds the gates again from the output, for all steps at once.
+/// Returns the output, the last hidden and cell states, and a workspace. The workspace is empty, as
+/// in the capture: the backward recomputes the gates from the output, for all steps at once.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> lstm_layer(
     const at::Tensor& input, const at::Tensor& input_weight, const at::Tensor& hidden_weight,
     const at::Tensor& input_bias, const at::Tensor& hidden_bias, const at::Tensor& first_hidden,
@@ -19,7 +19,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> lstm_layer(
     int64_t hidden_size, int64_t layers, bool has_biases, bool bidirectional, bool batch_first,
     bool train);
 
-/// The gradients of the first seven arguments, in float32.
+/// Returns the gradients of the first seven arguments, in float32.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor, at::Tensor>
 lstm_layer_backward(const at::Tensor& input, const at::Tensor& input_weight,
                     const at::Tensor& hidden_weight, const at::Tensor& input_bias,

@@ -4,9 +4,9 @@
 
 #include <array>
 
-#include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
-#include "runtime/kernels/padded_matmul.h"
+#include "runtime/kernels/parallel.h"
+#include "runtime/kernels/parallel_matmul.h"
 
 namespace tugline {
 namespace {
@@ -17,12 +17,12 @@ const std::optional<c10::OperatorHandle>& onednn_linear() {
   return handle;
 }
 
-at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
-                          const std::optional<at::Tensor>& bias) {
+at::Tensor onednn_matmul(const at::Tensor& left, const at::Tensor& right,
+                         const std::optional<at::Tensor>& bias) {
   // A size that depends on the data may be 0, which oneDNN refuses.
   if (left.numel() == 0 || right.numel() == 0)
     return bias ? left.mm(right).add_(*bias) : left.mm(right);
-  // oneDNN has fast kernels only for weights that are dense by rows or by columns.
+  // oneDNN has fast kernels only for row-major and column-major weights.
   const at::Tensor weight = right.is_contiguous() ? right.t() : right.t().contiguous();
   const c10::IValue dense_bias = bias ? c10::IValue(bias->contiguous()) : c10::IValue();
   const c10::List<std::optional<c10::Scalar>> no_scalars;
@@ -31,17 +31,30 @@ at::Tensor onednn_product(const at::Tensor& left, const at::Tensor& right,
   return std::move(stack.front()).toTensor();
 }
 
-at::Tensor by_libtorch(const std::optional<at::Tensor>& bias, const at::Tensor& left,
-                       const at::Tensor& right, MatmulKernel kernel) {
-  if (kernel == MatmulKernel::kOnednn) return onednn_product(left, right, bias);
-  if (kernel == MatmulKernel::kPadded) {
-    const at::Tensor result = padded_matmul(left, right);
-    return (bias ? result.add(*bias) : result).contiguous();
-  }
-  return bias ? bias->addmm(left, right) : left.mm(right);
+/// Pads both sizes with zeros to `kMatmulAlignment`. It keeps the order in memory, since a copy
+/// that transposes is slow.
+at::Tensor pad_operand(const at::Tensor& operand) {
+  const auto aligned = [](int64_t size) {
+    return cpu::ceil_div(size, kMatmulAlignment) * kMatmulAlignment;
+  };
+  const int64_t rows = operand.size(0);
+  const int64_t columns = operand.size(1);
+  if (rows == aligned(rows) && columns == aligned(columns)) return operand;
+  if (operand.stride(0) < operand.stride(1)) return pad_operand(operand.t()).t();
+  at::Tensor padded = operand.new_empty({aligned(rows), aligned(columns)});
+  padded.slice(0, 0, rows).slice(1, 0, columns).copy_(operand);
+  padded.slice(0, rows).zero_();
+  padded.slice(1, columns).zero_();
+  return padded;
 }
 
-struct Factor {
+/// The result may not be contiguous.
+at::Tensor padded_matmul(const at::Tensor& left, const at::Tensor& right) {
+  const at::Tensor result = pad_operand(left).mm(pad_operand(right));
+  return result.slice(0, 0, left.size(0)).slice(1, 0, right.size(1));
+}
+
+struct MatmulOperand {
   const at::Tensor& given;
   bool is_transposed;
 
@@ -49,94 +62,101 @@ struct Factor {
   int64_t columns() const { return given.size(is_transposed ? 0 : 1); }
   at::Tensor tensor() const { return is_transposed ? given.t() : given; }
 
-  vector::Matrix matrix() const {
-    const vector::Matrix as_given{floats_of(given), given.stride(0), given.stride(1)};
+  cpu::Matrix matrix() const {
+    const cpu::Matrix as_given{floats_of(given), given.stride(0), given.stride(1)};
     return is_transposed ? as_given.transposed() : as_given;
+  }
+
+  bool is_plain() const {
+    return given.layout() == at::kStrided && given.dim() == 2 && given.numel() > 0 &&
+           !given.is_neg();
   }
 };
 
-/// libtorch has the words for factors that do not fit, and the result for empty ones.
-bool suits_own_kernel(const Factor& left, const Factor& right, MatmulKernel kernel) {
-  auto is_plain = [](const at::Tensor& factor) {
-    return factor.layout() == at::kStrided && factor.dim() == 2 && factor.numel() > 0 &&
-           !factor.is_neg();
-  };
-  return kernel == MatmulKernel::kOwn && is_plain(left.given) && is_plain(right.given) &&
-         left.columns() == right.rows();
-}
+/// The arguments that all three ops have.
+struct StridedMatmul {
+  MatmulOperand left;
+  MatmulOperand right;
+  MatmulKernel kernel;
 
-/// Threads share the longer side, in whole panels.
-void multiply(const Factor& left, const Factor& right, const at::Tensor& result, bool adds,
-              const float* bias) {
-  constexpr int64_t kUnit = 32;
-  const vector::Multiplication whole{left.rows(),
-                                     left.columns(),
-                                     right.columns(),
-                                     left.matrix(),
-                                     right.matrix(),
-                                     {result.mutable_data_ptr<float>(), right.columns(), 1},
-                                     adds,
-                                     bias};
-  const bool by_rows = whole.rows > whole.columns;
-  const int64_t side = std::max(whole.rows, whole.columns);
-  const int64_t cost = std::min(whole.rows, whole.columns) * whole.depth * kUnit / 16;
-  share_ranges((side + kUnit - 1) / kUnit, cost, [&](int64_t begin, int64_t end) {
-    const int64_t first = begin * kUnit;
-    const int64_t count = (end - begin) * kUnit;
-    vector::kernels().multiply(by_rows ? whole.part(first, count, 0, whole.columns)
-                                       : whole.part(0, whole.rows, first, count));
-  });
-}
+  /// libtorch takes the other calls: it reports sizes that do not match, and handles empty ones.
+  bool suits_own_kernel(const std::optional<at::Tensor>& bias) const {
+    return kernel == MatmulKernel::kOwn && left.is_plain() && right.is_plain() &&
+           left.columns() == right.rows() &&
+           (!bias ||
+            (bias->numel() == right.columns() && bias->is_contiguous() && !bias->is_neg()));
+  }
+
+  void run_own_kernel(const at::Tensor& result, const cpu::Epilogue& epilogue) const {
+    const int64_t columns = right.columns();
+    parallel_matmul({left.rows(),
+                     left.columns(),
+                     columns,
+                     left.matrix(),
+                     right.matrix(),
+                     {result.mutable_data_ptr<float>(), columns, 1},
+                     epilogue});
+  }
+
+  at::Tensor run_libtorch(const std::optional<at::Tensor>& bias) const {
+    const at::Tensor a = left.tensor();
+    const at::Tensor b = right.tensor();
+    if (kernel == MatmulKernel::kOnednn) return onednn_matmul(a, b, bias);
+    if (kernel != MatmulKernel::kPadded) return bias ? bias->addmm(a, b) : a.mm(b);
+    return (bias ? padded_matmul(a, b).add(*bias) : padded_matmul(a, b)).contiguous();
+  }
+};
 
 }  // namespace
 
 bool has_onednn_product() { return onednn_linear().has_value(); }
 
-at::Tensor product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
-                   const at::Tensor& right, bool transposes_left, bool transposes_right,
-                   int64_t kernel) {
-  const Factor a{left, transposes_left};
-  const Factor b{right, transposes_right};
-  const auto chosen = static_cast<MatmulKernel>(kernel);
-  if (!suits_own_kernel(a, b, chosen) ||
-      (bias && (bias->numel() != b.columns() || !bias->is_contiguous() || bias->is_neg()))) {
-    return by_libtorch(bias, a.tensor(), b.tensor(), chosen);
-  }
-  at::Tensor result = new_floats({a.rows(), b.columns()});
-  multiply(a, b, result, false, bias ? floats_of(*bias) : nullptr);
+at::Tensor strided_matmul(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                          const at::Tensor& right, bool transposes_left, bool transposes_right,
+                          int64_t kernel) {
+  const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
+  if (!m.suits_own_kernel(bias)) return m.run_libtorch(bias);
+  at::Tensor result = new_floats({m.left.rows(), m.right.columns()});
+  m.run_own_kernel(result, {.bias = bias ? floats_of(*bias) : nullptr});
   return result;
 }
 
-at::Tensor rectified_product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
-                             const at::Tensor& right, bool transposes_left, bool transposes_right,
-                             int64_t kernel, const std::optional<at::Tensor>& gate) {
-  at::Tensor result = product(bias, left, right, transposes_left, transposes_right, kernel);
-  const at::Tensor dense_gate = gate ? gate->contiguous() : result;
+at::Tensor strided_matmul_relu(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                               const at::Tensor& right, bool transposes_left, bool transposes_right,
+                               int64_t kernel, const std::optional<at::Tensor>& mask) {
+  const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
+  const bool is_ours = m.suits_own_kernel(bias);
+  at::Tensor result =
+      is_ours ? new_floats({m.left.rows(), m.right.columns()}) : m.run_libtorch(bias);
+  const at::Tensor dense_mask = mask ? mask->contiguous() : result;
+  const float* relu_mask = floats_of(dense_mask);
+  if (is_ours) {
+    m.run_own_kernel(result, {.bias = bias ? floats_of(*bias) : nullptr, .relu_mask = relu_mask});
+    return result;
+  }
   float* values = result.mutable_data_ptr<float>();
-  share_ranges(result.numel(), 1, [&](int64_t begin, int64_t end) {
-    vector::kernels().apply(vector::Operation::kReluGradient, values + begin,
-                            floats_of(dense_gate) + begin, values + begin, end - begin);
+  parallel_for_ranges(result.numel(), 1, [&](int64_t begin, int64_t end) {
+    cpu::kernels().apply_epilogue({.relu_mask = relu_mask + begin}, {values + begin, 0, 1}, 1,
+                                  end - begin);
   });
   return result;
 }
 
-void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
-                 bool transposes_left, bool transposes_right, int64_t kernel) {
-  const Factor a{left, transposes_left};
-  const Factor b{right, transposes_right};
-  const auto chosen = static_cast<MatmulKernel>(kernel);
-  if (suits_own_kernel(a, b, chosen) && sum.is_contiguous() &&
-      sum.numel() == a.rows() * b.columns()) {
-    return multiply(a, b, sum, true, nullptr);
+void accumulate_matmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                       bool transposes_left, bool transposes_right, int64_t kernel) {
+  const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
+  if (m.suits_own_kernel(std::nullopt) && sum.is_contiguous() &&
+      sum.numel() == m.left.rows() * m.right.columns()) {
+    return m.run_own_kernel(sum, {.accumulates = true});
   }
-  const std::array sizes{a.rows(), b.columns()};
+  const std::array sizes{m.left.rows(), m.right.columns()};
   const at::Tensor matrix = sum.sizes() == sizes ? sum : sum.view(sizes);
-  if (chosen == MatmulKernel::kOnednn) {
-    matrix.add_(onednn_product(a.tensor(), b.tensor(), std::nullopt));
-  } else if (chosen == MatmulKernel::kPadded) {
-    matrix.add_(padded_matmul(a.tensor(), b.tensor()));
+  if (m.kernel == MatmulKernel::kOnednn) {
+    matrix.add_(m.run_libtorch(std::nullopt));
+  } else if (m.kernel == MatmulKernel::kPadded) {
+    matrix.add_(padded_matmul(m.left.tensor(), m.right.tensor()));
   } else {
-    matrix.addmm_(a.tensor(), b.tensor());
+    matrix.addmm_(m.left.tensor(), m.right.tensor());
   }
 }
 

@@ -6,25 +6,26 @@
 
 #include "runtime/kernels/matmul_kernel.h"
 
+/// Matmuls of strided tensors. Either operand may be given transposed. `kernel` is a
+/// `MatmulKernel`.
 namespace tugline {
 
 /// Whether this libtorch was built with oneDNN.
 bool has_onednn_product();
 
-/// `left @ right`, plus a bias of one row. Either factor may be given transposed. `kernel` is a
-/// `MatmulKernel`, and all but BLAS need float32 on the CPU.
-at::Tensor product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
-                   const at::Tensor& right, bool transposes_left, bool transposes_right,
-                   int64_t kernel);
+/// `left @ right + bias`, where the bias is one row.
+at::Tensor strided_matmul(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                          const at::Tensor& right, bool transposes_left, bool transposes_right,
+                          int64_t kernel);
 
-/// That float32 product, with 0 wherever `gate`, or else the product itself, is at most 0: a ReLU,
-/// or its gradient.
-at::Tensor rectified_product(const std::optional<at::Tensor>& bias, const at::Tensor& left,
-                             const at::Tensor& right, bool transposes_left, bool transposes_right,
-                             int64_t kernel, const std::optional<at::Tensor>& gate);
+/// The same in float32, followed by ReLU. With a `mask`, it is followed by ReLU's gradient instead:
+/// the result is 0 wherever the mask is at most 0.
+at::Tensor strided_matmul_relu(const std::optional<at::Tensor>& bias, const at::Tensor& left,
+                               const at::Tensor& right, bool transposes_left, bool transposes_right,
+                               int64_t kernel, const std::optional<at::Tensor>& mask);
 
-/// A product, added to `sum`. If that is contiguous, it may have any shape.
-void add_product(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
-                 bool transposes_left, bool transposes_right, int64_t kernel);
+/// `sum += left @ right`. A contiguous `sum` may have any shape.
+void accumulate_matmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
+                       bool transposes_left, bool transposes_right, int64_t kernel);
 
 }  // namespace tugline

@@ -8,7 +8,7 @@
 namespace tugline {
 namespace {
 
-/// That of the parameters, if there are any.
+/// Returns the parameters' dtype, or the input's if there are none.
 at::ScalarType norm_type(const at::Tensor& input, const std::optional<at::Tensor>& weight,
                          const std::optional<at::Tensor>& bias) {
   if (weight && weight->defined()) return weight->scalar_type();

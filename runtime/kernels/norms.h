@@ -6,9 +6,9 @@
 #include <optional>
 #include <tuple>
 
-/// The twins of `native_layer_norm`, `native_group_norm` and their backwards. Only the CPU's
-/// kernels take a 16-bit input with float32 parameters, which autocast gives them, or a group
-/// norm's input with its channels last. The twins convert those, and call the device's kernels.
+/// The portable ops for `native_layer_norm`, `native_group_norm` and their backwards. Only the
+/// CPU's kernels take a 16-bit input with float32 parameters, which autocast gives them, or a group
+/// norm's input with its channels last. These convert such inputs, and call the device's kernels.
 namespace tugline {
 
 using NormResults = std::tuple<at::Tensor, at::Tensor, at::Tensor>;

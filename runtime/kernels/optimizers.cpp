@@ -44,8 +44,8 @@ bool is_unset(const at::Tensor& state, const at::Tensor& parameter) {
   return state.sizes() != parameter.sizes();
 }
 
-/// The one-pass kernels walk all tensors as flat arrays.
-bool has_one_pass_kernel(const at::Tensor& parameter, at::TensorList others) {
+/// The fused kernels walk all tensors as flat arrays.
+bool has_fused_kernel(const at::Tensor& parameter, at::TensorList others) {
   const auto dtype = parameter.scalar_type();
   const bool is_narrow = dtype == at::kHalf || dtype == at::kBFloat16;
   return (dtype == at::kFloat || dtype == at::kDouble || (is_narrow && parameter.is_cuda())) &&
@@ -56,7 +56,7 @@ bool has_one_pass_kernel(const at::Tensor& parameter, at::TensorList others) {
          });
 }
 
-/// How Python passes a number to `*`, `/` and `+`. Their Scalar overloads would round it first.
+/// Wraps a number as Python does for `*`, `/` and `+`. Their Scalar overloads would round it first.
 at::Tensor python_float(double number) { return at::native::wrapped_scalar_tensor(number); }
 
 at::Tensor as_real(const at::Tensor& tensor) {
@@ -64,7 +64,7 @@ at::Tensor as_real(const at::Tensor& tensor) {
 }
 
 /// Parameters that one call of a multi-tensor kernel can step.
-struct Cohort {
+struct TensorGroup {
   void add(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList own_state) {
     parameters.push_back(parameter);
     gradients.push_back(gradient);
@@ -74,19 +74,19 @@ struct Cohort {
 
   std::vector<at::Tensor> parameters;
   std::vector<at::Tensor> gradients;
-  /// By entry of the schema.
+  /// One list for each entry of the schema's state.
   std::vector<std::vector<at::Tensor>> state;
 };
 
-void begin_adam(const at::Tensor& parameter, at::TensorList state, const Adam& adam) {
+void init_adam_state(const at::Tensor& parameter, at::TensorList state, const Adam& adam) {
   if (state[0].numel() == 0) state[0].resize_({}).zero_();
   for (const at::Tensor& moment : state.slice(1, adam.amsgrad != 0 ? 3 : 2)) {
     if (is_unset(moment, parameter)) moment.set_(at::zeros_like(parameter));
   }
 }
 
-void fused_adam(const Cohort& cohort, const Adam& adam) {
-  const auto& [parameters, gradients, state] = cohort;
+void fused_adam(const TensorGroup& tensors, const Adam& adam) {
+  const auto& [parameters, gradients, state] = tensors;
   const bool amsgrad = adam.amsgrad != 0;
   const at::TensorList maxima = amsgrad ? at::TensorList(state[3]) : at::TensorList();
   if (adam.decoupled_weight_decay != 0) {
@@ -107,9 +107,9 @@ void fused_sgd(at::TensorList parameters, at::TensorList gradients, at::TensorLi
                   sgd.maximize != 0, is_first);
 }
 
-/// The executor calls an op again if it has run out of memory, which is right only until it steps.
+/// The executor retries an op that runs out of memory, which would step some parameters twice.
 template <class Step>
-void only_once(const Step& step) {
+void without_retry(const Step& step) {
   try {
     step();
   } catch (const c10::OutOfMemoryError& error) {
@@ -148,7 +148,7 @@ void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tenso
   if (is_first && !velocity.is_sparse()) velocity.set_(at::empty_like(parameter));
 
   const bool is_dense = !gradient.is_sparse() && !velocity.is_sparse();
-  if (is_dense && (sgd.fused != 0 || (fast && has_one_pass_kernel(parameter, state)))) {
+  if (is_dense && (sgd.fused != 0 || (fast && has_fused_kernel(parameter, state)))) {
     return fused_sgd(parameter, gradient, state, sgd, is_first);
   }
 
@@ -173,11 +173,11 @@ void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tens
                const at::Tensor& hyperparameters, int64_t group, bool fast) {
   const auto adam = row_of<Adam>(hyperparameters, group);
   const at::Tensor& step_count = state[0];
-  begin_adam(parameter, state, adam);
+  init_adam_state(parameter, state, adam);
   step_count.add_(1);
 
-  if (adam.fused != 0 || (fast && has_one_pass_kernel(parameter, state.slice(1)))) {
-    Cohort alone;
+  if (adam.fused != 0 || (fast && has_fused_kernel(parameter, state.slice(1)))) {
+    TensorGroup alone;
     alone.add(parameter, gradient, state);
     return fused_adam(alone, adam);
   }
@@ -219,55 +219,55 @@ void zero_gradients(at::TensorList gradients, at::TensorList parameters) {
   for (const auto& [dtype, alike] : by_dtype) at::_foreach_zero_(alike);
 }
 
-void sgd_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
-                       const at::Tensor& hyperparameters, int64_t group) {
+void sgd_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                      const at::Tensor& hyperparameters, int64_t group) {
   const auto sgd = row_of<Sgd>(hyperparameters, group);
-  std::map<std::pair<c10::ScalarType, bool>, Cohort> cohorts;
-  std::vector<size_t> apart;
+  std::map<std::pair<c10::ScalarType, bool>, TensorGroup> groups;
+  std::vector<size_t> unfused;
   std::vector<std::pair<at::Tensor, at::Tensor>> new_velocities;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
-    if (!has_one_pass_kernel(parameter, {gradients[i], state[i]})) {
-      apart.push_back(i);
+    if (!has_fused_kernel(parameter, {gradients[i], state[i]})) {
+      unfused.push_back(i);
       continue;
     }
     const bool is_first = sgd.momentum != 0 && is_unset(state[i], parameter);
     if (is_first) new_velocities.emplace_back(state[i], at::empty_like(parameter));
-    cohorts[{parameter.scalar_type(), is_first}].add(parameter, gradients[i], state[i]);
+    groups[{parameter.scalar_type(), is_first}].add(parameter, gradients[i], state[i]);
   }
-  only_once([&] {
+  without_retry([&] {
     for (const auto& [entry, velocity] : new_velocities) entry.set_(velocity);
-    for (const size_t i : apart)
+    for (const size_t i : unfused)
       sgd_step(parameters[i], gradients[i], state[i], hyperparameters, group, false);
-    for (const auto& [kind, cohort] : cohorts)
-      fused_sgd(cohort.parameters, cohort.gradients, cohort.state[0], sgd, kind.second);
+    for (const auto& [kind, tensors] : groups)
+      fused_sgd(tensors.parameters, tensors.gradients, tensors.state[0], sgd, kind.second);
   });
 }
 
-void adam_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
-                        const at::Tensor& hyperparameters, int64_t group) {
+void adam_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                       const at::Tensor& hyperparameters, int64_t group) {
   const auto adam = row_of<Adam>(hyperparameters, group);
   const size_t entries = state.size() / parameters.size();
-  std::map<c10::ScalarType, Cohort> cohorts;
-  std::vector<size_t> apart;
+  std::map<c10::ScalarType, TensorGroup> groups;
+  std::vector<size_t> unfused;
   for (size_t i = 0; i < parameters.size(); ++i) {
     const at::Tensor& parameter = parameters[i];
     const at::TensorList own = state.slice(i * entries, entries);
-    begin_adam(parameter, own, adam);
-    if (has_one_pass_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
-      cohorts[parameter.scalar_type()].add(parameter, gradients[i], own);
+    init_adam_state(parameter, own, adam);
+    if (has_fused_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
+      groups[parameter.scalar_type()].add(parameter, gradients[i], own);
     } else {
-      apart.push_back(i);
+      unfused.push_back(i);
     }
   }
-  only_once([&] {
-    for (const size_t i : apart) {
+  without_retry([&] {
+    for (const size_t i : unfused) {
       adam_step(parameters[i], gradients[i], state.slice(i * entries, entries), hyperparameters,
                 group, false);
     }
-    for (const auto& [dtype, cohort] : cohorts) {
-      at::_foreach_add_(cohort.state[0], 1);
-      fused_adam(cohort, adam);
+    for (const auto& [dtype, tensors] : groups) {
+      at::_foreach_add_(tensors.state[0], 1);
+      fused_adam(tensors, adam);
     }
   });
 }

@@ -25,18 +25,18 @@ const OptimizerSchema& schema_of(pb::Optimizer::Kind kind);
 /// gradient can be added without changing a bit.
 void zero_gradient(const at::Tensor& gradient, const at::Tensor& parameter);
 
-/// `fast` allows libtorch's one-pass kernels, as does the hyperparameter `fused`.
+/// `fast` allows libtorch's fused kernels, as does the hyperparameter `fused`.
 void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
               const at::Tensor& hyperparameters, int64_t group, bool fast);
 void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
                const at::Tensor& hyperparameters, int64_t group, bool fast);
 
 /// The same for many parameters, by libtorch's multi-tensor kernels: a GPU takes longer to launch a
-/// kernel than to run a small one. `state` has that of each parameter in turn.
+/// kernel than to run a small one. `state` lists each parameter's entries in turn.
 void zero_gradients(at::TensorList gradients, at::TensorList parameters);
-void sgd_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+void sgd_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
+                      const at::Tensor& hyperparameters, int64_t group);
+void adam_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
                        const at::Tensor& hyperparameters, int64_t group);
-void adam_step_together(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
-                        const at::Tensor& hyperparameters, int64_t group);
 
 }  // namespace tugline

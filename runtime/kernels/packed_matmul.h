@@ -4,12 +4,14 @@
 
 #include <optional>
 
-#include "runtime/kernels/tiles.h"
+#include "runtime/kernels/cpu/kernels.h"
 
-/// Products with a constant float32 matrix, which is stored as panels: [panel, row, column within
-/// the panel]. A BLAS would copy the whole matrix into such an order in every call, and its
-/// own packed forms are opaque, so that a tied embedding could not read them.
+/// Matmuls with a constant float32 weight that is packed once, as a tensor of sizes [panel, row,
+/// column within the panel]. A BLAS would repack the whole weight in every call, and its own packed
+/// formats are opaque, so a tied embedding could not read them.
 namespace tugline {
+
+using cpu::Activation;
 
 inline constexpr const char* kPackedProductOp = "tugline::packed_product";
 inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
@@ -17,17 +19,17 @@ inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
 /// False for all matrices on a CPU without AVX2, and under `TUGLINE_MATMUL=blas`.
 bool is_worth_packing(const at::Tensor& matrix);
 
-/// Zeros fill the last panel.
+/// Returns the panels. The last one is padded with zeros.
 at::Tensor pack_matrix(const at::Tensor& matrix);
 
-/// `activation(rows @ matrix + bias).view(sizes) + addend`. The order of that sum decides the
-/// result's strides.
+/// `activation(rows @ matrix + bias).view(sizes) + addend`. `addend_is_first` swaps the operands of
+/// that sum, whose order decides the result's strides.
 at::Tensor packed_product(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
                           const std::optional<at::Tensor>& bias, int64_t activation,
                           at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
                           bool addend_is_first);
 
-/// `embedding(matrix.t(), indices)`, for an embedding that is tied to a product's matrix.
+/// `embedding(matrix.t(), indices)`, for an embedding that is tied to a packed weight.
 at::Tensor packed_lookup(const at::Tensor& panels, int64_t columns, const at::Tensor& indices);
 
 }  // namespace tugline

@@ -10,9 +10,9 @@
 namespace tugline {
 namespace {
 
-/// Calls `visit(original, twin, kernel)`.
+/// Calls `visit(original, portable, kernel)`.
 template <class Visit>
-void for_each_twin(const Visit& visit) {
+void for_each_portable_op(const Visit& visit) {
   visit("aten::_scaled_dot_product_flash_attention_for_cpu", "tugline::attention", &attend);
   visit("aten::_scaled_dot_product_flash_attention_for_cpu_backward", "tugline::attention_backward",
         &attend_backward);
@@ -30,24 +30,24 @@ void for_each_twin(const Visit& visit) {
 
 const char* portable_twin(const std::string& op_type) {
   const char* found = nullptr;
-  for_each_twin([&](const char* original, const char* twin, auto /*kernel*/) {
-    if (op_type == original) found = twin;
+  for_each_portable_op([&](const char* original, const char* portable, auto /*kernel*/) {
+    if (op_type == original) found = portable;
   });
   return found;
 }
 
 bool is_portable_twin(const std::string& op_type) {
-  bool is_one = false;
-  for_each_twin([&](const char* /*original*/, const char* twin, auto /*kernel*/) {
-    is_one |= op_type == twin;
+  bool found = false;
+  for_each_portable_op([&](const char* /*original*/, const char* portable, auto /*kernel*/) {
+    found |= op_type == portable;
   });
-  return is_one;
+  return found;
 }
 
-void define_portable_twins(torch::Library& library) {
-  for_each_twin([&](const char* original, const char* twin, auto kernel) {
+void define_portable_ops(torch::Library& library) {
+  for_each_portable_op([&](const char* original, const char* portable, auto kernel) {
     const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(original, "");
-    library.def(op.schema().cloneWithName(twin, ""), kernel);
+    library.def(op.schema().cloneWithName(portable, ""), kernel);
   });
 }
 

@@ -4,7 +4,7 @@
 
 namespace tugline {
 
-/// Adds all the rows of a float32 matrix to `sum`, which has the size of one.
+/// Adds all the rows of a float32 matrix to `sum`, which has the size of one row.
 void add_all_rows(const at::Tensor& sum, const at::Tensor& rows);
 
 /// Adds each row to the row of a float32 table that its index names, unless that is `padding`.

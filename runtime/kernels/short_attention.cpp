@@ -4,11 +4,12 @@
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/parallel.h"
 
 namespace tugline {
 namespace {
 
-/// A tensor [batch, heads, …] with dense rows, as one matrix for each head.
+/// A tensor [batch, heads, …] with contiguous rows, as one matrix for each head.
 class Heads {
  public:
   Heads() = default;
@@ -17,13 +18,13 @@ class Heads {
 
   const at::Tensor& tensor() const { return tensor_; }
 
-  vector::Result result(int64_t index) const {
+  cpu::MutableMatrix result(int64_t index) const {
     const int64_t heads = tensor_.size(1);
     const int64_t offset = index / heads * tensor_.stride(0) + index % heads * tensor_.stride(1);
     return {tensor_.data_ptr<float>() + offset, tensor_.stride(2), 1};
   }
 
-  vector::Matrix operator[](int64_t index) const {
+  cpu::Matrix operator[](int64_t index) const {
     if (!tensor_.defined()) return {};
     return {result(index).data, tensor_.stride(2), 1};
   }
@@ -49,25 +50,25 @@ struct AllHeads {
     mask = Heads(given_mask->expand({query.size(0), query.size(1), common.queries, common.keys}));
   }
 
-  void for_each(const Heads& outputs, const Heads& log_sums,
-                c10::function_ref<void(const vector::Head&, int64_t)> work) const {
+  void for_each(const Heads& outputs, const Heads& logsumexp,
+                c10::function_ref<void(const cpu::Head&, int64_t)> work) const {
     const int64_t count = queries.tensor().size(0) * queries.tensor().size(1);
-    share_ranges(count, common.queries * common.keys * 8, [&](int64_t begin, int64_t end) {
+    parallel_for_ranges(count, common.queries * common.keys * 8, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        vector::Head head = common;
+        cpu::Head head = common;
         head.query = queries[i];
         head.key = keys[i];
         head.value = values[i];
         head.mask = mask[i];
         head.output = outputs.result(i);
-        head.log_sums = log_sums.result(i);
+        head.logsumexp = logsumexp.result(i);
         work(head, i);
       }
     });
   }
 
   Heads queries, keys, values, mask;
-  vector::Head common{};
+  cpu::Head common{};
 };
 
 }  // namespace
@@ -78,27 +79,27 @@ std::tuple<at::Tensor, at::Tensor> short_attention(const at::Tensor& query, cons
                                                    std::optional<double> scale,
                                                    c10::IntArrayRef strides) {
   const Heads outputs = new_heads(query, strides);
-  const Heads log_sums(new_floats(query.sizes().slice(0, 3)));
+  const Heads logsumexp(new_floats(query.sizes().slice(0, 3)));
   AllHeads(query, key, value, is_causal, mask, scale)
-      .for_each(outputs, log_sums,
-                [](const vector::Head& head, int64_t) { vector::kernels().attend(head); });
-  return {outputs.tensor(), log_sums.tensor()};
+      .for_each(outputs, logsumexp,
+                [](const cpu::Head& head, int64_t) { cpu::kernels().attend(head); });
+  return {outputs.tensor(), logsumexp.tensor()};
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> short_attention_backward(
     const at::Tensor& gradient, const at::Tensor& query, const at::Tensor& key,
-    const at::Tensor& value, const at::Tensor& output, const at::Tensor& log_sums, bool is_causal,
+    const at::Tensor& value, const at::Tensor& output, const at::Tensor& logsumexp, bool is_causal,
     const std::optional<at::Tensor>& mask, std::optional<double> scale, c10::IntArrayRef strides) {
-  const Heads of_output(gradient);
-  const Heads of_query = new_heads(query, strides.slice(0, 4));
-  const Heads of_key = new_heads(key, strides.slice(4, 4));
-  const Heads of_value = new_heads(value, strides.slice(8, 4));
+  const Heads output_grad(gradient);
+  const Heads query_grad = new_heads(query, strides.slice(0, 4));
+  const Heads key_grad = new_heads(key, strides.slice(4, 4));
+  const Heads value_grad = new_heads(value, strides.slice(8, 4));
   AllHeads(query, key, value, is_causal, mask, scale)
-      .for_each(Heads(output), Heads(log_sums), [&](const vector::Head& head, int64_t i) {
-        vector::kernels().attend_backward(
-            head, {of_output[i], of_query.result(i), of_key.result(i), of_value.result(i)});
+      .for_each(Heads(output), Heads(logsumexp), [&](const cpu::Head& head, int64_t i) {
+        cpu::kernels().attend_backward(
+            head, {output_grad[i], query_grad.result(i), key_grad.result(i), value_grad.result(i)});
       });
-  return {of_query.tensor(), of_key.tensor(), of_value.tensor()};
+  return {query_grad.tensor(), key_grad.tensor(), value_grad.tensor()};
 }
 
 }  // namespace tugline

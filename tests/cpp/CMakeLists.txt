@@ -6,6 +6,7 @@ add_executable(
   buffer_pool_test.cpp
   communicator_test.cpp
   concurrency_test.cpp
+  cpu_kernels_test.cpp
   cpu_limits_test.cpp
   deadlock_test.cpp
   executor_test.cpp
@@ -22,7 +23,6 @@ add_executable(
   schedule_test.cpp
   sixteen_lanes.cpp
   tcp_link_test.cpp
-  vector_test.cpp
   wire_test.cpp)
 target_link_libraries(tugline_tests PRIVATE tugline_runtime GTest::gmock_main)
 gtest_discover_tests(tugline_tests DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)

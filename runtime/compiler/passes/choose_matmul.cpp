@@ -12,7 +12,7 @@ namespace tugline {
 MatmulKernel matmul_for_this_cpu() {
   const char* setting = std::getenv("TUGLINE_MATMUL");
   const std::string choice = setting != nullptr ? setting : "";
-  if (choice.empty()) return vector::are_fast() ? MatmulKernel::kOwn : MatmulKernel::kBlas;
+  if (choice.empty()) return cpu::are_fast() ? MatmulKernel::kOwn : MatmulKernel::kBlas;
   if (choice != "onednn" && choice != "blas") {
     throw Error(pb::Failure::CONFIG, "TUGLINE_MATMUL is '", choice, "'; use onednn or blas");
   }

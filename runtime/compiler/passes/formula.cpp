@@ -20,14 +20,14 @@ int ElementwiseFormula::operand(const pb::Value& value) {
   return entry->second;
 }
 
-int ElementwiseFormula::step(vector::Operation operation, int a, int b) {
+int ElementwiseFormula::step(cpu::Operation operation, int a, int b) {
   if (a < 0 || b < 0) return -1;
   nodes_.push_back({.kind = Node::kStep, .operation = operation, .a = a, .b = b});
   return size() - 1;
 }
 
 int ElementwiseFormula::write(const pb::Op& op) {
-  using enum vector::Operation;
+  using enum cpu::Operation;
   if (!op.type().starts_with("aten::") || !op.writes().empty() || op.results_size() != 1 ||
       op.arguments().empty() || !op.arguments(0).has_variable()) {
     return -1;
@@ -38,7 +38,7 @@ int ElementwiseFormula::write(const pb::Op& op) {
     return name == stem + ".Tensor" || name == stem + ".Scalar";
   };
   const int x = operand(op.arguments(0));
-  auto with_second = [&](vector::Operation operation) {
+  auto with_second = [&](cpu::Operation operation) {
     return step(operation, x, operand(op.arguments(1)));
   };
   if (is("add") && is_literal(op.arguments(2), 1)) return with_second(kAdd);
@@ -58,7 +58,7 @@ int ElementwiseFormula::write(const pb::Op& op) {
 }
 
 int ElementwiseFormula::write_gradient(const pb::Op& op, const std::string& name) {
-  using enum vector::Operation;
+  using enum cpu::Operation;
   if (op.arguments_size() < 2) return -1;
   const int gradient = operand(op.arguments(0));
   const int x = operand(op.arguments(1));

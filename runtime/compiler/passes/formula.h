@@ -28,7 +28,7 @@ class ElementwiseFormula {
     enum Kind : uint8_t { kInput, kConstant, kStep } kind;
     int variable = 0;
     double constant = 0;
-    vector::Operation operation = {};
+    cpu::Operation operation = {};
     int a = 0;
     int b = 0;
   };
@@ -43,7 +43,7 @@ class ElementwiseFormula {
   int write_gradient(const pb::Op& op, const std::string& name);
   int operand(const pb::Value& value);
   int constant(double number);
-  int step(vector::Operation operation, int a, int b);
+  int step(cpu::Operation operation, int a, int b);
 
   std::vector<Node> nodes_;
   /// The node of each variable.

@@ -11,7 +11,7 @@ void make_fast(pb::Program& program, FastOptions options) {
   passes.push_back(fuse_accumulation);
   passes.push_back(options.on_gpus ? pad_matmuls : fold_transposes);
   if (options.for_cuda) passes.push_back(fuse_elementwise_for_cuda);
-  if (!options.on_gpus && vector::are_fast()) {
+  if (!options.on_gpus && cpu::are_fast()) {
     passes.insert(passes.end(), {accumulate_rows, fuse_cross_entropy, substitute_kernels,
                                  fuse_rectifiers, fuse_elementwise});
   }

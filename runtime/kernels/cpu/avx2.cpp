@@ -1,7 +1,7 @@
 #include "runtime/kernels/cpu/all_kernels.h"
 
-namespace tugline::vector {
+namespace tugline::cpu {
 
 const Kernels& avx2_kernels() { return avx2::kKernels; }
 
-}  // namespace tugline::vector
+}  // namespace tugline::cpu

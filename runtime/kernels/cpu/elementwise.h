@@ -6,10 +6,10 @@
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/cpu/simd.h"
 
-namespace tugline::vector::TUGLINE_LANES_NAME {
+namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 template <Operation kOperation>
-TUGLINE_INLINE_ON_LANES Floats evaluate(Floats a, Floats b) {
+TUGLINE_SIMD_INLINE Floats evaluate(Floats a, Floats b) {
   using enum Operation;
   if constexpr (kOperation == kAdd) return a + b;
   if constexpr (kOperation == kSubtract) return a - b;
@@ -20,24 +20,24 @@ TUGLINE_INLINE_ON_LANES Floats evaluate(Floats a, Floats b) {
   if constexpr (kOperation == kTanh) return tanh(a);
   if constexpr (kOperation == kSigmoid) return gated(Floats{} + 1.F, a);
   if constexpr (kOperation == kGelu) return gelu(a);
-  if constexpr (kOperation == kGeluGradient) return a * gelu_slope(b);
+  if constexpr (kOperation == kGeluGradient) return a * gelu_derivative(b);
   if constexpr (kOperation == kTanhGelu) return tanh_gelu(a);
-  if constexpr (kOperation == kTanhGeluGradient) return a * tanh_gelu_slope(b);
+  if constexpr (kOperation == kTanhGeluGradient) return a * tanh_gelu_derivative(b);
 }
 
-template <Operation kOperation>
-TUGLINE_ON_LANES void apply_as(const float* a, const float* b, float* result, int64_t count) {
+template <auto kFunction>
+TUGLINE_SIMD void map(const float* a, const float* b, float* result, int64_t count) {
   int64_t i = 0;
 #pragma GCC unroll 2
-  for (; i + kLanes <= count; i += kLanes)
-    store(result + i, evaluate<kOperation>(load(a + i), load(b + i)));
+  for (; i + kSimdWidth <= count; i += kSimdWidth)
+    store(result + i, kFunction(load(a + i), load(b + i)));
   if (const int64_t rest = count - i; rest > 0)
-    store(result + i, evaluate<kOperation>(load(a + i, rest), load(b + i, rest)), rest);
+    store(result + i, kFunction(load(a + i, rest), load(b + i, rest)), rest);
 }
 
 template <size_t... kIndex>
 constexpr auto elementwise_loops(std::index_sequence<kIndex...> /*operations*/) {
-  return std::array{&apply_as<static_cast<Operation>(kIndex)>...};
+  return std::array{&map<evaluate<static_cast<Operation>(kIndex)>>...};
 }
 
 inline void apply(Operation operation, const float* a, const float* b, float* result,
@@ -47,4 +47,4 @@ inline void apply(Operation operation, const float* a, const float* b, float* re
   kLoops.at(static_cast<size_t>(operation))(a, b, result, count);
 }
 
-}  // namespace tugline::vector::TUGLINE_LANES_NAME
+}  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -1,10 +1,10 @@
-#define TUGLINE_LANES 4
-#define TUGLINE_LANES_NAME baseline
-#define TUGLINE_LANES_TARGET "sse2"
+#define TUGLINE_SIMD_WIDTH 4
+#define TUGLINE_SIMD_NAMESPACE baseline
+#define TUGLINE_SIMD_TARGET "sse2"
 
 #include "runtime/kernels/cpu/all_kernels.h"
 
-namespace tugline::vector {
+namespace tugline::cpu {
 
 const Kernels& avx2_kernels();
 const Kernels& avx512_kernels();
@@ -25,4 +25,4 @@ const Kernels& kernels() {
   return widest;
 }
 
-}  // namespace tugline::vector
+}  // namespace tugline::cpu

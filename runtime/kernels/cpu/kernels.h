@@ -3,11 +3,20 @@
 #include <algorithm>
 #include <cstdint>
 #include <span>
+#include <variant>
 #include <vector>
 
-/// The float32 loops of "fast" numerics, for one thread. They know nothing of tensors. Each is
-/// written once, in the compiler's portable vectors, and compiled for several widths.
-namespace tugline::vector {
+/// Single-threaded float32 kernels on raw memory, for "fast" numerics and served models. Each is
+/// written once with the compiler's vector extensions, and compiled for several SIMD widths.
+namespace tugline::cpu {
+
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+/// The size of about equal parts of `size`: at most `limit`, rounded up to a multiple of `unit`.
+constexpr int64_t even_part(int64_t size, int64_t limit, int64_t unit) {
+  return (size <= limit ? ceil_div(size, unit) : ceil_div(size, ceil_div(size, limit) * unit)) *
+         unit;
+}
 
 template <class Number>
 struct MatrixOf {
@@ -22,35 +31,77 @@ struct MatrixOf {
   Number* row(int64_t index) const { return data + index * row_stride; }
 };
 using Matrix = MatrixOf<const float>;
-/// Its column stride is 1.
-using Result = MatrixOf<float>;
+/// An output. Its column stride is 1.
+using MutableMatrix = MatrixOf<float>;
 
-/// `result = left @ right`, plus the bias if there is one, or else plus `result` if it `adds`.
-/// No size is 0.
-struct Multiplication {
+/// A matrix stored as panels of `width` columns: [panel, row, column within the panel]. The last
+/// panel is padded to the full width.
+struct Panels {
+  const float* data;
+  int64_t width;
+  int64_t panel_stride;
+
+  Panels from(int64_t row, int64_t column) const {
+    return {data + column / width * panel_stride + row * width + column % width, width,
+            panel_stride};
+  }
+};
+
+/// The right operand of a matmul, in one of the weight formats. A new format is one more
+/// alternative here, with a header like packed_format.h and a grid in parallel_matmul.cpp.
+using Weight = std::variant<Matrix, Panels>;
+
+enum class Activation : uint8_t { kNone, kRelu, kSilu, kGelu, kTanhGelu };
+
+/// What a matmul also does to each thread's block of the result, in this order. Null operands are
+/// skipped. The mask and the addend have the result's strides.
+struct Epilogue {
+  /// Adds the result's old contents.
+  bool accumulates = false;
+  /// A row that is added to every row. It cannot be combined with `accumulates`.
+  const float* bias = nullptr;
+  Activation activation = Activation::kNone;
+  /// Zeroes the result where the mask is at most 0, as ReLU's gradient does. The mask may be the
+  /// result itself, which gives ReLU.
+  const float* relu_mask = nullptr;
+  const float* addend = nullptr;
+};
+
+/// `pointer + offset`, unless the pointer is null.
+inline const float* offset_by(const float* pointer, int64_t offset) {
+  return pointer != nullptr ? pointer + offset : nullptr;
+}
+
+/// `result = epilogue(left @ right)`, of sizes [rows, depth] @ [depth, columns]. No size is 0.
+/// With a packed weight, the rows of `left` are contiguous.
+struct Matmul {
   int64_t rows;
   int64_t depth;
   int64_t columns;
   Matrix left;
-  Matrix right;
-  Result result;
-  bool adds = false;
-  const float* bias = nullptr;
+  Weight right;
+  MutableMatrix result;
+  Epilogue epilogue = {};
 
-  /// What makes at most so many rows and columns of the result, from these on.
-  Multiplication part(int64_t row, int64_t height, int64_t column, int64_t width) const {
+  /// The matmul that computes a block of the result, clipped to its edges. With a packed weight,
+  /// `column` must be the first of a panel.
+  Matmul part(int64_t row, int64_t height, int64_t column, int64_t width) const {
+    const int64_t offset = row * result.row_stride + column;
     return {std::min(height, rows - row),
             depth,
             std::min(width, columns - column),
             left.from(row, 0),
-            right.from(0, column),
+            std::visit([&](const auto& weight) { return Weight(weight.from(0, column)); }, right),
             result.from(row, column),
-            adds,
-            bias != nullptr ? bias + column : nullptr};
+            {epilogue.accumulates, offset_by(epilogue.bias, column), epilogue.activation,
+             offset_by(epilogue.relu_mask, offset), offset_by(epilogue.addend, offset)}};
   }
 };
 
-/// One head of scaled dot-product attention. All rows are dense, and no size is 0.
+/// Several rows are multiplied with a packed weight in blocks of this depth.
+inline constexpr int64_t kPackedBlockDepth = 768;
+
+/// One head of scaled dot-product attention. All rows are contiguous, and no size is 0.
 struct Head {
   int64_t queries;
   int64_t keys;
@@ -63,19 +114,19 @@ struct Head {
   /// Added to the scores, unless its data is null.
   Matrix mask;
   /// The forward pass writes these two, and the backward pass reads them.
-  Result output;
-  Result log_sums;
+  MutableMatrix output;
+  MutableMatrix logsumexp;
 };
 
 struct HeadGradients {
   Matrix output;
-  Result query;
-  Result key;
-  Result value;
+  MutableMatrix query;
+  MutableMatrix key;
+  MutableMatrix value;
 };
 
-/// What an elementwise instruction does with its one or two operands. A gradient takes that of the
-/// result first, and then the function's argument.
+/// An elementwise op with one or two operands. A gradient op takes the output's gradient, and then
+/// the input of the forward function.
 enum class Operation : uint8_t {
   kAdd,
   kSubtract,
@@ -91,7 +142,7 @@ enum class Operation : uint8_t {
   kTanhGeluGradient,
 };
 
-/// Runs of `size` floats that lie `stride` apart.
+/// One channel of a batch of images: `count` runs of `size` floats, which lie `stride` apart.
 struct Planes {
   int64_t first;
   int64_t count;
@@ -105,7 +156,7 @@ struct Moments {
 };
 
 /// `(x - centre) * x_factor + y * y_factor + offset`
-struct Mixture {
+struct Affine {
   const float* x;
   float centre;
   float x_factor;
@@ -114,37 +165,45 @@ struct Mixture {
   float offset;
 };
 
+/// The kernels of one SIMD width.
 struct Kernels {
-  int64_t lanes;
-  void (*multiply)(const Multiplication& product);
+  int64_t simd_width;
+  /// The width of the panels that `matmul` takes. For one row, any multiple of it will do.
+  int64_t panel_width;
+  void (*matmul)(const Matmul& matmul);
+  /// Applies an epilogue, less its accumulation, to a result that another library has computed.
+  void (*apply_epilogue)(const Epilogue& epilogue, MutableMatrix result, int64_t rows,
+                         int64_t columns);
   void (*attend)(const Head& head);
   void (*attend_backward)(const Head& head, const HeadGradients& gradients);
   void (*apply)(Operation operation, const float* a, const float* b, float* result, int64_t count);
-  /// `sums[column] +=` each row, which is dense.
+  /// Adds each row of the matrix to `sums`. The rows are contiguous.
   void (*add_rows)(Matrix matrix, int64_t rows, int64_t columns, float* sums);
-  /// It passes over a NaN.
+  /// Ignores NaNs.
   float (*maximum)(const float* x, int64_t count);
-  /// Returns the sum of `exp(x - shift)`. Unless `result` is null, it gets those times `factor`.
+  /// Returns the sum of `exp(x - shift)`. Unless `result` is null, it gets the terms times
+  /// `factor`.
   float (*exponentiate)(const float* x, int64_t count, float shift, float factor, float* result);
-  /// The sums of `a - a_centre`, and of its products with `b - b_centre`.
+  /// Returns the sums of `a - a_centre` and of `(a - a_centre) * (b - b_centre)`.
   Moments (*moments)(const Planes& planes, const float* a, float a_centre, const float* b,
                      float b_centre);
-  void (*mix)(const Planes& planes, const Mixture& mixture, float* result);
-  /// For each of `count` places, the greatest of the pixels at those offsets from it, and that
-  /// offset. The first of equal ones wins, or the last NaN, and -1 stands for minus infinity. It
-  /// reads and writes whole vectors.
-  void (*pool)(const float* pixels, std::span<const int32_t> offsets, int64_t count, float* maxima,
-               int32_t* winners);
+  void (*affine)(const Planes& planes, const Affine& terms, float* result);
+  /// For each of `count` positions, finds the largest pixel at the given offsets from it, and that
+  /// offset. The first of equal pixels wins, or the last NaN; the offset is -1 if all are minus
+  /// infinity. It reads and writes whole vectors.
+  void (*max_pool)(const float* pixels, std::span<const int32_t> offsets, int64_t count,
+                   float* maxima, int32_t* argmax);
 };
 
-inline constexpr int64_t kMostLanes = 16;
+inline constexpr int64_t kMaxSimdWidth = 16;
 
-/// Those that this CPU can run, from narrow to wide.
+/// The kernels of each width that this CPU can run, from narrow to wide.
 std::vector<const Kernels*> runnable_kernels();
-/// The widest of them.
+/// The widest kernels that this CPU can run.
 const Kernels& kernels();
 
-/// Whether they beat libtorch's here. Other CPUs run them only for a plan that was made elsewhere.
-inline bool are_fast() { return kernels().lanes >= 8; }
+/// Whether our kernels beat libtorch's on this CPU. If not, they run only for a plan that was made
+/// on another host.
+inline bool are_fast() { return kernels().simd_width >= 8; }
 
-}  // namespace tugline::vector
+}  // namespace tugline::cpu

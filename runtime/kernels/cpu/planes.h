@@ -7,11 +7,11 @@
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/cpu/simd.h"
 
-/// Passes over one channel of images: those of a batch norm, and a max pool.
-namespace tugline::vector::TUGLINE_LANES_NAME {
+/// The passes of batch norm and max pool over one channel of images.
+namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
-TUGLINE_ON_LANES inline Moments moments(const Planes& planes, const float* a, float a_centre,
-                                        const float* b, float b_centre) {
+TUGLINE_SIMD inline Moments moments(const Planes& planes, const float* a, float a_centre,
+                                    const float* b, float b_centre) {
   constexpr int64_t kPerPartialSum = 32;
   Moments total{};
   Floats sum{};
@@ -20,7 +20,7 @@ TUGLINE_ON_LANES inline Moments moments(const Planes& planes, const float* a, fl
   for (int64_t plane = 0; plane < planes.count; ++plane) {
     int64_t i = planes.first + plane * planes.stride;
     const int64_t end = i + planes.size;
-    for (; i + kLanes <= end; i += kLanes) {
+    for (; i + kSimdWidth <= end; i += kSimdWidth) {
       const Floats x = load(a + i) - a_centre;
       sum += x;
       products += x * (load(b + i) - b_centre);
@@ -36,12 +36,12 @@ TUGLINE_ON_LANES inline Moments moments(const Planes& planes, const float* a, fl
   return {total.sum + sum_of(sum), total.products + sum_of(products)};
 }
 
-TUGLINE_ON_LANES inline void mix(const Planes& planes, const Mixture& given, float* result) {
-  const Mixture m = given;
+TUGLINE_SIMD inline void affine(const Planes& planes, const Affine& given, float* result) {
+  const Affine m = given;
   for (int64_t plane = 0; plane < planes.count; ++plane) {
     int64_t i = planes.first + plane * planes.stride;
     const int64_t end = i + planes.size;
-    for (; i + kLanes <= end; i += kLanes) {
+    for (; i + kSimdWidth <= end; i += kSimdWidth) {
       store(result + i,
             (load(m.x + i) - m.centre) * m.x_factor + (load(m.y + i) * m.y_factor + m.offset));
     }
@@ -50,20 +50,20 @@ TUGLINE_ON_LANES inline void mix(const Planes& planes, const Mixture& given, flo
   }
 }
 
-TUGLINE_ON_LANES inline void pool(const float* pixels, std::span<const int32_t> offsets,
-                                  int64_t count, float* maxima, int32_t* winners) {
-  for (int64_t i = 0; i < count; i += kLanes) {
-    Floats most = Floats{} - std::numeric_limits<float>::infinity();
+TUGLINE_SIMD inline void max_pool(const float* pixels, std::span<const int32_t> offsets,
+                                  int64_t count, float* maxima, int32_t* argmax) {
+  for (int64_t i = 0; i < count; i += kSimdWidth) {
+    Floats largest = Floats{} - std::numeric_limits<float>::infinity();
     Bits winner = ~Bits{};
     for (const int32_t offset : offsets) {
       const Floats next = load(pixels + i + offset);
-      const auto wins = (next > most) | (next != next);  // NOLINT(misc-redundant-expression)
-      most = wins ? next : most;
+      const auto wins = (next > largest) | (next != next);  // NOLINT(misc-redundant-expression)
+      largest = wins ? next : largest;
       winner = wins ? Bits{} + static_cast<uint32_t>(offset) : winner;
     }
-    store(maxima + i, most);
-    std::memcpy(winners + i, &winner, sizeof winner);
+    store(maxima + i, largest);
+    std::memcpy(argmax + i, &winner, sizeof winner);
   }
 }
 
-}  // namespace tugline::vector::TUGLINE_LANES_NAME
+}  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -6,18 +6,18 @@
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/cpu/simd.h"
 
-/// Sums, and the parts of a softmax.
-namespace tugline::vector::TUGLINE_LANES_NAME {
+/// Row sums, and the steps of a softmax.
+namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
-inline constexpr float kLowest = -std::numeric_limits<float>::infinity();
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
 
-TUGLINE_ON_LANES inline void add_rows(Matrix matrix, int64_t rows, int64_t columns, float* sums) {
-  // Partial sums keep the error of a long sum down, and few rows at a time are fetched well.
+TUGLINE_SIMD inline void add_rows(Matrix matrix, int64_t rows, int64_t columns, float* sums) {
+  // Partial sums limit the rounding error, and the hardware prefetches a few rows at a time well.
   constexpr int64_t kRowsAtOnce = 16;
   for (int64_t top = 0; top < rows; top += kRowsAtOnce) {
     const int64_t bottom = std::min(top + kRowsAtOnce, rows);
     int64_t column = 0;
-    for (; column + kLanes <= columns; column += kLanes) {
+    for (; column + kSimdWidth <= columns; column += kSimdWidth) {
       Floats sum{};
       for (int64_t row = top; row < bottom; ++row) sum += load(matrix.row(row) + column);
       store(sums + column, load(sums + column) + sum);
@@ -30,32 +30,34 @@ TUGLINE_ON_LANES inline void add_rows(Matrix matrix, int64_t rows, int64_t colum
   }
 }
 
-TUGLINE_ON_LANES inline float maximum(const float* x, int64_t count) {
-  Floats most = Floats{} + kLowest;
+TUGLINE_SIMD inline float maximum(const float* x, int64_t count) {
+  Floats largest = Floats{} + kMinusInfinity;
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) {
+  for (; i + kSimdWidth <= count; i += kSimdWidth) {
     const Floats next = load(x + i);
-    most = next > most ? next : most;
+    largest = next > largest ? next : largest;
   }
-  float result = kLowest;
+  float result = kMinusInfinity;
   for (; i < count; ++i) result = std::max(result, x[i]);
-  for (int64_t lane = 0; lane < kLanes; ++lane) result = std::max<float>(result, +most[lane]);
+  for (int64_t lane = 0; lane < kSimdWidth; ++lane)
+    result = std::max<float>(result, +largest[lane]);
   return result;
 }
 
-/// What would be denormal, and so slow in a product, becomes 0.
-TUGLINE_INLINE_ON_LANES Floats exp_or_zero(Floats x) {
+/// Flushes results near the denormal range to 0, because denormals slow down a matmul.
+TUGLINE_SIMD_INLINE Floats exp_or_zero(Floats x) {
   return x < -80.F ? 0.F : exp(at_most(at_least(x, -80), 88));
 }
 
-TUGLINE_ON_LANES inline float exponentiate(const float* x, int64_t count, float shift, float factor,
-                                           float* result) {
-  constexpr int64_t kPerPartialSum = 64 * kLanes;
+TUGLINE_SIMD inline float exponentiate(const float* x, int64_t count, float shift, float factor,
+                                       float* result) {
+  constexpr int64_t kPerPartialSum = 64 * kSimdWidth;
   double total = 0;
   int64_t i = 0;
-  while (i + kLanes <= count) {
+  while (i + kSimdWidth <= count) {
     Floats sum{};
-    for (const int64_t end = std::min(count, i + kPerPartialSum); i + kLanes <= end; i += kLanes) {
+    for (const int64_t end = std::min(count, i + kPerPartialSum); i + kSimdWidth <= end;
+         i += kSimdWidth) {
       const Floats powers = exp_or_zero(load(x + i) - shift);
       sum += powers;
       if (result != nullptr) store(result + i, powers * factor);
@@ -70,4 +72,4 @@ TUGLINE_ON_LANES inline float exponentiate(const float* x, int64_t count, float 
   return static_cast<float>(total);
 }
 
-}  // namespace tugline::vector::TUGLINE_LANES_NAME
+}  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -6,25 +6,25 @@
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/cpu/simd.h"
 
-/// A product of a few rows with a transposed weight, whose rows are read in place.
-namespace tugline::vector::TUGLINE_LANES_NAME {
+/// A matmul of a few rows with a transposed weight, as dot products that read both in place.
+namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 inline constexpr int64_t kDotRows = 4;
 inline constexpr int64_t kDotColumns = 3;
-/// So much of each row of both factors stays in the first-level cache.
+/// This much of each row of both operands stays in the L1 cache.
 inline constexpr int64_t kDotDepth = 512;
 
-inline bool can_multiply_by_dots(const Multiplication& p) {
-  // Each result ends in a sum across lanes, which only a deep product pays for.
-  return p.left.column_stride == 1 && p.right.row_stride == 1 && p.depth % kLanes == 0 &&
-         p.depth >= 16 * kLanes && p.columns >= kDotColumns;
+inline bool suits_dots(const Matmul& m, Matrix weight) {
+  // Each element ends in a horizontal sum, which pays only in a deep matmul.
+  return m.left.column_stride == 1 && weight.row_stride == 1 && m.depth % kSimdWidth == 0 &&
+         m.depth >= 16 * kSimdWidth && m.columns >= kDotColumns;
 }
 
-/// Lane i is the sum of the lanes of the i-th argument.
-TUGLINE_INLINE_ON_LANES Four sums_of(Floats a, Floats b, Floats c) {
+/// Element i of the result is the horizontal sum of argument i.
+TUGLINE_SIMD_INLINE Four sums_of(Floats a, Floats b, Floats c) {
   std::array<Four, 3> parts{};
 #pragma GCC unroll 4
-  for (int64_t lane = 0; lane < kLanes; lane += 4) {
+  for (int64_t lane = 0; lane < kSimdWidth; lane += 4) {
     const std::array<Four, 3> next{Four{a[lane], a[lane + 1], a[lane + 2], a[lane + 3]},
                                    Four{b[lane], b[lane + 1], b[lane + 2], b[lane + 3]},
                                    Four{c[lane], c[lane + 1], c[lane + 2], c[lane + 3]}};
@@ -37,20 +37,20 @@ TUGLINE_INLINE_ON_LANES Four sums_of(Floats a, Floats b, Floats c) {
   return __builtin_shufflevector(ab, cc, 0, 2, 4, 4) + __builtin_shufflevector(ab, cc, 1, 3, 5, 5);
 }
 
-/// Makes `kRows` rows of the columns from `column` on, which may be fewer than a tile's.
+/// Adds one depth block to the tile at (`row`, `column`), clipped to the result's last column.
 template <int64_t kRows>
-TUGLINE_ON_LANES void add_dots(const Multiplication& p, int64_t row, int64_t column, int64_t done,
-                               int64_t depth) {
+TUGLINE_SIMD void add_dots(const Matmul& m, const Matrix& weight, int64_t row, int64_t column,
+                           int64_t done, int64_t depth) {
   // The last tile overlaps the one before it.
-  const int64_t first = std::min(column, p.columns - kDotColumns);
-  const Matrix left = p.left.from(row, done);
-  const Matrix right = p.right.from(done, first).transposed();
-  // Each block of rows fetches a row of the next tile but one.
+  const int64_t first = std::min(column, m.columns - kDotColumns);
+  const Matrix left = m.left.from(row, done);
+  const Matrix right = weight.from(done, first).transposed();
+  // Each block of rows prefetches two weight rows of the tile after the next.
   const float* ahead = right.row(2 * kDotColumns + row / kDotRows * 2 % (kDotColumns + 1));
   std::array<Floats, kRows * kDotColumns> sums;
 #pragma GCC unroll 12
   for (Floats& sum : sums) sum = Floats{};
-  for (int64_t k = 0; k < depth; k += kLanes) {
+  for (int64_t k = 0; k < depth; k += kSimdWidth) {
     __builtin_prefetch(ahead + k);
     __builtin_prefetch(ahead + right.row_stride + k);
     const std::array<Floats, kDotColumns> weights{load(right.row(0) + k), load(right.row(1) + k),
@@ -65,7 +65,7 @@ TUGLINE_ON_LANES void add_dots(const Multiplication& p, int64_t row, int64_t col
 #pragma GCC unroll 4
   for (int64_t i = 0; i < kRows; ++i) {
     const Four dots = sums_of(sums[3 * i], sums[3 * i + 1], sums[3 * i + 2]);
-    float* result = p.result.row(row + i) + first;
+    float* result = m.result.row(row + i) + first;
 #pragma GCC unroll 3
     for (int64_t j = 0; j < kDotColumns; ++j) {
       if (first + j >= column) result[j] += dots[j];
@@ -73,22 +73,23 @@ TUGLINE_ON_LANES void add_dots(const Multiplication& p, int64_t row, int64_t col
   }
 }
 
-inline void multiply_by_dots(const Multiplication& p) {
+/// Of the epilogue, it applies only the accumulation and the bias.
+inline void matmul_by_dots(const Matmul& m, Matrix weight) {
   static constexpr std::array kByRows{&add_dots<1>, &add_dots<2>, &add_dots<3>, &add_dots<4>};
-  for (int64_t row = 0; row < p.rows; ++row) {
-    if (p.bias != nullptr) {
-      std::copy_n(p.bias, p.columns, p.result.row(row));
-    } else if (!p.adds) {
-      std::fill_n(p.result.row(row), p.columns, 0.F);
+  for (int64_t row = 0; row < m.rows; ++row) {
+    if (m.epilogue.bias != nullptr) {
+      std::copy_n(m.epilogue.bias, m.columns, m.result.row(row));
+    } else if (!m.epilogue.accumulates) {
+      std::fill_n(m.result.row(row), m.columns, 0.F);
     }
   }
-  for (int64_t done = 0; done < p.depth; done += kDotDepth) {
-    const int64_t depth = std::min(kDotDepth, p.depth - done);
-    for (int64_t column = 0; column < p.columns; column += kDotColumns) {
-      for (int64_t row = 0; row < p.rows; row += kDotRows)
-        kByRows[std::min(kDotRows, p.rows - row) - 1](p, row, column, done, depth);
+  for (int64_t done = 0; done < m.depth; done += kDotDepth) {
+    const int64_t depth = std::min(kDotDepth, m.depth - done);
+    for (int64_t column = 0; column < m.columns; column += kDotColumns) {
+      for (int64_t row = 0; row < m.rows; row += kDotRows)
+        kByRows[std::min(kDotRows, m.rows - row) - 1](m, weight, row, column, done, depth);
     }
   }
 }
 
-}  // namespace tugline::vector::TUGLINE_LANES_NAME
+}  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/kernels/cpu/kernels.h"
+
+namespace tugline {
+
+/// Runs a matmul of any weight format on the intra-op threads.
+void parallel_matmul(const cpu::Matmul& matmul);
+
+}  // namespace tugline

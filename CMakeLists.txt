@@ -71,13 +71,12 @@ if(TUGLINE_TESTS)
   add_subdirectory(examples)
   add_subdirectory(tests/cpp)
   add_subdirectory(tests/simulated_gpu)
-  add_custom_target(gpu_checks)
+  add_subdirectory(tests/cuda)
 endif()
 
 # Loaded on demand, and built on the runtime.
-add_subdirectory(cuda)
-if(TUGLINE_TESTS)
-  add_dependencies(gpu_checks sparse_kernels_on_host)
+if(CUDA_MAJOR)
+  add_subdirectory(cuda)
 endif()
 
 if(SKBUILD)

@@ -1,5 +1,6 @@
 # Sets CUDA_MAJOR to the CUDA version that cuda/ is built for, or to 0 if it is left out.
-# TORCH_CUDART, TORCH_NCCL and TORCH_NVRTC are then the very libraries that torch loads.
+# TORCH_CUDART, TORCH_NCCL and TORCH_NVRTC are then the libraries that torch loads, and the CUDA
+# language is enabled.
 set(TUGLINE_CUDA AUTO CACHE STRING "Build the CUDA library: ON, OFF, or AUTO where that is possible")
 
 macro(do_without_cuda reason)
@@ -57,3 +58,11 @@ if(failed)
   do_without_cuda("nvcc does not work with ${CMAKE_CXX_COMPILER}: ${complaint}")
 endif()
 set(CUDA_MAJOR ${torch_major})
+
+include(${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake)
+set(CMAKE_CUDA_COMPILER ${TUGLINE_NVCC})
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+enable_language(CUDA)
+# The programs link torch's CUDA runtime, and not nvcc's.
+set(CMAKE_CUDA_RUNTIME_LIBRARY None)

@@ -1,5 +1,5 @@
 # What a bundle carries beside the wheel, each at its place in the build folder. The programs find
-# tugline and torch through two links in the bundle's .venv, which cuda/runner/install.py makes.
+# tugline and torch through two links in the bundle's .venv, which tests/cuda/runner/install.py makes.
 get_target_property(programs gpu_programs MANUALLY_ADDED_DEPENDENCIES)
 list(TRANSFORM cuda_folders PREPEND torch/ OUTPUT_VARIABLE folders)
 foreach(target ${programs})

@@ -22,7 +22,7 @@ void drop_cublas_workspaces() {
 #endif
 }
 
-/// The caller's own kernels, and other processes, cannot make us drop a graph.
+/// Leaves memory for the user's kernels and for other processes, which cannot make us drop a graph.
 void check_room_for_a_graph() {
   constexpr size_t kReservedPart = 8;
   size_t free_bytes = 0;
@@ -32,9 +32,10 @@ void check_room_for_a_graph() {
               total_bytes >> 20U, " MiB are free on the GPU");
 }
 
-/// When a capture has been spoiled, torch's `capture_end` throws half way, and leaves its allocator
-/// and generator capturing. So we put a harmless capture in its place. Returns whether we had to.
-bool replace_spoiled_capture() {
+/// When a capture has been invalidated, torch's `capture_end` throws half way, and leaves its
+/// allocator and generator capturing. So we put a harmless capture in its place. Returns whether we
+/// had to.
+bool replace_invalid_capture() {
   cudaStream_t stream = c10::cuda::getCurrentCUDAStream().stream();
   cudaStreamCaptureStatus status{};
   if (cudaStreamIsCapturing(stream, &status) == cudaSuccess &&
@@ -60,21 +61,21 @@ class CudaGraph final : public DeviceGraph {
   }
 
   void begin(DeviceGraph* sharing) override {
-    std::unique_lock turn(one_recording_at_a_time_);
+    std::unique_lock lock(recording_mutex_);
     // A pool cannot use what the warm-up has left in torch's cache, nor free it while recording.
     drop_cublas_workspaces();
     c10::cuda::CUDACachingAllocator::emptyCache();
     check_room_for_a_graph();
     users_state_ = default_generator_.graphsafe_get_state();
     default_generator_.graphsafe_set_state(generator_);
-    auto put_back =
+    auto restore =
         c10::make_scope_exit([&] { default_generator_.graphsafe_set_state(users_state_); });
     const c10::MempoolId_t pool =
         sharing != nullptr ? static_cast<CudaGraph*>(sharing)->graph_.pool() : c10::MempoolId_t{};
     // Other threads, such as the user's and NCCL's watchdog, may go on using the device meanwhile.
     graph_.capture_begin(pool, cudaStreamCaptureModeThreadLocal);
-    put_back.release();
-    turn_ = std::move(turn);
+    restore.release();
+    recording_lock_ = std::move(lock);
   }
 
   at::Generator seek(uint64_t offset) override {
@@ -86,13 +87,13 @@ class CudaGraph final : public DeviceGraph {
   }
 
   void end() override {
-    const std::unique_lock turn = std::move(turn_);
-    const auto put_back =
+    const std::unique_lock lock = std::move(recording_lock_);
+    const auto restore =
         c10::make_scope_exit([&] { default_generator_.graphsafe_set_state(users_state_); });
-    const bool is_spoiled = replace_spoiled_capture();
+    const bool was_invalidated = replace_invalid_capture();
     graph_.capture_end();
     drop_cublas_workspaces();
-    TORCH_CHECK(!is_spoiled, "an op did what a CUDA graph cannot record");
+    TORCH_CHECK(!was_invalidated, "an op did what a CUDA graph cannot record");
   }
 
   void replay(uint64_t seed) override {
@@ -103,8 +104,8 @@ class CudaGraph final : public DeviceGraph {
 
  private:
   /// A recording borrows the default generator, since many ops take no other.
-  static inline std::mutex one_recording_at_a_time_;
-  std::unique_lock<std::mutex> turn_;
+  static inline std::mutex recording_mutex_;
+  std::unique_lock<std::mutex> recording_lock_;
   at::Generator default_generator_ = at::cuda::detail::getDefaultCUDAGenerator();
   at::Generator users_state_;
   at::Generator generator_ = at::cuda::detail::createCUDAGenerator();

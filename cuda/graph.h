@@ -6,7 +6,7 @@
 
 namespace tugline {
 
-/// For the thread's current device.
+/// Returns an empty graph for the thread's current device.
 std::unique_ptr<DeviceGraph> new_cuda_graph();
 
 }  // namespace tugline

@@ -124,11 +124,12 @@ class Nccl final : public DeviceCommunicator {
       TUGLINE_CHECK(tensor.device() == stream_.device(), "the communicator of ", stream_.device(),
                     " got a tensor on ", tensor.device());
       TUGLINE_CHECK(tensor.is_contiguous() && !tensor.is_conj() && !tensor.is_neg(),
-                    "a communicator got a tensor whose memory is not its values in a row");
+                    "a communicator got a tensor that is not contiguous, or has a lazy negation or "
+                    "conjugation");
     }
     const c10::DeviceGuard guard(stream_.device());
     const c10::Stream callers = c10::cuda::getCurrentCUDAStream(stream_.device_index());
-    // Also for an output, whose memory the caller's earlier kernels may still be using.
+    // An output needs this too, because the caller's earlier kernels may still use its memory.
     inputs_ready_.record(callers);
     inputs_ready_.block(stream_);
     launch();
@@ -137,7 +138,7 @@ class Nccl final : public DeviceCommunicator {
   }
 
   c10::cuda::CUDAStream stream_;
-  // A wait is for the record that came last before it, so one event serves all calls.
+  // A wait refers to the latest record before it, so one event serves all calls.
   c10::Event inputs_ready_{c10::kCUDA};
   c10::Event outputs_ready_{c10::kCUDA};
   NcclGroup group_;

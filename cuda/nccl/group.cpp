@@ -13,9 +13,9 @@ constexpr std::chrono::milliseconds kWatchInterval{20};
 
 /// A launch takes microseconds, and a peer may take minutes.
 void poll_until(const std::function<bool()>& is_done) {
-  const auto patience = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
+  const auto spin_deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
   while (!is_done()) {
-    if (std::chrono::steady_clock::now() < patience) {
+    if (std::chrono::steady_clock::now() < spin_deadline) {
       std::this_thread::yield();
     } else {
       std::this_thread::sleep_for(std::chrono::microseconds(200));
@@ -62,7 +62,7 @@ NcclGroup::NcclGroup(const ncclUniqueId& id, int rank, int size, cudaStream_t st
 
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   config.blocking = 0;
-  note("connecting", ncclCommInitRankConfig(&communicator_, size, id, rank, &config));
+  record_result("connecting", ncclCommInitRankConfig(&communicator_, size, id, rank, &config));
   watchdog_ = std::thread([this] { watch(); });
 }
 
@@ -128,11 +128,11 @@ void NcclGroup::receive(void* data, size_t bytes, int peer) {
 }
 
 void NcclGroup::wait() {
-  settle("connecting");
+  wait_for_nccl("connecting");
   // Not cudaStreamSynchronize, which would not return for as long as an abort takes.
   poll_until([&] {
     const cudaError_t status = cudaStreamQuery(stream_);
-    // Or torch's check after its next launch could take it for an error.
+    // Otherwise torch's check after its next launch could take it for an error.
     if (status == cudaErrorNotReady) cudaGetLastError();
     const std::lock_guard lock(mutex_);
     if (status != cudaSuccess && status != cudaErrorNotReady)
@@ -160,7 +160,7 @@ void NcclGroup::abort() {
 }
 
 void NcclGroup::enqueue(const char* action, const Calls& calls) {
-  settle("connecting");
+  wait_for_nccl("connecting");
   call(action, [&](ncclComm_t communicator) {
     if (const ncclResult_t begun = ncclGroupStart(); is_error(begun)) return begun;
     const ncclResult_t result = calls(communicator);
@@ -174,13 +174,13 @@ void NcclGroup::call(const char* action, const Calls& calls) {
   {
     const std::lock_guard lock(mutex_);
     throw_if_failed();
-    note(action, calls(communicator_));
+    record_result(action, calls(communicator_));
   }
   // A thread of NCCL's launches the kernel. An event recorded before then would not cover it.
-  settle(action);
+  wait_for_nccl(action);
 }
 
-void NcclGroup::settle(const char* action) {
+void NcclGroup::wait_for_nccl(const char* action) {
   poll_until([&] {
     const std::lock_guard lock(mutex_);
     return !is_busy(action);
@@ -192,7 +192,7 @@ void NcclGroup::check_peer(int peer) const {
     throw NcclError(cat("rank ", rank_, " of ", size_, " has no peer ", peer));
 }
 
-/// A kernel whose peer is gone spins until the abort, so somebody must look while nobody calls.
+/// A kernel whose peer is gone spins until the abort, so errors must be polled for between calls.
 ///
 /// The abort is made here because it may wait for the whole device, and so for the kernels of other
 /// groups. Those that are stuck too must be aborted at the same time.
@@ -200,8 +200,8 @@ void NcclGroup::watch() {
   std::unique_lock lock(mutex_);
   while (!failed_.wait_for(lock, kWatchInterval, [&] { return !failure_.empty(); })) {
     ncclResult_t state = ncclSuccess;
-    note("polling", ncclCommGetAsyncError(communicator_, &state));
-    note("work in the background", state);
+    record_result("polling", ncclCommGetAsyncError(communicator_, &state));
+    record_result("work in the background", state);
   }
   ncclComm_t broken = std::exchange(communicator_, nullptr);
   lock.unlock();
@@ -213,13 +213,13 @@ void NcclGroup::watch() {
 bool NcclGroup::is_busy(const char* action) {
   throw_if_failed();
   ncclResult_t state = ncclSuccess;
-  note("polling", ncclCommGetAsyncError(communicator_, &state));
-  note(action, state);
+  record_result("polling", ncclCommGetAsyncError(communicator_, &state));
+  record_result(action, state);
   throw_if_failed();
   return state == ncclInProgress;
 }
 
-void NcclGroup::note(const char* action, ncclResult_t result) {
+void NcclGroup::record_result(const char* action, ncclResult_t result) {
   if (is_error(result)) fail(cat(action, " failed: ", describe(result)));
 }
 

@@ -28,7 +28,7 @@ class NcclError : public std::runtime_error {
 /// A CUDA graph that has captured a call must be destroyed before the group, which waits for it.
 class NcclGroup {
  public:
-  /// The process that makes an id listens for its ranks, so it must outlive their connecting.
+  /// The process that makes an id listens for its ranks, so it must live until they have connected.
   static ncclUniqueId new_id();
 
   /// Starts to connect on the current device, and does not wait. `stream` outlives the group.
@@ -52,11 +52,13 @@ class NcclGroup {
   void send(const void* data, size_t bytes, int peer);
   void receive(void* data, size_t bytes, int peer);
 
-  /// Until it is connected and the stream is idle. Only then are the outputs known to be good.
+  /// Waits until it is connected and the stream is idle. Only then are the outputs known to be
+  /// good.
   void wait();
-  /// On all ranks: waits until the peers have all that was sent, and frees the communicator.
+  /// All ranks call it. It waits until the peers have all that was sent, and frees the
+  /// communicator.
   void close();
-  /// From any thread, at any time. It does not wait.
+  /// Any thread may call it at any time. It does not wait.
   void abort();
 
  private:
@@ -64,13 +66,13 @@ class NcclGroup {
 
   void enqueue(const char* action, const Calls& calls);
   void call(const char* action, const Calls& calls);
-  void settle(const char* action);
+  void wait_for_nccl(const char* action);
   void check_peer(int peer) const;
   void watch();
 
-  // With the mutex held.
+  // These need the mutex to be held.
   bool is_busy(const char* action);
-  void note(const char* action, ncclResult_t result);
+  void record_result(const char* action, ncclResult_t result);
   void fail(const std::string& cause);
   void throw_if_failed() const;
 

@@ -3,7 +3,7 @@
 #include "cuda/sparse/ordered_sums.h"
 #include "runtime/ctr/bag_math.h"
 
-/// From rows to the model's input, and from its gradient back.
+/// The kernels that pool rows into the model's input, and send its gradient back to the rows.
 namespace tugline::gpu {
 
 /// The rows of one bag, as `add_in_order` takes them.
@@ -29,7 +29,7 @@ struct RowsOfBag {
 template <int kFloats>
 struct Pool {
   Bags bags;
-  /// For each bag, where its keys end. Null if each has one.
+  /// For each bag, where its keys end. It is null if each bag has one key.
   const uint32_t* ends;
   const float* rows;
   float* pooled;
@@ -70,11 +70,11 @@ struct Gradients {
   };
 
   const float* terms;
-  /// For each term, the keys that share it. Null if each takes it whole.
+  /// For each term, how many keys it is divided among. It is null for sum pooling.
   const uint32_t* shared_by;
   int width;
   float* sums;
-  /// Whether a sum goes to its row, or to the first place of its run.
+  /// Whether a sum goes to its row, or to the first position of its run.
   bool stores_by_row;
 
   TUGLINE_HOST_DEVICE Sum start(uint64_t /*row*/) const { return {}; }
@@ -106,39 +106,10 @@ struct CountShows {
   TUGLINE_HOST_DEVICE void operator()(uint32_t index) const {
     const auto [bag, column] = cell_of(index, bags.width);
     const uint32_t shows = bags.takes_mean && bags.counts != nullptr ? bags.counts[bag] : 1;
-    // The counters and this thread's column stand for the whole gradient.
+    // This thread builds a push of only the counters and its own column.
     float push[] = {0, 0, gradients[index]};
     count_show(push, kCounters + 1, static_cast<float>(shows), labels[bag / slots], examples);
     gradients[index] = column == 0 ? push[0] : (column == 1 ? push[1] : push[2]);
-  }
-};
-
-struct Cvm {
-  const float* pooled;
-  int width;
-  int dropped;
-  float* out;
-
-  TUGLINE_HOST_DEVICE void operator()(uint32_t index) const {
-    const auto [bag, kept] = cell_of(index, width - dropped);
-    const float* row = pooled + size_t{bag} * width;
-    const uint32_t column = kept + dropped;
-    float value = row[column];
-    if (column < kCounters) value = log1pf(value);
-    if (column == ShowClickRule::kClick) value -= log1pf(row[ShowClickRule::kShow]);
-    out[index] = value;
-  }
-};
-
-struct CvmBackward {
-  const float* out_gradients;
-  int width;
-  int dropped;
-  float* pooled_gradients;
-
-  TUGLINE_HOST_DEVICE void operator()(uint32_t index) const {
-    const auto [bag, column] = cell_of(index, width);
-    pooled_gradients[index] = column < kCounters ? 0 : out_gradients[index - (bag + 1) * dropped];
   }
 };
 

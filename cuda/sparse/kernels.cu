@@ -1,4 +1,4 @@
-// The only source, since each one that includes CUB takes seconds to compile.
+// This is the only CUDA source, since each one that includes CUB takes seconds to compile.
 #include "cuda/sparse/bag_kernels.h"
 #include "cuda/sparse/kernels.h"
 #include "cuda/sparse/key_kernels.h"
@@ -35,7 +35,7 @@ Widths widths_of(Optimizer optimizer, int dim) {
   });
 }
 
-/// Where each bag's keys end, or null if each has one.
+/// Returns where each bag's keys end, or null if each bag has one key.
 const uint32_t* find_ends(const Queue& queue, const Scratch& scratch, const Bags& bags) {
   require_at_least("width", bags.width, 1);
   if (bags.counts == nullptr) {
@@ -65,7 +65,7 @@ void update_by(Rule /*rule*/, const Queue& queue, const Rows& rows, const uint32
   if constexpr (Rule::stored(0) == 0) {
     with_pack(update, rows.dim, rows.values, gradients);
   } else {
-    // The scalars put the rows out of line for wide packs.
+    // The scalars misalign the rows for wide packs.
     update(std::integral_constant<int, 1>());
     launch(queue, count, UpdateScalars<Rule>{rows, indices});
   }
@@ -85,26 +85,7 @@ void update_by(ShowClickRule /*rule*/, const Queue& queue, const Rows& rows,
   }
 }
 
-int dropped_by_cvm(int width, bool keeps_counters) {
-  require_at_least("width", width, kCounters);
-  return keeps_counters ? 0 : kCounters;
-}
-
 }  // namespace
-
-void deduplicate(const Queue& queue, const uint64_t* keys, size_t count, uint64_t* distinct,
-                 uint32_t* distinct_count, uint32_t* inverse) {
-  if (count == 0) return clear(queue, distinct_count, sizeof(uint32_t));
-  const Scratch scratch(queue, count);
-  const Runs runs{scratch.sorted_keys, scratch.sorted_sources, narrow(count)};
-  launch(queue, count, NumberPlaces{scratch.sources});
-  sort_pairs(queue, scratch.workspace, keys, scratch.sources, runs.count, 64, scratch.sorted_keys,
-             scratch.sorted_sources);
-  uint32_t* const marks = scratch.sources;
-  launch(queue, count, MarkStarts{runs, marks});
-  running_sums(queue, scratch.workspace, marks, runs.count, scratch.sums);
-  launch(queue, count, WriteDistinct{runs, scratch.sums, distinct, distinct_count, inverse});
-}
 
 void read_rows(const Queue& queue, const Rows& rows, const uint32_t* indices, size_t count,
                float* out) {
@@ -160,18 +141,6 @@ void update_rows(const Queue& queue, const Rows& rows, const uint32_t* indices, 
             [&](auto rule) { update_by(rule, queue, rows, indices, count, gradients); });
 }
 
-void cvm(const Queue& queue, const float* pooled, size_t bags, int width, bool keeps_counters,
-         float* out) {
-  const int dropped = dropped_by_cvm(width, keeps_counters);
-  launch(queue, bags * (width - dropped), Cvm{pooled, width, dropped, out});
-}
-
-void cvm_backward(const Queue& queue, const float* out_gradients, size_t bags, int width,
-                  bool keeps_counters, float* pooled_gradients) {
-  const int dropped = dropped_by_cvm(width, keeps_counters);
-  launch(queue, bags * width, CvmBackward{out_gradients, width, dropped, pooled_gradients});
-}
-
 void add_scores(const Queue& queue, const float* logits, const float* labels, const float* weights,
                 size_t count, const Tally& tally) {
   require_at_least("count of buckets", tally.buckets, 1);
@@ -186,8 +155,8 @@ void add_scores(const Queue& queue, const float* logits, const float* labels, co
   const Totals totals{reinterpret_cast<double*>(scratch.keys),
                       reinterpret_cast<double*>(scratch.sorted_keys), scratch.sums};
   launch(queue, count, StartTotals{examples, totals});
-  for (size_t stretch = 1; stretch < count; stretch *= Totals::kFanIn)
-    launch(queue, (count - 1) / (stretch * Totals::kFanIn) + 1, JoinTotals{totals, count, stretch});
+  for (size_t stride = 1; stride < count; stride *= Totals::kFanIn)
+    launch(queue, (count - 1) / (stride * Totals::kFanIn) + 1, JoinTotals{totals, count, stride});
   launch(queue, 1, AddTotals{totals, examples.count, tally});
 }
 

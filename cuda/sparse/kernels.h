@@ -14,7 +14,7 @@ struct CUstream_st;
 /// Indices are trusted. The same input gives the same bits.
 namespace tugline::gpu {
 
-/// A stream, and memory that any call may overwrite. One stream's calls can share it.
+/// A stream, and scratch memory that any call may overwrite. Calls on one stream can share it.
 struct Queue {
   CUstream_st* stream;
   /// Aligned to 256 bytes, as CUDA's and torch's allocations are.
@@ -41,29 +41,24 @@ struct Rows {
 
 /// The keys of a batch: a bag for each slot of each example.
 struct Bags {
-  /// For each key, its row. Any that follow the last bag's are ignored.
+  /// The row of each key. Keys after the last bag's are ignored.
   const uint32_t* positions;
   size_t keys;
-  /// For each bag. If null, each has one key.
+  /// The number of keys in each bag. If it is null, each bag has one.
   const uint32_t* counts;
   size_t bags;
   bool takes_mean;
   int width;
 };
 
-/// Writes the distinct keys in rising order, their number, and each key's place among them.
-/// `distinct` has room for `count`.
-void deduplicate(const Queue& queue, const uint64_t* keys, size_t count, uint64_t* distinct,
-                 uint32_t* distinct_count, uint32_t* inverse);
-
 /// Writes the visible part of row `indices[i]` to row i of `out`.
 void read_rows(const Queue& queue, const Rows& rows, const uint32_t* indices, size_t count,
                float* out);
 
-/// Writes a row for each bag. An empty one gives zeros.
+/// Writes a pooled row for each bag. An empty bag gives zeros.
 void pool(const Queue& queue, const Bags& bags, const float* rows, float* pooled);
 
-/// Turns the bags' gradients into show-click pushes, in place. `labels` has one for `slots` bags.
+/// Turns the bags' gradients into show-click pushes, in place. Every `slots` bags share a label.
 void count_shows(const Queue& queue, const Bags& bags, int slots, const float* labels,
                  int64_t global_examples, float* gradients);
 
@@ -71,8 +66,8 @@ void count_shows(const Queue& queue, const Bags& bags, int slots, const float* l
 void unpool(const Queue& queue, const Bags& bags, const float* pooled_gradients, size_t rows,
             float* row_gradients);
 
-/// Sums the gradients of equal indices, which are below `rows`, in the order in which they stand.
-/// Both outputs are `count` long, with kNoRow in the spare places, so the host needs no count back.
+/// Sums the gradients of equal indices, which are below `rows`, in input order. Both outputs are
+/// `count` long and padded with kNoRow, so the host need not read a count back.
 void merge_gradients(const Queue& queue, const uint32_t* indices, size_t count, size_t rows,
                      const float* gradients, int width, uint32_t* merged_indices, float* merged);
 
@@ -80,31 +75,23 @@ void merge_gradients(const Queue& queue, const uint32_t* indices, size_t count, 
 void update_rows(const Queue& queue, const Rows& rows, const uint32_t* indices, size_t count,
                  const float* gradients);
 
-/// Turns [show, click, ...] into [log shows, log click rate, ...], or drops the two.
-/// `width` is that of `pooled`.
-void cvm(const Queue& queue, const float* pooled, size_t bags, int width, bool keeps_counters,
-         float* out);
-/// The counters get a gradient of zero, which `count_shows` replaces.
-void cvm_backward(const Queue& queue, const float* out_gradients, size_t bags, int width,
-                  bool keeps_counters, float* pooled_gradients);
-
-/// What a ScoreKeeper counts. It starts as zeros.
+/// The sums and histograms of the metrics. They start as zeros.
 struct Tally {
-  /// The examples, the loss and the predictions. The negatives' and the positives' buckets follow.
+  /// The sums of examples, loss and predictions. The negatives' and the positives' buckets follow.
   static constexpr size_t kSums = 3;
   static constexpr size_t size(int buckets) { return kSums + 2 * (buckets + size_t{1}); }
 
   int buckets;
-  /// `size(buckets)` long, as `ScoreKeeper::add_tally` takes them.
+  /// It is `size(buckets)` long, in the order in which the host's metrics take them.
   double* values;
-  /// The number, from 1, of the first example whose logit was NaN. Those join no sum or bucket.
+  /// The number, from 1, of the first example whose logit was NaN. NaNs are not counted.
   int64_t* first_nan;
 };
 
 void add_scores(const Queue& queue, const float* logits, const float* labels, const float* weights,
                 size_t count, const Tally& tally);
 
-/// The scratch memory for any call with at most `count` keys, bags, indices or examples.
+/// Returns the scratch memory for any call with at most `count` keys, bags, indices or examples.
 /// It depends on the current device.
 size_t scratch_bytes(size_t count);
 
@@ -112,15 +99,15 @@ size_t scratch_bytes(size_t count);
 struct PassSizes {
   Optimizer optimizer;
   int dim;
-  /// In its cache.
+  /// The rows in its cache.
   size_t rows;
-  /// Of all its steps' indices, counts, labels, weights and dense features.
+  /// The size of all its steps' indices, counts, labels, weights and dense features.
   size_t step_bytes;
-  /// The most in any one step.
+  /// The maxima over its steps.
   size_t keys, bags, wanted, served;
 };
 
-/// What the cache, the steps, one step's buffers and the scratch memory take on the device.
+/// Returns the device memory for the cache, the steps, one step's buffers and the scratch memory.
 /// The dense model is not counted, nor a next pass that is staged beside this one.
 size_t pass_bytes(const PassSizes& sizes);
 

@@ -20,8 +20,8 @@
 #define TUGLINE_UNROLL
 #endif
 
-/// All that differs between the kernels' two forms: nvcc's, which runs on a device, and any other
-/// compiler's, which runs at once on the host. A kernel is a functor over an index.
+/// All that differs between the two builds of the kernels: nvcc's runs them on a device, and any
+/// other compiler's runs them synchronously on the host. A kernel is a functor over an index.
 namespace tugline::gpu {
 
 /// Indices have 32 bits, since a device divides wider ones slowly.
@@ -65,8 +65,7 @@ inline void clear(const Queue& queue, void* data, size_t bytes) {
   if (bytes > 0) check_cuda(cudaMemsetAsync(data, 0, bytes, queue.stream), "clear memory");
 }
 
-/// Stable, by the lowest `bits` of the keys. Indices use it too: each type of key takes seconds to
-/// compile.
+/// A stable sort by the lowest `bits` of the keys.
 inline void sort_pairs(const Queue& queue, Workspace space, const uint64_t* keys,
                        const uint32_t* values, uint32_t count, int bits, uint64_t* sorted_keys,
                        uint32_t* sorted_values) {
@@ -76,7 +75,7 @@ inline void sort_pairs(const Queue& queue, Workspace space, const uint64_t* keys
              "sort keys");
 }
 
-/// Each sum includes its own term.
+/// An inclusive scan.
 inline void running_sums(const Queue& queue, Workspace space, const uint32_t* terms, uint32_t count,
                          uint32_t* sums) {
   if (count == 0) return;
@@ -102,7 +101,7 @@ inline size_t workspace_bytes(uint32_t count) {
 
 #else
 
-/// Up the even indices and down the odd ones, so that a kernel that counts on an order fails.
+/// Goes up the even indices and down the odd ones, so that a kernel that relies on an order fails.
 template <class Kernel>
 void launch(const Queue& /*queue*/, size_t count, const Kernel& kernel) {
   const uint32_t end = narrow(count);

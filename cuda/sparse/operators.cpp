@@ -162,7 +162,8 @@ void add_scores(const Tensor& logits, const Tensor& labels, const Tensor& weight
                 const Tensor& tally, const Tensor& first_nan) {
   const gpu::Tally counts{static_cast<int>(buckets), values_of<double>(tally),
                           values_of<int64_t>(first_nan)};
-  TORCH_CHECK(count_of(tally) == gpu::Tally::size(counts.buckets), "the tally has other buckets");
+  TORCH_CHECK(count_of(tally) == gpu::Tally::size(counts.buckets),
+              "the histogram has the wrong number of buckets");
   gpu::add_scores(Launch(tally, count_of(logits)).queue(), values_of<float>(logits),
                   values_of<float>(labels), values_of<float>(weights), count_of(logits), counts);
 }

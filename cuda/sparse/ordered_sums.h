@@ -3,14 +3,14 @@
 #include "cuda/sparse/packs.h"
 #include "cuda/sparse/scratch.h"
 
-/// Sums terms by row, in the order in which they stand, without atomics: a stable sort makes a run
+/// Sums terms by row, in input order, without atomics: a stable sort makes a run
 /// of each row's terms, and one thread adds up each column of a run.
 ///
 /// A `Summand` has the types `Sum` and `Term`, `kPack`, `width`, and the functions `start(row)`,
-/// `load(source, column)`, `add(sum, term)` and `store(sum, first place, row, column)`.
+/// `load(source, column)`, `add(sum, term)` and `store(sum, first position, row, column)`.
 namespace tugline::gpu {
 
-/// The first place in rising `values` that holds at least `least`.
+/// Returns the first position in the sorted `values` that holds at least `least`.
 template <class T>
 TUGLINE_HOST_DEVICE uint32_t first_at_least(const T* values, uint32_t begin, uint32_t end,
                                             T least) {
@@ -50,7 +50,7 @@ inline Runs sort_into_runs(const Queue& queue, const Scratch& scratch, size_t co
   return {scratch.sorted_keys, scratch.sorted_sources, narrow(count)};
 }
 
-/// Adds the terms of `sources` in order. `kAhead` terms and the next sources load side by side.
+/// Adds the terms of `sources` in order. `kAhead` terms and the next sources are loaded together.
 template <uint32_t kAhead, class Summand>
 TUGLINE_HOST_DEVICE void add_in_order(const Summand& summand, const uint32_t* sources,
                                       uint32_t count, uint32_t column, typename Summand::Sum& sum) {
@@ -93,7 +93,7 @@ struct SumShortRuns {
 
 /// A hot key's sum cannot be split without changing its bits, but its loads can overlap. That takes
 /// many registers, hence a kernel of its own. Every long run covers a multiple of kShort, so
-/// only those places get threads.
+/// only those positions get threads.
 template <class Summand>
 struct SumLongRuns {
   static constexpr uint32_t kAhead = 16;

@@ -4,7 +4,7 @@
 
 #include "cuda/sparse/launch.h"
 
-/// How kernels reach memory: neighbouring threads take neighbouring packs of a row.
+/// Coalesced, vectorised memory access: neighbouring threads take neighbouring packs of a row.
 namespace tugline::gpu {
 
 /// Floats that move in one access.

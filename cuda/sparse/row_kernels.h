@@ -2,7 +2,7 @@
 
 #include "cuda/sparse/packs.h"
 
-/// Reading and updating the rows of a cache.
+/// The kernels that read and update the rows of a cache.
 namespace tugline::gpu {
 
 template <int kFloats>
@@ -59,7 +59,7 @@ struct UpdateColumns {
   }
 };
 
-/// Follows UpdateColumns. A row's scalars are a row of no columns.
+/// Runs after UpdateColumns, and updates the scalars by applying the rule to a row of no columns.
 template <class Rule>
 struct UpdateScalars {
   Rows rows;
@@ -73,7 +73,7 @@ struct UpdateScalars {
 };
 
 /// The rule sums over a row's columns in order, so one thread takes the row. It holds it in
-/// registers, moved in wide packs, unless `kDim` is 0, which stands for any.
+/// registers, moved in wide packs, unless `kDim` is 0, which means any width.
 template <int kDim>
 struct UpdateShowClick {
   using Rule = ShowClickRule;

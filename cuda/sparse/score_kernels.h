@@ -3,7 +3,7 @@
 #include "cuda/sparse/ordered_sums.h"
 #include "runtime/ctr/score_math.h"
 
-/// What `ScoreKeeper::add` does, in doubles as there.
+/// The kernels that accumulate the metrics, in doubles as the host does.
 namespace tugline::gpu {
 
 struct Examples {
@@ -52,13 +52,13 @@ struct Weights {
   }
 };
 
-/// For each example, or for each stretch of them at its first. They are added up a fixed tree.
+/// The totals of an example, or of a range that starts at it. They are reduced in a fixed tree.
 struct Totals {
   static constexpr uint32_t kFanIn = 32;
 
   double* loss;
   double* predicted;
-  /// Or kNoRow.
+  /// It is kNoRow if there is none.
   uint32_t* first_nan;
 };
 
@@ -80,14 +80,14 @@ struct JoinTotals {
   Totals totals;
   size_t count;
   /// The examples that each total covers so far.
-  size_t stretch;
+  size_t stride;
 
   TUGLINE_HOST_DEVICE void operator()(uint32_t group) const {
-    const size_t first = group * stretch * Totals::kFanIn;
+    const size_t first = group * stride * Totals::kFanIn;
     double loss = 0;
     double predicted = 0;
     uint32_t first_nan = kNoRow;
-    for (size_t i = 0, at = first; i < Totals::kFanIn && at < count; ++i, at += stretch) {
+    for (size_t i = 0, at = first; i < Totals::kFanIn && at < count; ++i, at += stride) {
       loss += totals.loss[at];
       predicted += totals.predicted[at];
       if (totals.first_nan[at] < first_nan) first_nan = totals.first_nan[at];

@@ -11,7 +11,7 @@ constexpr size_t aligned_bytes(size_t count) {
   return (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
 }
 
-/// A queue's scratch memory, cut into arrays of `count` items. Every call cuts it alike.
+/// A queue's scratch memory, cut into arrays of `count` items. All calls use the same layout.
 struct Scratch {
   static size_t bytes(size_t count) {
     return 2 * aligned_bytes<uint64_t>(count) + 3 * aligned_bytes<uint32_t>(count) +

@@ -1,4 +1,4 @@
-"""cuda/check and the bundle's installer, on small stand-ins for the parts and the wheels."""
+"""tests/cuda/check and the bundle's installer, on small fakes of the parts and the wheels."""
 
 import re
 import shutil
@@ -26,7 +26,7 @@ HERE = Manifest(TORCH, sysconfig.get_python_version(), "built today", [], ["torc
 
 
 def shell(script, name="part", seconds=60, **rest):
-    return Part(name, "a stand-in", seconds, ["sh", "-c", script], **rest)
+    return Part(name, "a fake", seconds, ["sh", "-c", script], **rest)
 
 
 def has_ended(pid):
@@ -132,13 +132,13 @@ def add_wheel(folder, name, release):
 def folder(tmp_path):
     """A bundle of the real runner, with empty wheels and a script for its first program."""
     folder = tmp_path / "a bundle"
-    shutil.copytree(bundle.ROOT / "cuda/runner", folder / "runner")
-    shutil.copy(bundle.ROOT / "cuda/check", folder)
+    shutil.copytree(bundle.ROOT / "tests/cuda/runner", folder / "runner")
+    shutil.copy(bundle.ROOT / "tests/cuda/check", folder)
     (folder / "wheels").mkdir()
     for name, release in [("tugline", "0.1.0"), ("not_on_the_host", "1"), ("psutil", "999")]:
         add_wheel(folder / "wheels", name, release)
-    (folder / "build/cuda").mkdir(parents=True)
-    (folder / "build/cuda/sparse_check").write_text('#!/bin/sh\neval "$SCRIPT"\n')
+    (folder / "build/tests/cuda").mkdir(parents=True)
+    (folder / "build/tests/cuda/sparse_check").write_text('#!/bin/sh\neval "$SCRIPT"\n')
     replace(HERE, carried=["not_on_the_host", "psutil"]).write(folder)
     return folder
 

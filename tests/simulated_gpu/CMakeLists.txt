@@ -1,5 +1,12 @@
 find_package(GTest REQUIRED)
 
+# The sparse kernels' ops, compiled for the host. Without fused multiply-adds, they round as on a GPU.
+add_library(sparse_operators_on_host OBJECT ${PROJECT_SOURCE_DIR}/cuda/sparse/operators.cpp)
+target_compile_definitions(sparse_operators_on_host PRIVATE TUGLINE_SPARSE_ON_HOST)
+target_compile_options(sparse_operators_on_host PRIVATE -O1 -ffp-contract=off)
+target_include_directories(sparse_operators_on_host PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(sparse_operators_on_host PRIVATE libtorch)
+
 add_library(
   simulated_gpu SHARED
   copies.cpp

@@ -32,9 +32,9 @@ std::shared_ptr<Block> pinned_block_of(const at::Tensor& tensor) {
 
 /// Between two GPUs, the current streams of both wait for the copy, and it waits for both.
 void copy_on_devices(const at::Tensor& target, const at::Tensor& source) {
-  Lane& from = current_lane(source.device().index());
-  Lane& to = current_lane(target.device().index());
-  auto order = [](const Lane& earlier, Lane& later) {
+  StreamQueue& from = current_queue(source.device().index());
+  StreamQueue& to = current_queue(target.device().index());
+  auto order = [](const StreamQueue& earlier, StreamQueue& later) {
     const auto lock = lock_gpus();
     later.clock.join(earlier.clock);
   };
@@ -47,15 +47,15 @@ void copy_on_devices(const at::Tensor& target, const at::Tensor& source) {
 void copy_to_device(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   const char* name = "a copy from the host";
   refuse_while_recording(name);
-  Lane& lane = current_lane(target.device().index());
+  StreamQueue& queue = current_queue(target.device().index());
   const std::shared_ptr<Block> pinned = pinned_block_of(source);
-  if (pinned) finish_early(pinned.get(), lane.clock);
-  launch(lane, copying(name, target, source));
-  if (!non_blocking) return wait_for(lane, name);
+  if (pinned) finish_early(pinned.get(), queue.clock);
+  launch(queue, copying(name, target, source));
+  if (!non_blocking) return wait_for(queue, name);
   if (!pinned) return;
   const std::span<std::byte> bytes = reach_of(source);
   when_seen(
-      lane.now(), pinned.get(), [pinned, bytes, sent = std::vector(bytes.begin(), bytes.end())] {
+      queue.now(), pinned.get(), [pinned, bytes, sent = std::vector(bytes.begin(), bytes.end())] {
         if (std::memcmp(bytes.data(), sent.data(), sent.size()) != 0)
           abort_with(
               "the host has changed pinned memory before a copy from it was known to be done");
@@ -65,17 +65,17 @@ void copy_to_device(const at::Tensor& target, const at::Tensor& source, bool non
 void copy_to_host(const at::Tensor& target, const at::Tensor& source, bool non_blocking) {
   const char* name = "a copy to the host";
   refuse_while_recording(name);
-  Lane& lane = current_lane(source.device().index());
+  StreamQueue& queue = current_queue(source.device().index());
   count(kBytesToHost, target.nbytes());
   const std::shared_ptr<Block> pinned = pinned_block_of(target);
   if (!non_blocking || !pinned) {
-    if (pinned) finish_early(pinned.get(), lane.clock);
-    launch(lane, copying(name, target, source));
-    return wait_for(lane, name);
+    if (pinned) finish_early(pinned.get(), queue.clock);
+    launch(queue, copying(name, target, source));
+    return wait_for(queue, name);
   }
   const at::Tensor on_its_way = at::empty_like(target);
-  launch(lane, copying(name, on_its_way, source));
-  when_seen(lane.now(), pinned.get(), [pinned, on_its_way, bytes = reach_of(target)] {
+  launch(queue, copying(name, on_its_way, source));
+  when_seen(queue.now(), pinned.get(), [pinned, on_its_way, bytes = reach_of(target)] {
     std::memcpy(bytes.data(), on_its_way.const_data_ptr(), bytes.size());
   });
 }

@@ -4,7 +4,7 @@
 
 namespace tugline::simulated {
 
-/// In the order of `Counts` in tests/python/gpus.py.
+/// These are in the order of `Counts` in tests/python/gpus.py.
 enum Counter {
   kKernels,
   kCaptures,

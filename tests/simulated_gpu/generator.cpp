@@ -43,14 +43,14 @@ class DeviceGenerator final : public c10::GeneratorImpl {
 }  // namespace
 
 at::Generator new_generator(c10::DeviceIndex device) {
-  return at::make_generator<DeviceGenerator>(current_lane(device).stream.device(),
+  return at::make_generator<DeviceGenerator>(current_queue(device).stream.device(),
                                              at::detail::createCPUGenerator());
 }
 
 const at::Generator& default_generator(c10::DeviceIndex device) {
   static auto* const generators = new std::map<c10::DeviceIndex, at::Generator>;
   const auto lock = lock_gpus();
-  at::Generator& generator = (*generators)[current_lane(device).stream.device_index()];
+  at::Generator& generator = (*generators)[current_queue(device).stream.device_index()];
   if (!generator.defined()) generator = new_generator(device);
   return generator;
 }

@@ -8,7 +8,7 @@ namespace tugline::simulated {
 at::Generator new_generator(c10::DeviceIndex device);
 const at::Generator& default_generator(c10::DeviceIndex device);
 
-/// The CPU generator inside one of these. Throws for any other.
+/// Returns the CPU generator inside a simulated one. Throws for any other generator.
 at::Generator host_generator_of(const at::Generator& generator);
 
 }  // namespace tugline::simulated

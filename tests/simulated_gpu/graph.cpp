@@ -11,21 +11,21 @@ thread_local Recording* threads_recording = nullptr;
 class Graph final : public DeviceGraph {
  public:
   ~Graph() override {
-    if (lane_ != nullptr && lane_->recording == recording_.get())
+    if (queue_ != nullptr && queue_->recording == recording_.get())
       abort_with("a graph is destroyed while it records");
   }
 
   void begin(DeviceGraph* sharing) override {
-    Lane& lane = current_lane(-1);
-    TORCH_CHECK(lane.stream.id() != 0, "simulated GPU: the default stream cannot be recorded");
-    TORCH_CHECK(lane_ == nullptr, "simulated GPU: a graph is recorded twice");
-    TORCH_CHECK(lane.recording == nullptr && threads_recording == nullptr,
+    StreamQueue& queue = current_queue(-1);
+    TORCH_CHECK(queue.stream.id() != 0, "simulated GPU: the default stream cannot be recorded");
+    TORCH_CHECK(queue_ == nullptr, "simulated GPU: a graph is recorded twice");
+    TORCH_CHECK(queue.recording == nullptr && threads_recording == nullptr,
                 "simulated GPU: a recording begins inside another");
-    lane_ = &lane;
+    queue_ = &queue;
     recording_->pool = sharing != nullptr ? dynamic_cast<Graph&>(*sharing).recording_->pool
                                           : std::make_shared<Pool>();
     recording_->generator = new_generator(-1);
-    lane.recording = threads_recording = recording_.get();
+    queue.recording = threads_recording = recording_.get();
   }
 
   at::Generator seek(uint64_t offset) override {
@@ -37,8 +37,8 @@ class Graph final : public DeviceGraph {
   void end() override {
     TORCH_CHECK(threads_recording == recording_.get(),
                 "simulated GPU: a recording ends that this thread has not begun");
-    lane_->recording = threads_recording = nullptr;
-    TORCH_CHECK(lane_ == &current_lane(-1), "simulated GPU: a recording ends on another stream");
+    queue_->recording = threads_recording = nullptr;
+    TORCH_CHECK(queue_ == &current_queue(-1), "simulated GPU: a recording ends on another stream");
     TORCH_CHECK(recording_->failure.empty(), recording_->failure);
     is_complete_ = true;
     count(kCaptures);
@@ -47,31 +47,31 @@ class Graph final : public DeviceGraph {
   void replay(uint64_t seed) override {
     TORCH_CHECK(is_complete_, "simulated GPU: a graph is replayed without a good recording");
     refuse_while_recording("a replay");
-    Lane& lane = current_lane(lane_->stream.device_index());
+    StreamQueue& queue = current_queue(queue_->stream.device_index());
     count(kReplays);
     recording_->seed = seed;
-    recording_->pool->spoil_all_but(*recording_);
+    recording_->pool->poison_all_but(*recording_);
     for (const Launch& work : recording_->launches) {
-      enqueue(lane, work.name, work.touches);
+      enqueue(queue, work.name, work.touches);
       work.run();
     }
   }
 
  private:
   std::shared_ptr<Recording> recording_ = std::make_shared<Recording>();
-  Lane* lane_ = nullptr;
+  StreamQueue* queue_ = nullptr;
   bool is_complete_ = false;
   uint64_t last_offset_ = 0;
 };
 
 }  // namespace
 
-bool launch(Lane& lane, Launch work) {
-  if (lane.recording != nullptr) {
-    lane.recording->launches.push_back(std::move(work));
+bool launch(StreamQueue& queue, Launch work) {
+  if (queue.recording != nullptr) {
+    queue.recording->launches.push_back(std::move(work));
     return false;
   }
-  enqueue(lane, work.name, work.touches);
+  enqueue(queue, work.name, work.touches);
   work.run();
   return true;
 }

@@ -8,7 +8,7 @@ namespace tugline::simulated {
 struct Launch {
   std::string name;
   std::vector<Touch> touches;
-  /// It knows addresses, and owns no tensor of the device.
+  /// The work refers to device memory by address, and keeps no tensor alive.
   std::function<void()> run;
 };
 
@@ -23,10 +23,10 @@ struct Recording : std::enable_shared_from_this<Recording> {
   uint64_t seed = 0;
 };
 
-/// Runs it, or records it if the stream is recording. Returns whether it has run.
-bool launch(Lane& lane, Launch work);
+/// Runs the work, or records it if the stream is recording. Returns whether it has run.
+bool launch(StreamQueue& queue, Launch work);
 
-/// If this thread is recording, throws and spoils the recording.
+/// If this thread is recording, throws and invalidates the recording.
 void refuse_while_recording(const std::string& what);
 
 std::unique_ptr<DeviceGraph> new_graph();

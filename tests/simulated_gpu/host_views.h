@@ -10,14 +10,14 @@
 
 namespace tugline::simulated {
 
-/// Also those in a list. Undefined ones are left out.
+/// It includes the tensors in lists, and leaves out undefined ones.
 void for_each_tensor(const c10::IValue& value, const std::function<void(const at::Tensor&)>& visit);
 
-/// CPU tensors that stand for the device's during one call, and alias as those do. They own no
+/// CPU tensors that replace the device's during one call, and alias as those do. They own no
 /// memory of the device.
 class HostViews {
  public:
-  /// With a `filler`, they lie on scratch memory that is full of it, and no values go back.
+  /// With a `filler`, they use scratch memory filled with it, and nothing is copied back.
   explicit HostViews(std::optional<int> filler = std::nullopt) : filler_(filler) {}
 
   at::Tensor to_host(const at::Tensor& tensor);

@@ -25,7 +25,7 @@ bool is_one_of(const c10::OperatorHandle& op, std::initializer_list<std::string_
   return name.starts_with("aten::") && std::ranges::count(names, name.substr(6)) > 0;
 }
 
-/// Whether the CPU's kernel takes tensors of any device, because it follows no pointer itself.
+/// Whether the CPU's kernel takes tensors of any device, because it dereferences no pointer itself.
 bool serves_any_device(const c10::OperatorHandle& op, bool is_sparse) {
   const auto& returns = op.schema().returns();
   const c10::AliasInfo* alias = returns.empty() ? nullptr : returns[0].alias_info();
@@ -56,7 +56,7 @@ void check_kernel_exists(const c10::OperatorHandle& op, bool is_sparse) {
       "simulated GPU: ", op.operator_name(), " has no kernel for CUDA");
   TORCH_CHECK_NOT_IMPLEMENTED(
       is_composite || has(is_sparse ? DispatchKey::SparseCPU : DispatchKey::CPU),
-      "simulated GPU: ", op.operator_name(), " has no CPU kernel to stand in for CUDA's");
+      "simulated GPU: ", op.operator_name(), " has no CPU kernel to run in place of CUDA's");
 }
 
 bool writes_argument(const c10::OperatorHandle& op, size_t index) {
@@ -85,7 +85,7 @@ c10::Device common_device(const c10::OperatorHandle& op, const Stack& arguments)
   for (size_t i = 0; i < arguments.size(); ++i) {
     const c10::IValue& argument = arguments[i];
     if (argument.isStorage()) meet(argument.toStorage().device(), i);
-    if (argument.isDevice()) meet(current_lane(argument.toDevice().index()).stream.device(), i);
+    if (argument.isDevice()) meet(current_queue(argument.toDevice().index()).stream.device(), i);
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
       const bool may_be_on_host =
           argument.isList()
@@ -162,7 +162,7 @@ Stack call_random(const c10::OperatorHandle& op, DispatchKey key, Stack stack,
   return call_cpu(op, key, std::move(stack));
 }
 
-/// Results of the right sizes, without a look at the device's memory. Zeros are good indices, and
+/// Returns results of the right sizes without reading device memory. Zeros are good indices, and
 /// ones are good divisors.
 Stack rehearse(const c10::OperatorHandle& op, DispatchKey key, const Stack& arguments) {
   auto attempt = [&](int filler) {
@@ -183,9 +183,9 @@ std::vector<c10::Storage> storages_in(const Stack& values) {
   return storages;
 }
 
-Stack record_call(Lane& lane, const c10::OperatorHandle& op, DispatchKey key,
+Stack record_call(StreamQueue& queue, const c10::OperatorHandle& op, DispatchKey key,
                   const Stack& arguments) {
-  Recording* const recording = lane.recording;
+  Recording* const recording = queue.recording;
   const std::optional<uint64_t> offset = std::exchange(recording->offset, std::nullopt);
   if (op.hasTag(at::Tag::nondeterministic_seeded) && !offset)
     refuse_while_recording(op.operator_name().name + ", which is random and has no offset,");
@@ -206,7 +206,7 @@ Stack record_call(Lane& lane, const c10::OperatorHandle& op, DispatchKey key,
         std::memcpy(targets[i].mutable_data(), made[i].data(), made[i].nbytes());
     }
   };
-  launch(lane, {op.operator_name().name, touches_of(op, arguments, results), std::move(run)});
+  launch(queue, {op.operator_name().name, touches_of(op, arguments, results), std::move(run)});
   return results;
 }
 
@@ -214,7 +214,7 @@ Stack run_call(const c10::OperatorHandle& op, bool is_sparse, const Stack& argum
   const DispatchKey key = is_sparse ? DispatchKey::SparseCPU : DispatchKey::CPU;
   const std::string& name = op.operator_name().name;
   const c10::DeviceGuard on_device(common_device(op, arguments));
-  Lane& lane = current_lane(-1);
+  StreamQueue& queue = current_queue(-1);
   HostViews views;
   if (is_one_of(op, {"resize_", "set_"}))
     return views.to_device(call_cpu(op, key, views.to_host(arguments)));
@@ -222,20 +222,20 @@ Stack run_call(const c10::OperatorHandle& op, bool is_sparse, const Stack& argum
   const bool is_random = op.hasTag(at::Tag::nondeterministic_seeded);
   const bool waits = waits_for_device(op, arguments, is_sparse);
   if (waits) refuse_while_recording(name + ", which waits for the device,");
-  if (lane.recording != nullptr) return record_call(lane, op, key, arguments);
+  if (queue.recording != nullptr) return record_call(queue, op, key, arguments);
 
-  enqueue(lane, name, touches_of(op, arguments, {}));
+  enqueue(queue, name, touches_of(op, arguments, {}));
   Stack results = views.to_device(
       is_random ? call_random(op, key, views.to_host(arguments), default_generator(-1))
                 : call_cpu(op, key, views.to_host(arguments)));
   count(kKernels);
-  if (is_beside_a_reduction(lane)) count(kKernelsBesideReductions);
-  if (waits) wait_for(lane, name);
+  if (is_beside_a_reduction(queue)) count(kKernelsBesideReductions);
+  if (waits) wait_for(queue, name);
   // Only now do they have their memory.
   std::vector<Touch> outputs;
   for (const c10::IValue& result : results)
     for_each_tensor(result, [&](const at::Tensor& tensor) { add_touch(outputs, tensor, true); });
-  if (!outputs.empty()) enqueue(lane, name, outputs);
+  if (!outputs.empty()) enqueue(queue, name, outputs);
   return results;
 }
 

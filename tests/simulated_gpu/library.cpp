@@ -61,8 +61,8 @@ at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
 void record_stream(at::Tensor& tensor, c10::Stream stream) {
   const auto lock = lock_gpus();
   const std::shared_ptr<Block> block = block_owned_by(tensor);
-  Lane* lane = &lane_of(stream);
-  if (block && std::ranges::count(block->recorded, lane) == 0) block->recorded.push_back(lane);
+  StreamQueue* queue = &queue_of(stream);
+  if (block && std::ranges::count(block->recorded, queue) == 0) block->recorded.push_back(queue);
 }
 
 torch::CppFunction cpu_kernel() {

@@ -39,11 +39,11 @@ void check_reusable(const Block& block) {
   Clock safe = block.awaited;
   safe.join(seen_by_host());
   safe.join(block.home->clock);
-  for (const Lane* lane : block.recorded) safe.join(lane->clock);
+  for (const StreamQueue* queue : block.recorded) safe.join(queue->clock);
   for (const Access& access : block.accesses) {
     if (safe.covers(access.moment)) continue;
     abort_with(c10::str(block.bytes.size(), " bytes of ", block.home->stream, " are freed while ",
-                        access.by, " may be using them on ", access.moment.lane->stream,
+                        access.by, " may be using them on ", access.moment.queue->stream,
                         "; record_stream or an event is missing"));
   }
 }
@@ -63,7 +63,7 @@ class BlockAllocator final : public c10::Allocator {
   explicit BlockAllocator(bool is_pinned) : is_pinned_(is_pinned) {}
 
   c10::DataPtr allocate(size_t size) override {
-    Lane* home = is_pinned_ ? nullptr : &current_lane(-1);
+    StreamQueue* home = is_pinned_ ? nullptr : &current_queue(-1);
     const c10::Device device = is_pinned_ ? c10::kCPU : home->stream.device();
     TORCH_CHECK(device.index() < gpu_count(), "there is no simulated GPU ", +device.index());
     if (size == 0) return {nullptr, device};
@@ -96,16 +96,16 @@ class BlockAllocator final : public c10::Allocator {
   bool is_pinned_;
 };
 
-void check_touch(const Lane& lane, const std::string& name, const Touch& touch) {
+void check_touch(const StreamQueue& queue, const std::string& name, const Touch& touch) {
   const Block& block = *touch.block;
   TORCH_CHECK(!block.is_freed || (block.graph && !block.graph->expired()), "simulated GPU: ", name,
               " is replayed on memory that has been freed");
   for (const Access& earlier : block.accesses) {
     const bool conflicts =
         (earlier.writes || touch.writes) && earlier.begin < touch.end && touch.begin < earlier.end;
-    TORCH_CHECK(!conflicts || lane.clock.covers(earlier.moment), "simulated GPU: a race: ", name,
-                touch.writes ? " writes" : " reads", " on ", lane.stream, " what ", earlier.by,
-                earlier.writes ? " writes" : " reads", " on ", earlier.moment.lane->stream,
+    TORCH_CHECK(!conflicts || queue.clock.covers(earlier.moment), "simulated GPU: a race: ", name,
+                touch.writes ? " writes" : " reads", " on ", queue.stream, " what ", earlier.by,
+                earlier.writes ? " writes" : " reads", " on ", earlier.moment.queue->stream,
                 ", and no event orders them");
   }
 }
@@ -117,7 +117,7 @@ Pool::~Pool() {
   held_bytes -= held;
 }
 
-void Pool::spoil_all_but(const Recording& replayed) const {
+void Pool::poison_all_but(const Recording& replayed) const {
   for (const std::weak_ptr<Block>& each : blocks) {
     const std::shared_ptr<Block> block = each.lock();
     if (block && !block->is_freed && block->graph && block->graph->lock().get() != &replayed)
@@ -186,16 +186,16 @@ void add_touch(std::vector<Touch>& touches, const at::Tensor& tensor, bool write
   touches.push_back({block, begin, begin + reach.size(), writes});
 }
 
-Moment enqueue(Lane& lane, const std::string& name, std::span<const Touch> touches) {
+Moment enqueue(StreamQueue& queue, const std::string& name, std::span<const Touch> touches) {
   const auto lock = lock_gpus();
-  const Moment moment = lane.advance();
-  for (const Touch& touch : touches) check_touch(lane, name, touch);
+  const Moment moment = queue.advance();
+  for (const Touch& touch : touches) check_touch(queue, name, touch);
   for (const Touch& touch : touches) {
     // Whatever would race with one of these also races with the new one.
     std::erase_if(touch.block->accesses, [&](const Access& earlier) {
       return seen_by_host().covers(earlier.moment) ||
              (touch.begin <= earlier.begin && earlier.end <= touch.end &&
-              (touch.writes || !earlier.writes) && lane.clock.covers(earlier.moment));
+              (touch.writes || !earlier.writes) && queue.clock.covers(earlier.moment));
     });
     touch.block->accesses.push_back({moment, touch.begin, touch.end, touch.writes, name});
   }

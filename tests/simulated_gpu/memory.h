@@ -7,7 +7,8 @@
 
 #include "tests/simulated_gpu/streams.h"
 
-/// A device address is a host address with a high bit set, so the host faults if it follows one.
+/// A device address is a host address with a high bit set, so the host faults if it dereferences
+/// one.
 namespace tugline::simulated {
 
 struct Access {
@@ -29,7 +30,7 @@ struct Pool {
   ~Pool();
 
   /// A replay may overwrite what the other graphs have made.
-  void spoil_all_but(const Recording& replayed) const;
+  void poison_all_but(const Recording& replayed) const;
 
   size_t in_use = 0;
   size_t held = 0;
@@ -45,15 +46,15 @@ struct Block {
 
   std::span<std::byte> bytes;
   /// The stream whose next allocation would get the memory. Null if it is pinned.
-  Lane* home = nullptr;
+  StreamQueue* home = nullptr;
   std::vector<Access> accesses;
   /// The allocator waits for these streams, and for this work, before it reuses the memory.
-  std::vector<Lane*> recorded;
+  std::vector<StreamQueue*> recorded;
   Clock awaited;
   bool is_freed = false;
   /// Set if it was allocated while recording.
   std::optional<std::weak_ptr<Recording>> graph;
-  /// Until it is freed.
+  /// It is set until the block is freed.
   std::shared_ptr<Pool> pool;
 };
 
@@ -77,7 +78,7 @@ std::span<std::byte> reach_of(const at::Tensor& tensor);
 
 void add_touch(std::vector<Touch>& touches, const at::Tensor& tensor, bool writes);
 /// Puts `name` in the stream's queue. Throws if it could race with another stream.
-Moment enqueue(Lane& lane, const std::string& name, std::span<const Touch> touches);
+Moment enqueue(StreamQueue& queue, const std::string& name, std::span<const Touch> touches);
 
 /// The tensor's block, or null if its storage only borrows the memory. torch's allocator ignores
 /// `record_stream` on such a tensor.

@@ -19,25 +19,25 @@ namespace {
 
 thread_local Clock last_reduction;
 
-/// A piece for each rank.
-using Pieces = std::vector<std::span<std::byte>>;
+/// It has a chunk for each rank.
+using Chunks = std::vector<std::span<std::byte>>;
 
-Pieces cut(const at::Tensor& tensor, const std::vector<int64_t>& rows) {
+Chunks cut(const at::Tensor& tensor, const std::vector<int64_t>& rows) {
   TUGLINE_CHECK(tensor.size(0) == std::reduce(rows.begin(), rows.end()), "an all-to-all of rows ",
                 c10::IntArrayRef(rows), " has ", tensor.size(0));
   const size_t row_bytes = tensor.nbytes() / std::max<int64_t>(tensor.size(0), 1);
-  Pieces pieces;
+  Chunks chunks;
   std::byte* next = reach_of(tensor).data();
   for (const int64_t count : rows) {
-    pieces.emplace_back(next, count * row_bytes);
+    chunks.emplace_back(next, count * row_bytes);
     next += count * row_bytes;
   }
-  return pieces;
+  return chunks;
 }
 
-/// All ranks go through the pairs in one order, so none waits in a circle.
-void exchange_with_all(Peers& peers, int rank, Peers::Call call, const Pieces& out,
-                       const Pieces& in) {
+/// All ranks go through the pairs in one order, so they cannot deadlock.
+void exchange_with_all(Peers& peers, int rank, Peers::Call call, const Chunks& out,
+                       const Chunks& in) {
   count(kNcclCollectives);
   for (int peer = 0; peer < std::ssize(out); ++peer) {
     if (peer != rank) peers.exchange(peer, call, out[peer], in.at(peer));
@@ -67,7 +67,7 @@ class Nccl final : public DeviceCommunicator {
     submit("NCCL's all_reduce", {}, tensor, [sum, rank = rank_, size = size_](Peers& peers) {
       const at::AutoDispatchBelowADInplaceOrView below_autograd;
       const at::Tensor all = at::empty({size, sum.numel()}, sum.options());
-      exchange_with_all(peers, rank, Peers::kAllReduce, Pieces(size, reach_of(sum)),
+      exchange_with_all(peers, rank, Peers::kAllReduce, Chunks(size, reach_of(sum)),
                         cut(all, std::vector<int64_t>(size, 1)));
       sum.view(-1).copy_(all[0]);
       for (int i = 1; i < size; ++i) sum.view(-1).add_(all[i]);
@@ -80,7 +80,7 @@ class Nccl final : public DeviceCommunicator {
     sizes.insert(sizes.begin(), size_);
     at::Tensor all = at::empty(sizes, tensor.options());
     submit("NCCL's all_gather", tensor, all,
-           collective(Peers::kAllGather, Pieces(size_, reach_of(tensor)),
+           collective(Peers::kAllGather, Chunks(size_, reach_of(tensor)),
                       cut(all, std::vector<int64_t>(size_, 1))));
     return all;
   }
@@ -96,8 +96,8 @@ class Nccl final : public DeviceCommunicator {
   }
 
   void broadcast(const at::Tensor& tensor, int root) override {
-    Pieces out(size_);
-    Pieces in(size_);
+    Chunks out(size_);
+    Chunks in(size_);
     if (root == rank_) {
       out.assign(size_, reach_of(tensor));
       out[root] = {};
@@ -137,7 +137,7 @@ class Nccl final : public DeviceCommunicator {
  private:
   using Work = std::function<void(Peers&)>;
 
-  Work collective(Peers::Call call, const Pieces& out, const Pieces& in) const {
+  Work collective(Peers::Call call, const Chunks& out, const Chunks& in) const {
     return [=, rank = rank_](Peers& peers) { exchange_with_all(peers, rank, call, out, in); };
   }
 
@@ -154,15 +154,15 @@ class Nccl final : public DeviceCommunicator {
       add_touch(touches, *tensor, tensor == &output);
       if (auto block = block_owned_by(*tensor)) kept.push_back(std::move(block));
     }
-    Lane& lane = current_lane(device_.index());
+    StreamQueue& queue = current_queue(device_.index());
     // The real one has a stream of its own, which orders its calls and is recorded on the tensors.
     const auto keep = c10::make_scope_exit([&] {
       const auto lock = lock_gpus();
-      submitted_.join(lane.clock);
-      for (const auto& block : kept) block->awaited.join(lane.clock);
+      submitted_.join(queue.clock);
+      for (const auto& block : kept) block->awaited.join(queue.clock);
     });
-    if (const auto lock = lock_gpus(); lane.recording == nullptr) lane.clock.join(submitted_);
-    launch(lane,
+    if (const auto lock = lock_gpus(); queue.recording == nullptr) queue.clock.join(submitted_);
+    launch(queue,
            {name, std::move(touches), [peers = peers_, work = std::move(work)] { work(*peers); }});
   }
 
@@ -176,9 +176,9 @@ class Nccl final : public DeviceCommunicator {
 
 }  // namespace
 
-bool is_beside_a_reduction(const Lane& lane) {
+bool is_beside_a_reduction(const StreamQueue& queue) {
   const auto lock = lock_gpus();
-  return !lane.clock.covers(last_reduction) && !seen_by_host().covers(last_reduction);
+  return !queue.clock.covers(last_reduction) && !seen_by_host().covers(last_reduction);
 }
 
 std::string new_nccl_id() {

@@ -4,14 +4,14 @@
 
 namespace tugline::simulated {
 
-struct Lane;
+struct StreamQueue;
 
 /// Whether what is put on that stream now need not wait for this thread's last all-reduce.
-bool is_beside_a_reduction(const Lane& lane);
+bool is_beside_a_reduction(const StreamQueue& queue);
 
 std::string new_nccl_id();
 
-/// Stricter than NCCL: each call holds up the host until its peers have made theirs.
+/// It is stricter than NCCL: each call blocks the host until its peers have made theirs.
 std::unique_ptr<DeviceCommunicator> open_nccl(const std::string& id, int rank, int size,
                                               int device);
 

@@ -1,4 +1,4 @@
-// The simulator catches each fault that it is there for, and lets the mended code pass.
+// The simulator catches each fault that it is there for, and lets the corrected code pass.
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>

@@ -24,7 +24,7 @@ struct Unfinished {
 
 struct Queues {
   std::recursive_mutex mutex;
-  std::unordered_map<c10::Stream, Lane> lanes;
+  std::unordered_map<c10::Stream, StreamQueue> by_stream;
   std::map<std::pair<c10::DeviceIndex, bool>, int> taken_from_pool;
   Clock host;
   std::vector<Unfinished> unfinished;
@@ -53,7 +53,7 @@ void finish_those(const std::function<bool(const Unfinished&)>& is_due) {
   queues().unfinished = std::move(later);
 }
 
-/// Work is never done at the first asking.
+/// The first query never finds the work done.
 bool ask_whether_done(const Clock& work, Clock& asked) {
   refuse_while_recording("a query");
   const auto lock = lock_gpus();
@@ -106,17 +106,17 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     return before;
   }
   bool queryStream(const c10::Stream& stream) const override {
-    Lane& lane = lane_of(stream);
-    return ask_whether_done(lane.clock, lane.asked);
+    StreamQueue& queue = queue_of(stream);
+    return ask_whether_done(queue.clock, queue.asked);
   }
   void synchronizeStream(const c10::Stream& stream) const override {
-    wait_for(lane_of(stream), "synchronize");
+    wait_for(queue_of(stream), "synchronize");
   }
   void synchronizeDevice(c10::DeviceIndex index) const override {
     const auto lock = lock_gpus();
-    wait_for(current_lane(index), "synchronize");
-    for (const auto& [stream, lane] : queues().lanes) {
-      if (stream.device() == resolved(index)) show_to_host(lane.clock);
+    wait_for(current_queue(index), "synchronize");
+    for (const auto& [stream, queue] : queues().by_stream) {
+      if (stream.device() == resolved(index)) show_to_host(queue.clock);
     }
   }
 
@@ -125,18 +125,18 @@ class Streams final : public c10::impl::DeviceGuardImplInterface {
     TORCH_CHECK(index == -1 || index == stream.device_index(), "an event of GPU ", +index,
                 " is recorded on ", stream);
     const auto lock = lock_gpus();
-    Lane& lane = lane_of(stream);
-    if (lane.recording != nullptr) refuse_while_recording("an event");
+    StreamQueue& queue = queue_of(stream);
+    if (queue.recording != nullptr) refuse_while_recording("an event");
     if (*event == nullptr) *event = new EventState;
-    lane.advance();
-    *static_cast<EventState*>(*event) = {lane.clock, {}};
+    queue.advance();
+    *static_cast<EventState*>(*event) = {queue.clock, {}};
   }
   void block(void* event, const c10::Stream& stream) const override {
     if (event == nullptr) return;
     const auto lock = lock_gpus();
-    Lane& lane = lane_of(stream);
-    if (lane.recording != nullptr) refuse_while_recording("a wait for an event");
-    lane.clock.join(static_cast<EventState*>(event)->clock);
+    StreamQueue& queue = queue_of(stream);
+    if (queue.recording != nullptr) refuse_while_recording("a wait for an event");
+    queue.clock.join(static_cast<EventState*>(event)->clock);
   }
   bool queryEvent(void* event) const override {
     auto* state = static_cast<EventState*>(event);
@@ -167,7 +167,7 @@ void Clock::join(const Clock& other) {
 }
 
 void Clock::join(Moment moment) {
-  const size_t number = moment.lane->number;
+  const size_t number = moment.queue->number;
   ticks_.resize(std::max(ticks_.size(), number + 1));
   ticks_[number] = std::max(ticks_[number], moment.tick);
 }
@@ -180,25 +180,25 @@ bool Clock::covers(const Clock& other) const {
 }
 
 bool Clock::covers(Moment moment) const {
-  const size_t number = moment.lane->number;
+  const size_t number = moment.queue->number;
   return moment.tick <= (number < ticks_.size() ? ticks_[number] : 0);
 }
 
-Moment Lane::advance() {
+Moment StreamQueue::advance() {
   ++tick;
   clock.join(now());
   clock.join(seen_by_host());
   return now();
 }
 
-Lane& lane_of(c10::Stream stream) {
+StreamQueue& queue_of(c10::Stream stream) {
   const auto lock = lock_gpus();
-  auto& lanes = queues().lanes;
-  return lanes.try_emplace(stream, Lane{stream, lanes.size()}).first->second;
+  auto& by_stream = queues().by_stream;
+  return by_stream.try_emplace(stream, StreamQueue{stream, by_stream.size()}).first->second;
 }
 
-Lane& current_lane(c10::DeviceIndex device) {
-  return lane_of(Streams().getStream({kType, device}));
+StreamQueue& current_queue(c10::DeviceIndex device) {
+  return queue_of(Streams().getStream({kType, device}));
 }
 
 const Clock& seen_by_host() { return queues().host; }
@@ -209,10 +209,10 @@ void show_to_host(const Clock& done) {
   finish_those([](const Unfinished& entry) { return seen_by_host().covers(entry.moment); });
 }
 
-void wait_for(Lane& lane, const std::string& what) {
+void wait_for(StreamQueue& queue, const std::string& what) {
   refuse_while_recording(what + ", which waits for the device,");
   count(kHostSyncs);
-  show_to_host(lane.clock);
+  show_to_host(queue.clock);
 }
 
 void when_seen(Moment moment, const void* subject, std::function<void()> finish) {

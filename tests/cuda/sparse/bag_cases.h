@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/sparse/checks/tools.h"
+#include "tests/cuda/sparse/tools.h"
 
 namespace tugline::gpu::checks {
 
@@ -152,68 +152,6 @@ inline void check_run_lengths() {
       indices.resize(indices.size() + below(2), 2);
       expect_merged(indices, 3, 1);
     }
-  }
-}
-
-inline void check_deduplicate() {
-  for (const size_t count : {0, 1, 1000, 30000}) {
-    std::vector<uint64_t> choices{~uint64_t{0}, 0, kNoRow, uint64_t{1} << 63, uint64_t{1} << 32};
-    while (choices.size() < 5000) choices.push_back(generator()());
-    std::vector<uint64_t> keys;
-    std::map<uint64_t, uint32_t> places;
-    for (const uint32_t choice : zipf(count, choices.size())) keys.push_back(choices[choice]);
-    for (const uint64_t key : keys) places[key] = 0;
-    std::vector<uint64_t> expected;
-    for (auto& [key, place] : places) {
-      place = static_cast<uint32_t>(expected.size());
-      expected.push_back(key);
-    }
-    Indices expected_inverse(count);
-    for (size_t i = 0; i < count; ++i) expected_inverse[i] = places[keys[i]];
-
-    const OwnQueue queue(count);
-    const Array<uint64_t> given(keys), distinct(count);
-    const Array<uint32_t> distinct_count(1), inverse(count);
-    deduplicate(queue, given, count, distinct, distinct_count, inverse);
-    expect(distinct_count.read()[0] == expected.size(), "the count of distinct keys is wrong");
-    std::vector<uint64_t> found = distinct.read();
-    found.resize(expected.size());
-    expect_equal("distinct", found, expected);
-    expect_equal("inverse", inverse.read(), expected_inverse);
-  }
-}
-
-inline void check_cvm() {
-  constexpr size_t kBags = 300;
-  constexpr int kWidth = 11;
-  const OwnQueue queue(0);
-  for (const bool keeps_counters : {false, true}) {
-    Floats pooled = random_floats(kBags * kWidth);
-    const Floats gradients = random_floats(kBags * (keeps_counters ? kWidth : kWidth - 2));
-    Floats expected;
-    Floats expected_gradients;
-    for (size_t bag = 0; bag < kBags; ++bag) {
-      float* row = &pooled[bag * kWidth];
-      const uint32_t shows = below(bag + 1);
-      row[0] = static_cast<float>(shows);
-      row[1] = static_cast<float>(below(shows + 1));
-      if (keeps_counters) {
-        expected.push_back(static_cast<float>(std::log(row[0] + 1.0)));
-        expected.push_back(static_cast<float>(std::log((row[1] + 1.0) / (row[0] + 1.0))));
-      }
-      expected_gradients.resize(expected_gradients.size() + 2);
-      for (int column = 2; column < kWidth; ++column) {
-        expected_gradients.push_back(gradients[expected.size()]);
-        expected.push_back(row[column]);
-      }
-    }
-    const Array<float> in(pooled), out(expected.size());
-    const Array<float> out_gradients(gradients), in_gradients(pooled.size());
-    cvm(queue, in, kBags, kWidth, keeps_counters, out);
-    cvm_backward(queue, out_gradients, kBags, kWidth, keeps_counters, in_gradients);
-    // Two logarithms below 8, each rounded to a float.
-    expect_equal("out", out.read(), expected, keeps_counters ? 2e-6 : 0);
-    expect_equal("gradients", in_gradients.read(), expected_gradients);
   }
 }
 

@@ -9,14 +9,14 @@ from runner import manifest, report
 from runner.parts import Part, all_parts, default_workers
 from runner.running import SKIPPED, Result, run
 
-# This package lies at the top of a bundle, and in cuda/ of a checkout.
+# This package lies at the top of a bundle, and in tests/cuda/ of a checkout.
 HOME = Path(__file__).resolve().parents[1]
 INSTALL = "install"
 
 
 def main(words: list[str]) -> int:
     bundled = (HOME / manifest.FILE_NAME).exists()
-    root = HOME if bundled else HOME.parent
+    root = HOME if bundled else HOME.parents[1]
     python = root / ".venv/bin/python"
     arguments = _parse(words, all_parts(root, python, 1), root / "build/report")
     parts = [

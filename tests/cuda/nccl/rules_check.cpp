@@ -1,5 +1,5 @@
-// Runs NcclGroup on the CPU, over a stand-in for NCCL that moves no data and holds it to the rules
-// for non-blocking communicators. This tests its threads and its endings, and nothing of a GPU.
+// Runs NcclGroup on the CPU, over a fake NCCL that moves no data and holds it to the rules
+// for non-blocking communicators. This tests its threads and its shutdown, and nothing of a GPU.
 
 #include <atomic>
 #include <cstdlib>
@@ -7,8 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "cuda/nccl/cases.h"
 #include "runtime/base/text.h"
+#include "tests/cuda/nccl/cases.h"
 
 struct ncclComm {
   std::atomic<int> callers = 0;

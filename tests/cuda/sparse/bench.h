@@ -2,7 +2,7 @@
 
 #include <chrono>
 
-#include "cuda/sparse/checks/row_cases.h"
+#include "tests/cuda/sparse/row_cases.h"
 
 /// Rates count only the bytes that the work must move, read and written, as the copy's does.
 namespace tugline::gpu::checks {

@@ -1,15 +1,15 @@
 // Checks every sparse kernel against a plain reference. It needs nothing but nvcc. From the root:
 //
-//   nvcc -std=c++17 -O2 --fmad=false -arch=sm_80 -I. cuda/sparse/check.cu -o sparse_check
+//   nvcc -std=c++17 -O2 --fmad=false -arch=sm_80 -I. tests/cuda/sparse/check.cu -o sparse_check
 //
 // Built with `g++ -x c++ -ffp-contract=off`, it runs the same kernels and cases on the host.
 // It exits with 0 if all passed, 1 if any failed, and 77 if there is no GPU.
 // With --bench it times reading, pooling and updating rows instead.
-#include "cuda/sparse/checks/bag_cases.h"
-#include "cuda/sparse/checks/bench.h"
-#include "cuda/sparse/checks/row_cases.h"
-#include "cuda/sparse/checks/step_cases.h"
 #include "cuda/sparse/kernels.cu"
+#include "tests/cuda/sparse/bag_cases.h"
+#include "tests/cuda/sparse/bench.h"
+#include "tests/cuda/sparse/row_cases.h"
+#include "tests/cuda/sparse/step_cases.h"
 
 namespace tugline::gpu::checks {
 namespace {
@@ -33,14 +33,12 @@ bool passes(const char* name, void (*check)()) {
 
 bool all_pass() {
   const std::pair<const char*, void (*)()> cases[] = {
-      {"keys are sorted and deduplicated", check_deduplicate},
       {"rows are read", check_read_rows},
       {"bags are pooled", check_pool},
       {"a bag's gradient reaches its rows in order", check_unpool},
       {"duplicate gradients are merged in order", check_merge},
       {"runs of every length and start are summed once", check_run_lengths},
       {"shows and clicks are counted", check_count_shows},
-      {"CVM goes forward and backward", check_cvm},
       {"sgd updates rows", [] { check_update<SgdRule>(Optimizer::kSgd); }},
       {"adagrad updates rows", [] { check_update<AdagradRule>(Optimizer::kAdagrad); }},
       {"adam updates rows", [] { check_update<AdamRule>(Optimizer::kAdam); }},

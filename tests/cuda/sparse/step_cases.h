@@ -1,7 +1,7 @@
 #pragma once
 
-#include "cuda/sparse/checks/bag_cases.h"
-#include "cuda/sparse/checks/row_cases.h"
+#include "tests/cuda/sparse/bag_cases.h"
+#include "tests/cuda/sparse/row_cases.h"
 
 namespace tugline::gpu::checks {
 
@@ -65,7 +65,7 @@ inline void check_nan() {
   expect(found[2] == 5996 * 0.5 && found[3 + 4096 + 2047] == 5996, "a NaN is counted");
 }
 
-/// One worker's pull and push. The pooled rows stand in for their own gradient.
+/// One worker's pull and push. The pooled rows serve as their own gradient.
 inline void check_replayed_step() {
   constexpr int kDim = 8;
   constexpr int kWidth = ShowClickRule::visible(kDim);
@@ -137,13 +137,15 @@ void expect_refusal(const char* words, const Call& call) {
 
 inline void check_refusals() {
   const OwnQueue queue(10);
-  const Array<uint64_t> keys(1000);
   const Array<uint32_t> indices(1000);
   const Array<float> values(1000);
   expect_refusal("bytes of scratch memory for 1000 items",
-                 [&] { deduplicate(queue, keys, 1000, keys, indices, indices); });
-  expect_refusal("fewer than 2^31", [&] { cvm(queue, values, 1 << 30, 11, true, values); });
-  expect_refusal("width is 1", [&] { cvm(queue, values, 1, 1, true, values); });
+                 [&] { merge_gradients(queue, indices, 1000, 1, values, 1, indices, values); });
+  const auto count_shows_of = [&](size_t bags, int width) {
+    count_shows(queue, {indices, bags, nullptr, bags, false, width}, 1, values, 1, values);
+  };
+  expect_refusal("fewer than 2^31", [&] { count_shows_of(1 << 30, 11); });
+  expect_refusal("width is 1", [&] { count_shows_of(1, 1); });
   expect_refusal("count of keys is 3", [&] {
     pool(queue, {indices, 3, nullptr, 4, false, 1}, values, values);
   });

@@ -14,14 +14,14 @@ from runner import interpreters
 from runner.interpreters import Environment
 from runner.manifest import Manifest
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 LARGEST_MIB = 50
-# Too large to travel.
+# The host must have these, which are too large for a bundle.
 EXPECTED = ["torch", "numpy", "pyarrow"]
 FOR_THE_TESTS = ["psutil", "pytest", "pytest-timeout", "pytest-xdist"]
 # Where each goes in the bundle.
 SOURCES = {
-    "cuda/runner": "runner",
+    "tests/cuda/runner": "runner",
     "tests/python": "tests/python",
     "benchmarks": "benchmarks",
 }
@@ -82,7 +82,7 @@ def add_sources(bundle: Path) -> None:
     for source, place in SOURCES.items():
         shutil.copytree(ROOT / source, bundle / place, ignore=shutil.ignore_patterns("__pycache__"))
     # pytest's settings are in pyproject.toml.
-    for file in ("cuda/check", "pyproject.toml", "LICENSE"):
+    for file in ("tests/cuda/check", "pyproject.toml", "LICENSE"):
         shutil.copy(ROOT / file, bundle)
 
 

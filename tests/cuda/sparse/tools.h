@@ -5,19 +5,19 @@
 #include <random>
 #include <vector>
 
-#include "cuda/sparse/checks/device.h"
+#include "tests/cuda/sparse/device.h"
 
 namespace tugline::gpu::checks {
 
 using Floats = std::vector<float>;
 using Indices = std::vector<uint32_t>;
 
-/// Memory on the device. Unless given values, it starts as bytes that no kernel should count on.
+/// Memory on the device. Unless given values, it starts as bytes that no kernel should rely on.
 template <class T>
 class Array {
  public:
   explicit Array(size_t count) : Array(std::vector<T>(count, garbage())) {}
-  /// A `shift` puts it out of line for wide packs.
+  /// A `shift` misaligns it for wide packs.
   explicit Array(const std::vector<T>& values, size_t shift = 0)
       : count_(values.size()),
         memory_(static_cast<T*>(allocate((count_ + shift) * sizeof(T)))),
@@ -54,7 +54,7 @@ class Array {
   T* data_;
 };
 
-/// With no more scratch memory than the kernels ask for.
+/// A queue with no more scratch memory than the kernels ask for.
 class OwnQueue {
  public:
   explicit OwnQueue(size_t count) : scratch_(scratch_bytes(count)) {}
@@ -74,7 +74,7 @@ inline std::mt19937_64& generator() {
 inline uint32_t below(size_t end) { return static_cast<uint32_t>(generator()() % end); }
 inline float uniform() { return static_cast<float>(below(1 << 24)) * 0x1p-24F; }
 
-/// Of many sizes, so that the order of a sum shows in its bits.
+/// They have many magnitudes, so that the order of a sum shows in its bits.
 inline Floats random_floats(size_t count) {
   Floats values(count);
   for (float& value : values) {

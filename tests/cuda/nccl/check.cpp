@@ -12,7 +12,7 @@
 #include <numeric>
 #include <vector>
 
-#include "cuda/nccl/cases.h"
+#include "tests/cuda/nccl/cases.h"
 
 namespace tugline {
 namespace {

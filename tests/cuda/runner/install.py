@@ -57,7 +57,7 @@ def install(bundle: Path) -> None:
     (folder / "torch").symlink_to(Path(str(torch.origin)).parent)
     (folder / "tugline").symlink_to(packages / "tugline")
     # Some ways of copying a folder lose the modes.
-    for program in [*bundle.glob("build/cuda/*"), *bundle.glob("build/tests/*/*")]:
+    for program in bundle.glob("build/tests/*/*"):
         program.chmod(0o755)
     stamp.write_text(wanted)
     print("installed", *sorted(each.stem for each in packages.glob("*.dist-info")))

@@ -12,7 +12,7 @@ class Manifest:
     torch: str
     python: str
     built: str
-    # Requirements whose wheels travel, and packages that the host must have.
+    # Requirements whose wheels the bundle carries, and packages that the host must have.
     carried: list[str]
     expected: list[str]
 

@@ -29,7 +29,7 @@ def all_parts(root: Path, python: Path, workers: int) -> list[Part]:
         *("--numprocesses", str(workers if workers > 1 else 0), "--dist", "worksteal", *files),
     ]
     some_passed = r"^=.* \d+ passed"
-    sparse, nccl = "build/cuda/sparse_check", "build/cuda/nccl_check"
+    sparse, nccl = "build/tests/cuda/sparse_check", "build/tests/cuda/nccl_check"
     return [
         Part("sparse", "the sparse kernels, against plain references", 120, [sparse]),
         Part("nccl", "NCCL over device memory", 300, [nccl]),

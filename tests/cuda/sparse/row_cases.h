@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/sparse/checks/tools.h"
+#include "tests/cuda/sparse/tools.h"
 
 namespace tugline::gpu::checks {
 

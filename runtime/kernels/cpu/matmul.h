@@ -2,7 +2,6 @@
 
 #include <variant>
 
-#include "runtime/kernels/cpu/epilogue.h"
 #include "runtime/kernels/cpu/packed_format.h"
 #include "runtime/kernels/cpu/strided_format.h"
 
@@ -11,11 +10,7 @@
 namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 inline void matmul(const Matmul& m) {
-  const bool has_added_bias =
-      std::visit([&](const auto& weight) { return multiply(m, weight); }, m.right);
-  Epilogue rest = m.epilogue;
-  if (has_added_bias) rest.bias = nullptr;
-  apply_epilogue(rest, m.result, m.rows, m.columns);
+  std::visit([&](const auto& weight) { multiply(m, weight); }, m.right);
 }
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/kernels/cpu/epilogue.h"
 #include "runtime/kernels/cpu/micro_kernels.h"
 
 /// Cache blocking for a float32 weight that is packed into panels. Both operands are read in place,
@@ -30,15 +31,18 @@ struct PackedReader {
   }
 };
 
-/// Leaves the bias to the epilogue, and returns false to say so.
-inline bool multiply(const Matmul& m, const Panels& weight) {
+/// Adds the bias after the last depth block.
+inline void multiply(const Matmul& m, const Panels& weight) {
   if (m.rows == 1) {
     multiply_one_row(m, weight);
-    return false;
+    return apply_epilogue(m.epilogue, m.result, 1, m.columns);
   }
   // A block is one panel, or as many shallow ones as fill half of the L1 cache.
   constexpr int64_t kL1Floats = 4096;
   const int64_t panels = std::max<int64_t>(kL1Floats / kPanelWidth / m.depth, 1);
+  // The epilogue runs on about this many columns at a time, while they are in the L2 cache.
+  constexpr int64_t kEpilogueColumns = 96;
+  int64_t finished = 0;
   for (int64_t done = 0; done < m.depth; done += kPackedBlockDepth) {
     const float* right = weight.data + done * kPanelWidth;
     for (int64_t column = 0; column < m.columns; column += panels * kPanelWidth) {
@@ -50,9 +54,14 @@ inline bool multiply(const Matmul& m, const Panels& weight) {
       b.columns = std::min(panels * kPanelWidth, m.columns - column);
       b.addend = offset_by(m.epilogue.addend, column);
       multiply_block(b, m.rows, PackedReader{m.left.row_stride, right});
+      const int64_t end = column + b.columns;
+      if (done + b.depth < m.depth || end < std::min(finished + kEpilogueColumns, m.columns))
+        continue;
+      const Matmul part = m.part(0, m.rows, finished, end - finished);
+      apply_epilogue(part.epilogue, part.result, part.rows, part.columns);
+      finished = end;
     }
   }
-  return false;
 }
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

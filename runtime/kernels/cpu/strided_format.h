@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "runtime/kernels/cpu/copy_block.h"
+#include "runtime/kernels/cpu/epilogue.h"
 #include "runtime/kernels/cpu/matmul_dots.h"
 #include "runtime/kernels/cpu/micro_kernels.h"
 
@@ -148,8 +149,8 @@ inline void multiply_by_packing(const Matmul& m, const Matrix& weight) {
   multiply_by_blocks(m, weight, depth, width, false);
 }
 
-/// Adds the bias to the first depth block's sums, and returns true to say so.
-inline bool multiply(const Matmul& m, const Matrix& weight) {
+/// Adds the bias to the first depth block's sums.
+inline void multiply(const Matmul& m, const Matrix& weight) {
   if (m.rows <= kFewRows && weight.column_stride == 1 && m.columns % kPanelWidth == 0) {
     const int64_t width = even_part(m.columns, kWidthInPlace, kPanelWidth);
     multiply_by_blocks(m, weight, kDepthInPlace, width, true);
@@ -165,7 +166,9 @@ inline bool multiply(const Matmul& m, const Matrix& weight) {
         multiply_by_packing(m.part(row, height, column, width), weight.from(0, column));
     }
   }
-  return true;
+  Epilogue rest = m.epilogue;
+  rest.bias = nullptr;
+  apply_epilogue(rest, m.result, m.rows, m.columns);
 }
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -2,8 +2,7 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
-#include "runtime/compiler/passes/liveness.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 #include "runtime/serving/export_file.h"
 
@@ -14,23 +13,23 @@ void bind_export(py::module_& module) {
   module.attr("EXPORT_FILE_NAME") = kExportFileName;
   module.def("to_export_file", [](const py::dict& fields) {
     auto model = to_message<pb::ExportedModel>(fields);
-    for (pb::Program* program : programs_of(model)) prune(*program);
+    for (pb::Program* program : programs_of(model)) run_passes(PassPhase::kCleanUp, *program);
     return py::bytes(to_export_file(std::move(model)));
   });
   module.def("from_export_file",
              [](const std::string& bytes) { return to_dict(from_export_file(bytes)); });
-  module.def(
-      "run_forward", [](const py::dict& fields, const py::dict& weights, const py::list& feeds) {
-        auto program = to_message<pb::Program>(fields);
-        prune(program);
-        const auto named = to_named_tensors(weights);
-        State state(named.begin(), named.end());
-        const std::vector<at::Tensor> tensors = to_tensors(feeds);
-        return to_list(without_gil([&] {
-          const std::atomic<bool> never = false;
-          return Executor(with_frees(as_one_body(program)), state).run_once(tensors, {}, never);
-        }));
-      });
+  module.def("run_forward",
+             [](const py::dict& fields, const py::dict& weights, const py::list& feeds) {
+               auto program = to_message<pb::Program>(fields);
+               run_passes(PassPhase::kCleanUp, program);
+               const auto named = to_named_tensors(weights);
+               State state(named.begin(), named.end());
+               const std::vector<at::Tensor> tensors = to_tensors(feeds);
+               return to_list(without_gil([&] {
+                 const std::atomic<bool> never = false;
+                 return make_executor(as_one_body(program), state)->run_once(tensors, {}, never);
+               }));
+             });
 }
 
 }  // namespace tugline

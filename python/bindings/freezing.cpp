@@ -2,8 +2,7 @@
 
 #include "python/bindings/messages.h"
 #include "python/bindings/tensors.h"
-#include "runtime/compiler/passes/freeze.h"
-#include "runtime/compiler/passes/liveness.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 
 namespace tugline {
@@ -20,7 +19,10 @@ FrozenPrograms freeze_programs(const std::vector<py::dict>& programs, const py::
   for (const py::dict& fields : programs) {
     frozen.programs.push_back(as_one_body(to_message<pb::Program>(fields)));
   }
-  without_gil([&] { freeze(frozen.programs, frozen.state); });
+  without_gil([&] {
+    for (const PassPhase phase : {PassPhase::kOptimize, PassPhase::kLower})
+      run_passes(phase, frozen.programs, {.fast = true}, &frozen.state);
+  });
   return frozen;
 }
 
@@ -42,7 +44,7 @@ void bind_freezing(py::module_& module) {
         const std::vector<at::Tensor> tensors = to_tensors(feeds);
         return to_list(without_gil([&] {
           const std::atomic<bool> never = false;
-          Executor executor(with_frees(self.programs.at(index)), self.state);
+          Executor executor(self.programs.at(index), self.state);
           return executor.run_once(tensors, {}, never);
         }));
       });

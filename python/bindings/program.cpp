@@ -3,10 +3,11 @@
 #include "python/bindings/messages.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
-#include "runtime/compiler/passes/complete.h"
 #include "runtime/device/gpu.h"
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/ir/listing.h"
+#include "runtime/ir/traits.h"
+#include "runtime/program/complete.h"
 #include "runtime/program/program_file.h"
 #include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
@@ -41,7 +42,7 @@ py::list describe_ops(const Program& program) {
     for (const int changed : changes_of(op)) {
       inputs.push_back(changed);
       outputs.push_back(changed);
-      if (op.type() == kZeroGradientOp) std::erase(inputs, changed);
+      if (op.type() == ir::kZeroGradientOp) std::erase(inputs, changed);
     }
     ops.append(py::make_tuple(op.type(), role_name(op.role()), distinct_names(program, inputs),
                               distinct_names(program, outputs), op.module()));
@@ -90,7 +91,8 @@ void bind_program(py::module_& module) {
              const auto& feeds = self.description().feeds();
              return self.names_of({feeds.begin(), feeds.end()});
            })
-      .def("listing", [](const Program& self) { return to_text(listing(self.description())); })
+      .def("listing",
+           [](const Program& self) { return to_text(listing(ir::Graph(self.description()))); })
       .def("op_listing",
            [](const Program& self, int index) {
              return to_text(

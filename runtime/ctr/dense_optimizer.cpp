@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/tensor/layout.h"
 
@@ -53,9 +54,9 @@ DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<st
   flat_ = at::zeros({elements + spare}, at::dtype(at::kFloat).device(place.device));
 
   pb::RankProgram update;
-  VariableTable table(*update.mutable_variables());
-  pb::Body& body = *update.add_bodies();
-  const int hyperparameters = add_hyperparameters(table, model.optimizer());
+  ir::Builder builder(*update.mutable_variables());
+  builder.into(*update.add_bodies()->mutable_ops());
+  const int hyperparameters = add_hyperparameters(builder, model.optimizer());
   int64_t first = 0;
   for (const std::string& name : names) {
     const pb::Variable& gradient = *gradients.at(name);
@@ -68,11 +69,10 @@ DenseOptimizer::DenseOptimizer(const pb::DenseModel& model, const std::vector<st
         gradients_.emplace_back(flat_.as_strided(sizes_of(gradient), strides, first));
     first += element_count(gradient);
     weights_.push_back(&state[name]);
-    *body.add_ops() =
-        update_op(table, model.train().variables(gradient.parameter()), model.optimizer().kind(),
+    add_update_op(builder, model.train().variables(gradient.parameter()), model.optimizer().kind(),
                   group_of(model.optimizer(), name), hyperparameters, true);
   }
-  update_ = std::make_unique<Executor>(std::move(update), state, place.device, place.graphs);
+  update_ = make_executor(std::move(update), state, {.device = place.device}, place.graphs);
 }
 
 std::vector<at::Tensor> DenseOptimizer::weights() const {

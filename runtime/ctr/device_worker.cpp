@@ -12,9 +12,7 @@
 #include "runtime/collective/channel_group.h"
 #include "runtime/collective/notice_board.h"
 #include "runtime/collective/thread_group.h"
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/liveness.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/ctr/dense_sync.h"
 #include "runtime/ctr/gpu_cache.h"
 #include "runtime/ctr/state_letters.h"
@@ -27,11 +25,9 @@ namespace {
 
 std::unique_ptr<Executor> compile_model(pb::Program program, State& state,
                                         const DensePlace& place) {
-  prune(program);
-  make_fast(program, {.on_gpus = !place.device.is_cpu()});
-  pb::RankProgram whole = with_frees(as_one_body(program));
-  if (place.device.is_cpu()) choose_matmul(whole, matmul_for_this_cpu());
-  return std::make_unique<Executor>(std::move(whole), state, place.device, place.graphs);
+  const PassOptions options{.fast = true, .device = place.device};
+  run_passes(PassPhase::kOptimize, program, options);
+  return make_executor(as_one_body(program), state, options, place.graphs);
 }
 
 /// Repeats its first `rows` rows until it is full.

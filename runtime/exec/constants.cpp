@@ -92,7 +92,7 @@ c10::IValue to_ivalue(const pb::Value& value, const c10::TypePtr& type) {
     case pb::Value::kVariable:
       break;
   }
-  throw Error(pb::Failure::CAPTURE, "a tensor stands where a ", type->str(), " is expected");
+  throw Error(pb::Failure::CAPTURE, "a tensor is given where a ", type->str(), " is expected");
 }
 
 at::Tensor to_tensor(const pb::Variable& constant) {

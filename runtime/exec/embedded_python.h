@@ -4,12 +4,12 @@
 
 #include "messages/program.pb.h"
 
-/// Brings the caller's Python into a process that began without one. It is found at run time, so
-/// that a node which needs none has none. It is never shut down. One thread at a time may call.
+/// Embeds the caller's Python in a process that started without one. It is loaded at run time, and
+/// only if an op needs it. It is never shut down. One thread at a time may call these functions.
 namespace tugline {
 
-/// For a node on a host of its own: this Python takes the place of the caller's, and the caller's
-/// `sys.path` follows its own.
+/// Makes a node on another host use this Python in place of the caller's. The caller's `sys.path`
+/// is appended to this Python's.
 void prefer_python(const std::string& executable, const std::string& library);
 
 /// Makes libpython's symbols available to later libraries. Returns whether it could.

@@ -8,9 +8,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/exec/constants.h"
+#include "runtime/exec/cuda_graphs.h"
 #include "runtime/exec/operators.h"
-#include "runtime/exec/replay.h"
-#include "runtime/exec/retarget.h"
+#include "runtime/ir/traits.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/finite.h"
@@ -19,7 +19,7 @@
 namespace tugline {
 namespace {
 
-/// What a body sends must last until `release`.
+/// The variables that a body's ops may free. What the body sends must last until `release`.
 std::vector<int> freed_by_ops(const pb::Body& body) {
   std::set<int> frees(body.frees().begin(), body.frees().end());
   for (const pb::Channel& channel : body.sends()) {
@@ -64,13 +64,15 @@ class QuietRnnWarning final : public c10::WarningHandler {
 
 }  // namespace
 
-Executor::Executor(pb::RankProgram program, State& state, c10::Device device, GraphCache* graphs)
+Executor::Executor(pb::RankProgram program, State& state, GraphCache* graphs)
     : program_(std::move(program)),
-      on_host_(device.is_cpu() ? std::set<int>() : retarget(program_, device)),
+      device_(program_.device().empty() ? c10::Device(c10::kCPU) : c10::Device(program_.device())),
       constants_(program_.variables_size()),
-      replay_(graphs != nullptr ? std::make_unique<ReplaySetting>(*graphs, program_) : nullptr),
-      bindings_{program_.variables(),  program_.extensions(),    {},           device,
-                new_generator(device), new_generator(c10::kCPU), replay_.get()} {
+      cuda_graphs_(graphs != nullptr ? std::make_unique<CudaGraphContext>(*graphs, program_)
+                                     : nullptr),
+      bindings_{
+          program_.variables(),     program_.extensions(), {}, device_, new_generator(device_),
+          new_generator(c10::kCPU), cuda_graphs_.get()} {
   for (int i = 0; i < program_.variables_size(); ++i) {
     const pb::Variable& variable = program_.variables(i);
     Slot& slot = bindings_.slots.emplace_back(Slot{.index = i});
@@ -92,14 +94,14 @@ Executor::Executor(pb::RankProgram program, State& state, c10::Device device, Gr
       if (may_change(channel, body, program_)) changing_channels_.insert(&channel);
     }
     for (const pb::Op& op : body.ops())
-      tell_gradients(op, [&](const at::Tensor* gradient) { gradient_uses_.push_back(gradient); });
+      report_gradients(op, [&](const at::Tensor* gradient) { gradient_uses_.push_back(gradient); });
   }
 }
 
 Executor::~Executor() = default;
 
 c10::Device Executor::device_of(int variable) const {
-  return on_host_.contains(variable) ? c10::kCPU : bindings_.device;
+  return program_.variables(variable).device() == pb::Variable::HOST ? c10::kCPU : device_;
 }
 
 std::vector<bool> Executor::feeds_for_gpu() const {
@@ -108,7 +110,7 @@ std::vector<bool> Executor::feeds_for_gpu() const {
   return flags;
 }
 
-void Executor::tell_gradients(const pb::Op& op, const GradientListener& listener) const {
+void Executor::report_gradients(const pb::Op& op, const GradientListener& listener) const {
   if (op.role() == pb::OPTIMIZE) return;
   for (const int input : inputs_of(op)) {
     const int storage = program_.variables(input).storage();
@@ -163,11 +165,11 @@ void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::
   // Grad mode stays on: some kernels, such as oneDNN's LSTM, keep what backward needs only then.
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   std::optional<QuietRnnWarning> quiet;
-  if (!bindings_.device.is_cpu()) quiet.emplace();
+  if (!device_.is_cpu()) quiet.emplace();
   OpListener after_op;
   if (listener || stops_at_nan) {
     after_op = [&](const pb::Op& op) {
-      if (listener) tell_gradients(op, listener);
+      if (listener) report_gradients(op, listener);
       if (stops_at_nan) refuse_nan(op, frame);
     };
   }
@@ -175,8 +177,8 @@ void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::
 }
 
 void Executor::refuse_nan(const pb::Op& op, Frame& frame) const {
-  // New memory holds anything, and so do views of it. An update cannot be undone.
-  if (op.type().find("empty") != std::string::npos || op.role() == pb::OPTIMIZE) return;
+  // Uninitialised memory and its views may hold NaNs. An optimiser's update cannot be undone.
+  if (has_trait(op, ir::kUninitialised) || op.role() == pb::OPTIMIZE) return;
   std::vector<int> made = outputs_of(op);
   std::erase_if(made, [&](int index) { return program_.variables(index).storage() != index; });
   std::ranges::copy(op.writes(), std::back_inserter(made));

@@ -1,22 +1,21 @@
 #pragma once
 
 #include <atomic>
-#include <set>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
 #include <vector>
 
 #include "messages/task.pb.h"
-#include "runtime/exec/calls.h"
+#include "runtime/exec/op_sequence.h"
 #include "runtime/tensor/bundle.h"
 
 namespace tugline {
 
 class GraphCache;
 
-/// Hears of a gradient after each op, before the optimiser's, that writes it or, as a hook may,
-/// reads it.
+/// It is called with a gradient after each op that writes it, or reads it as a hook may. The
+/// optimiser's ops do not count.
 using GradientListener = std::function<void(const at::Tensor*)>;
 
 /// Runs one rank's part of a program, task by task, below autograd. A task that has no body does
@@ -26,10 +25,10 @@ class Executor {
   /// Throws a CAPTURE error for an operator that this process lacks. State that the program names
   /// and `state` lacks is added as an empty tensor, for a kernel or a later store to fill.
   ///
-  /// On a GPU it only enqueues, on the thread's current stream, and the state must be there too.
-  /// With `graphs`, which are of that stream and outlive it, it replays what repeats.
-  Executor(pb::RankProgram program, State& state, c10::Device device = c10::kCPU,
-           GraphCache* graphs = nullptr);
+  /// It runs on the device that the program was lowered for: see `make_executor`. On a GPU it only
+  /// enqueues work, on the thread's current stream, and the state must be on that GPU. With
+  /// `graphs`, which belong to that stream and outlive it, it replays segments as CUDA graphs.
+  Executor(pb::RankProgram program, State& state, GraphCache* graphs = nullptr);
   Executor(const Executor&) = delete;
   Executor& operator=(const Executor&) = delete;
   ~Executor();
@@ -41,7 +40,7 @@ class Executor {
   /// moves those that are on the wrong device, unless they have no dimension and may be sizes.
   void open(Frame& frame, std::span<const at::Tensor>& feeds) const;
 
-  /// Takes in what came with a token from `peer`.
+  /// Stores the tensors that came with a message from `peer`.
   void receive(int64_t task, int64_t peer, const TensorBundle& bundle, Frame& frame) const;
 
   bool has_ops(int64_t task) const;
@@ -53,17 +52,17 @@ class Executor {
   void run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
            const GradientListener& listener = {}, bool stops_at_nan = false);
 
-  /// Appends what the task's body lists as `finite`.
+  /// Appends the tensors and variables that the task's body lists in `finite`.
   void list_checked(int64_t task, Frame& frame, std::vector<at::Tensor>& tensors,
                     std::vector<const pb::Variable*>& variables) const;
 
   /// Element 0 of the variable that a Cond reads.
   bool condition(int64_t task, Frame& frame) const;
 
-  /// What goes with a token to `peer`; null if nothing does.
+  /// The tensors that go with a message to `peer`, or null if there are none.
   BundlePtr pack(int64_t task, int64_t peer, Frame& frame) const;
 
-  /// Call when the task has sent its tokens: it frees what no later task needs.
+  /// Call when the task has sent its messages: it frees what no later task needs.
   void release(int64_t task, Frame& frame) const;
 
   /// Appends the program's fetches.
@@ -73,28 +72,28 @@ class Executor {
   std::vector<at::Tensor> run_once(std::span<const at::Tensor> feeds, RandomStream random,
                                    const std::atomic<bool>& stop);
 
-  /// The entries of the state that must be put back if a run fails.
+  /// The entries of the state that must be restored if a run fails.
   const std::vector<at::Tensor*>& written_state() const { return written_state_; }
 
-  /// What a `GradientListener` hears in one scope.
+  /// The gradients that a `GradientListener` is called with in one scope, in order.
   const std::vector<const at::Tensor*>& gradient_uses() const { return gradient_uses_; }
 
  private:
   struct CompiledBody {
     const pb::Body& body;
-    Calls calls;
+    OpSequence calls;
   };
 
   const pb::Body& body_of(int64_t task) const;
-  void tell_gradients(const pb::Op& op, const GradientListener& listener) const;
+  void report_gradients(const pb::Op& op, const GradientListener& listener) const;
 
   void refuse_nan(const pb::Op& op, Frame& frame) const;
   c10::Device device_of(int variable) const;
 
   pb::RankProgram program_;
-  std::set<int> on_host_;
+  c10::Device device_;
   std::vector<at::Tensor> constants_;
-  std::unique_ptr<ReplaySetting> replay_;
+  std::unique_ptr<CudaGraphContext> cuda_graphs_;
   Bindings bindings_;
   std::unordered_map<int64_t, CompiledBody> bodies_;
   std::vector<at::Tensor*> written_state_;

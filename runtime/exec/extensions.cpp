@@ -9,7 +9,7 @@
 #include "runtime/base/error.h"
 #include "runtime/base/forks.h"
 #include "runtime/exec/embedded_python.h"
-#include "runtime/ir/ops.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
@@ -20,11 +20,11 @@ bool is_defined(const std::string& op_type) {
   return c10::Dispatcher::singleton().findSchema({op_type.substr(0, dot), overload}).has_value();
 }
 
-/// Why it failed, if it did.
+/// Returns the cause if it fails.
 std::optional<std::string> load_library(const std::string& path, const pb::Extensions& extensions) {
   if (dlopen(path.c_str(), RTLD_NOW) != nullptr) return std::nullopt;
   std::string cause = dlerror();
-  // Many a library of operators is also a Python module, and counts on Python's symbols.
+  // Many operator libraries are also Python modules, and need Python's symbols.
   if (cause.find("undefined symbol") != std::string::npos && link_python(extensions) &&
       dlopen(path.c_str(), RTLD_NOW) != nullptr) {
     return std::nullopt;
@@ -38,7 +38,7 @@ void load_extensions(const pb::Extensions& extensions, const std::string& op_typ
   static ForkSafeMutex<> mutex;
   const std::scoped_lock lock(mutex);
 
-  if (is_python_op(op_type)) {
+  if (ir::has_trait(op_type, ir::kPython)) {
     import_in_python(extensions, "tugline._capture.callback");
     // A callback may call any of them, and fails with its own message if one is missing.
     for (const std::string& path : extensions.libraries()) load_library(path, extensions);

@@ -6,7 +6,8 @@
 
 namespace tugline {
 
-/// Loads what may define `op_type`, which the dispatcher lacks. Throws a CAPTURE error if it fails.
+/// Loads the libraries that may define `op_type`, which the dispatcher lacks. Throws a CAPTURE
+/// error if it fails.
 void load_extensions(const pb::Extensions& extensions, const std::string& op_type);
 
 }  // namespace tugline

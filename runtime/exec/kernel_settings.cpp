@@ -12,7 +12,7 @@
 namespace tugline {
 namespace {
 
-bool allows_bfloat16_products(const at::Context& context) {
+bool allows_bfloat16_matmuls(const at::Context& context) {
   return context.float32Precision(at::Float32Backend::MKLDNN, at::Float32Op::MATMUL) ==
          at::Float32Precision::BF16;
 }
@@ -70,7 +70,7 @@ pb::KernelSettings current_kernel_settings() {
   settings.set_onednn(context.userEnabledMkldnn());
   settings.set_deterministic(context.deterministicAlgorithms());
   settings.set_deterministic_warn_only(context.deterministicAlgorithmsWarnOnly());
-  settings.set_bfloat16_products(allows_bfloat16_products(context));
+  settings.set_bfloat16_products(allows_bfloat16_matmuls(context));
   settings.set_flush_denormals(flushes_denormals());
   settings.set_tf32_products(allows_tf32(context, at::Float32Op::MATMUL));
   settings.set_tf32_convolutions(allows_tf32(context, at::Float32Op::CONV));

@@ -5,7 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/exec/extensions.h"
-#include "runtime/ir/ops.h"
+#include "runtime/ir/traits.h"
 #include "runtime/kernels/library.h"
 #include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
@@ -41,11 +41,11 @@ c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions&
   throw Error(pb::Failure::CAPTURE, "libtorch has no such operator");
 }
 
-bool needs_the_host(const c10::OperatorHandle& op) {
+bool is_host_only(const c10::OperatorHandle& op) {
   using enum c10::DispatchKey;
   const std::string& name = op.schema().name();
-  if (name == kCallOnGpuOp) return false;
-  if (is_python_op(name) || name == "tugline::own_ids") return true;
+  if (name == ir::kCallOnGpuOp) return false;
+  if (ir::has_trait(name, ir::kHostOnly)) return true;
   constexpr std::array kPortable{CUDA, CompositeExplicitAutograd, CompositeImplicitAutograd,
                                  CompositeExplicitAutogradNonFunctional};
   auto has = [&](c10::DispatchKey key) { return op.hasKernelForDispatchKey(key); };
@@ -74,15 +74,15 @@ void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack
       original.set_(copy_with_layout(copy, device));
     }
   }
-  auto brought_back = [&](const at::Tensor& made) {
-    // A callback's ticket, which its backward pass knows by the address.
+  auto to_device = [&](const at::Tensor& made) {
+    // A 0-d byte tensor is a callback's handle, which its backward op identifies by address.
     if (!made.defined() || (made.dim() == 0 && made.scalar_type() == at::kByte)) return made;
     for (const auto& [original, copy] : written) {
       if (made.is_set_to(copy)) return original;
     }
     return moved_to(device, made);
   };
-  for (c10::IValue& result : stack) result = map_tensors(result, brought_back);
+  for (c10::IValue& result : stack) result = map_tensors(result, to_device);
 }
 
 std::string describe(const pb::Op& op) {

@@ -12,15 +12,15 @@ namespace tugline {
 /// error if they lack it too.
 c10::OperatorHandle find_operator(const std::string& type, const pb::Extensions& extensions);
 
-/// Whether it can only compute on the CPU, as Python code and some C++ extensions can.
-bool needs_the_host(const c10::OperatorHandle& op);
+/// Whether the operator can only compute on the CPU, as Python code and some C++ extensions can.
+bool is_host_only(const c10::OperatorHandle& op);
 
 /// Calls such an operator on copies of its tensors, and leaves its results on `device`. What it
 /// writes, by its schema or by `also_written`, is copied back. This waits for the device.
 void call_on_host(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack,
                   const std::vector<at::Tensor>& also_written, c10::Device device);
 
-/// The op, and where in the model it is, for an error message.
+/// Names the op and its place in the model, for an error message.
 std::string describe(const pb::Op& op);
 
 }  // namespace tugline

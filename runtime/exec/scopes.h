@@ -6,8 +6,8 @@
 
 namespace tugline {
 
-/// What a rank's interceptors work on. The calls are as the `Executor`'s, for the program and the
-/// values of one scope, and all are made on the compute thread.
+/// The interface through which a rank's interceptors run tasks. Each method is the `Executor`'s,
+/// for the program and the values of one scope. Only the compute thread calls them.
 class Scopes {
  public:
   Scopes() = default;

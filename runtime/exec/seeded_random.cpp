@@ -18,8 +18,8 @@ uint64_t mix(uint64_t bits) {
 
 }  // namespace
 
-RandomStream::RandomStream(uint64_t seed, uint64_t step, uint64_t piece)
-    : step_key_(mix(mix(seed) + step)), key_(mix(step_key_ + piece)) {}
+RandomStream::RandomStream(uint64_t seed, uint64_t step, uint64_t micro_batch)
+    : step_key_(mix(mix(seed) + step)), key_(mix(step_key_ + micro_batch)) {}
 
 uint64_t RandomStream::key_for(int ordinal) const {
   return std::abs(ordinal) >= kOnceAStep ? step_key_ : key_;

@@ -11,14 +11,14 @@ namespace tugline {
 /// Added to the ordinal of an op that draws the same numbers in all micro-batches of a step.
 inline constexpr int kOnceAStep = 1 << 22;
 
-/// The seeds of one micro-batch's random ops. It names no rank, so every layout draws the same.
+/// The seeds of one micro-batch's random ops. They do not depend on the rank or the layout.
 class RandomStream {
  public:
   RandomStream() = default;
-  RandomStream(uint64_t seed, uint64_t step, uint64_t piece);
+  RandomStream(uint64_t seed, uint64_t step, uint64_t micro_batch);
 
-  /// An op that runs again, as in a loop, gets another seed each time. A negative ordinal gets
-  /// the last seed of its opposite.
+  /// An op that runs again, as in a loop, gets another seed each time. A negative ordinal marks a
+  /// recomputed op, which gets the last seed of the original.
   uint64_t next_seed(int ordinal);
   /// The same for a GPU, whose ops share a seed and differ in `offset_of`. A graph of many random
   /// ops then needs only one seed for each replay.
@@ -36,7 +36,7 @@ class RandomStream {
 
 at::Generator new_generator(c10::Device device);
 
-/// Readies a generator of any device for the op with that ordinal.
+/// Seeds a generator of any device for the op with that ordinal.
 void seed_for(int ordinal, RandomStream& random, at::Generator& generator);
 
 /// Seeds torch's default generator while it lives, for an op that takes no other, and then puts the

@@ -107,7 +107,7 @@ void Caller::write_back(int rank, const pb::StateNames& names, const TensorBundl
     if (!root_->find(names.names(i)).is_same(value)) {
       root_->set(names.names(i), value);
     } else if (changed.contains(names.names(i))) {
-      // Kernels run below the layer that counts writes.
+      // Kernels run below the dispatch key that bumps version counters.
       value.unsafeGetTensorImpl()->bump_version();
     }
   }

@@ -11,11 +11,11 @@
 
 namespace tugline {
 
-/// By rank.
+/// The layout of each rank.
 using Layouts = std::map<int, pb::ScopeLayout>;
 
-/// A user's scopes, and what passes between them and the ranks that they serve. The root scope is
-/// the truth between runs. What does not fit is a CONFIG error.
+/// A user's scopes, and what passes between them and the ranks that they serve. Between runs,
+/// the root scope holds the current state. A name or tensor that does not fit is a CONFIG error.
 class Caller {
  public:
   /// `micro_scopes` is empty, or has one for each micro-step.
@@ -25,17 +25,17 @@ class Caller {
   const Layouts& layouts() const { return layouts_; }
   int micro_steps() const { return micro_steps_; }
 
-  /// By rank, micro-step after micro-step. `feed` is empty or has an entry for each micro-step. An
-  /// input that it lacks comes from the micro scope, and else from the root.
+  /// Returns each rank's feeds, in order of micro-step. `feed` is empty or has an entry for each
+  /// micro-step. An input that it lacks comes from the micro scope, and else from the root.
   std::map<int, BundlePtr> feeds(const std::vector<NamedTensors>& feed) const;
 
-  /// `wanted`, and then what the micro scopes get.
+  /// Returns `wanted`, followed by the names that go into the micro scopes.
   std::vector<std::string> fetches(const std::vector<std::string>& wanted) const;
   /// Takes the values of `fetches(wanted)`, and returns copies of the wanted ones by micro-step.
   std::vector<std::vector<at::Tensor>> collect(const std::vector<std::string>& wanted,
                                                const TensorBundle& values) const;
 
-  /// The root scope's own tensors.
+  /// Returns the rank's state as the root scope's own tensors, without copies.
   NamedTensors state(int rank) const;
   /// Brings the root scope up to date with what a rank holds.
   void write_back(int rank, const pb::StateNames& names, const TensorBundle& values) const;

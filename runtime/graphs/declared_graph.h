@@ -10,7 +10,7 @@ namespace tugline {
 /// or one for each. Throws a CONFIG error where they disagree, or as `checked_graph` does.
 pb::TaskGraph declared_graph(const std::vector<pb::CarrierSpec>& specs, int ranks);
 
-/// For a caller that has not said how many there are: as many as it names without a gap.
+/// The default number of ranks: as many as the caller's tasks name without a gap.
 int ranks_named_by(const pb::CarrierSpec& spec);
 
 }  // namespace tugline

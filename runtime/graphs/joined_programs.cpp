@@ -3,20 +3,20 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/passes/complete.h"
+#include "runtime/ir/builder.h"
 #include "runtime/schedule/topology.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {
 namespace {
 
-// More than any program has.
+// No program has this many random ops.
 constexpr int kOrdinalsOfACopy = 1 << 16;
 
 }  // namespace
 
 JoinedPrograms::JoinedPrograms(const std::vector<pb::CarrierSpec>& specs) {
-  // By id, so that how the callers share out the tasks changes no random number.
+  // Tasks go in order of id, so random numbers do not depend on which caller declared each.
   std::map<int64_t, const pb::TaskSpec*> tasks;
   for (const pb::CarrierSpec& spec : specs) {
     for (const pb::TaskSpec& task : spec.tasks()) tasks[task.task().id()] = &task;
@@ -68,10 +68,10 @@ int JoinedPrograms::join(const pb::Program& program, int index) {
       indices_.try_emplace({is_anonymous ? program.origin() : 0, own.name()}, variables_.size());
   const int joined = entry->second;
   if (is_new) {
-    *variables_.Add() = own;
+    ir::Builder(variables_).add(own);
     origins_.emplace_back(program.origin());
-    const int storage = own.storage() == index ? joined : join(program, own.storage());
-    variables_[joined].set_storage(storage);
+    const int base = own.storage() == index ? joined : join(program, own.storage());
+    variables_[joined].set_storage(variables_[base].storage());
     variables_[joined].clear_parameter();
     return joined;
   }
@@ -82,7 +82,7 @@ int JoinedPrograms::join(const pb::Program& program, int index) {
                 " in another; the variables of a graph are joined by name, so rename one");
   }
   if (origins_[joined] != program.origin()) origins_[joined].reset();
-  // State if any program has it so, and else an input if any reads it so.
+  // A variable is state if any program says so, and otherwise a feed if any program says so.
   if (!is_persistent(known)) known.set_kind(std::max(known.kind(), own.kind()));
   return joined;
 }

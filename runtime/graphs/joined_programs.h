@@ -17,12 +17,12 @@ class JoinedPrograms {
   explicit JoinedPrograms(const std::vector<pb::CarrierSpec>& specs);
 
   const Variables& variables() const { return variables_; }
-  /// By task id. They have ops and conditions, and no channels yet.
+  /// The bodies by task id. They have ops and conditions, and no channels yet.
   const std::map<int64_t, pb::Body>& bodies() const { return bodies_; }
   const pb::Extensions& extensions() const { return extensions_; }
   uint64_t seed() const { return seed_; }
 
-  /// None for a name that no program has, or that is anonymous in several.
+  /// Returns nothing for a name that no program has, or that is anonymous in several.
   std::optional<int> find(const std::string& name) const;
   /// Whether only the parts of one program name the variable.
   bool has_one_origin(int variable) const { return origins_[variable].has_value(); }
@@ -35,12 +35,12 @@ class JoinedPrograms {
 
   Variables variables_;
   std::vector<std::optional<uint64_t>> origins_;
-  /// By origin, which is 0 unless the name is anonymous.
+  /// The index of each (origin, name). The origin is 0 unless the name is anonymous.
   std::map<std::pair<uint64_t, std::string>, int> indices_;
   std::map<int64_t, pb::Body> bodies_;
   pb::Extensions extensions_;
   uint64_t seed_ = 0;
-  /// How often each (origin, ordinal) has been met, and the number of each (origin, count).
+  /// How often each (origin, ordinal) has been seen, and the number of each (origin, count).
   std::map<std::pair<uint64_t, int>, int> random_ops_;
   std::map<std::pair<uint64_t, int>, int> random_copies_;
 };

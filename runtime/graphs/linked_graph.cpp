@@ -5,7 +5,6 @@
 #include "runtime/base/error.h"
 #include "runtime/compiler/cost/forecast.h"
 #include "runtime/compiler/partition/placement.h"
-#include "runtime/compiler/passes/complete.h"
 #include "runtime/compiler/passes/liveness.h"
 #include "runtime/graphs/declared_graph.h"
 
@@ -17,31 +16,11 @@ const pb::Body& body_of(const pb::Task& task, const JoinedPrograms& joined) {
   return body == joined.bodies().end() ? pb::Body::default_instance() : body->second;
 }
 
-std::vector<DataFlow> flows_of(const pb::TaskGraph& graph, const JoinedPrograms& joined) {
-  std::vector<DataFlow> flows;
-  for (const pb::Task& task : graph.tasks()) {
-    const pb::Body& body = body_of(task, joined);
-    DataFlow& flow = flows.emplace_back(body.ops(), joined.variables());
-    if (body.has_condition()) flow.reads.push_back(body.condition());
-  }
-  return flows;
-}
-
-std::vector<std::vector<int>> writes_of(const std::vector<DataFlow>& flows) {
-  std::vector<std::vector<int>> writes(flows.size());
-  std::ranges::transform(flows, writes.begin(), &DataFlow::writes);
-  return writes;
-}
-
-std::set<int> storages_addressed_by_offset(const JoinedPrograms& joined) {
-  std::set<int> storages;
-  for (const auto& [id, body] : joined.bodies()) {
-    for (const pb::Op& op : body.ops()) {
-      if (!addresses_by_offset(op)) continue;
-      for (const int input : inputs_of(op)) storages.insert(joined.variables()[input].storage());
-    }
-  }
-  return storages;
+std::vector<ir::Graph> analyse_bodies(const pb::TaskGraph& graph, const JoinedPrograms& joined) {
+  std::vector<ir::Graph> bodies;
+  for (const pb::Task& task : graph.tasks())
+    bodies.emplace_back(body_of(task, joined), joined.variables());
+  return bodies;
 }
 
 }  // namespace
@@ -51,14 +30,14 @@ LinkedGraph::LinkedGraph(const std::vector<pb::CarrierSpec>& specs, int ranks)
       graph_(declared_graph(specs, ranks)),
       topology_(graph_),
       joined_(specs),
-      flows_(flows_of(graph_, joined_)),
-      router_(topology_, joined_.variables(), writes_of(flows_)),
+      bodies_(analyse_bodies(graph_, joined_)),
+      router_(topology_, joined_.variables(), bodies_),
       layouts_(ranks) {
   for (int task = 0; task < topology_.size(); ++task) {
-    for (const int read : flows_[task].reads) {
+    for (const int read : reads_of(task)) {
       if (is_persistent(variable(read))) state_users_[read].ranks.insert(rank_of(task));
     }
-    for (const int written : flows_[task].writes) {
+    for (const int written : bodies_[task].definitions()) {
       if (!is_persistent(variable(written))) continue;
       state_users_[written].ranks.insert(rank_of(task));
       state_users_[written].writing_tasks.insert(task);
@@ -70,12 +49,19 @@ LinkedGraph::LinkedGraph(const std::vector<pb::CarrierSpec>& specs, int ranks)
   lay_out_outputs();
 }
 
-/// Whether each rank that uses the state can go by its own copy alone.
+std::vector<int> LinkedGraph::reads_of(int task) const {
+  std::vector<int> reads = bodies_[task].live_ins();
+  const pb::Body& body = body_of(topology_.task(task), joined_);
+  if (body.has_condition()) reads.push_back(body.condition());
+  return reads;
+}
+
+/// Whether each rank that uses the state needs only its own copy.
 bool LinkedGraph::is_private(int state) const {
   const Users& users = state_users_.at(state);
   if (users.ranks.size() == 1 || users.writing_tasks.empty()) return true;
   if (has_one_caller_) return false;
-  // Callers of their own may have models of their own, or replicas that all do the same.
+  // Separate callers may each have their own model, or replicas that all make the same updates.
   std::map<int, std::vector<std::string>> writes_by_rank;
   for (const int task : users.writing_tasks) {
     for (const pb::Op& op : body_of(topology_.task(task), joined_).ops()) {
@@ -88,7 +74,7 @@ bool LinkedGraph::is_private(int state) const {
   });
 }
 
-/// State goes with a token only forward, and so never from one micro-step to the next.
+/// State is only sent downstream, so it can never pass from one micro-step to the next.
 void LinkedGraph::check_shared_state(int state) const {
   const Users& users = state_users_.at(state);
   const int steps = graph_.micro_steps();
@@ -105,18 +91,18 @@ void LinkedGraph::check_shared_state(int state) const {
 }
 
 void LinkedGraph::route(const std::vector<pb::CarrierSpec>& specs) {
-  std::set<int> stays;
+  std::set<int> local_state;
   for (const auto& [state, users] : state_users_) {
-    is_private(state) ? static_cast<void>(stays.insert(state)) : check_shared_state(state);
+    is_private(state) ? static_cast<void>(local_state.insert(state)) : check_shared_state(state);
   }
   for (const int task : topology_.order()) {
-    for (const int read : flows_[task].reads) {
-      if (!stays.contains(read)) router_.provide(read, task);
+    for (const int read : reads_of(task)) {
+      if (!local_state.contains(read)) router_.provide(read, task);
     }
   }
   for (int index = 0; index < joined_.variables().size(); ++index) {
     const bool has_name = !variable(index).name().starts_with(kAnonymous);
-    if (has_name && !stays.contains(index)) router_.bring_out_of_loops(index);
+    if (has_name && !local_state.contains(index)) router_.bring_out_of_loops(index);
   }
   for (const pb::CarrierSpec& spec : specs) {
     for (const pb::TaskSpec& task : spec.tasks()) {
@@ -145,9 +131,8 @@ void LinkedGraph::lay_out_feeds() {
     *feed.mutable_variable() = input;
     for (pb::ScopeLayout& layout : layouts_) layout.add_inputs(input.name());
     if (reader) feed.set_reader(label(topology_.task(*reader)));
-    feed.set_written(std::ranges::any_of(flows_, [&](const DataFlow& flow) {
-      return flow.changed_storages.contains(input.storage());
-    }));
+    feed.set_written(std::ranges::any_of(
+        bodies_, [index = place.second](const ir::Graph& body) { return body.is_written(index); }));
   }
 }
 
@@ -225,12 +210,14 @@ LinkedGraph::Place LinkedGraph::place_of(const std::string& name, int rank) cons
 
 std::vector<pb::RankProgram> LinkedGraph::programs(const std::set<Place>& fetches) const {
   std::map<int64_t, pb::Body> bodies = joined_.bodies();
-  const std::set<int> addressed = storages_addressed_by_offset(joined_);
+  auto is_addressed_by_offset = [&](int index) {
+    return std::ranges::any_of(
+        bodies_, [&](const ir::Graph& body) { return body.is_addressed_by_offset(index); });
+  };
   for (const auto& [ends, indices] : router_.channels()) {
     pb::Channel channel;
     channel.mutable_variables()->Assign(indices.begin(), indices.end());
-    channel.set_whole_storages(std::ranges::any_of(
-        indices, [&](int index) { return addressed.contains(variable(index).storage()); }));
+    channel.set_whole_storages(std::ranges::any_of(indices, is_addressed_by_offset));
     add_channel(bodies[topology_.task(ends.first).id()], bodies[topology_.task(ends.second).id()],
                 std::move(channel));
   }
@@ -241,7 +228,7 @@ std::vector<pb::RankProgram> LinkedGraph::programs(const std::set<Place>& fetche
     const auto body = bodies.find(topology_.task(task).id());
     if (body == bodies.end()) continue;
     *parts[rank_of(task)].add_bodies() = std::move(body->second);
-    for (const int buffer : flows_[task].written_buffers) {
+    for (const int buffer : bodies_[task].written_buffers()) {
       for (const int rank :
            is_private(buffer) ? std::set{rank_of(task)} : state_users_.at(buffer).ranks) {
         buffers.emplace(rank, buffer);
@@ -256,12 +243,12 @@ std::vector<pb::RankProgram> LinkedGraph::programs(const std::set<Place>& fetche
   for (pb::RankProgram& part : parts) {
     *part.mutable_variables() = joined_.variables();
     *part.mutable_extensions() = joined_.extensions();
-    plan_frees(part, topology_);
+    plan_liveness(part, topology_);
   }
   return parts;
 }
 
-pb::Forecast LinkedGraph::forecast() const {
+pb::CostEstimate LinkedGraph::forecast() const {
   return tugline::forecast(graph_, static_cast<int>(layouts_.size()), programs({}));
 }
 

@@ -7,7 +7,6 @@
 #include "messages/fleet.pb.h"
 #include "runtime/graphs/joined_programs.h"
 #include "runtime/graphs/router.h"
-#include "runtime/ir/data_flow.h"
 
 namespace tugline {
 
@@ -21,7 +20,7 @@ class LinkedGraph {
 
   const pb::TaskGraph& graph() const { return graph_; }
   uint64_t seed() const { return joined_.seed(); }
-  /// By rank.
+  /// One for each rank.
   const std::vector<pb::ScopeLayout>& layouts() const { return layouts_; }
 
   /// State that several ranks share: after a run, the first rank has the value that the rest need.
@@ -33,19 +32,20 @@ class LinkedGraph {
     int variable;
     auto operator<=>(const Place&) const = default;  // NOLINT(modernize-use-nullptr)
   };
-  /// Where a micro-step's last value of `name` is when a run ends, as the caller on `rank` means
-  /// it.
+  /// Returns where a micro-step's last value of `name` is when a run ends. If several ranks have
+  /// one, the caller on `rank` gets its own.
   Place place_of(const std::string& name, int rank) const;
 
-  /// By rank. Each fetches its share of `fetches`, in their order.
+  /// Returns a program for each rank, which fetches that rank's entries of `fetches` in order.
   std::vector<pb::RankProgram> programs(const std::set<Place>& fetches) const;
 
-  pb::Forecast forecast() const;
+  pb::CostEstimate forecast() const;
 
  private:
   int rank_of(int task) const { return topology_.task(task).rank(); }
   const pb::Variable& variable(int index) const { return joined_.variables()[index]; }
 
+  std::vector<int> reads_of(int task) const;
   void route(const std::vector<pb::CarrierSpec>& specs);
   bool is_private(int state) const;
   void check_shared_state(int state) const;
@@ -57,10 +57,10 @@ class LinkedGraph {
   pb::TaskGraph graph_;
   Topology topology_;
   JoinedPrograms joined_;
-  /// By task.
-  std::vector<DataFlow> flows_;
+  /// One for each task. They point into `joined_`.
+  std::vector<ir::Graph> bodies_;
   Router router_;
-  /// By variable of the state.
+  /// The ranks and tasks that use a state variable.
   struct Users {
     std::set<int> ranks;
     std::set<int> writing_tasks;

@@ -8,10 +8,10 @@
 namespace tugline {
 
 Router::Router(const Topology& topology, const Variables& variables,
-               const std::vector<std::vector<int>>& writes)
+               const std::vector<ir::Graph>& bodies)
     : topology_(topology), variables_(variables), writers_(variables.size()) {
-  for (int task = 0; task < std::ssize(writes); ++task) {
-    for (const int variable : writes[task]) {
+  for (int task = 0; task < std::ssize(bodies); ++task) {
+    for (const int variable : bodies[task].definitions()) {
       for (std::optional writer = task; writer; writer = topology.loop_of(*writer)) {
         writers_[variable].insert(*writer);
       }
@@ -37,7 +37,7 @@ std::vector<int> Router::nearest_writers(int variable, std::optional<int> task,
 
 void Router::provide(int variable, int task, bool is_required) {
   const std::optional needed_by = is_required ? std::optional(task) : std::nullopt;
-  // A Cond also reads what comes round.
+  // A Cond also reads the value from the previous iteration.
   bring(variable, task, topology_.task(task).type() == pb::Task::COND, needed_by);
 }
 
@@ -82,7 +82,7 @@ void Router::close_loop(int variable, int cond, std::optional<int> needed_by) {
   cross(variable, tail, cond);
 }
 
-/// By the path that changes rank least often.
+/// Sends the variable along the path that changes rank least often.
 void Router::relay(int variable, int from, int to) {
   if (rank_of(from) == rank_of(to)) return;
   constexpr int kUnreached = std::numeric_limits<int>::max();
@@ -98,7 +98,7 @@ void Router::relay(int variable, int from, int to) {
       previous[task] = before;
     }
   }
-  // It need only reach the rank, whose tasks share their scopes.
+  // The value only has to reach the rank, because a rank's tasks share their scopes.
   int arrival = to;
   for (int task = to; task != from; task = previous[task]) {
     if (rank_of(task) == rank_of(to)) arrival = task;

@@ -5,27 +5,27 @@
 #include <set>
 #include <vector>
 
-#include "runtime/ir/ops.h"
+#include "runtime/ir/graph.h"
 #include "runtime/schedule/topology.h"
 
 namespace tugline {
 
-/// Works out which variables must go with which tokens, so that each task reads what it would read
-/// if all tasks were in one process. A value comes from its nearest writer, along the graph's
+/// Works out which variables must go with which messages, so that each task reads what it would
+/// read if all tasks were in one process. A value comes from its nearest writer, along the graph's
 /// edges. A loop's Cond counts as the writer of all that the loop writes. Tasks are indices of
 /// `topology`.
 class Router {
  public:
-  /// `writes` has, by task, the variables that it makes or changes.
+  /// `bodies` has an entry for each task.
   Router(const Topology& topology, const Variables& variables,
-         const std::vector<std::vector<int>>& writes);
+         const std::vector<ir::Graph>& bodies);
 
-  /// Has the value reach `task` before it fires. Throws a CONFIG error if two writers race for it.
+  /// Routes the value to `task` before it fires. Throws a CONFIG error if two writers race for it.
   /// If no writer precedes the task, the variable becomes an input of the task's rank.
   void provide(int variable, int task, bool is_required = true);
-  /// Has the value that `task` leaves go to its neighbour `next`.
+  /// Sends the value that `task` leaves to its neighbour `next`.
   void forward(int variable, int task, int next);
-  /// Has each outermost loop that writes it bring the value to its Cond.
+  /// Routes the value to the Cond of each outermost loop that writes it.
   void bring_out_of_loops(int variable);
 
   /// The writers that no other follows.
@@ -33,9 +33,9 @@ class Router {
     return nearest_writers(variable, std::nullopt, false);
   }
 
-  /// By their two tasks, which are on different ranks.
+  /// The variables that each pair of tasks on different ranks exchanges.
   const std::map<std::pair<int, int>, std::set<int>>& channels() const { return channels_; }
-  /// By rank and variable: a task that cannot do without it, if any.
+  /// Each rank's input variables, with a task that requires the input if there is one.
   const std::map<std::pair<int, int>, std::optional<int>>& inputs() const { return inputs_; }
 
  private:
@@ -48,7 +48,7 @@ class Router {
 
   const Topology& topology_;
   const Variables& variables_;
-  /// By variable.
+  /// The tasks that write each variable.
   std::vector<std::set<int>> writers_;
   std::set<std::tuple<int, int, bool>> closed_loops_;
   std::map<std::pair<int, int>, std::set<int>> channels_;

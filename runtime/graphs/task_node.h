@@ -30,7 +30,7 @@ class TaskNode {
   int rank() const { return spec_.task().rank(); }
   int role() const { return role_; }
   int max_run_times() const { return spec_.task().max_run_times(); }
-  /// Stored, and nothing reads it.
+  /// It exists for PaddlePaddle's interface, and has no effect.
   int max_slot_nums() const { return max_slot_nums_; }
 
   /// Both ends declare an edge. A repeated id returns false and changes nothing.
@@ -49,16 +49,16 @@ class TaskNode {
   void set_reply_up_per_steps(int steps);
   void set_send_down_per_steps(int steps);
   void set_cond_var_name(const std::string& name) { spec_.set_condition(name); }
-  /// They go to every downstream task, whether or not it reads them.
+  /// These variables go to every downstream task, whether or not it reads them.
   void set_sent_variables(const std::vector<std::string>& names);
 
-  /// For messages and traces.
+  /// The name appears in error messages and traces.
   void set_name(const std::string& name) { spec_.mutable_task()->set_name(name); }
   /// See `pb::Task::priority`.
   void set_priority(int priority, int group_size = 1);
 
   const std::vector<Program>& programs() const { return programs_; }
-  /// Throws if it has no type.
+  /// Throws if the task has no type.
   pb::TaskSpec spec() const;
 
  private:

@@ -7,18 +7,22 @@
 #include <iomanip>
 
 #include "runtime/base/text.h"
-#include "runtime/ir/data_flow.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {
 namespace {
 
-using Values = google::protobuf::RepeatedPtrField<pb::Value>;
-
 constexpr size_t kLongestText = 40;
 
-std::string declared(const pb::Variable& variable) {
-  return cat(variable.name(), ": ", variable.dtype(), sizes_of(variable));
+std::string name_of(int index, const Variables& variables) {
+  return variables[index].name().empty() ? cat(kAnonymous, index) : variables[index].name();
+}
+
+std::string declared(int index, const Variables& variables) {
+  const pb::Variable& variable = variables[index];
+  const std::string device = boost::to_lower_copy(pb::Variable::Device_Name(variable.device()));
+  return cat(name_of(index, variables), ": ", variable.dtype(), sizes_of(variable),
+             variable.device() == pb::Variable::ANY ? "" : " on " + device);
 }
 
 /// The shortest text that reads back as the same number.
@@ -33,7 +37,7 @@ std::string joined(const Values& values, const Variables& variables);
 std::string shown(const pb::Value& value, const Variables& variables) {
   switch (value.value_case()) {
     case pb::Value::kVariable:
-      return variables[value.variable()].name();
+      return name_of(value.variable(), variables);
     case pb::Value::kInteger:
       return cat(value.integer());
     case pb::Value::kReal:
@@ -62,7 +66,7 @@ std::string joined(const Values& values, const Variables& variables) {
 
 std::string op_lines(const pb::Op& op, const Variables& variables, const std::string& indent) {
   std::vector<std::string> results;
-  for (const int output : outputs_of(op)) results.push_back(declared(variables[output]));
+  for (const int output : outputs_of(op)) results.push_back(declared(output, variables));
   std::string text = cat(boost::join(results, ", "), results.empty() ? "" : " = ", op.type(), "(",
                          joined(op.arguments(), variables), ")");
   const bool is_pass = op.role() == pb::FORWARD || op.role() == pb::BACKWARD;
@@ -86,21 +90,20 @@ std::string listing(const pb::Op& op, const Variables& variables) {
   return op_lines(op, variables, "");
 }
 
-std::string listing(const pb::Program& program) {
-  const Variables& variables = program.variables();
-  const std::vector<int> reads = DataFlow(program.ops(), variables).reads;
-  std::string text = cat("program of ", program.ops_size(), " ops");
+std::string listing(const ir::Graph& graph) {
+  const std::vector<int> reads = graph.live_ins();
+  std::string text = cat("program of ", graph.size(), " ops");
   for (const bool persistent : {false, true}) {
     for (const int index : reads) {
-      if (is_persistent(variables[index]) != persistent) continue;
-      text += cat("\n", persistent ? "state " : "input ", declared(variables[index]));
+      if (is_persistent(graph[index]) != persistent) continue;
+      text += cat("\n", persistent ? "state " : "input ", declared(index, graph.variables()));
     }
   }
-  const auto width = static_cast<int>(cat(program.ops_size()).size());
-  for (int i = 0; i < program.ops_size(); ++i) {
+  const auto width = static_cast<int>(cat(graph.size()).size());
+  for (int i = 0; i < graph.size(); ++i) {
     const std::string head =
-        cat(std::setw(width), i, " ", std::left, std::setw(9), role_name(program.ops(i).role()));
-    text += "\n" + head + op_lines(program.ops(i), variables, std::string(head.size(), ' '));
+        cat(std::setw(width), i, " ", std::left, std::setw(9), role_name(graph.op(i).role()));
+    text += "\n" + head + op_lines(graph.op(i), graph.variables(), std::string(head.size(), ' '));
   }
   return text;
 }

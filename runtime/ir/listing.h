@@ -2,16 +2,16 @@
 
 #include <string>
 
-#include "runtime/ir/ops.h"
+#include "runtime/ir/graph.h"
 
 /// Programs as text for people.
 namespace tugline {
 
-/// Its inputs and its state, and then a line for each op.
-std::string listing(const pb::Program& program);
+/// Lists the inputs and the state, and then has a line for each op.
+std::string listing(const ir::Graph& graph);
 std::string listing(const pb::Op& op, const Variables& variables);
 
-/// "forward" and so on.
+/// The role in lower case, such as "forward".
 std::string role_name(pb::Role role);
 
 }  // namespace tugline

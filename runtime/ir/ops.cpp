@@ -9,14 +9,9 @@
 namespace tugline {
 namespace {
 
-std::vector<int> variables_in(const google::protobuf::RepeatedPtrField<pb::Value>& values) {
+std::vector<int> variables_in(const Values& values) {
   std::vector<int> variables;
-  for (const pb::Value& value : values) {
-    if (value.has_variable()) variables.push_back(value.variable());
-    for (const pb::Value& item : value.list().items()) {
-      if (item.has_variable()) variables.push_back(item.variable());
-    }
-  }
+  for_each_variable(values, [&](int index) { variables.push_back(index); });
   return variables;
 }
 
@@ -44,14 +39,6 @@ std::vector<int> variables_of(const pb::Op& op) {
   return variables;
 }
 
-void add_written_storages(const Ops& ops, const Variables& variables, std::set<int>& storages) {
-  for (const pb::Op& op : ops) {
-    for (const int changed : changes_of(op)) storages.insert(variables[changed].storage());
-    for (const pb::Block& block : op.blocks())
-      add_written_storages(block.ops(), variables, storages);
-  }
-}
-
 void renumber(pb::Op& op, const std::function<int(int)>& index_of) {
   for (pb::Value& argument : *op.mutable_arguments()) renumber_value(argument, index_of);
   for (pb::Value& result : *op.mutable_results()) renumber_value(result, index_of);
@@ -68,7 +55,7 @@ int64_t element_count(const pb::Variable& variable) {
 }
 
 int64_t byte_count(const pb::Variable& variable) {
-  // Its sizes are those of the whole table, of which it holds little.
+  // A sparse gradient has the sizes of the whole table, but holds only a few rows.
   if (variable.sparse()) return 0;
   const auto element_bytes = static_cast<int64_t>(c10::elementSize(parse_dtype(variable.dtype())));
   return element_count(variable) * element_bytes;
@@ -90,19 +77,10 @@ int position_count(const pb::Program& program) {
   return count;
 }
 
-std::vector<int> count_uses(const pb::Program& program) {
-  std::vector<int> uses(program.variables_size());
-  for (const pb::Op& op : program.ops()) {
-    for (const int variable : inputs_of(op)) ++uses[variable];
-  }
-  for (const int variable : program.fetches()) ++uses[variable];
-  return uses;
-}
-
-void erase_ops(Ops& ops, const std::vector<bool>& doomed) {
+void erase_ops(Ops& ops, const std::vector<bool>& is_erased) {
   int kept = 0;
   for (int i = 0; i < ops.size(); ++i) {
-    if (!doomed[i]) ops.SwapElements(kept++, i);
+    if (!is_erased[i]) ops.SwapElements(kept++, i);
   }
   ops.DeleteSubrange(kept, ops.size() - kept);
 }
@@ -126,28 +104,21 @@ pb::Value integers_value(const std::vector<int64_t>& numbers) {
   return value;
 }
 
+pb::Value real_value(double number) {
+  pb::Value value;
+  value.set_real(number);
+  return value;
+}
+
 pb::Value boolean_value(bool flag) {
   pb::Value value;
   value.set_boolean(flag);
   return value;
 }
 
-void set_call(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments,
-              std::initializer_list<int> writes) {
-  op.set_type(type);
-  op.mutable_arguments()->Assign(arguments.begin(), arguments.end());
-  op.clear_results();
-  op.mutable_writes()->Assign(writes.begin(), writes.end());
-}
-
 bool is_literal(const pb::Value& value, double number) {
   return (value.has_real() && value.real() == number) ||
          (value.has_integer() && static_cast<double>(value.integer()) == number);
-}
-
-void recast(pb::Op& op, const std::string& type, std::initializer_list<pb::Value> arguments) {
-  op.set_type(type);
-  op.mutable_arguments()->Assign(arguments.begin(), arguments.end());
 }
 
 }  // namespace tugline

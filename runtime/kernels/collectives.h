@@ -7,7 +7,6 @@
 
 #include "messages/cluster.pb.h"
 #include "runtime/collective/communicator.h"
-#include "runtime/kernels/collective_names.h"
 
 /// The ops by which the ranks that share a stage combine their shares.
 namespace tugline {

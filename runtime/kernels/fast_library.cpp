@@ -8,6 +8,7 @@
 #include "runtime/kernels/losses.h"
 #include "runtime/kernels/matmul.h"
 #include "runtime/kernels/max_pool.h"
+#include "runtime/kernels/packed_matmul.h"
 #include "runtime/kernels/row_sums.h"
 #include "runtime/kernels/short_attention.h"
 
@@ -63,6 +64,12 @@ void define_fast_kernels(torch::Library& library) {
       "Tensor inverse_deviation) -> (Tensor, Tensor, Tensor)",
       &normalize_batch_backward);
   library.def("max_pool(Tensor images, int[8] window) -> (Tensor, Tensor)", &max_pool);
+  library.def(
+      "packed_product(Tensor rows, Tensor panels, int columns, Tensor? bias, int activation, "
+      "int[]? sizes, Tensor? addend, bool addend_is_first) -> Tensor",
+      &packed_product);
+  library.def("packed_lookup(Tensor panels, int columns, Tensor indices) -> Tensor",
+              &packed_lookup);
 }
 
 }  // namespace tugline

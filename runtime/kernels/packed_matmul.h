@@ -11,9 +11,6 @@
 /// own packed forms are opaque, so that a tied embedding could not read them.
 namespace tugline {
 
-inline constexpr const char* kPackedProductOp = "tugline::packed_product";
-inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
-
 /// False for all matrices on a CPU without AVX2, and under `TUGLINE_MATMUL=blas`.
 bool is_worth_packing(const at::Tensor& matrix);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "runtime/exec/executor.h"
@@ -18,7 +19,7 @@ class Function {
  private:
   c10::Device device_;
   State state_;
-  Executor executor_;
+  std::unique_ptr<Executor> executor_;
 };
 
 }  // namespace tugline

@@ -8,10 +8,10 @@
 #include <span>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/passes/liveness.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/optimizer_ops.h"
-#include "runtime/ir/data_flow.h"
+#include "runtime/ir/graph.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/tensor/layout.h"
@@ -34,23 +34,23 @@ void check_feed(const at::Tensor& tensor, const pb::Variable& variable) {
 std::vector<at::Tensor> execute(pb::RankProgram part, State& state,
                                 std::span<const at::Tensor> feeds, RandomStream& random,
                                 c10::Device device) {
-  Executor executor(std::move(part), state, device);
+  const auto executor = make_executor(std::move(part), state, {.device = device});
   Frame frame;
-  executor.open(frame, feeds);
+  executor->open(frame, feeds);
   std::vector<std::pair<at::Tensor, at::Tensor>> saved;
-  for (const at::Tensor* written : executor.written_state()) {
+  for (const at::Tensor* written : executor->written_state()) {
     saved.emplace_back(*written, written->clone());
   }
   const RandomStream random_before = random;
   try {
-    executor.run(0, frame, random, false);
+    executor->run(0, frame, random, false);
   } catch (...) {
     for (auto& [written, before] : saved) written.copy_(before);
     random = random_before;
     throw;
   }
   std::vector<at::Tensor> fetched;
-  executor.fetch(frame, fetched);
+  executor->fetch(frame, fetched);
   return fetched;
 }
 
@@ -82,7 +82,7 @@ int Program::index_of(const std::string& name, const char* use) const {
 
 Program Program::select(const std::vector<int>& ops) const {
   const pb::Program& whole = *description_;
-  // The variables keep their numbers, so that the memory that they share keeps its name.
+  // The variables keep their indices, so that their storages stay the same in every part.
   pb::Program part;
   *part.mutable_variables() = whole.variables();
   *part.mutable_extensions() = whole.extensions();
@@ -136,12 +136,14 @@ void Program::initialise(Scope& scope) const {
 std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
                                      const std::vector<std::string>& fetch,
                                      c10::Device device) const {
-  // The caller's modes were for the capture.
+  // The caller's inference mode and autocast applied to the capture, and must not apply again.
   const c10::InferenceMode ordinary_tensors(false);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const c10::DeviceGuard on_device(device);
   const Variables& variables = description_->variables();
-  const DataFlow flow(description_->ops(), variables);
+  const ir::Graph graph(*description_);
+  const std::vector<int> reads = graph.live_ins();
+  const std::vector<int> writes = graph.definitions();
 
   std::map<int, at::Tensor> given;
   for (const auto& [name, tensor] : feed) {
@@ -150,7 +152,7 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
     given[index] = tensor;
   }
   initialise(scope);
-  for (const int input : flow.reads) {
+  for (const int input : reads) {
     const pb::Variable& variable = variables[input];
     if (is_persistent(variable) || given.contains(input)) continue;
     const at::Tensor& found = given[input] = scope.find(variable.name());
@@ -162,8 +164,8 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
   }
 
   pb::RankProgram part;
-  std::set<int> used(flow.reads.begin(), flow.reads.end());
-  used.insert(flow.writes.begin(), flow.writes.end());
+  std::set<int> used(reads.begin(), reads.end());
+  used.insert(writes.begin(), writes.end());
   for (const std::string& name : fetch) {
     const int index = index_of(name, "fetch");
     if (!used.contains(index) && !given.contains(index) && !is_persistent(variables[index])) {
@@ -182,8 +184,7 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
     }
     if (variable.lazy() && tensor.numel() != element_count(variable)) continue;
     part.add_feeds(index);
-    const bool is_written =
-        flow.changed_storages.contains(variable.storage()) || is_workspace(variable);
+    const bool is_written = graph.is_written(index) || is_workspace(variable);
     feeds.push_back(with_captured_layout(moved_to(device, tensor), variable, is_written));
   }
   State state;
@@ -195,15 +196,14 @@ std::vector<at::Tensor> Program::run(Scope& scope, const NamedTensors& feed,
 
   *part.mutable_variables() = variables;
   *part.mutable_extensions() = description_->extensions();
-  part.mutable_written_state()->Assign(flow.written_buffers.begin(), flow.written_buffers.end());
+  for (const int buffer : graph.written_buffers()) part.add_written_state(buffer);
   *part.add_bodies()->mutable_ops() = description_->ops();
-  part = with_frees(std::move(part));
   const std::vector<int> fetches(part.fetches().begin(), part.fetches().end());
   std::vector<at::Tensor> fetched =
       execute(std::move(part), state, feeds, scope.random(description_->seed()), device);
 
-  for (const int index : flow.writes) {
-    // Kernels run below the layer that counts writes, and others go by that count.
+  for (const int index : writes) {
+    // Kernels run below the dispatch key that bumps version counters, and autograd relies on those.
     if (is_persistent(variables[index]))
       state[variables[index].name()].unsafeGetTensorImpl()->bump_version();
   }

@@ -23,7 +23,7 @@ class Program {
   /// A copy with only those ops, and only the feeds and the state that they name.
   Program select(const std::vector<int>& ops) const;
 
-  /// A copy of the initial state.
+  /// Returns a scope with a copy of the initial state.
   std::shared_ptr<Scope> new_scope() const;
   /// Copies into `scope` the initial state that it lacks.
   void initialise(Scope& scope) const;
@@ -49,9 +49,9 @@ class Program {
 /// What `split_program` returns, with an entry for each part.
 struct SplitProgram {
   std::vector<Program> parts;
-  /// What the part reads before it writes it, in the order of first use.
+  /// The variables that the part reads before it writes them, in the order of first use.
   std::vector<std::vector<std::string>> inputs;
-  /// What later parts take from it. For the last part, all that it writes.
+  /// The variables that later parts read. For the last part, all that it writes.
   std::vector<std::vector<std::string>> outputs;
 };
 

@@ -10,7 +10,7 @@
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
 #include "runtime/base/files.h"
-#include "runtime/ir/program_checks.h"
+#include "runtime/ir/verifier.h"
 #include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
 
@@ -19,13 +19,13 @@ namespace {
 
 constexpr std::string_view kMagic = "tugline program\n";
 constexpr uint32_t kVersion = 1;
-// Without the weights.
+// The limit leaves out the weights.
 constexpr uint64_t kMaxProgramBytes = uint64_t{256} << 20;
 
 struct Prelude {
   std::array<char, kMagic.size()> magic;
   boost::endian::little_uint32_t version;
-  /// Of the head and the payload.
+  /// It covers the head and the payload.
   boost::endian::little_uint32_t crc;
   boost::endian::little_uint64_t head_bytes;
 };
@@ -34,7 +34,7 @@ void require(bool holds) {
   if (!holds) throw Error(pb::Failure::CONFIG, "its contents are not a valid program");
 }
 
-/// `bytes` may be only the file's first.
+/// `bytes` may be only the start of the file.
 Prelude prelude_of(std::string_view bytes) {
   Prelude prelude{};
   if (!bytes.starts_with(kMagic)) throw Error(pb::Failure::CONFIG, "it is not a program file");
@@ -50,7 +50,7 @@ Prelude prelude_of(std::string_view bytes) {
   return prelude;
 }
 
-/// So that a large file of another kind is refused before it is read.
+/// Refuses a large file of another kind before all of it is read.
 void check_prelude(const std::filesystem::path& path) {
   std::array<char, sizeof(Prelude)> first{};
   if (is_regular_file(path) && std::ifstream(path).read(first.data(), first.size()))
@@ -65,7 +65,7 @@ Program parse(std::string bytes, const pb::Extensions& extensions) {
   }
   pb::SavedProgram saved;
   require(saved.ParseFromString(bytes.substr(sizeof prelude, prelude.head_bytes)));
-  check_program(*saved.mutable_program());
+  ir::check_stored(saved.program(), ir::Inputs::kImplicit);
   *saved.mutable_program()->mutable_extensions() = extensions;
 
   const auto payload =
@@ -81,7 +81,7 @@ Program parse(std::string bytes, const pb::Extensions& extensions) {
 }
 
 std::string serialise(const Program& program) {
-  refuse_python(program.description().ops());
+  ir::refuse_python(program.description().ops());
   pb::SavedProgram saved;
   *saved.mutable_program() = program.description();
   saved.mutable_program()->clear_extensions();

@@ -2,17 +2,18 @@
 
 #include <algorithm>
 
-#include "runtime/compiler/passes/complete.h"
-#include "runtime/exec/calls.h"
+#include "runtime/exec/op_sequence.h"
+#include "runtime/ir/builder.h"
+#include "runtime/program/complete.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {
 
 void ProgramWriter::describe(int index) {
   const at::Tensor& example = examples_[index];
-  pb::Variable& variable = *program_.add_variables();
-  variable.set_dtype(std::string(dtype_name(example.scalar_type())));
-  variable.mutable_sizes()->Assign(example.sizes().begin(), example.sizes().end());
+  ir::Builder builder(program_);
+  pb::Variable& variable = builder.variable(
+      builder.temporary(std::string(dtype_name(example.scalar_type())), example.sizes().vec()));
   variable.mutable_strides()->Assign(example.strides().begin(), example.strides().end());
   variable.set_offset(example.storage_offset());
   const auto first = std::ranges::find_if(
@@ -31,22 +32,21 @@ pb::Value ProgramWriter::input(const std::string& name, const at::Tensor& exampl
 }
 
 pb::Value ProgramWriter::call(const std::string& type, std::initializer_list<pb::Value> arguments) {
+  // The op joins the program only after it has run on the examples.
   const int index = program_.variables_size();
   Ops ops;
-  pb::Op& op = *ops.Add();
-  set_call(op, type, arguments, {});
-  *op.add_results() = variable_value(index);
+  ir::Builder(program_).into(ops).call(type, arguments, {index});
 
   Bindings bindings{program_.variables(), program_.extensions(), {}, c10::kCPU, {}, {}};
   for (int i = 0; i <= index; ++i) bindings.slots.push_back({.index = i});
   Frame frame = examples_;
   frame.emplace_back();
   RandomStream random;
-  Calls(ops, {}, bindings).run(frame, random, false);
+  OpSequence(ops, {}, bindings).run(frame, random, false);
 
   examples_ = std::move(frame);
   describe(index);
-  *program_.add_ops() = op;
+  program_.mutable_ops()->MergeFrom(ops);
   return variable_value(index);
 }
 

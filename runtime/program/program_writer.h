@@ -16,8 +16,8 @@ class ProgramWriter {
  public:
   pb::Value input(const std::string& name, const at::Tensor& example);
 
-  /// An operator that returns one tensor and changes none, such as "aten::add.Tensor". It takes
-  /// every argument of its schema, defaults too.
+  /// Calls an operator that returns one tensor and changes none, such as "aten::add.Tensor". It
+  /// takes every argument of its schema, defaults too.
   pb::Value call(const std::string& type, std::initializer_list<pb::Value> arguments);
 
   /// An output may have the name of an input, and then replaces it.

@@ -22,23 +22,23 @@ class Scope {
  public:
   explicit Scope(std::shared_ptr<const Scope> parent = nullptr) : parent_(std::move(parent)) {}
 
-  /// The tensor itself, not a copy. Undefined if there is none.
+  /// Returns the tensor itself, not a copy. It is undefined if there is none.
   at::Tensor find(const std::string& name) const;
-  /// Its own, with synonyms.
+  /// The names in this scope, with synonyms and without the parent's.
   std::vector<std::string> names() const;
 
-  /// Copies `value`: into the tensor of that name, if that has its dtype and sizes.
+  /// Stores a copy of `value`, in the existing tensor if that has the same dtype and sizes.
   void set(const std::string& name, const at::Tensor& value);
-  /// Keeps the tensor itself.
+  /// Stores the tensor itself, without a copy.
   void adopt(const std::string& name, at::Tensor tensor);
   void add_synonym(const pb::Synonym& synonym);
 
-  /// The tensor that ops use for a piece of state. It moves that to `device`, and makes a gradient
-  /// or optimiser state that is missing. Throws a CONFIG error for other state that is missing or
-  /// does not fit.
+  /// Returns the tensor that ops use for a state variable. It moves that to `device`, and makes a
+  /// gradient or optimiser state that is missing. Throws a CONFIG error for other state that is
+  /// missing or does not fit.
   at::Tensor state_for(const pb::Variable& variable, c10::Device device = c10::kCPU);
 
-  /// Of the programs that have run in this scope, by their seed.
+  /// The random stream of the programs with that seed that run in this scope.
   RandomStream& random(uint64_t seed);
 
  private:

@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include "runtime/base/error.h"
-#include "runtime/ir/data_flow.h"
+#include "runtime/ir/graph.h"
 #include "runtime/program/program.h"
 
 namespace tugline {
@@ -40,15 +40,17 @@ SplitProgram split_program(const Program& program, std::vector<int64_t> op_indic
     std::vector<int> ops(cuts[i + 1] - cuts[i]);
     std::iota(ops.begin(), ops.end(), cuts[i]);
     const pb::Program& part = split.parts.emplace_back(program.select(ops)).description();
-    const DataFlow flow(part.ops(), part.variables());
-    split.inputs.push_back(program.names_of(flow.reads));
-    for (const int input : flow.reads) {
-      // The first part that asks settles it.
+    const ir::Graph graph(part);
+    const std::vector<int> reads = graph.live_ins();
+    const std::vector<int> writes = graph.definitions();
+    split.inputs.push_back(program.names_of(reads));
+    for (const int input : reads) {
+      // Only the first reader adds the variable to its writer's outputs.
       if (const auto writer = last_writers.extract(input))
         outputs[writer.mapped()].push_back(input);
     }
-    for (const int written : flow.writes) last_writers[written] = i;
-    if (i + 1 == outputs.size()) outputs[i] = flow.writes;
+    for (const int written : writes) last_writers[written] = i;
+    if (i + 1 == outputs.size()) outputs[i] = writes;
   }
   for (const std::vector<int>& indices : outputs)
     split.outputs.push_back(program.names_of(indices));

@@ -5,7 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/collective/job_groups.h"
-#include "runtime/compiler/passes/fast_passes.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/kernel_settings.h"
 #include "runtime/exec/optimizer_ops.h"
@@ -169,12 +169,10 @@ void Worker::install(const pb::Install& install) {
   std::optional<GpuRank>& on_gpu = contents_->on_gpu;
   for (const int id : install.dropped_programs()) contents_->programs.erase(id);
   for (const auto& [id, sent] : install.programs()) {
-    pb::RankProgram program = sent;
-    // Here and not in the planner, because the choice depends on this rank's CPU.
-    if (program.fast() && !on_gpu) choose_matmul(program, matmul_for_this_cpu());
+    const PassOptions options{
+        .fast = sent.fast(), .device = contents_->device(), .spans_tasks = true};
     contents_->programs[id] =
-        std::make_unique<Executor>(std::move(program), contents_->state, contents_->device(),
-                                   on_gpu ? on_gpu->gpu().graphs() : nullptr);
+        make_executor(sent, contents_->state, options, on_gpu ? on_gpu->gpu().graphs() : nullptr);
     if (!sent.has_reduction()) continue;
     on_gpu ? on_gpu->plan_reduction(sent, contents_->state)
            : contents_->reducer->plan(sent, contents_->state);

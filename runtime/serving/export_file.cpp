@@ -4,7 +4,7 @@
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
-#include "runtime/ir/program_checks.h"
+#include "runtime/ir/verifier.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {
@@ -34,8 +34,8 @@ bool is_intact(pb::ExportFile& file, size_t file_bytes) {
 
 void check_model(pb::ExportedModel& model, uint32_t version) {
   for (pb::Program* program : programs_of(model)) {
-    refuse_python(program->ops());
-    check_program(*program);
+    ir::refuse_python(program->ops());
+    ir::check_stored(*program, ir::Inputs::kDeclared);
     program->clear_extensions();
   }
   for (const pb::TensorSpec& input : model.inputs()) parse_dtype(input.dtype());

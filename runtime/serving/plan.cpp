@@ -4,9 +4,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/partition/stage_parts.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/sharding/shard.h"
-#include "runtime/kernels/collectives.h"
+#include "runtime/ir/traits.h"
 #include "runtime/serving/export_file.h"
 
 namespace tugline {
@@ -94,8 +94,8 @@ class ServingPlanner {
       auto& stage = *plan_.forecast.mutable_stages(index);
       const Ops& ops = parts[index].program().bodies(0).ops();
       stage.set_ops(ops.size());
-      stage.set_all_reduces(std::ranges::count(ops, kAllReduceOp, &pb::Op::type));
-      stage.set_all_gathers(std::ranges::count(ops, kAllGatherOp, &pb::Op::type));
+      stage.set_all_reduces(std::ranges::count(ops, ir::kAllReduceOp, &pb::Op::type));
+      stage.set_all_gathers(std::ranges::count(ops, ir::kAllGatherOp, &pb::Op::type));
       for (const pb::Op& op : ops) {
         if (op.module().empty()) continue;
         if (stage.first_module().empty()) stage.set_first_module(op.module());
@@ -119,7 +119,7 @@ ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout) {
   std::ranges::for_each(model.outputs(), check_dtype);
   const std::vector<pb::Program*> programs = programs_of(model);
   for (pb::Program* program : programs) {
-    prune(*program);
+    run_passes(PassPhase::kCleanUp, *program);
     refuse_changes_of_state(*program);
   }
   ServingPlanner planner(layout, static_cast<int>(programs.size()));

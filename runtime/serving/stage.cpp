@@ -4,8 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/scalar_tensor.h>
 
-#include "runtime/compiler/passes/freeze.h"
-#include "runtime/compiler/passes/liveness.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/device/gpu.h"
 #include "runtime/exec/executor.h"
 #include "runtime/rpc/post.h"
@@ -71,13 +70,12 @@ class Stage final : public Scopes {
     }
     const Gpu* gpu = setting_.gpu;
     const c10::Device device = gpu != nullptr ? gpu->device() : c10::kCPU;
-    // Its kernels and layouts are the CPU's.
-    if (gpu == nullptr) freeze(programs, state_);
+    const PassOptions options{.fast = true, .device = device};
+    run_passes(PassPhase::kOptimize, programs, options, &state_);
     for (auto& [name, weight] : state_) weight = moved_to(device, weight);
     for (size_t i = 0; i < parts_.size(); ++i) {
-      parts_[i].executor =
-          std::make_unique<Executor>(with_frees(std::move(programs[i])), state_, device,
-                                     gpu != nullptr ? gpu->graphs() : nullptr);
+      parts_[i].executor = make_executor(std::move(programs[i]), state_, options,
+                                         gpu != nullptr ? gpu->graphs() : nullptr);
     }
     // What was freed on the way has sizes that no call will ask for.
     setting_.pool.trim();

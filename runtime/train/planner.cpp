@@ -5,8 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/cost/forecast.h"
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/planner/choose_layout.h"
 #include "runtime/exec/kernel_settings.h"
 #include "runtime/schedule/deadlock.h"
@@ -86,10 +85,7 @@ RankCommands Planner::in_all_replicas(RankCommands commands) const {
 }
 
 void Planner::install(int id, std::vector<pb::RankProgram> parts, RankCommands& commands) const {
-  for (pb::RankProgram& part : parts) {
-    part.set_fast(options_.fast());
-    part.set_for_cuda(options_.for_cuda());
-  }
+  for (pb::RankProgram& part : parts) part.set_fast(options_.fast());
   for (RankCommand& order : commands) {
     (*order.command.mutable_install()->mutable_programs())[id] =
         in_replica(parts[order.rank % options_.ranks()], order.rank / options_.ranks());
@@ -104,11 +100,11 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
     add_up_counts(program, program.fetches(static_cast<int>(std::ranges::find(names, "count") -
                                                             names.begin())));
   }
-  prune(program);
-  bypass_identities(program);
-  prune(program);
-  if (options_.fast())
-    make_fast(program, {options_.on_gpus(), sums_apart(options_), options_.for_cuda()});
+  run_passes(PassPhase::kOptimize, program,
+             {.fast = options_.fast(),
+              .device = options_.on_gpus() ? c10::kCUDA : c10::kCPU,
+              .spans_tasks = true,
+              .partial_gradient_sums = sums_apart(options_)});
   const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);
   Placement placement =
       place(program, cuts_for(program, options_, layout, owners_), layout, owners_);
@@ -204,7 +200,7 @@ pb::TaskGraph Planner::graph_for(int micro_batches, const Dependencies& dependen
   return graph;
 }
 
-pb::Forecast Planner::forecast(std::optional<int> pieces) const {
+pb::CostEstimate Planner::forecast(std::optional<int> pieces) const {
   TUGLINE_CHECK(layout_.has_value(), "there is no program to forecast");
   StepNeeds needs = latest_.needs;
   std::vector<pb::RankProgram> programs =
@@ -214,7 +210,7 @@ pb::Forecast Planner::forecast(std::optional<int> pieces) const {
       graph_for(pieces ? static_cast<int>(most_pieces(*pieces)) : options_.micro_batches(),
                 needs.dependencies),
       options_.ranks());
-  pb::Forecast expected =
+  pb::CostEstimate expected =
       tugline::forecast(graph, options_.ranks(), programs, processor_of(options_));
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
   expected.set_replicas(options_.replicas());

@@ -67,7 +67,7 @@ class Planner {
   /// What the cost model expects of a step in which every piece has the latest program that
   /// trains.
   /// It has `pieces` of them, or else as many as the options say. It shows the first replica.
-  pb::Forecast forecast(std::optional<int> pieces = std::nullopt) const;
+  pb::CostEstimate forecast(std::optional<int> pieces = std::nullopt) const;
 
   RankCommands step(const std::vector<MicroBatch>& pieces, const Batches& batches,
                     const at::Tensor& hyperparameters, uint64_t steps_done) const;

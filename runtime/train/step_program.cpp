@@ -16,12 +16,6 @@ pb::Variable float64_scalar() {
   return variable;
 }
 
-pb::Value real_value(double number) {
-  pb::Value value;
-  value.set_real(number);
-  return value;
-}
-
 class StepWriter {
  public:
   StepWriter(StepNeeds& needs, const pb::PipelineOptions& options, const pb::Optimizer& optimizer,
@@ -34,7 +28,8 @@ class StepWriter {
         table_(*common_.mutable_variables()) {}
 
   std::vector<pb::RankProgram> write() && {
-    const int hyperparameters = table_.add(kHyperparameters, pb::Variable::FEED, float64_scalar());
+    const int hyperparameters =
+        table_.named(kHyperparameters, pb::Variable::FEED, float64_scalar());
     *common_.mutable_extensions() = optimizer_.extensions();
     common_.add_feeds(hyperparameters);
     share_state();
@@ -46,14 +41,14 @@ class StepWriter {
         // As with a gradient of None, an unused parameter is left alone, even by weight decay.
         const auto trained = needs_.trained.find(name);
         if (trained == needs_.trained.end()) continue;
-        *body(owners_.at(name), Phase::kPrepare).add_ops() =
-            zero_gradient_op(table_, trained->second);
+        add_zero_gradient_op(table_.into(*body(owners_.at(name), Phase::kPrepare).mutable_ops()),
+                             trained->second);
         if (optimizer_.kind() == pb::Optimizer::PYTHON) {
           add_to_python_step(trained->second, group, hyperparameters);
           continue;
         }
-        *body(owners_.at(name), Phase::kUpdate).add_ops() = update_op(
-            table_, trained->second, optimizer_.kind(), group, hyperparameters, options_.fast());
+        add_update_op(table_.into(*body(owners_.at(name), Phase::kUpdate).mutable_ops()),
+                      trained->second, optimizer_.kind(), group, hyperparameters, options_.fast());
       }
     }
 
@@ -93,18 +88,15 @@ class StepWriter {
   }
 
   pb::Op& call(pb::Body& where, const std::string& type, std::initializer_list<pb::Value> arguments,
-               std::initializer_list<int> writes = {}) {
-    pb::Op& op = *where.add_ops();
-    op.set_role(pb::OPTIMIZE);
-    set_call(op, type, arguments, writes);
-    return op;
+               std::initializer_list<ir::Var> writes = {}) {
+    return table_.into(*where.mutable_ops(), pb::OPTIMIZE).call(type, arguments, {}, writes);
   }
 
   /// An op whose result is a scalar.
   pb::Value compute(pb::Body& where, const std::string& type,
                     std::initializer_list<pb::Value> arguments) {
     const int result =
-        table_.add(cat("@", common_.variables_size()), pb::Variable::TEMPORARY, float64_scalar());
+        table_.named(cat("@", common_.variables_size()), pb::Variable::TEMPORARY, float64_scalar());
     return *call(where, type, arguments).add_results() = variable_value(result);
   }
 
@@ -120,9 +112,9 @@ class StepWriter {
     }
     pb::Variable bytes;
     bytes.set_dtype("uint8");
-    const int weights = table_.add(parameter.name(), pb::Variable::STATE, parameter);
+    const int weights = table_.named(parameter.name(), pb::Variable::STATE, parameter);
     const int state =
-        table_.add(optimizer_state_name(parameter.name(), "state"), pb::Variable::STATE, bytes);
+        table_.named(optimizer_state_name(parameter.name(), "state"), pb::Variable::STATE, bytes);
     int argument = 0;
     for (const pb::Value& item :
          {variable_value(weights), variable_value(add_gradient(table_, parameter)),
@@ -141,7 +133,7 @@ class StepWriter {
     for (const std::string& name : needs_.completed)
       sums[owner_of(name)].push_back(add_gradient(table_, needs_.trained.at(name)));
     for (const std::string& name : needs_.written) {
-      const int state = table_.add(name, pb::Variable::STATE, float64_scalar());
+      const int state = table_.named(name, pb::Variable::STATE, float64_scalar());
       (name == kTotalCount ? sums : copies)[owner_of(name)].push_back(state);
     }
     std::vector<pb::RankProgram> parts(layout_.ranks);
@@ -161,7 +153,7 @@ class StepWriter {
                     "', and only some of this step's micro-batches write it; name a split that "
                     "keeps its uses on one stage");
       }
-      const int state = table_.add(name, pb::Variable::STATE, use.first);
+      const int state = table_.named(name, pb::Variable::STATE, use.first);
       for (const int reader : use.second)
         send(state, owners_.at(name), Phase::kPrepare, reader, Phase::kPrepare);
     }
@@ -180,7 +172,8 @@ class StepWriter {
         call(prepare, "aten::resize_", {variable_value(sum), sizes, {}}, {sum});
         call(prepare, "aten::zero_", {variable_value(sum)}, {sum});
         // The owner would keep state that it is sent, and with it the link's memory.
-        const int sent = table_.add(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
+        const int sent =
+            table_.named(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
         common_.mutable_variables(sent)->set_storage(sum);
         *call(body(stage, Phase::kShare), "aten::alias", {variable_value(sum)}).add_results() =
             variable_value(sent);
@@ -197,7 +190,7 @@ class StepWriter {
       throw Error(pb::Failure::CONFIG,
                   "with a loss that has a count, 'forward.0' must be on rank 0");
     }
-    const int total = table_.add(kTotalCount, pb::Variable::STATE, float64_scalar());
+    const int total = table_.named(kTotalCount, pb::Variable::STATE, float64_scalar());
     pb::Body& prepare = body(0, Phase::kPrepare);
     call(prepare, "aten::resize_", {variable_value(total), integers_value({}), {}}, {total});
     call(prepare, "aten::zero_", {variable_value(total)}, {total});
@@ -253,7 +246,7 @@ class StepWriter {
   const Layout& layout_;
   /// All ranks number the variables alike.
   pb::RankProgram common_;
-  VariableTable table_;
+  ir::Builder table_;
   /// By task, each with its rank.
   std::map<int64_t, std::pair<int, pb::Body>> bodies_;
   std::map<std::pair<int64_t, int64_t>, pb::Channel> channels_;
@@ -262,19 +255,18 @@ class StepWriter {
 }  // namespace
 
 void add_up_counts(pb::Program& program, int count) {
-  const int total = VariableTable(*program.mutable_variables())
-                        .add(kTotalCount, pb::Variable::STATE, float64_scalar());
-  pb::Op& op = *program.add_ops();
+  ir::Builder builder(program);
+  const ir::Var total = builder.named(kTotalCount, pb::Variable::STATE, float64_scalar());
+  pb::Op& op =
+      builder.call_in_place("aten::add_.Tensor", {total, variable_value(count), integer_value(1)});
   op.set_role(pb::BACKWARD);
   // Before every cut, even one at 0.
   op.set_position(-1);
-  set_call(op, "aten::add_.Tensor",
-           {variable_value(total), variable_value(count), integer_value(1)}, {total});
 }
 
 void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, int replicas,
                 const Owners& owners, const Layout& layout) {
-  std::vector<VariableTable> tables;
+  std::vector<ir::Builder> tables;
   tables.reserve(programs.size());
   for (pb::RankProgram& program : programs) tables.emplace_back(*program.mutable_variables());
   // That of the last task to change the stage's gradients.
@@ -299,13 +291,11 @@ void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, 
     }
   }
   if (!needs.counts) return;
-  VariableTable& table = tables[layout.rank_of[0]];
-  const int total = table.add(kTotalCount, pb::Variable::STATE, float64_scalar());
-  const int inverse = table.add("1 / count", pb::Variable::TEMPORARY, float64_scalar());
+  ir::Builder& table = tables[layout.rank_of[0]];
+  const int total = table.named(kTotalCount, pb::Variable::STATE, float64_scalar());
+  const int inverse = table.named("1 / count", pb::Variable::TEMPORARY, float64_scalar());
   pb::Body& body = body_for(0);
-  pb::Op& op = *body.add_ops();
-  set_call(op, "aten::reciprocal", {variable_value(total)}, {});
-  *op.add_results() = variable_value(inverse);
+  table.into(*body.mutable_ops()).call("aten::reciprocal", {variable_value(total)}, {inverse});
   body.add_finite(inverse);
 }
 

@@ -17,7 +17,8 @@ add_executable(
   memory_link_test.cpp
   bundle_test.cpp
   partition_test.cpp
-  rewrites_test.cpp
+  ir_test.cpp
+  passes_test.cpp
   membership_test.cpp
   schedule_test.cpp
   sixteen_lanes.cpp
@@ -31,4 +32,5 @@ target_sources(tugline_tests PRIVATE ${fuzz_sources})
 set_source_files_properties(${fuzz_sources} PROPERTIES UNITY_GROUP all_)
 set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                          COMPILE_OPTIONS "-O1;-Wno-psabi")
+set_source_files_properties(ir_test.cpp passes_test.cpp PROPERTIES UNITY_GROUP compiler)
 compile_together(tugline_tests)

@@ -3,9 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "messages/task.pb.h"
-#include "runtime/compiler/passes/liveness.h"
-#include "runtime/ir/ops.h"
+#include "runtime/compiler/passes/pipeline.h"
+#include "runtime/ir/builder.h"
 
 namespace tugline {
 
@@ -14,29 +13,22 @@ struct ProgramBuilder {
   using Sizes = std::vector<int64_t>;
 
   pb::Value variable(pb::Variable::Kind kind, const Sizes& sizes, const std::string& name = "") {
-    const int index = program.variables_size();
-    pb::Variable& made = *program.add_variables();
-    made.set_name(name);
-    made.set_kind(kind);
-    made.set_dtype("float32");
-    made.set_storage(index);
-    made.mutable_sizes()->Assign(sizes.begin(), sizes.end());
-    int64_t stride = element_count(made);
-    for (const int64_t size : sizes) made.add_strides(stride /= size);
-    if (kind == pb::Variable::FEED) program.add_feeds(index);
-    return variable_value(index);
+    ir::Builder builder(program);
+    const ir::Var made = builder.make_contiguous(builder.temporary("float32", sizes));
+    builder.variable(made).set_name(name);
+    builder.variable(made).set_kind(kind);
+    if (kind == pb::Variable::FEED) program.add_feeds(made);
+    return made;
   }
 
   /// Each op has a position of its own.
-  pb::Op& call(const std::string& type, std::initializer_list<pb::Value> arguments) {
-    pb::Op& op = *program.add_ops();
-    set_call(op, type, arguments, {});
+  pb::Op& call(const std::string& type, ir::Arguments arguments) {
+    pb::Op& op = ir::Builder(program).call(type, arguments);
     op.set_position(program.ops_size() - 1);
     return op;
   }
 
-  pb::Value op(const std::string& type, std::initializer_list<pb::Value> arguments,
-               const Sizes& sizes) {
+  pb::Value op(const std::string& type, ir::Arguments arguments, const Sizes& sizes) {
     return *call(type, arguments).add_results() = variable(pb::Variable::TEMPORARY, sizes);
   }
 
@@ -44,15 +36,11 @@ struct ProgramBuilder {
     call("aten::add_.Tensor", {sum, addend, integer_value(1)}).add_writes(sum.variable());
   }
 
-  /// All of it as the body of task 0.
+  /// All of it as the body of task 0, lowered for the CPU.
   pb::RankProgram on_one_rank() const {
-    pb::RankProgram part;
-    *part.mutable_variables() = program.variables();
-    *part.mutable_feeds() = program.feeds();
-    pb::Body& body = *part.add_bodies();
-    *body.mutable_ops() = program.ops();
-    *part.mutable_fetches() = program.fetches();
-    return with_frees(std::move(part));
+    pb::RankProgram part = as_one_body(program);
+    run_passes(PassPhase::kLower, std::span(&part, 1), {});
+    return part;
   }
 
   pb::Program program;

@@ -140,6 +140,8 @@ class VariableTable:
             # Without strides, no rewrite takes the sizes for certain.
             sizes, strides, offset = self.on_example(list(sizes)), (), 0
         layout = {"sizes": sizes, "strides": strides, "offset": offset, "storage": storage}
+        if self._target.is_cuda and tensor.is_cuda:
+            fields["device"] = "CUDA"
         self.variables.append({"dtype": _name(tensor.dtype), **layout, **fields})
         self.tensors.append(tensor)
         self._variable_of[id(tensor)] = index, tensor

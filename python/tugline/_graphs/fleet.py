@@ -155,7 +155,7 @@ def forecast(
     ranks: int | None = None,
     root_variables: Iterable[str] = (),
 ) -> dict[str, Any]:
-    """Checks a graph as `init` does, and returns its `Forecast`. It starts no rank."""
+    """Checks a graph as `init` does, and returns its `CostEstimate`. It starts no rank."""
     return core.forecast_graph(
         native_nodes(task_nodes),
         checks.int32("num_micro_batches", num_micro_batches),

@@ -40,7 +40,7 @@ class GraphInputs:
 
 
 def plan(job: GraphJob) -> tuple[Message, Message]:
-    """The `Forecast` of a step, and the graph."""
+    """The `CostEstimate` of a step, and the graph."""
     expected = forecast(_prepare(job)[1], job.micro_batches, rank_count(job))
     return expected, expected["graph"]
 

@@ -131,7 +131,6 @@ def pipeline_settings(
         raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
     job = job_options(ranks * copies, threads, timeout, cluster, device=device)
     planner["on_gpus"] = job["gpu"] is not None
-    planner["for_cuda"] = target.is_cuda
     may_use_one_rank = is_open and schedule == "auto" and copies == 1 and job["gpu"] is None
     return Settings(pieces, is_auto, may_use_one_rank, planner, job, files, recovery, target)
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <string_view>
 
-#include "runtime/kernels/matmul_kernel.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
@@ -100,8 +100,8 @@ double multiply_adds(const pb::Op& op, const Variables& variables) {
   const std::string_view type = op.type();
   if (type == "aten::mm" || type == "aten::bmm") return shapes.product(0);
   if (type == "aten::addmm" || type == "aten::baddbmm") return shapes.product(1);
-  if (is_our_product(op.type()))
-    return shapes.product(1, op.arguments(ProductArgument::kTransposesRight).boolean());
+  if (has_trait(op, ir::kOwnMatmul))
+    return shapes.product(1, op.arguments(ir::MatmulArgument::kTransposesRight).boolean());
   if (type.starts_with("tugline::short_attention")) {
     return type.ends_with("backward") ? 4 * shapes.attention(1) : 1.5 * shapes.attention(0);
   }
@@ -195,7 +195,7 @@ double bytes_touched(const pb::Op& op, const Variables& variables, Processor pro
   }
   if (type == "tugline::add_to_rows_")
     return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
-  if (is_our_product(op.type())) {
+  if (has_trait(op, ir::kOwnMatmul)) {
     // Its factors are fetched while it multiplies.
     for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
     return kExposedShare * static_cast<double>(bytes);

@@ -97,13 +97,13 @@ class Forecaster {
     }
   }
 
-  pb::Forecast finish() && {
+  pb::CostEstimate finish() && {
     std::vector<int64_t> held(forecast_.ranks_size());
     std::set<std::pair<int, int>> fired;
     double busy = 0;
     const double seconds = Simulation(graph_, seconds_).run([&](const Simulation::Event& event) {
       const int rank = topology_.task(event.task).rank();
-      pb::Forecast::Rank& entry = *forecast_.mutable_ranks(rank);
+      pb::CostEstimate::Rank& entry = *forecast_.mutable_ranks(rank);
       entry.set_busy_seconds(entry.busy_seconds() + event.end - event.begin);
       busy += event.end - event.begin;
       if (!event.firing.runs_ops || !fired.emplace(event.task, event.firing.scope).second) return;
@@ -119,7 +119,7 @@ class Forecaster {
 
  private:
   void add_ops(const pb::Body& body, const Variables& variables, int rank) {
-    pb::Forecast::Rank& entry = *forecast_.mutable_ranks(rank);
+    pb::CostEstimate::Rank& entry = *forecast_.mutable_ranks(rank);
     entry.set_ops(entry.ops() + body.ops_size());
     std::string first;
     std::string last;
@@ -150,7 +150,7 @@ class Forecaster {
       int64_t& bytes = by_storage[variable.storage()];
       bytes = std::min(bytes + byte_count(variable), byte_count(variables[variable.storage()]));
     }
-    pb::Forecast::Crossing& crossing = *forecast_.add_crossings();
+    pb::CostEstimate::Crossing& crossing = *forecast_.add_crossings();
     auto name_of = [&](int index) {
       const pb::Task& named = topology_.task(index);
       return named.name().empty() ? label(named) : named.name();
@@ -171,13 +171,13 @@ class Forecaster {
   std::vector<double> seconds_;
   std::vector<Footprint> footprints_;
   std::set<std::pair<int, std::string>> counted_;
-  pb::Forecast forecast_;
+  pb::CostEstimate forecast_;
 };
 
 }  // namespace
 
-pb::Forecast forecast(const pb::TaskGraph& graph, int ranks,
-                      const std::vector<pb::RankProgram>& programs, Processor processor) {
+pb::CostEstimate forecast(const pb::TaskGraph& graph, int ranks,
+                          const std::vector<pb::RankProgram>& programs, Processor processor) {
   Forecaster forecaster(graph, ranks, processor);
   for (const pb::RankProgram& program : programs) forecaster.add(program);
   return std::move(forecaster).finish();

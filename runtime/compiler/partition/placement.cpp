@@ -4,8 +4,9 @@
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/passes/liveness.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/stage_passes.h"
 #include "runtime/exec/optimizer_ops.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
@@ -101,7 +102,7 @@ class Placer {
 
   /// The owner adds to the gradient itself, and each later stage to a sum of its own.
   void assign_partial_sums() {
-    VariableTable table(*program_.mutable_variables());
+    ir::Builder table(program_);
     for (pb::Op& op : *program_.mutable_ops()) {
       if (op.writes().empty() || !is_partial_sum(variable(op.writes(0)))) continue;
       const int partial = op.writes(0);
@@ -138,7 +139,7 @@ class Placer {
       for (const int input : inputs_of(op)) {
         storage_of(input).segments.insert(segment);
         if (op.role() == pb::FORWARD) read_in_forward_.insert(variable(input).storage());
-        storage_of(input).addressed_by_offset |= addresses_by_offset(op);
+        storage_of(input).addressed_by_offset |= has_trait(op, ir::kAddressesByOffset);
       }
       for (const int output : outputs_of(op)) storage_of(output).segments.insert(segment);
       for (const int written : op.writes()) {
@@ -305,7 +306,7 @@ Placement place(const pb::Program& program, const Cuts& cuts, const Layout& layo
   Placement placement = Placer(program, cuts, layout, owners).run();
   const pb::TaskGraph graph = pipeline_graph(layout, 1, placement.needs.dependencies);
   const Topology topology(graph);
-  for (pb::RankProgram& part : placement.programs) plan_frees(part, topology);
+  for (pb::RankProgram& part : placement.programs) plan_liveness(part, topology);
   return placement;
 }
 

@@ -4,7 +4,7 @@
 #include <limits>
 #include <map>
 
-#include "runtime/ir/ops.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
@@ -96,7 +96,7 @@ std::vector<pb::StagePlan::Part> cut_into_parts(const pb::Program& program,
   for (const pb::Op& op : program.ops()) {
     const int stage = stage_at(cuts, op.position());
     *program_of(stage).mutable_bodies(0)->add_ops() = op;
-    for (int earlier = 0; earlier < stage && addresses_by_offset(op); ++earlier)
+    for (int earlier = 0; earlier < stage && has_trait(op, ir::kAddressesByOffset); ++earlier)
       parts[earlier].set_sends_whole_storages(true);
   }
   program_of(0).mutable_feeds()->Assign(inputs.begin(), inputs.end());

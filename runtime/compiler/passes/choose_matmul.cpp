@@ -2,8 +2,8 @@
 #include <string>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/writing.h"
+#include "runtime/compiler/passes/own_ops.h"
+#include "runtime/compiler/passes/passes.h"
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/matmul.h"
 
@@ -19,13 +19,11 @@ MatmulKernel matmul_for_this_cpu() {
   return choice == "onednn" && has_onednn_product() ? MatmulKernel::kOnednn : MatmulKernel::kBlas;
 }
 
-void choose_matmul(pb::RankProgram& program, MatmulKernel kernel) {
+void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel) {
   if (kernel == MatmulKernel::kBlas) return;
-  for (pb::Body& body : *program.mutable_bodies()) {
-    for (pb::Op& op : *body.mutable_ops()) {
-      if (make_product(op, program.variables()))
-        op.mutable_arguments(ProductArgument::kKernel)->set_integer(static_cast<int>(kernel));
-    }
+  for (pb::Op& op : graph.ops()) {
+    if (to_own_matmul(op, graph))
+      op.mutable_arguments(ir::MatmulArgument::kKernel)->set_integer(static_cast<int>(kernel));
   }
 }
 

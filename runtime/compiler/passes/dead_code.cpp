@@ -1,60 +1,43 @@
 #include <algorithm>
-#include <numeric>
-#include <set>
 #include <vector>
 
-#include "runtime/compiler/passes/rewrites.h"
-#include "runtime/ir/ops.h"
+#include "runtime/compiler/passes/passes.h"
 
 namespace tugline {
 namespace {
 
-void bypass_detaches(pb::Program& program) {
-  // An in-place op may reshape one of two handles on the same memory, so those must stay two.
-  // Only ops that follow the detach matter.
-  std::vector<int> last_write(program.variables_size(), -1);
-  for (int i = 0; i < program.ops_size(); ++i) {
-    for (const int written : program.ops(i).writes()) {
-      last_write[program.variables(written).storage()] = i;
-    }
+/// Visit ops from last to first. A live op marks its inputs, and loses the dead ops of its blocks.
+bool mark_if_live(pb::Op& op, std::vector<bool>& is_needed) {
+  const std::vector<int> outputs = outputs_of(op);
+  // An op without results is there to check something.
+  if (op.writes().empty() && !outputs.empty() &&
+      std::ranges::none_of(outputs, [&](int output) -> bool { return is_needed[output]; })) {
+    return false;
   }
-
-  std::vector<int> names(program.variables_size());
-  std::iota(names.begin(), names.end(), 0);
-  for (int i = 0; i < program.ops_size(); ++i) {
-    pb::Op& op = *program.mutable_ops(i);
-    renumber(op, [&](int index) { return names[index]; });
-    if (op.type() != "aten::detach") continue;
-    const int original = op.arguments(0).variable();
-    if (last_write[program.variables(original).storage()] < i) {
-      names[op.results(0).variable()] = original;
-    }
+  for (pb::Block& block : *op.mutable_blocks()) {
+    for (const int output : outputs) is_needed[output] = true;
+    std::vector<bool> is_dead(block.ops_size());
+    for (int i = block.ops_size() - 1; i >= 0; --i)
+      is_dead[i] = !mark_if_live(*block.mutable_ops(i), is_needed);
+    erase_ops(*block.mutable_ops(), is_dead);
   }
-  for (int& fetch : *program.mutable_fetches()) fetch = names[fetch];
-}
-
-void drop_unneeded(Ops& ops, std::set<int> needed) {
-  std::vector<bool> doomed(ops.size());
-  for (int i = ops.size() - 1; i >= 0; --i) {
-    pb::Op& op = ops[i];
-    const std::vector<int> outputs = outputs_of(op);
-    // An op without results is there to check something.
-    doomed[i] = op.writes().empty() && !outputs.empty() &&
-                std::ranges::none_of(outputs, [&](int output) { return needed.contains(output); });
-    if (doomed[i]) continue;
-    for (pb::Block& block : *op.mutable_blocks()) {
-      drop_unneeded(*block.mutable_ops(), {outputs.begin(), outputs.end()});
-    }
-    for (const int input : inputs_of(op)) needed.insert(input);
-  }
-  erase_ops(ops, doomed);
+  for_each_variable(op.arguments(), [&](int input) { is_needed[input] = true; });
+  return true;
 }
 
 }  // namespace
 
-void prune(pb::Program& program) {
-  bypass_detaches(program);
-  drop_unneeded(*program.mutable_ops(), {program.fetches().begin(), program.fetches().end()});
+void eliminate_dead_code(ir::MutableGraph& graph) {
+  graph.forward_values([&](int index, const pb::Op& op) {
+    // A later in-place op may reshape one of two handles on the same memory, so they must stay two.
+    if (op.type() == "aten::detach" && graph.is_unchanged_from(index, op.arguments(0)))
+      graph.replace_uses(op.results(0), op.arguments(0));
+  });
+  std::vector<bool> is_needed(graph.variables().size());
+  for (int& fetch : graph.fetches()) is_needed[fetch = graph.replacement(fetch)] = true;
+  for (int i = graph.size() - 1; i >= 0; --i) {
+    if (!mark_if_live(graph.op(i), is_needed)) graph.erase(i);
+  }
 }
 
 }  // namespace tugline

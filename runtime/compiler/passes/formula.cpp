@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/ir/builder.h"
+#include "runtime/ir/traits.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {
@@ -63,18 +65,18 @@ int ElementwiseFormula::write_gradient(const pb::Op& op, const std::string& name
   const int gradient = operand(op.arguments(0));
   const int x = operand(op.arguments(1));
   auto times = [&](int a, int b) { return step(kMultiply, a, b); };
-  auto one_less = [&](int a) { return step(kSubtract, constant(1), a); };
+  auto one_minus = [&](int a) { return step(kSubtract, constant(1), a); };
   if (name == "threshold_backward" && is_literal(op.arguments(2), 0))
     return step(kReluGradient, gradient, x);
   if (name == "gelu_backward")
     return step(op.arguments(2).text() == "tanh" ? kTanhGeluGradient : kGeluGradient, gradient, x);
-  // These two are given the function's result.
-  if (name == "tanh_backward") return times(gradient, one_less(times(x, x)));
-  if (name == "sigmoid_backward") return times(times(gradient, one_less(x)), x);
+  // These two take the forward op's result, and not its input.
+  if (name == "tanh_backward") return times(gradient, one_minus(times(x, x)));
+  if (name == "sigmoid_backward") return times(times(gradient, one_minus(x)), x);
   if (name != "silu_backward") return -1;
   const int gate = step(kSigmoid, x, x);
-  const int bend = times(x, one_less(gate));
-  return times(times(gradient, gate), step(kAdd, bend, constant(1)));
+  const int slope = times(x, one_minus(gate));
+  return times(times(gradient, gate), step(kAdd, slope, constant(1)));
 }
 
 std::vector<int64_t> ElementwiseFormula::numbering() const {
@@ -110,9 +112,9 @@ void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) con
     *results.mutable_list()->add_items() = variable_value(output);
     returned.push_back(numbers[values_.at(output)]);
   }
-  set_call(op, "tugline::elementwise",
-           {inputs, constants, integers_value(steps), integers_value(returned)}, {});
-  *op.add_results() = std::move(results);
+  ir::Builder::replace(op, ir::kElementwiseOp,
+                       {inputs, constants, integers_value(steps), integers_value(returned)});
+  *op.mutable_results(0) = std::move(results);
 }
 
 void ElementwiseFormula::finish_for_cuda(const std::vector<int>& outputs,
@@ -122,7 +124,7 @@ void ElementwiseFormula::finish_for_cuda(const std::vector<int>& outputs,
   std::vector<int64_t> dtypes(nodes_.size(), static_cast<int64_t>(c10::kFloat));
   for (const auto& [variable, node] : values_)
     dtypes[numbers[node]] = static_cast<int64_t>(parse_dtype(variables[variable].dtype()));
-  op.set_type("tugline_gpu::elementwise");
+  op.set_type(ir::kCudaElementwiseOp);
   *op.add_arguments() = integers_value(dtypes);
 }
 

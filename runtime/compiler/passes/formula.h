@@ -8,16 +8,16 @@
 
 namespace tugline {
 
-/// Writes elementwise ops as the steps of one `tugline::elementwise`.
+/// Translates elementwise ops into the steps of one `ir::kElementwiseOp`.
 class ElementwiseFormula {
  public:
-  /// Whether it knows the op's arithmetic, whatever the tensors are.
-  static bool knows(const pb::Op& op) { return ElementwiseFormula().write(op) >= 0; }
+  /// Whether the op's arithmetic can be translated, whatever its tensors are.
+  static bool supports(const pb::Op& op) { return ElementwiseFormula().write(op) >= 0; }
 
-  /// An op that it knows. What that reads and no earlier op made becomes an input.
+  /// Adds a supported op. An operand that no earlier op has produced becomes an input.
   void add(const pb::Op& op) { values_[op.results(0).variable()] = write(op); }
 
-  /// Makes `op` the call that returns those variables.
+  /// Turns `op`, which has one result, into the fused call that returns those variables.
   void finish(const std::vector<int>& outputs, pb::Op& op) const;
   /// The same for a GPU, whose call also has the dtype of each value.
   void finish_for_cuda(const std::vector<int>& outputs, const Variables& variables,
@@ -35,10 +35,10 @@ class ElementwiseFormula {
 
   int size() const { return static_cast<int>(nodes_.size()); }
 
-  /// By node: the inputs come first, then the constants, then the steps.
+  /// The number of each node. The inputs come first, then the constants, then the steps.
   std::vector<int64_t> numbering() const;
 
-  /// These return the index of a node, or -1 for what they cannot write.
+  /// These return the index of a node, or -1 for what they cannot translate.
   int write(const pb::Op& op);
   int write_gradient(const pb::Op& op, const std::string& name);
   int operand(const pb::Value& value);

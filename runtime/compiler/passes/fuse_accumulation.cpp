@@ -1,84 +1,80 @@
 #include <algorithm>
-#include <vector>
 
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/ir/sources.h"
+#include "runtime/compiler/passes/passes.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
 
-/// What `value` is a reshape of, if only that reads it and `sum` could as well have its shape.
-const pb::Value& before_reshape(const Sources& sources, const pb::Value& value,
+/// The input of the reshape that produces `value`, if `sum` can be viewed in that input's shape.
+const pb::Value& before_reshape(const ir::Graph& graph, const pb::Value& value,
                                 const pb::Value& sum) {
-  const pb::Op* reshape = sources.sole_source(value, "aten::view");
-  if (reshape == nullptr) reshape = sources.sole_source(value, "aten::_unsafe_view");
-  return reshape != nullptr && is_contiguous(sources[sum]) ? reshape->arguments(0) : value;
+  const int index = graph.producer(value);
+  const bool is_reshaped = index >= 0 && has_trait(graph.op(index), ir::kReshape) &&
+                           graph.use_count(value) == 1 && is_contiguous(graph[sum]);
+  return is_reshaped ? graph.op(index).arguments(0) : value;
 }
 
-/// Calls `fuse(sum, addend)` for each addition to a gradient. Where that makes the addend's source
-/// add to the sum itself, in the place where its operands are known to be unchanged, it returns
-/// true, and the addition goes.
+/// Calls `fuse(sum, addend)` for each addition to a gradient. `fuse` returns true if it has made
+/// the addend's producer accumulate into the sum, and the addition is then erased. The fused op
+/// stays in the producer's place, where its operands are known to be unchanged.
 template <class Fuse>
-void fuse_additions(pb::Program& program, const Sources& sources, const Fuse& fuse) {
-  std::vector<bool> doomed(program.ops_size());
-  for (int i = 0; i < program.ops_size(); ++i) {
-    const pb::Op& op = program.ops(i);
-    if (!sources.adds_to_gradient(op)) continue;
+void fuse_additions(ir::MutableGraph& graph, const Fuse& fuse) {
+  for (int i = 0; i < graph.size(); ++i) {
+    const pb::Op& op = graph.op(i);
+    if (!graph.accumulates_gradient(op)) continue;
     const pb::Value& sum = op.arguments(0);
-    if (!fuse(sum, before_reshape(sources, op.arguments(1), sum))) continue;
-    doomed[i] = true;
-    // The views between the source and the addition.
-    for (int at = sources.maker(op.arguments(1)); program.ops(at).writes().empty();
-         at = sources.maker(program.ops(at).arguments(0))) {
-      doomed[at] = true;
+    if (!fuse(sum, before_reshape(graph, op.arguments(1), sum))) continue;
+    graph.erase(i);
+    // These are the views between the producer and the addition.
+    for (int at = graph.producer(op.arguments(1)); graph.op(at).writes().empty();
+         at = graph.producer(graph.op(at).arguments(0))) {
+      graph.erase(at);
     }
   }
-  erase_ops(*program.mutable_ops(), doomed);
 }
 
 }  // namespace
 
-void fuse_accumulation(pb::Program& program) {
-  const Sources sources(program);
-  fuse_additions(program, sources, [&](const pb::Value& sum, pb::Value addend) {
-    // Autograd wraps the product in transposes that mostly cancel.
+void fuse_accumulation(ir::MutableGraph& graph) {
+  fuse_additions(graph, [&](const pb::Value& sum, pb::Value addend) {
+    // Autograd wraps the matmul in transposes that mostly cancel.
     bool transposed = false;
-    while (const pb::Op* t = sources.sole_source(addend, "aten::t")) {
+    while (const pb::Op* t = graph.solely_produced_by(addend, "aten::t")) {
       addend = t->arguments(0);
       transposed = !transposed;
     }
-    pb::Op* product = sources.sole_source(addend, "aten::mm");
-    if (product == nullptr) return false;
-    set_call(*product, kAddProductOp,
-             {sum, product->arguments(transposed ? 1 : 0), product->arguments(transposed ? 0 : 1),
-              boolean_value(transposed), boolean_value(transposed), integer_value(0)},
-             {sum.variable()});
+    pb::Op* matmul = graph.solely_produced_by(addend, "aten::mm");
+    if (matmul == nullptr) return false;
+    ir::Builder::replace_in_place(
+        *matmul, ir::kAddMatmulOp,
+        {sum, matmul->arguments(transposed ? 1 : 0), matmul->arguments(transposed ? 0 : 1),
+         boolean_value(transposed), boolean_value(transposed), integer_value(0)});
     return true;
   });
 }
 
-void accumulate_rows(pb::Program& program) {
-  const Sources sources(program);
-  fuse_additions(program, sources, [&](const pb::Value& sum, const pb::Value& addend) {
-    if (!sources.is_plain(sum)) return false;
-    if (pb::Op* op = sources.sole_source(addend, "aten::sum.dim_IntList")) {
+void fuse_row_accumulation(ir::MutableGraph& graph) {
+  fuse_additions(graph, [&](const pb::Value& sum, const pb::Value& addend) {
+    if (!graph.is_contiguous_float(sum)) return false;
+    if (pb::Op* op = graph.solely_produced_by(addend, "aten::sum.dim_IntList")) {
       const pb::Value rows = op->arguments(0);
       const auto& dims = op->arguments(1).list().items();
-      if (!sources.is_float(rows) || sources[rows].sizes_size() != 2 || dims.size() != 1 ||
+      if (!graph.is_float(rows) || graph[rows].sizes_size() != 2 || dims.size() != 1 ||
           !is_literal(dims[0], 0)) {
         return false;
       }
-      set_call(*op, "tugline::add_all_rows_", {sum, rows}, {sum.variable()});
+      ir::Builder::replace_in_place(*op, ir::kAddAllRowsOp, {sum, rows});
       return true;
     }
-    pb::Op* op = sources.sole_source(addend, "aten::embedding_dense_backward");
+    pb::Op* op = graph.solely_produced_by(addend, "aten::embedding_dense_backward");
     // Its last argument scales rows by their frequency.
     if (op == nullptr || op->arguments(4).boolean() ||
-        !std::ranges::equal(sources[addend].sizes(), sources[sum].sizes())) {
+        !std::ranges::equal(graph[addend].sizes(), graph[sum].sizes())) {
       return false;
     }
-    set_call(*op, "tugline::add_to_rows_",
-             {sum, op->arguments(0), op->arguments(1), op->arguments(3)}, {sum.variable()});
+    ir::Builder::replace_in_place(*op, ir::kAddToRowsOp,
+                                  {sum, op->arguments(0), op->arguments(1), op->arguments(3)});
     return true;
   });
 }

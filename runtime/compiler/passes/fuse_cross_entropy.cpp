@@ -1,60 +1,62 @@
 #include <map>
 
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/writing.h"
-#include "runtime/ir/sources.h"
+#include "runtime/base/text.h"
+#include "runtime/compiler/passes/passes.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
 
-/// The arguments of `aten::nll_loss_forward`. Its backward op has the gradient in front, and the
-/// count of rows behind.
+/// The arguments of `aten::nll_loss_forward`. Its backward op has the gradient before them,
+/// and the count of rows after them.
 enum LikelihoodArgument : uint8_t { kScores, kTarget, kClassWeights, kReduction, kIgnored, kCount };
 
 }  // namespace
 
-void fuse_cross_entropy(pb::Program& program) {
-  const Sources sources(program);
-  // By the variable of the log-softmax.
+void fuse_cross_entropy(ir::MutableGraph& graph) {
+  // The backward op of each log-softmax, by the result of its forward op.
   std::map<int, pb::Op*> backward_ops;
-  for (pb::Op& op : *program.mutable_ops()) {
+  for (pb::Op& op : graph.ops()) {
     if (op.type() == "aten::_log_softmax_backward_data")
       backward_ops[op.arguments(1).variable()] = &op;
   }
-  for (pb::Op& op : *program.mutable_ops()) {
+  for (pb::Op& op : graph.ops()) {
     if (op.type() != "aten::nll_loss_forward" || op.arguments(kClassWeights).has_variable())
       continue;
     const pb::Value scores = op.arguments(kScores);
     const pb::Value target = op.arguments(kTarget);
-    const pb::Op* softmax = sources.source(scores, "aten::_log_softmax");
+    const pb::Op* softmax = graph.produced_by(scores, "aten::_log_softmax");
     if (softmax == nullptr) continue;
     const pb::Value& logits = softmax->arguments(0);
     const int64_t dim = softmax->arguments(1).integer();
-    if (!sources.is_float(logits) || sources[logits].sizes_size() != 2 || (dim != 1 && dim != -1) ||
-        sources[target].dtype() != "int64" || !sources.is_steady(scores) ||
-        !sources.is_steady_from(sources.maker(scores), logits) ||
-        !sources.is_steady_from(sources.maker(scores), target)) {
+    if (!graph.is_float(logits) || graph[logits].sizes_size() != 2 || (dim != 1 && dim != -1) ||
+        graph[target].dtype() != "int64" || !graph.is_unchanged(scores) ||
+        !graph.is_unchanged_from(graph.producer(scores), logits) ||
+        !graph.is_unchanged_from(graph.producer(scores), target)) {
       continue;
     }
 
     pb::Op* backward = backward_ops[scores.variable()];
-    const pb::Op* start =
-        backward != nullptr ? sources.sole_source(backward->arguments(0), "aten::nll_loss_backward")
-                            : nullptr;
-    const bool has_pair = start != nullptr && sources.is_steady(start->arguments(0)) &&
-                          sources.is_steady(backward->arguments(0)) &&
-                          start->arguments(1 + kScores).variable() == scores.variable();
-    if (sources.uses(scores) != (has_pair ? 3 : 1)) continue;
+    const pb::Op* nll_backward =
+        backward != nullptr
+            ? graph.solely_produced_by(backward->arguments(0), "aten::nll_loss_backward")
+            : nullptr;
+    const bool has_pair = nll_backward != nullptr &&
+                          graph.is_unchanged(nll_backward->arguments(0)) &&
+                          graph.is_unchanged(backward->arguments(0)) &&
+                          nll_backward->arguments(1 + kScores).variable() == scores.variable();
+    if (graph.use_count(scores) != (has_pair ? 3 : 1)) continue;
 
     const pb::Value reduction = op.arguments(kReduction);
     const pb::Value ignored = op.arguments(kIgnored);
-    const pb::Value scales = add_float_variable(program, {sources[logits].sizes(0), 2});
-    recast(op, "tugline::cross_entropy", {logits, target, reduction, ignored});
+    const pb::Value scales = graph.builder().temporary("float32", {graph[logits].sizes(0), 2});
+    ir::Builder::replace(op, ir::kCrossEntropyOp, {logits, target, reduction, ignored});
     *op.add_results() = scales;
     if (!has_pair) continue;
-    recast(*backward, "tugline::cross_entropy_backward",
-           {start->arguments(0), logits, target, start->arguments(1 + kReduction), ignored,
-            start->arguments(1 + kCount), scales});
+    ir::Builder::replace(
+        *backward, cat(ir::kCrossEntropyOp, "_backward"),
+        {nll_backward->arguments(0), logits, target, nll_backward->arguments(1 + kReduction),
+         ignored, nll_backward->arguments(1 + kCount), scales});
   }
 }
 

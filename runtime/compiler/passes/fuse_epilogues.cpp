@@ -1,12 +1,13 @@
 #include <optional>
 
-#include "runtime/compiler/passes/freezing_passes.h"
+#include "runtime/compiler/passes/passes.h"
+#include "runtime/ir/traits.h"
 #include "runtime/kernels/packed_matmul.h"
 
 namespace tugline {
 namespace {
 
-// The arguments of `kPackedProductOp`.
+// The arguments of `ir::kPackedMatmulOp`.
 constexpr int kRows = 0, kActivation = 4, kSizes = 5, kAddend = 6, kAddendIsFirst = 7;
 
 std::optional<Activation> activation_of(const pb::Op& op) {
@@ -16,54 +17,52 @@ std::optional<Activation> activation_of(const pb::Op& op) {
   return op.arguments(1).text() == "tanh" ? Activation::kTanhGelu : Activation::kGelu;
 }
 
-/// The packed product that makes `value` for one reader, if it has no addend yet and could as well
-/// run in that reader's place.
-pb::Op* open_product(const Draft& draft, const pb::Value& value) {
-  pb::Op* source = draft.sole_source(value);
-  const bool is_open = source != nullptr && source->type() == kPackedProductOp &&
-                       !source->arguments(kAddend).has_variable() &&
-                       draft.is_steady(source->arguments(kRows).variable());
-  return is_open ? source : nullptr;
+/// The packed matmul that produces `value` for one reader, if it has no addend yet and can move to
+/// that reader's place.
+pb::Op* fusible_matmul(ir::MutableGraph& graph, const pb::Value& value) {
+  pb::Op* matmul = graph.solely_produced_by(value, ir::kPackedMatmulOp);
+  const bool is_fusible = matmul != nullptr && !matmul->arguments(kAddend).has_variable() &&
+                          graph.is_immutable(matmul->arguments(kRows));
+  return is_fusible ? matmul : nullptr;
 }
 
-/// `op` becomes the product, which also does what `op` did through that argument.
-void absorb(pb::Op& op, pb::Op& product, int argument, const pb::Value& value) {
-  *product.mutable_arguments(argument) = value;
-  op.set_type(product.type());
-  op.set_module(product.module());
-  op.set_source(product.source());
-  op.mutable_arguments()->Swap(product.mutable_arguments());
-  product.Clear();
+/// Replaces `op` with the matmul that produces its argument `operand`. The matmul does the work of
+/// `op` by getting `value` for `argument`.
+void absorb(ir::MutableGraph& graph, pb::Op& op, int operand, int argument,
+            const pb::Value& value) {
+  const int index = graph.producer(op.arguments(operand));
+  pb::Op& matmul = graph.op(index);
+  *matmul.mutable_arguments(argument) = value;
+  op.set_type(matmul.type());
+  op.set_module(matmul.module());
+  op.set_source(matmul.source());
+  op.mutable_arguments()->Swap(matmul.mutable_arguments());
+  graph.erase(index);
 }
 
-void fuse_sum(const Draft& draft, pb::Op& op) {
+void fuse_sum(ir::MutableGraph& graph, pb::Op& op) {
   for (const int side : {1, 0}) {
-    pb::Op* product = open_product(draft, op.arguments(side));
-    if (product == nullptr || !op.arguments(1 - side).has_variable()) continue;
-    *product->mutable_arguments(kAddendIsFirst) = boolean_value(side == 1);
-    return absorb(op, *product, kAddend, op.arguments(1 - side));
+    pb::Op* matmul = fusible_matmul(graph, op.arguments(side));
+    if (matmul == nullptr || !op.arguments(1 - side).has_variable()) continue;
+    *matmul->mutable_arguments(kAddendIsFirst) = boolean_value(side == 1);
+    return absorb(graph, op, side, kAddend, op.arguments(1 - side));
   }
 }
 
-void fuse(const Draft& draft, pb::Op& op) {
-  if (op.type() == "aten::add.Tensor" && is_literal(op.arguments(2), 1)) return fuse_sum(draft, op);
-  pb::Op* product = op.arguments().empty() ? nullptr : open_product(draft, op.arguments(0));
-  if (product == nullptr) return;
-  if (op.type() == "aten::view" || op.type() == "aten::_unsafe_view") {
-    return absorb(op, *product, kSizes, op.arguments(1));
-  }
+void fuse_epilogue(ir::MutableGraph& graph, pb::Op& op) {
+  if (op.type() == "aten::add.Tensor" && is_literal(op.arguments(2), 1)) return fuse_sum(graph, op);
+  const pb::Op* matmul = op.arguments().empty() ? nullptr : fusible_matmul(graph, op.arguments(0));
+  if (matmul == nullptr) return;
+  if (has_trait(op, ir::kReshape)) return absorb(graph, op, 0, kSizes, op.arguments(1));
   const std::optional<Activation> activation = activation_of(op);
-  if (activation && is_literal(product->arguments(kActivation), 0)) {
-    absorb(op, *product, kActivation, integer_value(static_cast<int64_t>(*activation)));
-  }
+  if (activation && is_literal(matmul->arguments(kActivation), 0))
+    absorb(graph, op, 0, kActivation, integer_value(static_cast<int64_t>(*activation)));
 }
 
 }  // namespace
 
-void fuse_into_products(Drafts& drafts) {
-  for (const Draft& draft : drafts) {
-    for (pb::Op& op : draft.ops()) fuse(draft, op);
-  }
+void fuse_epilogues(ir::MutableGraph& graph) {
+  for (pb::Op& op : graph.ops()) fuse_epilogue(graph, op);
 }
 
 }  // namespace tugline

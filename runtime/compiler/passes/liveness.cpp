@@ -3,13 +3,23 @@
 #include <algorithm>
 #include <map>
 
-#include "runtime/ir/ops.h"
+#include "runtime/compiler/passes/passes.h"
 
 namespace tugline {
 namespace {
 
+/// The temporaries and feeds that a body's ops, channels and condition name, less the fetches.
 std::set<int> freeable(const pb::Body& body, const pb::RankProgram& program) {
-  std::set<int> variables = variables_of(body);
+  std::set<int> variables;
+  for (const pb::Op& op : body.ops()) {
+    for (const int variable : variables_of(op)) variables.insert(variable);
+  }
+  for (const auto* channels : {&body.receives(), &body.sends()}) {
+    for (const pb::Channel& channel : *channels) {
+      variables.insert(channel.variables().begin(), channel.variables().end());
+    }
+  }
+  if (body.has_condition()) variables.insert(body.condition());
   for (const int fetch : program.fetches()) variables.erase(fetch);
   std::erase_if(variables, [&](int index) {
     const pb::Variable::Kind kind = program.variables(index).kind();
@@ -23,7 +33,7 @@ int outermost(int task, const Topology& topology) {
   return task;
 }
 
-/// An amplifier that turns one token into several has itself, and all after it, fire again.
+/// An amplifier that turns one message into several fires repeatedly, as do all tasks after it.
 bool fires_once_in_a_scope(int task, const Topology& topology) {
   for (int other = 0; other < topology.size(); ++other) {
     const bool is_before = other == task || topology.precedes(other, task);
@@ -34,21 +44,7 @@ bool fires_once_in_a_scope(int task, const Topology& topology) {
 
 }  // namespace
 
-std::set<int> variables_of(const pb::Body& body) {
-  std::set<int> variables;
-  for (const pb::Op& op : body.ops()) {
-    for (const int variable : variables_of(op)) variables.insert(variable);
-  }
-  for (const auto* channels : {&body.receives(), &body.sends()}) {
-    for (const pb::Channel& channel : *channels) {
-      variables.insert(channel.variables().begin(), channel.variables().end());
-    }
-  }
-  if (body.has_condition()) variables.insert(body.condition());
-  return variables;
-}
-
-void plan_frees(pb::RankProgram& program, const Topology& topology) {
+void plan_liveness(pb::RankProgram& program, const Topology& topology) {
   std::map<int, pb::Body*> bodies;
   std::set<int> fire_once;
   std::map<int, std::vector<int>> users;
@@ -71,20 +67,11 @@ void plan_frees(pb::RankProgram& program, const Topology& topology) {
   }
 }
 
-pb::RankProgram as_one_body(const pb::Program& program) {
-  pb::RankProgram whole;
-  *whole.mutable_variables() = program.variables();
-  *whole.add_bodies()->mutable_ops() = program.ops();
-  *whole.mutable_feeds() = program.feeds();
-  *whole.mutable_fetches() = program.fetches();
-  *whole.mutable_extensions() = program.extensions();
-  return whole;
-}
-
-pb::RankProgram with_frees(pb::RankProgram program) {
-  const std::set<int> frees = freeable(program.bodies(0), program);
-  program.mutable_bodies(0)->mutable_frees()->Assign(frees.begin(), frees.end());
-  return program;
+void plan_single_run_liveness(Module& module) {
+  for (pb::RankProgram& program : module.programs()) {
+    const std::set<int> frees = freeable(program.bodies(0), program);
+    program.mutable_bodies(0)->mutable_frees()->Assign(frees.begin(), frees.end());
+  }
 }
 
 }  // namespace tugline

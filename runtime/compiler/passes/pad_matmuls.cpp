@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/writing.h"
+#include "runtime/compiler/passes/own_ops.h"
+#include "runtime/compiler/passes/passes.h"
 
 namespace tugline {
 namespace {
@@ -10,11 +10,11 @@ namespace {
 constexpr int64_t kShortestPaddedSide = 256;
 constexpr int64_t kFewestPaddedMultiplyAdds = int64_t{1} << 32;
 
-bool gains_from_padding(const pb::Op& op, const Variables& variables) {
-  const pb::Variable& left = variables[op.arguments(ProductArgument::kLeft).variable()];
-  const pb::Variable& right = variables[op.arguments(ProductArgument::kRight).variable()];
+bool gains_from_padding(const pb::Op& op, const ir::Graph& graph) {
+  const pb::Variable& left = graph[op.arguments(ir::MatmulArgument::kLeft)];
+  const pb::Variable& right = graph[op.arguments(ir::MatmulArgument::kRight)];
   const int64_t columns =
-      right.sizes(op.arguments(ProductArgument::kTransposesRight).boolean() ? 0 : 1);
+      right.sizes(op.arguments(ir::MatmulArgument::kTransposesRight).boolean() ? 0 : 1);
   // Only the length of a row in memory matters to the kernels.
   auto is_odd = [](const pb::Variable& factor) {
     return factor.strides_size() == 2 && std::ranges::max(factor.strides()) % kMatmulAlignment != 0;
@@ -26,13 +26,14 @@ bool gains_from_padding(const pb::Op& op, const Variables& variables) {
 
 }  // namespace
 
-void pad_matmuls(pb::Program& program) {
-  for (pb::Op& op : *program.mutable_ops()) {
+void pad_matmuls(ir::MutableGraph& graph) {
+  for (pb::Op& op : graph.ops()) {
+    if (!has_trait(op, ir::kMatmul)) continue;
     pb::Op padded = op;
-    const bool is_half = make_product(padded, program.variables(), "bfloat16") ||
-                         make_product(padded, program.variables(), "float16");
-    if (!is_half || !gains_from_padding(padded, program.variables())) continue;
-    *padded.mutable_arguments(ProductArgument::kKernel) =
+    const bool is_half =
+        to_own_matmul(padded, graph, "bfloat16") || to_own_matmul(padded, graph, "float16");
+    if (!is_half || !gains_from_padding(padded, graph)) continue;
+    *padded.mutable_arguments(ir::MatmulArgument::kKernel) =
         integer_value(static_cast<int>(MatmulKernel::kPadded));
     op = std::move(padded);
   }

@@ -4,19 +4,19 @@
 #include <numbers>
 #include <optional>
 
-#include "runtime/compiler/passes/freezing_passes.h"
+#include "runtime/compiler/passes/passes.h"
 
 namespace tugline {
 namespace {
 
 /// Coefficients, by the powers of x and of s(x), which is the sigmoid curve inside a GELU.
-using Terms = std::map<std::pair<int, int>, double>;
+using Coefficients = std::map<std::pair<int, int>, double>;
 
 /// A variable's value as a polynomial.
-struct Formula {
-  /// None in a literal.
+struct Polynomial {
+  /// The variable x. A literal has none.
   std::optional<int> x;
-  Terms terms;
+  Coefficients terms;
   /// Which curve s is, as `aten::gelu` names it. Empty if there is none.
   std::string approximation = {};
 };
@@ -24,18 +24,18 @@ struct Formula {
 constexpr size_t kMostTerms = 4;
 
 /// Models give the constants to seven digits or more.
-bool is_close(const Terms& terms, const Terms& wanted) {
+bool is_close(const Coefficients& terms, const Coefficients& wanted) {
   return std::ranges::equal(terms, wanted, [](const auto& a, const auto& b) {
     return a.first == b.first && std::abs(a.second - b.second) <= 1e-7 * b.second;
   });
 }
 
-std::optional<Formula> combine(const Formula& a, const Formula& b, bool multiplies) {
+std::optional<Polynomial> combine(const Polynomial& a, const Polynomial& b, bool multiplies) {
   const bool curves_differ =
       !a.approximation.empty() && !b.approximation.empty() && a.approximation != b.approximation;
   if ((a.x && b.x && a.x != b.x) || curves_differ) return std::nullopt;
-  Formula result{a.x ? a.x : b.x, multiplies ? Terms{} : a.terms,
-                 std::max(a.approximation, b.approximation)};
+  Polynomial result{a.x ? a.x : b.x, multiplies ? Coefficients{} : a.terms,
+                    std::max(a.approximation, b.approximation)};
   for (const auto& [powers, factor] : b.terms) {
     if (multiplies) {
       for (const auto& [more, other] : a.terms) {
@@ -50,35 +50,36 @@ std::optional<Formula> combine(const Formula& a, const Formula& b, bool multipli
   return result;
 }
 
-class Formulas {
+class Polynomials {
  public:
-  /// That of the op's result, if it has one. Ops come in their order.
-  const Formula* learn(const pb::Op& op) {
-    const std::optional<Formula> formula = of_result(op);
-    return formula ? &(known_[op.results(0).variable()] = *formula) : nullptr;
+  /// Returns the polynomial of the op's result, if it has one. Call it for the ops in order.
+  const Polynomial* learn(const pb::Op& op) {
+    const std::optional<Polynomial> polynomial = of_result(op);
+    return polynomial ? &(known_[op.results(0).variable()] = *polynomial) : nullptr;
   }
 
   void forget(int variable) { known_.erase(variable); }
 
  private:
-  std::optional<Formula> of(const pb::Value& value) const {
-    if (value.has_real()) return Formula{{}, {{{0, 0}, value.real()}}};
-    if (value.has_integer()) return Formula{{}, {{{0, 0}, static_cast<double>(value.integer())}}};
+  std::optional<Polynomial> of(const pb::Value& value) const {
+    if (value.has_real()) return Polynomial{{}, {{{0, 0}, value.real()}}};
+    if (value.has_integer())
+      return Polynomial{{}, {{{0, 0}, static_cast<double>(value.integer())}}};
     if (!value.has_variable()) return std::nullopt;
     const auto found = known_.find(value.variable());
-    return found != known_.end() ? found->second : Formula{value.variable(), {{{1, 0}, 1.0}}};
+    return found != known_.end() ? found->second : Polynomial{value.variable(), {{{1, 0}, 1.0}}};
   }
 
-  std::optional<Formula> of_result(const pb::Op& op) const {
+  std::optional<Polynomial> of_result(const pb::Op& op) const {
     const std::string& type = op.type();
     const auto a = op.arguments().empty() ? std::nullopt : of(op.arguments(0));
     if (!a || !a->x) return std::nullopt;
     const double slope = std::sqrt(2 / std::numbers::pi);
     if (type == "aten::tanh" && is_close(a->terms, {{{1, 0}, slope}, {{3, 0}, slope * 0.044715}})) {
-      return Formula{a->x, {{{0, 1}, 1.0}}, "tanh"};
+      return Polynomial{a->x, {{{0, 1}, 1.0}}, "tanh"};
     }
     if (type == "aten::erf" && is_close(a->terms, {{{1, 0}, 1 / std::numbers::sqrt2}})) {
-      return Formula{a->x, {{{0, 1}, 1.0}}, "none"};
+      return Polynomial{a->x, {{{0, 1}, 1.0}}, "none"};
     }
     const auto b = op.arguments_size() < 2 ? std::nullopt : of(op.arguments(1));
     if (!b) return std::nullopt;
@@ -94,26 +95,24 @@ class Formulas {
     return std::nullopt;
   }
 
-  std::map<int, Formula> known_;
+  std::map<int, Polynomial> known_;
 };
 
 }  // namespace
 
-void recognise_gelu(Drafts& drafts) {
-  for (const Draft& draft : drafts) {
-    auto is_fit = [&](int index) {
-      return draft.is_steady(index) && draft.variable(index).dtype() == "float32";
-    };
-    Formulas formulas;
-    for (pb::Op& op : draft.ops()) {
-      if (!std::ranges::all_of(variables_of(op), is_fit)) continue;
-      const Formula* formula = formulas.learn(op);
-      if (formula == nullptr || !is_close(formula->terms, {{{1, 0}, 0.5}, {{1, 1}, 0.5}})) continue;
-      pb::Value approximation;
-      approximation.set_text(formula->approximation);
-      recast(op, "aten::gelu", {variable_value(*formula->x), approximation});
-      formulas.forget(op.results(0).variable());
-    }
+void recognise_gelu(ir::MutableGraph& graph) {
+  auto is_usable = [&](int index) {
+    return graph.is_immutable(index) && graph[index].dtype() == "float32";
+  };
+  Polynomials polynomials;
+  for (pb::Op& op : graph.ops()) {
+    if (!std::ranges::all_of(variables_of(op), is_usable)) continue;
+    const Polynomial* found = polynomials.learn(op);
+    if (found == nullptr || !is_close(found->terms, {{{1, 0}, 0.5}, {{1, 1}, 0.5}})) continue;
+    pb::Value approximation;
+    approximation.set_text(found->approximation);
+    ir::Builder::replace(op, "aten::gelu", {variable_value(*found->x), approximation});
+    polynomials.forget(op.results(0).variable());
   }
 }
 

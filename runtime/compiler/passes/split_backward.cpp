@@ -1,13 +1,13 @@
 #include <algorithm>
 #include <set>
 
-#include "runtime/compiler/passes/rewrites.h"
-#include "runtime/ir/ops.h"
+#include "runtime/compiler/passes/stage_passes.h"
 
 namespace tugline {
 namespace {
 
-/// The one op that makes the gradients of both an input and a weight becomes two, as it is inside.
+/// Splits each convolution's backward op in two: one for the input's gradient, one for the
+/// weights'.
 Ops with_convolutions_split(const Ops& ops) {
   Ops split;
   for (const pb::Op& op : ops) {
@@ -16,13 +16,13 @@ Ops with_convolutions_split(const Ops& ops) {
         !op.results(1).has_variable()) {
       continue;
     }
-    auto forgo = [](pb::Op& half, int result) {
+    auto omit = [](pb::Op& half, int result) {
       half.mutable_results(result)->Clear();
       half.mutable_arguments()->rbegin()->mutable_list()->mutable_items(result)->set_boolean(false);
     };
-    forgo(*split.rbegin(), 1);
-    forgo(*split.rbegin(), 2);
-    forgo(*split.Add() = op, 0);
+    omit(*split.rbegin(), 1);
+    omit(*split.rbegin(), 2);
+    omit(*split.Add() = op, 0);
   }
   return split;
 }
@@ -33,7 +33,7 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
                           const std::set<int>& changing, const std::set<int>& read_later) {
   Ops ops = with_convolutions_split(backward.ops());
 
-  // What the ops that stay, from here to the end, read and write.
+  // These hold what the later ops that stay in the body read and write.
   std::set<int> needed;
   std::set<int> read_storages;
   std::set<int> written_storages = changing;
@@ -52,18 +52,18 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
     auto is_changed = [&](int index) {
       return written_storages.contains(variables[index].storage());
     };
-    auto is_seen = [&](int index) {
+    auto is_observed = [&](int index) {
       return variables[index].kind() != pb::Variable::GRADIENT || read_storages.contains(index);
     };
     return (outputs.empty() && op.writes().empty()) || std::ranges::any_of(outputs, is_needed) ||
            std::ranges::any_of(inputs_of(op), is_changed) ||
-           std::ranges::any_of(op.writes(), is_seen);
+           std::ranges::any_of(op.writes(), is_observed);
   };
 
   std::vector<bool> stays(ops.size());
   // If two tasks added to one gradient, timing would decide the order. So when an op that writes
   // one must stay, another round keeps the later ones too.
-  for (bool goes_on = true; goes_on;) {
+  for (bool has_changed = true; has_changed;) {
     const size_t known = needed.size();
     written_storages = changing;
     for (int i = ops.size() - 1; i >= 0; --i) {
@@ -72,7 +72,7 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
       need(inputs_of(ops[i]));
       for (const int index : ops[i].writes()) written_storages.insert(variables[index].storage());
     }
-    goes_on = needed.size() > known;
+    has_changed = needed.size() > known;
   }
 
   Ops deferred;

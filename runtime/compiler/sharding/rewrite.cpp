@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "runtime/base/text.h"
-#include "runtime/kernels/collective_names.h"
+#include "runtime/ir/builder.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline::sharding {
 namespace {
@@ -89,7 +90,8 @@ class Rewriter {
         sizes[r] = Share::of(share_.units, degree_, r).scale(graph_.variable(whole).sizes(dim));
       }
       append(std::move(op));
-      call(kAllGatherOp, {variable_value(own), integer_value(dim), integers_value(sizes)}, {whole});
+      call(ir::kAllGatherOp, {variable_value(own), integer_value(dim), integers_value(sizes)},
+           {whole});
       return;
     }
     if (axes.kind == Axes::Kind::kLookup) {
@@ -98,7 +100,7 @@ class Rewriter {
       if (rank_ > 0 && axes.inputs.size() > 2) drop_addend(op, axes.inputs[2]);
       append(std::move(op));
     }
-    call(kAllReduceOp, {variable_value(own)}, {whole});
+    call(ir::kAllReduceOp, {variable_value(own)}, {whole});
   }
 
   /// Gives zeros for the ids of other ranks' rows.
@@ -110,15 +112,16 @@ class Rewriter {
     const int is_foreign = add_like(ids);
     variable(is_foreign).set_dtype("bool");
     variable(is_foreign).add_sizes(1);
-    call(kOwnIdsOp,
+    call(ir::kOwnIdsOp,
          {variable_value(ids), integer_value(begin), integer_value(end), integer_value(count)},
          {own_ids, is_foreign});
     op.mutable_arguments(1)->set_variable(own_ids);
     op.mutable_arguments(2)->set_integer(-1);
     append(std::move(op));
     pb::Op fill;
-    set_call(fill, "aten::masked_fill_.Scalar",
-             {variable_value(rows), variable_value(is_foreign), integer_value(0)}, {rows});
+    ir::Builder::replace_in_place(
+        fill, "aten::masked_fill_.Scalar",
+        {variable_value(rows), variable_value(is_foreign), integer_value(0)});
     fill.add_results();
     append(std::move(fill));
   }
@@ -186,7 +189,7 @@ class Rewriter {
             integer_value(1)},
            {own});
     } else {
-      call(kTakeShareOp,
+      call(ir::kTakeShardOp,
            {variable_value(whole), dim, integer_value(split.period()), integers_value(bounds)},
            {own});
     }
@@ -277,7 +280,7 @@ class Rewriter {
   void call(const std::string& type, std::initializer_list<pb::Value> arguments,
             std::initializer_list<int> results) {
     pb::Op op;
-    set_call(op, type, arguments, {});
+    ir::Builder::replace(op, type, arguments);
     for (const int index : results) *op.add_results() = variable_value(index);
     append(std::move(op));
   }

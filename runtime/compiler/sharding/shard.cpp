@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/sharding/rewrite.h"
 
 namespace tugline {
@@ -86,7 +86,7 @@ ShardedProgram shard(const pb::Program& program, int degree, int rank, int cache
 
   const sharding::Plan plan = sharding::make_plan(graph, degree);
   ShardedProgram sharded = sharding::rewrite(graph, plan, degree, rank);
-  prune(sharded.program);
+  run_passes(PassPhase::kCleanUp, sharded.program);
   drop_unused_variables(sharded.program);
   sharded.fates = fates_of(graph, plan, degree);
   return sharded;

@@ -15,34 +15,33 @@
 namespace tugline {
 
 class DeviceGraph;
-class Replay;
-struct ReplaySetting;
+struct CudaGraphContext;
 
 /// What the ops of one program are resolved against. It outlives them.
 struct Bindings {
   const Variables& variables;
   const pb::Extensions& extensions;
-  /// By variable.
+  /// One for each variable.
   std::vector<Slot> slots;
   c10::Device device;
-  /// For ops on the device, and for those that need the host.
+  /// The generators for ops on the device, and for host-only ops.
   at::Generator generator;
   at::Generator host_generator;
-  ReplaySetting* replay = nullptr;
+  CudaGraphContext* cuda_graphs = nullptr;
 };
 
-/// Hears of each op that has run, but not of those in its blocks.
+/// It is called after each op, but not after the ops inside blocks.
 using OpListener = std::function<void(const pb::Op&)>;
 
 /// A list of ops, with their operators, literals and variables resolved. It runs them through
 /// libtorch's dispatcher, and points into `ops`, which must outlive it.
-class Calls {
+class OpSequence {
  public:
-  /// Each of `frees` that an op names goes after the last such op. Throws a CAPTURE error for an
-  /// operator that this process lacks.
-  Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings);
-  Calls(Calls&&) noexcept;
-  ~Calls();
+  /// Each variable of `frees` is freed after the last op that names it. Throws a CAPTURE error for
+  /// an operator that this process lacks.
+  OpSequence(const Ops& ops, const std::vector<int>& frees, Bindings& bindings);
+  OpSequence(OpSequence&&) noexcept;
+  ~OpSequence();
 
   /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set.
   void run(Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
@@ -52,8 +51,8 @@ class Calls {
   struct Call;
 
   Call compile(const pb::Op& op) const;
-  void plan_replays(const Ops& ops);
-  bool replay(std::span<Call> stretch, Frame& frame, RandomStream& random,
+  void plan_graphed_segments(const Ops& ops);
+  bool replay(std::span<Call> segment, Frame& frame, RandomStream& random,
               const std::atomic<bool>& stop);
   void run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop);
   void restore_strides(const pb::Op& op, Frame& frame) const;
@@ -65,8 +64,8 @@ class Calls {
   Bindings& bindings_;
   std::vector<Call> calls_;
   std::vector<c10::IValue> stack_;
-  /// While its ops are being recorded.
-  DeviceGraph* recording_ = nullptr;
+  /// The CUDA graph that is being captured, if any.
+  DeviceGraph* capturing_ = nullptr;
 };
 
 }  // namespace tugline

@@ -1,4 +1,4 @@
-#include "runtime/exec/calls.h"
+#include "runtime/exec/op_sequence.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <c10/util/ScopeExit.h>
@@ -12,8 +12,9 @@
 #include "runtime/base/error.h"
 #include "runtime/device/device_graph.h"
 #include "runtime/exec/constants.h"
+#include "runtime/exec/cuda_graphs.h"
 #include "runtime/exec/operators.h"
-#include "runtime/exec/replay.h"
+#include "runtime/ir/traits.h"
 #include "runtime/tensor/layout.h"
 
 namespace tugline {
@@ -25,7 +26,7 @@ struct Operand {
   Kind kind = Kind::kLiteral;
   c10::IValue literal;
   Slot slot;
-  /// Of the number, or of the list's items.
+  /// The type of the number, or of the list's items.
   c10::TypePtr type;
   std::vector<Operand> items;
 
@@ -56,7 +57,7 @@ Operand make_operand(const pb::Value& value, const c10::TypePtr& type,
   } else if (std::ranges::none_of(items, &pb::Value::has_variable)) {
     operand.literal = to_ivalue(value, type);
   } else if (operand.type->kind() != c10::TypeKind::ListType) {
-    // The list tells a number from a tensor where both may stand, as in `x / len(x)`.
+    // A list of one marks a number where the schema also allows a tensor, as in `x / len(x)`.
     operand.kind = Operand::Kind::kNumber;
     operand.slot = slots.at(items[0].variable());
   } else {
@@ -84,7 +85,7 @@ void store(const pb::Value& result, c10::IValue value, const std::vector<Slot>& 
   }
 }
 
-/// What a block makes and its op does not return.
+/// The variables that a block produces and its op does not return.
 std::vector<int> locals_of(const pb::Block& block, const pb::Op& op) {
   const std::vector<int> results = outputs_of(op);
   std::vector<int> locals;
@@ -97,25 +98,25 @@ std::vector<int> locals_of(const pb::Block& block, const pb::Op& op) {
 
 }  // namespace
 
-struct Calls::Call {
+struct OpSequence::Call {
   const pb::Op* op;
-  /// None for an op with blocks.
+  /// It is empty for an op with blocks.
   std::optional<c10::OperatorHandle> handle = {};
   std::vector<Operand> operands = {};
-  std::vector<Calls> blocks = {};
+  std::vector<OpSequence> blocks = {};
   bool chooses_block = false;
-  /// The argument of a random op that takes one.
+  /// The index of the generator argument, for a random op that has one.
   std::optional<int> generator = {};
   /// The variables for which this is the last use.
   std::vector<int> releases = {};
-  /// On a GPU: it has no kernel for that.
+  /// The program runs on a GPU, and the op has only a CPU kernel.
   bool runs_on_host = false;
-  /// For this call and those after it, so many in all.
-  std::unique_ptr<Replay> replay = {};
-  int replayed = 0;
+  /// The graphed segment that starts at this call, and how many calls it covers.
+  std::unique_ptr<GraphedSegment> graphed = {};
+  int graphed_calls = 0;
 };
 
-Calls::Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
+OpSequence::OpSequence(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
     : bindings_(bindings) {
   for (const pb::Op& op : ops) {
     Call& call = calls_.emplace_back(compile(op));
@@ -129,39 +130,40 @@ Calls::Calls(const Ops& ops, const std::vector<int>& frees, Bindings& bindings)
       if (unplaced.erase(variable) > 0) call->releases.push_back(variable);
     }
   }
-  if (bindings.replay != nullptr && bindings.replay->is_launch_bound) plan_replays(ops);
+  if (bindings.cuda_graphs != nullptr && bindings.cuda_graphs->is_launch_bound)
+    plan_graphed_segments(ops);
 }
 
-void Calls::plan_replays(const Ops& ops) {
-  std::vector<bool> is_recordable;
-  is_recordable.reserve(calls_.size());
+void OpSequence::plan_graphed_segments(const Ops& ops) {
+  std::vector<bool> is_capturable;
+  is_capturable.reserve(calls_.size());
   for (const Call& call : calls_) {
-    is_recordable.push_back(call.handle && !call.runs_on_host &&
+    is_capturable.push_back(call.handle && !call.runs_on_host &&
                             std::ranges::none_of(call.operands, &Operand::reads_a_number) &&
-                            can_be_recorded(*call.op, *call.handle, bindings_.variables));
+                            is_capturable_op(*call.op, *call.handle, bindings_.variables));
   }
-  ReplaySetting& setting = *bindings_.replay;
-  for (const auto& stretch :
-       stretches_to_replay(ops, is_recordable, bindings_.variables, setting)) {
-    Call& first = calls_[stretch.first];
+  CudaGraphContext& context = *bindings_.cuda_graphs;
+  for (const auto& segment :
+       segments_to_capture(ops, is_capturable, bindings_.variables, context)) {
+    Call& first = calls_[segment.first];
     std::set<int> freed;
-    for (int i = stretch.first; i < stretch.second; ++i)
+    for (int i = segment.first; i < segment.second; ++i)
       freed.insert(calls_[i].releases.begin(), calls_[i].releases.end());
-    first.replay = std::make_unique<Replay>(ops, stretch, freed, bindings_.variables,
-                                            bindings_.slots, setting);
-    first.replayed = stretch.second - stretch.first;
+    first.graphed = std::make_unique<GraphedSegment>(ops, segment, freed, bindings_.variables,
+                                                     bindings_.slots, context);
+    first.graphed_calls = segment.second - segment.first;
   }
 }
 
-Calls::Calls(Calls&&) noexcept = default;
-Calls::~Calls() = default;
+OpSequence::OpSequence(OpSequence&&) noexcept = default;
+OpSequence::~OpSequence() = default;
 
-Calls::Call Calls::compile(const pb::Op& op) const {
-  Call call{.op = &op, .chooses_block = op.type() == kCondOp};
+OpSequence::Call OpSequence::compile(const pb::Op& op) const {
+  Call call{.op = &op, .chooses_block = op.type() == ir::kCondOp};
   if (!op.blocks().empty()) return call;
   try {
     call.handle = find_operator(op.type(), bindings_.extensions);
-    call.runs_on_host = !bindings_.device.is_cpu() && needs_the_host(*call.handle);
+    call.runs_on_host = !bindings_.device.is_cpu() && is_host_only(*call.handle);
     const auto& parameters = call.handle->schema().arguments();
     if (std::ssize(parameters) != op.arguments_size()) {
       throw Error(pb::Failure::CAPTURE, "it has ", op.arguments_size(),
@@ -181,13 +183,13 @@ Calls::Call Calls::compile(const pb::Op& op) const {
   return call;
 }
 
-void Calls::run(Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
-                const OpListener& listener) {
+void OpSequence::run(Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
+                     const OpListener& listener) {
   for (size_t next = 0; next < calls_.size();) {
-    const std::span<Call> stretch(&calls_[next], std::max(calls_[next].replayed, 1));
-    next += stretch.size();
-    const bool is_replayed = stretch[0].replay && replay(stretch, frame, random, stop);
-    for (Call& call : stretch) {
+    const std::span<Call> segment(&calls_[next], std::max(calls_[next].graphed_calls, 1));
+    next += segment.size();
+    const bool is_replayed = segment[0].graphed && replay(segment, frame, random, stop);
+    for (Call& call : segment) {
       if (is_replayed) {
         for (const int variable : call.releases) frame[variable].reset();
       } else {
@@ -198,27 +200,28 @@ void Calls::run(Frame& frame, RandomStream& random, const std::atomic<bool>& sto
   }
 }
 
-bool Calls::replay(std::span<Call> stretch, Frame& frame, RandomStream& random,
-                   const std::atomic<bool>& stop) {
+bool OpSequence::replay(std::span<Call> segment, Frame& frame, RandomStream& random,
+                        const std::atomic<bool>& stop) {
   RandomStream after = random;
   std::set<uint64_t> seeds;
-  for (const Call& call : stretch) {
+  for (const Call& call : segment) {
     const int ordinal = call.op->random_ordinal();
     if (ordinal != 0) seeds.insert(after.next_shared_seed(ordinal));
   }
-  auto record = [&](DeviceGraph& graph, Frame& scratch) {
-    recording_ = &graph;
-    const auto end = c10::make_scope_exit([&] { recording_ = nullptr; });
-    for (Call& call : stretch) run_one(call, scratch, random, stop);
+  auto capture = [&](DeviceGraph& graph, Frame& scratch) {
+    capturing_ = &graph;
+    const auto end = c10::make_scope_exit([&] { capturing_ = nullptr; });
+    for (Call& call : segment) run_one(call, scratch, random, stop);
   };
   if (seeds.size() > 1 ||
-      !stretch[0].replay->run(frame, seeds.empty() ? 0 : *seeds.begin(), record))
+      !segment[0].graphed->run(frame, seeds.empty() ? 0 : *seeds.begin(), capture))
     return false;
   random = std::move(after);
   return true;
 }
 
-void Calls::run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop) {
+void OpSequence::run_one(Call& call, Frame& frame, RandomStream& random,
+                         const std::atomic<bool>& stop) {
   if (stop.load(std::memory_order_relaxed)) throw Error(pb::Failure::CANCELLED, "cancelled");
   const pb::Op& op = *call.op;
   size_t block = 0;
@@ -236,21 +239,21 @@ void Calls::run_one(Call& call, Frame& frame, RandomStream& random, const std::a
   for (const int variable : call.releases) frame[variable].reset();
 }
 
-void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
+void OpSequence::invoke(const Call& call, Frame& frame, RandomStream& random) {
   const int ordinal = call.op->random_ordinal();
   const c10::Device device = call.runs_on_host ? c10::kCPU : bindings_.device;
   at::Generator generator;
   std::optional<BorrowedDefaultGenerator> borrowed;
   std::optional<BorrowedDefaultGenerator> borrowed_on_host;
-  if (ordinal != 0 && recording_ != nullptr) {
-    generator = recording_->seek(RandomStream::offset_of(ordinal));
+  if (ordinal != 0 && capturing_ != nullptr) {
+    generator = capturing_->seek(RandomStream::offset_of(ordinal));
   } else if (call.generator) {
     generator = call.runs_on_host ? bindings_.host_generator : bindings_.generator;
     seed_for(ordinal, random, generator);
   } else if (ordinal != 0) {
     borrowed.emplace(ordinal, random, device);
-    // Python code may draw on either.
-    if (!device.is_cpu() && is_python_op(call.op->type()))
+    // Python code may use either device's generator.
+    if (!device.is_cpu() && has_trait(*call.op, ir::kPython))
       borrowed_on_host.emplace(-ordinal, random, c10::kCPU);
   }
   auto attempt = [&] {
@@ -260,7 +263,7 @@ void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
     call_kernel(call, frame);
   };
   // A kernel allocates before it writes or draws, so it can be called again.
-  bindings_.replay != nullptr ? bindings_.replay->graphs.with_room(attempt) : attempt();
+  bindings_.cuda_graphs != nullptr ? bindings_.cuda_graphs->graphs.with_room(attempt) : attempt();
 
   const auto& results = call.op->results();
   for (int i = 0; i < results.size(); ++i) {
@@ -270,7 +273,7 @@ void Calls::invoke(const Call& call, Frame& frame, RandomStream& random) {
   if (!bindings_.device.is_cpu()) restore_strides(*call.op, frame);
 }
 
-void Calls::call_kernel(const Call& call, Frame& frame) {
+void OpSequence::call_kernel(const Call& call, Frame& frame) {
   if (!call.runs_on_host) return call.handle->callBoxed(stack_);
   std::vector<at::Tensor> written;
   for (const int index : call.op->writes()) written.push_back(bindings_.slots[index].in(frame));
@@ -282,19 +285,19 @@ void Calls::call_kernel(const Call& call, Frame& frame) {
   }
 }
 
-/// A GPU's kernel may lay its result out otherwise than was captured, and later views rely on that.
-void Calls::restore_strides(const pb::Op& op, Frame& frame) const {
+/// A GPU's kernel may choose other strides than the captured ones, which later views rely on.
+void OpSequence::restore_strides(const pb::Op& op, Frame& frame) const {
   for (const int output : outputs_of(op)) {
     const pb::Variable& variable = bindings_.variables[output];
     at::Tensor& tensor = bindings_.slots[output].in(frame);
-    const bool is_new = variable.storage() == output && op.type() != kAssignOp;
+    const bool is_new = variable.storage() == output && op.type() != ir::kAssignOp;
     if (!is_new || !tensor.defined() || tensor.is_sparse() || has_captured_order(tensor, variable))
       continue;
     tensor = with_captured_layout(tensor, variable, false);
   }
 }
 
-void Calls::rejoin_aliases(const pb::Op& op, Frame& frame) const {
+void OpSequence::rejoin_aliases(const pb::Op& op, Frame& frame) const {
   std::map<int, std::vector<View>> by_storage;
   for (const int index : changes_of(op)) {
     const pb::Variable& variable = bindings_.variables[index];
@@ -304,8 +307,8 @@ void Calls::rejoin_aliases(const pb::Op& op, Frame& frame) const {
   for (const auto& [storage, views] : by_storage) rejoin(views);
 }
 
-void Calls::explain(const pb::Op& op, Frame& frame, const std::exception& error) const {
-  // A guard has said it all.
+void OpSequence::explain(const pb::Op& op, Frame& frame, const std::exception& error) const {
+  // A guard's own message is already complete.
   if (const pb::Failure failure = to_failure(error); failure.kind() == pb::Failure::CAPTURE) {
     throw Error(failure);
   }

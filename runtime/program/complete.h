@@ -7,12 +7,9 @@
 #include "messages/pipeline.pb.h"
 #include "messages/program.pb.h"
 
-/// Make a capture into a program that users may cut anywhere: every variable gets a name, and each
-/// in-place op lists the other variables that it changes.
+/// These turn a capture into a program that users can split anywhere: every variable gets a name,
+/// and each in-place op lists the other variables that it changes.
 namespace tugline {
-
-/// A name that begins with this means something only among the parts of one program.
-inline constexpr char kAnonymous = '%';
 
 /// Adds the ops that zero the gradients and, with an optimiser, those that apply them. The
 /// capture's fetches get their names: "loss", and those of its metrics.

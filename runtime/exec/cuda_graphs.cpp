@@ -1,15 +1,13 @@
-#include "runtime/exec/replay.h"
+#include "runtime/exec/cuda_graphs.h"
 
 #include <ATen/ops/empty_like.h>
 
 #include <algorithm>
-#include <array>
 
 #include "runtime/base/error.h"
 #include "runtime/base/log.h"
-#include "runtime/compiler/cost/cost.h"
 #include "runtime/device/device_graph.h"
-#include "runtime/kernels/matmul_kernel.h"
+#include "runtime/ir/traits.h"
 #include "runtime/kernels/portable.h"
 #include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
@@ -18,16 +16,14 @@
 namespace tugline {
 namespace {
 
-// A shorter stretch would not win back the copies of its inputs.
-constexpr int kShortestStretch = 8;
-// The first runs make handles and workspaces and choose algorithms, which a recording may not.
+// A shorter segment would not save enough time to pay for copying its inputs.
+constexpr int kShortestSegment = 8;
+// The first runs create handles and workspaces and choose algorithms, which capture forbids.
 constexpr int kWarmUpRuns = 2;
-constexpr size_t kMostRecordings = 16;
-// After so many runs without it, a recording gives way to a new one.
+constexpr size_t kMostCaptures = 16;
+// A capture that has been unused for this many runs is evicted.
 constexpr uint64_t kRunsUntilStale = 256;
-// The host takes about this long for an op, in a bad case. Views count as ops.
-constexpr double kLaunchSeconds = 8e-6;
-// Results are copied out if they are at most one in so many of the bytes that a stretch makes.
+// Results are copied out if they are at most 1/kCopiedPart of the bytes that a segment allocates.
 constexpr int64_t kCopiedPart = 4;
 
 /// A tensor without its memory.
@@ -59,12 +55,12 @@ bool is_dense_on_device(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.is_cpu() && tensor.layout() == c10::kStrided;
 }
 
-bool stays_in_place(const pb::Variable& variable) {
+bool has_static_address(const pb::Variable& variable) {
   return is_persistent(variable) || variable.kind() == pb::Variable::CONSTANT;
 }
 
-/// The efficient kernel keeps its seed on the device if it is recorded and else on the host, and
-/// its backward op looks for it by the same rule.
+/// The efficient kernel keeps its seed on the device under capture, and otherwise on the host.
+/// Its backward op looks for it by the same rule.
 bool is_efficient_attention_with_dropout(const pb::Op& op, const c10::FunctionSchema& schema) {
   const std::optional<int> dropout = schema.argumentIndexWithName("dropout_p");
   return op.type().find("efficient_attention") != std::string::npos && dropout &&
@@ -73,48 +69,34 @@ bool is_efficient_attention_with_dropout(const pb::Op& op, const c10::FunctionSc
 
 }  // namespace
 
-ReplaySetting::ReplaySetting(GraphCache& graphs, const pb::RankProgram& program) : graphs(graphs) {
-  double seconds = 0;
-  int ops = 0;
+CudaGraphContext::CudaGraphContext(GraphCache& graphs, const pb::RankProgram& program)
+    : graphs(graphs),
+      program(program),
+      is_launch_bound(program.is_launch_bound()),
+      is_written_late(program.variables_size()) {
   for (const pb::Body& body : program.bodies()) {
-    add_written_storages(body.ops(), program.variables(), written);
-    auto is_forward = [](const pb::Op& op) { return op.role() == pb::FORWARD; };
-    if (!std::ranges::all_of(body.ops(), is_forward))
-      add_written_storages(body.ops(), program.variables(), written_late);
-    seconds += ops_seconds(body.ops(), program.variables(), Processor::kGpu);
-    ops += body.ops_size();
+    if (std::ranges::count(body.ops(), pb::FORWARD, &pb::Op::role) == body.ops_size()) continue;
+    const ir::Graph late(body, program.variables());
+    for (int i = 0; i < program.variables_size(); ++i) {
+      if (late.is_written(i)) is_written_late[i] = true;
+    }
   }
-  is_launch_bound = seconds < ops * kLaunchSeconds;
-  for (const int fetch : program.fetches()) fetched.insert(program.variables(fetch).storage());
 }
 
-bool can_be_recorded(const pb::Op& op, const c10::OperatorHandle& handle,
-                     const Variables& variables) {
-  const std::string& name = handle.schema().name();
-  // The others of ours read numbers from the host, or talk to other ranks.
-  if (!name.starts_with("aten::") && !is_portable_twin(name) && !is_our_product(name) &&
-      name != "tugline_gpu::elementwise") {
-    return false;
-  }
-  // These read sizes or errors back, and have no tag.
-  constexpr std::array kWaitForTheDevice{"ctc_loss",          "_linalg_",       "linalg_eig",
-                                         "linalg_matrix_exp", "histc",          "bincount",
-                                         "masked_scatter",    "_embedding_bag", "embedding_renorm"};
-  const bool fills_from_a_tensor =
-      name.find("masked_fill") != std::string::npos && handle.schema().overload_name() == "Tensor";
-  const bool makes_a_host_scalar =
-      name == "aten::scalar_tensor" && std::ranges::none_of(op.arguments(), &pb::Value::has_device);
+bool is_capturable_op(const pb::Op& op, const c10::OperatorHandle& handle,
+                      const Variables& variables) {
+  if (!has_trait(op, ir::kCapturable) && !is_portable_twin(op.type())) return false;
+  const bool makes_a_host_scalar = op.type() == "aten::scalar_tensor" &&
+                                   std::ranges::none_of(op.arguments(), &pb::Value::has_device);
   if (!op.aliases().empty() || handle.hasTag(at::Tag::data_dependent_output) ||
-      fills_from_a_tensor || makes_a_host_scalar ||
-      is_efficient_attention_with_dropout(op, handle.schema()) ||
-      std::ranges::any_of(kWaitForTheDevice,
-                          [&](const char* part) { return name.find(part) != std::string::npos; })) {
+      has_trait(op, ir::kSyncsWithHost) || makes_a_host_scalar ||
+      is_efficient_attention_with_dropout(op, handle.schema())) {
     return false;
   }
   const std::vector<int> used = variables_of(op);
   if (std::ranges::any_of(used, [&](int index) { return variables[index].sparse(); })) return false;
   // Indexing waits for the device only to count a mask.
-  if (name == "aten::index" || name.find("index_put") != std::string::npos) {
+  if (has_trait(op, ir::kAdvancedIndexing)) {
     return std::ranges::none_of(op.arguments(1).list().items(), [&](const pb::Value& item) {
       const std::string& dtype = variables[item.variable()].dtype();
       return item.has_variable() && (dtype == "bool" || dtype == "uint8");
@@ -123,21 +105,21 @@ bool can_be_recorded(const pb::Op& op, const c10::OperatorHandle& handle,
   return !handle.hasTag(at::Tag::dynamic_output_shape);
 }
 
-std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
-                                                     const std::vector<bool>& is_recordable,
+std::vector<std::pair<int, int>> segments_to_capture(const Ops& ops,
+                                                     const std::vector<bool>& is_capturable,
                                                      const Variables& variables,
-                                                     const ReplaySetting& setting) {
-  std::vector<std::pair<int, int>> stretches;
+                                                     const CudaGraphContext& context) {
+  std::vector<std::pair<int, int>> segments;
   std::set<int> made_inside;
-  // A graph may work on a copy of an input, which shares no later write and has no neighbours.
+  // A graph may read a copy of an input. The copy sees no later write, and no memory around it.
   auto suits = [&](const pb::Op& op) {
-    const bool reshapes = !op.writes().empty() && !outputs_of(op).empty();
     return std::ranges::all_of(inputs_of(op), [&](int input) {
       const int storage = variables[input].storage();
       if (made_inside.contains(storage)) return true;
-      if (stays_in_place(variables[storage])) return !reshapes;
-      const auto& written = op.role() == pb::BACKWARD ? setting.written_late : setting.written;
-      return !written.contains(storage) && !addresses_by_offset(op);
+      if (has_static_address(variables[storage])) return !ir::reshapes_in_place(op);
+      const bool is_written = op.role() == pb::BACKWARD ? context.is_written_late[input]
+                                                        : context.program.is_written(input);
+      return !is_written && !has_trait(op, ir::kAddressesByOffset);
     });
   };
   auto computes = [&](const pb::Op& op) {
@@ -145,38 +127,39 @@ std::vector<std::pair<int, int>> stretches_to_replay(const Ops& ops,
       return variables[output].storage() == output;
     });
   };
-  // A graph's random ops draw at rising offsets, and recomputation goes back.
+  // A graph's random ops must draw at rising offsets, and recomputed ops go back to earlier ones.
   int last_draw = 0;
   for (int begin = 0, end = 0; end <= ops.size(); ++end) {
     const int draw = end < ops.size() ? std::abs(ops[end].random_ordinal()) : 0;
-    if (end < ops.size() && is_recordable[end] && suits(ops[end]) &&
+    if (end < ops.size() && is_capturable[end] && suits(ops[end]) &&
         (draw == 0 || draw > last_draw)) {
       last_draw = std::max(last_draw, draw);
       for (const int output : outputs_of(ops[end])) made_inside.insert(output);
       continue;
     }
     // Views launch nothing, and torch warns of an empty graph.
-    if (end - begin >= kShortestStretch &&
+    if (end - begin >= kShortestSegment &&
         std::any_of(ops.begin() + begin, ops.begin() + end, computes))
-      stretches.emplace_back(begin, end);
+      segments.emplace_back(begin, end);
     begin = end + 1;
     last_draw = 0;
     made_inside.clear();
   }
-  return stretches;
+  return segments;
 }
 
-struct Replay::Recording {
-  struct Given {
+struct GraphedSegment::Capture {
+  struct Argument {
     Geometry geometry;
-    /// Where the graph reads it: at the caller's address, or else in this memory.
+    /// The graph reads it from `memory` if that is set, and otherwise at the caller's address.
     const void* address;
     std::optional<size_t> memory;
   };
-  struct Made {
+  struct Result {
     int variable;
     Geometry geometry;
-    /// It lies in this memory at `offset`, or else so many bytes after that input.
+    /// It is in `memory` at `offset`, or else it is a view that starts `offset` bytes after
+    /// `input`.
     std::optional<size_t> memory;
     size_t input;
     int64_t offset;
@@ -188,12 +171,12 @@ struct Replay::Recording {
     bool is_copied;
   };
 
-  explicit Recording(ReplaySetting& setting) : setting(setting) {}
-  Recording(const Recording&) = delete;
-  Recording& operator=(const Recording&) = delete;
-  ~Recording() {
+  explicit Capture(CudaGraphContext& context) : context(context) {}
+  Capture(const Capture&) = delete;
+  Capture& operator=(const Capture&) = delete;
+  ~Capture() {
     for (const Memory& memory : memories)
-      setting.recorded.erase(memory.storage.unsafeGetStorageImpl());
+      context.captured_memory.erase(memory.storage.unsafeGetStorageImpl());
   }
 
   size_t keep(const c10::Storage& storage, bool is_copied) {
@@ -201,7 +184,7 @@ struct Replay::Recording {
         memories, [&](const Memory& other) { return other.storage.is_alias_of(storage); });
     if (known == memories.end()) known = memories.insert(known, {storage, false});
     known->is_copied |= is_copied;
-    setting.recorded.insert(storage.unsafeGetStorageImpl());
+    context.captured_memory.insert(storage.unsafeGetStorageImpl());
     return known - memories.begin();
   }
 
@@ -209,23 +192,26 @@ struct Replay::Recording {
     return std::ranges::all_of(memories, [](const Memory& each) { return each.storage.unique(); });
   }
 
-  ReplaySetting& setting;
+  CudaGraphContext& context;
   std::shared_ptr<DeviceGraph> graph;
   std::vector<Memory> memories;
-  /// None for an undefined tensor, which some kernels return and their backward ops take.
-  std::vector<std::optional<Given>> given;
-  std::vector<Made> made;
+  /// An entry is empty for an undefined tensor, which some kernels return and their backward ops
+  /// take.
+  std::vector<std::optional<Argument>> given;
+  std::vector<Result> made;
   uint64_t last_run = 0;
 };
 
-Replay::Replay(const Ops& ops, std::pair<int, int> stretch, const std::set<int>& freed,
-               const Variables& variables, const std::vector<Slot>& slots, ReplaySetting& setting)
-    : variables_(variables), setting_(setting) {
+GraphedSegment::GraphedSegment(const Ops& ops, std::pair<int, int> segment,
+                               const std::set<int>& freed, const Variables& variables,
+                               const std::vector<Slot>& slots, CudaGraphContext& context)
+    : context_(context) {
   std::set<int> seen;
-  for (int i = stretch.first; i < stretch.second; ++i) {
+  for (int i = segment.first; i < segment.second; ++i) {
     for (const int input : inputs_of(ops[i])) {
       if (seen.insert(input).second)
-        inputs_.push_back({slots[input], stays_in_place(variables[variables[input].storage()])});
+        inputs_.push_back(
+            {slots[input], has_static_address(variables[variables[input].storage()])});
     }
     for (const int output : outputs_of(ops[i])) {
       if (seen.insert(output).second) made_.push_back(output);
@@ -242,45 +228,47 @@ Replay::Replay(const Ops& ops, std::pair<int, int> stretch, const std::set<int>&
     all_bytes += byte_count(variables[variable]);
     if (results.contains(variable)) result_bytes += byte_count(variables[variable]);
   }
-  keeps_no_results_ = kCopiedPart * result_bytes <= all_bytes;
-  setting_.graphs.add_owner(this, [this] { recordings_.clear(); });
+  copies_results_ = kCopiedPart * result_bytes <= all_bytes;
+  context_.graphs.add_owner(this, [this] { captures_.clear(); });
 }
 
-Replay::~Replay() { setting_.graphs.remove_owner(this); }
+GraphedSegment::~GraphedSegment() { context_.graphs.remove_owner(this); }
 
-bool Replay::run(Frame& frame, uint64_t seed, const Recorder& run_ops) {
+bool GraphedSegment::run(Frame& frame, uint64_t seed, const RunOps& run_ops) {
   ++runs_;
-  // A number on the host would be baked in.
+  // A number on the host would be frozen into the graph.
   auto is_usable = [&](const Input& input) {
     const at::Tensor& tensor = input.slot.in(frame);
     return !tensor.defined() || is_dense_on_device(tensor);
   };
   if (has_failed_ || !std::ranges::all_of(inputs_, is_usable)) return false;
   const auto found = std::ranges::find_if(
-      recordings_, [&](const Recording& each) { return each.is_free() && fits(each, frame); });
-  if (found != recordings_.end()) {
-    recordings_.splice(recordings_.begin(), recordings_, found);
+      captures_, [&](const Capture& each) { return each.is_free() && fits(each, frame); });
+  if (found != captures_.end()) {
+    captures_.splice(captures_.begin(), captures_, found);
   } else {
-    if (!repeats(frame) || !setting_.graphs.may_record() || !make_room()) return false;
+    if (!repeats(frame) || !context_.graphs.may_record() || !make_room()) return false;
     try {
-      record(frame, run_ops);
+      capture(frame, run_ops);
     } catch (const std::exception& error) {
-      log::line(log::Level::kInfo, log::kNoRank, "replay", "gives up: ", brief_message(error));
+      log::line(log::Level::kInfo, log::kNoRank, "cuda graphs",
+                "capture failed: ", brief_message(error));
       has_failed_ = to_failure(error).kind() != pb::Failure::CANCELLED;
       return false;
     }
   }
-  return launch(recordings_.front(), frame, seed);
+  return launch(captures_.front(), frame, seed);
 }
 
-bool Replay::has_fixed_address(const Input& input, const at::Tensor& tensor) const {
-  return input.stays || setting_.recorded.contains(tensor.storage().unsafeGetStorageImpl());
+bool GraphedSegment::has_fixed_address(const Input& input, const at::Tensor& tensor) const {
+  return input.is_static ||
+         context_.captured_memory.contains(tensor.storage().unsafeGetStorageImpl());
 }
 
-bool Replay::fits(const Recording& recording, Frame& frame) const {
+bool GraphedSegment::fits(const Capture& capture, Frame& frame) const {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const at::Tensor& tensor = inputs_[i].slot.in(frame);
-    const std::optional<Recording::Given>& given = recording.given[i];
+    const std::optional<Capture::Argument>& given = capture.given[i];
     if (tensor.defined() != given.has_value()) return false;
     if (!given) continue;
     const bool is_in_reach = given->memory ? !has_fixed_address(inputs_[i], tensor)
@@ -290,7 +278,7 @@ bool Replay::fits(const Recording& recording, Frame& frame) const {
   return true;
 }
 
-bool Replay::repeats(Frame& frame) {
+bool GraphedSegment::repeats(Frame& frame) {
   std::vector<int64_t> sizes;
   for (const Input& input : inputs_)
     std::ranges::copy(input.slot.in(frame).sizes(), std::back_inserter(sizes));
@@ -299,41 +287,41 @@ bool Replay::repeats(Frame& frame) {
   return repeats_ >= kWarmUpRuns;
 }
 
-bool Replay::make_room() {
-  while (!recordings_.empty() && recordings_.back().last_run + kRunsUntilStale < runs_)
-    recordings_.pop_back();
-  return recordings_.size() < kMostRecordings;
+bool GraphedSegment::make_room() {
+  while (!captures_.empty() && captures_.back().last_run + kRunsUntilStale < runs_)
+    captures_.pop_back();
+  return captures_.size() < kMostCaptures;
 }
 
-void Replay::record(Frame& frame, const Recorder& run_ops) {
-  std::list<Recording> draft;
-  Recording& recording = draft.emplace_back(setting_);
+void GraphedSegment::capture(Frame& frame, const RunOps& run_ops) {
+  std::list<Capture> pending;
+  Capture& capture = pending.emplace_back(context_);
   Frame scratch = frame;
   for (const Input& input : inputs_) {
     at::Tensor& tensor = input.slot.in(scratch);
-    std::optional<Recording::Given>& given = recording.given.emplace_back();
+    std::optional<Capture::Argument>& given = capture.given.emplace_back();
     if (!tensor.defined()) continue;
     given = {Geometry(tensor), tensor.const_data_ptr(), {}};
     if (has_fixed_address(input, tensor)) continue;
     tensor = copy_with_layout(tensor);
-    given->memory = recording.keep(tensor.storage(), false);
+    given->memory = capture.keep(tensor.storage(), false);
   }
-  recording.graph = setting_.graphs.record(keeps_no_results_,
-                                           [&](DeviceGraph& graph) { run_ops(graph, scratch); });
+  capture.graph =
+      context_.graphs.record(copies_results_, [&](DeviceGraph& graph) { run_ops(graph, scratch); });
 
   for (const int variable : made_) {
     const at::Tensor& tensor = scratch[variable];
     if (!tensor.defined()) continue;
     TUGLINE_CHECK(is_dense_on_device(tensor), "a result is a ", tensor.toString());
-    auto& made = recording.made.emplace_back(
-        Recording::Made{variable, Geometry(tensor), {}, 0, tensor.storage_offset()});
+    auto& made = capture.made.emplace_back(
+        Capture::Result{variable, Geometry(tensor), {}, 0, tensor.storage_offset()});
     const auto viewed = std::ranges::find_if(inputs_, [&](const Input& input) {
       const at::Tensor& given = input.slot.in(frame);
       return given.defined() && tensor.is_alias_of(given);
     });
     if (viewed == inputs_.end()) {
-      const bool is_fetched = setting_.fetched.contains(variables_[variable].storage());
-      made.memory = recording.keep(tensor.storage(), keeps_no_results_ || is_fetched);
+      const bool is_fetched = context_.program.is_fetched(variable);
+      made.memory = capture.keep(tensor.storage(), copies_results_ || is_fetched);
     } else {
       made.input = viewed - inputs_.begin();
       const at::Tensor& base = viewed->slot.in(frame);
@@ -341,33 +329,33 @@ void Replay::record(Frame& frame, const Recorder& run_ops) {
                     base.storage_offset() * base.element_size();
     }
   }
-  recordings_.splice(recordings_.begin(), draft);
+  captures_.splice(captures_.begin(), pending);
 }
 
-bool Replay::launch(Recording& recording, Frame& frame, uint64_t seed) {
+bool GraphedSegment::launch(Capture& capture, Frame& frame, uint64_t seed) {
   auto all_of = [](const c10::Storage& memory) { return bytes_in(memory, 0, memory.nbytes()); };
   std::vector<c10::Storage> results;
-  results.reserve(recording.memories.size());
+  results.reserve(capture.memories.size());
   try {
-    for (const auto& [storage, is_copied] : recording.memories)
+    for (const auto& [storage, is_copied] : capture.memories)
       results.push_back(is_copied ? at::empty_like(all_of(storage)).storage() : storage);
   } catch (const c10::OutOfMemoryError&) {
-    setting_.graphs.give_up();
+    context_.graphs.give_up();
     return false;
   }
-  recording.last_run = runs_;
+  capture.last_run = runs_;
   for (size_t i = 0; i < inputs_.size(); ++i) {
-    const std::optional<Recording::Given>& given = recording.given[i];
+    const std::optional<Capture::Argument>& given = capture.given[i];
     if (!given || !given->memory) continue;
     copy_memory(inputs_[i].slot.in(frame),
-                given->geometry.on(recording.memories[*given->memory].storage, 0));
+                given->geometry.on(capture.memories[*given->memory].storage, 0));
   }
-  recording.graph->replay(seed);
+  capture.graph->replay(seed);
   for (size_t i = 0; i < results.size(); ++i) {
-    const auto& [storage, is_copied] = recording.memories[i];
+    const auto& [storage, is_copied] = capture.memories[i];
     if (is_copied) copy_memory(all_of(storage), all_of(results[i]));
   }
-  for (const Recording::Made& made : recording.made) {
+  for (const Capture::Result& made : capture.made) {
     if (made.memory) {
       frame[made.variable] = made.geometry.on(results[*made.memory], made.offset);
       continue;

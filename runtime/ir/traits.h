@@ -1,0 +1,132 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "runtime/ir/ops.h"
+
+/// The classes of ops that the compiler and the executor ask about, and the names of tugline's own
+/// ops. traits.cpp has the one table. Stored files hold these names, so they must not change.
+namespace tugline::ir {
+
+/// It runs one of its two blocks.
+inline constexpr const char* kCondOp = "tugline::cond";
+/// It gives values to variables, which may have had one before.
+inline constexpr const char* kAssignOp = "tugline::assign";
+inline constexpr const char* kGuardOp = "tugline::guard";
+inline constexpr const char* kSizeOp = "tugline::size";
+/// It sets a gradient to zero, whatever it held.
+inline constexpr const char* kZeroGradientOp = "tugline::zero_gradient_";
+inline constexpr const char* kMultiTensorZeroGradientOp = "tugline::zero_gradients_";
+inline constexpr const char* kMultiTensorSgdOp = "tugline::sgd_together_";
+inline constexpr const char* kMultiTensorAdamOp = "tugline::adam_together_";
+/// A Python callback that takes the GPU's tensors, and not copies on the host.
+inline constexpr const char* kCallOnGpuOp = "tugline_python::call_on_gpu";
+
+inline constexpr const char* kAllReduceOp = "tugline::all_reduce";
+inline constexpr const char* kAllGatherOp = "tugline::all_gather";
+inline constexpr const char* kOwnIdsOp = "tugline::own_ids";
+inline constexpr const char* kTakeShardOp = "tugline::take_share";
+
+/// `left @ right + bias`.
+inline constexpr const char* kMatmulOp = "tugline::product";
+/// `sum += left @ right`, with the sum in place of the bias.
+inline constexpr const char* kAddMatmulOp = "tugline::add_product_";
+/// A matmul and a ReLU or its gradient. One more argument holds the ReLU's result for the gradient.
+inline constexpr const char* kMatmulReluOp = "tugline::rectified_product";
+/// The arguments of those three ops.
+struct MatmulArgument {
+  enum : uint8_t { kAddend, kLeft, kRight, kTransposesLeft, kTransposesRight, kKernel };
+};
+inline constexpr const char* kPackedMatmulOp = "tugline::packed_product";
+inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
+
+inline constexpr const char* kAddAllRowsOp = "tugline::add_all_rows_";
+inline constexpr const char* kAddToRowsOp = "tugline::add_to_rows_";
+inline constexpr const char* kIm2colOp = "tugline::patches";
+inline constexpr const char* kCol2imOp = "tugline::fold_patches";
+inline constexpr const char* kElementwiseOp = "tugline::elementwise";
+inline constexpr const char* kCudaElementwiseOp = "tugline_gpu::elementwise";
+inline constexpr const char* kMaxPoolOp = "tugline::max_pool";
+/// The backward op of each of these has "_backward" after its name.
+inline constexpr const char* kBatchNormOp = "tugline::batch_norm";
+inline constexpr const char* kCrossEntropyOp = "tugline::cross_entropy";
+inline constexpr const char* kMseOp = "tugline::mean_squared_error";
+inline constexpr const char* kShortAttentionOp = "tugline::short_attention";
+
+enum Trait : uint8_t {
+  /// Its one result is a view of its first argument, with the same elements or a range of them.
+  kView,
+  /// A view whose second argument has the new sizes.
+  kReshape,
+  kTranspose,
+  /// It copies or casts its first argument.
+  kCopy,
+  /// It changes neither the values nor their order, though it may repeat them.
+  kKeepsOrder,
+  /// Its arguments that are single integers are sizes or offsets.
+  kTakesSizes,
+  /// Each element of its result depends on the same element of its broadcast inputs.
+  kElementwise,
+  /// It reads all of its second tensor for each element of its first.
+  kSearch,
+  /// It works along the dimension that its second argument names, as softmax does.
+  kAlongOneDim,
+  /// It works on the last two dimensions, as pooling does.
+  kAlongLastTwoDims,
+  /// It makes a tensor from sizes, and reads at most the dtype and device of another.
+  kFactory,
+  /// Its second and third arguments, if it has them, are `dim` and `keepdim`.
+  kReduction,
+  /// An elementwise loss whose third argument is an `at::Reduction`.
+  kElementwiseLoss,
+  /// `first_factor` says which of its arguments it multiplies.
+  kMatmul,
+  /// It has the arguments of `MatmulArgument`.
+  kOwnMatmul,
+  // These four include the backward ops.
+  kConvolution,
+  kAttention,
+  kEmbeddingBag,
+  kCudnn,
+  /// The forward op of one of a GPU's fused attention kernels.
+  kGpuAttention,
+  /// It reads only the rows or elements that it returns.
+  kLookup,
+  /// It indexes by the tensors in its second argument, which may be masks.
+  kAdvancedIndexing,
+  /// The forward op of a batch norm. In training its result ignores the running statistics.
+  kBatchNorm,
+  /// Its result is uninitialised memory.
+  kUninitialised,
+  /// It reaches memory by an absolute offset, and so may reach past its argument.
+  kAddressesByOffset,
+  /// Its `writes` and `random_ordinal` declare all its effects. `Graph::is_pure` builds on this.
+  kNoHiddenEffects,
+  /// It calls Python.
+  kPython,
+  /// It computes on the host, whichever device runs the program. `kCallOnGpuOp` is an exception.
+  kHostOnly,
+  /// It only launches kernels, so a CUDA graph can capture it unless it also has `kSyncsWithHost`.
+  kCapturable,
+  /// It reads sizes, errors or numbers back from the GPU, and torch has no tag that says so.
+  kSyncsWithHost,
+  kTraitCount
+};
+
+bool has_trait(const std::string& type, Trait trait);
+inline bool has_trait(const pb::Op& op, Trait trait) { return has_trait(op.type(), trait); }
+
+inline bool is_random(const pb::Op& op) { return op.random_ordinal() != 0; }
+/// An in-place op has a result only if it changes the shape.
+inline bool reshapes_in_place(const pb::Op& op) {
+  return !op.writes().empty() && !outputs_of(op).empty();
+}
+
+/// For a `kMatmul`, the index of the left factor. The right one follows, and an addend precedes it.
+int first_factor(const pb::Op& op);
+
+/// The name without its namespace, overload and in-place mark: "add" for "aten::add_.Tensor".
+std::string_view base_name(std::string_view type);
+
+}  // namespace tugline::ir

@@ -43,15 +43,13 @@ else()
   unit(transport runtime/transport/*.cpp)
   unit(schedule runtime/schedule/*.cpp runtime/rank/membership.cpp runtime/rank/rank_assignment.cpp)
   unit(planning runtime/compiler/partition/placement.cpp runtime/compiler/cost/cost.cpp
-       runtime/compiler/partition/partition.cpp runtime/compiler/passes/dead_code.cpp runtime/compiler/passes/recompute.cpp
-       runtime/compiler/passes/split_backward.cpp)
-  unit(fast runtime/compiler/passes/*.cpp)
+       runtime/compiler/partition/partition.cpp)
+  unit(passes runtime/compiler/passes/*.cpp)
   foreach(source runtime/kernels/cpu/avx2.cpp runtime/kernels/cpu/kernels.cpp tests/cpp/sixteen_lanes.cpp)
     target_sources(sanitized_tests PRIVATE ${root}/${source})
   endforeach()
-  unit(programs runtime/exec/calls.cpp runtime/exec/constants.cpp
-       runtime/ir/data_flow.cpp runtime/exec/executor.cpp runtime/compiler/passes/liveness.cpp
-       runtime/ir/ops.cpp runtime/exec/seeded_random.cpp)
+  unit(programs runtime/ir/*.cpp runtime/exec/op_sequence.cpp runtime/exec/constants.cpp
+       runtime/exec/executor.cpp runtime/exec/seeded_random.cpp)
 endif()
 
 target_include_directories(sanitized_tests PRIVATE ${root})

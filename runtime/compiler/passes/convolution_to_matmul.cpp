@@ -70,7 +70,7 @@ class ConvolutionLowering {
 
   const pb::Value& argument(Argument which) const { return op_.arguments(which + shift_); }
   const pb::Value& output() const { return shift_ == 0 ? op_.results(0) : op_.arguments(0); }
-  const pb::Variable& variable(const pb::Value& value) const { return builder_[value]; }
+  const pb::Variable& variable(const pb::Value& value) const { return builder_[value.variable()]; }
 
   int64_t filters() const { return variable(argument(kWeight)).sizes(0); }
   int64_t rows() const { return element_count(variable(output())) / filters(); }

@@ -15,9 +15,7 @@
 #include "runtime/collective/nccl_sockets.h"
 #include "runtime/collective/store_rendezvous.h"
 #include "runtime/collective/thread_group.h"
-#include "runtime/compiler/passes/fast_passes.h"
-#include "runtime/compiler/passes/liveness.h"
-#include "runtime/compiler/passes/rewrites.h"
+#include "runtime/compiler/passes/pipeline.h"
 #include "runtime/ctr/dense_state.h"
 #include "runtime/ctr/dense_sync.h"
 #include "runtime/ctr/gpu_cache.h"
@@ -30,12 +28,10 @@ namespace tugline {
 namespace {
 
 std::unique_ptr<Executor> compile_model(pb::Program program, State& state,
-                                        const ExecutionTarget& place) {
-  prune(program);
-  make_fast(program, {.on_gpus = !place.device.is_cpu()});
-  pb::RankProgram whole = with_frees(as_one_body(program));
-  if (place.device.is_cpu()) choose_matmul(whole, matmul_for_this_cpu());
-  return std::make_unique<Executor>(std::move(whole), state, place.device, place.graphs);
+                                        const ExecutionTarget& target) {
+  const PassOptions options{.fast = true, .device = target.device};
+  run_passes(PassPhase::kOptimize, program, options);
+  return make_executor(as_one_body(program), state, options, target.graphs);
 }
 
 /// Pads a short batch by repeating its first `rows` rows.

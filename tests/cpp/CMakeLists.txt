@@ -18,7 +18,8 @@ add_executable(
   memory_link_test.cpp
   bundle_test.cpp
   partition_test.cpp
-  rewrites_test.cpp
+  ir_test.cpp
+  passes_test.cpp
   membership_test.cpp
   schedule_test.cpp
   sixteen_lanes.cpp
@@ -35,4 +36,5 @@ set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUS
 target_sources(tugline_tests PRIVATE actors/actors_test.cpp actors/stepped_rank.cpp)
 set_source_files_properties(actors/stepped_rank.cpp PROPERTIES UNITY_GROUP stepped_rank)
 target_link_libraries(tugline_tests PRIVATE tugline_actors caf)
+set_source_files_properties(ir_test.cpp passes_test.cpp PROPERTIES UNITY_GROUP compiler)
 compile_together(tugline_tests)

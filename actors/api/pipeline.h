@@ -41,7 +41,7 @@ class Pipeline {
 
   void begin_trace(const std::string& path);
   void end_trace();
-  pb::CostEstimate forecast(std::optional<int> pieces) const { return planner_.forecast(pieces); }
+  pb::CostEstimate forecast(std::optional<int> pieces) const { return planner_.estimate(pieces); }
 
   /// Its state must be stored before a step uses it.
   Planner::Planned add_program(pb::Program program);

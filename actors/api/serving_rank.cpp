@@ -135,7 +135,7 @@ class LeaderRank final : public ServingRank {
     RankCommands commands;
     for (pb::StagePlan& plan : std::exchange(plan_.ranks, {})) {
       const auto rank = static_cast<int>(commands.size());
-      plan.set_ring_id(rings[rank / config_.mp_degree]);
+      plan.set_ring_id(rings[config_.layout().mesh().coordinate(rank).stage]);
       plan.set_folder(configs[configs.size() == 1 ? 0 : rank].folder());
       RankCommand& each = commands.emplace_back(RankCommand{rank, {}, make_bundle({})});
       for (int i = 0; i < plan.weights_size() && config_.program_desc; ++i)

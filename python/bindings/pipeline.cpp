@@ -80,7 +80,7 @@ void bind_planner(py::module_& module) {
              self.set_optimizer(to_message<pb::Optimizer>(fields));
            })
       .def("forecast", [](const Planner& self, std::optional<int> pieces) {
-        return to_dict(self.forecast(pieces));
+        return to_dict(self.estimate(pieces));
       });
 }
 

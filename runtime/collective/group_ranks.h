@@ -4,18 +4,18 @@
 #include <vector>
 
 #include "messages/cluster.pb.h"
+#include "runtime/collective/device_mesh.h"
 
-/// The ranks of the groups that `plan.rank()` is in. Each list is sorted, and includes that rank.
+/// The groups that `plan.rank()` belongs to. Each list of ranks is sorted, and includes that rank.
 namespace tugline {
 
-/// Its counterparts in all replicas.
-std::vector<int> replica_ranks(const pb::Connect& plan);
-/// Those that share its stage.
-std::vector<int> stage_ranks(const pb::Connect& plan);
-/// Those with a click-through worker, if it has one.
+/// Returns the rank's group along one axis of the job's mesh.
+std::vector<int> group_ranks(const pb::Connect& plan, DeviceMesh::Axis axis);
+/// Returns all ranks that have a click-through worker, if this one has.
 std::vector<int> worker_ranks(const pb::Connect& plan);
 
-/// The others of all these groups. No two of the groups have another rank in common.
+/// Returns the other members of its replica, tensor-parallel and worker groups. No two of those
+/// groups have a second rank in common.
 std::set<int> collective_peers(const pb::Connect& plan);
 
 }  // namespace tugline

@@ -50,11 +50,12 @@ std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
 
 std::unique_ptr<Communicator> JobGroups::replicas() {
   // On the CPU the reducer's thread waits, and it must not spin on the compute threads' cores.
-  return join(kReplicas, replica_ranks(plan_), /*spins=*/gpu_ && plan_.spin());
+  return join(kReplicas, group_ranks(plan_, DeviceMesh::Axis::kReplica),
+              /*spins=*/gpu_ && plan_.spin());
 }
 
 std::unique_ptr<Communicator> JobGroups::stage() {
-  return join(kStage, stage_ranks(plan_), plan_.spin());
+  return join(kStage, group_ranks(plan_, DeviceMesh::Axis::kTensor), plan_.spin());
 }
 
 std::vector<Link*> JobGroups::links_to(const std::vector<int>& ranks) const {

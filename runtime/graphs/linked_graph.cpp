@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/cost/forecast.h"
-#include "runtime/compiler/partition/placement.h"
+#include "runtime/compiler/cost/estimate.h"
+#include "runtime/compiler/partition/splitter.h"
 #include "runtime/compiler/passes/liveness.h"
 #include "runtime/graphs/declared_graph.h"
 
@@ -249,7 +249,7 @@ std::vector<pb::RankProgram> LinkedGraph::programs(const std::set<Place>& fetche
 }
 
 pb::CostEstimate LinkedGraph::forecast() const {
-  return tugline::forecast(graph_, static_cast<int>(layouts_.size()), programs({}));
+  return estimate_cost(graph_, static_cast<int>(layouts_.size()), programs({}));
 }
 
 }  // namespace tugline

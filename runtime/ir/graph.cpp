@@ -34,6 +34,9 @@ void Graph::add_ops(const Ops& ops) {
     const bool is_opaque = op.type() == kAssignOp || !op.blocks().empty();
     const bool is_by_offset = has_trait(op, kAddressesByOffset);
     auto access = [&](int variable) -> Storage& {
+      auto& [first, last] = def_uses_[variable].positions;
+      first = std::min(first, op.position());
+      last = std::max(last, op.position());
       Storage& memory = storages_[(*this)[variable].storage()];
       memory.last_access = index;
       memory.may_be_aliased |= is_opaque;
@@ -81,6 +84,13 @@ Graph::DefUse Graph::def_use(Var variable) const {
 Graph::Storage Graph::storage(Var variable) const {
   const bool is_known = variable.index >= 0 && (*this)[variable].storage() < std::ssize(storages_);
   return is_known ? storages_[(*this)[variable].storage()] : Storage();
+}
+
+SymShape Graph::shape(Var variable) const {
+  if (!shapes_.empty()) return shapes_[variable.index];
+  SymShape sizes;
+  for (const int64_t size : (*this)[variable].sizes()) sizes.push_back({size});
+  return sizes;
 }
 
 bool Graph::is_for_cuda() const {
@@ -188,18 +198,25 @@ std::set<int> Graph::written_buffers() const {
   return buffers;
 }
 
-std::vector<bool> Graph::backward_slice(const std::vector<int>& outputs, const OpFilter& is_root,
-                                        const OpFilter& may_add) const {
+std::vector<bool> Graph::backward_slice(const SliceQuery& query) const {
   std::vector<bool> is_needed(variables().size());
-  auto need = [&](int variable) { is_needed[(*this)[variable].storage()] = true; };
-  auto needs = [&](int variable) -> bool { return is_needed[(*this)[variable].storage()]; };
-  std::ranges::for_each(outputs, need);
+  std::vector<bool> is_storage_needed(variables().size());
+  auto need = [&](int variable) {
+    is_needed[variable] = !query.given.contains(variable);
+    is_storage_needed[(*this)[variable].storage()] = true;
+  };
+  auto needs_storage = [&](int v) -> bool { return is_storage_needed[(*this)[v].storage()]; };
+  auto needs = [&](int v) -> bool {
+    return query.includes_views ? needs_storage(v) : is_needed[v];
+  };
+  std::ranges::for_each(query.outputs, need);
   std::vector<bool> slice(size());
   for (int i = size() - 1; i >= 0; --i) {
     const pb::Op& each = op(i);
-    const bool contributes =
-        std::ranges::any_of(outputs_of(each), needs) || std::ranges::any_of(each.writes(), needs);
-    slice[i] = is_root(each) || (contributes && (!may_add || may_add(each)));
+    const bool contributes = std::ranges::any_of(outputs_of(each), needs) ||
+                             std::ranges::any_of(each.writes(), needs_storage);
+    slice[i] = (query.is_root && query.is_root(each)) ||
+               (contributes && (!query.may_add || query.may_add(each)));
     if (slice[i]) for_each_variable(each.arguments(), need);
   }
   return slice;

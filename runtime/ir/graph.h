@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <limits>
 #include <map>
 #include <ranges>
 #include <set>
@@ -10,6 +11,7 @@
 
 #include "messages/task.pb.h"
 #include "runtime/ir/builder.h"
+#include "runtime/ir/symbolic_size.h"
 
 namespace tugline::ir {
 
@@ -32,6 +34,10 @@ class Graph {
   const Variables& variables() const { return *variables_; }
   const pb::Variable& operator[](Var variable) const { return (*variables_)[variable.index]; }
 
+  /// The variable's sizes. They are static, as in the example, until shape inference sets them.
+  SymShape shape(Var variable) const;
+  void set_shapes(std::vector<SymShape> shapes) { shapes_ = std::move(shapes); }
+
   /// Whether any variable was captured on a CUDA GPU.
   bool is_for_cuda() const;
 
@@ -46,6 +52,12 @@ class Graph {
   int use_count(Var variable) const { return def_use(variable).uses; }
   /// The last op that reads the variable, or `size()` if it is fetched.
   int last_use(Var variable) const { return def_use(variable).last_use; }
+  /// The lowest and highest position of the ops that read or produce a variable.
+  struct Positions {
+    int first = std::numeric_limits<int>::max();
+    int last = -1;
+  };
+  Positions positions(Var variable) const { return def_use(variable).positions; }
 
   // These are about the variable's storage, and so cover all of its views.
 
@@ -88,11 +100,20 @@ class Graph {
   std::set<int> written_buffers() const;
 
   using OpFilter = std::function<bool(const pb::Op&)>;
-  /// Marks the ops that `is_root` accepts, and the ops that those or `outputs` depend on. It
-  /// follows storages, so it includes in-place writes through views. It only adds ops that pass
-  /// `may_add`.
-  std::vector<bool> backward_slice(const std::vector<int>& outputs, const OpFilter& is_root,
-                                   const OpFilter& may_add = nullptr) const;
+  struct SliceQuery {
+    std::vector<int> outputs = {};
+    /// These ops are kept in any case.
+    OpFilter is_root = nullptr;
+    /// Other ops are added only if they pass this.
+    OpFilter may_add = nullptr;
+    /// The values of these variables are known, so their producers are not needed.
+    std::set<int> given = {};
+    /// Whether to add every op that makes a view of a needed storage.
+    bool includes_views = false;
+  };
+  /// Marks the roots, and the ops that those or the outputs depend on. That includes in-place
+  /// writes through any view.
+  std::vector<bool> backward_slice(const SliceQuery& query) const;
 
  private:
   struct DefUse {
@@ -100,6 +121,7 @@ class Graph {
     int first_producer = -1;
     int uses = 0;
     int last_use = -1;
+    Positions positions;
   };
   struct Storage {
     int last_write = -1;
@@ -123,6 +145,7 @@ class Graph {
   std::vector<const pb::Op*> ops_;
   std::vector<DefUse> def_uses_;
   std::vector<Storage> storages_;
+  std::vector<SymShape> shapes_;
 };
 
 /// A graph that a pass can edit. Changes to an op or a variable take effect at once, but do not

@@ -22,6 +22,9 @@ struct TraitRow {
 const std::vector<TraitRow>& trait_table() {
   constexpr bool kVariants = true;
   const std::string own_matmuls = cat(kMatmulOp, " ", kAddMatmulOp, " ", kMatmulReluOp);
+  const std::string linear =
+      "_to_copy _unsafe_view add alias cat clone copy detach expand mean neg permute select slice "
+      "squeeze stack sub sum t transpose unsqueeze view ";
   // Never destroyed, because a compute thread may outlive the static objects of its process.
   static const auto* const table = new std::vector<TraitRow>{
       {kView, "_unsafe_view alias detach expand permute slice squeeze t transpose unsqueeze view",
@@ -55,6 +58,12 @@ const std::vector<TraitRow>& trait_table() {
        "mean mean.dim sum sum.dim_IntList amax amin max max.dim min min.dim any any.dim any.dims "
        "all all.dim all.dims logsumexp argmax argmin _is_all_true _is_any_true"},
       {kElementwiseLoss, "mse_loss smooth_l1_loss huber_loss soft_margin_loss", kVariants},
+      {kNllLoss, "nll_loss_forward nll_loss2d_forward", kVariants},
+      {kAffine, linear + "rsub unbind", kVariants},
+      {kLinear, linear + "index masked_fill where", kVariants},
+      {kBilinear, "mul div mm bmm mv", kVariants},
+      {kDiscardsValues, cat("isnan isinf all any zeros_like ones_like ", kGuardOp), kVariants},
+      {kRoutesRows, "sort* argsort* nonzero* index.Tensor*"},
       {kMatmul, "mm bmm addmm baddbmm " + own_matmuls},
       {kOwnMatmul, own_matmuls},
       {kConvolution, "convolution*"},

@@ -80,6 +80,18 @@ enum Trait : uint8_t {
   kReduction,
   /// An elementwise loss whose third argument is an `at::Reduction`.
   kElementwiseLoss,
+  /// The forward op of a negative log-likelihood loss.
+  kNllLoss,
+  /// It is affine in all of its tensors together, so it commutes with a weighted mean.
+  kAffine,
+  /// It is linear in all of its floating-point tensors together, so it commutes with a sum.
+  kLinear,
+  /// It is linear in each factor by itself.
+  kBilinear,
+  /// It returns flags or a constant, so the magnitudes of its input do not reach its result.
+  kDiscardsValues,
+  /// It sorts or selects rows by their values, as the router of a mixture of experts does.
+  kRoutesRows,
   /// `first_factor` says which of its arguments it multiplies.
   kMatmul,
   /// It has the arguments of `MatmulArgument`.

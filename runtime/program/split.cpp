@@ -2,13 +2,13 @@
 #include <numeric>
 
 #include "runtime/base/error.h"
-#include "runtime/ir/graph.h"
+#include "runtime/compiler/partition/splitter.h"
 #include "runtime/program/program.h"
 
 namespace tugline {
 namespace {
 
-/// Where each part begins, and where the last ends.
+/// Returns where each part begins, and where the last ends.
 std::vector<int64_t> boundaries(std::vector<int64_t> cuts, int64_t ops) {
   if (cuts.empty()) throw Error(pb::Failure::CONFIG, "op_indices is empty");
   if (ops == 0) throw Error(pb::Failure::CONFIG, "the program has no ops to split");
@@ -31,27 +31,23 @@ std::vector<int64_t> boundaries(std::vector<int64_t> cuts, int64_t ops) {
 }  // namespace
 
 SplitProgram split_program(const Program& program, std::vector<int64_t> op_indices) {
-  const std::vector<int64_t> cuts =
-      boundaries(std::move(op_indices), program.description().ops_size());
+  const ir::Graph graph(program.description());
+  const std::vector<int64_t> cuts = boundaries(std::move(op_indices), graph.size());
   SplitProgram split;
-  std::vector<std::vector<int>> outputs(cuts.size() - 1);
-  std::map<int, size_t> last_writers;
-  for (size_t i = 0; i < outputs.size(); ++i) {
+  std::vector<int> segments;
+  for (size_t i = 0; i + 1 < cuts.size(); ++i) {
     std::vector<int> ops(cuts[i + 1] - cuts[i]);
     std::iota(ops.begin(), ops.end(), cuts[i]);
-    const pb::Program& part = split.parts.emplace_back(program.select(ops)).description();
-    const ir::Graph graph(part);
-    const std::vector<int> reads = graph.live_ins();
-    const std::vector<int> writes = graph.definitions();
-    split.inputs.push_back(program.names_of(reads));
-    for (const int input : reads) {
-      // Only the first reader adds the variable to its writer's outputs.
-      if (const auto writer = last_writers.extract(input))
-        outputs[writer.mapped()].push_back(input);
-    }
-    for (const int written : writes) last_writers[written] = i;
-    if (i + 1 == outputs.size()) outputs[i] = writes;
+    segments.resize(cuts[i + 1], static_cast<int>(i));
+    const ir::Graph part(split.parts.emplace_back(program.select(ops)).description());
+    split.inputs.push_back(program.names_of(part.live_ins()));
   }
+  const Splitter splitter(graph, segments, {.ranks = separate_ranks(split.parts.size())});
+  std::vector<std::vector<int>> outputs(split.parts.size());
+  for (const auto& [variable, from, to] : splitter.transfers) {
+    if (std::ranges::count(outputs[from], variable) == 0) outputs[from].push_back(variable);
+  }
+  outputs.back() = ir::Graph(split.parts.back().description()).definitions();
   for (const std::vector<int>& indices : outputs)
     split.outputs.push_back(program.names_of(indices));
   return split;

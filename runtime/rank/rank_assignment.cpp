@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "runtime/base/error.h"
+#include "runtime/collective/device_mesh.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
@@ -120,10 +121,10 @@ void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first) {
 }
 
 void match_replicas(std::vector<pb::Connect>& plans, int replicas) {
-  const size_t stride = plans.size() / replicas;
-  for (size_t rank = 0; rank < plans.size(); ++rank) {
+  const DeviceMesh mesh = DeviceMesh::of_ranks(static_cast<int>(plans.size()), replicas);
+  for (int rank = 0; rank < mesh.ranks(); ++rank) {
     plans[rank].set_replicas(replicas);
-    for (size_t peer = rank % stride; peer < plans.size(); peer += stride)
+    for (const int peer : mesh.group(rank, DeviceMesh::Axis::kReplica))
       plans[rank].set_threads(std::min(plans[rank].threads(), plans[peer].threads()));
   }
 }

@@ -21,7 +21,7 @@ pb::Task& add_step_task(pb::TaskGraph& graph, int64_t id, const std::string& nam
   return task;
 }
 
-/// One replica, with edges to and from an `agree` that it lacks.
+/// Returns one replica, with edges to and from the `agree` task, which the caller adds.
 pb::TaskGraph with_reduction(pb::TaskGraph graph, int ranks) {
   const int64_t commit = task_id(0, Phase::kCommit);
   pb::Task& passed = *std::ranges::find(*graph.mutable_tasks(), commit, &pb::Task::id);
@@ -51,15 +51,15 @@ int64_t task_in_replica(int64_t task, int replica) {
   return task == kAgreeId ? task : task + replica * kIdsOfAReplica;
 }
 
-pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, int ranks, int replicas) {
-  const pb::TaskGraph one = with_reduction(pipeline, ranks);
+pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, const DeviceMesh& mesh) {
+  const pb::TaskGraph one = with_reduction(pipeline, mesh.stages);
   pb::TaskGraph graph;
   graph.set_micro_steps(one.micro_steps());
-  for (int replica = 0; replica < replicas; ++replica) {
+  for (int replica = 0; replica < mesh.replicas; ++replica) {
     for (pb::Task task : one.tasks()) {
       task.set_id(task_in_replica(task.id(), replica));
       task.set_name(cat(task.name(), "/", replica));
-      task.set_rank(replica * ranks + task.rank());
+      task.set_rank(mesh.rank({replica, task.rank()}));
       *graph.add_tasks() = std::move(task);
     }
     for (const pb::Edge& edge : one.edges()) {

@@ -36,12 +36,13 @@ pb::TaskGraph serving_graph(const ServingLayout& layout) {
   add_edge(kServingStart, kServingCond, layout.max_in_flight);
   add_edge(kServingTail, kServingCond, kNoLimit, pb::Edge::LOOP);
   add_edge(kServingCond, kServingSink, kNoLimit, pb::Edge::STOP_LOOP);
-  for (int rank = 0; rank < layout.ranks(); ++rank) {
-    const int stage = rank / layout.mp_degree;
+  const DeviceMesh mesh = layout.mesh();
+  for (int rank = 0; rank < mesh.ranks(); ++rank) {
+    const auto [replica, stage, tensor] = mesh.coordinate(rank);
     add_task(rank, cat("stage ", stage), pb::Task::COMPUTE);
     stage == 0 ? add_edge(kServingCond, rank, kNoLimit)
-               : add_edge(rank - layout.mp_degree, rank, kCreditsBetweenStages);
-    if (stage == layout.pp_degree - 1) add_edge(rank, kServingTail, kNoLimit);
+               : add_edge(mesh.rank({replica, stage - 1, tensor}), rank, kCreditsBetweenStages);
+    if (stage == mesh.stages - 1) add_edge(rank, kServingTail, kNoLimit);
   }
   return graph;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "messages/task.pb.h"
+#include "runtime/collective/device_mesh.h"
 
 namespace tugline {
 
@@ -16,7 +17,8 @@ enum ServingTask : int64_t {
 inline bool is_stage(int64_t task) { return task >= 0 && task < kServingStart; }
 
 struct ServingLayout {
-  int ranks() const { return pp_degree * mp_degree; }
+  DeviceMesh mesh() const { return {.stages = pp_degree, .tensor = mp_degree}; }
+  int ranks() const { return mesh().ranks(); }
 
   int pp_degree = 1;
   int mp_degree = 1;

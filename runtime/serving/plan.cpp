@@ -3,7 +3,7 @@
 #include <set>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/partition/stage_parts.h"
+#include "runtime/compiler/partition/serving_stages.h"
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/sharding/shard.h"
 #include "runtime/ir/traits.h"
@@ -34,28 +34,33 @@ void check_dtype(const pb::TensorSpec& spec) {
 class ServingPlanner {
  public:
   ServingPlanner(const ServingLayout& layout, int programs)
-      : layout_(layout), held_(layout.ranks()) {
-    plan_.ranks.resize(layout.ranks());
-    for (int rank = 0; rank < layout.ranks(); ++rank) {
-      for (int i = 0; i < programs; ++i) plan_.ranks[rank].add_parts();
-      plan_.ranks[rank].set_is_last(rank >= layout.ranks() - layout.mp_degree);
-      plan_.ranks[rank].set_answers(rank == layout.ranks() - layout.mp_degree);
+      : mesh_(layout.mesh()),
+        processor_(layout.on_gpus ? Processor::kGpu : Processor::kCpu),
+        held_(mesh_.ranks()) {
+    for (int rank = 0; rank < mesh_.ranks(); ++rank) {
+      pb::StagePlan& own = plan_.ranks.emplace_back();
+      for (int i = 0; i < programs; ++i) own.add_parts();
+      own.set_is_last(mesh_.coordinate(rank).stage == mesh_.stages - 1);
+      own.set_answers(own.is_last() && mesh_.coordinate(rank).tensor == 0);
     }
-    for (int stage = 0; stage < layout.pp_degree; ++stage) plan_.forecast.add_stages();
+    for (int stage = 0; stage < mesh_.stages; ++stage) plan_.estimate.add_stages();
   }
 
-  /// The first program decides the stages, and is the one that the forecast shows.
+  /// The first program decides where the weights are, and is the one that the estimate shows.
   void add(int index, const pb::Program& program, const GrowingDims& growing_dims) {
+    const CutOptions options{
+        .stages = mesh_.stages, .processor = processor_, .cache_size = growing_dims.size()};
     Cuts cuts;
-    for (int share = 0; share < layout_.mp_degree; ++share) {
-      const ShardedProgram sharded = shard(program, layout_.mp_degree, share, growing_dims.size());
-      const Processor processor = layout_.on_gpus ? Processor::kGpu : Processor::kCpu;
-      if (share == 0)
-        cuts = chain_cuts(sharded.program, growing_dims, layout_.pp_degree, processor, owners_);
-      auto parts = cut_into_parts(sharded.program, growing_dims, cuts);
+    for (int tensor = 0; tensor < mesh_.tensor; ++tensor) {
+      const ShardedProgram sharded = shard(program, mesh_.tensor, tensor, options.cache_size);
+      if (tensor == 0) {
+        cuts = choose_cuts(sharded.program, options, owners_);
+        assign_owners(ir::Graph(sharded.program), cuts, owners_);
+      }
+      auto parts = split_for_serving(sharded.program, growing_dims, cuts);
       if (std::exchange(is_first_, false)) describe(sharded, parts);
-      for (int stage = 0; stage < layout_.pp_degree; ++stage) {
-        const int rank = stage * layout_.mp_degree + share;
+      for (int stage = 0; stage < mesh_.stages; ++stage) {
+        const int rank = mesh_.rank({.stage = stage, .tensor = tensor});
         want_weights(rank, parts[stage].program(), sharded, program);
         *plan_.ranks[rank].mutable_parts(index) = std::move(parts[stage]);
       }
@@ -77,21 +82,22 @@ class ServingPlanner {
       pb::WantedWeight& wanted = *plan_.ranks[rank].add_weights();
       wanted.set_name(variable.name());
       *wanted.mutable_whole() = variable;
-      if (const auto sliced = sharded.parts.find(variable.name()); sliced != sharded.parts.end()) {
+      if (const auto sliced = sharded.slices.find(variable.name());
+          sliced != sharded.slices.end()) {
         *wanted.mutable_slice() = sliced->second.slice;
         *wanted.mutable_whole() =
             *std::ranges::find(unsharded.variables(), sliced->second.source, &pb::Variable::name);
       }
       held_[rank].bytes += byte_count(variable);
     }
-    auto& stage = *plan_.forecast.mutable_stages(rank / layout_.mp_degree);
+    auto& stage = *plan_.estimate.mutable_stages(mesh_.coordinate(rank).stage);
     stage.set_weight_bytes(std::max(stage.weight_bytes(), held_[rank].bytes));
   }
 
   void describe(const ShardedProgram& sharded, const std::vector<pb::StagePlan::Part>& parts) {
-    plan_.forecast.mutable_weights()->Assign(sharded.fates.begin(), sharded.fates.end());
-    for (int index = 0; index < layout_.pp_degree; ++index) {
-      auto& stage = *plan_.forecast.mutable_stages(index);
+    plan_.estimate.mutable_weights()->Assign(sharded.weights.begin(), sharded.weights.end());
+    for (int index = 0; index < mesh_.stages; ++index) {
+      auto& stage = *plan_.estimate.mutable_stages(index);
       const Ops& ops = parts[index].program().bodies(0).ops();
       stage.set_ops(ops.size());
       stage.set_all_reduces(std::ranges::count(ops, ir::kAllReduceOp, &pb::Op::type));
@@ -104,10 +110,11 @@ class ServingPlanner {
     }
   }
 
-  ServingLayout layout_;
+  DeviceMesh mesh_;
+  Processor processor_;
   ServingPlan plan_;
   Owners owners_;
-  /// By rank.
+  /// The weights that each rank holds.
   std::vector<Held> held_;
   bool is_first_ = true;
 };
@@ -130,9 +137,9 @@ ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout) {
   ServingPlan plan = std::move(planner).take();
   for (pb::StagePlan& rank : plan.ranks)
     *rank.mutable_weight_checksums() = model.weight_checksums();
-  plan.forecast.set_has_decoder(model.has_decoder());
+  plan.estimate.set_has_decoder(model.has_decoder());
   for (int stage = 0; stage < layout.pp_degree && layout.pp_degree > 1; ++stage) {
-    if (plan.forecast.stages(stage).ops() > 0) continue;
+    if (plan.estimate.stages(stage).ops() > 0) continue;
     throw Error(pb::Failure::CONFIG, "pp_degree is ", layout.pp_degree,
                 ", and the model has too few ops for so many stages");
   }

@@ -8,13 +8,13 @@
 namespace tugline {
 
 struct ServingPlan {
-  /// They do not say yet where the weights come from.
+  /// These plans do not say yet where the weights come from.
   std::vector<pb::StagePlan> ranks;
-  pb::ServingForecast forecast;
+  pb::ServingEstimate estimate;
 };
 
 /// Shards the model's programs, and cuts them into stages. Weights never change here, so each stage
-/// that reads one has its own. Throws a CONFIG error for a model that cannot be served so.
+/// that reads one has a copy. Throws a CONFIG error if the model cannot be served in that layout.
 ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout);
 
 }  // namespace tugline

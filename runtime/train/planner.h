@@ -10,7 +10,9 @@
 
 #include "messages/fleet.pb.h"
 #include "messages/pipeline.pb.h"
-#include "runtime/compiler/partition/placement.h"
+#include "runtime/collective/device_mesh.h"
+#include "runtime/compiler/partition/training_stages.h"
+#include "runtime/ir/placement.h"
 #include "runtime/rpc/rank_command.h"
 #include "runtime/train/step_result.h"
 
@@ -23,7 +25,8 @@ struct MicroBatch {
   size_t batch = 0;
 };
 
-/// The tensors of each. If several pieces share one, those that have dimensions are cut on dim 0.
+/// The tensors of each batch. If several micro-batches share one, its tensors are split on dim 0,
+/// but not scalars.
 using Batches = std::vector<std::vector<at::Tensor>>;
 
 /// Turns what a pipeline is asked to do into commands for its ranks. It remembers who owns which
@@ -34,12 +37,13 @@ class Planner {
 
   struct Planned {
     int id;
-    /// The state that it uses, and the part of that which steps change.
+    /// The state that the program uses, and the part of it that a step changes.
     std::vector<std::string> state;
     std::vector<std::string> changing;
   };
 
-  /// Rewrites, cuts and places a captured program, and adds the commands that install it.
+  /// Optimises and partitions a captured program, and returns in `commands` the commands that
+  /// install it.
   Planned add_program(pb::Program program, RankCommands& commands);
   RankCommands drop_program(int id);
   void set_optimizer(pb::Optimizer optimizer);
@@ -48,59 +52,62 @@ class Planner {
   /// Forgets all programs and owners, and plans for a single rank from now on.
   void use_one_rank();
 
-  /// Orders to the owners of `names`. Each replica has one. Optimiser state goes with its
+  /// Returns commands for the owners of `names` in every replica. Optimiser state goes with its
   /// parameter. `shared` is as in `pb::StateNames`.
   RankCommands store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
                      bool shared = false) const;
   RankCommands load(const pb::Load& load) const;
-  /// All replicas hold the same.
+  /// All replicas hold the same values.
   RankCommands fetch(const std::vector<std::string>& names, int replica) const;
 
-  /// Of the first replica.
+  /// Returns the owner's rank in the first replica.
   int rank_of(const std::string& name) const;
 
-  /// The commands that must precede a step of these pieces; none if the last step was like it.
-  RankCommands prepare_step(const std::vector<MicroBatch>& pieces);
+  /// Returns the commands that must precede such a step, or none if the last step was alike.
+  RankCommands prepare_step(const std::vector<MicroBatch>& micro_batches);
   /// Call when those commands have failed.
   void forget_step() { prepared_ = {}; }
 
-  /// What the cost model expects of a step in which every piece has the latest program that
-  /// trains.
-  /// It has `pieces` of them, or else as many as the options say. It shows the first replica.
-  pb::CostEstimate forecast(std::optional<int> pieces = std::nullopt) const;
+  /// Estimates the first replica's cost for a step of the latest training program. The step has
+  /// `micro_batches`, or else as many as the options say.
+  pb::CostEstimate estimate(std::optional<int> micro_batches = std::nullopt) const;
 
-  RankCommands step(const std::vector<MicroBatch>& pieces, const Batches& batches,
+  RankCommands step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
                     const at::Tensor& hyperparameters, uint64_t steps_done) const;
-  /// From the ranks' answers to those commands.
-  StepResult result(const std::vector<MicroBatch>& pieces,
+  /// Combines the ranks' answers to those commands.
+  StepResult result(const std::vector<MicroBatch>& micro_batches,
                     const std::vector<BundlePtr>& answers) const;
 
  private:
   struct Installed {
-    StepNeeds needs;
+    StepRequirements requirements;
     c10::ScalarType weight_dtype;
     std::vector<std::string> fetch_names;
     std::vector<int> fetch_ranks;
   };
-  /// The programs of a step and the most pieces that a replica has.
-  using StepShape = std::pair<std::set<int>, size_t>;
+  /// The programs of a step, and the number of micro-batches of its first replica.
+  using StepShape = std::pair<std::set<int>, int>;
 
   RankCommands to_all() const;
-  /// The first replica's commands, for the others too, less those that say nothing.
+  /// Copies the first replica's commands to the others, and drops the empty ones.
   RankCommands in_all_replicas(RankCommands commands) const;
   void install(int id, std::vector<pb::RankProgram> parts, RankCommands& commands) const;
-  size_t most_pieces(size_t pieces) const;
-  pb::Run run_of(const std::vector<MicroBatch>& pieces, int replica, uint64_t steps_done) const;
-  /// The rank of each piece's replica that is numbered 0 within it.
-  std::vector<int> first_ranks(size_t pieces) const;
+  /// Returns the micro-batches of a step that one replica runs. The first replica has the most.
+  ir::Range shard_of(size_t micro_batches, int replica) const;
+  int most_in_a_replica(size_t micro_batches) const;
+  pb::Run run_of(const std::vector<MicroBatch>& micro_batches, int replica,
+                 uint64_t steps_done) const;
+  /// Returns the replica that runs each micro-batch.
+  std::vector<int> replicas_of(size_t micro_batches) const;
+  DeviceMesh mesh() const { return {.replicas = options_.replicas(), .stages = options_.ranks()}; }
   pb::TaskGraph graph_for(int micro_batches, const Dependencies& dependencies) const;
 
   pb::PipelineOptions options_;
   pb::Optimizer optimizer_;
-  /// The first program decides it.
+  /// The first program decides the layout.
   std::optional<Layout> layout_;
   Owners owners_;
-  Placement latest_;
+  TrainingStages latest_;
   std::map<int, Installed> programs_;
   int last_id_ = 0;
   StepShape prepared_;

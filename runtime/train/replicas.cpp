@@ -1,7 +1,7 @@
 #include "runtime/train/replicas.h"
 
-#include <algorithm>
 #include <map>
+#include <utility>
 
 #include "runtime/schedule/replica_graph.h"
 
@@ -13,13 +13,6 @@ namespace {
 constexpr int64_t kBucketBytes = 4 << 20;
 
 }  // namespace
-
-Share share_of(size_t pieces, int replica, int replicas) {
-  const auto index = static_cast<size_t>(replica);
-  const size_t least = pieces / replicas;
-  const size_t spare = pieces % replicas;
-  return {index * least + std::min(index, spare), least + (index < spare ? 1 : 0)};
-}
 
 pb::RankProgram in_replica(pb::RankProgram program, int replica) {
   for (pb::Body& body : *program.mutable_bodies()) {
@@ -45,13 +38,13 @@ pb::Reduction plan_reduction(const Variables& variables, const std::vector<int>&
     std::vector<int> members;
     int64_t bytes = 0;
   };
-  // By whether they are other state than gradients, and by dtype.
+  // Gradients and other state have separate buckets, one for each dtype.
   std::map<std::pair<bool, std::string>, Open> open;
   for (const int index : sums) {
     const pb::Variable& variable = variables[index];
     const int64_t bytes = byte_count(variable);
     if (element_count(variable) == 0) continue;
-    // These are reduced where they lie.
+    // These are reduced in place, without a copy into a bucket.
     if (variable.sparse() || bytes >= kBucketBytes) {
       add(variable.sparse() ? pb::Bucket::SUM_ROWS : pb::Bucket::SUM, {index});
       continue;

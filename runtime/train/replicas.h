@@ -1,24 +1,14 @@
 #pragma once
 
-#include <cstddef>
 #include <vector>
 
 #include "messages/task.pb.h"
 #include "runtime/ir/ops.h"
 
-/// What differs from one copy of a pipeline to the next, and what they do together.
+/// Data parallelism: each replica's copy of a program, and the buckets of their all-reduces.
 namespace tugline {
 
-/// The pieces of a step that one replica takes.
-struct Share {
-  size_t first;
-  size_t count;
-};
-
-/// Neighbours stay together, and no replica has more than an earlier one.
-Share share_of(size_t pieces, int replica, int replicas);
-
-/// With the ids that its tasks have there.
+/// Gives the program's tasks the ids that they have in that replica.
 pb::RankProgram in_replica(pb::RankProgram program, int replica);
 
 /// Packs variables into buckets. `sums` come in the order in which a run completes them.

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/compiler/partition/splitter.h"
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/schedule/replica_graph.h"
 #include "runtime/train/replicas.h"
@@ -18,44 +19,43 @@ pb::Variable float64_scalar() {
 
 class StepWriter {
  public:
-  StepWriter(StepNeeds& needs, const pb::PipelineOptions& options, const pb::Optimizer& optimizer,
-             const Owners& owners, const Layout& layout)
-      : needs_(needs),
+  StepWriter(StepRequirements& requirements, const pb::PipelineOptions& options,
+             const pb::Optimizer& optimizer, const Owners& owners, const Layout& layout)
+      : requirements_(requirements),
         options_(options),
         optimizer_(optimizer),
         owners_(owners),
         layout_(layout),
-        table_(*common_.mutable_variables()) {}
+        builder_(*common_.mutable_variables()) {}
 
   std::vector<pb::RankProgram> write() && {
-    const int hyperparameters =
-        table_.named(kHyperparameters, pb::Variable::FEED, float64_scalar());
+    const ir::Var hyperparameters =
+        builder_.named(kHyperparameters, pb::Variable::FEED, float64_scalar());
     *common_.mutable_extensions() = optimizer_.extensions();
     common_.add_feeds(hyperparameters);
-    share_state();
+    broadcast_shared_state();
     add_up_partial_sums();
-    if (needs_.counts) divide_by_count();
+    if (requirements_.counts) divide_by_count();
     const std::optional<int> norm = layout_.clips ? clip() : std::nullopt;
     for (int group = 0; group < optimizer_.groups_size(); ++group) {
       for (const std::string& name : optimizer_.groups(group).names()) {
         // As with a gradient of None, an unused parameter is left alone, even by weight decay.
-        const auto trained = needs_.trained.find(name);
-        if (trained == needs_.trained.end()) continue;
-        add_zero_gradient_op(table_.into(*body(owners_.at(name), Phase::kPrepare).mutable_ops()),
-                             trained->second);
+        const auto trained = requirements_.trained.find(name);
+        if (trained == requirements_.trained.end()) continue;
+        add_zero_gradient_op(into(body(owners_.at(name), Phase::kPrepare)), trained->second);
         if (optimizer_.kind() == pb::Optimizer::PYTHON) {
           add_to_python_step(trained->second, group, hyperparameters);
           continue;
         }
-        add_update_op(table_.into(*body(owners_.at(name), Phase::kUpdate).mutable_ops()),
-                      trained->second, optimizer_.kind(), group, hyperparameters, options_.fast());
+        add_update_op(into(body(owners_.at(name), Phase::kUpdate)), trained->second,
+                      optimizer_.kind(), group, hyperparameters, options_.fast());
       }
     }
 
     for (auto& [ends, channel] : channels_) {
       add_channel(bodies_.at(ends.first).second, bodies_.at(ends.second).second,
                   std::move(channel));
-      needs_.dependencies.channels.insert(ends);
+      requirements_.dependencies.channels.insert(ends);
     }
     const std::vector<pb::RankProgram> reductions = plan_reductions();
     std::vector<pb::RankProgram> programs(layout_.ranks, common_);
@@ -82,78 +82,73 @@ class StepWriter {
   void send(int variable, int from_stage, Phase from, int to_stage, Phase to) {
     if (rank_of(from_stage, from) == rank_of(to_stage, to)) return;
     pb::Channel& channel = channels_[{body(from_stage, from).task(), body(to_stage, to).task()}];
-    // Nothing that a step hands on changes before its commit, or again after that.
+    // Nothing that is sent here changes before the commit, or again after that.
     channel.set_stable(true);
     if (std::ranges::count(channel.variables(), variable) == 0) channel.add_variables(variable);
   }
 
-  pb::Op& call(pb::Body& where, const std::string& type, std::initializer_list<pb::Value> arguments,
-               std::initializer_list<ir::Var> writes = {}) {
-    return table_.into(*where.mutable_ops(), pb::OPTIMIZE).call(type, arguments, {}, writes);
-  }
+  ir::Builder& into(pb::Body& where) { return builder_.into(*where.mutable_ops(), pb::OPTIMIZE); }
 
-  /// An op whose result is a scalar.
-  pb::Value compute(pb::Body& where, const std::string& type,
-                    std::initializer_list<pb::Value> arguments) {
-    const int result =
-        table_.named(cat("@", common_.variables_size()), pb::Variable::TEMPORARY, float64_scalar());
-    return *call(where, type, arguments).add_results() = variable_value(result);
+  /// Appends an op whose result is a scalar.
+  pb::Value compute(pb::Body& where, const std::string& type, ir::Arguments arguments) {
+    const std::string name = cat("@", common_.variables_size());
+    return into(where).compute(type, arguments,
+                               builder_.named(name, pb::Variable::TEMPORARY, float64_scalar()));
   }
 
   /// Each stage calls the optimiser once. A parameter's state is packed into one tensor of bytes.
-  void add_to_python_step(const pb::Variable& parameter, int group, int recipe) {
+  void add_to_python_step(const pb::Variable& parameter, int group, ir::Var recipe) {
     constexpr const char* kStepOp = "tugline_python::step";
     pb::Body& update = body(owners_.at(parameter.name()), Phase::kUpdate);
     if (update.ops().empty() || update.ops().rbegin()->type() != kStepOp) {
-      call(update, kStepOp, {{}, {}, {}, {}, variable_value(recipe)});
+      into(update).call(kStepOp, {{}, {}, {}, {}, recipe});
       // An optimiser that draws noise from torch must draw the same in each replica.
       if (options_.replicas() > 1)
         update.mutable_ops()->rbegin()->set_random_ordinal(1 + owners_.at(parameter.name()));
     }
     pb::Variable bytes;
     bytes.set_dtype("uint8");
-    const int weights = table_.named(parameter.name(), pb::Variable::STATE, parameter);
-    const int state =
-        table_.named(optimizer_state_name(parameter.name(), "state"), pb::Variable::STATE, bytes);
+    const ir::Var weights = builder_.named(parameter.name(), pb::Variable::STATE, parameter);
+    const ir::Var state =
+        builder_.named(optimizer_state_name(parameter.name(), "state"), pb::Variable::STATE, bytes);
     int argument = 0;
     for (const pb::Value& item :
-         {variable_value(weights), variable_value(add_gradient(table_, parameter)),
-          variable_value(state), integer_value(group)}) {
+         ir::Arguments{weights, add_gradient(builder_, parameter), state, integer_value(group)}) {
       *update.mutable_ops()->rbegin()->mutable_arguments(argument++)->mutable_list()->add_items() =
           item;
     }
   }
 
-  /// What each rank's program has because of the other replicas.
+  /// Returns what each rank's program needs for the all-reduce between replicas.
   std::vector<pb::RankProgram> plan_reductions() {
     if (options_.replicas() <= 1) return {};
     auto owner_of = [&](const std::string& name) { return layout_.rank_of[owners_.at(name)]; };
     std::vector<std::vector<int>> sums(layout_.ranks);
     std::vector<std::vector<int>> copies(layout_.ranks);
-    for (const std::string& name : needs_.completed)
-      sums[owner_of(name)].push_back(add_gradient(table_, needs_.trained.at(name)));
-    for (const std::string& name : needs_.written) {
-      const int state = table_.named(name, pb::Variable::STATE, float64_scalar());
+    for (const std::string& name : requirements_.completed)
+      sums[owner_of(name)].push_back(add_gradient(builder_, requirements_.trained.at(name)));
+    for (const std::string& name : requirements_.written) {
+      const ir::Var state = builder_.named(name, pb::Variable::STATE, float64_scalar());
       (name == kTotalCount ? sums : copies)[owner_of(name)].push_back(state);
     }
     std::vector<pb::RankProgram> parts(layout_.ranks);
     for (int rank = 0; rank < layout_.ranks; ++rank) {
       *parts[rank].mutable_reduction() =
           plan_reduction(common_.variables(), sums[rank], copies[rank]);
-      // Even a replica without pieces has them overwritten.
+      // The buffers are overwritten even in a replica that has no micro-batch.
       parts[rank].mutable_written_state()->Assign(copies[rank].begin(), copies[rank].end());
     }
     return parts;
   }
 
-  void share_state() {
-    for (const auto& [name, use] : needs_.shared) {
-      if (needs_.written.contains(name)) {
+  void broadcast_shared_state() {
+    for (const auto& [name, use] : requirements_.shared) {
+      if (requirements_.written.contains(name)) {
         throw Error(pb::Failure::CONFIG, "several stages read '", name,
                     "', and only some of this step's micro-batches write it; name a split that "
                     "keeps its uses on one stage");
       }
-      const int state = table_.named(name, pb::Variable::STATE, use.first);
+      const ir::Var state = builder_.named(name, pb::Variable::STATE, use.first);
       for (const int reader : use.second)
         send(state, owners_.at(name), Phase::kPrepare, reader, Phase::kPrepare);
     }
@@ -161,26 +156,26 @@ class StepWriter {
 
   void add_up_partial_sums() {
     const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
-    for (const auto& [name, stages] : needs_.partial_sums) {
-      const pb::Variable& parameter = needs_.trained.at(name);
+    for (const auto& [name, stages] : requirements_.partial_sums) {
+      const pb::Variable& parameter = requirements_.trained.at(name);
       const pb::Value sizes = integers_value({parameter.sizes().begin(), parameter.sizes().end()});
-      const int gradient = add_gradient(table_, parameter);
+      const ir::Var gradient = add_gradient(builder_, parameter);
       const int owner = owners_.at(name);
       for (const int stage : stages) {
-        const int sum = add_sum_of_stage(table_, parameter, stage);
+        const ir::Var sum = add_sum_of_stage(builder_, parameter, stage);
         pb::Body& prepare = body(stage, Phase::kPrepare);
-        call(prepare, "aten::resize_", {variable_value(sum), sizes, {}}, {sum});
-        call(prepare, "aten::zero_", {variable_value(sum)}, {sum});
+        into(prepare).call_in_place("aten::resize_", {sum, sizes, {}});
+        into(prepare).call_in_place("aten::zero_", {sum});
         // The owner would keep state that it is sent, and with it the link's memory.
-        const int sent =
-            table_.named(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
-        common_.mutable_variables(sent)->set_storage(sum);
-        *call(body(stage, Phase::kShare), "aten::alias", {variable_value(sum)}).add_results() =
-            variable_value(sent);
+        const ir::Var sent =
+            builder_.named(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
+        builder_.variable(sent).set_storage(sum);
+        into(body(stage, Phase::kShare)).call("aten::alias", {sum}, {sent});
         send(sent, stage, Phase::kShare, owner, phase);
-        needs_.dependencies.channels.emplace(task_id(stage, Phase::kShare), task_id(owner, phase));
-        call(body(owner, phase), "aten::add_.Tensor",
-             {variable_value(gradient), variable_value(sent), integer_value(1)}, {gradient});
+        requirements_.dependencies.channels.emplace(task_id(stage, Phase::kShare),
+                                                    task_id(owner, phase));
+        into(body(owner, phase))
+            .call_in_place("aten::add_.Tensor", {gradient, sent, integer_value(1)});
       }
     }
   }
@@ -190,20 +185,19 @@ class StepWriter {
       throw Error(pb::Failure::CONFIG,
                   "with a loss that has a count, 'forward.0' must be on rank 0");
     }
-    const int total = table_.named(kTotalCount, pb::Variable::STATE, float64_scalar());
+    const ir::Var total = builder_.named(kTotalCount, pb::Variable::STATE, float64_scalar());
     pb::Body& prepare = body(0, Phase::kPrepare);
-    call(prepare, "aten::resize_", {variable_value(total), integers_value({}), {}}, {total});
-    call(prepare, "aten::zero_", {variable_value(total)}, {total});
+    into(prepare).call_in_place("aten::resize_", {total, integers_value({}), {}});
+    into(prepare).call_in_place("aten::zero_", {total});
     const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
-    for (const auto& [name, parameter] : needs_.trained) {
-      const int gradient = add_gradient(table_, parameter);
+    for (const auto& [name, parameter] : requirements_.trained) {
+      const ir::Var gradient = add_gradient(builder_, parameter);
       send(total, 0, Phase::kCommit, owners_.at(name), phase);
-      call(body(owners_.at(name), phase), "aten::div_.Tensor",
-           {variable_value(gradient), variable_value(total)}, {gradient});
+      into(body(owners_.at(name), phase)).call_in_place("aten::div_.Tensor", {gradient, total});
     }
   }
 
-  /// The ops of `torch.nn.utils.clip_grad_norm_`. Returns the variable of the norm.
+  /// Appends the ops of `torch.nn.utils.clip_grad_norm_`. Returns the variable of the norm.
   std::optional<int> clip() {
     auto norm_of = [&](pb::Body& where, const pb::Value& tensor) {
       return compute(where, "aten::linalg_vector_norm",
@@ -212,10 +206,10 @@ class StepWriter {
     std::vector<const pb::Variable*> clipped;
     pb::Value norms;
     for (const std::string& name : optimizer_.clipped()) {
-      if (!needs_.trained.contains(name)) continue;
-      const int gradient = add_gradient(table_, *clipped.emplace_back(&needs_.trained.at(name)));
-      const pb::Value norm =
-          norm_of(body(owners_.at(name), Phase::kMeasure), variable_value(gradient));
+      if (!requirements_.trained.contains(name)) continue;
+      const ir::Var gradient =
+          add_gradient(builder_, *clipped.emplace_back(&requirements_.trained.at(name)));
+      const pb::Value norm = norm_of(body(owners_.at(name), Phase::kMeasure), gradient);
       send(norm.variable(), owners_.at(name), Phase::kMeasure, 0, Phase::kClip);
       *norms.mutable_list()->add_items() = norm;
     }
@@ -231,23 +225,22 @@ class StepWriter {
     factor = compute(gather, "aten::clamp", {factor, {}, real_value(1)});
     for (const pb::Variable* parameter : clipped) {
       const int owner = owners_.at(parameter->name());
-      const int gradient = add_gradient(table_, *parameter);
+      const ir::Var gradient = add_gradient(builder_, *parameter);
       send(factor.variable(), 0, Phase::kClip, owner, Phase::kUpdate);
-      call(body(owner, Phase::kUpdate), "aten::mul_.Tensor", {variable_value(gradient), factor},
-           {gradient});
+      into(body(owner, Phase::kUpdate)).call_in_place("aten::mul_.Tensor", {gradient, factor});
     }
     return total.variable();
   }
 
-  StepNeeds& needs_;
+  StepRequirements& requirements_;
   const pb::PipelineOptions& options_;
   const pb::Optimizer& optimizer_;
   const Owners& owners_;
   const Layout& layout_;
   /// All ranks number the variables alike.
   pb::RankProgram common_;
-  ir::Builder table_;
-  /// By task, each with its rank.
+  ir::Builder builder_;
+  /// Each task's rank and body.
   std::map<int64_t, std::pair<int, pb::Body>> bodies_;
   std::map<std::pair<int64_t, int64_t>, pb::Channel> channels_;
 };
@@ -260,16 +253,16 @@ void add_up_counts(pb::Program& program, int count) {
   pb::Op& op =
       builder.call_in_place("aten::add_.Tensor", {total, variable_value(count), integer_value(1)});
   op.set_role(pb::BACKWARD);
-  // Before every cut, even one at 0.
+  // This position precedes every cut, even one at 0.
   op.set_position(-1);
 }
 
-void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, int replicas,
-                const Owners& owners, const Layout& layout) {
-  std::vector<ir::Builder> tables;
-  tables.reserve(programs.size());
-  for (pb::RankProgram& program : programs) tables.emplace_back(*program.mutable_variables());
-  // That of the last task to change the stage's gradients.
+void add_checks(std::vector<pb::RankProgram>& programs, const StepRequirements& requirements,
+                int replicas, const Owners& owners, const Layout& layout) {
+  std::vector<ir::Builder> builders;
+  builders.reserve(programs.size());
+  for (pb::RankProgram& program : programs) builders.emplace_back(*program.mutable_variables());
+  // The check goes into the last task that changes the stage's gradients.
   auto body_for = [&](int stage) -> pb::Body& {
     const int rank = layout.rank_of[stage];
     const Phase last = layout.deferring.contains(stage) ? Phase::kWeights : Phase::kBackward;
@@ -280,29 +273,30 @@ void add_checks(std::vector<pb::RankProgram>& programs, const StepNeeds& needs, 
     body.set_task(task);
     return body;
   };
-  for (const auto& [name, parameter] : needs.trained) {
+  for (const auto& [name, parameter] : requirements.trained) {
     const int owner = owners.at(name);
-    body_for(owner).add_finite(add_gradient(tables[layout.rank_of[owner]], parameter));
+    body_for(owner).add_finite(add_gradient(builders[layout.rank_of[owner]], parameter));
   }
-  for (const auto& [name, stages] : needs.partial_sums) {
+  for (const auto& [name, stages] : requirements.partial_sums) {
     for (const int stage : stages) {
       body_for(stage).add_finite(
-          add_sum_of_stage(tables[layout.rank_of[stage]], needs.trained.at(name), stage));
+          add_sum_of_stage(builders[layout.rank_of[stage]], requirements.trained.at(name), stage));
     }
   }
-  if (!needs.counts) return;
-  ir::Builder& table = tables[layout.rank_of[0]];
-  const int total = table.named(kTotalCount, pb::Variable::STATE, float64_scalar());
-  const int inverse = table.named("1 / count", pb::Variable::TEMPORARY, float64_scalar());
+  if (!requirements.counts) return;
+  ir::Builder& builder = builders[layout.rank_of[0]];
+  const ir::Var total = builder.named(kTotalCount, pb::Variable::STATE, float64_scalar());
+  const ir::Var inverse = builder.named("1 / count", pb::Variable::TEMPORARY, float64_scalar());
   pb::Body& body = body_for(0);
-  table.into(*body.mutable_ops()).call("aten::reciprocal", {variable_value(total)}, {inverse});
+  builder.into(*body.mutable_ops()).call("aten::reciprocal", {total}, {inverse});
   body.add_finite(inverse);
 }
 
-std::vector<pb::RankProgram> step_programs(StepNeeds& needs, const pb::PipelineOptions& options,
+std::vector<pb::RankProgram> step_programs(StepRequirements& requirements,
+                                           const pb::PipelineOptions& options,
                                            const pb::Optimizer& optimizer, const Owners& owners,
                                            const Layout& layout) {
-  return StepWriter(needs, options, optimizer, owners, layout).write();
+  return StepWriter(requirements, options, optimizer, owners, layout).write();
 }
 
 }  // namespace tugline

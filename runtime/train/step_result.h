@@ -8,7 +8,7 @@
 
 namespace tugline {
 
-/// What one piece has fetched. The first values have `names`.
+/// What one micro-batch has fetched. The first values have `names`.
 struct MicroBatchResult {
   int64_t rows;
   const std::vector<std::string>& names;
@@ -18,7 +18,7 @@ struct MicroBatchResult {
 struct StepResult {
   double loss = 0;
   std::map<std::string, double> metrics = {};
-  /// The values that have no name, piece after piece.
+  /// The unnamed values of all micro-batches, in order.
   std::vector<at::Tensor> outputs = {};
   /// What the loss and the gradients were divided by.
   double divisor = 1;
@@ -28,6 +28,6 @@ struct StepResult {
 
 /// A "loss" comes weighted, and a "loss_sum" is divided by the total "count". Every other name is a
 /// metric, which is averaged by rows.
-StepResult combine(const std::vector<MicroBatchResult>& pieces);
+StepResult combine(const std::vector<MicroBatchResult>& micro_batches);
 
 }  // namespace tugline

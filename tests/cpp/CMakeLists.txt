@@ -23,6 +23,7 @@ add_executable(
   membership_test.cpp
   schedule_test.cpp
   sixteen_lanes.cpp
+  splitting_test.cpp
   tcp_link_test.cpp
   wire_test.cpp)
 target_link_libraries(tugline_tests PRIVATE tugline_runtime GTest::gmock_main)
@@ -36,5 +37,5 @@ set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUS
 target_sources(tugline_tests PRIVATE actors/actors_test.cpp actors/stepped_rank.cpp)
 set_source_files_properties(actors/stepped_rank.cpp PROPERTIES UNITY_GROUP stepped_rank)
 target_link_libraries(tugline_tests PRIVATE tugline_actors caf)
-set_source_files_properties(ir_test.cpp passes_test.cpp PROPERTIES UNITY_GROUP compiler)
+set_source_files_properties(ir_test.cpp passes_test.cpp splitting_test.cpp PROPERTIES UNITY_GROUP compiler)
 compile_together(tugline_tests)

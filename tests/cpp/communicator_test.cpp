@@ -85,7 +85,8 @@ GroupEnds connect_channel_group(const GroupLayout& layout) {
   for (auto& rank : connecting) {
     auto [links, transport] = rank.get();
     ends.push_back(
-        {make_channel_group(transport, replica_ranks(plan), layout.spins), std::move(links)});
+        {make_channel_group(transport, group_ranks(plan, DeviceMesh::Axis::kReplica), layout.spins),
+         std::move(links)});
   }
   return ends;
 }
@@ -299,8 +300,8 @@ TEST(GroupRanks, FollowTheLayout) {
   plan.set_replicas(3);
   plan.set_group_size(2);
   plan.set_workers(3);
-  EXPECT_THAT(replica_ranks(plan), testing::ElementsAre(1, 3, 5));
-  EXPECT_THAT(stage_ranks(plan), testing::ElementsAre(2, 3));
+  EXPECT_THAT(group_ranks(plan, DeviceMesh::Axis::kReplica), testing::ElementsAre(1, 3, 5));
+  EXPECT_THAT(group_ranks(plan, DeviceMesh::Axis::kTensor), testing::ElementsAre(2, 3));
   EXPECT_THAT(collective_peers(plan), testing::ElementsAre(1, 2, 5));
   plan.set_rank(2);
   EXPECT_THAT(worker_ranks(plan), testing::ElementsAre(0, 1, 2));

@@ -41,7 +41,7 @@ TEST_F(Ir, AGraphKnowsProducersUsesAndWritesThroughViews) {
   EXPECT_FALSE(graph.is_unchanged(y));
   EXPECT_TRUE(graph.is_immutable(x));
   EXPECT_THAT(graph.live_ins(), ElementsAre(x.variable()));
-  EXPECT_THAT(graph.backward_slice({y.variable()}, [](const pb::Op&) { return false; }),
+  EXPECT_THAT(graph.backward_slice({.outputs = {y.variable()}, .includes_views = true}),
               ElementsAre(true, false, true, true));
 }
 

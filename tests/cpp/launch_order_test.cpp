@@ -44,7 +44,7 @@ DeviceStep device_step(pb::Schedule schedule, int ranks, int stages, int micro_b
     cross(0, Phase::kClip, late, Phase::kUpdate);
   }
   pb::TaskGraph graph = pipeline_graph(layout, micro_batches, needs);
-  if (replicas > 1) graph = replica_graph(graph, ranks, replicas);
+  if (replicas > 1) graph = replica_graph(graph, {.replicas = replicas, .stages = ranks});
   DeviceStep step{checked_graph(graph, ranks * replicas), {}, {}, ranks};
   for (int replica = 0; replica < replicas; ++replica) {
     for (const auto& [from, to] : needs.channels)

@@ -1,10 +1,8 @@
-#include "runtime/compiler/partition/partition.h"
-
 #include <gmock/gmock.h>
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/cost/cost.h"
-#include "runtime/compiler/partition/placement.h"
+#include "runtime/compiler/partition/training_stages.h"
 #include "tests/cpp/program_builder.h"
 
 namespace tugline {
@@ -13,7 +11,7 @@ namespace {
 using testing::ElementsAre;
 using testing::Pair;
 
-/// A chain of products with weights w0, w1, ..., whose rows have these widths.
+/// A chain of matmuls with weights w0, w1, ..., whose rows have these widths.
 ProgramBuilder chain(const std::vector<int64_t>& widths) {
   constexpr int64_t kRows = 512;
   ProgramBuilder builder;
@@ -24,6 +22,11 @@ ProgramBuilder chain(const std::vector<int64_t>& widths) {
     value = builder.op("aten::mm", {value, weight}, {kRows, widths[i]});
   }
   return builder;
+}
+
+Cuts balanced_cuts(const pb::Program& program, int stages, const Owners& owners,
+                   int micro_batches = 1) {
+  return choose_cuts(program, {.stages = stages, .micro_batches = micro_batches}, owners);
 }
 
 TEST(Partition, EqualLayersAreSharedEqually) {
@@ -108,7 +111,7 @@ TEST(Cost, ARecurrenceReadsItsWeightsAtEachTimeStep) {
   EXPECT_GT(seconds(64, 2), 3 * seconds(2, 64));
 }
 
-TEST(Cost, AProductIsSlowerWhenAFactorOutgrowsTheCache) {
+TEST(Cost, AMatmulIsSlowerWhenAFactorOutgrowsTheCache) {
   auto seconds = [](int64_t columns) {
     ProgramBuilder builder;
     const pb::Value left = builder.variable(pb::Variable::FEED, {8, 512});
@@ -119,19 +122,19 @@ TEST(Cost, AProductIsSlowerWhenAFactorOutgrowsTheCache) {
   EXPECT_GT(seconds(8192), 1.3 * 8 * seconds(1024));
 }
 
-TEST(Placement, ASkipGoesStraightToTheStageThatReadsIt) {
+TEST(TrainingStages, ASkipGoesStraightToTheStageThatReadsIt) {
   ProgramBuilder builder = chain({8, 8, 8, 8});
   builder.op("aten::mul.Tensor",
              {builder.program.ops(2).results(0), builder.program.ops(0).results(0)}, {512, 8});
   Owners owners;
-  const Placement placement =
-      place(builder.program, {1, 2, 3}, Layout::of(pb::ONE_F_ONE_B, 4, 4), owners);
+  const TrainingStages stages =
+      split_for_training(builder.program, {1, 2, 3}, Layout::of(pb::ONE_F_ONE_B, 4, 4), owners);
   auto forward = [](int stage) { return task_id(stage, Phase::kForward); };
-  EXPECT_THAT(placement.needs.dependencies.channels,
+  EXPECT_THAT(stages.requirements.dependencies.channels,
               ElementsAre(Pair(forward(0), forward(1)), Pair(forward(0), forward(3)),
                           Pair(forward(1), forward(2)), Pair(forward(2), forward(3))));
   EXPECT_THAT(owners, ElementsAre(Pair("w0", 0), Pair("w1", 1), Pair("w2", 2)));
-  EXPECT_TRUE(placement.needs.dependencies.serial_stages.empty());
+  EXPECT_TRUE(stages.requirements.dependencies.serial_stages.empty());
 }
 
 }  // namespace

@@ -81,7 +81,7 @@ class BareGroup {
     plan.set_replicas(plan.nodes_size());
     auto [links, transport] = connector_.connect(plan, collective_peers(plan), Doorbell(), {false});
     links_ = std::move(links);
-    group_ = make_channel_group(transport, replica_ranks(plan), spins);
+    group_ = make_channel_group(transport, group_ranks(plan, DeviceMesh::Axis::kReplica), spins);
   }
 
   void all_reduce(const py::object& tensor) const {

@@ -1,7 +1,9 @@
 """Works out what an op with blocks reads, writes and defines. See messages/program.proto."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
+
+from tugline._base.native import core
 
 Message = dict[str, Any]
 
@@ -31,6 +33,18 @@ def defined_by(ops: Iterable[Message]) -> set[int]:
 
 def written_storages(ops: Iterable[Message], variables: list[Message]) -> set[int]:
     return {variables[index]["storage"] for op in ops for index in op["writes"]}
+
+
+def backward_slice(
+    ops: list[Message],
+    variables: list[Message],
+    outputs: Iterable[int],
+    given: Collection[int] = (),
+    roots: Collection[int] = (),
+) -> list[Message]:
+    """Returns the ops that `outputs` need if `given` are known. `roots` are ids of ops to keep."""
+    kept = {index for index, op in enumerate(ops) if id(op) in roots}
+    return [ops[i] for i in core.backward_slice(ops, variables, {*outputs}, {*given}, kept)]
 
 
 def outer_writes(ops: list[Message], variables: list[Message]) -> list[int]:

@@ -1,7 +1,10 @@
-"""Makes symbols of a batch's sizes that change, and says for which values a capture holds."""
+"""Traces a batch with dynamic dimensions, for training and for export.
+
+Each dynamic dimension is a symbol. The `Domain` of the trace says for which values it is valid.
+"""
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import sympy  # type: ignore[import-untyped]
@@ -10,80 +13,94 @@ from torch import SymInt, Tensor
 
 from tugline._base.errors import UnsupportedError
 from tugline._base.torch_private.symbolic import ShapeEnv, new_symbol
-from tugline._capture.batch import Axis, Shape
+from tugline._capture.batch import Axis, Batch, Shape
+from tugline._capture.recorder import Recorder
 
-_REMEMBERED_SHAPES = 1024
+_CACHED_SHAPES = 1024
+
+
+class DynamicDims:
+    """Declares a capture's feeds, with a symbol for each name in `names`."""
+
+    def __init__(
+        self, recorder: Recorder, fake_mode: Any, batch: Batch, names: Mapping[Axis, str]
+    ) -> None:
+        self.sizes = recorder.sizes(fake_mode)
+        env, self._example = self.sizes.shape_env, dict(batch.shape)
+        # torch specialises the sizes 0 and 1.
+        self.names = {axis: name for axis, name in names.items() if self._example[axis] > 1}
+        self.values = {name: self._example[axis] for axis, name in self.names.items()}
+        made = {
+            name: new_symbol(env, f"size{i}", n) for i, (name, n) in enumerate(self.values.items())
+        }
+        self.symbols = {name: symbol for name, (symbol, _) in made.items()}
+        shape = self._example | {axis: made[name][1] for axis, name in self.names.items()}
+
+        self.feeds: list[tuple[int, Tensor]] = []
+        # Each size is measured on the first feed that has it.
+        measured: dict[str | None, tuple[Tensor, int]] = {}
+        for path, example in batch.tensors.items():
+            with recorder.unrecorded():
+                feed = _empty(path, shape, example, recorder.target.place(example.device))
+            self.feeds.append(recorder.table.new_feed(path, example, feed))
+            own = {self.names.get(Axis(path, dim)): (feed, dim) for dim in range(feed.dim())}
+            measured = own | measured
+        for name, symbol in self.symbols.items():
+            if name in measured:
+                self.sizes.measure(symbol, *measured[name])
+
+    def domain(self) -> "Domain":
+        """Collects what the trace has assumed so far."""
+        return Domain(self.sizes.shape_env, self._example, self.names, self.symbols)
 
 
 class Domain:
-    """The shapes of piece for which a capture's every choice would be the same."""
+    """The shapes for which a trace would make the same choices as it did for its example."""
 
-    def __init__(self, sizes: dict[Axis, Any], conditions: Sequence[Any]) -> None:
-        # Each is a symbol or a number.
-        self._sizes = sizes
-        self._conditions = conditions
-        self.admits = functools.lru_cache(_REMEMBERED_SHAPES)(self._admits)
+    def __init__(
+        self,
+        env: ShapeEnv,
+        example: dict[Axis, int],
+        names: dict[Axis, str],
+        symbols: dict[str, Any],
+    ) -> None:
+        self._example, self._symbols = example, symbols
+        self.names = names
+        # The names of the dimensions that Python has read as plain numbers.
+        self.specialised = {name for name, s in symbols.items() if env.replace(s).is_number}
+        self.ranges = {symbol: env.var_to_range[symbol] for symbol in symbols.values()}
+        conditions = [guard.expr for guard in env.guards]
+        conditions += [sympy.Eq(symbol, env.replace(symbol)) for symbol in symbols.values()]
+        if any(not each.free_symbols <= self.ranges.keys() for each in conditions):
+            raise UnsupportedError("it ties a size of an input to one that depends on the data")
+        self.conditions = list(dict.fromkeys(conditions))
+        self.admits = functools.lru_cache(_CACHED_SHAPES)(self._admits)
 
     def _admits(self, shape: Shape) -> bool:
-        values: dict[Any, Any] = {}
+        values: dict[Any, int] = {}
         for axis, size in shape:
-            known = self._sizes[axis]
-            if (
-                values.setdefault(known, sympy.Integer(size)) if known.is_Symbol else known
-            ) != size:
+            symbol = self._symbols[self.names[axis]] if axis in self.names else None
+            if size != (self._example[axis] if symbol is None else values.setdefault(symbol, size)):
                 return False
-        # In order, because one may divide by what an earlier one keeps from 0.
-        return all(condition.xreplace(values) == sympy.true for condition in self._conditions)
+        is_in_range = all(max(r.lower, 2) <= values[s] <= r.upper for s, r in self.ranges.items())
+        return is_in_range and all_hold(self.conditions, values)
 
 
-class FreeSizes:
-    def __init__(
-        self, symbols: ShapeEnv, shape: Shape, free: Collection[Axis], rows: Collection[Axis]
-    ) -> None:
-        """The axes in `rows` share a symbol, which the capture may fix."""
-        self._symbols, self._rows = symbols, rows
-        self._sizes: dict[Axis, int | SymInt] = dict(shape)
-        self._expressions: dict[Axis, Any] = {axis: sympy.Integer(size) for axis, size in shape}
-        first_of_rows: Axis | None = None
-        for index, (axis, size) in enumerate(shape):
-            # torch treats the sizes 0 and 1 apart.
-            if axis not in free or size <= 1:
-                continue
-            if axis in rows and first_of_rows is not None:
-                self._expressions[axis] = self._expressions[first_of_rows]
-                self._sizes[axis] = self._sizes[first_of_rows]
-                continue
-            first_of_rows = axis if axis in rows else first_of_rows
-            self._expressions[axis], self._sizes[axis] = new_symbol(symbols, f"size{index}", size)
+def all_hold(conditions: Iterable[Any], values: Mapping[Any, int]) -> bool:
+    """Evaluates conditions on symbols. One that divides by zero does not hold."""
+    integers = {symbol: sympy.Integer(value) for symbol, value in values.items()}
+    try:
+        return all(condition.xreplace(integers) == sympy.true for condition in conditions)
+    except ZeroDivisionError:
+        return False
 
-    def stand_in(self, path: str, example: Tensor, device: torch.device) -> Tensor:
-        dims = range(example.dim())
-        sizes = [self._sizes[Axis(path, dim)] for dim in dims]
-        strides = [self._sizes.get(Axis(path, dim, is_stride=True)) for dim in dims]
-        if None in strides:
-            return torch.empty(sizes, dtype=example.dtype, device=device)
-        return torch.empty_strided(sizes, strides, dtype=example.dtype, device=device)  # type: ignore[arg-type]
 
-    def symbol(self, path: str, dim: int) -> Any:
-        """None if that size is fixed."""
-        expression = self._expressions[Axis(path, dim)]
-        return expression if expression.is_Symbol else None
-
-    def domain(self) -> Domain:
-        env = self._symbols
-        free = {axis: e for axis, e in self._expressions.items() if e.is_Symbol}
-        lengths = [s for axis, s in free.items() if not axis.is_stride and axis not in self._rows]
-        if any(env.replace(symbol).is_number for symbol in lengths):
-            raise UnsupportedError("it needs a size that changes as a Python number")
-        conditions = []
-        for symbol in free.values():
-            bounds = env.var_to_range[symbol]
-            # Unevaluated, or sympy would drop what it assumes of a size.
-            conditions.append(sympy.Ge(symbol, max(bounds.lower, 2), evaluate=False))
-            if bounds.upper.is_Integer:
-                conditions.append(sympy.Le(symbol, bounds.upper))
-        conditions += [guard.expr for guard in env.guards]
-        conditions += [sympy.Eq(symbol, env.replace(symbol)) for symbol in free.values()]
-        if any(not condition.free_symbols <= set(free.values()) for condition in conditions):
-            raise UnsupportedError("it ties a size of the batch to one that depends on the data")
-        return Domain(self._expressions, list(dict.fromkeys(conditions)))
+def _empty(
+    path: str, shape: Mapping[Axis, int | SymInt], example: Tensor, device: torch.device
+) -> Tensor:
+    dims = range(example.dim())
+    sizes = [shape[Axis(path, dim)] for dim in dims]
+    strides = [shape.get(Axis(path, dim, is_stride=True)) for dim in dims]
+    if None in strides:
+        return torch.empty(sizes, dtype=example.dtype, device=device)
+    return torch.empty_strided(sizes, strides, dtype=example.dtype, device=device)  # type: ignore[arg-type]

@@ -105,11 +105,10 @@ class LookupRecorder:
         if not self._calls:
             return None
         recorder = self._recorder
-        chosen: set[int] = set()
         for call in self._calls:
-            chosen |= self._ops_behind(call)
-        ops = [recorder.ops[index] for index in sorted(chosen)]
+            self._check_keys(call)
         fetches = [index for call in self._calls for index in call.inputs if index is not None]
+        ops = blocks.backward_slice(recorder.ops, recorder.variables, fetches)
         outputs = [f"lookup input {number}" for number in range(len(fetches))]
         program = {
             "variables": recorder.variables,
@@ -127,22 +126,16 @@ class LookupRecorder:
             list(self._calls), core.function_program(program, outputs, {}), feeds, outputs, state
         )
 
-    def _ops_behind(self, call: _Call) -> set[int]:
-        ops, storage = self._recorder.ops, self._recorder.table.storage
-        needed = {index for index in call.inputs if index is not None}
-        storages, chosen = set(map(storage, needed)), set()
-        for index, op in reversed(list(enumerate(ops))):
-            if needed & blocks.defined_by([op]) or storages & set(map(storage, op["writes"])):
-                chosen.add(index)
-                needed |= blocks.read_by([op])
-                storages.update(map(storage, blocks.read_by([op])))
-        if obstacle := self._obstacle([ops[index] for index in chosen], storages):
+    def _check_keys(self, call: _Call) -> None:
+        recorder, inputs = self._recorder, {index for index in call.inputs if index is not None}
+        ops = blocks.backward_slice(recorder.ops, recorder.variables, inputs)
+        storages = set(map(recorder.table.storage, inputs | blocks.read_by(ops)))
+        if obstacle := self._obstacle(ops, storages):
             raise UnsupportedError(
                 "a pipeline pulls a SparseEmbedding's rows before the step, so its keys must "
                 f"follow from the batch, and these depend on {obstacle}",
                 call.place,
             )
-        return chosen
 
     def _obstacle(self, ops: list[Message], storages: set[int]) -> str:
         recorder = self._recorder

@@ -266,7 +266,7 @@ class Recorder(TorchDispatchMode):
 
     def _infer(self, infer: Callable[[], Any], arguments: Any) -> Any:
         if self.table.sizes:
-            infer = functools.partial(self.table.sizes.with_free_sizes, infer)
+            infer = functools.partial(self.table.sizes.with_dynamic_dims, infer)
         try:
             return infer()
         except DynamicOutputShapeException:

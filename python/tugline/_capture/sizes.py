@@ -1,7 +1,7 @@
-"""Sizes that differ between pieces: those of `x[mask]`, and the free sizes of a batch.
+"""Records symbolic sizes: a batch's dynamic dimensions, and data-dependent sizes as of `x[mask]`.
 
-At capture each is a symbol, with its value on the example batch. In the program it is a 0-d tensor,
-and arithmetic on it is ops.
+During capture each is a symbol, whose hint is its value on the example batch. In the program it is
+a 0-d tensor, and arithmetic on it becomes ops.
 """
 
 import functools
@@ -15,7 +15,6 @@ from tugline._base.errors import UnsupportedError
 from tugline._base.torch_private import OpOverload, enable_python_dispatcher, tree_leaves
 from tugline._base.torch_private.symbolic import (
     AssumingShapeEnv,
-    ShapeEnv,
     expression_of,
     python_type_of,
 )
@@ -63,59 +62,55 @@ class Sizes:
 
     def __init__(self, recorder: OpRecorder, fake_mode: Any) -> None:
         self._recorder = recorder
-        self._symbols = AssumingShapeEnv(fake_mode, recorder.place)
-        self._given = self._symbols.backed_var_to_val
-        self._examples = self._symbols.real_tensor_prop_unbacked_vals
+        self.shape_env = AssumingShapeEnv(fake_mode, recorder.place)
+        self._backed = self.shape_env.backed_var_to_val
+        self._unbacked = self.shape_env.real_tensor_prop_unbacked_vals
         self._tensors: dict[Any, Tensor] = {}
-        # The ids of the stand-ins that were computed from sizes.
+        # The ids of the fake tensors that were computed from sizes.
         self.arithmetic: set[int] = set()
-        # By variable, the example's value of each size that is an argument.
+        # For each variable that passes a size to an op, its value on the example.
         self.numbers: dict[int, Any] = {}
-        # Whether floats that follow from free sizes may differ from Python's in their last bits.
+        # Whether floats computed from dynamic dimensions may round differently than in Python.
         self.may_round = False
 
-    @property
-    def symbols(self) -> ShapeEnv:
-        return self._symbols
-
-    def with_free_sizes(self, infer: Callable[[], Any]) -> Any:
-        """Without the Python dispatcher, some of torch's kernels ask for a free size's value. It
-        is on only here, below autograd: above, it swaps dropout and batch norm for other ops.
+    def with_dynamic_dims(self, infer: Callable[[], Any]) -> Any:
+        """Without the Python dispatcher, some of torch's kernels specialise a symbolic size. It
+        is on only here, below autograd. Above, it would decompose dropout and batch norm.
         """
-        if not self._given:
+        if not self._backed:
             return infer()
         with enable_python_dispatcher():
             return infer()
 
     def with_new_symbols(self, infer: Callable[[], Any]) -> Any:
-        self._symbols.may_grow = True
+        self.shape_env.may_grow = True
         try:
             return infer()
         finally:
-            self._symbols.may_grow = False
+            self.shape_env.may_grow = False
 
     def settle_rank(self, op: OpOverload, arguments: dict[str, Any]) -> None:
-        """torch takes a symbol for more than 1 without noting it, and `squeeze` depends on that."""
+        """torch assumes without a guard that a symbol is above 1, and `squeeze` depends on that."""
         if op.overloadpacket in (aten.squeeze, aten.squeeze_):
             shape, dims = arguments["self"].shape, arguments.get("dim")
             for dim in range(len(shape)) if dims is None or not shape else tree_leaves(dims):
                 bool(shape[dim] == 1)
 
     def learn(self, results: Any) -> list[tuple[Any, Tensor, int]]:
-        """Finds the example's value of each new symbol. Returns them, with tensor and dimension."""
+        """Gives each new symbol its example value, and returns it with its tensor and dimension."""
         new: list[tuple[Any, Tensor, int]] = []
         for tensor in tensors_in(results):
             for dim, size in enumerate(tensor.shape):
                 symbol = expression_of(size) if isinstance(size, SymInt) else None
-                is_known = symbol in self._examples or symbol in self._given
+                is_known = symbol in self._unbacked or symbol in self._backed
                 if symbol is not None and symbol.is_Symbol and not is_known:
                     shape = self._recorder.examples.run(lambda values: values[0].shape, [tensor])
-                    self._symbols.set_real_tensor_prop_unbacked_vals(symbol, shape[dim])
+                    self.shape_env.set_real_tensor_prop_unbacked_vals(symbol, shape[dim])
                     new.append((symbol, tensor, dim))
         return new
 
     def measure(self, symbol: Any, tensor: Tensor, dim: int) -> None:
-        """Adds the op that finds a symbol's value in a step."""
+        """Records the op that reads a symbol's value at run time."""
         recorder = self._recorder
         with recorder.unrecorded():
             self._tensors[symbol] = torch.empty((), dtype=torch.int64, device="cpu")
@@ -129,26 +124,26 @@ class Sizes:
         )
 
     def example(self, number: SymInt | SymFloat | SymBool) -> Any:
-        expression = expression_of(number).xreplace(self._examples).xreplace(self._given)
-        # What is left stands for a stride or an offset, which no op is given.
+        expression = expression_of(number).xreplace(self._unbacked).xreplace(self._backed)
+        # Any remaining symbol is a stride or an offset, which no op is given.
         expression = expression.xreplace(dict.fromkeys(expression.free_symbols, 0))
         return python_type_of(number)(expression)
 
     def variable(self, number: SymInt | SymFloat | SymBool) -> Message:
         must_be_exact = isinstance(number, SymFloat) and not self.may_round
-        if must_be_exact and expression_of(number).free_symbols & self._given.keys():
+        if must_be_exact and expression_of(number).free_symbols & self._backed.keys():
             raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
         variable = self._recorder.table.variable(self.compute(expression_of(number)))
         self.numbers[variable] = self.example(number)
         return {"variable": variable}
 
     def guard_assumptions(self) -> None:
-        assumed, self._symbols.assumed = self._symbols.assumed, []
+        assumed, self.shape_env.assumed = self.shape_env.assumed, []
         for condition, place in assumed:
             self._recorder.append_guard(self.compute(condition), b"\1", _ASSUMED_A_SIZE, place)
 
     def compute(self, expression: Any) -> Tensor:
-        """Adds the ops that find its value."""
+        """Records the ops that evaluate `expression` at run time."""
         if expression in self._tensors:
             return self._tensors[expression]
         if expression.is_Integer:

@@ -5,7 +5,7 @@ import inspect
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -48,7 +48,7 @@ from tugline._capture.sparse_gradients import SparseEmbeddings
 from tugline._capture.target import Target
 
 if TYPE_CHECKING:
-    from tugline._capture.dynamic_shapes import Domain, FreeSizes
+    from tugline._capture.dynamic_shapes import Domain, DynamicDims
 
 LossFn = Callable[[Any, Any], Any]
 # Each feed's variable and fake tensor.
@@ -98,17 +98,14 @@ class Subject:
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor
     # Whether a parameter's gradient may be sparse, if its embedding asks for that.
     takes_sparse: Callable[[Tensor], bool] = lambda parameter: False
-    # The sizes of the batch that become symbols, and those that are its rows.
-    dynamic: Collection[Axis] = ()
-    rows: Collection[Axis] = ()
+    # The names of the batch's dynamic dimensions. Axes with one name share a symbol.
+    dynamic: Mapping[Axis, str] | None = None
     # This is called for each array of the batch that Python reads. The capture then fails.
     on_array_read: Callable[[str], None] = lambda path: None
     # Tensors of the forward pass that are fetched after the loss, by name.
     beside_loss: Callable[[], dict[str, Tensor]] = dict
     # The caller will feed the program the rows of its SparseEmbeddings.
     may_look_up: bool = False
-    # Declares the feeds itself, in place of those of the batch.
-    make_feeds: Callable[[Recorder, FakeTensorMode], Feeds] | None = None
     # The model's tensors must already be on the devices that the target chooses.
     target: Target = field(default_factory=Target)
     # The caller will capture again if the guard of an attention mask fails.
@@ -153,7 +150,7 @@ class Recording:
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
         self._decomposes = False
-        self._dynamic_dims: FreeSizes | None = None
+        self.dynamic_dims: DynamicDims | None = None
         self.log = CallLog(self.recorder)
         self.lookups = LookupRecorder(self.recorder)
         self.effects = side_effects.Effects([], [])
@@ -173,7 +170,7 @@ class Recording:
     def forward(self, logs_calls: bool = False) -> None:
         subject, recorder = self.subject, self.recorder
         with self.resumed():
-            self._feeds, self._dynamic_dims = _feeds(recorder, subject, self._mode)
+            self._feeds, self.dynamic_dims = _feeds(recorder, subject, self._mode)
             self._decomposes = recorder.table.sizes is not None
             with decomposed() if self._decomposes else nullcontext():
                 with self.log if logs_calls else nullcontext():
@@ -227,7 +224,7 @@ class Recording:
         recorder = self.recorder
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
-            domain = self._dynamic_dims.domain() if self._dynamic_dims else None
+            domain = self.dynamic_dims.domain() if self.dynamic_dims else None
         captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
         captured.changes = self.effects.changes
         if self.subject.fetches_side_outputs:
@@ -327,28 +324,15 @@ def _intercept_for_cuda(recorder: Recorder) -> None:
 
 def _feeds(
     recorder: Recorder, subject: Subject, mode: FakeTensorMode
-) -> tuple[Feeds, "FreeSizes | None"]:
-    if subject.make_feeds:
-        return subject.make_feeds(recorder, mode), None
+) -> tuple[Feeds, "DynamicDims | None"]:
     examples = subject.batch.tensors
-    if not subject.dynamic:
+    if subject.dynamic is None:
         return [recorder.table.new_feed(path, example) for path, example in examples.items()], None
     # Late, because it loads sympy.
-    from tugline._capture.dynamic_shapes import FreeSizes
+    from tugline._capture.dynamic_shapes import DynamicDims
 
-    sizes = recorder.sizes(mode)
-    dynamic = FreeSizes(sizes.symbols, subject.batch.shape, subject.dynamic, subject.rows)
-    feeds = []
-    places: dict[Any, tuple[Tensor, int]] = {}
-    for path, example in examples.items():
-        with recorder.unrecorded():
-            feed = dynamic.stand_in(path, example, recorder.target.place(example.device))
-        feeds.append(recorder.table.new_feed(path, example, feed))
-        places |= {dynamic.symbol(path, dim): (feed, dim) for dim in range(feed.dim())}
-    for symbol, place in places.items():
-        if symbol is not None:
-            sizes.measure(symbol, *place)
-    return feeds, dynamic
+    dims = DynamicDims(recorder, mode, subject.batch, subject.dynamic)
+    return dims.feeds, dims
 
 
 def _admit(name: str, tensor: Tensor) -> str:

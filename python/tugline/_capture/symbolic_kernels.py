@@ -1,4 +1,4 @@
-"""Kernels for the composite operators whose C++ fixes a symbolic size before torch 2.13.
+"""Kernels for the composite operators whose C++ specialises a symbolic size before torch 2.13.
 
 They sit in the dispatcher, because torch's own C++ calls `matmul` too, as in `linear` and
 attention, and because no torch function mode is on while a checkpoint is recomputed. Each makes the
@@ -30,14 +30,14 @@ aten = torch.ops.aten
 
 ARE_NEEDED = TorchVersion(torch.__version__) < "2.13"
 
-# It comes before autograd, and only on a thread that asks for it.
+# This key is dispatched before autograd, and only on a thread that enables it.
 _KEY = DispatchKey.PreDispatch
 _MEAN, _SUM = reduction_number("mean"), reduction_number("sum")
 
 
 @contextmanager
 def symbolic_kernels() -> Iterator[None]:
-    """Turns them on for this thread."""
+    """Enables the kernels on this thread."""
     if not ARE_NEEDED:
         yield
         return
@@ -48,7 +48,7 @@ def symbolic_kernels() -> Iterator[None]:
 
 @functools.cache
 def _register() -> torch.library.Library:
-    """Once, because other threads may be in the dispatcher. The cache keeps the library alive."""
+    """Runs once, as other threads may be in the dispatcher. The cache keeps the library alive."""
     library = torch.library.Library("aten", "IMPL")
     for op, kernel in (
         (aten.matmul.default, matmul),
@@ -71,7 +71,7 @@ def _dispatch(op: OpOverload, kernel: Callable[..., Any], keys: DispatchKeySet, 
 
 
 def matmul(left: Tensor, right: Tensor) -> Any:
-    """NotImplemented where there is no batch, because the C++ then reads no size."""
+    """Returns NotImplemented without batch dimensions, because the C++ then reads no size."""
     ranks = left.dim(), right.dim()
     if min(ranks) == 0 or max(ranks) <= 2:
         return NotImplemented
@@ -101,7 +101,7 @@ def _has_even_rows(x: Tensor) -> bool:
 
 
 def _folded(batch: Tensor, factor: Tensor) -> Any:
-    """One product of all the batch's rows with a matrix or a vector."""
+    """Multiplies all rows of the batch by a matrix or a vector in one call."""
     *leading, width = batch.shape
     rows = batch.reshape(math.prod(leading), width)
     product = rows.mm(factor) if factor.dim() == 2 else rows.mv(factor)
@@ -130,7 +130,7 @@ def cross_entropy(
     ignore_index: int = -100,
     smoothing: float = 0.0,
 ) -> Any:
-    """With probabilities as the target. The C++ takes class indices, and words the errors."""
+    """Handles a target of probabilities. Class indices and invalid arguments go to the C++."""
     if logits.dim() < 2 or logits.dim() != target.dim() or logits.shape != target.shape:
         return NotImplemented
     classes = logits.shape[1]

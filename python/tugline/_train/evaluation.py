@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tugline._base.native import core
-from tugline._capture.batching.steps import Outcome, Stages
+from tugline._capture.batching.steps import Stages, StepOutput
 from tugline._capture.step import LossFn
 from tugline._train.programs import Programs, Purpose
 
@@ -29,7 +29,7 @@ class Evaluation:
         self._current = [loss_fn]
         self._outputs = programs_for(partial(_without_gradients, self._current), Purpose.OUTPUTS)
 
-    def loss(self, batch: Any, stages: Stages) -> Outcome:
+    def loss(self, batch: Any, stages: Stages) -> StepOutput:
         with _in_eval_mode(self._model):
             return self._losses.run([batch], False, stages, core.StepKind.EVALUATE)
 

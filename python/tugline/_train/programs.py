@@ -1,6 +1,5 @@
 """Caches the steps that a pipeline has captured, and captures another when none fits."""
 
-import dataclasses
 import enum
 import itertools
 import warnings
@@ -20,9 +19,9 @@ from tugline._capture.attention_masks import MASK_CHANGED
 from tugline._capture.batch import Axis, Batch, BatchDims, Shape
 from tugline._capture.batching.cutting import CapturedStep, capture_step
 from tugline._capture.batching.micro_batch import forward_only
-from tugline._capture.batching.steps import CutStep, Outcome, Part, Stages, Step
+from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
-from tugline._capture.generalise import generalises, may_generalise
+from tugline._capture.generalise import generalises, may_generalise, with_dynamic_dims
 from tugline._capture.lookups import Lookups
 from tugline._capture.python_state import Change
 from tugline._capture.pytrees import OutputTree
@@ -145,7 +144,7 @@ class Programs:
 
     def run(
         self, trees: list[Any], is_presplit: bool, stages: Stages, kind: core.StepKind
-    ) -> Outcome:
+    ) -> StepOutput:
         """Runs one batch, or else the user's own micro-batches."""
         found = self.for_step(trees, is_presplit)
         written = [each.batch for each in found if each.captured.step.writes_batch]
@@ -190,7 +189,7 @@ class Programs:
 
     def _run(
         self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind
-    ) -> Outcome:
+    ) -> StepOutput:
         self.latest = [(each.captured, each.micro_batches) for each in found]
         batch, captured, micro_batches = found[-1]
         if is_presplit:
@@ -266,7 +265,7 @@ class Programs:
                 read = read | (newly_read or batch.arrays.keys())
                 continue
             self._read_by_python = read
-            micro_batches = captured.step.pieces(batch)
+            micro_batches = captured.step.split(batch)
             assert micro_batches is not None
             return Match(batch, captured, micro_batches)
 
@@ -286,7 +285,7 @@ class Programs:
             if not fits or each.key[:2] != wanted[:2]:
                 continue
             fits = domain is None or domain.admits(wanted.shape)
-            if fits and (micro_batches := each.step.pieces(batch)):
+            if fits and (micro_batches := each.step.split(batch)):
                 cache.move_to_end(each)
                 return Match(batch, each, micro_batches)
         return None
@@ -348,9 +347,7 @@ class Programs:
             rows = {Axis(*each) for each in (result.step.dims or batch.leading_dims()).items()}
             dynamic = self._dynamic_axes(key, rows) if may_be_dynamic else set()
             if dynamic and all(map(may_generalise, (result.whole, *result.parts))):
-                general = self._generalised(
-                    dataclasses.replace(subject, dynamic=dynamic, rows=rows), result
-                )
+                general = self._generalised(with_dynamic_dims(subject, dynamic, rows), result)
                 self._failures[key.structure] += general is None
                 result = general or result
         is_layout_open, self._is_layout_open = self._is_layout_open, False

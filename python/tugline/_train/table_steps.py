@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
-from tugline._capture.batching.steps import Outcome, Pieces
+from tugline._capture.batching.steps import MicroBatches, StepOutput
 from tugline._capture.lookups import Lookups
 from tugline._cluster.handles import first_interrupt_held
 from tugline._graphs.optimizer import StageOptimizer
@@ -40,8 +40,8 @@ class TableSteps:
         return self._pipeline.seed, self._pipeline.steps_done
 
     def run(
-        self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
-    ) -> Outcome:
+        self, micro_batches: MicroBatches, batches: list[list[Tensor]], kind: core.StepKind
+    ) -> StepOutput:
         """Runs `core.Pipeline.step`. A step that fails leaves the tables as they were."""
         if not (self.lookups and any(program in self.lookups for program, _, _ in micro_batches)):
             return _outcome(self._step(micro_batches, batches, kind))
@@ -80,7 +80,7 @@ class TableSteps:
         return outcome
 
     def _step(
-        self, micro_batches: Pieces, batches: list[list[Tensor]], kind: core.StepKind
+        self, micro_batches: MicroBatches, batches: list[list[Tensor]], kind: core.StepKind
     ) -> core.StepResult:
         # The caller's kernels may still be writing the batch.
         wait_for(itertools.chain(*batches))
@@ -89,13 +89,13 @@ class TableSteps:
             return self._pipeline.step(micro_batches, batches, hyperparameters, kind)
 
 
-def _outcome(result: core.StepResult) -> Outcome:
+def _outcome(result: core.StepResult) -> StepOutput:
     if result.not_finite:
-        return Outcome(math.nan, not_finite=result.not_finite)
-    return Outcome(result.loss, result.metrics, result.outputs)
+        return StepOutput(math.nan, not_finite=result.not_finite)
+    return StepOutput(result.loss, result.metrics, result.outputs)
 
 
-def _cut(micro_batches: Pieces, batches: list[list[Tensor]]) -> list[list[Tensor]]:
+def _cut(micro_batches: MicroBatches, batches: list[list[Tensor]]) -> list[list[Tensor]]:
     if len(batches) == len(micro_batches):
         return batches
     starts = itertools.accumulate((rows for _, rows, _ in micro_batches), initial=0)

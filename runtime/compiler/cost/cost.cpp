@@ -15,14 +15,14 @@ constexpr double kDispatchSeconds = 1e-6;
 constexpr double kCrossingBytesPerSecond = 10e9;
 // oneDNN copies a convolution's operands into a layout of its own, and its results back.
 constexpr double kConvolutionPasses = 4;
-// Attention works in small blocks, and takes exponentials between its products.
+// Attention works in small blocks, and takes exponentials between its matmuls.
 constexpr double kAttentionSlowdown = 1.5;
 constexpr double kConvolutionBackwardSlowdown = 1.05;
-// A product packs its factors into panels, and goes over its result more than once. That costs
+// A matmul packs its factors into panels, and goes over its result more than once. That costs
 // more for a matrix that does not stay in the cache.
-constexpr double kProductPasses = 2;
-constexpr double kUncachedProductPasses = 4;
-constexpr double kExposedShare = 0.5;
+constexpr double kMatmulPasses = 2;
+constexpr double kUncachedMatmulPasses = 4;
+constexpr double kExposedFraction = 0.5;
 constexpr int64_t kCachedBytes = int64_t{4} << 20;
 // Adam's update and the zeroing of the gradient. SGD with momentum takes a little less.
 constexpr double kUpdatePasses = 7;
@@ -34,7 +34,7 @@ constexpr double kGpuHalfMultiplyAddsPerSecond = 300e12;
 constexpr double kGpuTf32MultiplyAddsPerSecond = 100e12;
 constexpr double kGpuMultiplyAddsPerSecond = 24e12;
 constexpr double kGpuBytesPerSecond = 2.5e12;
-// What the shortest kernel takes, also in a graph.
+// The time of the shortest kernel, even in a CUDA graph.
 constexpr double kGpuKernelSeconds = 2e-6;
 // A transfer has a stream of its own, so a stage pays only for its launch and for packing it.
 constexpr double kGpuTransferSeconds = 20e-6;
@@ -45,8 +45,8 @@ class Shapes {
  public:
   Shapes(const pb::Op& op, const Variables& variables) : op_(op), variables_(variables) {}
 
-  /// `argument[left] @ argument[left + 1]`, with any batch dimensions.
-  double product(int left, bool transposes_right = false) const {
+  /// Counts `argument[left] @ argument[left + 1]`, with any batch dimensions.
+  double matmul(int left, bool transposes_right = false) const {
     return elements(argument(left)) * size(argument(left + 1), transposes_right ? -2 : -1);
   }
 
@@ -56,7 +56,7 @@ class Shapes {
            std::max(size(argument(weight), 0), 1.0);
   }
 
-  /// One product of queries with keys.
+  /// Counts one matmul of queries with keys.
   double attention(int query) const {
     return kAttentionSlowdown * elements(argument(query)) * size(argument(query + 1), -2);
   }
@@ -75,7 +75,7 @@ class Shapes {
     return elements(argument(0)) / std::max(size(argument(0), -1), 1.0) * weights;
   }
 
-  /// Each time step reads them anew, however few sequences share it.
+  /// Each time step reads the weights again, however few sequences share it.
   double recurrence_bytes() const {
     return size(argument(0), 0) *
            static_cast<double>(byte_count(argument(1)) + byte_count(argument(2)));
@@ -98,11 +98,10 @@ class Shapes {
 double multiply_adds(const pb::Op& op, const Variables& variables) {
   const Shapes shapes(op, variables);
   const std::string_view type = op.type();
-  if (type == "aten::mm" || type == "aten::bmm") return shapes.product(0);
-  if (type == "aten::addmm" || type == "aten::baddbmm") return shapes.product(1);
   if (has_trait(op, ir::kOwnMatmul))
-    return shapes.product(1, op.arguments(ir::MatmulArgument::kTransposesRight).boolean());
-  if (type.starts_with("tugline::short_attention")) {
+    return shapes.matmul(1, op.arguments(ir::MatmulArgument::kTransposesRight).boolean());
+  if (has_trait(op, ir::kMatmul)) return shapes.matmul(ir::first_factor(op));
+  if (type.starts_with(ir::kShortAttentionOp)) {
     return type.ends_with("backward") ? 4 * shapes.attention(1) : 1.5 * shapes.attention(0);
   }
   if (type == "aten::convolution") {
@@ -126,7 +125,7 @@ double multiply_adds(const pb::Op& op, const Variables& variables) {
   return 0;
 }
 
-/// What a kernel spends on each element of its first tensor, beyond moving it.
+/// Returns the time that a kernel spends on each element of its first tensor, beyond moving it.
 double element_nanoseconds(const pb::Op& op) {
   static const std::map<std::string_view, double> kSlowKernels = {
       {"aten::_log_softmax", 1.1},
@@ -144,14 +143,14 @@ double element_nanoseconds(const pb::Op& op) {
       {"aten::silu", 0.7},
       {"aten::silu_backward", 0.7},
       {"aten::tanh", 3},
-      {"tugline::batch_norm", 0.5},
-      {"tugline::cross_entropy", 0.4},
-      {"tugline::elementwise", 0.4},
-      {"tugline::fold_patches", 1},
-      {"tugline::max_pool", 1},
-      {"tugline::patches", 4},
+      {ir::kBatchNormOp, 0.5},
+      {ir::kCrossEntropyOp, 0.4},
+      {ir::kElementwiseOp, 0.4},
+      {ir::kCol2imOp, 1},
+      {ir::kMaxPoolOp, 1},
+      {ir::kIm2colOp, 4},
   };
-  if (op.random_ordinal() != 0) return kRandomNanoseconds;
+  if (ir::is_random(op)) return kRandomNanoseconds;
   std::string_view name = std::string_view(op.type()).substr(0, op.type().find('.'));
   if (name.ends_with('_')) name.remove_suffix(1);
   const auto found = kSlowKernels.find(name);
@@ -166,12 +165,12 @@ double element_seconds(const pb::Op& op, const Variables& variables) {
   return tensors.empty() ? 0 : each * static_cast<double>(element_count(variables[tensors[0]]));
 }
 
-double product_bytes(const pb::Op& op, const Variables& variables) {
+double matmul_bytes(const pb::Op& op, const Variables& variables) {
   double total = 0;
   for (const int matrix : variables_of(op)) {
     const int64_t bytes = byte_count(variables[matrix]);
-    total += static_cast<double>(bytes) *
-             (bytes > kCachedBytes ? kUncachedProductPasses : kProductPasses);
+    total +=
+        static_cast<double>(bytes) * (bytes > kCachedBytes ? kUncachedMatmulPasses : kMatmulPasses);
   }
   return total;
 }
@@ -184,28 +183,20 @@ double bytes_touched(const pb::Op& op, const Variables& variables, Processor pro
   const bool is_view = (bytes == 0 && op.writes().empty()) || op.type() == "aten::_unsafe_view";
   if (is_view) return 0;
   // A look-up reads only what it returns.
-  const std::string_view type = op.type();
-  if (type == "aten::embedding" || type == "aten::index_select" || type == "aten::index.Tensor") {
-    return 2 * static_cast<double>(bytes);
-  }
-  if (processor == Processor::kGpu) {
-    for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
-    for (const int written : op.writes()) bytes += byte_count(variables[written]);
-    return static_cast<double>(bytes);
-  }
-  if (type == "tugline::add_to_rows_")
-    return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
-  if (has_trait(op, ir::kOwnMatmul)) {
-    // Its factors are fetched while it multiplies.
-    for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
-    return kExposedShare * static_cast<double>(bytes);
-  }
-  if (type == "aten::mm" || type == "aten::addmm") return product_bytes(op, variables);
-  if (type.starts_with("aten::mkldnn_rnn_layer")) return Shapes(op, variables).recurrence_bytes();
+  if (has_trait(op, ir::kLookup)) return 2 * static_cast<double>(bytes);
+  const bool on_cpu = processor == Processor::kCpu;
   for (const int input : inputs_of(op)) bytes += byte_count(variables[input]);
+  // Our own matmul fetches its factors while it multiplies.
+  if (on_cpu && has_trait(op, ir::kOwnMatmul)) return kExposedFraction * static_cast<double>(bytes);
   for (const int written : op.writes()) bytes += byte_count(variables[written]);
-  return static_cast<double>(bytes) *
-         (type.starts_with("aten::convolution") ? kConvolutionPasses : 1);
+  if (!on_cpu) return static_cast<double>(bytes);
+  if (op.type() == ir::kAddToRowsOp)
+    return 3 * static_cast<double>(byte_count(variables[op.arguments(1).variable()]));
+  if (has_trait(op, ir::kMatmul) && variables[op.arguments(1).variable()].sizes_size() == 2)
+    return matmul_bytes(op, variables);
+  if (op.type().starts_with("aten::mkldnn_rnn_layer"))
+    return Shapes(op, variables).recurrence_bytes();
+  return static_cast<double>(bytes) * (has_trait(op, ir::kConvolution) ? kConvolutionPasses : 1);
 }
 
 /// A GPU moves bytes while it computes.
@@ -214,9 +205,8 @@ double gpu_seconds(const pb::Op& op, const Variables& variables) {
   if (bytes == 0) return 0;
   const std::vector<int> inputs = inputs_of(op);
   const bool is_half = !inputs.empty() && variables[inputs[0]].dtype().ends_with("float16");
-  const bool is_cudnns =
-      op.type().starts_with("aten::convolution") || op.type().starts_with("aten::_cudnn");
-  const double float_rate = is_cudnns ? kGpuTf32MultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
+  const double float_rate =
+      has_trait(op, ir::kCudnn) ? kGpuTf32MultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
   const double rate = is_half ? kGpuHalfMultiplyAddsPerSecond : float_rate;
   return kGpuKernelSeconds +
          std::max(multiply_adds(op, variables) / rate, bytes / kGpuBytesPerSecond);

@@ -13,10 +13,10 @@ enum class Processor : uint8_t { kCpu, kGpu };
 double op_seconds(const pb::Op& op, const Variables& variables, Processor processor);
 double ops_seconds(const Ops& ops, const Variables& variables, Processor processor);
 
-/// What a step spends, once, on a trained parameter of `bytes`.
+/// Returns the time that a step spends on updating a parameter of `bytes`.
 double update_seconds(int64_t bytes, Processor processor);
 
-/// What each side of a cut spends on `bytes` that cross it.
+/// Returns the time that each side of a cut spends on `bytes` that cross it.
 double crossing_seconds(int64_t bytes, Processor processor);
 
 }  // namespace tugline

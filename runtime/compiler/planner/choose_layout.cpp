@@ -3,7 +3,7 @@
 #include <array>
 
 #include "runtime/base/error.h"
-#include "runtime/compiler/cost/forecast.h"
+#include "runtime/compiler/cost/estimate.h"
 #include "runtime/schedule/graph_edits.h"
 #include "runtime/schedule/topology.h"
 
@@ -31,27 +31,24 @@ Layout layout_for(pb::Schedule schedule, const pb::PipelineOptions& options) {
 double step_seconds(const pb::Program& program, const pb::PipelineOptions& options,
                     const Layout& layout) {
   Owners owners;
-  const Placement placement =
-      place(program, cuts_for(program, options, layout, {}), layout, owners);
+  const TrainingStages stages =
+      split_for_training(program, cuts_for(program, options, layout, {}), layout, owners);
   pb::TaskGraph graph =
-      pipeline_graph(layout, options.micro_batches(), placement.needs.dependencies);
+      pipeline_graph(layout, options.micro_batches(), stages.requirements.dependencies);
   add_ends(graph);
-  return forecast(graph, options.ranks(), placement.programs, processor_of(options)).seconds();
+  return estimate_cost(graph, options.ranks(), stages.programs, processor_of(options)).seconds();
 }
 
 }  // namespace
 
 Cuts cuts_for(const pb::Program& program, const pb::PipelineOptions& options, const Layout& layout,
               const Owners& owners) {
-  if (options.split().empty()) {
-    return balanced_cuts(program, layout.stages(), owners, options.micro_batches(),
-                         processor_of(options));
-  }
-  if (options.split_size() + 1 != layout.stages()) {
-    throw Error(pb::Failure::CONFIG, "split makes ", options.split_size() + 1,
-                " stages, and the graph has ", layout.stages());
-  }
-  return named_cuts(program, {options.split().begin(), options.split().end()}, owners);
+  return choose_cuts(program,
+                     {.stages = layout.stages(),
+                      .modules = {options.split().begin(), options.split().end()},
+                      .micro_batches = options.micro_batches(),
+                      .processor = processor_of(options)},
+                     owners);
 }
 
 Layout choose_layout(const pb::Program& program, const pb::PipelineOptions& options) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "messages/fleet.pb.h"
-#include "runtime/compiler/partition/placement.h"
+#include "runtime/compiler/partition/training_stages.h"
 
 namespace tugline {
 
@@ -9,12 +9,12 @@ inline Processor processor_of(const pb::PipelineOptions& options) {
   return options.on_gpus() ? Processor::kGpu : Processor::kCpu;
 }
 
-/// The cuts that the options ask for, with as many stages as the layout has.
+/// Returns the cuts that the options ask for, with as many stages as the layout has.
 Cuts cuts_for(const pb::Program& program, const pb::PipelineOptions& options, const Layout& layout,
               const Owners& owners);
 
-/// The layout of the options' schedule or edited graph. For AUTO it simulates a step of `program`
-/// under each schedule, and takes the simplest unless another is clearly faster.
+/// Returns the layout of the options' schedule or edited graph. For AUTO it simulates a step of
+/// `program` under each schedule, and takes the simplest unless another is clearly faster.
 Layout choose_layout(const pb::Program& program, const pb::PipelineOptions& options);
 
 }  // namespace tugline

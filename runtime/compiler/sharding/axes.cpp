@@ -2,8 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 #include <numeric>
-#include <string>
+#include <string_view>
 
 namespace tugline::sharding {
 namespace {
@@ -11,42 +12,11 @@ namespace {
 using Labels = std::vector<int>;
 
 /// Attention needs these dimensions whole, and its result has their sizes.
-constexpr int kPlaces = -3;
-constexpr int kWidth = -4;
+constexpr int kSequence = -3;
+constexpr int kHeadDim = -4;
 
 /// The labels of the dimensions that index tensors give begin here.
 constexpr int kIndexed = 100;
-
-constexpr std::string_view kPointwise =
-    "_to_copy abs add addcdiv addcmul alias atan bernoulli bitwise_and bitwise_not bitwise_or "
-    "bitwise_xor ceil celu clamp clamp_max clamp_min clone copy cos detach div elu empty_like eq "
-    "erf exp expm1 exponential fill floor floor_divide full_like ge gelu gt hardshrink hardsigmoid "
-    "hardswish hardtanh isinf isnan isneginf le leaky_relu lerp log log1p logical_and logical_not "
-    "logical_or lt masked_fill maximum minimum mish mul nan_to_num native_dropout ne neg normal "
-    "ones_like poisson pow _prelu_kernel rand_like randint_like randn_like random reciprocal relu "
-    "remainder round rsqrt rsub sigmoid sign silu sin softplus softshrink sqrt sub tanh threshold "
-    "uniform where xlogy zero zeros_like";
-/// They read all of their second tensor for each element of their first.
-constexpr std::string_view kSearches = "isin bucketize";
-/// Their second argument is the dimension that they work along.
-constexpr std::string_view kAlongOne = "_softmax _safe_softmax _log_softmax cumsum cumprod";
-constexpr std::string_view kAlongLastTwo =
-    "max_pool2d_with_indices avg_pool2d _adaptive_avg_pool2d adaptive_max_pool2d "
-    "upsample_nearest2d upsample_bilinear2d";
-/// They read at most the type of a tensor.
-constexpr std::string_view kFills =
-    "new_empty new_full new_ones new_zeros empty full ones zeros rand randn randint";
-/// Their second and third arguments, if any, are the dimensions and whether to keep them.
-constexpr std::string_view kReductions =
-    "aten::mean aten::mean.dim aten::sum aten::sum.dim_IntList aten::amax aten::amin aten::max "
-    "aten::max.dim aten::min aten::min.dim aten::any aten::any.dim aten::any.dims aten::all "
-    "aten::all.dim aten::all.dims aten::logsumexp aten::argmax aten::argmin "
-    "aten::_is_all_true aten::_is_any_true";
-/// Their third argument is how they reduce, as `at::Reduction` numbers it.
-constexpr std::string_view kLosses = "mse_loss smooth_l1_loss huber_loss soft_margin_loss";
-constexpr std::string_view kGpuAttentions =
-    "_scaled_dot_product_flash_attention _scaled_dot_product_efficient_attention "
-    "_scaled_dot_product_cudnn_attention";
 
 Labels counting(int count) {
   Labels labels(count);
@@ -62,105 +32,146 @@ class Labeller {
   }
 
   std::optional<Axes> label() {
-    const std::string_view name = plain_name(op_);
-    if (op_.type() == "tugline::size") return map(whole_at({dim(1)}), {});
+    if (op_.type() == ir::kSizeOp) return map(whole_at({dim(1)}), {});
     if (!op_.type().starts_with("aten::") || results_.empty() || op_.arguments().empty()) return {};
-    if (name == "_scaled_dot_product_flash_attention_for_cpu") return attention();
-    if (is_among(name, kGpuAttentions)) return batched_attention();
-    if (!op_.aliases().empty() || (!op_.writes().empty() && !writes_only_self())) return {};
-    if (is_among(name, kFills)) return Axes{Kind::kFill};
-    if (is_among(name, kPointwise)) return pointwise();
-    if (is_among(name, "cat stack")) return join(name == "stack");
-    if (!op_.arguments(0).has_variable()) return {};
-    if (is_among(name, "tril triu")) return same(last_whole(2));
-    if (is_among(name, "index index_put _index_put_impl")) return index(name != "index");
-    if (is_among(name, "gather scatter scatter_add scatter_reduce")) return gather();
-    if (!op_.writes().empty()) return {};
-    if (is_among(name, kLosses)) return loss(2, 2);
-    if (name == "binary_cross_entropy") return loss(3, 3);
-    if (name == "binary_cross_entropy_with_logits") return loss(4, 4);
-    if (rank() == 0 && !is_among(name, "addmm baddbmm expand repeat")) return {};
-    if (is_among(name, "nll_loss_forward nll_loss2d_forward")) return likelihood();
-    if (is_among(name, kSearches)) return same(counting(rank()));
-    if (is_among(name, "index_select")) return index_select();
-    if (is_among(name, "multinomial")) return same(last_whole(1));
-    if (is_among(name, "native_group_norm")) return batched({{0, 0}}, {0, 0, 0});
-    if (name == "mkldnn_rnn_layer") return batched({{0, 1}, {5, 0}, {6, 0}}, {1, 0, 0});
-    if (name == "_cudnn_rnn") return cudnn_rnn();
-    if (name == "dot") return dot();
-    if (is_among(name, kAlongOne)) return same(whole_at({dim(1)}));
-    if (is_among(name, kAlongLastTwo)) return same(last_whole(2));
-    if (is_among(op_.type(), kReductions)) return reduction();
-    if (is_among(op_.type(), "aten::mm aten::bmm")) return product(0);
-    if (is_among(op_.type(), "aten::addmm aten::baddbmm")) return product(1);
-    if (name == "convolution") return convolution().value_or(batched({{0, 0}}, {0}));
-    if (name == "native_batch_norm") return batch_norm();
-    if (name == "native_layer_norm") return same(last_whole(op_.arguments(1).list().items_size()));
-    if (name == "constant_pad_nd")
-      return same(last_whole(op_.arguments(1).list().items_size() / 2));
-    if (name == "embedding") return lookup();
-    return rearrangement();
+    const Rule* rule = find_rule();
+    return rule != nullptr && is_met(rule->requirement) ? rule->apply(*this) : std::nullopt;
   }
 
  private:
   using Kind = Axes::Kind;
-  using Reduction = Axes::Reduction;
+  using Reduction = ir::ReduceOp;
+  using Result = std::optional<Axes>;
 
-  std::optional<Axes> rearrangement() {
-    const std::string& type = op_.type();
-    const Labels all = counting(rank());
-    Labels made = all;
-    if (is_among(type, "aten::view aten::_unsafe_view")) {
-      return map(Labels(rank(), kWhole), Labels(result().sizes_size(), kWhole), Kind::kView);
+  /// What a rule requires of a call. Each level includes those before it.
+  enum Requirement : uint8_t { kNothing, kWritesOnlySelf, kOutOfPlace, kFirstHasDims };
+  struct Rule {
+    Requirement requirement;
+    Result (*apply)(Labeller&);
+  };
+
+  /// A rule for a new op goes into this table. A key without a namespace covers all overloads.
+  const Rule* find_rule() const {
+    // The tables are never destroyed, because a thread may outlive its process's static objects.
+    // clang-format off
+#define RULE(requirement, call) Rule{requirement, [](Labeller& op) -> Result { return op.call; }}
+    static const auto* const by_trait = new std::map<ir::Trait, Rule>{
+        {ir::kGpuAttention,          RULE(kNothing, batched_attention())},
+        {ir::kFactory,               RULE(kWritesOnlySelf, factory())},
+        {ir::kElementwise,           RULE(kWritesOnlySelf, pointwise())},
+        {ir::kAdvancedIndexing,      RULE(kWritesOnlySelf, index(op.name() != "index"))},
+        {ir::kElementwiseLoss,       RULE(kOutOfPlace, loss(2))},
+        {ir::kMatmul,                RULE(kOutOfPlace, matmul(ir::first_factor(op.op_)))},
+        {ir::kNllLoss,               RULE(kFirstHasDims, nll_loss())},
+        {ir::kSearch,                RULE(kFirstHasDims, along_last(0))},
+        {ir::kAlongOneDim,           RULE(kFirstHasDims, same(op.whole_at({op.dim(1)})))},
+        {ir::kAlongLastTwoDims,      RULE(kFirstHasDims, along_last(2))},
+        {ir::kReduction,             RULE(kFirstHasDims, reduction())},
+        {ir::kReshape,               RULE(kFirstHasDims, unlabelled(Kind::kView))},
+        {ir::kTranspose,             RULE(kFirstHasDims, transpose())}};
+    static const auto* const by_name = new std::map<std::string_view, Rule>{
+        {"_scaled_dot_product_flash_attention_for_cpu", RULE(kNothing, attention())},
+        {"cat",                      RULE(kWritesOnlySelf, join(false))},
+        {"stack",                    RULE(kWritesOnlySelf, join(true))},
+        {"tril",                     RULE(kWritesOnlySelf, along_last(2))},
+        {"triu",                     RULE(kWritesOnlySelf, along_last(2))},
+        {"gather",                   RULE(kWritesOnlySelf, gather())},
+        {"scatter",                  RULE(kWritesOnlySelf, gather())},
+        {"scatter_add",              RULE(kWritesOnlySelf, gather())},
+        {"scatter_reduce",           RULE(kWritesOnlySelf, gather())},
+        {"binary_cross_entropy",     RULE(kOutOfPlace, loss(3))},
+        {"binary_cross_entropy_with_logits", RULE(kOutOfPlace, loss(4))},
+        {"aten::expand",             RULE(kOutOfPlace, expand())},
+        {"aten::repeat",             RULE(kOutOfPlace, unlabelled(Kind::kRepeat))},
+        {"index_select",             RULE(kFirstHasDims, index_select())},
+        {"multinomial",              RULE(kFirstHasDims, along_last(1))},
+        {"native_group_norm",        RULE(kFirstHasDims, group_norm())},
+        {"mkldnn_rnn_layer",         RULE(kFirstHasDims, mkldnn_rnn())},
+        {"_cudnn_rnn",               RULE(kFirstHasDims, cudnn_rnn())},
+        {"dot",                      RULE(kFirstHasDims, dot())},
+        {"convolution",              RULE(kFirstHasDims, convolution())},
+        {"native_batch_norm",        RULE(kFirstHasDims, batch_norm())},
+        {"native_layer_norm",        RULE(kFirstHasDims, along_last(op.list_size(1)))},
+        {"constant_pad_nd",          RULE(kFirstHasDims, along_last(op.list_size(1) / 2))},
+        {"embedding",                RULE(kFirstHasDims, embedding())},
+        {"aten::slice.Tensor",       RULE(kFirstHasDims, slice())},
+        {"aten::split.Tensor",       RULE(kFirstHasDims, split())},
+        {"aten::split_with_sizes",   RULE(kFirstHasDims, split())},
+        {"aten::select.int",         RULE(kFirstHasDims, select())},
+        {"aten::unbind.int",         RULE(kFirstHasDims, select())},
+        {"squeeze",                  RULE(kFirstHasDims, squeeze())},
+        {"aten::unsqueeze",          RULE(kFirstHasDims, new_dim(wrap(op.integer(1), op.rank() + 1)))},
+        {"aten::view_as_real",       RULE(kFirstHasDims, new_dim(op.rank()))},
+        {"aten::view_as_complex",    RULE(kFirstHasDims, map(op.last_whole(1), counting(op.rank() - 1)))}};
+#undef RULE
+    // clang-format on
+    for (const std::string_view key : {std::string_view(op_.type()), name()}) {
+      if (const auto found = by_name->find(key); found != by_name->end()) return &found->second;
     }
-    if (type == "aten::repeat") {
-      return map(Labels(rank(), kWhole), Labels(result().sizes_size(), kWhole), Kind::kRepeat);
+    for (const auto& [trait, rule] : *by_trait) {
+      if (has_trait(op_, trait)) return &rule;
     }
-    if (type == "aten::expand") {
-      made = counting(result().sizes_size());
-      return map(broadcast(0, made), made, Kind::kExpand);
+    return nullptr;
+  }
+
+  bool is_met(Requirement requirement) const {
+    if (requirement == kNothing) return true;
+    if (!op_.aliases().empty()) return false;
+    if (!op_.writes().empty()) return requirement == kWritesOnlySelf && writes_only_self();
+    return requirement != kFirstHasDims || (op_.arguments(0).has_variable() && rank() > 0);
+  }
+
+  static Axes factory() { return {Kind::kFactory}; }
+  Axes along_last(int count) { return same(last_whole(count)); }
+  Axes split() { return same(whole_at({dim(2)}), Kind::kSlice); }
+  Axes group_norm() const { return batched({{0, 0}}, {0, 0, 0}); }
+  Axes mkldnn_rnn() const { return batched({{0, 1}, {5, 0}, {6, 0}}, {1, 0, 0}); }
+
+  Axes unlabelled(Kind kind) {
+    return map(Labels(rank(), kWhole), Labels(result().sizes_size(), kWhole), kind);
+  }
+
+  Axes expand() {
+    const Labels made = counting(result().sizes_size());
+    return map(broadcast(0, made), made, Kind::kExpand);
+  }
+
+  Axes slice() {
+    const bool takes_all = !op_.arguments(2).has_list() && !op_.arguments(2).has_variable() &&
+                           integer(2) == 0 && integer(4) == 1 &&
+                           integer(3) == std::numeric_limits<int64_t>::max();
+    return takes_all ? along_last(0) : same(whole_at({dim(1)}), Kind::kSlice);
+  }
+
+  Axes select() {
+    Labels made = counting(rank());
+    std::erase(made, dim(1));
+    return map(whole_at({dim(1)}), made, Kind::kSelect);
+  }
+
+  Axes squeeze() {
+    // A shard may have the size 1 where the whole tensor does not.
+    const bool has_dims = op_.arguments_size() > 1;
+    Labels read = has_dims ? whole_at(dims(1)) : Labels(rank(), kWhole);
+    Labels made;
+    for (int d = 0; d < rank(); ++d) {
+      if (!has_dims && tensor(0).sizes(d) != 1) read[d] = d;
+      if (read[d] != kWhole || tensor(0).sizes(d) != 1) made.push_back(read[d]);
     }
-    if (type == "aten::slice.Tensor") {
-      const bool takes_all = !op_.arguments(2).has_list() && !op_.arguments(2).has_variable() &&
-                             integer(2) == 0 && integer(4) == 1 &&
-                             integer(3) == std::numeric_limits<int64_t>::max();
-      return takes_all ? same(all) : same(whole_at({dim(1)}), Kind::kCut);
-    }
-    if (is_among(type, "aten::split.Tensor aten::split_with_sizes")) {
-      return same(whole_at({dim(2)}), Kind::kCut);
-    }
-    if (is_among(type, "aten::select.int aten::unbind.int")) {
-      std::erase(made, dim(1));
-      return map(whole_at({dim(1)}), made, Kind::kPick);
-    }
-    if (is_among(type, "aten::squeeze aten::squeeze.dim aten::squeeze.dims")) {
-      // A share may have the size 1 where the whole has not.
-      Labels read = op_.arguments_size() > 1 ? whole_at(dims(1)) : Labels(rank(), kWhole);
-      if (op_.arguments_size() == 1) axes_.kind = Kind::kBatched;
-      for (const int d : all) {
-        if (op_.arguments_size() == 1 && tensor(0).sizes(d) != 1) read[d] = d;
-      }
-      made.clear();
-      for (const int d : all) {
-        if (read[d] != kWhole || tensor(0).sizes(d) != 1) made.push_back(read[d]);
-      }
-      return map(read, made, axes_.kind);
-    }
-    if (type == "aten::view_as_complex") return map(last_whole(1), counting(rank() - 1));
-    if (type == "aten::view_as_real") {
-      made.push_back(kWhole);
-    } else if (type == "aten::t") {
-      std::ranges::reverse(made);
-    } else if (type == "aten::transpose.int") {
-      std::swap(made[dim(1)], made[dim(2)]);
-    } else if (type == "aten::permute") {
-      made = dims(1);
-    } else if (type == "aten::unsqueeze") {
-      made.insert(made.begin() + wrap(integer(1), rank() + 1), kWhole);
-    } else {
-      return {};
-    }
-    return map(all, made);
+    return map(read, made, has_dims ? Kind::kPlain : Kind::kBatched);
+  }
+
+  Axes new_dim(int at) {
+    Labels made = counting(rank());
+    made.insert(made.begin() + at, kWhole);
+    return map(counting(rank()), made);
+  }
+
+  Axes transpose() {
+    Labels made = name() == "permute" ? dims(1) : counting(rank());
+    if (name() == "t") std::ranges::reverse(made);
+    if (name() == "transpose") std::swap(made[dim(1)], made[dim(2)]);
+    return map(counting(rank()), made);
   }
 
   Axes pointwise() {
@@ -189,26 +200,28 @@ class Labeller {
     const Labels along = has_dims && !dims(1).empty() ? dims(1) : counting(rank());
     Labels made = whole_at(along);
     if (!has_dims || !op_.arguments(2).boolean()) std::erase(made, kWhole);
-    // Indices would count from the start of a part.
-    const std::string_view name = results_.size() == 1 ? plain_name(op_) : "";
-    if (name == "sum") axes_.reduction = Reduction::kSum;
-    if (name == "mean") axes_.reduction = Reduction::kMean;
-    if (is_among(name, "max amax any _is_any_true")) axes_.reduction = Reduction::kMax;
-    if (is_among(name, "min amin all _is_all_true")) axes_.reduction = Reduction::kMin;
+    // An op that also returns indices has no partial form, since they would count within a shard.
+    const std::string_view op = results_.size() == 1 ? name() : "";
+    if (op == "sum") axes_.reduction = Reduction::kSum;
+    if (op == "mean") axes_.reduction = Reduction::kMean;
+    if (op == "max" || op == "amax" || op == "any" || op == "_is_any_true")
+      axes_.reduction = Reduction::kMax;
+    if (op == "min" || op == "amin" || op == "all" || op == "_is_all_true")
+      axes_.reduction = Reduction::kMin;
     return map(whole_at(along), made);
   }
 
-  /// Its first so many arguments are tensors that broadcast.
-  Axes loss(int tensors, int how) {
-    const Labels elements = labels_of_loss(how, rank());
+  /// The first `tensors` arguments broadcast, and the next one is an `at::Reduction`.
+  Axes loss(int tensors) {
+    const Labels elements = labels_of_loss(tensors, rank());
     for (int i = 0; i < tensors; ++i) {
       if (op_.arguments(i).has_variable()) read(i, broadcast(i, elements));
     }
     return make(axes_.reduction == Reduction::kNone ? elements : Labels());
   }
 
-  /// Its mean is over the targets that count. The second result, which has no label, is how many.
-  Axes likelihood() {
+  /// The mean is over the targets that count. Their number is the unlabelled second result.
+  Axes nll_loss() {
     const Labels targets = labels_of_loss(3, tensor(1).sizes_size());
     Labels scores = targets;
     scores.insert(scores.begin() + (rank() > 1 ? 1 : 0), kWhole);
@@ -231,12 +244,12 @@ class Labeller {
     return map({kWhole}, {});
   }
 
-  /// From the dimension of the batch in each of some arguments, and in the first results.
+  /// Takes pairs of an argument and its batch dimension, and that dimension of the first results.
   Axes batched(const std::vector<std::pair<int, int>>& arguments, const Labels& results) const {
     Axes axes{Kind::kBatched};
     const auto labels = [&](int variable, int dim) {
       Labels all(variables_[variable].sizes_size(), kWhole);
-      all.at(dim) = variables_[variable].sizes(dim) == 1 ? kRepeated : 0;
+      all.at(dim) = variables_[variable].sizes(dim) == 1 ? kBroadcast : 0;
       return all;
     };
     for (const auto& [argument, dim] : arguments) {
@@ -265,7 +278,7 @@ class Labeller {
     return batched({{0, dim}, {4, 1}, {5, 1}}, {dim, 1, 1});
   }
 
-  /// Its tensors differ in size only along its dimension, or else it needs them whole.
+  /// A dimension can be sharded only if all tensors have the same size there.
   std::optional<Axes> gather() {
     if (rank() == 0) return {};
     const std::vector<int> inputs = inputs_of(op_);
@@ -278,7 +291,7 @@ class Labeller {
       }
     }
     Labels indices = labels;
-    if (plain_name(op_) == "gather") indices[dim(1)] = kIndexed;
+    if (name() == "gather") indices[dim(1)] = kIndexed;
     read(2, indices);
     if (inputs.size() > 2) read(3, labels);
     return map(labels, indices);
@@ -294,7 +307,9 @@ class Labeller {
   std::optional<Axes> index(bool puts) {
     const auto& items = op_.arguments(1).list().items();
     const auto is_mask = [&](const pb::Value& item) {
-      return item.has_variable() && is_among(variables_[item.variable()].dtype(), "bool uint8");
+      if (!item.has_variable()) return false;
+      const std::string& dtype = variables_[item.variable()].dtype();
+      return dtype == "bool" || dtype == "uint8";
     };
     if (std::ranges::any_of(items, is_mask)) return puts ? fill_by_mask() : std::nullopt;
     Labels indexed;
@@ -320,7 +335,7 @@ class Labeller {
     return make(puts ? whole_at(indexed) : taken);
   }
 
-  /// `x[mask] = number`, where the mask may come after whole dimensions.
+  /// Handles `x[mask] = number`, where the mask may come after whole dimensions.
   std::optional<Axes> fill_by_mask() {
     const auto& items = op_.arguments(1).list().items();
     if (inputs_of(op_).size() != 3 || element_count(tensor(2)) != 1) return {};
@@ -333,32 +348,34 @@ class Labeller {
     return make(counting(rank()));
   }
 
-  Axes product(int first) {
-    // An addend would be in each part of the sum.
+  Axes matmul(int first) {
+    // An addend would be added to each partial sum.
     if (first == 0) axes_.reduction = Reduction::kSum;
     const auto batched = [&](Labels labels) {
       if (result().sizes_size() == 3) labels.insert(labels.begin(), 0);
       return labels;
     };
-    read(first, batched({1, kSummed}));
-    read(first + 1, batched({kSummed, kGiven}));
-    if (first == 1) read_broadcast(0, batched({1, kGiven}));
-    return make(batched({1, kGiven}), Kind::kProduct);
+    read(first, batched({1, kContracted}));
+    read(first + 1, batched({kContracted, kOutputFeatures}));
+    if (first == 1) read_broadcast(0, batched({1, kOutputFeatures}));
+    return make(batched({1, kOutputFeatures}), Kind::kMatmul);
   }
 
-  std::optional<Axes> convolution() {
+  Axes convolution() {
     const bool has_bias = op_.arguments(2).has_variable();
-    // A slice is contiguous, and the weight's layout decides the result's.
-    if (op_.arguments(6).boolean() || !is_contiguous(tensor(1))) return {};
-    if (integer(8) != 1 || (has_bias && tensor(2).kind() != pb::Variable::STATE)) return {};
+    // A weight's shard is contiguous, and the weight's layout decides the result's.
+    if (op_.arguments(6).boolean() || !is_contiguous(tensor(1)) || integer(8) != 1 ||
+        (has_bias && tensor(2).kind() != pb::Variable::STATE)) {
+      return batched({{0, 0}}, {0});
+    }
     const auto with_pixels = [&](Labels labels) {
       labels.resize(rank(), kWhole);
       return labels;
     };
-    read(0, with_pixels({0, kSummed}));
-    read(1, with_pixels({kGiven, kSummed}));
-    if (has_bias) read(2, {kGiven});
-    return make(with_pixels({0, kGiven}), Kind::kProduct);
+    read(0, with_pixels({0, kContracted}));
+    read(1, with_pixels({kOutputFeatures, kContracted}));
+    if (has_bias) read(2, {kOutputFeatures});
+    return make(with_pixels({0, kOutputFeatures}), Kind::kMatmul);
   }
 
   std::optional<Axes> batch_norm() {
@@ -382,25 +399,25 @@ class Labeller {
   /// Keys and values may have fewer heads than queries.
   std::optional<Axes> attention() {
     if (op_.arguments(3).real() != 0 || op_.arguments(3).integer() != 0 || rank() != 4) return {};
-    const Labels queries{0, 1, kPlaces, kWidth};
+    const Labels queries{0, 1, kSequence, kHeadDim};
     read(0, queries);
     for (const int i : {1, 2}) {
-      read(i, {0, tensor(i).sizes(1) == 1 ? kRepeated : 1, kWhole, kWidth});
+      read(i, {0, tensor(i).sizes(1) == 1 ? kBroadcast : 1, kWhole, kHeadDim});
     }
     read_broadcast(5, {0, 1, kWhole, kWhole});
     axes_.outputs.push_back({results_.at(0), queries});
-    axes_.outputs.push_back({results_.at(1), {0, 1, kPlaces}});
+    axes_.outputs.push_back({results_.at(1), {0, 1, kSequence}});
     return axes_;
   }
 
-  Axes lookup() {
+  Axes embedding() {
     Labels made = counting(tensor(1).sizes_size());
-    // It then divides each gradient by how often the whole batch has that index.
+    // `scale_grad_by_freq` divides each gradient by how often the whole batch has that index.
     if (op_.arguments(3).boolean()) std::ranges::fill(made, kWhole);
-    read(0, {kSummed, kGiven});
+    read(0, {kContracted, kOutputFeatures});
     read(1, made);
-    made.push_back(kGiven);
-    return make(made, Kind::kLookup);
+    made.push_back(kOutputFeatures);
+    return make(made, Kind::kEmbedding);
   }
 
   Axes same(const Labels& labels, Kind kind = Kind::kPlain) { return map(labels, labels, kind); }
@@ -432,7 +449,7 @@ class Labeller {
     const auto& sizes = variable.sizes();
     Labels labels(sizes.size(), kWhole);
     for (int back = 1; back <= std::min<int64_t>(sizes.size(), std::ssize(made)); ++back) {
-      labels.end()[-back] = sizes[sizes.size() - back] == 1 ? kRepeated : made.end()[-back];
+      labels.end()[-back] = sizes[sizes.size() - back] == 1 ? kBroadcast : made.end()[-back];
     }
     return labels;
   }
@@ -449,7 +466,7 @@ class Labeller {
     return labels;
   }
 
-  /// Of an argument that is one dimension of the first, or a list of them.
+  /// Reads an argument that names one dimension of the first tensor, or a list of them.
   Labels dims(int argument) const {
     if (op_.arguments(argument).has_integer()) return {dim(argument)};
     Labels all;
@@ -467,6 +484,8 @@ class Labeller {
   static int wrap(int64_t dim, int rank) { return static_cast<int>(dim < 0 ? dim + rank : dim); }
   int dim(int argument) const { return wrap(integer(argument), rank()); }
   int64_t integer(int argument) const { return op_.arguments(argument).integer(); }
+  int list_size(int argument) const { return op_.arguments(argument).list().items_size(); }
+  std::string_view name() const { return ir::base_name(op_.type()); }
   int rank() const { return tensor(0).sizes_size(); }
   const pb::Variable& tensor(int i) const { return variables_[op_.arguments(i).variable()]; }
   const pb::Variable& result() const { return variables_[results_.front()]; }
@@ -479,30 +498,32 @@ class Labeller {
 
 }  // namespace
 
-bool is_among(std::string_view word, std::string_view words) {
-  for (size_t begin = 0; begin < words.size();) {
-    const size_t end = std::min(words.find(' ', begin), words.size());
-    if (words.substr(begin, end - begin) == word) return true;
-    begin = end + 1;
-  }
-  return false;
-}
-
 int Operand::dim_of(int label) const {
   const auto found = std::ranges::find(labels, label);
   return found == labels.end() ? -1 : static_cast<int>(found - labels.begin());
 }
 
-std::string_view plain_name(const pb::Op& op) {
-  std::string_view name = op.type();
-  name = name.substr(name.rfind(':') + 1);
-  name = name.substr(0, name.find('.'));
-  if (name.ends_with('_')) name.remove_suffix(1);
-  return name;
-}
-
 std::optional<Axes> axes_of(const pb::Op& op, const Variables& variables) {
   return Labeller(op, variables).label();
+}
+
+std::vector<ir::Range> ranges_taken(const pb::Op& op, const Axes& axes,
+                                    const Variables& variables) {
+  if (inputs_of(op).size() != 1) return {};
+  const int dim = axes.inputs[0].dim_of(kWhole);
+  int64_t begin = 0;
+  if (ir::base_name(op.type()) == "slice") {
+    if (op.arguments(4).integer() != 1) return {};
+    const int64_t size = variables[axes.inputs[0].variable].sizes(dim);
+    begin = op.arguments(2).integer();
+    begin = std::clamp<int64_t>(begin < 0 ? begin + size : begin, 0, size);
+  }
+  std::vector<ir::Range> ranges;
+  for (const Operand& output : axes.outputs) {
+    ranges.emplace_back(begin, begin + variables[output.variable].sizes(dim));
+    begin = ranges.back().second;
+  }
+  return ranges;
 }
 
 }  // namespace tugline::sharding

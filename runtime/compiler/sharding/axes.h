@@ -1,76 +1,74 @@
 #pragma once
 
 #include <optional>
-#include <string_view>
 #include <vector>
 
-#include "runtime/ir/ops.h"
+#include "runtime/ir/placement.h"
+#include "runtime/ir/traits.h"
 
+/// The sharding rules of ops, which tensor parallelism and the batch axis share.
 namespace tugline::sharding {
 
-/// The label of a dimension that an op works along, and so needs whole. No dimension with
-/// a negative label can be split.
+/// The label of a dimension that an op works along, and so needs whole. No dimension with a
+/// negative label can be sharded.
 inline constexpr int kWhole = -1;
-/// The label of a dimension of size 1 that an op repeats.
-inline constexpr int kRepeated = -2;
-/// The labels of the features that a product gives, and of those that it sums over.
-inline constexpr int kGiven = 1000;
-inline constexpr int kSummed = 1001;
+/// The label of a dimension of size 1 that an op broadcasts.
+inline constexpr int kBroadcast = -2;
+/// The labels of a matmul's output features, and of the dimension that it sums over.
+inline constexpr int kOutputFeatures = 1000;
+inline constexpr int kContracted = 1001;
 
-/// A tensor that an op reads or makes, with a label for each dimension.
+/// An input or result of an op, with a label for each dimension.
 struct Operand {
   int variable;
   std::vector<int> labels;
-  /// Where an input stands among the arguments, and in the list if that argument is one.
+  /// An input's index among the arguments, and in the list if that argument is one.
   int argument = 0;
   int item = -1;
 
-  /// -1 if it has no such dimension.
+  /// Returns -1 if no dimension has that label.
   int dim_of(int label) const;
 };
 
-/// How an op's dimensions correspond, as in an einsum: given only some indices of the dimensions
-/// with one label, it computes just those indices of its results.
+/// How an op's dimensions correspond, as in an einsum. Given only some indices of the dimensions
+/// with one label, the op computes just those indices of its results.
 struct Axes {
-  enum class Kind {
+  enum class Kind : uint8_t {
     kPlain,
-    /// The labels say nothing; its second argument has the result's sizes.
+    /// The labels say nothing. The second argument has the result's sizes.
     kView,
-    /// Its second argument has the result's sizes.
+    /// The second argument has the result's sizes.
     kExpand,
-    /// It takes ranges of the dimension that is `kWhole`.
-    kCut,
-    /// It takes single indices of that dimension, and drops it.
-    kPick,
-    /// Its inputs are two factors, and then perhaps an addend.
-    kProduct,
-    /// Its first input is a table of embeddings.
-    kLookup,
-    /// A layer of which only the batch has a label. Its arguments may hold that size.
+    /// The op takes ranges of the dimension that is `kWhole`.
+    kSlice,
+    /// The op takes single indices of that dimension, and drops it.
+    kSelect,
+    /// The inputs are two factors, and then perhaps an addend. A convolution counts too.
+    kMatmul,
+    /// The first input is a table of embeddings.
+    kEmbedding,
+    /// Only the batch dimension has a label. The arguments may hold its size.
     kBatched,
-    /// Its result is the same throughout, or drawn alike. Its arguments hold the sizes.
-    kFill,
-    /// It tiles its input, by its second argument. The labels say nothing.
+    /// The result is constant, or drawn from one distribution. The arguments hold its sizes.
+    kFactory,
+    /// The op tiles its input by its second argument. The labels say nothing.
     kRepeat,
   };
-  /// What it makes of the dimensions of its inputs that its first result lacks.
-  enum class Reduction { kNone, kSum, kMean, kMax, kMin };
 
   Kind kind = Kind::kPlain;
-  Reduction reduction = Reduction::kNone;
+  /// How the op combines the dimensions of its inputs that its first result lacks.
+  ir::ReduceOp reduction = ir::ReduceOp::kNone;
   std::vector<Operand> inputs = {};
-  /// What it changes in place is among them.
+  /// These include a tensor that the op changes in place.
   std::vector<Operand> outputs = {};
 };
 
-/// Whether it is one of those words, which spaces divide.
-bool is_among(std::string_view word, std::string_view words);
-
-/// "add" for "aten::add_.Tensor".
-std::string_view plain_name(const pb::Op& op);
-
-/// None for an op that there is no rule for. The parts of a random op draw other numbers than the
-/// whole, but alike.
+/// Returns nothing for an op that has no rule. The shards of a random op draw other numbers than
+/// the whole op would, from the same distribution.
 std::optional<Axes> axes_of(const pb::Op& op, const Variables& variables);
+
+/// Returns the range that each result of a `kSlice` op takes from a static dimension. The list is
+/// empty if the ranges are dynamic or strided.
+std::vector<ir::Range> ranges_taken(const pb::Op& op, const Axes& axes, const Variables& variables);
 
 }  // namespace tugline::sharding

@@ -2,92 +2,71 @@
 
 #include <algorithm>
 
-#include "runtime/compiler/sharding/split.h"
-
 namespace tugline::sharding {
 namespace {
 
-using Place = BatchPlacement::Kind;
+using ValueKind = BatchValue::Kind;
 
-/// Row numbers stay what they are through these.
-constexpr std::string_view kMoves =
-    "_to_copy _unsafe_view alias clone detach expand permute slice squeeze t transpose unsqueeze "
-    "view";
+/// Row numbers are still row numbers after such an op.
+bool only_moves(const pb::Op& op) { return has_trait(op, ir::kView) || has_trait(op, ir::kCopy); }
 
-bool is_state(const pb::Program& program, int index) {
-  return program.variables(program.variables(index).storage()).kind() == pb::Variable::STATE;
+bool is_state(const ir::Graph& graph, int index) {
+  return graph[graph[index].storage()].kind() == pb::Variable::STATE;
 }
 
-/// What an op makes, or else what it changes.
+/// Returns what an op produces, or else what it changes.
 std::vector<int> results_of(const pb::Op& op) {
   const std::vector<int> outputs = outputs_of(op);
   return outputs.empty() ? changes_of(op) : outputs;
 }
 
-/// The ops that `is_root` picks, and those that they need of the ones that `may_join`.
-template <class IsRoot, class MayJoin>
-std::vector<bool> ops_behind(const pb::Program& program, std::set<int> storages,
-                             const IsRoot& is_root, const MayJoin& may_join) {
-  std::vector<bool> chosen(program.ops_size());
-  for (int i = program.ops_size() - 1; i >= 0; --i) {
-    const pb::Op& op = program.ops(i);
-    const auto is_needed = [&](int v) { return storages.contains(program.variables(v).storage()); };
-    chosen[i] = is_root(op) || (may_join(op) && (std::ranges::any_of(outputs_of(op), is_needed) ||
-                                                 std::ranges::any_of(op.writes(), is_needed)));
-    if (!chosen[i]) continue;
-    for (const int input : inputs_of(op)) storages.insert(program.variables(input).storage());
-  }
-  return chosen;
-}
-
-std::vector<bool> live_ops(const pb::Program& program) {
-  std::set<int> fetched;
-  for (const int fetch : program.fetches()) fetched.insert(program.variables(fetch).storage());
-  const auto is_seen = [&](const pb::Op& op) {
+std::vector<bool> live_ops(const ir::Graph& graph, std::vector<int> fetches) {
+  const auto has_effect = [&](const pb::Op& op) {
     return results_of(op).empty() || std::ranges::any_of(op.writes(), [&](int written) {
-             const int storage = program.variables(written).storage();
-             return program.variables(storage).kind() != pb::Variable::TEMPORARY;
+             return graph[graph[written].storage()].kind() != pb::Variable::TEMPORARY;
            });
   };
-  return ops_behind(program, std::move(fetched), is_seen, [](const pb::Op&) { return true; });
+  return graph.backward_slice(
+      {.outputs = std::move(fetches), .is_root = has_effect, .includes_views = true});
 }
 
-/// The top-level code also holds the loss, so of that only what leads to the buffer.
-std::vector<bool> ops_of_statistics(const pb::Program& program) {
+/// Code outside all modules also holds the loss, so only its ops that lead to the buffer count.
+std::vector<bool> ops_of_statistics(const ir::Graph& graph) {
   std::set<std::string> modules;
   const auto writes_state = [&](const pb::Op& op) {
-    return std::ranges::any_of(op.writes(), [&](int v) { return is_state(program, v); });
+    return std::ranges::any_of(op.writes(), [&](int v) { return is_state(graph, v); });
   };
-  for (const pb::Op& op : program.ops()) {
+  for (const pb::Op& op : graph.ops()) {
     if (writes_state(op)) modules.insert(op.module());
   }
   const auto is_on_top = [](const pb::Op& op) { return op.module().empty(); };
-  std::vector<bool> chosen = ops_behind(
-      program, {}, [&](const pb::Op& op) { return is_on_top(op) && writes_state(op); }, is_on_top);
-  for (int i = 0; i < program.ops_size(); ++i) {
-    if (!is_on_top(program.ops(i))) chosen[i] = modules.contains(program.ops(i).module());
+  std::vector<bool> chosen = graph.backward_slice(
+      {.is_root = [&](const pb::Op& op) { return is_on_top(op) && writes_state(op); },
+       .may_add = is_on_top,
+       .includes_views = true});
+  for (int i = 0; i < graph.size(); ++i) {
+    if (!is_on_top(graph.op(i))) chosen[i] = modules.contains(graph.op(i).module());
   }
   return chosen;
 }
 
-std::vector<bool> early_storages(const pb::Program& program, const BatchQuery& query) {
-  std::vector<bool> is_early(program.variables_size(), true);
-  const auto storage = [&](int index) { return program.variables(index).storage(); };
+std::vector<bool> early_storages(const ir::Graph& graph, const BatchQuery& query) {
+  std::vector<bool> is_early(graph.variables().size(), true);
+  const auto storage = [&](int index) { return graph[index].storage(); };
   for (const int weight : query.weights) is_early[storage(weight)] = false;
-  for (const pb::Op& op : program.ops()) {
-    const bool is_torchs = op.type().starts_with("aten::") || op.type() == "tugline::size";
-    const bool is_late =
-        !is_torchs || op.random_ordinal() != 0 || is_layer(op, program.variables());
+  for (const pb::Op& op : graph.ops()) {
+    const bool is_torchs = op.type().starts_with("aten::") || op.type() == ir::kSizeOp;
+    const bool is_late = !is_torchs || ir::is_random(op) || is_layer(op, graph.variables());
     for (const int result : outputs_of(op)) {
       if (is_late) is_early[storage(result)] = false;
     }
     for (const int written : op.writes()) {
-      if (is_late || is_state(program, written)) is_early[storage(written)] = false;
+      if (is_late || is_state(graph, written)) is_early[storage(written)] = false;
     }
   }
-  // A write also reaches those who have read the memory before.
+  // A write also affects the ops that have read the storage before, so this needs a fixed point.
   for (bool has_changed = true; std::exchange(has_changed, false);) {
-    for (const pb::Op& op : program.ops()) {
+    for (const pb::Op& op : graph.ops()) {
       if (std::ranges::all_of(inputs_of(op), [&](int v) { return is_early[storage(v)]; })) continue;
       for (const int result : results_of(op)) {
         has_changed = has_changed || is_early[storage(result)];
@@ -100,37 +79,39 @@ std::vector<bool> early_storages(const pb::Program& program, const BatchQuery& q
 
 class BatchFollower {
  public:
-  BatchFollower(const pb::Program& program, const BatchQuery& query, BatchAxis& axis)
-      : program_(program), query_(query), axis_(axis) {}
+  BatchFollower(const ir::Graph& graph, const BatchQuery& query, BatchAxis& axis)
+      : graph_(graph), query_(query), axis_(axis) {}
 
-  /// False if it has found more storages that the tail overwrites, and so must run again.
+  /// Returns false if it has found more storages that the tail overwrites, and so must run again.
   bool run() {
     const size_t known = axis_.overwritten.size();
-    axis_.is_in_tail.assign(program_.ops_size(), false);
-    axis_.origins.assign(program_.ops_size(), -1);
-    axis_.is_local.assign(program_.variables_size(), false);
-    axis_.placements.assign(program_.variables_size(), {});
-    for (const auto& [feed, along] : query_.feeds) placement(feed) = {Place::kSharded, along};
-    for (index_ = 0; index_ < program_.ops_size(); ++index_) {
-      if (axis_.is_live[index_]) visit(program_.ops(index_));
+    axis_.is_in_tail.assign(graph_.size(), false);
+    axis_.origins.assign(graph_.size(), -1);
+    axis_.is_local.assign(graph_.variables().size(), false);
+    axis_.values.assign(graph_.variables().size(), {});
+    for (const auto& [feed, given] : query_.feeds) axis_.values[feed] = {given};
+    for (index_ = 0; index_ < graph_.size(); ++index_) {
+      if (axis_.is_live[index_]) visit(graph_.op(index_));
     }
     return axis_.overwritten.size() == known;
   }
 
  private:
-  /// By variable. None if the op needs the whole batch.
-  using Placed = std::optional<std::map<int, BatchPlacement>>;
+  /// The values of an op's results, or nothing if the op needs the whole batch.
+  using Placed = std::optional<std::map<int, BatchValue>>;
 
   void visit(const pb::Op& op) {
     const std::vector<int> inputs = inputs_of(op);
     const auto joined = std::ranges::find_if(inputs, [&](int input) {
-      return is(input, Place::kPartial) || is(input, Place::kTail) || is(input, Place::kOpaque);
+      return placement(input).is_partial() || is(input, ValueKind::kTail) ||
+             is(input, ValueKind::kOpaque);
     });
-    if (holds_for_each_part(op)) return;
-    // As where a gradient begins that the forward pass takes itself.
-    const bool reads_only_type = is_among(plain_name(op), "ones_like zeros_like") &&
-                                 is(inputs[0], Place::kPartial) &&
-                                 variable(inputs[0]).sizes().empty();
+    if (is_row_wise_guard(op)) return;
+    // A gradient that the forward pass takes itself begins with such an op.
+    const std::string_view name = ir::base_name(op.type());
+    const bool reads_only_type = (name == "ones_like" || name == "zeros_like") &&
+                                 placement(inputs[0]).is_partial() &&
+                                 graph_[inputs[0]].sizes().empty();
     if (joined != inputs.end() && !reads_only_type) return join_tail(op, placement(*joined).origin);
     if (std::ranges::any_of(inputs, [&](int v) { return axis_.overwritten.contains(storage(v)); }))
       return join_tail(op, index_);
@@ -147,14 +128,14 @@ class BatchFollower {
       // Both branches of a cond give a value to its results.
       const bool is_second = !defined_.insert(result).second && op.writes().empty();
       if (is_second &&
-          (placement(result).kind != found.kind || placement(result).along != found.along))
+          (!is(result, found.kind) || !placement(result).has_layout_of(found.placement)))
         return join_tail(op, index_);
-      placement(result) = found;
+      axis_.values[result] = found;
       if (is_local) axis_.is_local[storage(result)] = true;
     }
     for (const int written : op.writes()) {
       const int memory = storage(written);
-      if (is_state(program_, written)) axis_.is_local[memory] = true;
+      if (is_state(graph_, written)) axis_.is_local[memory] = true;
       if (read_by_tail_.contains(memory) && !axis_.is_early[memory])
         axis_.overwritten.insert(memory);
     }
@@ -165,65 +146,65 @@ class BatchFollower {
     axis_.origins[index_] = origin;
     for (const int input : inputs_of(op)) read_by_tail_.insert(storage(input));
     for (const int written : op.writes()) {
-      if (!is(storage(written), Place::kTail)) axis_.overwritten.insert(storage(written));
+      if (!is(storage(written), ValueKind::kTail)) axis_.overwritten.insert(storage(written));
     }
     for (const int output : outputs_of(op))
-      placement(output) = {.kind = Place::kTail, .origin = origin};
+      axis_.values[output] = {{.origin = origin}, ValueKind::kTail};
   }
 
-  /// A guard that all rows are so, or that none is.
-  bool holds_for_each_part(const pb::Op& op) const {
-    if (op.type() != "tugline::guard") return false;
+  /// A guard that all rows meet a condition, or that none does, holds for each micro-batch.
+  bool is_row_wise_guard(const pb::Op& op) const {
+    if (op.type() != ir::kGuardOp) return false;
     const int checked = op.arguments(0).variable();
-    if (!is(checked, Place::kPartial) || variable(checked).dtype() != "bool" ||
+    if (!placement(checked).is_partial() || graph_[checked].dtype() != "bool" ||
         axis_.overwritten.contains(storage(checked)) || query_.differing.contains(index_)) {
       return false;
     }
-    const Axes::Reduction reduction = axis_.placements[checked].reduction;
-    const std::string& expected = variable(op.arguments(1).variable()).data();
+    const ir::ReduceOp reduction = placement(checked).reduce;
+    const std::string& expected = graph_[op.arguments(1).variable()].data();
     return std::ranges::all_of(expected, [&](char flag) {
-      return reduction == (flag != 0 ? Axes::Reduction::kMin : Axes::Reduction::kMax);
+      return reduction == (flag != 0 ? ir::ReduceOp::kMin : ir::ReduceOp::kMax);
     });
   }
 
   Placed place(const pb::Op& op) {
     const std::vector<int> inputs = inputs_of(op);
-    const auto any_is = [&](Place kind) {
+    const auto any_is = [&](ValueKind kind) {
       return std::ranges::any_of(inputs, [&](int input) { return is(input, kind); });
     };
-    const bool is_resized = query_.resized.contains(index_) || any_is(Place::kSize);
-    if (op.type() == "tugline::size") {
-      const bool counts_rows = !is(inputs[0], Place::kReplicated) &&
-                               placement(inputs[0]).along.dim == op.arguments(1).integer();
-      return all_as(op, {counts_rows ? Place::kSize : Place::kReplicated});
+    const bool is_resized = query_.resized.contains(index_) || any_is(ValueKind::kSize);
+    if (op.type() == ir::kSizeOp) {
+      const bool counts_rows =
+          has_rows(inputs[0]) && placement(inputs[0]).dim == op.arguments(1).integer();
+      return all_as(op, {.kind = counts_rows ? ValueKind::kSize : ValueKind::kTensor});
     }
-    if (plain_name(op) == "arange" && is_resized) return row_numbers(op);
-    if (plain_name(op).starts_with("_embedding_bag") && any_is(Place::kRowNumbers)) return bags(op);
+    if (ir::base_name(op.type()) == "arange" && is_resized) return row_numbers(op);
+    if (has_trait(op, ir::kEmbeddingBag) && any_is(ValueKind::kRowNumbers)) return bags(op);
 
-    std::optional<Axes> axes = axes_of(without_underscore(op), program_.variables());
+    std::optional<Axes> axes = axes_of(without_underscore(op), graph_.variables());
     const Axes::Kind kind = axes ? axes->kind : Axes::Kind::kPlain;
-    const bool has_rows = any_is(Place::kSharded) || any_is(Place::kRowNumbers);
+    const bool reads_rows = std::ranges::any_of(inputs, [&](int v) { return has_rows(v); });
     const bool tiles = kind == Axes::Kind::kExpand || kind == Axes::Kind::kRepeat;
-    if (kind == Axes::Kind::kFill || (tiles && !has_rows)) return filled(op, kind);
-    if (!has_rows) {
+    if (kind == Axes::Kind::kFactory || (tiles && !reads_rows)) return filled(op, kind);
+    if (!reads_rows) {
       if (!is_resized) return all_as(op, {});
       const auto is_number = [&](int v) {
-        return variable(v).sizes().empty() && axis_.is_early[storage(v)];
+        return graph_[v].sizes().empty() && axis_.is_early[storage(v)];
       };
-      const bool is_arithmetic = any_is(Place::kSize) && !outputs_of(op).empty() &&
+      const bool is_arithmetic = any_is(ValueKind::kSize) && !outputs_of(op).empty() &&
                                  std::ranges::all_of(variables_of(op), is_number);
-      return is_arithmetic ? all_as(op, {Place::kSize}) : std::nullopt;
+      return is_arithmetic ? all_as(op, {.kind = ValueKind::kSize}) : std::nullopt;
     }
-    if (!axes) return any_is(Place::kRowNumbers) || any_is(Place::kSize) ? Placed() : probed(op);
+    if (!axes)
+      return any_is(ValueKind::kRowNumbers) || any_is(ValueKind::kSize) ? Placed() : probed(op);
 
-    const bool moves_numbers =
-        is(inputs[0], Place::kRowNumbers) && is_among(plain_name(op), kMoves);
-    if (any_is(Place::kRowNumbers) && !moves_numbers && !pair_with_rows(op, *axes)) return {};
+    const bool moves_numbers = is(inputs[0], ValueKind::kRowNumbers) && only_moves(op);
+    if (any_is(ValueKind::kRowNumbers) && !moves_numbers && !pair_with_rows(op, *axes)) return {};
     Placed placed = through(op, *axes, is_resized);
     if (!placed || !moves_numbers) return placed;
     for (auto& [result, found] : *placed) {
-      found.kind = Place::kRowNumbers;
-      found.step = placement(inputs[0]).step;
+      found.kind = ValueKind::kRowNumbers;
+      found.step = value(inputs[0]).step;
     }
     return placed;
   }
@@ -235,90 +216,85 @@ class BatchFollower {
     }
     const Operand& lead =
         *std::ranges::find_if(axes.inputs, [&](const Operand& x) { return has_rows(x.variable); });
-    const BatchDim along = placement(lead.variable).along;
+    const ir::Placement& along = placement(lead.variable);
     const int label = lead.labels[along.dim];
     if (axes.kind == Axes::Kind::kView) return view(lead.variable, axes.outputs[0].variable);
     if (axes.kind == Axes::Kind::kRepeat) return repeat(lead.variable, axes.outputs[0].variable);
-    if (axes.kind == Axes::Kind::kCut && label == kWhole) return cut(op, axes);
+    if (axes.kind == Axes::Kind::kSlice && label == kWhole) return slice(op, axes);
     if (is_resized && axes.kind != Axes::Kind::kExpand && axes.kind != Axes::Kind::kBatched)
       return {};
-    if (label == kWhole && plain_name(op) == "cat") return concatenation(axes, along.dim);
+    if (label == kWhole && ir::base_name(op.type()) == "cat") return concatenation(axes, along.dim);
 
-    const bool is_summed = label == kSummed && axes.kind == Axes::Kind::kProduct;
-    if (label < 0 && axes.reduction == Axes::Reduction::kNone) return {};
-    if (label < 0 && axes.kind == Axes::Kind::kProduct) return {};
+    const bool is_contracted = label == kContracted && axes.kind == Axes::Kind::kMatmul;
+    if (label < 0 && axes.reduction == ir::ReduceOp::kNone) return {};
+    if (label < 0 && axes.kind == Axes::Kind::kMatmul) return {};
     if (!std::ranges::all_of(axes.inputs, [&](auto& x) { return lines_up(x, lead, label); }))
       return {};
-    if (label < 0 || is_summed) return partial(op, axes);
+    if (label < 0 || is_contracted) return partial(op, axes);
 
-    Placed placed = all_as(op, {.kind = Place::kOpaque, .origin = index_});
+    Placed placed = all_as(op, opaque());
     for (const Operand& output : axes.outputs) {
       if (output.dim_of(label) < 0) return {};
-      (*placed)[output.variable] = {Place::kSharded, {output.dim_of(label), along.repeats}};
+      (*placed)[output.variable] = {along.on(output.dim_of(label))};
     }
     return placed;
   }
 
-  /// Whether it has the rows where `lead` has them, or else is the same for all of them.
+  /// Whether the input has the rows where `lead` has them, or else is the same for all of them.
   bool lines_up(const Operand& input, const Operand& lead, int label) const {
-    const BatchDim along = axis_.placements[lead.variable].along;
+    const ir::Placement& along = placement(lead.variable);
     const int rank = static_cast<int>(input.labels.size());
     int dim = input.dim_of(label);
     if (label < 0) {
-      // The tensors of a reduction broadcast, but a likelihood's scores have the classes too.
-      const bool has_classes = plain_name(program_.ops(index_)).starts_with("nll_loss");
+      // The tensors of a reduction broadcast, but an NLL loss's scores have the classes too.
+      const bool has_classes = has_trait(graph_.op(index_), ir::kNllLoss);
       const int extra = rank - static_cast<int>(lead.labels.size());
       if (has_classes && lead.argument == 0 && along.dim == 1) return false;
       dim = has_classes && along.dim == 0 ? 0 : along.dim + extra;
-      if (dim >= 0 && input.labels[dim] == kRepeated) dim = -1;
+      if (dim >= 0 && input.labels[dim] == kBroadcast) dim = -1;
     }
     if (dim < 0) return !has_rows(input.variable);
-    return has_rows(input.variable) &&
-           axis_.placements[input.variable].along == BatchDim{dim, along.repeats};
+    return placement(input.variable).has_layout_of(along.on(dim));
   }
 
   Placed partial(const pb::Op& op, const Axes& axes) const {
-    using enum Axes::Reduction;
+    using enum ir::ReduceOp;
     const int result = axes.outputs[0].variable;
     // Only the micro-batch that holds an extreme would have to get its gradient.
     const bool is_extreme = axes.reduction == kMax || axes.reduction == kMin;
     if (axes.reduction == kNone || (is_extreme && query_.differentiable.contains(result)))
       return {};
-    if (axes.reduction == kMean && plain_name(op).starts_with("nll_loss")) {
+    if (axes.reduction == kMean && has_trait(op, ir::kNllLoss)) {
       // The micro-batches must be told how many targets count.
       const auto is_early = [&](int input) { return axis_.is_early[storage(input)]; };
       const std::vector<int> inputs = inputs_of(op);
       if (!std::all_of(inputs.begin() + 1, inputs.end(), is_early)) return {};
     }
-    Placed placed = all_as(op, {.kind = Place::kOpaque, .origin = index_});
-    (*placed)[result] = {.kind = Place::kPartial, .reduction = axes.reduction, .origin = index_};
+    Placed placed = all_as(op, opaque());
+    (*placed)[result] = {ir::Placement::partial(axes.reduction, index_)};
     return placed;
   }
 
   Placed view(int input, int result) const {
-    const auto shape = [&](int index) {
-      Shape sizes;
-      for (const int64_t size : variable(index).sizes()) sizes.push_back({size});
-      return sizes;
-    };
-    if (element_count(variable(input)) == 0) return {};
-    return sharded(result, viewed(split_of(input), shape(input), shape(result)));
+    if (element_count(graph_[input]) == 0) return {};
+    return sharded(result,
+                   after_view(with_block(input), graph_.shape(input), graph_.shape(result)));
   }
 
   Placed repeat(int input, int result) const {
-    const BatchDim before = axis_.placements[input].along;
-    const int dim = before.dim + variable(result).sizes_size() - variable(input).sizes_size();
-    const int64_t times = variable(result).sizes(dim) / variable(input).sizes(before.dim);
-    return {{{result, {Place::kSharded, {dim, before.repeats * times}}}}};
+    const ir::Placement& before = placement(input);
+    const int dim = before.dim + graph_[result].sizes_size() - graph_[input].sizes_size();
+    const int64_t times = graph_[result].sizes(dim) / graph_[input].sizes(before.dim);
+    return {{{result, {ir::Placement::sharded(dim, before.repeats.factor * times)}}}};
   }
 
-  /// Along the batch, as when two batches that were stacked are parted again.
-  Placed cut(const pb::Op& op, const Axes& axes) const {
-    const std::vector<Range> ranges = ranges_taken(op, axes, program_.variables());
+  /// Handles a slice along the batch axis, as when two stacked batches are separated again.
+  Placed slice(const pb::Op& op, const Axes& axes) const {
+    const std::vector<ir::Range> ranges = ranges_taken(op, axes, graph_.variables());
     Placed placed(std::in_place);
     for (size_t i = 0; i < ranges.size(); ++i) {
-      const Placed part =
-          sharded(axes.outputs[i].variable, cut_to(split_of(axes.inputs[0].variable), ranges[i]));
+      const Placed part = sharded(axes.outputs[i].variable,
+                                  after_slice(with_block(axes.inputs[0].variable), ranges[i]));
       if (!part) return {};
       placed->insert(part->begin(), part->end());
     }
@@ -329,21 +305,22 @@ class BatchFollower {
     int64_t repeats = 0;
     std::set<int64_t> periods;
     for (const Operand& input : axes.inputs) {
-      if (!is(input.variable, Place::kSharded) || split_of(input.variable).dim != dim) return {};
-      repeats += split_of(input.variable).repeats.factor;
-      periods.insert(split_of(input.variable).period());
+      if (!value(input.variable).is_sharded() || placement(input.variable).dim != dim) return {};
+      repeats += placement(input.variable).repeats.factor;
+      periods.insert(with_block(input.variable).period());
     }
     if (periods.size() > 1) return {};
-    return {{{axes.outputs[0].variable, {Place::kSharded, {dim, repeats}}}}};
+    return {{{axes.outputs[0].variable, {ir::Placement::sharded(dim, repeats)}}}};
   }
 
-  /// What is the same along a dimension has the rows there if a micro-batch makes less of it.
+  /// A result that is uniform along a dimension is sharded there, if a micro-batch makes it
+  /// shorter.
   Placed filled(const pb::Op& op, Axes::Kind kind) const {
     const int result = outputs_of(op).at(0);
-    const auto& sizes = variable(result).sizes();
+    const auto& sizes = graph_[result].sizes();
     const auto is_uniform = [&](int dim) {
-      if (kind == Axes::Kind::kFill) return true;
-      const auto& before = variable(op.arguments(0).variable()).sizes();
+      if (kind == Axes::Kind::kFactory) return true;
+      const auto& before = graph_[op.arguments(0).variable()].sizes();
       const int own = dim - sizes.size() + before.size();
       return own < 0 || (sizes[dim] / std::max<int64_t>(before[own], 1)) % query_.rows == 0;
     };
@@ -355,7 +332,7 @@ class BatchFollower {
               ? sizes[dim] == query_.rows
               : dim < std::ssize(known->second) && known->second[dim] != sizes[dim];
       if (shrinks && is_uniform(dim) && sizes[dim] % query_.rows == 0)
-        return all_as(op, {Place::kSharded, {dim}});
+        return all_as(op, {ir::Placement::sharded(dim)});
     }
     return all_as(op, {});
   }
@@ -364,121 +341,118 @@ class BatchFollower {
     const bool has_start = op.type() != "aten::arange";
     const bool has_step = op.type() == "aten::arange.start_step";
     if (has_start && !is_literal(op.arguments(0), 0)) return {};
-    if (variable(outputs_of(op).at(0)).sizes(0) % query_.rows != 0) return {};
-    return all_as(op,
-                  {.kind = Place::kRowNumbers, .step = has_step ? op.arguments(2).integer() : 1});
+    if (graph_[outputs_of(op).at(0)].sizes(0) % query_.rows != 0) return {};
+    return all_as(op, {ir::Placement::sharded(0), ValueKind::kRowNumbers,
+                       has_step ? op.arguments(2).integer() : 1});
   }
 
   /// In `x[arange(rows), ...]`, gives the dimension of `x` the label of its index.
   bool pair_with_rows(const pb::Op& op, Axes& axes) const {
-    if (!is_among(plain_name(op), "index index_put _index_put_impl")) return false;
+    if (!has_trait(op, ir::kAdvancedIndexing)) return false;
     Operand& source = axes.inputs[0];
     for (const Operand& index : axes.inputs) {
-      const BatchPlacement& numbers = axis_.placements[index.variable];
-      if (numbers.kind != Place::kRowNumbers) continue;
-      const bool pairs = index.argument == 1 && numbers.step == 1 && numbers.along.repeats == 1 &&
-                         is(source.variable, Place::kSharded) &&
-                         axis_.placements[source.variable].along == BatchDim{index.item} &&
-                         variable(source.variable).sizes(index.item) ==
-                             variable(index.variable).sizes(numbers.along.dim);
+      const BatchValue& numbers = value(index.variable);
+      if (numbers.kind != ValueKind::kRowNumbers) continue;
+      const bool pairs = index.argument == 1 && numbers.step == 1 &&
+                         numbers.placement.repeats.factor == 1 &&
+                         is_sharded_on(source.variable, index.item) &&
+                         graph_[source.variable].sizes(index.item) ==
+                             graph_[index.variable].sizes(numbers.placement.dim);
       if (!pairs) return false;
-      source.labels[index.item] = index.labels[numbers.along.dim];
+      source.labels[index.item] = index.labels[numbers.placement.dim];
     }
-    if (plain_name(op) != "index") axes.outputs[0].labels = source.labels;
+    if (ir::base_name(op.type()) != "index") axes.outputs[0].labels = source.labels;
     return true;
   }
 
-  /// Bags of one length, as torch makes them from a matrix of indices.
+  /// Handles bags of equal length, as torch makes them from a matrix of indices.
   Placed bags(const pb::Op& op) const {
     constexpr int kScalesByFrequency = 3;
     constexpr int kWeights = 6;
     const int indices = op.arguments(1).variable();
     const int offsets = op.arguments(2).variable();
-    const auto has_rows_in_order = [&](int index) {
-      return is(index, Place::kSharded) && axis_.placements[index].along == BatchDim{};
-    };
     const pb::Value& weights = op.arguments(kWeights);
-    if (!is(op.arguments(0).variable(), Place::kReplicated) || !has_rows_in_order(indices) ||
+    if (!value(op.arguments(0).variable()).is_replicated() || !is_sharded_on(indices, 0) ||
         op.arguments(kScalesByFrequency).boolean() ||
-        (weights.has_variable() && !has_rows_in_order(weights.variable())) ||
-        axis_.placements[offsets].step * variable(offsets).sizes(0) != variable(indices).sizes(0)) {
+        (weights.has_variable() && !is_sharded_on(weights.variable(), 0)) ||
+        value(offsets).step * graph_[offsets].sizes(0) != graph_[indices].sizes(0)) {
       return {};
     }
-    Placed placed = all_as(op, {.kind = Place::kOpaque, .origin = index_});
-    (*placed)[outputs_of(op).at(0)] = {Place::kSharded};
+    Placed placed = all_as(op, opaque());
+    (*placed)[outputs_of(op).at(0)] = {ir::Placement::sharded(0)};
     return placed;
   }
 
   Placed probed(const pb::Op& op) const {
-    BatchDims dims;
-    Split lead;
+    Placements dims;
+    ir::Placement lead;
     for (const int input : inputs_of(op)) {
       if (!has_rows(input)) continue;
-      dims[input] = axis_.placements[input].along;
-      lead = split_of(input);
+      dims[input] = placement(input);
+      lead = with_block(input);
     }
     if (!std::ranges::all_of(op.writes(), [&](int v) { return has_rows(v); })) return {};
     Placed placed(std::in_place);
     for (const int output : outputs_of(op)) {
       const auto known = query_.micro_batch_sizes.find(output);
-      const auto& sizes = variable(output).sizes();
+      const auto& sizes = graph_[output].sizes();
       if (known == query_.micro_batch_sizes.end() || std::ssize(known->second) != sizes.size())
         return {};
       const auto dim =
           static_cast<int>(std::ranges::mismatch(sizes, known->second).in1 - sizes.begin());
       if (dim == sizes.size()) {
         // A callback's context is one byte.
-        const bool is_context = sizes.empty() && variable(output).dtype() == "uint8";
-        if (!is_context && element_count(variable(output)) > 0) return {};
-        (*placed)[output] = {.kind = Place::kOpaque, .origin = index_};
+        const bool is_context = sizes.empty() && graph_[output].dtype() == "uint8";
+        if (!is_context && element_count(graph_[output]) > 0) return {};
+        (*placed)[output] = opaque();
         continue;
       }
       const bool is_like_lead = sizes[dim] == lead.period() * lead.repeats.factor;
-      dims[output] = {dim, is_like_lead ? lead.repeats.factor : 1};
-      (*placed)[output] = {Place::kSharded, dims[output]};
+      dims[output] = ir::Placement::sharded(dim, is_like_lead ? lead.repeats.factor : 1);
+      (*placed)[output] = {dims[output]};
     }
     const bool has_results = !placed->empty() || !op.writes().empty();
-    // Statistics are taken apart anyway, and an op without results only checks its arguments.
+    // Statistics are per micro-batch anyway, and an op without results only checks its arguments.
     if (axis_.keeps_statistics[index_] && !op.writes().empty()) return {};
     if (!has_results) return op.type().starts_with("aten::") ? placed : std::nullopt;
     return agrees_with_micro_batch(*placed) && query_.probe(index_, dims) ? placed : std::nullopt;
   }
 
-  /// As if the micro-batch were the whole batch.
+  /// Places the results as if the micro-batch were the whole batch.
   Placed by_itself(const pb::Op& op) {
     Placed placed(std::in_place);
     for (const int output : outputs_of(op)) {
       (*placed)[output] = {};
       for (const int input : inputs_of(op)) {
-        if (is(input, Place::kSharded) &&
-            std::ranges::equal(variable(input).sizes(), variable(output).sizes())) {
-          (*placed)[output] = placement(input);
+        if (value(input).is_sharded() &&
+            std::ranges::equal(graph_[input].sizes(), graph_[output].sizes())) {
+          (*placed)[output] = value(input);
         }
       }
-      if (placed->at(output).kind == Place::kReplicated) axis_.is_local[storage(output)] = true;
+      if (placed->at(output).is_replicated()) axis_.is_local[storage(output)] = true;
     }
     return placed;
   }
 
-  bool agrees_with_micro_batch(const std::map<int, BatchPlacement>& placed) const {
+  bool agrees_with_micro_batch(const std::map<int, BatchValue>& placed) const {
     return std::ranges::all_of(placed, [&](const auto& entry) {
       const auto& [result, found] = entry;
       const auto known = query_.micro_batch_sizes.find(result);
-      if (known == query_.micro_batch_sizes.end() || found.kind == Place::kOpaque) return true;
-      std::vector<int64_t> sizes(variable(result).sizes().begin(), variable(result).sizes().end());
-      if (found.kind == Place::kSharded || found.kind == Place::kRowNumbers) {
-        int64_t& size = sizes[found.along.dim];
-        if (size % (query_.rows * found.along.repeats) != 0) return false;
+      if (known == query_.micro_batch_sizes.end() || found.kind == ValueKind::kOpaque) return true;
+      std::vector<int64_t> sizes(graph_[result].sizes().begin(), graph_[result].sizes().end());
+      if (found.has_rows()) {
+        int64_t& size = sizes[found.placement.dim];
+        if (size % (query_.rows * found.placement.repeats.factor) != 0) return false;
         size = size / query_.rows * query_.micro_batch_rows;
       }
-      // `squeeze()` leaves nothing of a single row.
+      // `squeeze()` drops the batch dimension of a single row.
       return sizes == known->second || (sizes == std::vector<int64_t>{1} && known->second.empty());
     });
   }
 
   /// `x.squeeze_()` has the axes of `x.squeeze()`.
   static pb::Op without_underscore(pb::Op op) {
-    if (op.writes().empty() || !is_among(plain_name(op), kMoves)) return op;
+    if (op.writes().empty() || !only_moves(op)) return op;
     op.mutable_type()->erase(op.type().rfind('_', op.type().find('.')), 1);
     // Only the form that makes a view has overloads.
     if (op.type() == "aten::transpose") op.set_type("aten::transpose.int");
@@ -486,37 +460,42 @@ class BatchFollower {
     return op;
   }
 
-  Placed sharded(int result, const std::optional<Split>& split) const {
-    if (!split || split->period() % query_.rows != 0) return {};
-    return {{{result, {Place::kSharded, {split->dim, split->repeats.factor}}}}};
+  /// Refuses a block that the rows do not divide.
+  Placed sharded(int result, const std::optional<ir::Placement>& found) const {
+    if (!found || found->period() % query_.rows != 0) return {};
+    return {{{result, {ir::Placement::sharded(found->dim, found->repeats.factor)}}}};
   }
 
-  Split split_of(int index) const {
-    const auto [dim, repeats] = axis_.placements[index].along;
-    return {dim, {repeats}, {variable(index).sizes(dim) / repeats}};
+  /// Returns the variable's placement, with the length of its block spelled out.
+  ir::Placement with_block(int index) const {
+    ir::Placement spelled = placement(index);
+    spelled.blocks = {graph_[index].sizes(spelled.dim) / spelled.repeats.factor};
+    return spelled;
   }
 
-  Placed all_as(const pb::Op& op, const BatchPlacement& found) const {
+  Placed all_as(const pb::Op& op, const BatchValue& found) const {
     Placed placed(std::in_place);
     for (const int output : outputs_of(op)) (*placed)[output] = found;
-    for (const int written : op.writes()) placed->try_emplace(written, axis_.placements[written]);
+    for (const int written : op.writes()) placed->try_emplace(written, value(written));
     return placed;
   }
 
-  static bool has_partial(const std::map<int, BatchPlacement>& placed) {
+  static bool has_partial(const std::map<int, BatchValue>& placed) {
     return std::ranges::any_of(placed,
-                               [](auto& each) { return each.second.kind == Place::kPartial; });
+                               [](auto& each) { return each.second.placement.is_partial(); });
   }
 
-  bool is(int index, Place kind) const { return axis_.placements[index].kind == kind; }
-  bool has_rows(int index) const {
-    return is(index, Place::kSharded) || is(index, Place::kRowNumbers);
+  BatchValue opaque() const { return {{.origin = index_}, ValueKind::kOpaque}; }
+  bool is(int index, ValueKind kind) const { return value(index).kind == kind; }
+  bool has_rows(int index) const { return value(index).has_rows(); }
+  bool is_sharded_on(int index, int dim) const {
+    return value(index).is_sharded() && placement(index).has_layout_of(ir::Placement::sharded(dim));
   }
-  BatchPlacement& placement(int index) { return axis_.placements[index]; }
-  const pb::Variable& variable(int index) const { return program_.variables(index); }
-  int storage(int index) const { return variable(index).storage(); }
+  const BatchValue& value(int index) const { return axis_.values[index]; }
+  const ir::Placement& placement(int index) const { return value(index).placement; }
+  int storage(int index) const { return graph_[index].storage(); }
 
-  const pb::Program& program_;
+  const ir::Graph& graph_;
   const BatchQuery& query_;
   BatchAxis& axis_;
   std::set<int> read_by_tail_;
@@ -528,19 +507,19 @@ class BatchFollower {
 
 bool is_layer(const pb::Op& op, const Variables& variables) {
   const std::optional<Axes> axes = axes_of(op, variables);
-  const std::string_view name = plain_name(op);
   using enum Axes::Kind;
-  return name.find("attention") != std::string_view::npos || name.starts_with("_embedding_bag") ||
-         (axes && name != "squeeze" &&
-          (axes->kind == kProduct || axes->kind == kLookup || axes->kind == kBatched));
+  return has_trait(op, ir::kAttention) || has_trait(op, ir::kEmbeddingBag) ||
+         (axes && ir::base_name(op.type()) != "squeeze" &&
+          (axes->kind == kMatmul || axes->kind == kEmbedding || axes->kind == kBatched));
 }
 
 BatchAxis follow_batch_axis(const pb::Program& program, const BatchQuery& query) {
+  const ir::Graph graph(program);
   BatchAxis axis;
-  axis.is_live = live_ops(program);
-  axis.keeps_statistics = ops_of_statistics(program);
-  axis.is_early = early_storages(program, query);
-  while (!BatchFollower(program, query, axis).run()) {
+  axis.is_live = live_ops(graph, {program.fetches().begin(), program.fetches().end()});
+  axis.keeps_statistics = ops_of_statistics(graph);
+  axis.is_early = early_storages(graph, query);
+  while (!BatchFollower(graph, query, axis).run()) {
   }
   return axis;
 }

@@ -8,12 +8,8 @@ namespace tugline::sharding {
 namespace {
 
 // The tail runs on the caller alone, while the stages wait.
-constexpr double kMostOfTheBody = 0.5;
+constexpr double kMaxTailToBodyRatio = 0.5;
 constexpr double kNegligibleSeconds = 1e-3;
-
-constexpr std::string_view kLinear =
-    "_to_copy _unsafe_view add alias cat clone copy detach expand mean neg permute rsub select "
-    "slice squeeze stack sub sum t transpose unbind unsqueeze view";
 
 class BatchCutter {
  public:
@@ -32,7 +28,7 @@ class BatchCutter {
   }
 
  private:
-  using Kind = BatchPlacement::Kind;
+  using Kind = BatchValue::Kind;
   enum Degree : uint8_t { kConstant, kFirst, kHigher };
 
   void classify(int index) {
@@ -56,49 +52,47 @@ class BatchCutter {
       return;
     }
     const auto is_shared = [&](int v) {
-      return placement(v).kind == Kind::kReplicated && !axis_.is_local[storage(v)];
+      return value(v).is_replicated() && !axis_.is_local[storage(v)];
     };
-    if (op.random_ordinal() != 0 &&
+    if (ir::is_random(op) &&
         std::ranges::all_of(outputs.empty() ? changes_of(op) : outputs, is_shared)) {
       cut_.drawn_once.push_back(index);
     }
-    if (plain_name(op).starts_with("nll_loss") &&
-        placement(outputs.at(0)).reduction == Axes::Reduction::kMean) {
-      cut_.likelihoods.push_back(index);
+    if (has_trait(op, ir::kNllLoss) &&
+        value(outputs.at(0)).placement.reduce == ir::ReduceOp::kMean) {
+      cut_.nll_losses.push_back(index);
     }
   }
 
   void join(int index, int reader) {
-    const BatchPlacement& found = placement(index);
+    const BatchValue& found = value(index);
     if (found.kind == Kind::kTail) return;
-    if (found.kind == Kind::kOpaque) return refuse(found.origin, "there is no rule to cut it");
-    if (found.kind == Kind::kReplicated && !is_early(index) && variable(index).sizes_size() > 0 &&
+    if (found.kind == Kind::kOpaque)
+      return refuse(found.placement.origin, "there is no rule to cut it");
+    if (found.is_replicated() && !is_early(index) && variable(index).sizes_size() > 0 &&
         axis_.is_in_tail[reader] && is_layer(program_.ops(reader), program_.variables())) {
       refuse(axis_.origins[reader], "rows mix there, and more layers follow");
     }
-    if ((is_early(index) && found.kind != Kind::kPartial) || !joined_.insert(index).second) return;
-    cut_.joins.push_back({index, kind_of_join(index), found.along, is_early(index),
+    if ((is_early(index) && !found.placement.is_partial()) || !joined_.insert(index).second) return;
+    cut_.joins.push_back({index, placement_of_join(index), is_early(index),
                           axis_.overwritten.contains(storage(index))});
   }
 
-  Join::Kind kind_of_join(int index) const {
-    using enum Axes::Reduction;
-    const BatchPlacement& found = placement(index);
-    if (found.kind == Kind::kSharded) return Join::Kind::kConcatenate;
-    if (found.reduction == kSum) return Join::Kind::kSum;
-    if (found.reduction == kMax) return Join::Kind::kMax;
-    if (found.reduction == kMin) return Join::Kind::kMin;
+  ir::Placement placement_of_join(int index) const {
+    const BatchValue& found = value(index);
+    if (found.is_sharded() || found.placement.is_partial()) return found.placement;
+    // Each micro-batch has statistics of its own, which are averaged.
     const bool is_float = variable(index).dtype().find("float") != std::string::npos;
-    const bool is_mean = found.reduction == kMean || (axis_.is_local[storage(index)] && is_float);
-    return is_mean ? Join::Kind::kMean : Join::Kind::kAny;
+    const bool is_mean = axis_.is_local[storage(index)] && is_float;
+    return is_mean ? ir::Placement::partial(ir::ReduceOp::kMean) : ir::Placement();
   }
 
-  /// By the CPU's costs on any device, so that the cut does not depend on the host.
+  /// Uses the CPU's costs on any device, so that the cut does not depend on the host.
   void check_cost() {
     double body = 0;
     double tail = 0;
-    std::pair<double, int> dearest{0, -1};
-    std::pair<double, int> dearest_repeat{0, -1};
+    std::pair<double, int> costliest{0, -1};
+    std::pair<double, int> costliest_repeat{0, -1};
     double repeated = 0;
     std::set<int> unsplit;
     for (const int feed : program_.feeds()) {
@@ -115,30 +109,30 @@ class BatchCutter {
             seconds += crossing_seconds(byte_count(variable(input)), Processor::kCpu);
         }
         tail += seconds;
-        dearest = std::max(dearest, {seconds, axis_.origins[i]});
+        costliest = std::max(costliest, {seconds, axis_.origins[i]});
         continue;
       }
-      const auto is_replicated = [&](int v) { return placement(v).kind == Kind::kReplicated; };
+      const auto is_replicated = [&](int v) { return value(v).is_replicated(); };
       if (!std::ranges::all_of(variables_of(op), is_replicated)) {
         body += seconds;
       } else if (std::ranges::any_of(inputs, [&](int v) { return unsplit.contains(v); })) {
         std::ranges::copy(outputs_of(op), std::inserter(unsplit, unsplit.end()));
         repeated += seconds * static_cast<double>(query_.rows) /
                     static_cast<double>(query_.micro_batch_rows);
-        dearest_repeat = std::max(dearest_repeat, {seconds, i});
+        costliest_repeat = std::max(costliest_repeat, {seconds, i});
       }
     }
-    const double most = std::max(kMostOfTheBody * body, kNegligibleSeconds);
-    if (tail > most) refuse(dearest.second, "rows mix there, and too much work follows");
+    const double most = std::max(kMaxTailToBodyRatio * body, kNegligibleSeconds);
+    if (tail > most) refuse(costliest.second, "rows mix there, and too much work follows");
     if (repeated > most)
-      refuse(dearest_repeat.second,
+      refuse(costliest_repeat.second,
              "each micro-batch would repeat it, on a tensor that is not cut");
     const auto has_rows = [&](const Join& each) {
-      return !each.is_early && each.kind != Join::Kind::kAny;
+      return !each.is_early && !each.placement.is_replicated();
     };
     const bool is_trained = !query_.differentiable.empty();
-    if ((is_trained || dearest.second >= 0) && std::ranges::none_of(cut_.joins, has_rows))
-      refuse(dearest.second, "no layer keeps the rows apart");
+    if ((is_trained || costliest.second >= 0) && std::ranges::none_of(cut_.joins, has_rows))
+      refuse(costliest.second, "no layer keeps the rows apart");
   }
 
   void find_denominators() {
@@ -147,9 +141,10 @@ class BatchCutter {
         const pb::Op& op = program_.ops(index);
         const std::vector<int> inputs = inputs_of(op);
         return std::ranges::count(inputs, each.variable) == 0 ||
-               (plain_name(op) == "div" && op.arguments_size() == 2 && inputs[0] != each.variable);
+               (ir::base_name(op.type()) == "div" && op.arguments_size() == 2 &&
+                inputs[0] != each.variable);
       };
-      if (each.is_early && each.kind == Join::Kind::kSum &&
+      if (each.is_early && each.placement.reduce == ir::ReduceOp::kSum &&
           variable(each.variable).sizes().empty() &&
           std::ranges::count(program_.fetches(), each.variable) == 0 &&
           std::ranges::all_of(cut_.tail, only_divides)) {
@@ -159,16 +154,16 @@ class BatchCutter {
   }
 
   void find_linear_fetches() {
-    // By storage.
+    // For each storage, its degree as a polynomial in the joined sums and means.
     std::vector<Degree> degrees(program_.variables_size(), kConstant);
     std::vector<int> origins(program_.variables_size(), -1);
     for (int i = 0; i < program_.variables_size(); ++i) {
-      const Kind kind = placement(i).kind;
-      if (kind == Kind::kSharded || kind == Kind::kRowNumbers) degrees[storage(i)] = kHigher;
+      if (value(i).has_rows()) degrees[storage(i)] = kHigher;
     }
     for (const Join& each : cut_.joins) {
-      const bool is_linear = each.kind == Join::Kind::kSum || each.kind == Join::Kind::kMean;
-      if (each.kind != Join::Kind::kAny &&
+      const bool is_linear = each.placement.reduce == ir::ReduceOp::kSum ||
+                             each.placement.reduce == ir::ReduceOp::kMean;
+      if (!each.placement.is_replicated() &&
           std::ranges::count(cut_.denominators, each.variable) == 0)
         degrees[storage(each.variable)] = is_linear ? kFirst : kHigher;
     }
@@ -195,14 +190,14 @@ class BatchCutter {
   }
 
   Degree degree_of(const pb::Op& op, const std::vector<Degree>& given) const {
-    // Each micro-batch would draw its own.
-    if (op.random_ordinal() != 0) return kHigher;
+    // Each micro-batch would draw its own numbers.
+    if (ir::is_random(op)) return kHigher;
     const Degree highest = given.empty() ? kConstant : std::ranges::max(given);
-    const std::string_view name = plain_name(op);
+    const std::string_view name = ir::base_name(op.type());
     const bool rounds = std::ranges::any_of(outputs_of(op), [&](int v) {
       return name == "_to_copy" && variable(v).dtype().find("float") == std::string::npos;
     });
-    if (highest != kFirst || (is_among(name, kLinear) && !rounds)) return highest;
+    if (highest != kFirst || (has_trait(op, ir::kAffine) && !rounds)) return highest;
     const bool is_alone = std::ranges::count(given, kFirst) == 1;
     const bool divides = name == "div" && op.arguments_size() == 2 && given[0] == kFirst;
     return is_alone && (name == "mul" || divides) ? kFirst : kHigher;
@@ -215,7 +210,7 @@ class BatchCutter {
   }
 
   bool is_early(int index) const { return axis_.is_early[storage(index)]; }
-  const BatchPlacement& placement(int index) const { return axis_.placements[index]; }
+  const BatchValue& value(int index) const { return axis_.values[index]; }
   const pb::Variable& variable(int index) const { return program_.variables(index); }
   int storage(int index) const { return variable(index).storage(); }
 

@@ -9,11 +9,10 @@ namespace tugline::sharding {
 
 /// A variable that micro-batches compute, and that the tail needs for the whole batch.
 struct Join {
-  enum class Kind { kConcatenate, kSum, kMean, kMax, kMin, kAny };
   int variable;
-  Kind kind;
-  BatchDim along;
-  /// Such a partial can also be computed from the batch, with no stage.
+  /// Shards are concatenated, and partial values reduced. Any copy of a replicated one will do.
+  ir::Placement placement;
+  /// The value is partial, and can also be computed from the batch without any stage.
   bool is_early;
   /// The tail changes it in place.
   bool is_overwritten;
@@ -21,24 +20,24 @@ struct Join {
 
 /// A forward pass as a body, which micro-batches run, and a tail, which runs once.
 struct BatchCut {
-  /// If there is no such cut, or it is not worth making: why, and at which op.
+  /// If no such cut exists or pays, these give the reason and the op.
   std::string obstacle = {};
   int obstacle_op = -1;
 
   std::vector<Join> joins = {};
-  /// Lists of ops.
+  /// The tail's ops, and the ops that compute early values.
   std::vector<int> tail = {};
   std::vector<int> early = {};
-  /// Those that write a buffer, and those that draw the same in each micro-batch.
+  /// The ops that write a buffer, and those that draw the same numbers in each micro-batch.
   std::vector<int> statistics = {};
   std::vector<int> drawn_once = {};
-  /// Likelihoods whose mean is over the targets that count.
-  std::vector<int> likelihoods = {};
-  /// Early sums that the tail only divides by.
+  /// The NLL losses whose mean is over the targets that count.
+  std::vector<int> nll_losses = {};
+  /// The early sums that the tail only divides by.
   std::vector<int> denominators = {};
-  /// By fetch: whether it is linear in the other sums and means, and reads no row.
+  /// For each fetch, whether it is linear in the other sums and means, and reads no row.
   std::vector<bool> is_linear = {};
-  /// Where the tail begins that is not so, or -1.
+  /// The first op that makes the first fetch non-linear, or -1.
   int mixing_op = -1;
 };
 

@@ -6,70 +6,72 @@
 #include <string>
 #include <vector>
 
-#include "runtime/compiler/sharding/graph.h"
+#include "runtime/compiler/sharding/analysis.h"
 
 namespace tugline::sharding {
 
-/// An input that is whole, and of which an op needs only a share.
-struct Need {
-  /// Among the inputs of the op's `Axes`.
+/// A replicated input of which an op needs only a shard.
+struct ShardedInput {
+  /// Its index among the inputs of the op's `Axes`.
   int input;
-  Split split;
-  /// With none, the share is taken at run time.
-  std::optional<Source> source;
+  ir::Placement placement;
+  /// Without a source, the shard is sliced out at run time.
+  std::optional<ShardSource> source;
 };
 
-/// An op that works on shares.
-struct Step {
-  enum class Ending { kStaysSplit, kAllReduce, kAllGather };
-  /// That of its splits.
-  int start;
-  Ending ending = Ending::kStaysSplit;
-  std::vector<Need> needs = {};
+/// An op that works on shards.
+struct ShardedOp {
+  /// What makes its result replicated: it is partial before an all-reduce, and otherwise sharded.
+  enum class Collective : uint8_t { kNone, kAllReduce, kAllGather };
+  /// The origin of its placements.
+  int origin;
+  Collective collective = Collective::kNone;
+  std::vector<ShardedInput> inputs = {};
 };
 
-/// What is split, and how. It is the same on all ranks.
+/// Says what is sharded, and how. It is the same on all ranks.
 struct Plan {
-  /// For each variable.
-  std::vector<std::optional<Split>> splits;
-  /// By op.
-  std::map<int, Step> steps = {};
-  /// By the op at which a split began: into how many units, such as heads, each piece is divided.
+  /// Each variable is replicated or sharded, because a collective follows each partial result.
+  std::vector<ir::Placement> placements;
+  /// By op index.
+  std::map<int, ShardedOp> ops = {};
+  /// For each origin, the number of indivisible units, such as heads, in each block.
   std::map<int, int64_t> units = {};
-  /// By weight: why a product or lookup does not split it.
+  /// For each weight that a matmul or embedding could not shard, the reason.
   std::map<int, std::string> reasons = {};
 };
 
-/// What to try at a product or lookup that could begin a split.
-struct Attempt {
-  enum class Kind { kSplit, kGather, kNone };
-  Kind kind = Kind::kSplit;
-  /// Where the product's features divide into pieces.
-  std::set<int64_t> cuts = {};
+/// What to try at a matmul or embedding that could be the origin of a sharding.
+struct Strategy {
+  enum class Kind : uint8_t { kShard, kShardAndGather, kReplicate };
+  Kind kind = Kind::kShard;
+  /// The boundaries between the blocks of a fused matmul's output features.
+  std::set<int64_t> boundaries = {};
 };
 
-/// Splits that meet, and so stand or fall together.
+/// Shardings that meet in an op, and so are kept or dropped together.
 struct Region {
-  /// In order.
-  std::vector<int> starts;
-  /// It divides every piece.
+  /// They are sorted.
+  std::vector<int> origins;
+  /// The greatest common divisor of all blocks.
   int64_t units = 0;
-  /// Why it cannot be split, if so.
-  std::string fault = {};
+  /// Why the region cannot be sharded, or empty.
+  std::string obstacle = {};
 };
 
-struct Trial {
+/// A plan that has not been checked yet.
+struct Candidate {
   Plan plan;
-  /// In order of their first ops.
+  /// They are sorted by their first origins.
   std::vector<Region> regions = {};
-  /// It has added cuts, and must be repeated.
-  bool has_new_cuts = false;
+  /// The propagation has added boundaries to a strategy, and must run again.
+  bool has_new_boundaries = false;
 };
 
-/// Begins a split wherever `attempts`, which are by op, do not forbid it, and follows them all.
-Trial try_splits(const Graph& graph, std::map<int, Attempt>& attempts);
+/// Shards each matmul and embedding that its strategy allows, and propagates the placements.
+Candidate propagate(const Analysis& analysis, std::map<int, Strategy>& strategies);
 
-/// Gives up splits until all that are left are right, and worth their collectives.
-Plan make_plan(const Graph& graph, int degree);
+/// Drops shardings until all that remain are correct, and worth their collectives.
+Plan make_plan(const Analysis& analysis, int degree);
 
 }  // namespace tugline::sharding

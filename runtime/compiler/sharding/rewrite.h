@@ -5,7 +5,7 @@
 
 namespace tugline::sharding {
 
-/// One rank's program and parts. The ops and variables that it no longer needs are still there.
-ShardedProgram rewrite(const Graph& graph, const Plan& plan, int degree, int rank);
+/// Returns one rank's program. It still has the ops and variables that are no longer needed.
+ShardedProgram rewrite(const Analysis& analysis, const Plan& plan, int degree, int rank);
 
 }  // namespace tugline::sharding

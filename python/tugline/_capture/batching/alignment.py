@@ -9,21 +9,15 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from tugline._base.native import core
 from tugline._capture import blocks
 from tugline._capture.batching.forward_pass import ForwardPass
 from tugline._capture.blocks import Message
 
-# They change no value and no order, and a single row often needs none of them.
-_MOVES = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("_unsafe_view", "alias", "clone", "detach", "expand", "repeat", "view"),
-        *("squeeze", "squeeze.dim", "squeeze.dims", "unsqueeze"),
-    )
-)
-_TRANSPOSES = frozenset(("aten::t", "aten::transpose.int", "aten::permute"))
-# Those of their arguments that are single integers are sizes or offsets.
-_TAKE_SIZES = ("aten::slice", "aten::split", "aten::arange", "aten::native_group_norm")
+
+def _keeps_order(op: Message) -> bool:
+    """A micro-batch of a single row often needs no such op where the whole batch has one."""
+    return core.has_trait(op["type"], core.Trait.KEEPS_ORDER)
 
 
 class _Side:
@@ -35,38 +29,38 @@ class _Side:
         for index, each in enumerate(forward.ops):
             if each.call is not None and not forward.is_about_sizes(each.op):
                 by_call[each.call].append(index)
-        # Each with the indices of its ops.
+        # Each call is paired with the indices of its ops.
         self.calls = [
             (call, by_call[number])
             for number, call in enumerate(forward.recording.log.calls)
             if call.results or by_call[number]
         ]
-        # Variables with the same label hold the same, but for the rows.
+        # Variables with the same label hold the same values, apart from their rows.
         self.labels: dict[int, Hashable] = {
             index: (variable["kind"], variable.get("name"), variable.get("data"))
             for index, variable in enumerate(forward.variables)
             if "kind" in variable
         }
         # The storages that only this side has written.
-        self.spoiled: set[int] = set()
+        self.diverged: set[int] = set()
 
     def ops(self, indices: list[int]) -> list[Message]:
         return [self.forward.ops[index].op for index in indices]
 
     def inputs(self, ops: list[Message]) -> list[Hashable]:
-        """The labels of what they read and do not make."""
+        """Returns the labels of the variables that `ops` read and do not define."""
         made, found = blocks.defined_by(ops), []
         for op in ops:
             for variable in blocks.variables_in(op["arguments"]):
                 # A callback's pickles hold its sizes.
                 is_pickle = "data" in self.forward.variables[variable] and "python" in op["type"]
                 if variable not in made and variable not in self._numbers and not is_pickle:
-                    is_spoiled = self.forward.storage(variable) in self.spoiled
-                    found.append(object() if is_spoiled else self.labels.get(variable, object()))
+                    is_diverged = self.forward.storage(variable) in self.diverged
+                    found.append(object() if is_diverged else self.labels.get(variable, object()))
         return found
 
     def literal(self, value: Message) -> Any:
-        """None for a tensor."""
+        """Returns the plain value of an argument, or None for a tensor."""
         if "list" not in value:
             return (
                 self._numbers.get(value["variable"]) if "variable" in value else [*value.values()]
@@ -74,30 +68,30 @@ class _Side:
         items = [self.literal(item) for item in value["list"]["items"]]
         return [item[0] if isinstance(item, list) and len(item) == 1 else item for item in items]
 
-    def pass_over(self, indices: list[int]) -> bool:
-        """For a call that the other side lacks. Whether it changes no value."""
+    def skip(self, indices: list[int]) -> bool:
+        """Skips a call that the other side lacks, and returns whether it changes no value."""
         ops = self.ops(indices)
-        if not all(op["type"] in _MOVES for op in ops):
-            self.spoiled.update(blocks.written_storages(ops, self.forward.variables))
+        if not all(map(_keeps_order, ops)):
+            self.diverged.update(blocks.written_storages(ops, self.forward.variables))
             return False
         for op in ops:
             source = op["arguments"][0]["variable"]
             self.labels.update(dict.fromkeys(blocks.defined_by([op]), self.inputs([op])[0]))
-            if self.forward.storage(source) in self.spoiled:
+            if self.forward.storage(source) in self.diverged:
                 return False
         return True
 
 
 class Alignment:
-    """From the whole batch's ops and variables to the micro-batch's, by index."""
+    """Maps the indices of the whole batch's ops and variables to the micro-batch's."""
 
-    def __init__(self, whole: ForwardPass, piece: ForwardPass) -> None:
+    def __init__(self, whole: ForwardPass, micro: ForwardPass) -> None:
         self.ops: dict[int, int] = {}
         self.variables: dict[int, int] = {}
         self.differing: set[int] = set()
         self.resized: set[int] = set()
-        self._whole, self._piece = sides = _Side(whole), _Side(piece)
-        named = {label: index for index, label in self._piece.labels.items()}
+        self._whole, self._micro = sides = _Side(whole), _Side(micro)
+        named = {label: index for index, label in self._micro.labels.items()}
         self.variables = {i: named[x] for i, x in self._whole.labels.items() if x in named}
         self._new_labels = itertools.count()
         keys, other_keys = ([call.key for call, _ in side.calls] for side in sides)
@@ -109,33 +103,33 @@ class Alignment:
                     self._pair_calls(*pair)
                 continue
             for index in theirs:
-                self._piece.pass_over(self._piece.calls[index][1])
+                self._micro.skip(self._micro.calls[index][1])
             for index in ours:
-                self._pass_over(self._whole.calls[index][1])
+                self._skip(self._whole.calls[index][1])
 
-    def _pass_over(self, indices: list[int]) -> None:
-        if not self._whole.pass_over(indices):
+    def _skip(self, indices: list[int]) -> None:
+        if not self._whole.skip(indices):
             self.differing.update(indices)
 
     def _pair_calls(self, ours: int, theirs: int) -> None:
-        whole, piece = self._whole, self._piece
-        (call, indices), (other, other_indices) = whole.calls[ours], piece.calls[theirs]
-        ops, other_ops = whole.ops(indices), piece.ops(other_indices)
+        whole, micro = self._whole, self._micro
+        (call, indices), (other, other_indices) = whole.calls[ours], micro.calls[theirs]
+        ops, other_ops = whole.ops(indices), micro.ops(other_indices)
         is_alike = [op["type"] for op in ops] == [op["type"] for op in other_ops]
-        only_moves = all(op["type"] in _MOVES for op in ops + other_ops)
-        if only_moves and not (ops and other_ops):
-            # Such as `contiguous`, which may return its argument.
-            self._pass_over(indices)
-            piece.pass_over(other_indices)
+        only_reshapes = all(map(_keeps_order, ops + other_ops))
+        if only_reshapes and not (ops and other_ops):
+            # A call such as `contiguous` may return its argument, and record no op.
+            self._skip(indices)
+            micro.skip(other_indices)
             self._pair_results(call.results, other.results, relabels=False)
             return
 
-        inputs, other_inputs = whole.inputs(ops), piece.inputs(other_ops)
+        inputs, other_inputs = whole.inputs(ops), micro.inputs(other_ops)
         if is_alike:
             agrees = inputs == other_inputs
         else:
             agrees = set(inputs) == set(other_inputs) and (
-                only_moves or call.numbers == other.numbers
+                only_reshapes or call.numbers == other.numbers
             )
         if not agrees:
             self.differing.update(indices)
@@ -144,21 +138,22 @@ class Alignment:
         )
         for index, other_index in pairs:
             self.ops[index] = other_index
-            op, other_op = whole.forward.ops[index].op, piece.forward.ops[other_index].op
+            op, other_op = whole.forward.ops[index].op, micro.forward.ops[other_index].op
             self._compare(index, op, other_op)
             made, other_made = ([*blocks.variables_in(each["results"])] for each in (op, other_op))
             self._pair_results(made, other_made, relabels=True)
         self._pair_results(call.results, other.results, relabels=True)
 
     def _kernels(self, ours: int, theirs: int) -> Iterator[tuple[int, int]]:
-        """The ops that compute, and that both calls have equally often."""
+        """Pairs the ops that compute, and that both calls have equally often."""
         by_type: dict[str, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for number, (side, call) in enumerate(((self._whole, ours), (self._piece, theirs))):
+        for number, (side, call) in enumerate(((self._whole, ours), (self._micro, theirs))):
             for index in side.calls[call][1]:
                 by_type[side.forward.ops[index].op["type"]][number].append(index)
+        # Which of these ops a call makes depends on the strides.
+        incidental = core.Trait.KEEPS_ORDER, core.Trait.TRANSPOSE, core.Trait.MATMUL
         for kind, (indices, others) in by_type.items():
-            is_product = kind.endswith("mm")  # Which one it is depends on the strides.
-            if len(indices) == len(others) and kind not in _MOVES | _TRANSPOSES and not is_product:
+            if len(indices) == len(others) and not any(core.has_trait(kind, x) for x in incidental):
                 yield from zip(indices, others, strict=True)
 
     def _pair_results(self, ours: list[Any], theirs: list[Any], relabels: bool) -> None:
@@ -166,15 +161,15 @@ class Alignment:
             if variable is None or other is None or variable in self.variables:
                 continue
             self.variables[variable] = other
-            if relabels and other not in self._piece.labels:
-                self._piece.labels[other] = next(self._new_labels)
+            if relabels and other not in self._micro.labels:
+                self._micro.labels[other] = next(self._new_labels)
             if relabels:
-                self._whole.labels[variable] = self._piece.labels[other]
+                self._whole.labels[variable] = self._micro.labels[other]
 
     def _compare(self, index: int, op: Message, other: Message) -> None:
         for value, other_value in zip(op["arguments"], other["arguments"], strict=True):
-            literal, other_literal = self._whole.literal(value), self._piece.literal(other_value)
+            literal, other_literal = self._whole.literal(value), self._micro.literal(other_value)
             if repr(literal) == repr(other_literal):
                 continue
-            is_size = "list" in value or op["type"].startswith(_TAKE_SIZES)
+            is_size = "list" in value or core.has_trait(op["type"], core.Trait.TAKES_SIZES)
             (self.resized if is_size else self.differing).add(index)

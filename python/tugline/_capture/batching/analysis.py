@@ -17,7 +17,7 @@ from tugline._capture.batching.routing import routings_like
 from tugline._capture.blocks import Message
 from tugline._capture.step import Recording
 
-# Each costs a forward capture.
+# Each candidate costs one capture of the forward pass.
 _MAX_CANDIDATES = 4
 _NOTHING: Message = {"type": "tugline::nothing"}
 
@@ -30,7 +30,7 @@ class UncuttableError(Exception):
 
 
 def candidates(batch: Batch) -> Iterator[BatchDims]:
-    """The axes that may hold the rows, the likeliest first."""
+    """Yields the axes that may hold the rows, the likeliest first."""
     return islice(_distinct(_all_candidates(batch)), _MAX_CANDIDATES)
 
 
@@ -63,7 +63,7 @@ def _distinct(all_dims: Iterator[BatchDims]) -> Iterator[BatchDims]:
 
 
 def first_statistics(whole: ForwardPass) -> Message | None:
-    """The first op that writes a buffer, other than with what is the same each time."""
+    """Returns the first op that writes a buffer, unless it writes the same value each time."""
     recorder, ops = whole.recording.recorder, [each.op for each in whole.ops]
     written = blocks.written_storages(ops, whole.variables) & recorder.state.keys()
     if not written:
@@ -82,44 +82,46 @@ def first_statistics(whole: ForwardPass) -> Message | None:
 
 
 class Analysis:
-    """Captures the forward pass of one micro-batch, and compares. Raises UncuttableError."""
+    """Compares a micro-batch's forward pass with the whole batch's. Raises UncuttableError."""
 
-    def __init__(self, whole: ForwardPass, dims: BatchDims, piece_rows: int) -> None:
-        self.whole, self.piece_rows = whole, piece_rows
+    def __init__(self, whole: ForwardPass, dims: BatchDims, micro_rows: int) -> None:
+        self.whole, self.micro_rows = whole, micro_rows
         subject = whole.recording.subject
         self.rows = subject.batch.rows_along(dims)
-        batch = subject.batch.first_micro_batch(dims, piece_rows)
+        batch = subject.batch.first_micro_batch(dims, micro_rows)
         recording = Recording(dataclasses.replace(subject, batch=batch), whole.recording)
         try:
             recording.forward(logs_calls=True)
         except Error:
-            # The tail need not work on a few rows. If it was the body, the comparison shows that.
+            # The tail may fail on a few rows. If the body failed, the comparison will show that.
             recording.results = {}
-        self.piece = ForwardPass(recording)
-        self.alignment = Alignment(whole, self.piece)
-        self._probe = Probe(whole, self.piece, self.alignment, self.rows, piece_rows)
+        self.micro = ForwardPass(recording)
+        self.alignment = Alignment(whole, self.micro)
+        self._probe = Probe(whole, self.micro, self.alignment, self.rows, micro_rows)
         self.cut = self._follow(dims)
         self._check()
 
     def counterpart(self, variable: int) -> int:
         if variable not in self.alignment.variables:
-            makers = (x.op for x in self.whole.ops if variable in blocks.defined_by([x.op]))
-            raise UncuttableError("it runs otherwise on a micro-batch", next(makers, None))
+            producers = (x.op for x in self.whole.ops if variable in blocks.defined_by([x.op]))
+            raise UncuttableError("it runs differently on a micro-batch", next(producers, None))
         return self.alignment.variables[variable]
 
-    def op_of_piece(self, index: int) -> Message:
+    def micro_batch_op(self, index: int) -> Message:
         if index not in self.alignment.ops or index in self.alignment.differing:
-            raise UncuttableError("it runs otherwise on a micro-batch", self.whole.ops[index].op)
-        return self.piece.ops[self.alignment.ops[index]].op
+            raise UncuttableError("it runs differently on a micro-batch", self.whole.ops[index].op)
+        return self.micro.ops[self.alignment.ops[index]].op
 
     def _follow(self, dims: BatchDims) -> core.BatchCut:
         whole, alignment, recording = self.whole, self.alignment, self.whole.recording
         recorder, query = recording.recorder, core.BatchQuery()
         paths = zip(recording.feeds, recording.subject.batch.tensors, strict=True)
-        query.rows, query.micro_batch_rows = self.rows, self.piece_rows
-        query.feeds = {feed: core.BatchDim(dims[path], 1) for feed, path in paths if path in dims}
+        query.rows, query.micro_batch_rows = self.rows, self.micro_rows
+        query.feeds = {
+            feed: core.Placement.sharded(dims[path]) for feed, path in paths if path in dims
+        }
         query.micro_batch_sizes = {
-            ours: [*self.piece.variables[theirs]["sizes"]]
+            ours: [*self.micro.variables[theirs]["sizes"]]
             for ours, theirs in alignment.variables.items()
         }
         query.resized = alignment.resized
@@ -138,7 +140,7 @@ class Analysis:
         cut = first = self._cut(program, query)
         while cut.obstacle_op >= 0:
             obstacle = program["ops"][cut.obstacle_op]
-            routings = routings_like(obstacle, whole, self.piece, alignment, fetches)
+            routings = routings_like(obstacle, whole, self.micro, alignment, fetches)
             if routings.keys() <= self._probe.routings.keys():
                 return first
             self._probe.routings |= routings
@@ -176,6 +178,6 @@ class Analysis:
         guards = [i for i, each in enumerate(ops) if each.op["type"] == GUARD_OP and i not in tail]
         for index in (*guards, *cut.statistics):
             if ops[index].call is not None and index not in self.alignment.ops:
-                raise UncuttableError("it runs otherwise on a micro-batch", ops[index].op)
-        if len(self.whole.recording.effects.rebound) != len(self.piece.recording.effects.rebound):
+                raise UncuttableError("it runs differently on a micro-batch", ops[index].op)
+        if len(self.whole.recording.effects.rebound) != len(self.micro.recording.effects.rebound):
             raise UncuttableError("it fails on a micro-batch")

@@ -14,7 +14,7 @@ from tugline._capture.batching.micro_batch import MicroBatch
 from tugline._capture.batching.own_gradients import op_that_needs_the_whole_batch
 from tugline._capture.batching.steps import LOSS, CutStep, Part, Step
 from tugline._capture.batching.tail import Tail
-from tugline._capture.batching.weighing import SUMS, weighable_results
+from tugline._capture.batching.weighting import SUMS, row_weighted_results
 from tugline._capture.blocks import Message, written_storages
 from tugline._capture.step import Capture, Recording, Subject, capture
 
@@ -22,7 +22,7 @@ from tugline._capture.step import Capture, Recording, Subject, capture
 @dataclass
 class CapturedStep:
     step: Step
-    # The whole batch's, which has no program if the step is cut, and one for each part.
+    # The whole batch's capture has no program if the step is cut. Each part has its own.
     whole: Capture
     parts: list[Capture]
 
@@ -40,7 +40,7 @@ def uncut(
 def capture_step(
     subject: Subject, micro_batches: int, is_auto: bool, axes: Iterable[BatchDims] | None = None
 ) -> CapturedStep:
-    """It tries those `axes`, or else all that may be the batch's."""
+    """Tries the given batch axes, or else all candidates."""
     axes = list(analysing.candidates(subject.batch) if axes is None else axes)
     if micro_batches == 1:
         return uncut(capture(subject), subject)
@@ -60,7 +60,7 @@ def capture_step(
     except UncuttableError as obstacle:
         return uncut(capture(subject), subject, obstacle)
     except CaptureError:
-        # If the fault is the user's, it shows again.
+        # If the error is in the user's code, the uncut capture raises it again.
         failure = UncuttableError("its backward pass cannot be captured in parts")
         return uncut(capture(subject), subject, failure)
     if cut.parts[0].own_gradient_ops:
@@ -82,10 +82,10 @@ def _first_that_works(
             # Any other axis would be a coincidence, and might not hold for the next batch.
             break
         try:
-            # The largest first, because the first plan decides who owns the parameters.
+            # The largest goes first, because the first plan decides who owns the parameters.
             analyses = [Analysis(whole, dims, rows) for rows in sorted(set(sizes), reverse=True)]
             if any(_summary(each.cut) != _summary(analyses[0].cut) for each in analyses):
-                raise UncuttableError("it runs otherwise on micro-batches of other sizes")
+                raise UncuttableError("it runs differently on micro-batches of other sizes")
         except UncuttableError as obstacle:
             obstacles.append(obstacle)
         else:
@@ -95,9 +95,10 @@ def _first_that_works(
 
 def _summary(cut: core.BatchCut) -> object:
     joins = [
-        (j.variable, j.kind, j.along.dim, j.along.repeats, j.is_overwritten) for j in cut.joins
+        (j.variable, p.is_sharded, p.dim, p.repeats, p.reduce, j.is_overwritten)
+        for j, p in ((join, join.placement) for join in cut.joins)
     ]
-    return joins, cut.tail, cut.likelihoods, cut.drawn_once
+    return joins, cut.tail, cut.nll_losses, cut.drawn_once
 
 
 def _cut(
@@ -106,23 +107,27 @@ def _cut(
     recording, cut = whole.recording, analyses[0].cut
     subject, table = recording.subject, recording.recorder.table
     forward, tail = recording.so_far(), Tail(whole, cut)
-    counts = [tail.count_targets(whole.ops[index].op) for index in cut.likelihoods]
+    counts = [tail.count_targets(whole.ops[index].op) for index in cut.nll_losses]
     loss_names = set(SUMS if "loss_sum" in recording.results else ["loss"])
     results = {name: table.variable(result) for name, result in recording.results.items()}
 
-    notes = [*map(table.variable, recording.side_outputs)]
+    side_outputs = [*map(table.variable, recording.side_outputs)]
 
-    weighed = set() if subject.is_function else _weighed(analyses, tail, loss_names, results, notes)
-    if weighed:
+    weighted = (
+        set()
+        if subject.is_function
+        else _weighted(analyses, tail, loss_names, results, side_outputs)
+    )
+    if weighted:
         counts += cut.denominators
     elif not subject.is_function:
         results = {LOSS: table.variable(loss := tail.loss())} | results
-    left_out = weighed | (set() if subject.is_function else loss_names)
+    left_out = weighted | (set() if subject.is_function else loss_names)
     results = {name: variable for name, variable in results.items() if name not in left_out}
-    outputs = [*results.values(), *notes]
+    outputs = [*results.values(), *side_outputs]
 
     gradients: dict[int, int] = {}
-    if subject.trained is not None and not weighed:
+    if subject.trained is not None and not weighted:
         if not loss.requires_grad:
             raise UncuttableError("the loss has no gradient")
         gradients = tail.gradients(loss)
@@ -133,19 +138,19 @@ def _cut(
     last = tail.slice(outputs + seeds * waits, tail.late_guards) if outputs else None
 
     fetched = [variable for variable in (last.inputs if last else ()) if variable in tail.joins]
-    # Without its other results, the loss of a step in one pass is finite if these are.
-    summed = (core.JoinKind.SUM, core.JoinKind.MEAN)
+    # In a one-pass step the loss is finite if these sums and means are.
+    summed = (core.ReduceOp.SUM, core.ReduceOp.MEAN)
     of_loss = tail.slice(outputs[:1]).inputs if seeds and not waits else []
-    checked = [v for v in fetched if v in of_loss and tail.joins[v].kind in summed]
-    pieces = [MicroBatch(each) for each in analyses]
+    checked = [v for v in fetched if v in of_loss and tail.joins[v].placement.reduce in summed]
+    micros = [MicroBatch(each) for each in analyses]
     parts = [
-        piece.weighed(weighed, fetched) if weighed else piece.seeded(fetched, gradients, checked)
-        for piece in pieces
+        micro.weighted(weighted, fetched) if weighted else micro.seeded(fetched, gradients, checked)
+        for micro in micros
     ]
     inputs = {variable for each in (before, last) if each for variable in each.inputs}
     step = CutStep(
         [
-            Part(each.piece.recording.subject.batch.shape, part.domain)
+            Part(each.micro.recording.subject.batch.shape, part.domain)
             for each, part in zip(analyses, parts, strict=True)
         ],
         _remarks(whole, cut, dims, waits),
@@ -160,35 +165,35 @@ def _cut(
         fetched=[tail.joins[variable] for variable in fetched],
         seeded=[tail.joins[variable] for variable in gradients],
         before=before,
-        count_dtypes=pieces[0].count_dtypes,
+        count_dtypes=micros[0].count_dtypes,
         between=last if waits else None,
         after=None if waits else last,
         names=list(results),
-        notes=len(notes),
+        side_outputs=len(side_outputs),
         is_function=subject.is_function,
     )
     forward.domain = recording.so_far().domain
     return CapturedStep(step, forward, parts)
 
 
-def _weighed(
+def _weighted(
     analyses: list[Analysis],
     tail: Tail,
     loss_names: set[str],
     results: dict[str, int],
-    notes: list[int],
+    side_outputs: list[int],
 ) -> set[str]:
-    """The results that the micro-batches compute by their own code. All, or the loss, or none."""
+    """Returns the results that the micro-batches compute by their own code, if the loss is one."""
     whole, cut = analyses[0].whole, analyses[0].cut
     if tail.late_guards or any(whole.ops[i].outer.get("blocks") for i in cut.tail):
         return set()
-    names = set.intersection(*(weighable_results(each, tail) for each in analyses))
+    names = set.intersection(*(row_weighted_results(each, tail) for each in analyses))
     others = tail.slice(
-        [variable for name, variable in results.items() if name not in names] + notes
+        [variable for name, variable in results.items() if name not in names] + side_outputs
     )
-    # Their own code would change what the tail needs for the others.
-    is_spoiled = any(v in tail.joins and tail.joins[v].is_overwritten for v in others.inputs)
-    return names if loss_names <= names and not is_spoiled else set()
+    # That code would overwrite a value from which the tail computes the other results.
+    overwrites = any(v in tail.joins and tail.joins[v].is_overwritten for v in others.inputs)
+    return names if loss_names <= names and not overwrites else set()
 
 
 def _remarks(whole: ForwardPass, cut: core.BatchCut, dims: BatchDims, waits: bool) -> list[str]:
@@ -208,7 +213,7 @@ def _remarks(whole: ForwardPass, cut: core.BatchCut, dims: BatchDims, waits: boo
             _at(text, whole.ops[cut.mixing_op if cut.mixing_op >= 0 else cut.tail[0]].op)
         )
     else:
-        remarks.append("The gradients need one pass: each micro-batch is weighed as its share.")
+        remarks.append("The gradients need one pass: each micro-batch is weighted by its rows.")
     if cut.statistics:
         text = "A module that writes a buffer sees each micro-batch by itself, as the first does"
         remarks.append(_at(text, whole.ops[cut.statistics[0]].op))

@@ -6,7 +6,7 @@ from tugline._capture import blocks
 from tugline._capture.blocks import Message
 from tugline._capture.step import Recording
 
-# It makes the feed that holds a SparseEmbedding's rows from their keys, and is never run.
+# This op links a SparseEmbedding's keys to the feed that holds their rows. It never runs.
 LOOKUP_OP = "tugline::lookup"
 GUARD_OP = "tugline::guard"
 _ASSIGN_OP = "tugline::assign"
@@ -15,9 +15,9 @@ _ASSIGN_OP = "tugline::assign"
 @dataclass
 class FlatOp:
     op: Message
-    # Its index in the `CallLog`. None for an op that was not recorded.
+    # The index of its call in the `CallLog`, or None if the op was not recorded.
     call: int | None
-    # The op that the program has at the top level.
+    # The top-level op that contains it, which may be the op itself.
     outer: Message
 
 
@@ -39,8 +39,8 @@ class ForwardPass:
             if target is None:
                 with recording.resumed():
                     target = table.variable(state)
-            makers = (each.op for each in self.ops if source in blocks.defined_by([each.op]))
-            like = next(makers, self.ops[-1].op)
+            producers = (each.op for each in self.ops if source in blocks.defined_by([each.op]))
+            like = next(producers, self.ops[-1].op)
             self._add_unrecorded("aten::copy_", [target, source], like, writes=[target])
 
     def storage(self, variable: int) -> int:
@@ -69,7 +69,7 @@ class ForwardPass:
         elif "blocks" in op:
             for inner in blocks.inner_ops(op):
                 self._add(inner, outer)
-            # What remains is the choice of a block.
+            # The op itself is kept only for its predicate.
             choice = {"arguments": op["arguments"][:-1], "results": [], "writes": [], "blocks": []}
             self.ops.append(FlatOp(op | choice, call, outer))
         else:

@@ -10,7 +10,6 @@ from tugline._base.native import core
 from tugline._capture import blocks, custom_ops
 from tugline._capture.batching.analysis import Analysis
 from tugline._capture.batching.forward_pass import GUARD_OP
-from tugline._capture.batching.slices import ops_behind
 from tugline._capture.batching.tail import start_of_gradient
 from tugline._capture.blocks import Message
 from tugline._capture.step import Capture
@@ -19,26 +18,26 @@ _SUM_REDUCTION = 2
 
 
 class MicroBatch:
-    """Its further feeds are its share of each count, and then the gradients of what it fetches."""
+    """Adds feeds for the micro-batch's part of each count, and for the gradients of its fetches."""
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis, self._cut = analysis, analysis.cut
-        self._recording = analysis.piece.recording
+        self._recording = analysis.micro.recording
         self._recorder = self._recording.recorder
         self._joins = {join.variable: join for join in self._cut.joins}
-        self._likelihoods = [*map(analysis.op_of_piece, self._cut.likelihoods)]
+        self._nll_losses = [*map(analysis.micro_batch_op, self._cut.nll_losses)]
         for index in self._cut.drawn_once:
-            analysis.op_of_piece(index)["random_ordinal"] += core.ONCE_A_STEP
-        # By variable, the one that takes its place.
+            analysis.micro_batch_op(index)["random_ordinal"] += core.ONCE_A_STEP
+        # For each count, the feed that replaces it.
         self._replaced: dict[int, int] = {}
         self._views: list[Message] = []
         self.count_dtypes: list[torch.dtype] = []
-        for op in self._likelihoods:
+        for op in self._nll_losses:
             counted = op["results"][1]["variable"]
             self._feed_count(counted, self._recorder.table.tensors[counted].dtype)
 
-    def weighed(self, names: Collection[str], fetched: list[int]) -> Capture:
-        """It keeps its own loss, which is right once it divides by its share of the counts."""
+    def weighted(self, names: Collection[str], fetched: list[int]) -> Capture:
+        """Keeps the micro-batch's own loss, which is right once it divides by the fed counts."""
         recording, tensors = self._recording, self._recorder.table.tensors
         for variable in map(self._analysis.counterpart, self._cut.denominators):
             readers = (op for op in self._recorder.ops if variable in blocks.read_by([op]))
@@ -52,7 +51,7 @@ class MicroBatch:
     def seeded(
         self, fetched: list[int], seeded: Collection[int], checked: Collection[int]
     ) -> Capture:
-        """It has only the body. Its backward pass starts from gradients that it is fed."""
+        """Keeps only the body, whose backward pass starts from gradients that are fed."""
         recording, recorder = self._recording, self._recorder
         starts, seeds = [], []
         outputs = self._outputs(fetched)
@@ -75,7 +74,7 @@ class MicroBatch:
         recorder = self._recorder
         with self._recording.resumed():
             return [
-                # A stage would send it only after the update.
+                # State is copied, because a stage would send it only after the update.
                 recorder.table.tensors[own].clone()
                 if recorder.table.storage(own) in recorder.state
                 else recorder.table.tensors[own]
@@ -99,13 +98,13 @@ class MicroBatch:
             for op in ops
             if op["role"] == "BACKWARD" or any("kind" in variables[each] for each in storages(op))
         }
-        program["ops"] = ops_behind(ops, variables, program["fetches"], roots=kept)
+        program["ops"] = blocks.backward_slice(ops, variables, program["fetches"], roots=kept)
 
     def _guards(self, in_tail: bool) -> set[int]:
-        """The ids of the ops that check what each micro-batch can check, or of the other guards."""
+        """Returns the ids of the tail's guards, or else of the checks that the body makes."""
         analysis, tail = self._analysis, set(self._cut.tail)
         own = {
-            id(analysis.piece.ops[theirs].outer)
+            id(analysis.micro.ops[theirs].outer)
             for ours, theirs in analysis.alignment.ops.items()
             if ours not in tail and not analysis.whole.ops[ours].op["results"]
             if not analysis.whole.ops[ours].op["writes"]
@@ -143,7 +142,7 @@ class MicroBatch:
                 else each
                 for each in op["arguments"]
             ]
-        for op in (each for each in self._likelihoods if id(each) in present):
+        for op in (each for each in self._nll_losses if id(each) in present):
             mean, counted = op["results"]
             total = {"variable": len(variables)}
             variables.append(variables[mean["variable"]] | {"storage": len(variables)})
@@ -155,7 +154,7 @@ class MicroBatch:
 
 
 def forward_only(captured: Capture, fetches: int, seeds: int) -> Message:
-    """The program without its backward pass and the feeds for that, and with its first fetches."""
+    """Drops the backward pass and its seed feeds, and keeps the first `fetches` fetches."""
     program, lookups = captured.program, len(captured.lookups.calls) if captured.lookups else 0
     # The weight and the lookups follow the seeds.
     end = len(program["feeds"]) - 1 - lookups

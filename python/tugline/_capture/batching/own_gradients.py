@@ -5,45 +5,34 @@ Autograd's own formulas are linear, and keep rows apart wherever their forward o
 
 from collections import defaultdict
 
+from tugline._base.native import core
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
 from tugline._capture.step import Capture
 
-# They are linear in all of their tensors together, or in any one of them.
-_SUMS = frozenset(
-    (
-        *("_to_copy", "_unsafe_view", "add", "alias", "cat", "clone", "copy", "detach", "expand"),
-        *("index", "masked_fill", "mean", "neg", "permute", "select", "slice", "squeeze", "stack"),
-        *("sub", "sum", "t", "transpose", "unsqueeze", "view", "where"),
-    )
-)
-_PRODUCTS = frozenset(("mul", "div", "mm", "bmm", "mv"))
-# They give a flag, or read only the sizes.
-_QUESTIONS = frozenset(("guard", "isnan", "isinf", "all", "any", "zeros_like", "ones_like"))
 
-
-def op_that_needs_the_whole_batch(whole: Capture, piece: Capture) -> Message | None:
-    """A gradient of the same size in both is a sum over the rows, of which a piece has a part."""
+def op_that_needs_the_whole_batch(whole: Capture, micro: Capture) -> Message | None:
+    """A gradient of the same size in both captures is a sum over rows, and so a partial one."""
     variables = whole.program["variables"]
     others: dict[tuple[str, str], list[Message]] = defaultdict(list)
-    for op in piece.own_gradient_ops:
+    for op in micro.own_gradient_ops:
         others[op["type"], op["source"]].append(op)
     own = set(map(id, whole.own_gradient_ops))
-    # The gradient of a number is the same in each piece, until it has been through the rows.
-    of_numbers: set[int] = set()
+    # The gradient of a scalar is the same in each micro-batch, until it reaches the rows.
+    of_scalars: set[int] = set()
     gradients: set[int] = set()
     for op in _backward_ops(whole.program["ops"]):
         inputs, made = blocks.read_by([op]), blocks.defined_by([op]) | set(op["writes"])
         alike = others[op["type"], op["source"]]
         if id(op) in own and any(variables[each].get("kind") == "GRADIENT" for each in inputs):
             return op
-        if id(op) in own and alike and _mixes(op, whole, alike.pop(0), piece, gradients):
+        if id(op) in own and alike and _mixes(op, whole, alike.pop(0), micro, gradients):
             return op
-        is_start = not of_numbers and op["type"] == "aten::ones_like"
+        is_start = not of_scalars and op["type"] == "aten::ones_like"
         if inputs & gradients:
             gradients |= made
-        elif is_start or inputs & of_numbers:
-            (gradients if any(variables[each]["sizes"] for each in made) else of_numbers).update(
+        elif is_start or inputs & of_scalars:
+            (gradients if any(variables[each]["sizes"] for each in made) else of_scalars).update(
                 made
             )
     return None
@@ -55,23 +44,23 @@ def _backward_ops(ops: list[Message]) -> list[Message]:
 
 
 def _mixes(
-    op: Message, whole: Capture, other: Message, piece: Capture, gradients: set[int]
+    op: Message, whole: Capture, other: Message, micro: Capture, gradients: set[int]
 ) -> bool:
     def same_sized(key: str) -> dict[int, bool]:
         pairs = zip(*(blocks.variables_in(each[key]) for each in (op, other)), strict=False)
-        ours, theirs = whole.program["variables"], piece.program["variables"]
+        ours, theirs = whole.program["variables"], micro.program["variables"]
         return {a: list(ours[a]["sizes"]) == list(theirs[b]["sizes"]) for a, b in pairs}
 
     inputs = same_sized("arguments")
     sums = [variable for variable, is_same in inputs.items() if is_same and variable in gradients]
-    name = op["type"].split("::")[1].split(".")[0].removesuffix("_")
-    if not sums or name in _QUESTIONS:
+    name = core.base_name(op["type"])
+    if not sums or core.has_trait(op["type"], core.Trait.DISCARDS_VALUES):
         return False
     reaches_rows = not all(inputs.values()) or not all(same_sized("results").values())
     read = [each for each in blocks.variables_in(op["arguments"]) if each in gradients]
     divides_by_it = name == "div" and op["arguments"][0].get("variable") not in gradients
     adds_more = name in ("add", "sub") and len(read) < 2
-    is_linear = (name in _SUMS and not adds_more) or (
-        name in _PRODUCTS and len(read) == 1 and not divides_by_it
+    is_linear = (core.has_trait(op["type"], core.Trait.LINEAR) and not adds_more) or (
+        core.has_trait(op["type"], core.Trait.BILINEAR) and len(read) == 1 and not divides_by_it
     )
     return reaches_rows or not is_linear

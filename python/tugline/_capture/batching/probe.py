@@ -1,4 +1,4 @@
-"""Finds out by trial whether an op that has no axis rule keeps rows apart."""
+"""Tests on random tensors whether an op that has no sharding rule keeps rows apart."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ from tugline._capture.batching.slices import Slice
 from tugline._capture.blocks import Message
 from tugline._capture.side_effects import python_randomness_put_back
 
-# Wide values show more, and small positive ones suit more ops.
+# A wide range reveals more, and small positive values are valid for more ops.
 _RANGES = ((-3.0, 3.0), (0.25, 0.75))
 # Integers are 0 or 1, since they may be indices. So a few results could agree by chance.
 _LEAST_COMPARED = 128
@@ -31,20 +31,20 @@ class Probe:
     def __init__(
         self,
         whole: ForwardPass,
-        piece: ForwardPass,
+        micro: ForwardPass,
         alignment: Alignment,
         rows: int,
-        piece_rows: int,
+        micro_rows: int,
     ) -> None:
-        self._whole, self._piece, self._alignment = whole, piece, alignment
-        self._rows, self._piece_rows = rows, piece_rows
+        self._whole, self._micro, self._alignment = whole, micro, alignment
+        self._rows, self._micro_rows = rows, micro_rows
         self._known: dict[str, bool] = {}
-        # By the index of the op that stands for each.
+        # Each routing is kept under the index of the op that replaces it.
         self.routings: dict[int, Routing] = {}
         # The ops that it has found to keep rows apart.
         self.passed: set[int] = set()
 
-    def __call__(self, index: int, dims: Mapping[int, core.BatchDim]) -> bool:
+    def __call__(self, index: int, dims: Mapping[int, core.Placement]) -> bool:
         routing = self.routings.get(index)
         op = routing.op if routing else self._whole.ops[index].op
         inputs, results = _operands(op)
@@ -59,7 +59,7 @@ class Probe:
             pairs = {v: self._alignment.variables.get(v) for v in inputs + results}
             passes = self._passes(ops, routing.others, pairs, results, dims)
         elif index in self._alignment.ops:
-            other = self._piece.ops[self._alignment.ops[index]].op
+            other = self._micro.ops[self._alignment.ops[index]].op
             pairs = dict(zip(inputs + results, itertools.chain(*_operands(other)), strict=False))
             passes = self._passes([op], [other], pairs, results, dims)
         else:
@@ -74,38 +74,38 @@ class Probe:
         others: list[Message],
         pairs: Mapping[int, int | None],
         results: list[int],
-        dims: Mapping[int, core.BatchDim],
+        dims: Mapping[int, core.Placement],
     ) -> bool:
         """`pairs` has the micro-batch's variable for each that the ops read or give."""
         variables = self._whole.variables
         layouts = [
             (variables[v]["dtype"], variables[v]["sizes"], variables[v].get("data")) for v in pairs
         ]
-        along = [(dims[v].dim, dims[v].repeats) if v in dims else None for v in pairs]
+        placement = [(dims[v].dim, dims[v].repeats) if v in dims else None for v in pairs]
         calls = [
             (op["type"], [x for x in op["arguments"] if not [*blocks.variables_in([x])]])
             for op in ops
         ]
-        # Layers are alike.
-        if (key := repr((calls, layouts, along))) not in self._known:
+        # Repeated layers are probed only once.
+        if (key := repr((calls, layouts, placement))) not in self._known:
             results = [variable for variable in results if variable in dims]
             whole = Slice(self._whole.recording, ops, results)
             theirs = [other for v in results if (other := pairs[v]) is not None]
             self._known[key] = len(theirs) == len(results) and self._try(
-                whole, Slice(self._piece.recording, others, theirs), pairs, dims
+                whole, Slice(self._micro.recording, others, theirs), pairs, dims
             )
         return self._known[key]
 
     def _try(
         self,
         whole: Slice,
-        piece: Slice,
+        micro: Slice,
         pairs: Mapping[int, int | None],
-        dims: Mapping[int, core.BatchDim],
+        dims: Mapping[int, core.Placement],
     ) -> bool:
         def agrees(values: dict[int, Tensor], expected: list[Tensor], first: int) -> bool:
             given = {pairs[v]: self._part(value, dims.get(v), first) for v, value in values.items()}
-            found = piece.run({v: given[v] for v in piece.inputs})
+            found = micro.run({v: given[v] for v in micro.inputs})
             wanted = (
                 self._part(x, dims[v], first) for x, v in zip(expected, whole.outputs, strict=True)
             )
@@ -113,21 +113,21 @@ class Probe:
 
         sizes = [self._whole.variables[variable]["sizes"] for variable in whole.outputs]
         compared = (
-            min(filter(None, map(math.prod, sizes)), default=0) * self._piece_rows // self._rows
+            min(filter(None, map(math.prod, sizes)), default=0) * self._micro_rows // self._rows
         )
         generator = torch.Generator().manual_seed(0)
         for bounds in _RANGES:
             with suppress(Error, RuntimeError, KeyError), python_randomness_put_back():
-                shows_something = not compared
+                is_nonzero = not compared
                 for _ in range(math.ceil(_LEAST_COMPARED / compared) if compared else 1):
                     values = self._draw(whole.inputs, bounds, generator)
                     expected = whole.run(values)
                     if not all(
-                        agrees(values, expected, x) for x in (0, self._rows - self._piece_rows)
+                        agrees(values, expected, x) for x in (0, self._rows - self._micro_rows)
                     ):
                         return False
-                    shows_something |= any(each.nan_to_num(0, 0, 0).any() for each in expected)
-                if shows_something:
+                    is_nonzero |= any(each.nan_to_num(0, 0, 0).any() for each in expected)
+                if is_nonzero:
                     return True
         return False
 
@@ -150,9 +150,11 @@ class Probe:
                 values[index] = value[first].expand(value.shape)
         return values
 
-    def _part(self, value: Tensor, along: core.BatchDim | None, first: int) -> Tensor:
+    def _part(self, value: Tensor, placement: core.Placement | None, first: int) -> Tensor:
         return (
-            value if along is None else rows_of(value, along, self._rows, first, self._piece_rows)
+            value
+            if placement is None
+            else rows_of(value, placement, self._rows, first, self._micro_rows)
         )
 
 

@@ -7,13 +7,13 @@ op that mixes rows, so it is probed as one op.
 import itertools
 from dataclasses import dataclass
 
+from tugline._base.native import core
 from tugline._capture import blocks
 from tugline._capture.batching.alignment import Alignment
 from tugline._capture.batching.forward_pass import ForwardPass
 from tugline._capture.blocks import Message
 
 ROUTING_OP = "tugline::route"
-_ROUTES = ("aten::sort", "aten::argsort", "aten::nonzero", "aten::index.Tensor")
 
 
 @dataclass
@@ -21,19 +21,19 @@ class Routing:
     # The indices of its ops, and the micro-batch's ops.
     indices: list[int]
     others: list[Message]
-    # It stands for them all, and has as its results what later ops read.
+    # This op replaces them all. Its results are the variables that later ops read.
     op: Message
 
 
 def routings_like(
-    first: Message, whole: ForwardPass, piece: ForwardPass, alignment: Alignment, fetches: list[int]
+    first: Message, whole: ForwardPass, micro: ForwardPass, alignment: Alignment, fetches: list[int]
 ) -> dict[int, Routing]:
-    """Of each module in which that line of code runs, by the index of its last op."""
-    if not first["type"].startswith(_ROUTES) or not first["module"]:
+    """Returns a routing for each module that runs the line of `first`, by its last op's index."""
+    if not core.has_trait(first["type"], core.Trait.ROUTES_ROWS) or not first["module"]:
         return {}
     found = {}
     for module in {each.op["module"] for each in whole.ops if each.op["source"] == first["source"]}:
-        for ours, theirs in zip(_calls(whole, module), _calls(piece, module), strict=False):
+        for ours, theirs in zip(_calls(whole, module), _calls(micro, module), strict=False):
             ops = [whole.ops[index].op for index in ours]
             made = blocks.defined_by(ops)
             later = blocks.read_by(each.op for each in whole.ops[ours[-1] + 1 :]) | set(fetches)
@@ -50,7 +50,7 @@ def routings_like(
                     "results": [blocks.list_of(sorted(made & later))],
                     "writes": [],
                 }
-                found[ours[-1]] = Routing(ours, [piece.ops[index].op for index in theirs], op)
+                found[ours[-1]] = Routing(ours, [micro.ops[index].op for index in theirs], op)
     return found
 
 

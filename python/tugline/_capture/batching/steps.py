@@ -1,4 +1,4 @@
-"""How a captured step is run: as one piece, or as micro-batches with a tail."""
+"""How a captured step is run: uncut, or as micro-batches with a tail."""
 
 import math
 from dataclasses import dataclass, field
@@ -15,12 +15,12 @@ from tugline._capture.batching.slices import Slice
 if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain
 
-# Each piece's program, rows and batch.
-Pieces = list[tuple[int, int, int]]
+# Each micro-batch's program, rows and batch.
+MicroBatches = list[tuple[int, int, int]]
 
 
 @dataclass
-class Outcome:
+class StepOutput:
     loss: float = math.nan
     metrics: dict[str, float] = field(default_factory=dict)
     outputs: list[Tensor] = field(default_factory=list)
@@ -29,19 +29,21 @@ class Outcome:
 
 
 class Stages(Protocol):
-    def run(self, pieces: Pieces, batches: list[list[Tensor]], kind: core.StepKind) -> Outcome: ...
+    def run(
+        self, micro_batches: MicroBatches, batches: list[list[Tensor]], kind: core.StepKind
+    ) -> StepOutput: ...
     def random_key(self) -> tuple[int, int]: ...
     def value_at(self, name: str, captured: Tensor) -> Tensor: ...
 
 
 @dataclass
 class Part:
-    """The programs for one shape of piece, or for all in its domain."""
+    """The programs for micro-batches of one shape, or of all shapes in a domain."""
 
     shape: Shape
     domain: "Domain | None"
     program: int = 0
-    # The same without the backward pass, if the tail must run between the two.
+    # The program without its backward pass, if the tail must run between the two.
     forward_program: int | None = None
 
     def admits(self, shape: Shape) -> bool:
@@ -50,10 +52,10 @@ class Part:
 
 @dataclass
 class Step:
-    """Of one batch, or of one of the user's own micro-batches."""
+    """Runs one batch, or one of the user's own micro-batches, without a cut."""
 
     parts: list[Part]
-    # What the plan says of it.
+    # These sentences appear in the plan.
     remarks: list[str] = field(default_factory=list)
     # Something prevents the cut that was asked for.
     is_prevented: bool = False
@@ -61,54 +63,58 @@ class Step:
 
     @property
     def dims(self) -> BatchDims | None:
-        """None if it is not cut."""
+        """The batch axis of each tensor, or None if the step is not cut."""
         return None
 
-    def pieces(self, batch: Batch) -> list[tuple[Part, int]] | None:
-        """Each with its rows. None if it has no program for one of them."""
+    def split(self, batch: Batch) -> list[tuple[Part, int]] | None:
+        """Returns each micro-batch's programs and rows, or None if one has no program."""
         return [(self.parts[0], batch.rows or 1)]
 
     def run(
-        self, batch: Batch, pieces: list[tuple[Part, int]], stages: Stages, kind: core.StepKind
-    ) -> Outcome:
-        outcome = stages.run([(self.parts[0].program, 1, 0)], [[*batch.tensors.values()]], kind)
-        outcome.outputs = [output.clone() for output in outcome.outputs]
-        return outcome
+        self,
+        batch: Batch,
+        micro_batches: list[tuple[Part, int]],
+        stages: Stages,
+        kind: core.StepKind,
+    ) -> StepOutput:
+        output = stages.run([(self.parts[0].program, 1, 0)], [[*batch.tensors.values()]], kind)
+        output.outputs = [each.clone() for each in output.outputs]
+        return output
 
 
 @dataclass(kw_only=True)
 class CutStep(Step):
     batch_dims: BatchDims
     micro_batches: int
-    # By variable of the whole batch's capture.
+    # These are variables of the whole batch's capture.
     feeds: list[int]
     state: dict[int, tuple[str, Tensor]]
-    # What each micro-batch fetches, and of those what gets a gradient from the tail.
+    # What each micro-batch fetches, and which of those get a gradient from the tail.
     fetched: list[core.Join]
     seeded: list[core.Join]
-    # It checks guards and gives the counts, and then the gradients unless `between` does.
+    # This slice checks guards, and returns the counts and, without `between`, the gradients.
     before: Slice | None
     count_dtypes: list[torch.dtype]
-    # It runs after the forward passes. It gives the results `names`, and then the gradients.
+    # This slice runs after the forward passes, and returns the results and then the gradients.
     between: Slice | None
-    # Or else this gives them, when the stages are done.
+    # Without `between`, this slice returns the results when the stages are done.
     after: Slice | None
     names: list[str]
-    # So many more follow those.
-    notes: int
+    # The number of further results, which the forward pass stores in Python objects.
+    side_outputs: int
     is_function: bool
-    _known_pieces: dict[Shape, list[tuple[Part, int]] | None] = field(default_factory=dict)
+    _last_split: dict[Shape, list[tuple[Part, int]] | None] = field(default_factory=dict)
 
     @property
     def dims(self) -> BatchDims:
         return self.batch_dims
 
-    def pieces(self, batch: Batch) -> list[tuple[Part, int]] | None:
-        if batch.shape not in self._known_pieces:
-            self._known_pieces = {batch.shape: self._find_pieces(batch)}
-        return self._known_pieces[batch.shape]
+    def split(self, batch: Batch) -> list[tuple[Part, int]] | None:
+        if batch.shape not in self._last_split:
+            self._last_split = {batch.shape: self._split(batch)}
+        return self._last_split[batch.shape]
 
-    def _find_pieces(self, batch: Batch) -> list[tuple[Part, int]] | None:
+    def _split(self, batch: Batch) -> list[tuple[Part, int]] | None:
         sizes, parts = micro_batch_sizes(batch.rows_along(self.dims), self.micro_batches), {}
         for rows in set(sizes):
             shape = batch.micro_batch_shape(self.dims, rows)
@@ -118,13 +124,19 @@ class CutStep(Step):
         return [(parts[rows], rows) for rows in sizes]
 
     def run(
-        self, batch: Batch, pieces: list[tuple[Part, int]], stages: Stages, kind: core.StepKind
-    ) -> Outcome:
+        self,
+        batch: Batch,
+        micro_batches: list[tuple[Part, int]],
+        stages: Stages,
+        kind: core.StepKind,
+    ) -> StepOutput:
         tensors = [*batch.tensors.values()]
         if not (self.before or self.between or self.after) and self.dims == batch.leading_dims():
             # The runtime cuts these itself, in far less time.
-            return stages.run([(part.program, rows, 0) for part, rows in pieces], [tensors], kind)
-        sizes = [rows for _, rows in pieces]
+            return stages.run(
+                [(part.program, rows, 0) for part, rows in micro_batches], [tensors], kind
+            )
+        sizes = [rows for _, rows in micro_batches]
         values = dict(zip(self.feeds, tensors, strict=True))
         if self.writes_batch:
             values = {variable: tensor.clone() for variable, tensor in values.items()}
@@ -132,9 +144,9 @@ class CutStep(Step):
         key = stages.random_key()
         given = self.before.run(values, *key) if self.before else []
         counts, gradients = given[: len(self.count_dtypes)], given[len(self.count_dtypes) :]
-        more = [_shares(*each, sizes) for each in zip(counts, self.count_dtypes, strict=True)]
+        more = [_split_count(*each, sizes) for each in zip(counts, self.count_dtypes, strict=True)]
 
-        def launch(programs: list[int], how: core.StepKind, batch: Batch = batch) -> Outcome:
+        def launch(programs: list[int], how: core.StepKind, batch: Batch = batch) -> StepOutput:
             own = batch.split(self.dims, sizes)
             feeds = [[*own[index], *(each[index] for each in more)] for index in range(len(own))]
             return stages.run([*zip(programs, sizes, range(len(own)), strict=True)], feeds, how)
@@ -145,41 +157,41 @@ class CutStep(Step):
 
         results: list[Tensor] = []
         if self.between:
-            programs = [part.forward_program or 0 for part, _ in pieces]
+            programs = [part.forward_program or 0 for part, _ in micro_batches]
             spare = batch.with_tensors([t.clone() for t in tensors]) if self.writes_batch else batch
             join(launch(programs, core.StepKind.DRY, spare).outputs)
             found = self.between.run(values, *key)
-            count = len(self.names) + self.notes
+            count = len(self.names) + self.side_outputs
             results, gradients = found[:count], found[count:]
             if not results[0].isfinite().all():
-                # So that the stages fail it, as they would any step that is not finite.
+                # NaN gradients make the stages skip the step, like any other that is not finite.
                 gradients = [torch.full_like(gradient, math.nan) for gradient in gradients]
         more += [
             gradients_of_parts(*each, sizes) for each in zip(self.seeded, gradients, strict=True)
         ]
-        outcome = launch([part.program for part, _ in pieces], kind)
-        if self.after and not outcome.not_finite:
-            join(outcome.outputs)
+        output = launch([part.program for part, _ in micro_batches], kind)
+        if self.after and not output.not_finite:
+            join(output.outputs)
             results = self.after.run(values, *key)
-        return self._with(outcome, results)
+        return self._with(output, results)
 
-    def _with(self, outcome: Outcome, results: list[Tensor]) -> Outcome:
-        outcome.outputs = [each.clone() for each in results[len(self.names) :]]
+    def _with(self, output: StepOutput, results: list[Tensor]) -> StepOutput:
+        output.outputs = [each.clone() for each in results[len(self.names) :]]
         if self.is_function:
-            outcome.outputs[:0] = results[: len(self.names)]
-        if results and not self.is_function and not outcome.not_finite:
+            output.outputs[:0] = results[: len(self.names)]
+        if results and not self.is_function and not output.not_finite:
             named = {name: float(value) for name, value in zip(self.names, results, strict=False)}
-            outcome.loss = named.pop(LOSS, outcome.loss)
-            outcome.metrics = outcome.metrics | named
-        return outcome
+            output.loss = named.pop(LOSS, output.loss)
+            output.metrics = output.metrics | named
+        return output
 
 
 # The name of the loss among a tail's results, which no key of the user's can be.
 LOSS = ""
 
 
-def _shares(count: Tensor, dtype: torch.dtype, sizes: list[int]) -> list[Tensor]:
-    """Where all rows count alike, each is just the piece's own count."""
+def _split_count(count: Tensor, dtype: torch.dtype, sizes: list[int]) -> list[Tensor]:
+    """Divides a count by rows. If all rows count alike, each micro-batch gets its own count."""
     total, rows = float(count), sum(sizes)
-    shares = {n: torch.tensor([total * n / rows], dtype=dtype, device="cpu") for n in set(sizes)}
-    return [shares[n] for n in sizes]
+    parts = {n: torch.tensor([total * n / rows], dtype=dtype, device="cpu") for n in set(sizes)}
+    return [parts[n] for n in sizes]

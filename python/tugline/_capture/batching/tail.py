@@ -13,13 +13,13 @@ from tugline._base.torch_private import backward_hooks_of, edge_of
 from tugline._capture import blocks
 from tugline._capture.batching.analysis import UncuttableError
 from tugline._capture.batching.forward_pass import GUARD_OP, ForwardPass
-from tugline._capture.batching.slices import Slice, ops_behind
+from tugline._capture.batching.slices import Slice
 from tugline._capture.blocks import Message
 from tugline._capture.step import Recording
 
 
 def start_of_gradient(recording: Recording, variable: int, is_overwritten: bool) -> Any:
-    """Where autograd has the variable as the body leaves it: an edge, a leaf, or None."""
+    """Returns autograd's edge or leaf for the variable at the end of the body, or None."""
     recorder = recording.recorder
     tensor = recorder.state.get(variable, recorder.table.tensors[variable])
     if is_overwritten and variable in recorder.first_edges:
@@ -28,7 +28,7 @@ def start_of_gradient(recording: Recording, variable: int, is_overwritten: bool)
 
 
 class Tail:
-    """It adds ops to the whole batch's recording, and takes slices of that."""
+    """Appends ops to the whole batch's recording, and slices it."""
 
     def __init__(self, whole: ForwardPass, cut: core.BatchCut) -> None:
         self._whole, self._recording = whole, whole.recording
@@ -57,7 +57,7 @@ class Tail:
             for i, op in enumerate(recorder.ops)
             if i >= self._recorded or id(op) in self._allowed
         ]
-        ops = ops_behind(ops, recorder.variables, outputs, known, {*map(id, guards)})
+        ops = blocks.backward_slice(ops, recorder.variables, outputs, known, {*map(id, guards)})
         found = Slice(self._recording, ops, outputs)
         for index in set(found.inputs) - known:
             if "kind" not in recorder.variables[index]:
@@ -65,9 +65,9 @@ class Tail:
                 raise UncuttableError("its gradient needs the whole batch", next(readers, None))
         return found
 
-    def count_targets(self, likelihood: Message) -> int:
-        """What that op divides by, for the whole batch."""
-        _, target, weights, _, ignored = likelihood["arguments"]
+    def count_targets(self, nll_loss: Message) -> int:
+        """Records the divisor of that NLL loss for the whole batch, and returns its variable."""
+        _, target, weights, _, ignored = nll_loss["arguments"]
         tensors = self._recorder.table.tensors
         with self._recording.resumed():
             classes = tensors[target["variable"]]
@@ -84,7 +84,7 @@ class Tail:
             return results["loss_sum"] / results["count"]
 
     def gradients(self, loss: Tensor) -> dict[int, int]:
-        """By joined variable, that of the loss's gradient while the other ones are held fixed."""
+        """Maps each joined variable to the loss's partial derivative with respect to it."""
         starts = {
             variable: start
             for variable, join in self.joins.items()
@@ -102,7 +102,7 @@ class Tail:
             _refuse_other_paths(loss, edges)
             for edge in (start for start in starts.values() if isinstance(start, GradientEdge)):
                 hooks.callback(edge.node.register_prehook(_without(edge.output_nr)).remove)
-            # Not `ones_like`, which would read the loss.
+            # `ones_like` would make the gradients depend on the loss.
             one = torch.ones(loss.shape, dtype=loss.dtype, device=loss.device)
             self._recorder.in_backward = True
             found = torch.autograd.grad(loss, edges, one, allow_unused=True)
@@ -115,7 +115,7 @@ def _without(number: int) -> Any:
 
 
 def _refuse_other_paths(loss: Tensor, edges: list[GradientEdge]) -> None:
-    """As when rows are summed inside an autograd.Function, where autograd does not look."""
+    """Refuses a path that bypasses the joins, as when an autograd.Function sums over rows."""
     seen: set[tuple[Any, int]] = {(edge.node, edge.output_nr) for edge in edges}
     waiting: list[tuple[Any, int]] = [(loss.grad_fn, loss.output_nr)]
     while waiting:

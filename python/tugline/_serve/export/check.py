@@ -14,7 +14,7 @@ from tugline._storage.weights.weights import Weights
 # Weights that lie in files are read for one part of a program at a time.
 _PART_BYTES = 64 << 20
 _MANY_PARTS = 32
-# As a share of the largest value, by the coarsest type that the program computes in.
+# Tolerances are relative to the largest value, and depend on the coarsest dtype in the program.
 _TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2}
 _TOLERANCE = 2e-4
 
@@ -55,14 +55,16 @@ def _parts(ops: list[Message], stored_bytes: dict[int, int]) -> Iterator[list[Me
 
 
 def agree(trace: Trace, actual: Tensor, expected: Tensor) -> bool:
-    """Up to rounding, because a model may take other kernels when it is captured."""
+    """Compares up to rounding, because a model may take other kernels when it is captured."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         return False
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(actual, expected)
-    share = max(_TOLERANCES.get(v["dtype"], _TOLERANCE) for v in trace.program["variables"])
-    # Not what stands for minus infinity in a mask.
+    tolerance = max(_TOLERANCES.get(v["dtype"], _TOLERANCE) for v in trace.program["variables"])
+    # The scale ignores the huge values that masks use for minus infinity.
     sizes = expected.detach().abs()
     sizes = sizes[sizes < torch.finfo(sizes.dtype).max / 4]
     scale = float(sizes.max()) if sizes.numel() else 0.0
-    return torch.allclose(actual, expected, rtol=share, atol=share * scale + 1e-7, equal_nan=True)
+    return torch.allclose(
+        actual, expected, rtol=tolerance, atol=tolerance * scale + 1e-7, equal_nan=True
+    )

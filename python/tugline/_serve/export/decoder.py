@@ -1,4 +1,4 @@
-"""Captures one step of generation, for a model that takes and returns a key-value cache."""
+"""Captures one decode step, for a model that takes and returns a KV cache."""
 
 import copy
 import inspect
@@ -14,10 +14,9 @@ from tugline._base.errors import CaptureError, Error
 from tugline._capture.blocks import Message
 from tugline._serve.export.check import agree, run_trace
 from tugline._serve.export.model import Forward, Tensors
-from tugline._serve.export.symbols import Symbols
 from tugline._serve.export.trace import Trace, trace
 
-# transformers has had both.
+# transformers has used both names.
 _CACHE_NAMES = ("past_key_values", "cache")
 _LEFT_OUT = ("attention_mask", "position_ids")
 # How many tokens are cached, and how many are new, in the example.
@@ -29,7 +28,7 @@ _MAX_DEPTH = 8
 
 
 def decoder_of(forward: Forward, exported: Message) -> tuple[Message, Trace] | None:
-    """The `Decoder` of messages/serving.proto. It leaves a note if the cache is of no use."""
+    """Returns the `Decoder` of messages/serving.proto, or warns why the cache cannot be used."""
     names = [name for name in forward.example if name not in _LEFT_OUT]
     parameters = inspect.signature(forward.model.forward).parameters
     cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)
@@ -48,7 +47,7 @@ def decoder_of(forward: Forward, exported: Message) -> tuple[Message, Trace] | N
         tokens = torch.randint(logits.shape[2], (1, length), generator=generator)
         return _capture(model, tokens, _longest_sequence(exported))
     except Error as error:
-        forward.notes.append(f"the export will generate without a key-value cache: {error}")
+        forward.warnings.append(f"the export will generate without a key-value cache: {error}")
         return None
 
 
@@ -60,10 +59,10 @@ class _LanguageModel:
         self._parameters = inspect.signature(forward.model.forward).parameters
 
     def __call__(self, ids: Tensor, cache: object = None) -> tuple[Any, Any]:
-        """The logits and the cache. With a cache, the last token's logits will do."""
-        wishes = {"use_cache": True, "logits_to_keep": int(cache is not None)}
+        """Returns the logits and the cache. With a cache, the last token's logits are enough."""
+        wanted = {"use_cache": True, "logits_to_keep": int(cache is not None)}
         known = self._parameters.keys() | self.forward.baked.keys()
-        options = self.forward.baked | {k: v for k, v in wishes.items() if k in known}
+        options = self.forward.baked | {k: v for k, v in wanted.items() if k in known}
         result = self.forward.model(**options | {self._ids_name: ids, self._cache_name: cache})
         if isinstance(result, Mapping):
             return result.get("logits"), result.get(self._cache_name)
@@ -76,7 +75,7 @@ class _LanguageModel:
 
 
 def _longest_sequence(exported: Message) -> int:
-    """That any of the variants takes."""
+    """Returns the longest sequence that any variant accepts."""
     limits = [
         next((r.get("most") for r in variant["ranges"] if r["free"] == "sequence"), None)
         for variant in exported["variants"]
@@ -89,17 +88,17 @@ def _capture(model: _LanguageModel, tokens: Tensor, longest: int) -> tuple[Messa
     leaves = _leaves(cache)
     growing, counters = _what_grows(leaves, _leaves(model.run(tokens[:, : _PAST + 1])[1]))
 
-    def step(feeds: Tensors, symbols: Symbols) -> Tensors:
-        swaps = feeds | dict.fromkeys(counters, symbols.numbers["past"])
+    def step(feeds: Tensors) -> Tensors:
+        swaps = feeds | dict.fromkeys(counters, feeds["past"].shape[1])
         logits, grown = model(feeds["new"], _copy(cache, "cache", swaps.get))
         after = _leaves(grown)
         return {"logits": logits[:, -1]} | {path: after[path] for path in growing}
 
     inputs = {"past": tokens[:, :_PAST], "new": tokens[:, _PAST : _PAST + _NEW]}
-    inputs = {k: t.contiguous() for k, t in (inputs | {p: leaves[p] for p in growing}).items()}
+    inputs |= {path: leaves[path] for path in growing}
     names = {("past", 1): "past", ("new", 1): "new"} | dict.fromkeys(growing.items(), "past")
     traced = trace(model.forward, step, inputs, names)
-    if traced.symbols.pinned:
+    if traced.constraints.specialised:
         raise CaptureError("the model takes a length as a Python number, as len() does")
     if traced.reads:
         raise CaptureError(f"the model reads a value in Python at {traced.reads[0]}")
@@ -111,7 +110,7 @@ def _capture(model: _LanguageModel, tokens: Tensor, longest: int) -> tuple[Messa
 
 
 def _what_grows(short: dict[str, Any], long: dict[str, Any]) -> tuple[dict[str, int], list[str]]:
-    """Compares two caches. Gives the tensors' dimensions, and the numbers, that count tokens."""
+    """Compares two caches, and returns the dimensions and the numbers that count the tokens."""
     growing, counters = {}, []
     if short.keys() != long.keys():
         raise CaptureError("the cache has other parts for another length")
@@ -135,10 +134,10 @@ def _what_grows(short: dict[str, Any], long: dict[str, Any]) -> tuple[dict[str, 
 
 def _max_length(traced: Trace, longest: int) -> int:
     """A cache must not make generation end earlier than it would without one."""
-    symbols = traced.symbols
+    bounds, allow = traced.constraints.bounds, traced.constraints.allow
     for point in ({"past": longest - 2, "new": 2}, {"past": 2, "new": longest - 2}):
-        is_within = all(point[k] <= (most or longest) for k, (_, most) in symbols.bounds.items())
-        if not (is_within and symbols.allow(point)):
+        is_within = all(point[k] <= (most or longest) for k, (_, most) in bounds.items())
+        if not (is_within and allow(point)):
             raise CaptureError("it works in another way for long sequences, as a window does")
     return 0 if longest == _NO_LIMIT else longest
 
@@ -178,8 +177,8 @@ def _copy(value: Any, path: str, swap: Callable[[str, Any], Any], depth: int = 0
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if not isinstance(value, dict) and not hasattr(value, "__dict__"):
         return value
-    twin = copy.copy(value)
-    table = twin if isinstance(twin, dict) else vars(twin)
+    clone = copy.copy(value)
+    table = clone if isinstance(clone, dict) else vars(clone)
     for key, item in list(table.items()):
         table[key] = inner(key, item)
-    return twin
+    return clone

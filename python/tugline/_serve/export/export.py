@@ -28,7 +28,7 @@ def export(
     """Save ``model(**inputs)``, or ``fn(model, **inputs)``, in eval mode, to run without Python.
 
     The tensors of ``inputs`` are an example, and other values are baked in. Batch and sequence
-    sizes stay free; a warning says where they cannot. The model is left as it was. An earlier
+    sizes stay dynamic; a warning says where they cannot. The model is left as it was. An earlier
     export in ``model_dir`` is replaced all at once, and other files there stay.
 
     Args:
@@ -39,7 +39,7 @@ def export(
         CaptureError: The model does something that cannot be exported; the message says where.
         CheckpointError: The folder cannot be written. What it held is whole.
     """
-    # Late, because they load sympy.
+    # These imports are late because they load sympy.
     from tugline._serve.export.decoder import decoder_of
     from tugline._serve.export.variants import variants_of
 
@@ -53,9 +53,9 @@ def export(
             exported["decoder"] = found[0]
             traces.append(found[1])
         exported["end_tokens"] = end_tokens_of(model, stored.origin)
-        # Before the folder changes, because a caller may have made errors of warnings.
-        for note in dict.fromkeys(forward.notes):
-            warnings.warn(note, stacklevel=2)
+        # Warn before the folder changes, because the caller may have turned warnings into errors.
+        for message in dict.fromkeys(forward.warnings):
+            warnings.warn(message, stacklevel=2)
         state = {name: tensor for trace in traces for name, tensor in trace.state.items()}
         write_folder(folder, exported, state, stored.initial_value)
 

@@ -37,13 +37,13 @@ CHANGES_STATE = (
 
 @contextmanager
 def prepared(model: nn.Module, weights: Weights) -> Iterator[Target]:
-    """In eval mode, on the CPU, and with its tensors row-major, as the files will have them."""
+    """Puts the model in eval mode on the CPU, with contiguous tensors as the files will have."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
         model.eval()
-        # That of torch.nn's transformers, which makes nested tensors by the values of a mask.
+        # The fast path of torch.nn's transformers builds nested tensors from the values of a mask.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         tensors = DependencyTracker(model, None).scan({}).tensors
@@ -72,9 +72,8 @@ class Forward:
         self.weights = weights
         self.example = {k: v.detach().cpu() for k, v in inputs.items() if isinstance(v, Tensor)}
         self.baked = {k: v for k, v in inputs.items() if k not in self.example}
-        # The warnings for the user.
-        self.notes: list[str] = []
-        # The inputs that it changes in place.
+        self.warnings: list[str] = []
+        # The inputs that the model changes in place.
         self.overwritten: set[str] = set()
         # Where an error points if it has no better place.
         self.entry = fn or model.forward
@@ -119,7 +118,7 @@ class Forward:
                 torch.no_grad(),
                 torch.random.fork_rng(devices=[]),
                 python_randomness_put_back(),
-                _Shield(self._context.tensors, self.weights),
+                _ReadOnlyWeights(self._context.tensors, self.weights),
             ):
                 thread = threading.get_ident()
                 cond.intercept(lambda: _branch if threading.get_ident() == thread else None)
@@ -138,15 +137,15 @@ class Forward:
         return {name: self.weights.initial_value(tensor) for name, tensor in outputs.items()}
 
     def attempt(self, tensors: Tensors) -> Tensors | None:
-        """None if the model does not take those inputs."""
+        """Returns None if the model rejects those inputs."""
         try:
             return self.run(tensors)
         except CaptureError:
             return None
 
 
-class _Shield(TorchDispatchMode):
-    """Refuses writes to the model's tensors, and reads those that are in files op by op."""
+class _ReadOnlyWeights(TorchDispatchMode):
+    """Refuses writes to the model's tensors, and loads those in files for one op at a time."""
 
     def __init__(self, state: Tensors, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -172,7 +171,7 @@ def _memory(tensor: Tensor) -> int:
 
 
 def _takes_dict(fn: Callable[..., Any], inputs: Mapping[str, Any]) -> bool:
-    """Whether it is written like a loss_fn, as `fn(model, batch)`."""
+    """Whether `fn` is written like a loss_fn, as `fn(model, batch)`."""
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except ValueError:

@@ -1,4 +1,4 @@
-"""Finds which of the inputs' sizes may change, and which go together, by trying the model."""
+"""Finds which input dimensions can be dynamic, and which must be equal, by running the model."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -10,7 +10,7 @@ from tugline._serve.export.model import Forward, Tensors
 
 # An input's name, and one of its dimensions.
 Dim = tuple[str, int]
-# A value for each free size, by name.
+# A value for each dynamic dimension, by name.
 Point = dict[str, int]
 
 _MAX_SUBSETS = 32
@@ -21,24 +21,24 @@ class InputSizes:
         self._forward = forward
         self._example = forward.example
         self._values_of = _ragged_pairs(self._example)
-        # The dimensions that have each free size.
+        # The input dimensions that share each name.
         self.dims: dict[str, list[Dim]] = {}
-        # Three points that the model takes. `base` is the example without its sizes of 1.
+        # The model accepts these three points. `base` is the example with its sizes of 1 replaced.
         self.given: Point = {}
         self.base: Point = {}
         self.other: Point = {}
-        # Later trials run at the small sizes that earlier ones have found.
-        self._trial: dict[Dim, int] = {}
+        # Later runs use the small sizes that earlier runs have found to work.
+        self._small: dict[Dim, int] = {}
         groups = [group for dims in self._candidates() for group in self._groups(dims)]
         order = list(self._example)
         parts = [(part, group) for group in groups for part in self._parts(group)]
         for part, group in sorted(parts, key=lambda p: (p[0][0][1], order.index(p[0][0][0]))):
             name = self._name(part)
             self.dims[name] = part
-            self.given[name], self.other[name] = self._size(part[0]), self._trial[part[0]]
+            self.given[name], self.other[name] = self._size(part[0]), self._small[part[0]]
             # Sizes that are equal by chance would let the model assume that they are.
-            rivals = {self._size(each[0]) for each in groups[: groups.index(group)]} | {1}
-            self.base[name] = (self.other if self.given[name] in rivals else self.given)[name]
+            taken = {self._size(each[0]) for each in groups[: groups.index(group)]} | {1}
+            self.base[name] = (self.other if self.given[name] in taken else self.given)[name]
         # Offsets that have one entry more than another size, with the name of that size.
         self.follows: dict[str, str] = {}
         self._find_offsets_with_an_end()
@@ -47,17 +47,17 @@ class InputSizes:
         return point | {k: point[v] + 1 for k, v in self.follows.items() if {k, v} <= point.keys()}
 
     def inputs(self, point: Point) -> Tensors:
-        """The example, cut or repeated. Sizes that are not named stay."""
+        """Truncates or repeats the example. Dimensions that `point` does not name are kept."""
         return self._resized({dim: size for name, size in point.items() for dim in self.dims[name]})
 
-    def names(self, free: Iterable[str]) -> dict[Dim, str]:
-        return {dim: name for name in free for dim in self.dims[name]}
+    def names(self, dynamic: Iterable[str]) -> dict[Dim, str]:
+        return {dim: name for name in dynamic for dim in self.dims[name]}
 
     def kind_of_offsets(self, name: str) -> str:
-        """The `Offsets` of an input's `TensorSpec`."""
+        """Returns the `Offsets` of an input's `TensorSpec`."""
         if (values := self._values_of.get(name)) is None:
             return "NONE"
-        # A coarser level counts the sequences of the next, whose end it cannot be told from.
+        # Offsets into other offsets count sequences, and are always taken to have an end.
         has_end = values in self._values_of or self._example[name][-1] == len(self._example[values])
         return "WITH_END" if has_end else "WITHOUT_END"
 
@@ -70,7 +70,7 @@ class InputSizes:
         return self._example[dim[0]].shape[dim[1]]
 
     def _candidates(self) -> list[list[Dim]]:
-        """By their size in the example. An image's height and width are not among them."""
+        """Groups the candidates by their example size. An image's height and width are static."""
         ranks = {name: tensor.dim() for name, tensor in self._example.items()}
         dims = [(name, dim) for name, rank in ranks.items() for dim in range(rank)]
         lengths = {self._size(d) for d in dims if d[1] > 0 and ranks[d[0]] <= 3}
@@ -81,43 +81,43 @@ class InputSizes:
         return list(by_size.values())
 
     def _groups(self, dims: list[Dim]) -> Iterator[list[Dim]]:
-        """Those sets of equal dimensions that can change as one."""
+        """Yields the sets of equal dimensions that can change together."""
         alike = [list(group) for _, group in itertools.groupby(dims, key=lambda dim: dim[1])]
         tried: list[list[Dim]] = []
         for guess in [*alike, dims, *_subsets(dims)]:
             is_of_images = all(dim and self._example[name].dim() > 3 for name, dim in guess)
-            if guess in tried or is_of_images or not self._trial.keys().isdisjoint(guess):
+            if guess in tried or is_of_images or not self._small.keys().isdisjoint(guess):
                 continue
             tried.append(guess)
             size = self._size(guess[0])
-            taken = {*self._trial.values(), *(n for t in self._example.values() for n in t.shape)}
+            taken = {*self._small.values(), *(n for t in self._example.values() for n in t.shape)}
             small = next(n for n in (3, 5, 7, *range(9, 11 + len(taken))) if n not in taken)
             for other in dict.fromkeys((small, 2 * size, size // 2)):
-                if other > 1 and self._takes(dict.fromkeys(guess, other)):
-                    self._trial |= dict.fromkeys(guess, other)
+                if other > 1 and self._accepts(dict.fromkeys(guess, other)):
+                    self._small |= dict.fromkeys(guess, other)
                     yield guess
                     break
 
     def _parts(self, group: list[Dim]) -> list[list[Dim]]:
-        """Parts a group where one side may be both shorter and longer than the other."""
-        size = self._trial[group[0]]
+        """Splits a group where one side may be both shorter and longer than the other."""
+        size = self._small[group[0]]
         for part in _subsets(group):
             rest = [dim for dim in group if dim not in part]
             if len(part) <= len(rest) and all(
-                self._takes(dict.fromkeys(side, 2 * size)) for side in (rest, part)
+                self._accepts(dict.fromkeys(side, 2 * size)) for side in (rest, part)
             ):
                 return sorted([part, *self._parts(rest)], key=lambda p: group.index(p[0]))
         return [group]
 
     def _find_offsets_with_an_end(self) -> None:
-        """Beside an input with a row for each bag, neither can change by itself."""
-        stuck = [(k, 0) for k, t in self._example.items() if t.dim() and (k, 0) not in self._trial]
+        """Links such offsets to an input with a row for each bag, as neither can change alone."""
+        stuck = [(k, 0) for k, t in self._example.items() if t.dim() and (k, 0) not in self._small]
         ends = [dim for dim in stuck if dim[0] in self._values_of]
         count = max(map(self._size, ends), default=0)
         ends = [dim for dim in ends if self._size(dim) == count]
         rows = [dim for dim in stuck if self._size(dim) == count - 1]
         other = count + 1
-        if rows and self._takes(dict.fromkeys(rows, other) | dict.fromkeys(ends, other + 1)):
+        if rows and self._accepts(dict.fromkeys(rows, other) | dict.fromkeys(ends, other + 1)):
             for dims, extra in ((rows, 0), (ends, 1)):
                 name = self._name(dims)
                 self.dims[name], self.given[name] = dims, count - 1 + extra
@@ -125,8 +125,8 @@ class InputSizes:
             leader, follower = list(self.dims)[-2:]
             self.follows[follower] = leader
 
-    def _takes(self, sizes: dict[Dim, int]) -> bool:
-        tensors = self._resized(self._trial | sizes)
+    def _accepts(self, sizes: dict[Dim, int]) -> bool:
+        tensors = self._resized(self._small | sizes)
         if self._forward.attempt(tensors) is None:
             return False
         # A model may not even look at a mask that hides nothing.
@@ -148,7 +148,7 @@ class InputSizes:
         for name, values in self._values_of.items():
             old, rows, count = self._example[name], len(tensors[values]), len(tensors[name])
             if (rows, count) != (len(self._example[values]), len(old)):
-                # No larger than the example's, in case they are ids that merely look like offsets.
+                # Stay within the example's values, in case these are ids and not offsets.
                 tensors[name] = old[torch.arange(count) * len(old) // count].clamp(max=rows)
                 if count > 1 and old[-1] == len(self._example[values]):
                     tensors[name][-1] = rows
@@ -169,7 +169,7 @@ def _with_a_gap(mask: Tensor) -> Tensor:
 
 
 def _ragged_pairs(example: Tensors) -> dict[str, str]:
-    """For each input that looks like offsets, the nearest one that it may point into."""
+    """Maps each input that looks like offsets to the nearest input that it may index."""
     names = list(example)
     pairs = {}
     named = [name for name in names if "offset" in name]
@@ -179,7 +179,7 @@ def _ragged_pairs(example: Tensors) -> dict[str, str]:
             fits = [n for n in others if example[n].dim() and len(example[n]) >= example[name][-1]]
             if fits:
                 pairs[name] = min(fits, key=lambda n: _rises_from_zero(example[n]))
-    # Values may rise from zero too. They come first.
+    # Values may also rise from zero. Of two such inputs, the first holds the values.
     for name in list(pairs):
         if pairs.get(pairs[name]) == name:
             del pairs[name]

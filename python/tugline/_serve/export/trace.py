@@ -11,25 +11,25 @@ from torch import Tensor, nn
 from tugline._base.errors import CaptureError
 from tugline._base.source import quote
 from tugline._capture import blocks
-from tugline._capture.batch import Batch
+from tugline._capture.batch import Axis, Batch
 from tugline._capture.blocks import Message
 from tugline._capture.callback import OP_TYPE
-from tugline._capture.step import Subject, capture
+from tugline._capture.step import Recording, Subject
 from tugline._serve.export.model import CHANGES_STATE, Forward, Tensors
 from tugline._serve.export.sizes import Dim
-from tugline._serve.export.symbols import SIZES_REFUSED, Symbols
+from tugline._serve.export.symbols import SIZES_REFUSED, Constraints
 
 VALUES_REFUSED = "the model was exported for other values"
 
 _GUARD = "tugline::guard"
-_COMPLAINT = re.compile(r"cannot go on from (.*?): ")
+_GUARD_MESSAGE = re.compile(r"cannot go on from (.*?): ")
 
 
 @dataclass
 class Trace:
     program: Message
     state: Tensors
-    symbols: Symbols
+    constraints: Constraints
     # Each is a `TensorSpec`.
     outputs: list[Message]
     # The "file:line" of each read of a value that requests may change.
@@ -38,54 +38,66 @@ class Trace:
 
 def trace(
     forward: Forward,
-    function: Callable[[Tensors, Symbols], Tensors],
+    function: Callable[[Tensors], Tensors],
     inputs: Tensors,
     names: dict[Dim, str],
-    may_tie: bool = False,
+    may_merge: bool = False,
 ) -> Trace:
-    """The dimensions in `names` are free. Raises CaptureError."""
-    symbols = Symbols(inputs, names)
+    """Traces `function` with the dimensions in `names` dynamic. Raises CaptureError."""
+    # A server's inputs have row-major strides, even along dimensions of size 1.
+    batch = Batch({k: t.clone(memory_format=torch.contiguous_format) for k, t in inputs.items()})
+    paths = dict(zip(inputs, batch.tensors, strict=True))
     outputs: list[Message] = []
-    guards: list[range] = []
+    guarded: list[tuple[Constraints, range]] = []
 
     def call(_: nn.Module, feeds: Tensors) -> list[Tensor]:
+        dims = recording.dynamic_dims
+        assert dims is not None
+        dims.sizes.may_round = True
         with torch.no_grad():
             own = {k: t.clone() if k in forward.overwritten else t for k, t in feeds.items()}
-            results = function(own, symbols)
+            results = function(own)
             # Each output is a tensor of its own, which an op has made.
             seen = {id(feed) for feed in feeds.values()}
             for name, result in results.items():
                 is_made = id(result) not in seen and hasattr(result, "fake_mode")
                 results[name] = result if is_made else result.clone()
                 seen.add(id(result))
-        if not guards:  # A capture may call twice.
-            guards.append(symbols.settle(may_tie))
-            outputs.extend(spec(n, t, [*map(symbols.size_of, t.shape)]) for n, t in results.items())
+        if not guarded:  # A capture may call twice.
+            found = Constraints(dims, may_merge)
+            guarded.append((found, found.append_guards(recording.recorder)))
+            outputs.extend(spec(n, t, [*map(found.size_of, t.shape)]) for n, t in results.items())
         return list(results.values())
 
     vars(call)["__wrapped__"] = forward.entry
     subject = Subject(
         forward.model,
         call,
-        Batch(inputs),
+        batch,
         trained=None,
         scan=forward.look,
         name_of=forward.names,
         is_micro_batch=False,
         is_function=True,
         value_of=forward.weights.initial_value,
-        make_feeds=symbols.feeds,
+        dynamic={Axis(paths[key], dim): name for (key, dim), name in names.items()},
         target=forward.target,
     )
-    captured = capture(subject)
-    program = captured.program
-    _move_forward(program, guards[0], len(symbols.point))
-    _prune(program)
+    recording = Recording(subject)
+    recording.forward()
+    captured = recording.finish()
+    program, (constraints, guards) = captured.program, guarded[0]
+    for key, feed in zip(inputs, program["feeds"], strict=True):
+        program["variables"][feed]["name"] = f"input {key}"
+    # The program begins with one op for each name, which measures that dimension.
+    _hoist_guards(program, guards, len(set(names.values())))
+    _drop_dead_code(program)
     _refuse_what_cannot_be_served(program)
     reads = _reads_of_values(program)
-    _forget_this_machine(program)
+    _strip_local_paths(program)
     used = [v["name"] for v in program["variables"] if v.get("kind") == "STATE"]
-    return Trace(program, {name: captured.state[name] for name in used}, symbols, outputs, reads)
+    state = {name: captured.state[name] for name in used}
+    return Trace(program, state, constraints, outputs, reads)
 
 
 def spec(name: str, tensor: Tensor, sizes: list[Message]) -> Message:
@@ -98,8 +110,8 @@ def _all(ops: list[Message]) -> Iterator[Message]:
         yield from _all(blocks.inner_ops(op))
 
 
-def _move_forward(program: Message, moved: range, start: int) -> None:
-    """So that sizes are refused before an op fails on them."""
+def _hoist_guards(program: Message, moved: range, start: int) -> None:
+    """Moves the guards to index `start`, so that bad sizes are refused before an op fails."""
     ops = program["ops"]
     ops[start : moved.stop] = ops[moved.start : moved.stop] + ops[start : moved.start]
     for call in program["calls"]:
@@ -109,14 +121,11 @@ def _move_forward(program: Message, moved: range, start: int) -> None:
             each["position"] = position
 
 
-def _prune(program: Message) -> None:
-    needed, kept = set(program["fetches"]), []
-    for op in reversed(program["ops"]):
-        made = blocks.defined_by([op])
-        if op["writes"] or not made or made & needed:
-            kept.append(op)
-            needed |= blocks.read_by([op])
-    program["ops"] = kept[::-1]
+def _drop_dead_code(program: Message) -> None:
+    ops, fetches = program["ops"], program["fetches"]
+    has_effects = {id(op) for op in ops if op["writes"] or not blocks.defined_by([op])}
+    program["ops"] = blocks.backward_slice(ops, program["variables"], fetches, roots=has_effects)
+    needed = blocks.read_by(program["ops"]).union(fetches)
     for index, variable in enumerate(program["variables"]):
         if index not in needed and variable.get("kind") in ("STATE", "CONSTANT"):
             for field in ("kind", "name", "data"):
@@ -154,13 +163,15 @@ def _reads_of_values(program: Message) -> list[str]:
     return places
 
 
-def _forget_this_machine(program: Message) -> None:
-    """Its folders, and the lines of source that guards quote."""
+def _strip_local_paths(program: Message) -> None:
+    """Removes this machine's folders, and the source lines that guards quote."""
     for op in _all(program["ops"]):
         op["source"] = PurePath(op["source"]).name
         text = op["arguments"][2]["text"] if op["type"] == _GUARD else ""
         if text and not text.startswith(SIZES_REFUSED):
-            place = PurePath(found[1]).name if (found := _COMPLAINT.match(text)) else op["source"]
+            place = (
+                PurePath(found[1]).name if (found := _GUARD_MESSAGE.match(text)) else op["source"]
+            )
             op["arguments"][2]["text"] = (
                 f"{VALUES_REFUSED}: its Python code read one at {place}, and only the path that "
                 "the example took from there was recorded"

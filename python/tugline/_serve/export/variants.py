@@ -1,7 +1,7 @@
 """Finds the programs that together serve a model's sizes, and checks them against PyTorch.
 
-torch takes a free size for 2 or more, without a guard. So one general program is captured and tried
-at other sizes, and where it is wrong, or stops short of what the model takes, another is added.
+torch assumes without a guard that a dynamic dimension is at least 2. So one general program is
+traced and tested at other sizes. Another is added where it is wrong, or rejects valid sizes.
 """
 
 import itertools
@@ -18,7 +18,7 @@ from tugline._serve.export.symbols import SIZES_REFUSED
 from tugline._serve.export.trace import VALUES_REFUSED, Trace, spec, trace
 
 _MAX_VARIANTS = 12
-# Each mix of sizes of 1 is tried for so many free sizes.
+# With up to this many dynamic dimensions, every subset of them is tested at size 1.
 _MAX_MIXED = 4
 # Sizes beyond a bound are not tried where that would take long.
 _MAX_TRIED_SIZE = 1025
@@ -27,7 +27,7 @@ _MAX_TRIED_SIZE = 1025
 @dataclass(eq=False)
 class _Variant:
     trace: Trace
-    # The least and the most of each free size.
+    # The inclusive range of each dynamic dimension.
     ranges: dict[str, tuple[int, int | None]]
     checked: list[Point] = field(default_factory=list)
     # The model itself takes no longer sequence.
@@ -40,11 +40,11 @@ class _Variant:
         )
 
     def absorb(self, other: "_Variant") -> bool:
-        """Takes over the next range of one size, if the ops are the same there. torch bounds a size
-        also where it only chooses among the kernels of one op.
+        """Merges an adjacent range of one dimension, if the ops are the same there. torch also
+        bounds a size where it only chooses among the kernels of one op.
         """
         differing = [name for name in self.ranges if self.ranges[name] != other.ranges[name]]
-        if len(differing) != 1 or _essence(self.trace) != _essence(other.trace):
+        if len(differing) != 1 or _without_hints(self.trace) != _without_hints(other.trace):
             return False
         low, high = sorted((v.ranges[differing[0]] for v in (self, other)), key=lambda r: r[0])
         if low[1] != high[0] - 1:
@@ -53,40 +53,42 @@ class _Variant:
         return True
 
 
-def _essence(traced: Trace) -> object:
-    """A program without the example's values for its free sizes."""
+def _without_hints(traced: Trace) -> object:
+    """Returns the program without the example's values for its dynamic dimensions."""
     variables = traced.program["variables"]
     fixed = [v if v["strides"] else v | {"sizes": len(v["sizes"])} for v in variables]
     return traced.program | {"variables": fixed}, traced.outputs
 
 
 def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
-    """An `ExportedModel` without decoder and files, and the traces of its variants."""
+    """Returns an `ExportedModel` without decoder and files, and the traces of its variants."""
     expected = forward.run(forward.example)
     sizes = InputSizes(forward)
     search = _Search(forward, sizes, expected)
     general = search.find_general()
     variants = search.variants
 
-    names = sizes.names(search.free)
+    names = sizes.names(search.dynamic)
     inputs = []
     for key, tensor in forward.example.items():
         dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
         inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
         inputs[-1]["offsets"] = sizes.kind_of_offsets(key)
     if "batch" not in sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
-        forward.notes.append("the batch size stays as in the example: the model failed on others")
+        forward.warnings.append(
+            "the batch size stays as in the example: the model failed on others"
+        )
     for variant in variants:
-        symbols = variant.trace.symbols
-        forward.notes += [
+        constraints = variant.trace.constraints
+        forward.warnings += [
             f"the model reads a value of its inputs in Python at {place}, so requests on which it "
             "would take another path are refused. Write torch.where or torch.cond there"
             for place in variant.trace.reads
         ]
-        texts = map(symbols.text, symbols.conditions)
+        texts = map(constraints.text, constraints.conditions)
         conditions = " and ".join(t for t in texts if not any(name in t for name in sizes.follows))
         if variant is general and conditions:
-            forward.notes.append(f"the export serves only sizes with {conditions}")
+            forward.warnings.append(f"the export serves only sizes with {conditions}")
     exported = {
         "inputs": inputs,
         "outputs": _outputs(general, variants),
@@ -100,35 +102,35 @@ class _Search:
         self._forward = forward
         self._sizes = sizes
         self._example_outputs = expected
-        self.free = list(sizes.dims)
+        self.dynamic = list(sizes.dims)
         self.variants: list[_Variant] = []
 
     def find_general(self) -> _Variant:
-        """Frees as many sizes as it can."""
+        """Makes as many dimensions dynamic as it can."""
         try:
             return self._cover()
         except CaptureError as error:
-            if not self.free:
+            if not self.dynamic:
                 raise
             reason = error
-        names, self.free = self.free, []
-        # What fails even so is no matter of sizes.
+        names, self.dynamic = self.dynamic, []
+        # An error with static sizes has another cause, and goes to the user.
         general = self._cover()
         for name in names if len(names) > 1 else ():
-            before = self.free, self.variants
+            before = self.dynamic, self.variants
             try:
-                self.free = [*self.free, name]
+                self.dynamic = [*self.dynamic, name]
                 general = self._cover()
             except CaptureError as error:
-                reason, (self.free, self.variants) = error, before
+                reason, (self.dynamic, self.variants) = error, before
         for name in names:
-            if name not in self.free and name in self._sizes.given:
-                self._note_fixed(name, str(reason))
+            if name not in self.dynamic and name in self._sizes.given:
+                self._warn_static(name, str(reason))
         return general
 
-    def _note_fixed(self, name: str, reason: str) -> None:
+    def _warn_static(self, name: str, reason: str) -> None:
         key, dim = self._sizes.dims[name][0]
-        self._forward.notes.append(
+        self._forward.warnings.append(
             f"dimension {dim} of {key} stays {self._sizes.given[name]}, as in the example: {reason}"
         )
 
@@ -147,45 +149,49 @@ class _Search:
         return general
 
     def _serve(self, point: Point, general: _Variant) -> bool:
-        """Checks a point, and adds or narrows a variant if need be. False if it stays unserved."""
-        server, expected = self._server(point), self._expected(point)
-        ones = [name for name in self.free if point[name] == 1]
+        """Tests a point, and adds or narrows a variant if needed. Returns whether one serves it."""
+        serving, expected = self._variant_for(point), self._expected(point)
+        ones = [name for name in self.dynamic if point[name] == 1]
         if expected is not None:
-            fault = self._fault(server, point, expected) if server else "no program takes them"
-            if not fault:
+            mismatch = (
+                self._mismatch(serving, point, expected) if serving else "no program takes them"
+            )
+            if not mismatch:
                 return True
-            if server and not ones:
-                if fault in (SIZES_REFUSED, VALUES_REFUSED):
+            if serving and not ones:
+                if mismatch in (SIZES_REFUSED, VALUES_REFUSED):
                     return False
-                raise CaptureError(f"its program is wrong for the sizes {point}: {fault}")
+                raise CaptureError(f"its program is wrong for the sizes {point}: {mismatch}")
             if not self._add(point, expected, general):
-                self._forward.notes.append(f"the export does not serve the sizes {point}: {fault}")
-        if server and ones:
-            # Also where another has taken over, because that one's other ranges may be narrower.
-            free_ones = [name for name in ones if server.ranges[name][1] != 1]
-            server.ranges |= {name: (2, server.ranges[name][1]) for name in free_ones}
-            if not free_ones and expected is not None and self._server(point) is server:
-                self.variants.remove(server)
-        return self._server(point) not in (None, server)
+                self._forward.warnings.append(
+                    f"the export does not serve the sizes {point}: {mismatch}"
+                )
+        if serving and ones:
+            # Narrow it even if a new variant serves this point, whose other ranges may be smaller.
+            dynamic_ones = [name for name in ones if serving.ranges[name][1] != 1]
+            serving.ranges |= {name: (2, serving.ranges[name][1]) for name in dynamic_ones}
+            if not dynamic_ones and expected is not None and self._variant_for(point) is serving:
+                self.variants.remove(serving)
+        return self._variant_for(point) not in (None, serving)
 
     def _capture_general(self) -> _Variant:
-        general = self._capture(self._at(self._sizes.base), may_tie=True)
-        symbols = general.trace.symbols
-        if symbols.pinned:
-            for name in sorted(symbols.pinned):
-                self._note_fixed(name, "it is taken as a plain number, as len() takes it")
-            self.free = [name for name in self.free if name not in symbols.pinned]
+        general = self._capture(self._at(self._sizes.base), may_merge=True)
+        constraints = general.trace.constraints
+        if constraints.specialised:
+            for name in sorted(constraints.specialised):
+                self._warn_static(name, "it is taken as a plain number, as len() takes it")
+            self.dynamic = [name for name in self.dynamic if name not in constraints.specialised]
             return self._capture_general()
-        for name, first in symbols.same_as.items():
+        for name, first in constraints.same_as.items():
             self._sizes.merge(name, first)
-            self.free.remove(name)
+            self.dynamic.remove(name)
             del general.ranges[name]
         self._bound_by_positions(general)
         return general
 
     def _bound_by_positions(self, variant: _Variant) -> None:
-        """A lookup past the end of a table of positions would say less."""
-        most = _table_of_positions(self._forward, variant.trace)
+        """Bounds the sequence, for a clearer error than a lookup past the position embeddings."""
+        most = _max_positions(self._forward, variant.trace)
         least, bound = variant.ranges.get("sequence", (1, 1))
         if most and bound is None:
             inputs = self._sizes.inputs(self._at(self._sizes.other) | {"sequence": most + 1})
@@ -196,13 +202,13 @@ class _Search:
                 variant.ranges["sequence"] = least, most
                 variant.is_at_limit = True
 
-    def _capture(self, point: Point, may_tie: bool = False) -> _Variant:
+    def _capture(self, point: Point, may_merge: bool = False) -> _Variant:
         names = self._sizes.names(name for name in point if point[name] > 1)
         inputs = self._sizes.inputs(point)
-        traced = trace(self._forward, lambda feeds, _: self._forward(feeds), inputs, names, may_tie)
+        traced = trace(self._forward, self._forward, inputs, names, may_merge)
         ranges: dict[str, tuple[int, int | None]] = {name: (n, n) for name, n in point.items()}
-        for name, (least, most) in traced.symbols.bounds.items():
-            if name not in traced.symbols.pinned:
+        for name, (least, most) in traced.constraints.bounds.items():
+            if name not in traced.constraints.specialised:
                 ranges[name] = 1 if least <= 2 else least, most
         return _Variant(traced, ranges)
 
@@ -216,16 +222,16 @@ class _Search:
         self._bound_by_positions(variant)
         kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
         fits = kinds[0] == kinds[1] and variant.admits(point)
-        if not fits or self._fault(variant, point, expected):
+        if not fits or self._mismatch(variant, point, expected):
             return False
-        if not self._server(point) and any(each.absorb(variant) for each in self.variants):
+        if not self._variant_for(point) and any(each.absorb(variant) for each in self.variants):
             return True
-        # One for sizes of 1 takes them over from those before it.
-        self.variants.insert(0 if self._server(point) else len(self.variants), variant)
+        # A variant for sizes of 1 goes first, so that it takes precedence for them.
+        self.variants.insert(0 if self._variant_for(point) else len(self.variants), variant)
         return True
 
     def _at(self, point: Point) -> Point:
-        return {name: point[name] for name in self.free}
+        return {name: point[name] for name in self.dynamic}
 
     def _points(self) -> list[Point]:
         sizes = self._sizes
@@ -240,7 +246,7 @@ class _Search:
         return [point | dict.fromkeys(mix, 1) for mix in mixes]
 
     def _beyond(self, variant: _Variant) -> list[Point]:
-        """The sizes just outside its ranges, and those of 1 within them."""
+        """Returns the points just outside the variant's ranges, and inside with sizes of 1."""
         small = self._at(self._sizes.other)
         for name, (least, most) in variant.ranges.items():
             small[name] = min(max(small[name], least), most or small[name] + least)
@@ -251,21 +257,21 @@ class _Search:
             points += [small | {name: size} for size in outside if 1 < size <= _MAX_TRIED_SIZE]
         return points
 
-    def _server(self, point: Point) -> _Variant | None:
+    def _variant_for(self, point: Point) -> _Variant | None:
         return next((variant for variant in self.variants if variant.admits(point)), None)
 
     def _is_checked(self, point: Point) -> bool:
-        server = self._server(point)
-        return server is not None and point in server.checked
+        serving = self._variant_for(point)
+        return serving is not None and point in serving.checked
 
     def _expected(self, point: Point) -> Tensors | None:
         if point == self._at(self._sizes.given):
             return self._example_outputs
         return self._forward.attempt(self._sizes.inputs(point))
 
-    def _fault(self, variant: _Variant, point: Point, expected: Tensors) -> str:
+    def _mismatch(self, variant: _Variant, point: Point, expected: Tensors) -> str:
         has_branches = any("blocks" in op for op in variant.trace.program["ops"])
-        if has_branches and any(point[name] == 1 for name in variant.trace.symbols.bounds):
+        if has_branches and any(point[name] == 1 for name in variant.trace.constraints.bounds):
             return "a branch that was not taken may be wrong there"
         feeds = list(self._sizes.inputs(point).values())
         try:
@@ -281,13 +287,13 @@ class _Search:
         return ""
 
 
-def _table_of_positions(forward: Forward, traced: Trace) -> int:
-    """The length that the model's config allows, if an embedding has that many rows. Else 0."""
+def _max_positions(forward: Forward, traced: Trace) -> int:
+    """Returns the config's maximum length if an embedding has that many rows, and else 0."""
     most = getattr(getattr(forward.model, "config", None), "max_position_embeddings", None)
     variables = traced.program["variables"]
     tables = [op["arguments"][0] for op in traced.program["ops"] if op["type"] == "aten::embedding"]
     rows = [variables[table["variable"]]["sizes"][0] for table in tables]
-    # Some keep two rows for padding.
+    # Some models keep two rows for padding.
     return most if isinstance(most, int) and any(most <= n <= most + 2 for n in rows) else 0
 
 
@@ -300,7 +306,7 @@ def _ranges(variant: _Variant) -> list[Message]:
 
 
 def _outputs(general: _Variant, variants: list[_Variant]) -> list[Message]:
-    """Those of the general variant, without the sizes that another one contradicts."""
+    """Returns the general variant's outputs, without the sizes that another one contradicts."""
 
     def holds(size: Message, dim: int, index: int, variant: _Variant) -> bool:
         sizes = variant.trace.outputs[index]["sizes"]

@@ -9,8 +9,8 @@ namespace tugline {
 
 /// Simulates one run of a checked graph, with the cost model's time for each task. `programs` hold
 /// the bodies of its tasks, in any grouping. Each loop counts once.
-pb::CostEstimate forecast(const pb::TaskGraph& graph, int ranks,
-                          const std::vector<pb::RankProgram>& programs,
-                          Processor processor = Processor::kCpu);
+pb::CostEstimate estimate_cost(const pb::TaskGraph& graph, int ranks,
+                               const std::vector<pb::RankProgram>& programs,
+                               Processor processor = Processor::kCpu);
 
 }  // namespace tugline

@@ -1,7 +1,6 @@
-#include "runtime/compiler/sharding/sizes.h"
+#include "runtime/compiler/sharding/shape_inference.h"
 
 #include <algorithm>
-#include <iterator>
 #include <map>
 #include <string>
 
@@ -10,18 +9,18 @@
 namespace tugline::sharding {
 namespace {
 
-bool has_fixed_sizes(const pb::Variable& variable) {
+bool has_static_sizes(const pb::Variable& variable) {
   return variable.strides_size() == variable.sizes_size();
 }
 
-class ShapeFinder {
+class ShapeInference {
  public:
-  explicit ShapeFinder(const Variables& variables) : variables_(variables) {
+  explicit ShapeInference(const Variables& variables) : variables_(variables) {
     for (const pb::Variable& variable : variables) {
-      Shape& shape = shapes.emplace_back();
-      // A capture takes a size of 1 for fixed.
+      ir::SymShape& shape = shapes.emplace_back();
+      // A capture specialises a size of 1.
       for (const int64_t size : variable.sizes()) {
-        shape.push_back(has_fixed_sizes(variable) || size == 1 ? Size{size} : unknown());
+        shape.push_back(has_static_sizes(variable) || size == 1 ? ir::SymSize{size} : new_symbol());
       }
     }
   }
@@ -30,7 +29,7 @@ class ShapeFinder {
     follow_arithmetic(op);
     if (!axes) return;
     for (const Operand& output : axes->outputs) {
-      if (has_fixed_sizes(variables_[output.variable]) || !op.writes().empty()) continue;
+      if (has_static_sizes(variables_[output.variable]) || !op.writes().empty()) continue;
       if (axes->kind != Axes::Kind::kView) follow_labels(op, *axes, output);
       if (axes->kind == Axes::Kind::kView || axes->kind == Axes::Kind::kExpand) {
         follow_arguments(op, axes->kind == Axes::Kind::kView, shapes[output.variable]);
@@ -38,7 +37,7 @@ class ShapeFinder {
     }
   }
 
-  std::vector<Shape> shapes;
+  std::vector<ir::SymShape> shapes;
 
  private:
   void follow_arithmetic(const pb::Op& op) {
@@ -46,9 +45,9 @@ class ShapeFinder {
     const int result = op.results(0).variable();
     if (variables_[result].sizes_size() != 0 || variables_[result].dtype() != "int64") return;
     const auto& arguments = op.arguments();
-    if (op.type() == "tugline::size") {
-      Size& size = shapes[arguments[0].variable()].at(arguments[1].integer());
-      if (size == Size{1}) size = unknown();
+    if (op.type() == ir::kSizeOp) {
+      ir::SymSize& size = shapes[arguments[0].variable()].at(arguments[1].integer());
+      if (size == ir::SymSize{1}) size = new_symbol();
       numbers_[result] = size;
     } else if (op.type() == "aten::scalar_tensor" && arguments[0].has_integer()) {
       numbers_[result] = number(arguments[0]);
@@ -58,43 +57,43 @@ class ShapeFinder {
       // A capture computes `past + new` anew for each use.
       std::string formula = op.type();
       for (const pb::Value& argument : arguments) {
-        const Size size = number(argument);
+        const ir::SymSize size = number(argument);
         formula += cat(",", size.factor);
-        for (const int index : size.unknowns) formula += cat("*", index);
+        for (const int index : size.symbols) formula += cat("*", index);
       }
-      numbers_[result] = formulas_.try_emplace(formula, unknown()).first->second;
+      numbers_[result] = formulas_.try_emplace(formula, new_symbol()).first->second;
     }
   }
 
   void follow_labels(const pb::Op& op, const Axes& axes, const Operand& output) {
-    // What it makes of fixed dimensions, by arguments that are fixed too, is fixed.
-    bool works_on_fixed = std::ranges::all_of(
+    // If the op works along static dimensions with static arguments, its result is static there.
+    bool is_static = std::ranges::all_of(
         inputs_of(op), [&](int input) { return variables_[input].sizes_size() > 0; });
-    Shape& shape = shapes[output.variable];
+    ir::SymShape& shape = shapes[output.variable];
     const auto& sizes = variables_[output.variable].sizes();
     std::vector<bool> is_found(shape.size());
     for (const Operand& input : axes.inputs) {
       for (int dim = 0; dim < std::ssize(input.labels); ++dim) {
-        const Size& size = shapes[input.variable][dim];
+        const ir::SymSize& size = shapes[input.variable][dim];
         if (input.labels[dim] == kWhole) {
-          works_on_fixed = works_on_fixed && size.is_fixed();
+          is_static = is_static && size.is_static();
           continue;
         }
         const int made = output.dim_of(input.labels[dim]);
         if (made < 0 || variables_[input.variable].sizes(dim) != sizes[made]) continue;
-        if (!is_found[made] || size.is_fixed()) shape[made] = size;
+        if (!is_found[made] || size.is_static()) shape[made] = size;
         is_found[made] = true;
       }
     }
-    for (int dim = 0; works_on_fixed && dim < std::ssize(output.labels); ++dim) {
+    for (int dim = 0; is_static && dim < std::ssize(output.labels); ++dim) {
       if (output.labels[dim] == kWhole) shape[dim] = {sizes[dim]};
     }
   }
 
-  void follow_arguments(const pb::Op& op, bool keeps_count, Shape& shape) {
+  void follow_arguments(const pb::Op& op, bool keeps_count, ir::SymShape& shape) {
     const auto& items = op.arguments(1).list().items();
-    Size others;
-    Size* rest = nullptr;
+    ir::SymSize others;
+    ir::SymSize* rest = nullptr;
     for (int dim = 0; dim < items.size(); ++dim) {
       if (items[dim].integer() == -1) {
         rest = &shape[dim];
@@ -104,52 +103,31 @@ class ShapeFinder {
       }
     }
     if (rest == nullptr || !keeps_count) return;
-    const Shape& before = shapes[op.arguments(0).variable()];
+    const ir::SymShape& before = shapes[op.arguments(0).variable()];
     *rest = (product_of(before, 0, std::ssize(before)) / others).value_or(*rest);
   }
 
-  Size number(const pb::Value& value) {
+  ir::SymSize number(const pb::Value& value) {
     if (value.has_integer()) return {value.integer()};
-    if (!value.has_variable()) return unknown();
-    return numbers_.try_emplace(value.variable(), unknown()).first->second;
+    if (!value.has_variable()) return new_symbol();
+    return numbers_.try_emplace(value.variable(), new_symbol()).first->second;
   }
 
-  Size unknown() { return {1, {unknown_count_++}}; }
+  ir::SymSize new_symbol() { return {1, {symbol_count_++}}; }
 
   const Variables& variables_;
-  /// What the 0-d variables hold.
-  std::map<int, Size> numbers_;
-  std::map<std::string, Size> formulas_;
-  int unknown_count_ = 0;
+  /// The values of the 0-d variables that hold sizes.
+  std::map<int, ir::SymSize> numbers_;
+  std::map<std::string, ir::SymSize> formulas_;
+  int symbol_count_ = 0;
 };
 
 }  // namespace
 
-Size operator*(const Size& left, const Size& right) {
-  Size product{left.factor * right.factor};
-  std::ranges::merge(left.unknowns, right.unknowns, std::back_inserter(product.unknowns));
-  return product;
-}
-
-std::optional<Size> operator/(const Size& whole, const Size& part) {
-  if (part.factor <= 0 || whole.factor % part.factor != 0) return {};
-  if (!std::ranges::includes(whole.unknowns, part.unknowns)) return {};
-  Size quotient{whole.factor / part.factor};
-  std::ranges::set_difference(whole.unknowns, part.unknowns, std::back_inserter(quotient.unknowns));
-  return quotient;
-}
-
-Size product_of(const Shape& shape, int64_t begin, int64_t end) {
-  Size product;
-  for (int64_t dim = begin; dim < end; ++dim) product = product * shape[dim];
-  return product;
-}
-
-std::vector<Shape> shapes_of(const pb::Program& program,
-                             const std::vector<std::optional<Axes>>& axes) {
-  ShapeFinder finder(program.variables());
-  for (int i = 0; i < program.ops_size(); ++i) finder.follow(program.ops(i), axes[i]);
-  return std::move(finder.shapes);
+void infer_shapes(ir::Graph& graph, const std::vector<std::optional<Axes>>& axes) {
+  ShapeInference inference(graph.variables());
+  for (int i = 0; i < graph.size(); ++i) inference.follow(graph.op(i), axes[i]);
+  graph.set_shapes(std::move(inference.shapes));
 }
 
 }  // namespace tugline::sharding

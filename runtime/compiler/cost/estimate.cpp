@@ -1,4 +1,4 @@
-#include "runtime/compiler/cost/forecast.h"
+#include "runtime/compiler/cost/estimate.h"
 
 #include <algorithm>
 #include <map>
@@ -9,10 +9,10 @@
 namespace tugline {
 namespace {
 
-// The messages and the turn of one firing that has ops.
+// The overhead of messages and scheduling, for one firing that has ops.
 constexpr double kFiringSeconds = 3e-6;
 
-/// What a body does to the bytes that its scope holds.
+/// How far a body raises its scope's memory at most, and by how much it has when it ends.
 struct Footprint {
   int64_t peak = 0;
   int64_t kept = 0;
@@ -70,16 +70,16 @@ class FrameMemory {
   Footprint footprint_;
 };
 
-class Forecaster {
+class Estimator {
  public:
-  Forecaster(const pb::TaskGraph& graph, int ranks, Processor processor)
+  Estimator(const pb::TaskGraph& graph, int ranks, Processor processor)
       : graph_(graph),
         processor_(processor),
         topology_(graph),
         seconds_(graph.tasks_size()),
         footprints_(graph.tasks_size()) {
-    for (int rank = 0; rank < ranks; ++rank) forecast_.add_ranks();
-    *forecast_.mutable_graph() = graph;
+    for (int rank = 0; rank < ranks; ++rank) estimate_.add_ranks();
+    *estimate_.mutable_graph() = graph;
   }
 
   void add(const pb::RankProgram& program) {
@@ -98,12 +98,12 @@ class Forecaster {
   }
 
   pb::CostEstimate finish() && {
-    std::vector<int64_t> held(forecast_.ranks_size());
+    std::vector<int64_t> held(estimate_.ranks_size());
     std::set<std::pair<int, int>> fired;
     double busy = 0;
     const double seconds = Simulation(graph_, seconds_).run([&](const Simulation::Event& event) {
       const int rank = topology_.task(event.task).rank();
-      pb::CostEstimate::Rank& entry = *forecast_.mutable_ranks(rank);
+      pb::CostEstimate::Rank& entry = *estimate_.mutable_ranks(rank);
       entry.set_busy_seconds(entry.busy_seconds() + event.end - event.begin);
       busy += event.end - event.begin;
       if (!event.firing.runs_ops || !fired.emplace(event.task, event.firing.scope).second) return;
@@ -111,15 +111,15 @@ class Forecaster {
       entry.set_activation_bytes(std::max(entry.activation_bytes(), held[rank] + footprint.peak));
       held[rank] += footprint.kept;
     });
-    forecast_.set_seconds(seconds);
+    estimate_.set_seconds(seconds);
     if (seconds > 0)
-      forecast_.set_bubble(std::max(1 - busy / (seconds * forecast_.ranks_size()), 0.0));
-    return std::move(forecast_);
+      estimate_.set_bubble(std::max(1 - busy / (seconds * estimate_.ranks_size()), 0.0));
+    return std::move(estimate_);
   }
 
  private:
   void add_ops(const pb::Body& body, const Variables& variables, int rank) {
-    pb::CostEstimate::Rank& entry = *forecast_.mutable_ranks(rank);
+    pb::CostEstimate::Rank& entry = *estimate_.mutable_ranks(rank);
     entry.set_ops(entry.ops() + body.ops_size());
     std::string first;
     std::string last;
@@ -150,7 +150,7 @@ class Forecaster {
       int64_t& bytes = by_storage[variable.storage()];
       bytes = std::min(bytes + byte_count(variable), byte_count(variables[variable.storage()]));
     }
-    pb::CostEstimate::Crossing& crossing = *forecast_.add_crossings();
+    pb::CostEstimate::Crossing& crossing = *estimate_.add_crossings();
     auto name_of = [&](int index) {
       const pb::Task& named = topology_.task(index);
       return named.name().empty() ? label(named) : named.name();
@@ -167,20 +167,20 @@ class Forecaster {
   const pb::TaskGraph& graph_;
   Processor processor_;
   Topology topology_;
-  /// By task.
+  /// These have an entry for each task.
   std::vector<double> seconds_;
   std::vector<Footprint> footprints_;
   std::set<std::pair<int, std::string>> counted_;
-  pb::CostEstimate forecast_;
+  pb::CostEstimate estimate_;
 };
 
 }  // namespace
 
-pb::CostEstimate forecast(const pb::TaskGraph& graph, int ranks,
-                          const std::vector<pb::RankProgram>& programs, Processor processor) {
-  Forecaster forecaster(graph, ranks, processor);
-  for (const pb::RankProgram& program : programs) forecaster.add(program);
-  return std::move(forecaster).finish();
+pb::CostEstimate estimate_cost(const pb::TaskGraph& graph, int ranks,
+                               const std::vector<pb::RankProgram>& programs, Processor processor) {
+  Estimator estimator(graph, ranks, processor);
+  for (const pb::RankProgram& program : programs) estimator.add(program);
+  return std::move(estimator).finish();
 }
 
 }  // namespace tugline

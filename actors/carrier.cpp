@@ -131,7 +131,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
 
   void install_graph(const pb::TaskGraph& graph) {
     stop_interceptors();
-    is_persistent_ = graph.stands();
+    is_persistent_ = graph.is_persistent();
     for (const pb::Task& task : graph.tasks()) {
       context_.tasks[task.id()] = {task.name().empty() ? label(task) : task.name(), task.rank()};
     }
@@ -198,7 +198,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
     pb::CommandResult result;
     result.set_round_id(context_.round_id);
     result.set_rank(context_.rank);
-    context_.tracer.hand_over(result);
+    context_.tracer.move_events_to(result);
     return result;
   }
 

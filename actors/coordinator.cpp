@@ -114,10 +114,10 @@ class CoordinatorActor final : public Coordinator::base {
         caf::anon_send(peer.heartbeat, PolicyAtom::value, restarts_, saves_on_sigterm_);
       peers_[rank] = std::move(peer);
       if (rank > 0)
-        announce(cat(whereabouts(node), " has joined, with ", resources_of(node), "; ",
+        announce(cat(describe_node(node), " has joined, with ", resources_of(node), "; ",
                      membership_.describe_missing()));
     } catch (const Error& refusal) {
-      log::line(log::Level::kWarning, 0, "coordinator", "refused ", whereabouts(node), ": ",
+      log::line(log::Level::kWarning, 0, "coordinator", "refused ", describe_node(node), ": ",
                 refusal.what());
       return caf::anon_send(
           peer.heartbeat,
@@ -135,7 +135,7 @@ class CoordinatorActor final : public Coordinator::base {
     const pb::Join node = membership_.nodes().at(loss.rank());
     membership_.leave(loss.rank());
     caf::anon_send(std::exchange(peers_[loss.rank()], {}).heartbeat, loss);
-    announce(cat(whereabouts(node), " has left; ", membership_.describe_missing()));
+    announce(cat(describe_node(node), " has left; ", membership_.describe_missing()));
   }
 
   void tick() {

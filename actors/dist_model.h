@@ -83,7 +83,7 @@ class DistModel {
   std::shared_ptr<ServingRank> rank_;
   bool is_closed_ = false;
   std::atomic<uint64_t> calls_ = 0;
-  HomeProcess home_;
+  OwningProcess home_;
 };
 
 }  // namespace tugline

@@ -95,7 +95,7 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void ask_for_turn(int scope) {
     if (std::exchange(wants_turn_, true)) return;
-    context_.loop.request_turn(TurnKey::of(task_, listed_, scope), this);
+    context_.loop.request_turn(PriorityKey::of(task_, listed_, scope), this);
   }
 
   /// Returns a Cond's condition.
@@ -124,28 +124,28 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
   }
 
   void emit(bool with_tensors) {
-    for (const Notice& notice : effects_.notices) {
-      if (notice.is_token() && task_.commits()) state().commit();
-      deliver(notice, with_tensors);
+    for (const TaskSignal& sent : effects_.signals) {
+      if (sent.is_data() && task_.commits()) state().commit();
+      deliver(sent, with_tensors);
     }
     for (const int scope : effects_.done_scopes) scopes().release(task_.id(), body_scope(scope));
     if (effects_.finished) send(context_.carrier, FinishedAtom::value, attempt_);
     effects_.clear();
   }
 
-  void deliver(const Notice& notice, bool with_tensors) {
+  void deliver(const TaskSignal& sent, bool with_tensors) {
     pb::TaskMessage message;
     message.set_source(task_.id());
-    message.set_target(notice.target);
-    message.set_signal(notice.signal);
-    message.set_scope(notice.scope);
+    message.set_target(sent.target);
+    message.set_signal(sent.signal);
+    message.set_scope(sent.scope);
     message.set_attempt(attempt_);
-    const RankContext::Task& target = context_.tasks.at(notice.target);
+    const RankContext::Task& target = context_.tasks.at(sent.target);
     // The tasks of a rank share their scopes, so no tensor passes between them.
     if (target.interceptor) return send(target.interceptor, std::move(message), BundlePtr());
     BundlePtr bundle;
-    if (with_tensors && notice.is_token()) {
-      bundle = scopes().pack(task_.id(), notice.target, body_scope(notice.scope));
+    if (with_tensors && sent.is_data()) {
+      bundle = scopes().pack(task_.id(), sent.target, body_scope(sent.scope));
     }
     pb::Envelope envelope;
     *envelope.mutable_task() = std::move(message);

@@ -119,7 +119,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     if (is_rpc(envelope))
       return context_.services.rpc().receive(std::move(envelope), std::move(bundle));
     if (envelope.profiling() != pb::Envelope::UNCHANGED)
-      context_.tracer.turn(envelope.profiling() == pb::Envelope::ON);
+      context_.tracer.set_enabled(envelope.profiling() == pb::Envelope::ON);
     if (envelope.has_command()) {
       send(context_.carrier, std::move(*envelope.mutable_command()), std::move(bundle));
     } else if (envelope.has_command_result()) {

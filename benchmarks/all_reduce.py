@@ -15,9 +15,8 @@ import torch.distributed as dist
 from rich.console import Console
 from rich.table import Table
 
-from contest import cpu_name
 import tugline_hooks
-from tugline._base.native import core
+from contest import cpu_name
 from two_ranks import two_ranks
 
 ROUNDS = 15

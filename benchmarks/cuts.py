@@ -17,10 +17,9 @@ from rich.console import Console
 from rich.table import Table
 
 import tugline
+import tugline_hooks
 from contest import cpu_name
 from cut_models import CASES, Batch, Case
-import tugline_hooks
-from tugline._base.native import core
 from tugline._capture.step import Capture, Subject, capture
 
 MICRO_BATCHES = 8
@@ -89,7 +88,9 @@ def variables_in(values: list[Message]) -> Iterator[int]:
 def time_ops(trial: Trial) -> tuple[list[float], dict[str, float]]:
     """On one stage, the CPU seconds a step of each op, and of each parameter's update."""
     with trial.open(1) as pipe:
-        steps = [tugline_hooks.time_ops(lambda: pipe.step(trial.batch)) for _ in range(PROFILED_STEPS)]
+        steps = [
+            tugline_hooks.time_ops(lambda: pipe.step(trial.batch)) for _ in range(PROFILED_STEPS)
+        ]
     names = np.array([name for name, _ in steps[0] if name != "aten::item"])
     times = np.array([[s for name, s in step if name != "aten::item"] for step in steps])
     # A step zeroes each gradient, runs the micro-batches, and updates each parameter.

@@ -30,7 +30,7 @@ BundlePtr copy_in(const std::vector<DistModelTensor>& inputs) {
       throw Error(pb::Failure::CONFIG, "the input '", input.name, "' has no data");
     check_dense(input.data, input.name);
     bundle->tensors.push_back(contiguous_copy(moved_to(c10::kCPU, input.data.detach())));
-    pb::TensorMeta& label = bundle->labels.emplace_back();
+    pb::TensorMeta& label = bundle->metas.emplace_back();
     label.set_name(input.name);
     for (const std::vector<int64_t>& level : input.lod)
       label.add_lod()->mutable_offsets()->Assign(level.begin(), level.end());
@@ -42,7 +42,7 @@ BundlePtr copy_in(const std::vector<DistModelTensor>& inputs) {
 std::vector<DistModelTensor> copy_out(const TensorBundle& bundle) {
   std::vector<DistModelTensor> outputs;
   for (size_t i = 0; i < bundle.tensors.size(); ++i) {
-    const pb::TensorMeta& label = bundle.labels.at(i);
+    const pb::TensorMeta& label = bundle.metas.at(i);
     DistModelTensor& output =
         outputs.emplace_back(DistModelTensor{label.name(), contiguous_copy(bundle.tensors[i])});
     for (const pb::TensorMeta::Level& level : label.lod())

@@ -41,7 +41,9 @@ class Pipeline {
 
   void begin_trace(const std::string& path);
   void end_trace();
-  pb::CostEstimate forecast(std::optional<int> pieces) const { return planner_.estimate(pieces); }
+  pb::CostEstimate estimate(std::optional<int> micro_batches) const {
+    return planner_.estimate(micro_batches);
+  }
 
   /// Its state must be stored before a step uses it.
   Planner::Planned add_program(pb::Program program);

@@ -21,25 +21,25 @@ Address listening_address(const JobOptions& options) {
   return options.starts_nodes() ? Address{"127.0.0.1"} : Address::parse(options.address);
 }
 
-Terms terms_of(const JobOptions& options) {
+HandshakeOptions terms_of(const JobOptions& options) {
   if (options.starts_nodes()) return {new_secret()};
   if (options.ranks_are_callers) return {shared_secret(), options.tls};
-  Terms terms{"", options.tls};
+  HandshakeOptions handshake{"", options.tls};
   for (const TcpEndpoint& endpoint : listening_address(options).resolve()) {
-    terms.secret = secret_for(endpoint.address().to_string());
+    handshake.secret = secret_for(endpoint.address().to_string());
   }
-  return terms;
+  return handshake;
 }
 
 /// Listens on each of the host name's addresses that belongs to this machine.
 std::list<Listener> listen_at(const Address& address, boost::asio::io_context& io,
-                              const Terms& terms, const Listener::Handler& handler) {
+                              const HandshakeOptions& handshake, const Listener::Handler& handler) {
   std::list<Listener> listeners;
   boost::system::error_code problem;
   const std::vector<TcpEndpoint> found = address.resolve();
   for (const TcpEndpoint& endpoint : std::set(found.begin(), found.end())) {
     try {
-      listeners.emplace_back(io, endpoint, terms, 0, handler);
+      listeners.emplace_back(io, endpoint, handshake, 0, handler);
     } catch (const boost::system::system_error& error) {
       if (problem != boost::asio::error::address_in_use) problem = error.code();
     }
@@ -57,12 +57,12 @@ bool has_hung_up(const Connection& connection, std::chrono::milliseconds timeout
 }  // namespace
 
 void dismiss_nodes(const JobOptions& options, bool has_failed) {
-  Terms terms = terms_of(options);
-  terms.standing = has_failed ? Standing::kFailed : Standing::kDone;
+  HandshakeOptions handshake = terms_of(options);
+  handshake.job_status = has_failed ? JobStatus::kFailed : JobStatus::kDone;
   boost::asio::io_context io;
   int told = 0;
   const auto listeners =
-      listen_at(listening_address(options), io, terms, [&](Connection) { ++told; });
+      listen_at(listening_address(options), io, handshake, [&](Connection) { ++told; });
   const auto deadline = std::chrono::steady_clock::now() + options.join_timeout;
   while (told < options.ranks - 1 && std::chrono::steady_clock::now() < deadline) {
     io.run_one_for(kInterruptInterval);
@@ -71,7 +71,7 @@ void dismiss_nodes(const JobOptions& options, bool has_failed) {
 }
 
 Bootstrap::Bootstrap(System& system, const JobOptions& options)
-    : system_(system), options_(options), terms_(terms_of(options)) {}
+    : system_(system), options_(options), handshake_(terms_of(options)) {}
 
 int Bootstrap::descriptors_for(const JobOptions& options) {
   // An address of each family.
@@ -88,7 +88,7 @@ void Bootstrap::begin(const RemoteCoordinator& coordinator) {
   // The control thread starts the nodes, because they die with their parent thread.
   system_.run_on_control_thread([&] {
     listeners_ = listen_at(
-        listening_address(options_), system_.io(), terms_,
+        listening_address(options_), system_.io(), handshake_,
         [this, coordinator](Connection connection) { admit(std::move(connection), coordinator); });
     if (options_.starts_nodes()) return start_nodes();
     if (options_.ranks_are_callers) return;
@@ -116,7 +116,7 @@ void Bootstrap::start_nodes() {
       options_.node_program, "--join",  address.text(),        "--parent",
       cat(getpid()),         "--torch", options_.torch_version};
   for (int rank = 1; rank < options_.ranks; ++rank) {
-    children_.emplace_back(command, std::vector{cat(kSecretVariable, "=", terms_.secret)});
+    children_.emplace_back(command, std::vector{cat(kSecretVariable, "=", handshake_.secret)});
   }
 }
 

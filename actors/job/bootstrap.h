@@ -22,7 +22,7 @@ class Bootstrap {
   /// The most descriptors that it opens.
   static int descriptors_for(const JobOptions& options);
 
-  const Terms& terms() const { return terms_; }
+  const HandshakeOptions& handshake() const { return handshake_; }
 
   void begin(const RemoteCoordinator& coordinator);
   /// Returns the failure that prevents start-up, if there is one. The coordinator cannot detect the
@@ -44,7 +44,7 @@ class Bootstrap {
 
   System& system_;
   const JobOptions& options_;
-  Terms terms_;
+  HandshakeOptions handshake_;
   std::list<Listener> listeners_;
   /// Each holds a duplicate of the socket that CAF owns.
   std::vector<Connection> connections_;

@@ -36,7 +36,7 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
   self_->send(context_.coordinator, node_, carrier);
 
   // Rank 0 reads the flight recorder of its own children, and learns from the system how they end.
-  std::optional<crash_handler::Messenger> messenger;
+  std::optional<crash_handler::Reporter> messenger;
   if (!is_child_ && crash_handler::is_listening()) {
     messenger.emplace([heartbeat = caf::actor_cast<caf::actor>(self_.address())] {
       caf::anon_send(heartbeat, FlightRecordAtom::value);
@@ -59,8 +59,8 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
       next_beat = Clock::now() + kHeartbeatInterval;
       terminate_if_overdue();
       if (!is_child_) {
-        self_->send(context_.coordinator, FlightRecordAtom::value, crash_handler::ending(),
-                    flight_recorder::account(), crash_handler::is_listening(), carrier);
+        self_->send(context_.coordinator, FlightRecordAtom::value, crash_handler::exit_cause(),
+                    flight_recorder::dump(), crash_handler::is_listening(), carrier);
       }
       pb::Heartbeat beat;
       beat.set_sent_ns(Tracer::now_ns());
@@ -75,7 +75,8 @@ std::optional<pb::Failure> HeartbeatClient::beat() {
           unanswered = 0;
           timeout_ = std::chrono::duration<double>(answer.timeout_seconds());
           context_.tracer.compare_clocks(answer);
-          if (exit_reported_ns && answer.sent_ns() >= *exit_reported_ns) crash_handler::delivered();
+          if (exit_reported_ns && answer.sent_ns() >= *exit_reported_ns)
+            crash_handler::report_delivered();
         },
         [&](FlightRecordAtom) {
           next_beat = Clock::now();

@@ -125,7 +125,7 @@ class Job::Impl {
     pb::Join node = this_node(options_.torch_version);
     node.set_rank(0);
     if (options_.ranks_are_callers && options_.gpu) node.set_gpu(*options_.gpu);
-    context_->connector.introduce(node);
+    context_->connector.advertise(node);
     caf::anon_send(coordinator_, std::move(node),
                    caf::actor_cast<caf::strong_actor_ptr>(context_->carrier));
     caf::anon_send(coordinator_, context_->bus);

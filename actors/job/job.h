@@ -80,7 +80,7 @@ class Job {
   Impl& own() const;
 
   std::unique_ptr<Impl> impl_;
-  HomeProcess home_;
+  OwningProcess home_;
 };
 
 }  // namespace tugline

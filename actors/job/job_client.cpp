@@ -15,7 +15,7 @@ namespace {
 constexpr std::chrono::seconds kQuietWait{5};
 
 struct Dialled {
-  Terms terms;
+  HandshakeOptions handshake;
   Connection connection;
 };
 
@@ -25,10 +25,11 @@ Dialled dial_with_retries(const JobOptions& options) {
   for (bool has_announced = options.ranks_are_callers;;) {
     try {
       const std::string ip = address.resolve().front().address().to_string();
-      Terms terms{options.ranks_are_callers ? shared_secret() : secret_for(ip), options.tls};
-      Connection connection = dial(address, terms);
-      terms.tls = connection.tunnel != nullptr;
-      return {std::move(terms), std::move(connection)};
+      HandshakeOptions handshake{options.ranks_are_callers ? shared_secret() : secret_for(ip),
+                                 options.tls};
+      Connection connection = dial(address, handshake);
+      handshake.tls = connection.tunnel != nullptr;
+      return {std::move(handshake), std::move(connection)};
     } catch (const Unreachable& error) {
       const auto waited = std::chrono::steady_clock::now() - began;
       if (waited > options.join_timeout) {
@@ -53,8 +54,9 @@ class JobClient::Impl {
   Impl(const JoinOptions& join, JobOptions options, Dialled dialled)
       : options_(std::move(options)),
         connection_(std::move(dialled.connection)),
-        context_(system_, system_.join(std::move(connection_.socket)), std::move(dialled.terms)),
-        node_(introduce(join)),
+        context_(system_, system_.join(std::move(connection_.socket)),
+                 std::move(dialled.handshake)),
+        node_(advertise(join)),
         heartbeat_(context_, node_, options_.address, join.is_child, options_.timeout) {}
 
   bool serve() {
@@ -88,7 +90,7 @@ class JobClient::Impl {
   }
 
  private:
-  pb::Join introduce(const JoinOptions& join) {
+  pb::Join advertise(const JoinOptions& join) {
     pb::Join node = this_node(options_.torch_version);
     if (join.rank) node.set_rank(*join.rank);
     if (options_.gpu) node.set_gpu(*options_.gpu);
@@ -101,7 +103,7 @@ class JobClient::Impl {
       if (advertises) secret_for(address.resolve().front().address().to_string());
       context_.connector.listen(address, connection_.own_ip);
     }
-    context_.connector.introduce(node);
+    context_.connector.advertise(node);
     return node;
   }
 
@@ -131,8 +133,8 @@ JobClient::JobClient(const JoinOptions& join, JobOptions options) {
   // It needs a socket to rank 0, perhaps with a TLS tunnel, and a listener for other hosts.
   require_descriptors(RankContext::kDescriptors + kTunnelDescriptors + 2, "a rank that joins");
   Dialled dialled = dial_with_retries(options);
-  if (dialled.connection.standing == Standing::kDone) throw Dismissed();
-  if (dialled.connection.standing != Standing::kOpen) {
+  if (dialled.connection.job_status == JobStatus::kDone) throw Dismissed();
+  if (dialled.connection.job_status != JobStatus::kOpen) {
     throw Error(pb::Failure::NODE, "rank 0 (at ", options.address,
                 ") has failed; its output says why");
   }

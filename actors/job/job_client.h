@@ -54,7 +54,7 @@ class JobClient {
   Impl& own() const;
 
   std::unique_ptr<Impl> impl_;
-  HomeProcess home_;
+  OwningProcess home_;
 };
 
 }  // namespace tugline

@@ -52,7 +52,7 @@ void serve(Flags flags) {
   };
   const std::optional<int> parent = number("--parent");
   if (parent && !die_with_parent(*parent)) return;
-  if (parent) flight_recorder::keep_in(FileDescriptor(kFlightRecorderDescriptor));
+  if (parent) flight_recorder::attach_file(FileDescriptor(kFlightRecorderDescriptor));
   crash_handler::listen();
   if (flags.contains("--python")) prefer_python(flags.at("--python"), flags["--libpython"]);
   JobOptions options{.address = flags.at("--join"),

@@ -57,7 +57,7 @@ void ComputeLoop::watch(const Links* links, const GpuSequencer* sequencer, Messa
   spin_ = spin;
 }
 
-void ComputeLoop::request_turn(TurnKey key, Interceptor interceptor) {
+void ComputeLoop::request_turn(PriorityKey key, Interceptor interceptor) {
   waiting_for_turn_.emplace_back(key, std::move(interceptor));
 }
 
@@ -112,20 +112,21 @@ bool ComputeLoop::links_need_service() const {
 }
 
 bool ComputeLoop::poll_links() const {
-  return links_ != nullptr &&
-         std::ranges::count_if(*links_, [](const auto& link) { return link && link->look(); }) > 0;
+  return links_ != nullptr && std::ranges::count_if(*links_, [](const auto& link) {
+                                return link && link->poll_io();
+                              }) > 0;
 }
 
-void ComputeLoop::set_link_state(Link::User state) const {
+void ComputeLoop::set_link_state(Link::CallerState state) const {
   if (links_ == nullptr) return;
   for (const auto& link : *links_) {
-    if (link) link->set_user(state);
+    if (link) link->set_caller_state(state);
   }
 }
 
 void ComputeLoop::give_turn() {
   const auto first =
-      std::ranges::min_element(waiting_for_turn_, {}, &std::pair<TurnKey, Interceptor>::first);
+      std::ranges::min_element(waiting_for_turn_, {}, &std::pair<PriorityKey, Interceptor>::first);
   caf::anon_send(first->second, TurnAtom::value);
   waiting_for_turn_.erase(first);
 }
@@ -133,7 +134,7 @@ void ComputeLoop::give_turn() {
 bool ComputeLoop::has_work() const { return has_messages_ || stopping_ || links_need_service(); }
 
 bool ComputeLoop::spin() {
-  set_link_state(Link::User::kWatching);
+  set_link_state(Link::CallerState::kPolling);
   for (auto until = Clock::now() + kSpinTime; Clock::now() < until;) {
     const bool is_transferring = poll_links();
     if (has_work()) return true;
@@ -147,15 +148,15 @@ bool ComputeLoop::spin() {
 }
 
 void ComputeLoop::wait_for_work() {
-  if (spin_ && spin()) return set_link_state(Link::User::kBusy);
+  if (spin_ && spin()) return set_link_state(Link::CallerState::kBusy);
   const bool has_backlog = links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
                              return link && link->must_be_polled();
                            });
   const bool is_copying = sequencer_ != nullptr && sequencer_->must_be_polled();
-  set_link_state(Link::User::kAsleep);
+  set_link_state(Link::CallerState::kAsleep);
   doorbell_.sleep_unless([this] { return has_work(); },
                          has_backlog || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
-  set_link_state(Link::User::kBusy);
+  set_link_state(Link::CallerState::kBusy);
 }
 
 }  // namespace tugline

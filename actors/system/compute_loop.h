@@ -18,7 +18,7 @@ namespace tugline {
 /// message goes from a peer's queue to a kernel without a thread hop.
 ///
 /// Ops wait for a turn, which is given only when every message has been handled: so the task with
-/// the least `TurnKey` is chosen from all that can fire.
+/// the least `PriorityKey` is chosen from all that can fire.
 class ComputeLoop final : public caf::execution_unit {
  public:
   explicit ComputeLoop(caf::actor_system& system);
@@ -39,7 +39,7 @@ class ComputeLoop final : public caf::execution_unit {
 
   /// Sends `PollAtom` to the bus when a link or the GPU sequencer needs it. Null links stop that.
   void watch(const Links* links, const GpuSequencer* sequencer, MessageBus bus, bool spin);
-  void request_turn(TurnKey key, Interceptor interceptor);
+  void request_turn(PriorityKey key, Interceptor interceptor);
 
  private:
   void run();
@@ -47,7 +47,7 @@ class ComputeLoop final : public caf::execution_unit {
   void take_messages();
   bool links_need_service() const;
   bool poll_links() const;
-  void set_link_state(Link::User state) const;
+  void set_link_state(Link::CallerState state) const;
   bool has_work() const;
   /// Returns whether work has come.
   bool spin();
@@ -56,7 +56,7 @@ class ComputeLoop final : public caf::execution_unit {
 
   Doorbell doorbell_;
   std::deque<caf::resumable*> ready_;
-  std::vector<std::pair<TurnKey, Interceptor>> waiting_for_turn_;
+  std::vector<std::pair<PriorityKey, Interceptor>> waiting_for_turn_;
   const Links* links_ = nullptr;
   const GpuSequencer* sequencer_ = nullptr;
   MessageBus bus_;

@@ -4,10 +4,10 @@
 
 namespace tugline {
 
-RankContext::RankContext(System& system, RemoteCoordinator coordinator, Terms terms)
+RankContext::RankContext(System& system, RemoteCoordinator coordinator, HandshakeOptions handshake)
     : system(system),
       coordinator(std::move(coordinator)),
-      connector(std::move(terms)),
+      connector(std::move(handshake)),
       services(system.actors(),
                [this](int32_t to, pb::Envelope envelope, BundlePtr tensors) {
                  caf::anon_send(bus, to, std::move(envelope), std::move(tensors));

@@ -10,7 +10,7 @@
 #include "actors/system/system.h"
 #include "runtime/base/log.h"
 #include "runtime/base/tracer.h"
-#include "runtime/collective/rings.h"
+#include "runtime/collective/communicator_registry.h"
 #include "runtime/rank/rank_state.h"
 #include "runtime/rank/sequencer.h"
 #include "runtime/serving/stage_group.h"
@@ -25,7 +25,7 @@ struct RankContext {
   /// a listener and some files. CAF exits the process if it gets none, so check beforehand.
   static constexpr int kDescriptors = 14;
 
-  RankContext(System& system, RemoteCoordinator coordinator, Terms terms);
+  RankContext(System& system, RemoteCoordinator coordinator, HandshakeOptions handshake);
   RankContext(const RankContext&) = delete;
   RankContext& operator=(const RankContext&) = delete;
   ~RankContext();
@@ -46,7 +46,7 @@ struct RankContext {
   PeerConnector connector;
   std::atomic<bool> stopping = false;
   StageGroup group{stopping};
-  Rings rings;
+  CommunicatorRegistry rings;
   CallResultSlot call_result;
   ServiceHost services;
 

@@ -100,7 +100,7 @@ ArrowColumn to_arrow_column(py::handle cells) {
           .is_single = cells.attr("is_single").cast<bool>()};
 }
 
-py::object remark_to_python(const std::optional<Remark>& remark) {
+py::object remark_to_python(const std::optional<Diagnostic>& remark) {
   if (!remark) return py::none();
   const py::object column = remark->column ? py::object(to_text(*remark->column)) : py::none();
   return py::make_tuple(remark->row, column, to_text(remark->text));

@@ -62,10 +62,10 @@ void bind_task_node(py::module_& module) {
 
 void bind_fleet(py::module_& module) {
   bind_task_node(module);
-  module.def("forecast_graph", [](const std::vector<TaskNode>& nodes, int micro_steps, int ranks,
+  module.def("estimate_graph", [](const std::vector<TaskNode>& nodes, int micro_steps, int ranks,
                                   const Names& root_variables) {
     const std::vector specs{carrier_spec(micro_steps, nodes, {}, root_variables)};
-    return to_dict(LinkedGraph(specs, ranks > 0 ? ranks : ranks_named_by(specs[0])).forecast());
+    return to_dict(LinkedGraph(specs, ranks > 0 ? ranks : ranks_named_by(specs[0])).estimate());
   });
 
   py::class_<FleetExecutor, ExecutorPtr>(module, "FleetExecutor")

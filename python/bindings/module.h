@@ -25,7 +25,7 @@ struct DeleteWithoutGil {
     delete object;
   }
 
-  HomeProcess home;
+  OwningProcess home;
 };
 
 template <class Work>

@@ -45,7 +45,7 @@ class ParameterServerHandle {
  private:
   mutable std::mutex mutex_;
   std::shared_ptr<ParameterServerJob> server_;
-  HomeProcess home_;
+  OwningProcess home_;
 };
 
 void bind_table(py::module_& module);

@@ -22,13 +22,13 @@ PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
 StepResult step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, size_t>>& fields,
                 const std::vector<py::list>& objects, const py::handle& hyperparameters,
                 StepKind kind) {
-  std::vector<MicroBatch> pieces;
-  pieces.reserve(fields.size());
-  for (const auto& [program, rows, batch] : fields) pieces.push_back({program, rows, batch});
+  std::vector<MicroBatch> micro_batches;
+  micro_batches.reserve(fields.size());
+  for (const auto& [program, rows, batch] : fields) micro_batches.push_back({program, rows, batch});
   Batches batches(objects.size());
   std::ranges::transform(objects, batches.begin(), to_tensors);
   const at::Tensor matrix = from_python(hyperparameters);
-  return without_gil([&] { return pipeline.step(pieces, batches, matrix, kind); });
+  return without_gil([&] { return pipeline.step(micro_batches, batches, matrix, kind); });
 }
 
 void bind_steps(py::module_& module) {
@@ -79,8 +79,8 @@ void bind_planner(py::module_& module) {
            [](Planner& self, const py::dict& fields) {
              self.set_optimizer(to_message<pb::Optimizer>(fields));
            })
-      .def("forecast", [](const Planner& self, std::optional<int> pieces) {
-        return to_dict(self.estimate(pieces));
+      .def("estimate", [](const Planner& self, std::optional<int> micro_batches) {
+        return to_dict(self.estimate(micro_batches));
       });
 }
 
@@ -105,11 +105,11 @@ void bind_pipeline(py::module_& module) {
            })
       .def("nodes", [](const Pipeline& self) { return to_list(self.nodes()); })
       .def(
-          "forecast",
-          [](const Pipeline& self, std::optional<int> pieces) {
-            return to_dict(self.forecast(pieces));
+          "estimate",
+          [](const Pipeline& self, std::optional<int> micro_batches) {
+            return to_dict(self.estimate(micro_batches));
           },
-          py::arg("pieces") = py::none())
+          py::arg("micro_batches") = py::none())
       .def("begin_trace", &Pipeline::begin_trace)
       .def("end_trace", &Pipeline::end_trace)
       .def("add_program",

@@ -53,7 +53,7 @@ py::list run_model(DistModel& model, const py::list& objects, std::optional<doub
 }  // namespace
 
 void bind_serving(py::module_& module) {
-  module.def("forecast_serving", [](const std::string& folder, int pp_degree, int mp_degree) {
+  module.def("estimate_serving", [](const std::string& folder, int pp_degree, int mp_degree) {
     return to_dict(plan_serving(read_exported(folder), {pp_degree, mp_degree}).estimate);
   });
 

@@ -64,7 +64,7 @@ void forward_stderr(int written, int real_stderr) {
     if (!is_flush_requested) continue;
     const std::scoped_lock lock(reporter_mutex);
     const bool must_report = exit_status != kAlive && wake_reporter;
-    must_report ? wake_reporter() : delivered();
+    must_report ? wake_reporter() : report_delivered();
   }
 }
 
@@ -117,9 +117,9 @@ void flush() {
   for (int waited = 0; waited < kFlushTimeoutMs && !is_flushed; ++waited) poll(nullptr, 0, 1);
 }
 
-std::string ending() { return exit_status == kAlive ? "" : describe_ending(exit_status); }
+std::string exit_cause() { return exit_status == kAlive ? "" : describe_wait_status(exit_status); }
 
-std::string describe_ending(int wait_status) {
+std::string describe_wait_status(int wait_status) {
   if (WIFEXITED(wait_status)) return cat("exited with status ", WEXITSTATUS(wait_status));
   const int signal = WTERMSIG(wait_status);
   const char* name = sigabbrev_np(signal);
@@ -127,16 +127,16 @@ std::string describe_ending(int wait_status) {
              signal == SIGKILL ? ", by someone or for lack of memory" : "");
 }
 
-Messenger::Messenger(std::function<void()> wake) {
+Reporter::Reporter(std::function<void()> wake) {
   const std::scoped_lock lock(reporter_mutex);
   wake_reporter = std::move(wake);
 }
 
-Messenger::~Messenger() {
+Reporter::~Reporter() {
   const std::scoped_lock lock(reporter_mutex);
   wake_reporter = nullptr;
 }
 
-void delivered() { is_flushed = true; }
+void report_delivered() { is_flushed = true; }
 
 }  // namespace tugline::crash_handler

@@ -15,20 +15,20 @@ bool is_listening();
 void flush();
 
 /// Returns the cause, such as "was killed by SIGSEGV", once the process is dying. Empty until then.
-std::string ending();
+std::string exit_cause();
 
 /// Describes a `waitpid` status, as in "was killed by SIGSEGV" or "exited with status 3".
-std::string describe_ending(int wait_status);
+std::string describe_wait_status(int wait_status);
 
 /// While this object exists, a dying process calls `wake` on an ordinary thread, and then waits
 /// briefly for a call of `report_delivered`.
-class Messenger {
+class Reporter {
  public:
-  explicit Messenger(std::function<void()> wake);
-  Messenger(const Messenger&) = delete;
-  Messenger& operator=(const Messenger&) = delete;
-  ~Messenger();
+  explicit Reporter(std::function<void()> wake);
+  Reporter(const Reporter&) = delete;
+  Reporter& operator=(const Reporter&) = delete;
+  ~Reporter();
 };
-void delivered();
+void report_delivered();
 
 }  // namespace tugline::crash_handler

@@ -88,7 +88,7 @@ FileDescriptor make_file() {
   return file;
 }
 
-void keep_in(const FileDescriptor& file) {
+void attach_file(const FileDescriptor& file) {
   if (Page* shared = map_page(file)) own_page = shared;
 }
 
@@ -112,12 +112,12 @@ void begin_task(std::string_view name, int micro_batch) {
 
 void end_task() { own_page->is_in_task.store(false, kRelaxed); }
 
-std::string account() {
+std::string dump() {
   const std::scoped_lock lock(text_mutex);
   return format_page(*own_page);
 }
 
-std::string account_in(const FileDescriptor& file) {
+std::string dump_file(const FileDescriptor& file) {
   Page* page = map_page(file);
   if (page == nullptr) return "";
   std::string report = format_page(*page);

@@ -13,7 +13,7 @@ namespace tugline::flight_recorder {
 /// Creates a file for a child's flight recorder. The parent can read it however the child ends.
 FileDescriptor make_file();
 /// Moves the recorder into that file. The child calls this before it starts other threads.
-void keep_in(const FileDescriptor& file);
+void attach_file(const FileDescriptor& file);
 
 /// Appends log text, which need not be whole lines.
 void add(std::string_view text);
@@ -24,7 +24,7 @@ void begin_task(std::string_view name, int micro_batch);
 void end_task();
 
 /// Formats the record for the error about a lost process. Empty if nothing was recorded.
-std::string account();
-std::string account_in(const FileDescriptor& file);
+std::string dump();
+std::string dump_file(const FileDescriptor& file);
 
 }  // namespace tugline::flight_recorder

@@ -13,7 +13,7 @@ namespace tugline {
 int fork_generation();
 
 /// Remembers which process created it.
-class HomeProcess {
+class OwningProcess {
  public:
   /// False in a forked child.
   bool is_current() const { return generation_ == fork_generation(); }

@@ -14,7 +14,7 @@ namespace tugline {
 class Tracer {
  public:
   bool is_on() const { return is_on_; }
-  void turn(bool on) { is_on_ = on; }
+  void set_enabled(bool on) { is_on_ = on; }
 
   static int64_t now_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
@@ -36,7 +36,7 @@ class Tracer {
 
   void add(pb::TraceEvent event) { *events_.Add() = std::move(event); }
 
-  void hand_over(pb::CommandResult& result) {
+  void move_events_to(pb::CommandResult& result) {
     if (events_.empty()) return;
     const int64_t offset = clock_offset_ns_;
     for (pb::TraceEvent& event : events_) {

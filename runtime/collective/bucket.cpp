@@ -101,7 +101,7 @@ int64_t Bucket::reduce(Communicator& group, at::Tensor& staging) const {
   return copy_from_first(group, tensors_);
 }
 
-void Bucket::go_through_the_motions(Communicator& group) const {
+void Bucket::reduce_dummy_data(Communicator& group) const {
   if (kind_ == pb::Bucket::SUM) {
     group.all_reduce(at::zeros({elements_}, dtype_));
   } else if (kind_ == pb::Bucket::SUM_ROWS) {

@@ -22,7 +22,7 @@ class Bucket {
   /// `staging` is scratch memory that is reused between calls. Returns the bytes reduced.
   int64_t reduce(Communicator& group, at::Tensor& staging) const;
   /// Makes the same calls on dummy data, so that a failed rank does not block its replicas.
-  void go_through_the_motions(Communicator& group) const;
+  void reduce_dummy_data(Communicator& group) const;
 
  private:
   int64_t sum(Communicator& group, at::Tensor& staging) const;

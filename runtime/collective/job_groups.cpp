@@ -39,7 +39,7 @@ bool JobGroups::uses_nccl(const std::vector<int>& ranks) const {
   return has_nccl_ && !nccl_would_bypass_tls(plan_, ranks);
 }
 
-std::function<std::unique_ptr<Communicator>()> JobGroups::opener_of_all() {
+std::function<std::unique_ptr<Communicator>()> JobGroups::world_group_factory() {
   if (!uses_nccl()) return nullptr;
   LinkRendezvous rendezvous(links_to(all_), store_, stop_);
   return [id = agree_on_nccl_id(rendezvous, kAll, plan_.rank(), *gpu_), rank = plan_.rank(),
@@ -76,16 +76,16 @@ std::unique_ptr<Communicator> JobGroups::join(GroupId group_id, const std::vecto
                         device_of(gpu_));
 }
 
-pb::Failure replica_breakdown(const pb::Connect& plan) {
+pb::Failure replica_failure(const pb::Connect& plan) {
   return node_failure(plan.rank(), plan.nodes(plan.rank()),
                       "cannot reduce with its replicas, though all nodes answer: ");
 }
 
-std::chrono::duration<double> time_to_learn_of_a_loss(const pb::Connect& plan) {
+std::chrono::duration<double> loss_detection_timeout(const pb::Connect& plan) {
   return std::chrono::duration<double>(plan.timeout_seconds()) + kDetectionMargin;
 }
 
-void wait_for_a_better_cause(const std::atomic<bool>& stop, std::chrono::duration<double> timeout) {
+void wait_for_root_cause(const std::atomic<bool>& stop, std::chrono::duration<double> timeout) {
   const auto began = std::chrono::steady_clock::now();
   while (!stop && std::chrono::steady_clock::now() - began < timeout)
     std::this_thread::sleep_for(std::chrono::milliseconds(20));

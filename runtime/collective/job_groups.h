@@ -30,7 +30,7 @@ class JobGroups {
   /// Whether the world group uses NCCL. If it does, every other group does too.
   bool uses_nccl() const { return uses_nccl(all_); }
   /// Returns a function that opens the world NCCL group later, or null if NCCL cannot be used.
-  std::function<std::unique_ptr<Communicator>()> opener_of_all();
+  std::function<std::unique_ptr<Communicator>()> world_group_factory();
   /// The data-parallel group: this rank and its counterparts in the other replicas.
   std::unique_ptr<Communicator> replicas();
   /// The tensor-parallel group: the ranks that share this rank's stage.
@@ -54,13 +54,13 @@ class JobGroups {
 
 /// Returns the failure to report when an all-reduce among replicas fails. The caller appends the
 /// communicator's own message.
-pb::Failure replica_breakdown(const pb::Connect& plan);
+pb::Failure replica_failure(const pb::Connect& plan);
 
 /// How long the coordinator may take to learn that a node is lost.
-std::chrono::duration<double> time_to_learn_of_a_loss(const pb::Connect& plan);
+std::chrono::duration<double> loss_detection_timeout(const pb::Connect& plan);
 
 /// A collective also fails when a peer is lost, and the lost peer is then the root cause. This
 /// waits up to `timeout` for the job to end for that reason, and throws CANCELLED if it does.
-void wait_for_a_better_cause(const std::atomic<bool>& stop, std::chrono::duration<double> timeout);
+void wait_for_root_cause(const std::atomic<bool>& stop, std::chrono::duration<double> timeout);
 
 }  // namespace tugline

@@ -107,7 +107,7 @@ void Reducer::reduce_next(std::unique_lock<std::mutex>& lock) {
   lock.unlock();
   span.set_begin_ns(Tracer::now_ns());
   if (is_abandoned) {
-    bucket.go_through_the_motions(*group_);
+    bucket.reduce_dummy_data(*group_);
   } else {
     span.set_bytes(bucket.reduce(*group_, staging_));
   }

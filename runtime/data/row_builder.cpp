@@ -214,7 +214,7 @@ ParsedRows RowBuilder::finish() && {
   return std::move(parsed_);
 }
 
-Remark RowBuilder::remark(std::string text) const {
+Diagnostic RowBuilder::remark(std::string text) const {
   return {row_, std::optional<std::string>(place_), std::move(text)};
 }
 

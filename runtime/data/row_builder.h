@@ -47,7 +47,7 @@ struct RowRules {
 };
 
 /// An error or a warning about a line or row, which counts from 0 within the parsed block.
-struct Remark {
+struct Diagnostic {
   size_t row = 0;
   std::optional<std::string> column;
   std::string text;
@@ -58,9 +58,9 @@ struct ParsedRows {
   Examples examples;
   size_t bad_rows = 0;
   /// A fatal error takes precedence over any other.
-  std::optional<Remark> first_fault;
+  std::optional<Diagnostic> first_fault;
   bool is_fatal = false;
-  std::optional<Remark> first_warning;
+  std::optional<Diagnostic> first_warning;
   /// For each column, the count of each `Sign`.
   std::vector<uint32_t> signs;
 };
@@ -133,7 +133,7 @@ class RowBuilder {
   void check_complete();
   void append_keys();
   void append_id();
-  Remark remark(std::string text) const;
+  Diagnostic remark(std::string text) const;
 
   const RowRules& rules_;
   std::vector<ColumnState> states_;

@@ -92,7 +92,7 @@ at::Tensor Gpu::new_bytes(size_t size) const {
   auto allocate = [&] {
     return at::empty({static_cast<int64_t>(size)}, at::dtype(at::kByte).device(device_));
   };
-  return graphs_ ? graphs_->with_room(allocate) : allocate();
+  return graphs_ ? graphs_->retry_without_graphs(allocate) : allocate();
 }
 
 at::Tensor Gpu::pinned_bytes(size_t size) const {
@@ -107,14 +107,15 @@ void Gpu::order(c10::Stream earlier, c10::Stream later) const {
   reached.block(later);
 }
 
-at::Tensor Gpu::take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const {
-  InFlight arrival = start_to_take_in(size, fill);
+at::Tensor Gpu::receive_bytes(size_t size,
+                              const std::function<void(const at::Tensor&)>& fill) const {
+  InFlight arrival = receive_bytes_async(size, fill);
   arrival.done.block(compute_);
   return std::move(arrival.bytes);
 }
 
-Gpu::InFlight Gpu::start_to_take_in(size_t size,
-                                    const std::function<void(const at::Tensor&)>& fill) const {
+Gpu::InFlight Gpu::receive_bytes_async(size_t size,
+                                       const std::function<void(const at::Tensor&)>& fill) const {
   // Memory from the compute stream's pool might still be in use by its kernels.
   const c10::StreamGuard on_transfer_stream(transfer_);
   at::Tensor bytes = new_bytes(size);
@@ -125,7 +126,7 @@ Gpu::InFlight Gpu::start_to_take_in(size_t size,
   return arrival;
 }
 
-void Gpu::give_out(const at::Tensor& bytes, const std::function<void()>& use) const {
+void Gpu::send_bytes(const at::Tensor& bytes, const std::function<void()>& use) const {
   order(compute_, transfer_);
   record_stream_safely(transfer_, bytes);
   const c10::StreamGuard on_transfer_stream(transfer_);
@@ -138,7 +139,7 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
   const at::Tensor pinned = pinned_bytes(writer.payload_size());
   writer.write_payload(static_cast<std::byte*>(pinned.data_ptr()));
   // torch's allocator keeps pinned memory from reuse until the copy is done.
-  const at::Tensor bytes = take_in(pinned.nbytes(), [&](const at::Tensor& target) {
+  const at::Tensor bytes = receive_bytes(pinned.nbytes(), [&](const at::Tensor& target) {
     target.copy_(pinned, /*non_blocking=*/true);
   });
   if (reader) record_stream_safely(*reader, bytes);
@@ -147,7 +148,7 @@ std::vector<at::Tensor> Gpu::upload(std::span<const at::Tensor> tensors,
 
 Gpu::InFlight Gpu::download(const at::Tensor& bytes) const {
   InFlight download{pinned_bytes(bytes.nbytes()), c10::Event(device_.type())};
-  give_out(bytes, [&] {
+  send_bytes(bytes, [&] {
     download.bytes.copy_(bytes, /*non_blocking=*/true);
     download.done.record(transfer_);
   });

@@ -51,12 +51,13 @@ class Gpu {
 
   /// Allocates a buffer and calls `fill` on it with the transfer stream current. The compute stream
   /// then waits for that work. `fill` does not wait for running kernels.
-  at::Tensor take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
+  at::Tensor receive_bytes(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
   /// Like `receive_bytes`, but the user of the buffer must wait for the event.
-  InFlight start_to_take_in(size_t size, const std::function<void(const at::Tensor&)>& fill) const;
+  InFlight receive_bytes_async(size_t size,
+                               const std::function<void(const at::Tensor&)>& fill) const;
   /// Calls `use` with the transfer stream current, ordered after the kernels so far. `bytes` may
   /// then be freed at once, but not written.
-  void give_out(const at::Tensor& bytes, const std::function<void()>& use) const;
+  void send_bytes(const at::Tensor& bytes, const std::function<void()>& use) const;
 
   /// Copies host tensors to the GPU with one copy through pinned memory, keeping strides and
   /// aliasing. It does not wait, and the originals may change at once. Undefined tensors stay

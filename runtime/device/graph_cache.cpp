@@ -33,7 +33,7 @@ void GraphCache::add_owner(const void* owner, std::function<void()> drop) {
   owners_[owner] = std::move(drop);
 }
 
-bool GraphCache::give_up() {
+bool GraphCache::drop_all() {
   if (is_recording_ || !std::exchange(has_recorded_, false)) return false;
   log::line(log::Level::kInfo, log::kNoRank, "replay",
             "the GPU is out of memory, so all graphs are dropped");

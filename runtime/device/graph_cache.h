@@ -29,15 +29,15 @@ class GraphCache {
   void remove_owner(const void* owner) { owners_.erase(owner); }
 
   /// Drops all graphs, and records no more. Returns false if that cannot free anything.
-  bool give_up();
+  bool drop_all();
 
   /// Calls `work`. If that runs out of memory, drops all graphs and retries once.
   template <class Work>
-  auto with_room(const Work& work) {
+  auto retry_without_graphs(const Work& work) {
     try {
       return work();
     } catch (const c10::OutOfMemoryError&) {
-      if (!give_up()) throw;
+      if (!drop_all()) throw;
     }
     return work();
   }

@@ -7,7 +7,7 @@
 #include "cuda_major.h"
 #include "runtime/base/error.h"
 #include "runtime/device/gpu_library.h"
-#include "runtime/device/survey.h"
+#include "runtime/device/probe.h"
 
 namespace tugline {
 namespace {
@@ -37,7 +37,7 @@ int call_driver(void* driver, const char* name, Arguments... arguments) {
   return function(arguments...);
 }
 
-void ask_driver(void* driver, GpuSurvey& survey) {
+void ask_driver(void* driver, GpuProbe& survey) {
   int count = 0;
   int status = call_driver(driver, "cuDriverGetVersion", &survey.driver_version);
   if (status == 0) status = call_driver(driver, "cuInit", 0U);
@@ -77,7 +77,7 @@ const GpuLibrary& open_gpu_library(const std::filesystem::path& path) {
   return *entry();
 }
 
-const GpuLibrary& load_cuda_library(const GpuSurvey& survey) {
+const GpuLibrary& load_cuda_library(const GpuProbe& survey) {
   // Load torch's libraries first, so that ours binds to the copies that torch has chosen.
   load_library(survey.torch_cuda);
   for (const std::string& shared : {cat("libcudart.so.", survey.built_for), cat("libnccl.so.2")}) {
@@ -90,8 +90,8 @@ const GpuLibrary& load_cuda_library(const GpuSurvey& survey) {
 
 }  // namespace
 
-GpuSurvey GpuSurvey::take() {
-  GpuSurvey survey;
+GpuProbe GpuProbe::take() {
+  GpuProbe survey;
   survey.built_for = TUGLINE_CUDA_MAJOR;
   if (const auto path = folder_of("libc10.so") / "libtorch_cuda.so"; exists(path))
     survey.torch_cuda = path;
@@ -106,7 +106,7 @@ GpuSurvey GpuSurvey::take() {
   return survey;
 }
 
-std::optional<std::string> GpuSurvey::obstacle(int index) const {
+std::optional<std::string> GpuProbe::obstacle(int index) const {
   if (torch_cuda.empty())
     return "this torch was built without CUDA; install one with it, and build tugline again";
   if (built_for == 0)
@@ -138,7 +138,7 @@ const GpuLibrary& require_gpu(int index) {
     throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", other_library, " has ",
                 library.count());
   }
-  const GpuSurvey survey = GpuSurvey::take();
+  const GpuProbe survey = GpuProbe::take();
   if (const auto obstacle = survey.obstacle(index))
     throw Error(pb::Failure::CONFIG, "GPU ", index, " cannot be used: ", *obstacle);
   static const GpuLibrary& library = load_cuda_library(survey);

@@ -340,7 +340,7 @@ bool GraphedSegment::launch(Capture& capture, Frame& frame, uint64_t seed) {
     for (const auto& [storage, is_copied] : capture.memories)
       results.push_back(is_copied ? at::empty_like(all_of(storage)).storage() : storage);
   } catch (const c10::OutOfMemoryError&) {
-    context_.graphs.give_up();
+    context_.graphs.drop_all();
     return false;
   }
   capture.last_run = runs_;

@@ -263,7 +263,8 @@ void OpSequence::invoke(const Call& call, Frame& frame, RandomStream& random) {
     call_kernel(call, frame);
   };
   // A kernel allocates before it writes or draws, so it can be called again.
-  bindings_.cuda_graphs != nullptr ? bindings_.cuda_graphs->graphs.with_room(attempt) : attempt();
+  bindings_.cuda_graphs != nullptr ? bindings_.cuda_graphs->graphs.retry_without_graphs(attempt)
+                                   : attempt();
 
   const auto& results = call.op->results();
   for (int i = 0; i < results.size(); ++i) {
@@ -304,7 +305,7 @@ void OpSequence::rejoin_aliases(const pb::Op& op, Frame& frame) const {
     at::Tensor& tensor = bindings_.slots[index].in(frame);
     if (tensor.defined()) by_storage[variable.storage()].push_back({&tensor, &variable});
   }
-  for (const auto& [storage, views] : by_storage) rejoin(views);
+  for (const auto& [storage, views] : by_storage) restore_aliasing(views);
 }
 
 void OpSequence::explain(const pb::Op& op, Frame& frame, const std::exception& error) const {

@@ -248,7 +248,7 @@ std::vector<pb::RankProgram> LinkedGraph::programs(const std::set<Place>& fetche
   return parts;
 }
 
-pb::CostEstimate LinkedGraph::forecast() const {
+pb::CostEstimate LinkedGraph::estimate() const {
   return estimate_cost(graph_, static_cast<int>(layouts_.size()), programs({}));
 }
 

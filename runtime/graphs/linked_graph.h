@@ -39,7 +39,7 @@ class LinkedGraph {
   /// Returns a program for each rank, which fetches that rank's entries of `fetches` in order.
   std::vector<pb::RankProgram> programs(const std::set<Place>& fetches) const;
 
-  pb::CostEstimate forecast() const;
+  pb::CostEstimate estimate() const;
 
  private:
   int rank_of(int task) const { return topology_.task(task).rank(); }

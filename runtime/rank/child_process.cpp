@@ -98,13 +98,13 @@ bool ChildProcess::has_run() {
 }
 
 std::string ChildProcess::flight_record() const {
-  return flight_recorder::account_in(flight_recorder_);
+  return flight_recorder::dump_file(flight_recorder_);
 }
 
 void ChildProcess::reap(int flags) {
   int status = 0;
   const pid_t reaped = waitpid(pid_, &status, flags);
-  if (reaped == pid_) exit_cause_ = crash_handler::describe_ending(status);
+  if (reaped == pid_) exit_cause_ = crash_handler::describe_wait_status(status);
   // Someone else in this process has waited for it.
   if (reaped < 0 && errno != EINTR) exit_cause_ = "has ended";
 }

@@ -43,7 +43,7 @@ Gpu::InFlight unpack(EdgeMessage& message, const Gpu& gpu, Communicator* group) 
                     (group != nullptr || !attachment.is_direct()),
                 "an edge message does not match the header of its GPU tensors");
   std::vector<at::Tensor>& tensors = message.bundle->tensors;
-  Gpu::InFlight payload = gpu.start_to_take_in(attachment.size(), [&](const at::Tensor& bytes) {
+  Gpu::InFlight payload = gpu.receive_bytes_async(attachment.size(), [&](const at::Tensor& bytes) {
     if (attachment.is_direct()) return group->receive(bytes, message.rank);
     const at::Tensor sent = std::move(tensors.back());
     tensors.pop_back();

@@ -14,12 +14,12 @@ std::optional<int> gpu_in(const pb::Connect& plan) {
     return index;
   } catch (const Error& error) {
     throw Error(pb::Failure::CONFIG, "rank ", plan.rank(), " (",
-                whereabouts(plan.nodes(plan.rank())), "): ", error.what());
+                describe_node(plan.nodes(plan.rank())), "): ", error.what());
   }
 }
 
 GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups,
-                 Rings& rings, const std::atomic<bool>& stop)
+                 CommunicatorRegistry& rings, const std::atomic<bool>& stop)
     : gpu_(gpu),
       plan_(plan),
       stop_(stop),
@@ -30,7 +30,7 @@ GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups
                            nullptr,
                            std::bind_front(&GpuRank::reduce, this),
                            std::bind_front(&GpuRank::with_peers, this)};
-  if (auto open = groups.opener_of_all()) {
+  if (auto open = groups.world_group_factory()) {
     context.open_group = [this, &rings, open]() -> Communicator& {
       return *groups_.emplace_back(&rings.add(JobGroups::kAll, open()));
     };
@@ -60,7 +60,7 @@ void GpuRank::has_used(const at::Tensor* gradient) {
 void GpuRank::reduce(bool has_failed) {
   with_peers([&] {
     for (const Bucket& bucket : std::span(buckets_).subspan(std::exchange(reduced_, 0))) {
-      has_failed ? bucket.go_through_the_motions(*replicas_)
+      has_failed ? bucket.reduce_dummy_data(*replicas_)
                  : static_cast<void>(bucket.reduce(*replicas_, staging_));
     }
   });
@@ -82,7 +82,7 @@ void GpuRank::with_peers(const std::function<void()>& work) const {
   try {
     work();
   } catch (const std::exception& error) {
-    wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_));
+    wait_for_root_cause(stop_, loss_detection_timeout(plan_));
     throw Error(node_failure(plan_.rank(), plan_.nodes(plan_.rank()),
                              cat("cannot exchange tensors with the other GPUs, though all nodes "
                                  "answer: ",

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "runtime/collective/bucket_countdown.h"
+#include "runtime/collective/communicator_registry.h"
 #include "runtime/collective/job_groups.h"
-#include "runtime/collective/rings.h"
 #include "runtime/device/gpu.h"
 #include "runtime/rank/sequencer.h"
 
@@ -20,8 +20,8 @@ std::optional<int> gpu_in(const pb::Connect& plan);
 /// compute thread; `links`, `rings` and `stop` outlive it.
 class GpuRank {
  public:
-  GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups, Rings& rings,
-          const std::atomic<bool>& stop);
+  GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups,
+          CommunicatorRegistry& rings, const std::atomic<bool>& stop);
 
   const Gpu& gpu() const { return gpu_; }
   GpuSequencer& sequencer() const { return *sequencer_; }

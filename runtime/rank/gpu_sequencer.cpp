@@ -226,7 +226,7 @@ class OrderedSequencer final : public GpuSequencer {
       if (first.payload.defined()) return;
     } else {
       context_.with_peers([&] {
-        gpu().give_out(first.payload, [&] { group_->send(first.payload, first.message.rank); });
+        gpu().send_bytes(first.payload, [&] { group_->send(first.payload, first.message.rank); });
       });
     }
     outbound_.pop_front();

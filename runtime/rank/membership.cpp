@@ -31,7 +31,7 @@ int Membership::free_rank_for(const pb::Join& node) const {
         silent_ticks_.begin());
   if (*numbered < 0 || *numbered >= size()) throw no_place("it has no rank ", *numbered);
   if (silent_ticks_[*numbered])
-    throw no_place(whereabouts(nodes_[*numbered]), " has rank ", *numbered);
+    throw no_place(describe_node(nodes_[*numbered]), " has rank ", *numbered);
   return *numbered;
 }
 
@@ -67,7 +67,7 @@ std::string Membership::describe_progress() const {
   std::string present;
   for (int rank = 1; rank < size(); ++rank) {
     if (silent_ticks_[rank])
-      present += cat(present.empty() ? " (" : ", ", whereabouts(nodes_[rank]));
+      present += cat(present.empty() ? " (" : ", ", describe_node(nodes_[rank]));
   }
   const int joined = size() - 1 - missing();
   return cat(joined, " of ", size() - 1, " nodes ", joined == 1 ? "has" : "have", " joined",

@@ -149,8 +149,8 @@ RankState::RankState(const std::atomic<bool>& stop)
 
 RankState::~RankState() = default;
 
-void RankState::connect(CollectiveTransport& transport, const Links& links, Rings& rings,
-                        StageGroup& group) {
+void RankState::connect(CollectiveTransport& transport, const Links& links,
+                        CommunicatorRegistry& rings, StageGroup& group) {
   const pb::Connect& plan = transport.plan;
   const std::optional<int> gpu = gpu_in(plan);
   JobGroups groups(transport, links, gpu, stop_);
@@ -159,8 +159,8 @@ void RankState::connect(CollectiveTransport& transport, const Links& links, Ring
     if (contents_->on_gpu->overlaps_reduction())
       contents_->on_gradient = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
   } else if (plan.replicas() > 1) {
-    contents_->reducer = std::make_unique<Reducer>(groups.replicas(), time_to_learn_of_a_loss(plan),
-                                                   replica_breakdown(plan));
+    contents_->reducer = std::make_unique<Reducer>(groups.replicas(), loss_detection_timeout(plan),
+                                                   replica_failure(plan));
     contents_->on_gradient = std::bind_front(&Reducer::has_used, contents_->reducer.get());
   }
   if (plan.group_size() > 1) group.join(plan, groups.stage());

@@ -15,7 +15,7 @@ namespace tugline {
 struct CollectiveTransport;
 class Scheduler;
 class GpuSequencer;
-class Rings;
+class CommunicatorRegistry;
 class StageGroup;
 
 /// One rank's parameters, buffers and optimiser state, its programs, and the current run's scopes.
@@ -30,7 +30,8 @@ class RankState {
 
   /// Opens its GPU, if it has one, and waits for the other ranks of its groups, whose channels it
   /// takes out of `transport`. The other arguments must outlive this object.
-  void connect(CollectiveTransport& transport, const Links& links, Rings& rings, StageGroup& group);
+  void connect(CollectiveTransport& transport, const Links& links, CommunicatorRegistry& rings,
+               StageGroup& group);
   /// It is null on the CPU.
   GpuSequencer* sequencer() const { return sequencer_; }
 

@@ -82,7 +82,7 @@ class Cond final : public RuleWithPorts {
     --credits_owed_;
     for (const Port& port : inputs_) {
       if (port.depend == pb::Edge::LOOP) continue;
-      effects.notices.push_back({port.peer, pb::DATA_IS_USELESS, scope});
+      effects.signals.push_back({port.peer, pb::DATA_IS_USELESS, scope});
     }
   }
 

@@ -170,7 +170,7 @@ std::optional<std::map<int, int>> sufficient_buffers(const pb::TaskGraph& graph,
 
 pb::TaskGraph checked_graph(pb::TaskGraph graph, int ranks) {
   validate(graph, ranks);
-  add_ends(graph);
+  add_source_and_sink(graph);
   const Topology topology(graph);
   validate_loop_bodies(topology);
   Simulation simulation(graph);
@@ -193,8 +193,8 @@ pb::TaskGraph checked_graph(pb::TaskGraph graph, int ranks) {
   for (const pb::Edge& edge : graph.edges()) sink_edges[edge.source()] += is_to_sink(edge) ? 1 : 0;
   for (pb::Edge& edge : *graph.mutable_edges()) {
     if (!is_to_sink(edge)) continue;
-    edge.set_tokens(simulation.messages_to_sink(topology.index_of(edge.source())) /
-                    sink_edges[edge.source()]);
+    edge.set_messages(simulation.messages_to_sink(topology.index_of(edge.source())) /
+                      sink_edges[edge.source()]);
   }
   return graph;
 }

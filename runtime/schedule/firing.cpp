@@ -139,12 +139,12 @@ class Start final : public Compute {
 
 }  // namespace
 
-TurnKey TurnKey::of(const pb::Task& task, int listed, int scope) {
+PriorityKey PriorityKey::of(const pb::Task& task, int listed, int scope) {
   return {-int64_t{task.priority()}, scope / std::max(task.group_size(), 1), listed};
 }
 
 std::unique_ptr<FiringRule> FiringRule::make(const pb::Task& task, const pb::TaskGraph& graph) {
-  if (graph.stands()) {
+  if (graph.is_persistent()) {
     std::unique_ptr<FiringRule> rule = make_persistent_rule(task, graph);
     return rule ? std::move(rule) : std::make_unique<Compute>(task, graph);
   }

@@ -11,24 +11,24 @@
 namespace tugline {
 
 /// A message to another task: either data is ready, or a credit is returned.
-struct Notice {
+struct TaskSignal {
   int64_t target;
   pb::Signal signal;
   int scope;
 
-  bool is_token() const { return signal != pb::DATA_IS_USELESS; }
+  bool is_data() const { return signal != pb::DATA_IS_USELESS; }
 };
 
 /// What a rule asks its caller to do.
 struct Effects {
-  std::vector<Notice> notices;
+  std::vector<TaskSignal> signals;
   /// The scopes whose tensors the task no longer needs once those messages are sent.
   std::vector<int> done_scopes;
   /// Only a Sink sets this, when it has seen its last message.
   bool finished = false;
 
   void clear() {
-    notices.clear();
+    signals.clear();
     done_scopes.clear();
     finished = false;
   }
@@ -47,14 +47,14 @@ struct Wait {
 };
 
 /// Among a rank's tasks that can fire, the one with the smallest key runs first.
-struct TurnKey {
+struct PriorityKey {
   int64_t urgency;
   int group;
   int listed;
 
   /// `listed` is the task's index in its graph.
-  static TurnKey of(const pb::Task& task, int listed, int scope);
-  auto operator<=>(const TurnKey&) const = default;  // NOLINT(modernize-use-nullptr)
+  static PriorityKey of(const pb::Task& task, int listed, int scope);
+  auto operator<=>(const PriorityKey&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// Decides when one task may fire, and what it sends afterwards. It counts messages and credits,

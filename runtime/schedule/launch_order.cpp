@@ -11,7 +11,7 @@ namespace tugline {
 namespace {
 
 void require_fixed_order(const pb::TaskGraph& graph) {
-  if (graph.stands())
+  if (graph.is_persistent())
     throw Error(pb::Failure::CONFIG, "a persistent graph has no fixed order of transfers");
   for (const pb::Task& task : graph.tasks()) {
     if (task.type() != pb::Task::COND) continue;
@@ -50,21 +50,21 @@ class MessageTracker {
     }
   }
 
-  std::vector<Notice> fire(int64_t task) {
+  std::vector<TaskSignal> fire(int64_t task) {
     Effects effects;
     rules_.at(task)->fired(false, effects);
-    for (const Notice& notice : effects.notices) deliver(task, notice);
-    std::erase_if(effects.notices, [](const Notice& notice) { return !notice.is_token(); });
-    return std::move(effects.notices);
+    for (const TaskSignal& sent : effects.signals) deliver(task, sent);
+    std::erase_if(effects.signals, [](const TaskSignal& sent) { return !sent.is_data(); });
+    return std::move(effects.signals);
   }
 
  private:
-  void deliver(int64_t first_sender, const Notice& first) {
+  void deliver(int64_t first_sender, const TaskSignal& first) {
     for (std::deque queue{std::pair(first_sender, first)}; !queue.empty(); queue.pop_front()) {
-      const auto [sender, notice] = queue.front();
+      const auto [sender, sent] = queue.front();
       Effects effects;
-      rules_.at(notice.target)->on(sender, notice.signal, notice.scope, effects);
-      for (const Notice& next : effects.notices) queue.emplace_back(notice.target, next);
+      rules_.at(sent.target)->on(sender, sent.signal, sent.scope, effects);
+      for (const TaskSignal& next : effects.signals) queue.emplace_back(sent.target, next);
     }
   }
 
@@ -80,7 +80,8 @@ struct TimedLaunch {
 }  // namespace
 
 bool has_fixed_order(const pb::TaskGraph& graph) {
-  return !graph.stands() && std::ranges::count(graph.tasks(), pb::Task::COND, &pb::Task::type) == 0;
+  return !graph.is_persistent() &&
+         std::ranges::count(graph.tasks(), pb::Task::COND, &pb::Task::type) == 0;
 }
 
 std::set<std::pair<int64_t, int64_t>> crossing_edges(const pb::TaskGraph& graph) {
@@ -138,7 +139,7 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
         sequence.push_back({reduction_time, rank_of.at(each), {kReduce}});
     }
     sequence.push_back({event.begin, task.rank(), {kFire, task.id(), event.firing.scope}});
-    for (const Notice& message : tracker.fire(task.id())) {
+    for (const TaskSignal& message : tracker.fire(task.id())) {
       const int peer = rank_of.at(message.target);
       if (reducing.contains(message.target)) reduction_time = event.end;
       if (peer == task.rank() || !channels.contains({task.id(), message.target})) continue;

@@ -62,7 +62,7 @@ class PersistentCond final : public PersistentRule {
     }
     if (continues) return;
     const Port& way_in = *std::ranges::find(inputs_, pb::Edge::NORMAL, &Port::depend);
-    effects.notices.push_back({way_in.peer, pb::DATA_IS_USELESS, scope});
+    effects.signals.push_back({way_in.peer, pb::DATA_IS_USELESS, scope});
     effects.done_scopes.push_back(scope);
   }
 

@@ -31,7 +31,7 @@ class RuleWithPorts : public FiringRule {
       : task_(task), micro_steps_(graph.micro_steps()) {
     for (const pb::Edge& edge : graph.edges()) {
       const int credits = edge.credits() < 0 ? std::numeric_limits<int>::max() : edge.credits();
-      auto port = [&](int64_t peer) { return Port{peer, credits, edge.depend(), edge.tokens()}; };
+      auto port = [&](int64_t peer) { return Port{peer, credits, edge.depend(), edge.messages()}; };
       if (edge.target() == task.id()) inputs_.push_back(port(edge.source()));
       if (edge.source() == task.id()) outputs_.push_back(port(edge.target()));
     }
@@ -89,11 +89,11 @@ class RuleWithPorts : public FiringRule {
 
   static void send(Port& port, int scope, Effects& effects, pb::Signal signal = pb::DATA_IS_READY) {
     ++port.used;
-    effects.notices.push_back({port.peer, signal, scope});
+    effects.signals.push_back({port.peer, signal, scope});
   }
 
   static void consume(Port& port, Effects& effects) {
-    effects.notices.push_back({port.peer, pb::DATA_IS_USELESS, port.messages.front()});
+    effects.signals.push_back({port.peer, pb::DATA_IS_USELESS, port.messages.front()});
     port.messages.pop_front();
   }
 

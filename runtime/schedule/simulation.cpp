@@ -19,7 +19,8 @@ double Simulation::run(const Observer& observe) {
   observe_ = observe;
   for (int i = 0; i < graph_.tasks_size(); ++i) {
     const pb::Task& task = graph_.tasks(i);
-    if (task.type() == pb::Task::SOURCE) queue_.emplace_back(i, Notice{task.id(), pb::START, 0});
+    if (task.type() == pb::Task::SOURCE)
+      queue_.emplace_back(i, TaskSignal{task.id(), pb::START, 0});
   }
   constexpr double kNever = std::numeric_limits<double>::infinity();
   while (true) {
@@ -50,10 +51,10 @@ bool Simulation::has_settled() const {
 
 void Simulation::deliver_all() {
   for (; !queue_.empty(); queue_.pop_front()) {
-    const auto [sender, notice] = queue_.front();
-    const int target = indices_.at(notice.target);
+    const auto [sender, sent] = queue_.front();
+    const int target = indices_.at(sent.target);
     if (graph_.tasks(target).type() == pb::Task::SINK) ++tasks_[sender].messages_to_sink;
-    tasks_[target].rule->on(graph_.tasks(sender).id(), notice.signal, notice.scope, effects_);
+    tasks_[target].rule->on(graph_.tasks(sender).id(), sent.signal, sent.scope, effects_);
     post(target);
     advance(target);
   }
@@ -65,7 +66,7 @@ void Simulation::advance(int task) {
     if (!firing) return;
     if (firing->runs_ops && seconds_[task] > 0) {
       const pb::Task& described = graph_.tasks(task);
-      ranks_[described.rank()].waiting.insert(TurnKey::of(described, task, firing->scope));
+      ranks_[described.rank()].waiting.insert(PriorityKey::of(described, task, firing->scope));
       tasks_[task].is_queued = true;
     } else {
       fire({task, *firing, now_, now_});
@@ -85,7 +86,7 @@ void Simulation::fire(const Event& event) {
 }
 
 void Simulation::post(int sender) {
-  for (const Notice& notice : effects_.notices) queue_.emplace_back(sender, notice);
+  for (const TaskSignal& sent : effects_.signals) queue_.emplace_back(sender, sent);
   effects_.clear();
 }
 

@@ -48,7 +48,7 @@ class Simulation {
     std::set<int> scopes_in_loop = {};
   };
   struct Rank {
-    std::set<TurnKey> waiting;
+    std::set<PriorityKey> waiting;
     std::optional<Event> running;
   };
 
@@ -63,7 +63,7 @@ class Simulation {
   std::vector<Task> tasks_;
   std::vector<Rank> ranks_;
   /// The undelivered messages, each with the index of its sender.
-  std::deque<std::pair<int, Notice>> queue_;
+  std::deque<std::pair<int, TaskSignal>> queue_;
   Effects effects_;
   Observer observe_;
   double now_ = 0;

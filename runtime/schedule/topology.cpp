@@ -19,7 +19,7 @@ std::string label(const pb::Task& task) {
   return task.name().empty() ? cat("task ", task.id()) : cat("'", task.name(), "'");
 }
 
-void add_ends(pb::TaskGraph& graph) {
+void add_source_and_sink(pb::TaskGraph& graph) {
   std::set<int64_t> has_upstream;
   std::set<int64_t> has_downstream;
   std::set<int64_t> has_exit;
@@ -54,7 +54,7 @@ pb::TaskGraph local_graph(const pb::TaskGraph& graph, int rank) {
   }
   pb::TaskGraph local;
   local.set_micro_steps(graph.micro_steps());
-  local.set_stands(graph.stands());
+  local.set_is_persistent(graph.is_persistent());
   std::set<int64_t> ends;
   for (const pb::Edge& edge : graph.edges()) {
     if (!own.contains(edge.source()) && !own.contains(edge.target())) continue;

@@ -17,7 +17,7 @@ inline constexpr int64_t kSourceId = -1;
 inline constexpr int64_t kSinkId = -2;
 
 /// Puts a Source before each task that has no upstream, and a Sink after each with no downstream.
-void add_ends(pb::TaskGraph& graph);
+void add_source_and_sink(pb::TaskGraph& graph);
 
 /// Returns the tasks of `rank` and their edges, from a graph that has its Source and Sink.
 pb::TaskGraph local_graph(const pb::TaskGraph& graph, int rank);

@@ -25,7 +25,7 @@ class PlainCall final : public Call {
 
   void take(std::vector<at::Tensor> results) override {
     answer.outputs = make_bundle(std::move(results));
-    answer.outputs->labels = std::move(bound_.output_labels);
+    answer.outputs->metas = std::move(bound_.output_labels);
     answer.is_done = true;
   }
 
@@ -124,7 +124,7 @@ class Sequence final : public Call {
     for (const pb::TensorSpec& input : model_.inputs()) {
       const at::Tensor values = inputs.tensors.empty() ? ids : at::ones_like(ids);
       inputs.tensors.push_back(values.to(parse_dtype(input.dtype())));
-      inputs.labels.emplace_back().set_name(input.name());
+      inputs.metas.emplace_back().set_name(input.name());
     }
     BoundInputs bound = bind_inputs(model_, inputs);
     iteration.header.set_part(bound.variant);

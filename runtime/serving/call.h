@@ -18,7 +18,7 @@ struct Iteration {
 /// A call's results so far.
 struct Answer {
   std::vector<int64_t> tokens;
-  /// They have labels, and may lie in another rank's memory: copy what you keep.
+  /// They carry metadata, and may lie in another rank's memory: copy what you keep.
   BundlePtr outputs;
   std::optional<pb::Failure> failure;
   bool is_done = false;

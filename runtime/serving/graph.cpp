@@ -9,7 +9,7 @@ pb::TaskGraph serving_graph(const ServingLayout& layout) {
   constexpr int kCreditsBetweenStages = 2;
   constexpr int kNoLimit = -1;
   pb::TaskGraph graph;
-  graph.set_stands(true);
+  graph.set_is_persistent(true);
   graph.set_micro_steps(layout.max_in_flight + layout.max_queue);
   auto add_task = [&](int64_t id, const std::string& name, pb::Task::Type type) {
     pb::Task& task = *graph.add_tasks();

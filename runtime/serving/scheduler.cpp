@@ -19,7 +19,7 @@ uint64_t digest_of(const pb::ServingRequest& request, const TensorBundle* inputs
   add(request.SerializeAsString());
   for (size_t i = 0; inputs != nullptr && i < inputs->tensors.size(); ++i) {
     const at::Tensor& tensor = inputs->tensors[i];
-    add(cat(inputs->labels[i].SerializeAsString(), tensor.sizes(), tensor.scalar_type()));
+    add(cat(inputs->metas[i].SerializeAsString(), tensor.sizes(), tensor.scalar_type()));
     add({static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes()});
   }
   return digest;

@@ -19,13 +19,13 @@ class InputBinder {
       : model_(model), feeds_(model.inputs_size()) {}
 
   BoundInputs bind(const TensorBundle& given) && {
-    for (size_t i = 0; i < given.tensors.size(); ++i) take(given.labels.at(i), given.tensors[i]);
-    for (const pb::TensorMeta& label : given.labels) take_offsets(label);
+    for (size_t i = 0; i < given.tensors.size(); ++i) take(given.metas.at(i), given.tensors[i]);
+    for (const pb::TensorMeta& label : given.metas) take_offsets(label);
     for (int i = 0; i < model_.inputs_size(); ++i) check(model_.inputs(i), feeds_[i]);
     BoundInputs bound{.variant = choose_variant(), .feeds = std::move(feeds_), .output_labels = {}};
     for (const pb::TensorSpec& output : model_.outputs()) {
       pb::TensorMeta& label = bound.output_labels.emplace_back();
-      for (const pb::TensorMeta& input : given.labels) {
+      for (const pb::TensorMeta& input : given.metas) {
         if (!input.lod().empty() && have_same_rows(model_.inputs(index_of(input.name())), output))
           *label.mutable_lod() = input.lod();
       }

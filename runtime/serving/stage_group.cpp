@@ -38,7 +38,7 @@ std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void
   if (current.loss) throw Error(*current.loss);
   // A collective that has failed may be the effect of another rank's failure, which says more.
   const std::chrono::seconds extra_wait(current.begun == current.ended ? 0 : 1);
-  wait_for_a_better_cause(stop_, time_to_learn_of_a_loss(plan_) + extra_wait);
+  wait_for_root_cause(stop_, loss_detection_timeout(plan_) + extra_wait);
   throw Error(node_failure(
       plan_.rank(), plan_.nodes(plan_.rank()),
       cat("is out of step with the others of ring ", ring_id, ": ", failure->message())));
@@ -58,8 +58,8 @@ bool StageGroup::have_all_failed_after(int64_t collectives) {
     }
     return are_equal;
   });
-  const auto timeout = std::min<std::chrono::duration<double>>(time_to_learn_of_a_loss(plan_),
-                                                               std::chrono::hours(1));
+  const auto timeout =
+      std::min<std::chrono::duration<double>>(loss_detection_timeout(plan_), std::chrono::hours(1));
   if (agreed.wait_for(timeout) == std::future_status::timeout) group_->interrupt();
   try {
     return agreed.get();

@@ -21,8 +21,8 @@ struct DumpedRows {
 
 inline BundlePtr table_bundle(const std::string& table, std::vector<at::Tensor> tensors) {
   BundlePtr bundle = make_bundle(std::move(tensors));
-  bundle->labels.resize(bundle->tensors.size());
-  for (pb::TensorMeta& label : bundle->labels) label.set_table_name(table);
+  bundle->metas.resize(bundle->tensors.size());
+  for (pb::TensorMeta& label : bundle->metas) label.set_table_name(table);
   return bundle;
 }
 

@@ -17,8 +17,8 @@ namespace {
 
 /// Returns an undefined tensor if the request has none with that index.
 at::Tensor column_of(const BundlePtr& tensors, size_t index, const std::string& table) {
-  if (!tensors || index >= tensors->labels.size()) return {};
-  const std::string& labelled = tensors->labels[index].table_name();
+  if (!tensors || index >= tensors->metas.size()) return {};
+  const std::string& labelled = tensors->metas[index].table_name();
   TUGLINE_CHECK(labelled == table, "rows of ", labelled, " reached a shard of ", table);
   return tensors->tensors[index];
 }

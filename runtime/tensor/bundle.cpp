@@ -175,7 +175,7 @@ std::vector<std::pair<at::Tensor, pb::TensorView*>> dense_parts(const TensorBund
 
 BundleWriter::BundleWriter(const TensorBundle& bundle, size_t alignment) {
   const auto parts = dense_parts(bundle, header_);
-  header_.mutable_labels()->Add(bundle.labels.begin(), bundle.labels.end());
+  header_.mutable_metas()->Add(bundle.metas.begin(), bundle.metas.end());
   std::vector<ByteRange> ranges;
   std::unordered_map<const c10::StorageImpl*, uint32_t> span_of_storage;
   for (const auto& [tensor, view] : parts) {
@@ -285,13 +285,13 @@ BundlePtr read_on(c10::Device device, const pb::BundleHeader& header, std::span<
     tensors.push_back(tensor_of(header, storages, view));
   }
   BundlePtr bundle = make_bundle(std::move(tensors));
-  if (header.labels().empty()) return bundle;
-  if (header.labels_size() != header.tensors_size()) {
+  if (header.metas().empty()) return bundle;
+  if (header.metas_size() != header.tensors_size()) {
     throw Error(pb::Failure::INTERNAL, header.tensors_size(), " received tensors have ",
-                header.labels_size(), " metadata entries");
+                header.metas_size(), " metadata entries");
   }
-  bundle->labels.assign(header.labels().begin(), header.labels().end());
-  for (int i = 0; i < header.labels_size(); ++i) check_meta(header.labels(i), bundle->tensors[i]);
+  bundle->metas.assign(header.metas().begin(), header.metas().end());
+  for (int i = 0; i < header.metas_size(); ++i) check_meta(header.metas(i), bundle->tensors[i]);
   return bundle;
 }
 

@@ -20,7 +20,7 @@ struct TensorBundle {
   /// The sender may write to the tensors before the receiver has them.
   bool may_change = false;
   /// Either empty, or one entry for each tensor.
-  std::vector<pb::TensorMeta> labels = {};
+  std::vector<pb::TensorMeta> metas = {};
 };
 
 inline BundlePtr make_bundle(std::vector<at::Tensor> tensors) {

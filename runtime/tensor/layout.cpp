@@ -94,7 +94,7 @@ at::Tensor with_captured_layout(const at::Tensor& tensor, const pb::Variable& va
   return filled_from(tensor, view_on(new_memory(end_byte(variable), tensor), variable, tensor));
 }
 
-void rejoin(const std::vector<View>& views) {
+void restore_aliasing(const std::vector<View>& views) {
   auto is_apart = [&](const View& view) { return !view.tensor->is_alias_of(*views[0].tensor); };
   if (std::ranges::none_of(views, is_apart)) return;
 

@@ -36,6 +36,6 @@ struct View {
 
 /// Moves views that aliased each other at capture back onto one storage, so that a write to each
 /// shows in all. State tensors keep their storage.
-void rejoin(const std::vector<View>& views);
+void restore_aliasing(const std::vector<View>& views);
 
 }  // namespace tugline

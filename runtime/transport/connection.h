@@ -10,7 +10,7 @@
 namespace tugline {
 
 /// The state of a listener's job, which it sends in its greeting.
-enum class Standing : char { kOpen, kDone, kFailed };
+enum class JobStatus : char { kOpen, kDone, kFailed };
 
 /// A stream whose peer has proved that it knows the job's secret.
 struct Connection {
@@ -26,7 +26,7 @@ struct Connection {
   /// The addresses of its two ends; empty for a Unix socket.
   std::string own_ip;
   std::string peer_ip;
-  Standing standing = Standing::kOpen;
+  JobStatus job_status = JobStatus::kOpen;
 };
 
 /// Sets the options for low latency on a new TCP socket.

@@ -81,7 +81,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
  public:
   using Done = std::function<void(Connection, const std::string& refusal)>;
 
-  Handshake(Protocol::socket socket, Side side, Terms options, Done done)
+  Handshake(Protocol::socket socket, Side side, HandshakeOptions options, Done done)
       : socket_(std::move(socket)),
         timer_(socket_.get_executor()),
         side_(side),
@@ -104,7 +104,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
   void greet() {
     keep_from_children(socket_.native_handle());
     greeting_ = cat(kMagic, kProtocolVersion, static_cast<char>(options_.tls),
-                    static_cast<char>(options_.standing), random_bytes(kNonceBytes));
+                    static_cast<char>(options_.job_status), random_bytes(kNonceBytes));
     peer_greeting_.resize(greeting_.size());
     asio::async_write(socket_, asio::buffer(greeting_), then(&Handshake::read_greeting));
   }
@@ -187,12 +187,12 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
     Connection connection;
     connection.own_ip = ip_of(socket_.local_endpoint());
     connection.peer_ip = ip_of(socket_.remote_endpoint());
-    connection.standing = static_cast<Standing>(peer_greeting_[kJobStatusAt]);
+    connection.job_status = static_cast<JobStatus>(peer_greeting_[kJobStatusAt]);
     connection.socket = FileDescriptor(socket_.release());
     if (connection.peer_ip.empty()) return connection;
     set_low_latency(connection.socket.get());
     const bool is_open =
-        connection.standing == Standing::kOpen && options_.standing == Standing::kOpen;
+        connection.job_status == JobStatus::kOpen && options_.job_status == JobStatus::kOpen;
     if (is_open && (options_.tls || peer_greeting_[kTlsAt] != 0)) {
       connection.tunnel = std::make_unique<TlsTunnel>(connection.socket, digest_for(kTlsKeyUse),
                                                       side_ == Side::kDialer);
@@ -203,7 +203,7 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
   Protocol::socket socket_;
   asio::steady_timer timer_;
   Side side_;
-  Terms options_;
+  HandshakeOptions options_;
   Done done_;
   bool was_greeted_ = false;
   std::string greeting_;
@@ -215,7 +215,8 @@ class Handshake : public std::enable_shared_from_this<Handshake> {
 
 std::string random_token(size_t bytes) { return boost::algorithm::hex_lower(random_bytes(bytes)); }
 
-Connection dial(const Endpoint& endpoint, const Terms& options, std::chrono::milliseconds timeout) {
+Connection dial(const Endpoint& endpoint, const HandshakeOptions& options,
+                std::chrono::milliseconds timeout) {
   asio::io_context io;
   Connection connection;
   std::string refusal;
@@ -234,7 +235,8 @@ Connection dial(const Endpoint& endpoint, const Terms& options, std::chrono::mil
   return connection;
 }
 
-Connection dial(const Address& address, const Terms& options, std::chrono::milliseconds timeout) {
+Connection dial(const Address& address, const HandshakeOptions& options,
+                std::chrono::milliseconds timeout) {
   const std::vector<TcpEndpoint> endpoints = address.resolve();
   for (size_t i = 0;; ++i) {
     try {
@@ -299,14 +301,14 @@ struct Listener::Shared : std::enable_shared_from_this<Shared> {
 
   asio::basic_socket_acceptor<Protocol> acceptor;
   asio::steady_timer pause;
-  Terms options;
+  HandshakeOptions options;
   int rank = 0;
   Handler on_connection;
   std::list<std::weak_ptr<Handshake>> handshakes;
 };
 
-Listener::Listener(asio::io_context& io, const Endpoint& endpoint, Terms options, int rank,
-                   Handler on_connection)
+Listener::Listener(asio::io_context& io, const Endpoint& endpoint, HandshakeOptions options,
+                   int rank, Handler on_connection)
     : shared_(std::make_shared<Shared>(io, endpoint)) {
   keep_from_children(shared_->acceptor.native_handle());
   shared_->options = std::move(options);

@@ -18,11 +18,11 @@ namespace tugline {
 inline constexpr std::chrono::seconds kHandshakeTimeout{10};
 
 /// One side's settings for a handshake.
-struct Terms {
+struct HandshakeOptions {
   std::string secret;
   /// TCP is encrypted if either side asks for that.
   bool tls = false;
-  Standing standing = Standing::kOpen;
+  JobStatus job_status = JobStatus::kOpen;
 };
 
 /// Returns `bytes` random bytes, in hexadecimal.
@@ -30,10 +30,10 @@ std::string random_token(size_t bytes);
 
 /// Connects and blocks until the handshake is done. Throws `Unreachable` if it gets no greeting,
 /// and a NODE error with the reason if one side refuses the other.
-Connection dial(const Endpoint& endpoint, const Terms& options,
+Connection dial(const Endpoint& endpoint, const HandshakeOptions& options,
                 std::chrono::milliseconds timeout = kHandshakeTimeout);
 /// Tries each of the host's addresses.
-Connection dial(const Address& address, const Terms& options,
+Connection dial(const Address& address, const HandshakeOptions& options,
                 std::chrono::milliseconds timeout = kHandshakeTimeout);
 
 /// Passes each authenticated connection to a handler. Any other connection is dropped with one log
@@ -42,8 +42,8 @@ class Listener {
  public:
   using Handler = std::function<void(Connection)>;
 
-  Listener(boost::asio::io_context& io, const Endpoint& endpoint, Terms options, int rank,
-           Handler on_connection);
+  Listener(boost::asio::io_context& io, const Endpoint& endpoint, HandshakeOptions options,
+           int rank, Handler on_connection);
   Listener(const Listener&) = delete;
   Listener& operator=(const Listener&) = delete;
   ~Listener();  // NOLINT(bugprone-exception-escape): cancelling a timer cannot fail.

@@ -52,7 +52,7 @@ bool shares_memory(const pb::Join& one, const pb::Join& other) {
   return one.kernel() == other.kernel() && one.network() == other.network();
 }
 
-std::string whereabouts(const pb::Join& node) {
+std::string describe_node(const pb::Join& node) {
   const bool address_tells =
       !node.address().empty() && !is_loopback(node.address()) && node.address() != node.host();
   return cat("pid ", node.pid(), " on ", node.host(), address_tells ? " at " + node.address() : "");
@@ -74,7 +74,7 @@ std::string as_seen_by(int rank, const pb::Join& node) {
 
 pb::Failure node_failure(int rank, const pb::Join& node, const std::string& cause) {
   pb::Failure failure =
-      Error(pb::Failure::NODE, "rank ", rank, " (", whereabouts(node), ") ", cause).failure();
+      Error(pb::Failure::NODE, "rank ", rank, " (", describe_node(node), ") ", cause).failure();
   failure.set_rank(rank);
   failure.set_host(node.host());
   failure.set_fatal(true);

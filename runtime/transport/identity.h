@@ -14,7 +14,7 @@ pb::Join this_node(const std::string& torch_version);
 bool shares_memory(const pb::Join& one, const pb::Join& other);
 
 /// Returns text such as "pid 71 on node2 at 10.0.0.2".
-std::string whereabouts(const pb::Join& node);
+std::string describe_node(const pb::Join& node);
 
 /// Returns text such as "8 cores, 31 GiB, cpu, cuda:0 and torch 2.16.0".
 std::string resources_of(const pb::Join& node);

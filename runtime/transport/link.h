@@ -40,16 +40,16 @@ class Link {
   /// The state of the thread that uses the link. The link's own thread does only the I/O that the
   /// caller leaves: waking it costs more than a small message, and a waiting caller has a free
   /// core.
-  enum class User {
+  enum class CallerState {
     kAsleep,
     /// The caller calls `poll_io` before it asks `needs_service`.
     kBusy,
     /// The caller calls `poll_io` continuously.
-    kWatching,
+    kPolling,
   };
-  virtual void set_user(User /*state*/) {}
+  virtual void set_caller_state(CallerState /*state*/) {}
   /// Does non-blocking I/O on the caller's thread. Returns whether any bytes moved.
-  virtual bool look() { return false; }
+  virtual bool poll_io() { return false; }
 };
 
 /// Indexed by peer rank; a rank's own entry is null.

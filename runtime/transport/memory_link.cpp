@@ -38,7 +38,7 @@ class Lease {
  private:
   std::shared_ptr<Mapping> block_;
   bool one_off_;
-  HomeProcess home_;
+  OwningProcess home_;
 };
 
 }  // namespace

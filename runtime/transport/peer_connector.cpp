@@ -122,7 +122,7 @@ class Linker {
         channels_(plan.nodes_size()),
         missing_(plan.nodes_size() - 1 + channel_peers.size()) {}
 
-  void dial_peer(int peer, const Terms& options) {
+  void dial_peer(int peer, const HandshakeOptions& options) {
     const pb::Join& node = plan_.nodes(peer);
     const Address address{node.address(), static_cast<uint16_t>(node.port())};
     try {
@@ -247,7 +247,7 @@ int descriptors_to_link(int peers, int channels, bool tls) {
 }
 
 struct PeerConnector::Listeners {
-  Endpoint add(const Endpoint& endpoint, const Terms& options) {
+  Endpoint add(const Endpoint& endpoint, const HandshakeOptions& options) {
     auto keep = [this](Connection connection) { accepted.push_back(std::move(connection)); };
     return all.emplace_back(io, endpoint, options, log::kNoRank, keep).endpoint();
   }
@@ -257,7 +257,7 @@ struct PeerConnector::Listeners {
   std::list<Listener> all;
 };
 
-PeerConnector::PeerConnector(Terms options)
+PeerConnector::PeerConnector(HandshakeOptions options)
     : options_(std::move(options)), listeners_(std::make_unique<Listeners>()) {
   endpoints_.set_tls(options_.tls);
   endpoints_.set_link_address("tugline-" + random_token(16));
@@ -285,7 +285,7 @@ void PeerConnector::listen(const Address& address, const std::string& own_ip) {
   endpoints_.set_port(endpoint.port());
 }
 
-void PeerConnector::introduce(pb::Join& node) const { node.MergeFrom(endpoints_); }
+void PeerConnector::advertise(pb::Join& node) const { node.MergeFrom(endpoints_); }
 
 std::pair<Links, CollectiveTransport> PeerConnector::connect(const pb::Connect& plan,
                                                              const std::set<int>& channel_peers,

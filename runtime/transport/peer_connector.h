@@ -22,7 +22,7 @@ int descriptors_to_link(int peers, int channels, bool tls);
 /// abstract namespace. It listens only until all these are open.
 class PeerConnector {
  public:
-  explicit PeerConnector(Terms options);
+  explicit PeerConnector(HandshakeOptions options);
   PeerConnector(const PeerConnector&) = delete;
   PeerConnector& operator=(const PeerConnector&) = delete;
   ~PeerConnector();
@@ -32,7 +32,7 @@ class PeerConnector {
   void listen(const Address& address, const std::string& own_ip);
 
   /// Adds where this node listens, and whether it asks for TLS.
-  void introduce(pb::Join& node) const;
+  void advertise(pb::Join& node) const;
 
   /// Dials some peers and then waits for the others, or until `stop` is set. `doorbell` will ring
   /// when a peer has sent something over its link. `channel_peers` also get a channel, and must
@@ -45,7 +45,7 @@ class PeerConnector {
  private:
   struct Listeners;
 
-  Terms options_;
+  HandshakeOptions options_;
   pb::Join endpoints_;
   std::unique_ptr<Listeners> listeners_;
 };

@@ -85,22 +85,23 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
 
   bool needs_service() const { return needs_service_; }
 
-  void set_user(User state) {
-    if ((caller_state_.exchange(state) == User::kAsleep) != (state == User::kAsleep)) {
+  void set_caller_state(CallerState state) {
+    if ((caller_state_.exchange(state) == CallerState::kAsleep) !=
+        (state == CallerState::kAsleep)) {
       // Smaller amounts do not wake the network thread, but the caller can still read them.
-      const int bytes = state == User::kAsleep ? 1 : kWakeUpBytes;
+      const int bytes = state == CallerState::kAsleep ? 1 : kWakeUpBytes;
       setsockopt(socket_, SOL_SOCKET, SO_RCVLOWAT, &bytes, sizeof bytes);
     }
-    if (state == User::kWatching) return;
+    if (state == CallerState::kPolling) return;
     if (read_is_deferred_.exchange(false)) on_network_thread(&Stream::await_bytes);
     if (write_is_deferred_.exchange(false)) on_network_thread(&Stream::on_room);
   }
 
-  bool look() {
+  bool poll_io() {
     if (needs_service_) return false;
     const size_t before = bytes_moved_;
     if (const std::unique_lock lock(read_mutex_, std::try_to_lock); lock) read_some();
-    if (has_backlog_ && caller_state_ == User::kWatching) {
+    if (has_backlog_ && caller_state_ == CallerState::kPolling) {
       if (const std::unique_lock lock(write_mutex_, std::try_to_lock); lock) write_some();
     }
     return bytes_moved_ != before;
@@ -125,7 +126,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   /// Whether the polling caller handles this direction. `set_caller_state` then hands it back.
   bool defers_to_caller(std::atomic<bool>& is_deferred) const {
     is_deferred = true;
-    return caller_state_ == User::kWatching || !is_deferred.exchange(false);
+    return caller_state_ == CallerState::kPolling || !is_deferred.exchange(false);
   }
 
   void on_bytes() {
@@ -222,7 +223,7 @@ class TcpLink::Stream : public std::enable_shared_from_this<Stream> {
   Doorbell doorbell_;
   std::atomic<bool> is_broken_ = false;
   std::atomic<size_t> bytes_moved_ = 0;
-  std::atomic<User> caller_state_ = User::kAsleep;
+  std::atomic<CallerState> caller_state_ = CallerState::kAsleep;
   std::atomic<bool> read_is_deferred_ = false;
   std::atomic<bool> write_is_deferred_ = false;
 
@@ -261,9 +262,9 @@ bool TcpLink::receive(pb::Envelope& envelope, BundlePtr& bundle) {
 
 bool TcpLink::needs_service() const { return stream_->needs_service(); }
 
-void TcpLink::set_user(User state) { stream_->set_user(state); }
+void TcpLink::set_caller_state(CallerState state) { stream_->set_caller_state(state); }
 
-bool TcpLink::look() { return stream_->look(); }
+bool TcpLink::poll_io() { return stream_->poll_io(); }
 
 void TcpLink::on_loss(std::function<void(const std::string&)> listener) {
   stream_->on_loss(std::move(listener));

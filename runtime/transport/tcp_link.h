@@ -44,8 +44,8 @@ class TcpLink final : public Link {
   void send(pb::Envelope& envelope, const TensorBundle* bundle, bool one_off) override;
   bool receive(pb::Envelope& envelope, BundlePtr& bundle) override;
   bool needs_service() const override;
-  void set_user(User user) override;
-  bool look() override;
+  void set_caller_state(CallerState user) override;
+  bool poll_io() override;
 
   /// Some thread calls `listener` with the message of `Lost` at once, even if the caller is busy.
   void on_loss(std::function<void(const std::string&)> listener);

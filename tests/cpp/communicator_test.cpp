@@ -14,7 +14,7 @@
 #include "runtime/collective/group_ranks.h"
 #include "runtime/collective/nccl.h"
 #include "runtime/collective/thread_group.h"
-#include "runtime/device/survey.h"
+#include "runtime/device/probe.h"
 #include "runtime/transport/identity.h"
 #include "runtime/transport/peer_connector.h"
 
@@ -69,8 +69,8 @@ GroupEnds connect_channel_group(const GroupLayout& layout) {
   for (const char host : layout.hosts) {
     pb::Join& node = *plan.add_nodes() = this_node("");
     node.set_network(std::string(1, host));
-    connectors.emplace_back(Terms{"s", layout.tls}).listen({"127.0.0.1"}, "127.0.0.1");
-    connectors.back().introduce(node);
+    connectors.emplace_back(HandshakeOptions{"s", layout.tls}).listen({"127.0.0.1"}, "127.0.0.1");
+    connectors.back().advertise(node);
   }
   plan.set_replicas(plan.nodes_size());
   plan.set_timeout_seconds(kGroupTimeout.count());
@@ -323,7 +323,7 @@ class OnGpus : public testing::Test {
   using Work = std::function<void(DeviceCommunicator&, const at::TensorOptions&)>;
 
   static void on_ranks(int size, const Work& work) {
-    if (const auto obstacle = GpuSurvey::take().obstacle(size - 1)) GTEST_SKIP() << *obstacle;
+    if (const auto obstacle = GpuProbe::take().obstacle(size - 1)) GTEST_SKIP() << *obstacle;
     Noticeboard board;
     std::vector<std::future<void>> ranks(size);
     for (int rank = 0; rank < size; ++rank) {

@@ -218,7 +218,7 @@ TEST(Concurrently, ASchedulerGivesEachCallerItsOwnResultWhileOthersCancel) {
   on_threads(4, [&](int caller) {
     for (int i = 0; i < 300; ++i) {
       const BundlePtr inputs = make_bundle({at::full({}, 4 * i + caller, at::kLong)});
-      inputs->labels.emplace_back().set_name("x");
+      inputs->metas.emplace_back().set_name("x");
       const auto handle = scheduler.submit(request, inputs);
       if (i % 3 == 0) continue;
       Progress progress;
@@ -237,10 +237,10 @@ TEST(Concurrently, TheFlightRecorderKeepsItsLatestLinesWhole) {
       flight_recorder::add(cat("thread ", thread, " says ", i, "\n"));
       flight_recorder::begin_step(6);
       flight_recorder::begin_task("forward.1", 2);
-      EXPECT_NE(flight_recorder::account().find(" says "), std::string::npos);
+      EXPECT_NE(flight_recorder::dump().find(" says "), std::string::npos);
     }
   });
-  const std::string told = flight_recorder::account();
+  const std::string told = flight_recorder::dump();
   EXPECT_TRUE(
       told.ends_with(" says 499\n  had begun step 7, and was running forward.1 on micro-batch 2"))
       << told;

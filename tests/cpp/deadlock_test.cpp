@@ -74,7 +74,7 @@ TEST(Deadlock, TellsEachSinkHowManyMessagesToAwait) {
   const pb::TaskGraph graph = checked_graph(builder.graph, 1);
   std::vector<int> messages;
   for (const pb::Edge& edge : graph.edges()) {
-    if (edge.target() == kSinkId) messages.push_back(edge.tokens());
+    if (edge.target() == kSinkId) messages.push_back(edge.messages());
   }
   EXPECT_THAT(messages, testing::ElementsAre(2, 12));
 }

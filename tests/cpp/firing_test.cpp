@@ -241,7 +241,7 @@ ShuffledRun run_with_random_trips(const pb::TaskGraph& graph, uint64_t seed) {
 }
 
 bool drains(pb::TaskGraph graph, uint64_t seed) {
-  add_ends(graph);
+  add_source_and_sink(graph);
   return run_with_random_trips(graph, seed).drained();
 }
 

@@ -26,8 +26,8 @@ bool holds_in_a_child(const std::function<bool()>& condition) {
 }
 
 TEST(Forks, AChildIsNotTheOwningProcess) {
-  const HomeProcess home;
-  EXPECT_TRUE(holds_in_a_child([&] { return !home.is_current() && HomeProcess().is_current(); }));
+  const OwningProcess home;
+  EXPECT_TRUE(holds_in_a_child([&] { return !home.is_current() && OwningProcess().is_current(); }));
   EXPECT_TRUE(home.is_current());
 }
 

@@ -2,9 +2,9 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "runtime/collective/rings.h"
+#include "runtime/collective/communicator_registry.h"
 #include "runtime/collective/thread_group.h"
-#include "runtime/device/survey.h"
+#include "runtime/device/probe.h"
 #include "tests/cpp/task_graphs.h"
 
 namespace tugline {
@@ -12,8 +12,8 @@ namespace {
 
 using testing::HasSubstr;
 
-TEST(GpuSurvey, NamesTheFirstThingThatIsMissing) {
-  GpuSurvey survey;
+TEST(GpuProbe, NamesTheFirstThingThatIsMissing) {
+  GpuProbe survey;
   auto obstacle = [&](int index) { return survey.obstacle(index).value_or("none"); };
   EXPECT_THAT(obstacle(0), HasSubstr("this torch was built without CUDA"));
   survey.torch_cuda = "libtorch_cuda.so";
@@ -30,8 +30,8 @@ TEST(GpuSurvey, NamesTheFirstThingThatIsMissing) {
   EXPECT_THAT(obstacle(-1), HasSubstr("no such device"));
 }
 
-TEST(Rings, FindsEachByItsIdAndInterruptsAllEvenLateOnes) {
-  Rings rings;
+TEST(CommunicatorRegistry, FindsEachByItsIdAndInterruptsAllEvenLateOnes) {
+  CommunicatorRegistry rings;
   Communicator& early = rings.add(7, join_thread_group("early", 0, 2));
   EXPECT_EQ(&rings.at(7), &early);
   EXPECT_THAT(refusal_of([&] { rings.at(8); }), HasSubstr("no ring with the id 8"));

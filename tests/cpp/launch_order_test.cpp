@@ -123,20 +123,20 @@ class BlockingRun {
     is_mixed_up_ |= rule.ready()->scope != launch.scope || tasks_.at(launch.task)->rank() != rank;
     Effects effects;
     rule.fired(false, effects);
-    for (const Notice& notice : effects.notices) {
-      const std::pair edge(launch.task, notice.target);
-      if (notice.is_token() && step_.channels.contains(edge) &&
-          tasks_.at(notice.target)->rank() != rank) {
-        unsent_[edge].push_back(notice);
+    for (const TaskSignal& sent : effects.signals) {
+      const std::pair edge(launch.task, sent.target);
+      if (sent.is_data() && step_.channels.contains(edge) &&
+          tasks_.at(sent.target)->rank() != rank) {
+        unsent_[edge].push_back(sent);
       } else {
-        deliver(launch.task, notice);
+        deliver(launch.task, sent);
       }
     }
     return true;
   }
 
   bool transfer(int rank, const Launch& send) {
-    std::deque<Notice>& messages = unsent_[{send.task, send.target}];
+    std::deque<TaskSignal>& messages = unsent_[{send.task, send.target}];
     std::deque<Launch>& peers = stream(send.peer, rank);
     if (messages.empty() || peers.empty()) return false;
     const Launch receive = peers.front();
@@ -165,10 +165,10 @@ class BlockingRun {
     return true;
   }
 
-  void deliver(int64_t sender, const Notice& notice) {
+  void deliver(int64_t sender, const TaskSignal& sent) {
     Effects effects;
-    rules_.at(notice.target)->on(sender, notice.signal, notice.scope, effects);
-    for (const Notice& next : effects.notices) deliver(notice.target, next);
+    rules_.at(sent.target)->on(sender, sent.signal, sent.scope, effects);
+    for (const TaskSignal& next : effects.signals) deliver(sent.target, next);
   }
 
   const DeviceStep& step_;
@@ -179,7 +179,7 @@ class BlockingRun {
   std::map<int, int64_t> reducing_;
   std::set<int> reduced_;
   std::map<std::pair<int, int>, std::deque<Launch>> streams_;
-  std::map<std::pair<int64_t, int64_t>, std::deque<Notice>> unsent_;
+  std::map<std::pair<int64_t, int64_t>, std::deque<TaskSignal>> unsent_;
   bool is_mixed_up_ = false;
 };
 
@@ -276,7 +276,7 @@ TEST(LaunchOrder, ALoopAndAPersistentGraphAreRefused) {
   builder.task("again", pb::Task::COND);
   EXPECT_THAT(refusal_of([&] { launch_order(builder.graph, {}, {}); }),
               testing::HasSubstr("'again' loops"));
-  builder.graph.set_stands(true);
+  builder.graph.set_is_persistent(true);
   EXPECT_THAT(refusal_of([&] { launch_order(builder.graph, {}, {}); }),
               testing::HasSubstr("persistent graph"));
 }

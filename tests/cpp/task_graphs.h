@@ -163,7 +163,7 @@ class ShuffledRun {
   }
 
   void deliver(Address from, Address to) {
-    std::deque<Notice>& queue = queues_[{from, to}];
+    std::deque<TaskSignal>& queue = queues_[{from, to}];
     Effects effects;
     nodes_.at(to).rule->on(from.second, queue.front().signal, queue.front().scope, effects);
     queue.pop_front();
@@ -185,9 +185,9 @@ class ShuffledRun {
   void apply(Address address, const Effects& effects) {
     Node& node = nodes_.at(address);
     node.finishes += effects.finished ? 1 : 0;
-    for (const Notice& notice : effects.notices) {
-      const Address peer = find(notice.target, address.first);
-      if (notice.is_token()) {
+    for (const TaskSignal& sent : effects.signals) {
+      const Address peer = find(sent.target, address.first);
+      if (sent.is_data()) {
         Buffer& buffer = buffers_.at({address, peer});
         ++buffer.sent;
         ++buffer.held;
@@ -195,16 +195,16 @@ class ShuffledRun {
       } else {
         EXPECT_GE(--buffers_.at({peer, address}).held, 0) << node.task.name();
       }
-      post(address, notice);
+      post(address, sent);
     }
     if (node.rule->ready() && !std::exchange(node.is_on_agenda, true)) {
       agenda_.emplace_back(std::nullopt, address);
     }
   }
 
-  void post(Address from, const Notice& notice) {
-    const Address to = find(notice.target, from.first);
-    queues_[{from, to}].push_back(notice);
+  void post(Address from, const TaskSignal& sent) {
+    const Address to = find(sent.target, from.first);
+    queues_[{from, to}].push_back(sent);
     agenda_.emplace_back(from, to);
   }
 
@@ -213,7 +213,7 @@ class ShuffledRun {
   std::map<int64_t, int> rank_of_;
   std::map<Address, Node> nodes_;
   std::map<std::pair<Address, Address>, Buffer> buffers_;
-  std::map<std::pair<Address, Address>, std::deque<Notice>> queues_;
+  std::map<std::pair<Address, Address>, std::deque<TaskSignal>> queues_;
   /// A delivery from the head of a queue or, with no sender, a firing.
   std::vector<std::pair<std::optional<Address>, Address>> agenda_;
 };

@@ -113,13 +113,13 @@ TEST_F(Wire, CarriesLodSelectedRowsAndAnNcclIdWithTheirNames) {
   const at::Tensor ids = at::tensor({7, 2, 7}, at::kLong).view({1, 3});
   const at::Tensor rows = selected_rows(ids, at::arange(6.0).view({3, 2}), 9, false);
   TensorBundle sent{{at::ones({5, 2}), rows, at::arange(kNcclIdBytes).to(at::kByte)}};
-  sent.labels = {with_lod({{0, 2, 3}, {0, 2, 2, 5}}), {}, {}};
-  sent.labels[1].set_output_name("gradient");
-  sent.labels[1].set_table_name("items");
-  sent.labels[2].set_is_nccl_id(true);
+  sent.metas = {with_lod({{0, 2, 3}, {0, 2, 2, 5}}), {}, {}};
+  sent.metas[1].set_output_name("gradient");
+  sent.metas[1].set_table_name("items");
+  sent.metas[2].set_is_nccl_id(true);
   const BundlePtr received = pass(sent);
   for (size_t i = 0; i < sent.tensors.size(); ++i) {
-    EXPECT_EQ(received->labels.at(i).DebugString(), sent.labels[i].DebugString());
+    EXPECT_EQ(received->metas.at(i).DebugString(), sent.metas[i].DebugString());
     EXPECT_TRUE(at::equal(received->tensors.at(i).to_dense(), sent.tensors[i].to_dense()));
   }
   EXPECT_TRUE(at::equal(received->tensors[1]._indices(), ids));

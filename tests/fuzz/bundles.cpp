@@ -52,11 +52,11 @@ std::vector<TensorBundle> sample_bundles() {
   for (const auto& offsets : {std::vector<int64_t>{0, 1, 3}, std::vector<int64_t>{0, 2, 2, 3}}) {
     words.add_lod()->mutable_offsets()->Add(offsets.begin(), offsets.end());
   }
-  bundles.push_back({.tensors = {grid}, .labels = {words}});
+  bundles.push_back({.tensors = {grid}, .metas = {words}});
 
   pb::TensorMeta nccl_id;
   nccl_id.set_is_nccl_id(true);
-  bundles.push_back({.tensors = {at::arange(kNcclIdBytes, at::kByte)}, .labels = {nccl_id}});
+  bundles.push_back({.tensors = {at::arange(kNcclIdBytes, at::kByte)}, .metas = {nccl_id}});
   return bundles;
 }
 
@@ -73,9 +73,9 @@ std::string contents_of(const TensorBundle& bundle) {
     append_dense(tensor._indices(), contents);
     append_dense(tensor._values(), contents);
   }
-  for (size_t i = 0; i < bundle.labels.size(); ++i) {
-    contents += bundle.labels[i].SerializeAsString();
-    if (!bundle.labels[i].is_nccl_id()) continue;
+  for (size_t i = 0; i < bundle.metas.size(); ++i) {
+    contents += bundle.metas[i].SerializeAsString();
+    if (!bundle.metas[i].is_nccl_id()) continue;
     // As NCCL would read it.
     contents.append(static_cast<const char*>(bundle.tensors.at(i).const_data_ptr()), kNcclIdBytes);
   }

@@ -90,7 +90,7 @@ std::vector<std::string> seeds() {
   std::vector<TensorBundle> bundles = sample_bundles();
   // An envelope, and a payload, that are longer than the reader reads ahead.
   TensorBundle long_name = bundles.back();
-  long_name.labels.at(0).set_name(std::string(5000, 'n'));
+  long_name.metas.at(0).set_name(std::string(5000, 'n'));
   bundles.push_back(long_name);
   bundles.push_back({{long_name.tensors.at(0).repeat(40)}});
   std::vector<std::string> all;

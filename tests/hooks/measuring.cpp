@@ -68,7 +68,7 @@ class BareGroup {
 
   py::bytes address() const {
     pb::Join node = this_node("");
-    connector_.introduce(node);
+    connector_.advertise(node);
     return node.SerializeAsString();
   }
 

@@ -55,7 +55,7 @@ def test_reference_workloads(name, stages, monkeypatch):
 def test_numbers_of_stages_and_pieces(stages, micro_batches):
     case = models.regression(lambda: models.mlp(8))
     twins = assert_trains_like_the_plain_loop(case, stages=stages, micro_batches=micro_batches)
-    assert all(rank["parameters"] > 0 for rank in twins.pipe._core.forecast()["ranks"])
+    assert all(rank["parameters"] > 0 for rank in twins.pipe._core.estimate()["ranks"])
 
 
 def test_more_stages_than_ops():
@@ -69,7 +69,7 @@ def test_named_splits(split):
 
 def test_a_named_split_begins_its_stage():
     twins = assert_trains_like_the_plain_loop(TRANSFORMER, split=["layers", "layers.2"])
-    ranks = twins.pipe._core.forecast()["ranks"]
+    ranks = twins.pipe._core.estimate()["ranks"]
     assert [rank["modules"][0].split()[0] for rank in ranks] == ["embed", "layers.0", "layers.2"]
 
 

@@ -8,10 +8,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tugline
+import tugline_hooks
 from models import RESNET, TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
 from reference import assert_same_bits, pipeline, sgd, train_in_a_pipeline, train_plain
-import tugline_hooks
-from tugline._base.native import core
 
 needs_vectors = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
@@ -175,7 +174,7 @@ def test_a_tied_weights_gradient_crosses_once_a_step(schedule):
     keywords = {"numerics": "fast", "schedule": schedule}
     with pipeline(model, TIED.loss_fn, sgd(model.parameters()), **keywords) as pipe:
         pipe.step(TIED.batches(1)[0])
-        names = [task["name"] for task in pipe._core.forecast()["graph"]["tasks"]]
+        names = [task["name"] for task in pipe._core.estimate()["graph"]["tasks"]]
     assert sum(name.startswith("share.") for name in names) == 1
     assert_keeps_the_result(TIED, stages=2, schedule=schedule)
 

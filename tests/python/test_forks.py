@@ -218,7 +218,7 @@ def test_calls_that_need_the_parents_nodes_raise_though_their_locks_were_held(tm
                 assert own.pipe.evaluate(batch) == pytest.approx(expected)
 
         handles = pipe, table, executor, served
-        turns = [handle._turn for handle in handles]
+        turns = [handle._job_lock for handle in handles]
         with held_by_another_thread(*turns, patches.undone_afterwards()):
             in_child(refused)
         assert not list(tmp_path.iterdir())

@@ -33,7 +33,7 @@ def assert_close(actual, expected):
 
 def replica_states(pipe):
     names = list(pipe._state.changing)
-    for replica in range(pipe._core.forecast()["replicas"]):
+    for replica in range(pipe._core.estimate()["replicas"]):
         values = pipe._core.fetch(names, replica)
         yield {name: value.clone() for name, value in zip(names, values, strict=True)}
 

@@ -71,8 +71,8 @@ def test_a_second_job_is_refused_until_the_first_has_ended_in_any_way(tmp_path, 
 
     # Its child outlives it, as a DataLoader's worker may.
     script = (
-        "import os, sys, pathlib; from tugline._storage.locks import Claim\n"
-        "claim = Claim(pathlib.Path(sys.argv[1]))\n"
+        "import os, sys, pathlib; from tugline._storage.locks import FolderLock\n"
+        "claim = FolderLock(pathlib.Path(sys.argv[1]))\n"
         "if child := os.fork(): print(child, flush=True)\n"
         "__import__('time').sleep(60)"
     )

@@ -85,7 +85,7 @@ def test_auto_takes_the_fastest_by_the_cost_model(case, rows, micro_batches, cho
     for schedule in [*SCHEDULES, "auto"]:
         with open_pipeline(case, schedule=schedule, micro_batches=micro_batches) as pipe:
             pipe.step(case.batches(1, rows)[0])
-            forecasts[schedule] = pipe._core.forecast()
+            forecasts[schedule] = pipe._core.estimate()
     assert forecasts["auto"]["schedule"] == chosen
     assert forecasts["auto"] in [forecasts[schedule] for schedule in SCHEDULES]
     # A simpler schedule wins if it is within 2%, which can happen twice.

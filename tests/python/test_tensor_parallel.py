@@ -77,15 +77,15 @@ def assert_agrees(served, model, inputs, tolerance=1e-4):
 
 class Plan:
     def __init__(self, folder, mp, pp=1):
-        forecast = core.forecast_serving(os.fsencode(folder), pp, mp)
-        self.weights = {weight["name"]: weight for weight in forecast["weights"]}
+        estimate = core.estimate_serving(os.fsencode(folder), pp, mp)
+        self.weights = {weight["name"]: weight for weight in estimate["weights"]}
         self.kinds = {name: weight["kind"] for name, weight in self.weights.items()}
         self.collectives = tuple(
-            sum(stage[key] for stage in forecast["stages"])
+            sum(stage[key] for stage in estimate["stages"])
             for key in ("all_reduces", "all_gathers")
         )
-        held = max(stage["weight_bytes"] for stage in forecast["stages"])
-        self.share = held / sum(weight["bytes"] for weight in forecast["weights"])
+        held = max(stage["weight_bytes"] for stage in estimate["stages"])
+        self.share = held / sum(weight["bytes"] for weight in estimate["weights"])
 
 
 @pytest.mark.parametrize(

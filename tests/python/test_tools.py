@@ -5,10 +5,10 @@ import subprocess
 from collections import Counter
 from pathlib import Path
 
-import pytest
-
 import affected
 import includes
+import pytest
+
 from covering import covering_cases
 
 ROOT = Path(__file__).parents[2]

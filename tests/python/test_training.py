@@ -89,7 +89,7 @@ def test_a_count_keeps_several_micro_batches_in_flight():
         model = TIED.model()
         with pipeline(model, loss_fn, sgd(model.parameters()), schedule="1f1b") as pipe:
             pipe.step(TIED.batches(1)[0])
-            bubbles.append(pipe._core.forecast()["bubble"])
+            bubbles.append(pipe._core.estimate()["bubble"])
     assert bubbles[0] == pytest.approx(bubbles[1], abs=0.05)
 
 

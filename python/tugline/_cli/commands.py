@@ -259,8 +259,8 @@ def plan(
     if os.path.isdir(job_file):  # noqa: PTH112, since it never raises.
         _refuse("an exported model", arg=arg, graph=graph, dot=dot)
         with exit_status(job_file):
-            forecast = core.forecast_serving(os.fsencode(job_file), pp or 1, mp or 1)
-        return show_serving_plan(_console(), forecast, mp or 1)
+            estimate = core.estimate_serving(os.fsencode(job_file), pp or 1, mp or 1)
+        return show_serving_plan(_console(), estimate, mp or 1)
     _refuse("a job file", pp=pp, mp=mp)
     graph, dot = checked_outputs(job_file, graph=graph, dot=dot)
     with _opened(job_file, arg) as job:
@@ -269,8 +269,8 @@ def plan(
             ctr_job.show_plan(_console(), job, set_up(job))
             return
         folder = Path.cwd()
-        forecast, task_graph = _plan(job)
-        show_plan(_console(), forecast)
+        estimate, task_graph = _plan(job)
+        show_plan(_console(), estimate)
         if graph is not None:
             way_back = os.path.relpath(folder, graph.parent.resolve())
             write_text(graph, graph_file(job, task_graph, way_back))

@@ -27,7 +27,7 @@ class Node:
     pid: int
 
 
-class Turn:
+class JobLock:
     """Lets one call at a time into a job. Other threads wait; a signal handler gets an error."""
 
     def __init__(self, *, delays_forks: bool = False) -> None:
@@ -79,7 +79,7 @@ class _Job(Protocol):
 _closers: list["weakref.finalize[..., Any]"] = []
 _serial_numbers = itertools.count()
 # These are in creation order, so that threads that fork at once lock them in the same order.
-_job_locks: "weakref.WeakValueDictionary[int, Turn]" = weakref.WeakValueDictionary()
+_job_locks: "weakref.WeakValueDictionary[int, JobLock]" = weakref.WeakValueDictionary()
 # The locks that each forking thread holds.
 _held_for_forks: dict[int, ExitStack] = {}
 
@@ -109,7 +109,7 @@ os.register_at_fork(
 prepare_torch_for_forks()
 
 
-def closer_of(owner: object, job: _Closable, job_lock: Turn) -> "weakref.finalize[..., Any]":
+def closer_of(owner: object, job: _Closable, job_lock: JobLock) -> "weakref.finalize[..., Any]":
     """Returns a finalizer for the job. It also runs at exit, while Python still serves threads."""
 
     def close() -> None:
@@ -129,7 +129,7 @@ def close_all() -> None:
 
 
 @contextmanager
-def tracing(job: _Job, job_lock: Turn, path: StrPath) -> Iterator[None]:
+def tracing(job: _Job, job_lock: JobLock, path: StrPath) -> Iterator[None]:
     with job_lock:
         job_lock.check_process("job")
         job.begin_trace(os.fsencode(path))
@@ -142,7 +142,7 @@ def tracing(job: _Job, job_lock: Turn, path: StrPath) -> Iterator[None]:
 
 
 @contextmanager
-def first_interrupt_held() -> Iterator[None]:
+def deferring_interrupt() -> Iterator[None]:
     """Defers the first Ctrl-C until the block ends. A second one is not deferred."""
     handler = signal.getsignal(signal.SIGINT)
     if not callable(handler) or threading.current_thread() is not threading.main_thread():

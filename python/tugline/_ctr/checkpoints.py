@@ -14,7 +14,7 @@ from tugline._ctr.state import Tensors, fetch_differences, fetch_state, under, w
 from tugline._jobs.files.jobs import CheckpointTable, CtrJob
 from tugline._jobs.fingerprints import check_unchanged
 from tugline._sparse.table import SparseTable
-from tugline._train.checkpoints.folder import Checkpoint, amend, drafting_checkpoint
+from tugline._train.checkpoints.folder import Checkpoint, amend, checkpoint_transaction
 from tugline._train.checkpoints.history import History
 from tugline._train.checkpoints.identity import differences, other_experiment
 
@@ -124,21 +124,21 @@ class Checkpoints:
             differing = [name for name in model.state if name not in model.parameters]
 
         def write(folder: Path, written: int) -> None:
-            with drafting_checkpoint(folder) as draft:
-                draft.add_table("table", table)
+            with checkpoint_transaction(folder) as transaction:
+                transaction.add_table("table", table)
                 for name, tensor in common.items():
-                    draft.add("dense", name, tensor)
+                    transaction.add("dense", name, tensor)
                 for worker in self._other_workers():
                     for name, own in fetch_differences(trainer, worker, differing, common).items():
-                        draft.add("workers", f"{worker}/{name}", own)
+                        transaction.add("workers", f"{worker}/{name}", own)
                 for name, tensor in best.items():
-                    draft.add("best", name, tensor)
+                    transaction.add("best", name, tensor)
                 if cursor.steps_in_epoch:
-                    draft.add("metrics", "tally", trainer.tally())
+                    transaction.add("metrics", "tally", trainer.tally())
                 contents: dict[str, Any] = {"settings": self._settings, "files": self._files}
                 contents |= {"identity": [self._setup.identity]}
                 contents |= {"choices": self._setup.inputs.choices.model_dump()}
-                draft.commit(CHECKPOINT_KIND, contents | {"place": asdict(cursor)}, written)
+                transaction.commit(CHECKPOINT_KIND, contents | {"place": asdict(cursor)}, written)
 
         self._history.add(cursor.steps, write)
 

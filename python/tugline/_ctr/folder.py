@@ -22,7 +22,7 @@ from tugline._jobs.files.ctr_tables import ModelTable
 from tugline._sparse import saved_table
 from tugline._sparse.table import SparseTable
 from tugline._storage.files import File, check_checksum, obstacle_to_writing
-from tugline._storage.folder import Layout, drafting
+from tugline._storage.folder import Layout, folder_transaction
 from tugline._storage.manifest import Format
 from tugline._storage.tensors import safetensors_chunks
 
@@ -169,15 +169,15 @@ def write_model(
     """At every moment the folder holds its old model or the new one. Its other files stay."""
     check_replaceable(folder)
     text = json.dumps(_bare(program), default=_encoded, separators=(",", ":"))
-    with drafting(folder, _LAYOUT) as draft:
+    with folder_transaction(folder, _LAYOUT) as transaction:
         name = f"tugline-save-{max(_save_numbers(folder), default=0) + 1}"
-        save_table(draft.make_folder(name) / _TABLE)
+        save_table(transaction.make_folder(name) / _TABLE)
         files = [
-            draft.write(f"{name}/{_PROGRAM}", [text.encode()]),
-            draft.write(f"{name}/{_DENSE}", safetensors_chunks(tensors)),
+            transaction.write(f"{name}/{_PROGRAM}", [text.encode()]),
+            transaction.write(f"{name}/{_DENSE}", safetensors_chunks(tensors)),
         ]
         head = {"files": name, "checksums": {file.path.name: file.checksum for file in files}}
-        draft.commit(_FORMAT.encode(head | manifest.model_dump()))
+        transaction.commit(_FORMAT.encode(head | manifest.model_dump()))
 
 
 def holds_model(folder: Path) -> bool:

@@ -16,7 +16,7 @@ from rich.console import Console
 from tugline._base.checks import absolute_path
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
-from tugline._cluster.handles import StrPath, Turn, closer_of
+from tugline._cluster.handles import JobLock, StrPath, closer_of
 from tugline._cluster.ranks import callers_threads, job_options
 from tugline._ctr.folder import SavedModel, read_model
 from tugline._ctr.unknown_keys import UnknownKeys
@@ -59,7 +59,7 @@ class Predictor:
         self._slots_in_training = manifest.slots_in_training
         self._slots_reported: set[str] = set()
         self._large_calls = 0
-        self._turn = Turn(delays_forks=True)
+        self._job_lock = JobLock(delays_forks=True)
         self._is_closed = False
         self._options = {
             "worker_ranks": [0],
@@ -83,7 +83,7 @@ class Predictor:
     @contextmanager
     def _starting(self) -> Iterator[core.ParameterServerJob]:
         server = core.ParameterServerJob(job_options(1, callers_threads(), _TIMEOUT_S, alone=True))
-        self._closer = closer_of(self, server, self._turn)
+        self._closer = closer_of(self, server, self._job_lock)
         try:
             yield server
         except BaseException:
@@ -103,7 +103,7 @@ class Predictor:
             self._start_worker(server)
             server.adopt_table_shards(self._server)
             self._rows = self._rows.on_server(server)
-        self._turn.is_inherited = False
+        self._job_lock.is_inherited = False
 
     def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:
         """The click probability of each row, given each column's raw values by its name.
@@ -116,7 +116,7 @@ class Predictor:
         """
         parts = [np.empty(0)]
         # A fork must not find Arrow busy either.
-        with self._turn:
+        with self._job_lock:
             chunks = self._schema.examples_of(columns)
             is_large = sum(map(len, chunks)) >= _ROWS_TO_CHECK
             self._large_calls += is_large
@@ -155,7 +155,7 @@ class Predictor:
         def on_pass(result: core.PassResult) -> None:
             take(result.ids, result.outputs[0].double().sigmoid().numpy())
 
-        if self._turn.is_inherited and not self._is_closed:
+        if self._job_lock.is_inherited and not self._is_closed:
             self._restart_in_child()
         if not self._closer.alive:
             raise ConfigError("the predictor is closed")
@@ -201,7 +201,7 @@ def predict_files(
                 cells = map(_as_text, kept.split(KEPT_SEPARATOR, len(keep) - 1))
                 (quoting_writer if "\r" in kept else writer).writerow([*cells, text])
 
-        with Progress(console, 1, "rows", is_brief=True) as progress, predictor._turn:
+        with Progress(console, 1, "rows", is_brief=True) as progress, predictor._job_lock:
             predictor._score(core.ExampleSource(unknown.watch(reader.chunks())), write)
         lines = unknown.report(
             predictor._rows, lambda keep: schema.reader(files, False, keep=keep).chunks()

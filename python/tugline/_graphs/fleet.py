@@ -11,7 +11,7 @@ from tugline._base import checks
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._cluster.cluster import Cluster
-from tugline._cluster.handles import Node, StrPath, Turn, closer_of, tracing
+from tugline._cluster.handles import JobLock, Node, StrPath, closer_of, tracing
 from tugline._cluster.ranks import MAX_STAGES, job_options, launched_size
 from tugline._graphs.program import Program, native_program
 from tugline._graphs.scope import Scope, named_tensors, native_scope
@@ -56,8 +56,8 @@ class FleetExecutor:
             descriptor if isinstance(descriptor, bytes) else _descriptor_fields(descriptor),
             job,
         )
-        self._turn = Turn()
-        self._close = closer_of(self, self._core, self._turn)
+        self._job_lock = JobLock()
+        self._close = closer_of(self, self._core, self._job_lock)
 
     def init(
         self,
@@ -84,8 +84,8 @@ class FleetExecutor:
         gpu = None if place is None else checks.gpu_index("place", place)
         if not isinstance(task_id_to_rank, Mapping | None):
             raise ConfigError(f"task_id_to_rank must be a dict, not {task_id_to_rank!r:.40}")
-        self._turn.check_process("executor")
-        with self._turn:
+        self._job_lock.check_process("executor")
+        with self._job_lock:
             self._core.init(
                 checks.text("carrier_id", carrier_id),
                 None if program is None else native_program(program),
@@ -121,8 +121,8 @@ class FleetExecutor:
         if isinstance(feed, Mapping | Tensor):
             raise ConfigError("feed must be a list, with a dict for each micro-step")
         tensors = [named_tensors("each entry of feed", entry) for entry in feed or ()]
-        self._turn.check_process("executor")
-        with self._turn:
+        self._job_lock.check_process("executor")
+        with self._job_lock:
             return self._core.run(
                 checks.text("carrier_id", carrier_id), tensors, checks.names("fetch", fetch)
             )
@@ -130,12 +130,12 @@ class FleetExecutor:
     @property
     def nodes(self) -> list[Node]:
         """The processes in rank order. Only rank 0 knows them, from its first `init`."""
-        with self._turn:
+        with self._job_lock:
             return [Node(rank, *node) for rank, node in enumerate(self._core.nodes())]
 
     def trace(self, path: StrPath) -> AbstractContextManager[None]:
         """Makes rank 0 write the runs of a `with` block as one timeline of all ranks."""
-        return tracing(self._core, self._turn, path)
+        return tracing(self._core, self._job_lock, path)
 
     def close(self) -> None:
         """Ends the ranks that it started, or leaves the job. Later calls do nothing."""
@@ -148,14 +148,14 @@ class FleetExecutor:
         self.close()
 
 
-def forecast(
+def estimate(
     task_nodes: Iterable[TaskNode],
     num_micro_batches: int,
     ranks: int | None = None,
     root_variables: Iterable[str] = (),
 ) -> dict[str, Any]:
     """Checks a graph as `init` does, and returns its `CostEstimate`. It starts no rank."""
-    return core.forecast_graph(
+    return core.estimate_graph(
         native_nodes(task_nodes),
         checks.int32("num_micro_batches", num_micro_batches),
         _rank_count(ranks),

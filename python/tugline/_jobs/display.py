@@ -17,34 +17,34 @@ from tugline._train.options import SCHEDULES
 _MAX_SHOWN_VALUES = 8
 
 
-def show_nodes(console: Console, forecast: Message, nodes: Sequence[Node]) -> None:
+def show_nodes(console: Console, estimate: Message, nodes: Sequence[Node]) -> None:
     """A running job's plan, in brief."""
     table = _table(["rank", "pid", "runs"], ["ops", "parameters", "work", "sends"])
     for node in nodes:
-        # The forecast is of one replica.
-        index = node.rank % len(forecast["ranks"])
-        rank = forecast["ranks"][index]
-        sent = sum(c["bytes"] for c in forecast["crossings"] if c["source_rank"] == index)
+        # The estimate is of one replica.
+        index = node.rank % len(estimate["ranks"])
+        rank = estimate["ranks"][index]
+        sent = sum(c["bytes"] for c in estimate["crossings"] if c["source_rank"] == index)
         table.add_row(
             str(node.rank),
             str(node.pid),
-            _contents(forecast, index),
+            _contents(estimate, index),
             str(rank["ops"]),
             f"{rank['parameters']:,}",
-            _share_of_work(forecast, index),
+            _share_of_work(estimate, index),
             filesize.decimal(sent) if sent else "",
         )
     console.print(table)
 
 
-def show_plan(console: Console, forecast: Message) -> None:
+def show_plan(console: Console, estimate: Message) -> None:
     ranks = _table(["rank", "runs"], ["ops", "work", "parameters", "their memory", "activations"])
-    for index, rank in enumerate(forecast["ranks"]):
+    for index, rank in enumerate(estimate["ranks"]):
         ranks.add_row(
             str(index),
-            _contents(forecast, index),
+            _contents(estimate, index),
             str(rank["ops"]),
-            _share_of_work(forecast, index),
+            _share_of_work(estimate, index),
             f"{rank['parameters']:,}",
             filesize.decimal(rank["parameter_bytes"]),
             filesize.decimal(rank["activation_bytes"]),
@@ -52,26 +52,26 @@ def show_plan(console: Console, forecast: Message) -> None:
     console.print(ranks, "")
 
     cuts = _table(["from", "to", "ranks"], ["bytes each time"])
-    for cut in forecast["crossings"]:
+    for cut in estimate["crossings"]:
         ends = f"{cut['source_rank']} > {cut['target_rank']}"
         cuts.add_row(cut["source"], cut["target"], ends, f"{cut['bytes']:,}")
     if cuts.rows:
         console.print(cuts, "")
 
     names = {value: name for name, value in SCHEDULES.items()}
-    console.print(f"schedule: {names.get(forecast['schedule'], 'as the graph has it')}")
-    if (replicas := forecast["replicas"]) > 1:
-        in_all = replicas * len(forecast["ranks"])
+    console.print(f"schedule: {names.get(estimate['schedule'], 'as the graph has it')}")
+    if (replicas := estimate["replicas"]) > 1:
+        in_all = replicas * len(estimate["ranks"])
         console.print(f"replicas: {replicas}, on {in_all} ranks; these figures are the first one's")
-    console.print(f"micro-batches: {forecast['graph']['micro_steps']}")
-    console.print(f"expected bubble: {forecast['bubble']:.1%}")
-    for reason in forecast.get("reasons", ()):
+    console.print(f"micro-batches: {estimate['graph']['micro_steps']}")
+    console.print(f"expected bubble: {estimate['bubble']:.1%}")
+    for reason in estimate.get("reasons", ()):
         console.print(reason, markup=False, soft_wrap=True)
 
 
-def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> None:
+def show_serving_plan(console: Console, estimate: Message, mp_degree: int) -> None:
     stages = _table(["ranks", "runs"], ["ops", "weights on each", "all-reduces", "all-gathers"])
-    for index, stage in enumerate(forecast["stages"]):
+    for index, stage in enumerate(estimate["stages"]):
         first, last = index * mp_degree, (index + 1) * mp_degree - 1
         stages.add_row(
             f"{first}-{last}" if last > first else str(first),
@@ -86,7 +86,7 @@ def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> No
     if mp_degree > 1:
         # The layers of a stack share a row.
         alike: dict[tuple[str, str], list[int]] = {}
-        for weight in forecast["weights"]:
+        for weight in estimate["weights"]:
             placement = f"by {weight['kind'].lower()}"
             if weight["kind"] == "REPLICATED":
                 placement = ": ".join(filter(None, ["replicated", weight["reason"]]))
@@ -96,7 +96,7 @@ def show_serving_plan(console: Console, forecast: Message, mp_degree: int) -> No
         for (name, placement), sizes in alike.items():
             weights.add_row(name, placement, str(len(sizes)), filesize.decimal(sum(sizes)))
         console.print(weights, "")
-    console.print(f"KV cache for generate: {'yes' if forecast['has_decoder'] else 'no'}")
+    console.print(f"KV cache for generate: {'yes' if estimate['has_decoder'] else 'no'}")
 
 
 def show_fetched(console: Console, fetched: Mapping[str, Sequence[Tensor | None]]) -> None:
@@ -121,14 +121,14 @@ def _table(texts: list[str], numbers: list[str]) -> Table:
     return Table(*columns, box=None, pad_edge=False)
 
 
-def _contents(forecast: Message, rank: int) -> str:
+def _contents(estimate: Message, rank: int) -> str:
     """A pipeline's stages by their modules, or else the rank's tasks."""
-    tasks = [task for task in without_ends(forecast["graph"])["tasks"] if task["rank"] == rank]
+    tasks = [task for task in without_ends(estimate["graph"])["tasks"] if task["rank"] == rank]
     if any(task["part"] for task in tasks):
-        return "\n".join(forecast["ranks"][rank]["modules"])
+        return "\n".join(estimate["ranks"][rank]["modules"])
     return ", ".join(map(task_name, tasks))
 
 
-def _share_of_work(forecast: Message, rank: int) -> str:
-    seconds = [each["busy_seconds"] for each in forecast["ranks"]]
+def _share_of_work(estimate: Message, rank: int) -> str:
+    seconds = [each["busy_seconds"] for each in estimate["ranks"]]
     return f"{seconds[rank] / sum(seconds):.0%}" if any(seconds) else ""

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from tugline._base.errors import ConfigError, suggestion
 from tugline._capture.blocks import Message
-from tugline._graphs.fleet import FleetExecutor, forecast
+from tugline._graphs.fleet import FleetExecutor, estimate
 from tugline._graphs.program import Program
 from tugline._graphs.scope import Scope
 from tugline._graphs.task_node import TaskNode
@@ -41,14 +41,14 @@ class GraphInputs:
 
 def plan(job: GraphJob) -> tuple[Message, Message]:
     """The `CostEstimate` of a step, and the graph."""
-    expected = forecast(_prepare(job)[1], job.micro_batches, rank_count(job))
+    expected = estimate(_prepare(job)[1], job.micro_batches, rank_count(job))
     return expected, expected["graph"]
 
 
 def run(job: GraphJob, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:
     """Returns the report's metrics."""
     inputs, nodes = _prepare(job)
-    expected = forecast(nodes, job.micro_batches, rank_count(job))
+    expected = estimate(nodes, job.micro_batches, rank_count(job))
     feeds: Iterable[Any] = [None] if inputs.feeds is None else inputs.feeds
     kept: dict[str, list[Tensor]] = {name: [] for name in job.fetch}
     keywords = job.model_dump(exclude_unset=True, include={"threads", "timeout"})

@@ -30,7 +30,7 @@ from tugline._train.state import StateMirror
 
 
 def plan(job: Job) -> tuple[Message, Message]:
-    """The `CostEstimate` of the first step, and the graph of a step that has all its micro-batches."""
+    """The `CostEstimate` of the first step, and the graph of a step with all micro-batches."""
     training, settings = _prepare(job)
     planner = core.Planner(settings.planner)
     optimizer = for_stages(training.optimizer, settings.may_divide)
@@ -48,9 +48,9 @@ def plan(job: Job) -> tuple[Message, Message]:
         training_purpose(settings),
     )
     [found] = programs.for_step([next(each_step("batches", training.batches, job.steps))], False)
-    first_step = planner.forecast(min(len(found.micro_batches), MAX_PLANNED_MICRO_BATCHES))
+    first_step = planner.estimate(min(len(found.micro_batches), MAX_PLANNED_MICRO_BATCHES))
     reasons = programs.reasons(found.captured)
-    return first_step | {"reasons": reasons}, planner.forecast(None)["graph"]
+    return first_step | {"reasons": reasons}, planner.estimate(None)["graph"]
 
 
 def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:

@@ -116,7 +116,7 @@ class TrainingLoop:
         self._step(*first)
         if self._sigterm.was_received:
             return
-        show_nodes(self._console, pipe._core.forecast(), pipe.nodes)
+        show_nodes(self._console, pipe._core.estimate(), pipe.nodes)
         timed_since, counted = time.perf_counter(), 0
         with Progress(self._console, steps or length_of(training.batches), training.unit) as bar:
             bar.update(pipe.steps_done, self._loss, None)

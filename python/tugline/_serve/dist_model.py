@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from tugline._base import checks
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
-from tugline._cluster.handles import Node, Turn, closer_of
+from tugline._cluster.handles import JobLock, Node, closer_of
 from tugline._serve.config import DistModelConfig, native_config
 from tugline._serve.tensors import Array, DistModelTensor, from_native, to_native, token_ids
 from tugline._train.options import MAX_SEED
@@ -20,17 +20,17 @@ class Tokens(Iterator[int]):
     def __init__(self, model: "DistModel", call: core.PendingCall) -> None:
         # This keeps the model open while its tokens are being read.
         self._model = model
-        self._turn, self._call = model._turn, call
+        self._job_lock, self._call = model._job_lock, call
 
     def __next__(self) -> int:
-        self._turn.check_process("model")
+        self._job_lock.check_process("model")
         if (token := self._call.next_token()) is None:
             raise StopIteration
         return token
 
     def close(self) -> None:
         """Cancels the generation. Any thread may call this."""
-        if not self._turn.is_inherited:
+        if not self._job_lock.is_inherited:
             self._call.cancel()
 
 
@@ -47,7 +47,7 @@ class DistModel:
             raise ConfigError(f"config must be a DistModelConfig, not a {type(config).__name__}")
         self._config = copy.copy(config)
         self._core: core.DistModel | None = None
-        self._turn = Turn()
+        self._job_lock = JobLock()
 
     def init(self) -> Literal[True]:
         """Starts or joins the other ranks, and returns when all have their weights.
@@ -56,12 +56,12 @@ class DistModel:
             ConfigError: The configuration or the model cannot be used.
             NodeError: A rank did not start or join.
         """
-        with self._turn:
+        with self._job_lock:
             if self._core is None:
                 # The model has held no resources yet, so a forked child may open it.
-                self._turn.is_inherited = False
+                self._job_lock.is_inherited = False
                 self._core = core.DistModel(native_config(self._config))
-                closer_of(self, self._core, self._turn)
+                closer_of(self, self._core, self._job_lock)
             self._opened().init()
         return True
 
@@ -126,7 +126,7 @@ class DistModel:
 
         With `trainer_endpoints`, it waits until every rank has closed. Later calls do nothing.
         """
-        with self._turn:
+        with self._job_lock:
             if self._core is not None:
                 self._core.close()
 
@@ -140,7 +140,7 @@ class DistModel:
     def _opened(self) -> core.DistModel:
         if self._core is None:
             raise ConfigError("call init first")
-        self._turn.check_process("model")
+        self._job_lock.check_process("model")
         return self._core
 
 

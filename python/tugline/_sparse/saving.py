@@ -20,7 +20,7 @@ from tugline._sparse.saved_table import (
     piece_tensors,
 )
 from tugline._storage.files import File
-from tugline._storage.folder import Draft, drafting
+from tugline._storage.folder import FolderTransaction, folder_transaction
 from tugline._storage.tensors import safetensors_chunks
 
 _PIECE_BYTES = 16 << 20
@@ -35,21 +35,23 @@ def save_table(
 
     With a `base`, which must be the table as of its `mark_saved`, it may write only a delta.
     """
-    with drafting(folder, LAYOUT) as draft:
+    with folder_transaction(folder, LAYOUT) as transaction:
         _check_replaceable(folder)
         saved = SavedTable(folder, keywords, table.size()["rows"], [], [])
-        writer = _Writer(table, draft, saved)
+        writer = _Writer(table, transaction, saved)
         if base is not None and _is_worth_a_delta(base, table.size()) and base.is_intact():
             writer.write_delta(base)
         else:
             writer.write_whole()
-        draft.commit(saved.manifest())
+        transaction.commit(saved.manifest())
     return saved
 
 
 class _Writer:
-    def __init__(self, table: core.Table, draft: Draft, empty: SavedTable) -> None:
-        self._table, self._draft, self._saved = table, draft, empty
+    def __init__(
+        self, table: core.Table, transaction: FolderTransaction, empty: SavedTable
+    ) -> None:
+        self._table, self._transaction, self._saved = table, transaction, empty
 
     def write_whole(self) -> None:
         self._saved.pieces = self._write_pieces("ALL")
@@ -57,7 +59,7 @@ class _Writer:
     def write_delta(self, base: SavedTable) -> None:
         def reused(pieces: list[Piece]) -> list[Piece]:
             return [
-                self._listed(self._draft.reuse(self._next_name(), base.files[p.file]), p.rows)
+                self._listed(self._transaction.reuse(self._next_name(), base.files[p.file]), p.rows)
                 for p in pieces
             ]
 
@@ -75,12 +77,14 @@ class _Writer:
     def _write_pieces(self, subject: str) -> list[Piece]:
         pieces = []
         for columns in dump_pieces(self._table, subject):
-            file = self._draft.write(self._next_name(), safetensors_chunks(piece_tensors(columns)))
+            file = self._transaction.write(
+                self._next_name(), safetensors_chunks(piece_tensors(columns))
+            )
             pieces.append(self._listed(file, len(columns[0])))
         return pieces
 
     def _next_name(self) -> str:
-        return f"table-{self._draft.id[:8]}-{len(self._saved.files):05}.safetensors"
+        return f"table-{self._transaction.id[:8]}-{len(self._saved.files):05}.safetensors"
 
     def _listed(self, file: File, rows: int) -> Piece:
         self._saved.files[file.path.name] = file

@@ -14,7 +14,7 @@ from tugline._base import checks
 from tugline._base.errors import CheckpointError, ConfigError, Error, NodeError
 from tugline._base.native import core
 from tugline._cluster.cluster import Cluster
-from tugline._cluster.handles import Node, StrPath, Turn, closer_of
+from tugline._cluster.handles import JobLock, Node, StrPath, closer_of
 from tugline._cluster.ranks import callers_threads, job_options, launched_size
 from tugline._sparse.arrays import as_gradients, as_keys
 from tugline._sparse.journal import Journal
@@ -140,9 +140,9 @@ class SparseTable:
         # The save that the shards' next delta is relative to.
         self._base = saved
         self._journal: Journal | None = None
-        self._turn = Turn()
+        self._job_lock = JobLock()
         resources = _Resources(server if owns_server else None)
-        self._closer: weakref.finalize[..., Any] = closer_of(self, resources, self._turn)
+        self._closer: weakref.finalize[..., Any] = closer_of(self, resources, self._job_lock)
         try:
             last = len(server.nodes()) - 1
             ranks = [checks.whole_number("a shard's rank", r, 0, last) for r in shard_ranks]
@@ -235,7 +235,7 @@ class SparseTable:
 
     def close(self) -> None:
         """Frees the rows, and ends the nodes. Later calls do nothing."""
-        with self._turn:
+        with self._job_lock:
             pass  # From a signal handler this raises, before the closer is used up.
         self._closer()
 
@@ -313,7 +313,7 @@ class SparseTable:
         """Returns the memory of the shards' rows, keys and indices."""
         return self._call(core.Table.size)["bytes"]
 
-    def _survive_losses(self, restarts: int) -> None:
+    def _enable_recovery(self, restarts: int) -> None:
         """Lets the table recover from `restarts` lost nodes, if it started its own nodes."""
         self._journal = None
         if restarts and self._starts_nodes:
@@ -350,8 +350,8 @@ class SparseTable:
 
     @contextmanager
     def _using(self) -> Iterator[core.Table]:
-        self._turn.check_process("table")
-        with self._turn:
+        self._job_lock.check_process("table")
+        with self._job_lock:
             if not self._closer.alive:
                 raise ConfigError("the table is closed")
             yield self._core

@@ -36,7 +36,7 @@ class Layout:
         return bool(re.fullmatch(self.owned, name) or _STAGED.fullmatch(name))
 
 
-class Draft:
+class FolderTransaction:
     """The files of one save, which take effect at `commit`."""
 
     def __init__(self, folder: Path, layout: Layout) -> None:
@@ -93,19 +93,22 @@ class Draft:
 
 
 @contextmanager
-def drafting(folder: Path, layout: Layout) -> Iterator[Draft]:
+def folder_transaction(folder: Path, layout: Layout) -> Iterator[FolderTransaction]:
     """Locks the folder for one save. Unless the block commits, the folder is left as it was."""
     try:
         with writing(folder):
             # What killed saves have left may be what fills the disk.
             _remove_unlisted(folder, layout)
-            draft, before = Draft(folder, layout), stamp_at(folder / layout.manifest)
+            transaction, before = (
+                FolderTransaction(folder, layout),
+                stamp_at(folder / layout.manifest),
+            )
             try:
-                yield draft
+                yield transaction
             finally:
                 # Check the manifest on disk, since Ctrl-C may arrive right after the commit.
                 if stamp_at(folder / layout.manifest) == before:
-                    draft.discard()
+                    transaction.discard()
                 _remove_unlisted(folder, layout)
     except OSError as error:
         cause = error.strerror or error

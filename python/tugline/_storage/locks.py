@@ -93,7 +93,7 @@ def writing(folder: Path) -> Iterator[None]:
                 return
 
 
-class Claim:
+class FolderLock:
     """Keeps other jobs out of a folder for as long as this one lives.
 
     It locks a file, because NFS tells other hosts of those locks and not of a folder's.

@@ -36,10 +36,10 @@ class Evaluation:
     def outputs(self, batch: Any, fn: LossFn, stages: Stages, device: torch.device | None) -> Any:
         self._current[0] = fn
         with _in_eval_mode(self._model):
-            outcome = self._outputs.run([batch], False, stages, core.StepKind.EVALUATE)
+            output = self._outputs.run([batch], False, stages, core.StepKind.EVALUATE)
         tree = self._outputs.latest[0][0].tree
         assert tree is not None
-        return tree.around([torch.atleast_1d(each).to(device=device) for each in outcome.outputs])
+        return tree.around([torch.atleast_1d(each).to(device=device) for each in output.outputs])
 
     def drop_all(self) -> None:
         self._losses.drop_all()

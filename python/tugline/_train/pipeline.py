@@ -21,7 +21,7 @@ from tugline._base.torch_private import mark_stepped
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
 from tugline._cluster.cluster import Cluster
-from tugline._cluster.handles import Node, StrPath, Turn, closer_of, tracing
+from tugline._cluster.handles import JobLock, Node, StrPath, closer_of, tracing
 from tugline._sparse.embedding import tables_in
 from tugline._storage.weights.save import save_weights
 from tugline._storage.weights.weights import Weights
@@ -180,8 +180,10 @@ class Pipeline:
             if recovery is None
             else JournaledStages(settings.planner, settings.job, recovery.restarts)
         )
-        self._turn = Turn()
-        self._state = StateMirror(self._core, self._optimizer, self._weights, settings, self._turn)
+        self._job_lock = JobLock()
+        self._state = StateMirror(
+            self._core, self._optimizer, self._weights, settings, self._job_lock
+        )
         self._checkpoints = Checkpoints(model, self._optimizer, self._state, self._core)
         self._manager: CheckpointManager | None = None
         if recovery is not None:
@@ -193,7 +195,7 @@ class Pipeline:
             )
             self._state.journal = self._core
         self._shutdown = Shutdown(self._core, self._state, self._optimizer, self._manager)
-        self._end_nodes = closer_of(self, self._shutdown, self._turn)
+        self._end_nodes = closer_of(self, self._shutdown, self._job_lock)
         for hook in open_hooks:
             hook(self._core)
         self._nodes = self._core.nodes()
@@ -247,8 +249,8 @@ class Pipeline:
             return None
         count = sum(len(parts) for _, parts in latest)
         reasons = self._programs.reasons(latest[0][0])
-        forecast = self._core.forecast(min(count, options.MAX_PLANNED_MICRO_BATCHES))
-        return Plan.of(forecast, count, reasons, self._optimizer.count_moments())
+        estimate = self._core.estimate(min(count, options.MAX_PLANNED_MICRO_BATCHES))
+        return Plan.of(estimate, count, reasons, self._optimizer.count_moments())
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -277,22 +279,22 @@ class Pipeline:
             trees = _batches(batch, micro_batches)
             is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
             kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
-            outcome = self._programs.run(trees, micro_batches is not None, self._steps, kind)
-            self._metrics = outcome.metrics
+            output = self._programs.run(trees, micro_batches is not None, self._steps, kind)
+            self._metrics = output.metrics
             mark_stepped(self._optimizer.source)
-            self._skipped_in_a_row = self._skipped_in_a_row + 1 if outcome.not_finite else 0
-            self._checkpoints.skipped_steps += bool(outcome.not_finite)
+            self._skipped_in_a_row = self._skipped_in_a_row + 1 if output.not_finite else 0
+            self._checkpoints.skipped_steps += bool(output.not_finite)
             self._shutdown.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
             if self._manager is not None and self._manager.is_automatic:
-                self._manager.after_step(is_skipped=bool(outcome.not_finite))
-        if outcome.not_finite and is_last_chance:
+                self._manager.after_step(is_skipped=bool(output.not_finite))
+        if output.not_finite and is_last_chance:
             raise OpError(
                 f"{self._skipped_in_a_row} steps in a row were not finite, up to step "
-                f"{self.steps_done}, and none of them changed the model: {outcome.not_finite}"
+                f"{self.steps_done}, and none of them changed the model: {output.not_finite}"
             )
-        if outcome.not_finite:
-            warn(f"step {self.steps_done} was skipped, because {outcome.not_finite}")
-        return outcome.loss
+        if output.not_finite:
+            warn(f"step {self.steps_done} was skipped, because {output.not_finite}")
+        return output.loss
 
     def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
         """Runs the current weights in eval mode, without gradients, and raises as `step` does.
@@ -305,13 +307,13 @@ class Pipeline:
         with self._call():
             if fn is not None:
                 return self._evaluation.outputs(batch, fn, self._steps, self._model_device)
-            outcome = self._evaluation.loss(batch, self._steps)
-            self._metrics = outcome.metrics
-            return outcome.loss
+            output = self._evaluation.loss(batch, self._steps)
+            self._metrics = output.metrics
+            return output.loss
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        with self._turn:
+        with self._job_lock:
             self._check_open()
             try:
                 yield
@@ -408,7 +410,7 @@ class Pipeline:
     def trace(self, path: StrPath) -> AbstractContextManager[None]:
         """Writes the steps of a `with` block as one timeline of all ranks, for Perfetto."""
         self._check_open()
-        return tracing(self._core, self._turn, path)
+        return tracing(self._core, self._job_lock, path)
 
     def close(self) -> None:
         """Copies the other ranks' state into the model and the optimizer, and stops those ranks.
@@ -416,7 +418,7 @@ class Pipeline:
         That also happens if the pipeline is collected, or at exit. Tensors on the meta device get
         nothing: call `save_weights` first. If a node is lost, it warns. Later calls do nothing.
         """
-        with self._turn:
+        with self._job_lock:
             if self._end_nodes.alive:
                 # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
                 self._shutdown.write_back()
@@ -435,7 +437,7 @@ class Pipeline:
         self.close()
 
     def _check_open(self) -> None:
-        self._turn.check_process("pipeline")
+        self._job_lock.check_process("pipeline")
         if not self._end_nodes.alive:
             raise ConfigError("the pipeline is closed; the model has its weights")
 

@@ -20,18 +20,18 @@ class Plan:
     reasons: list[str]
 
     @classmethod
-    def of(cls, forecast: Message, micro_batches: int, reasons: list[str], moments: int) -> "Plan":
+    def of(cls, estimate: Message, micro_batches: int, reasons: list[str], moments: int) -> "Plan":
         """`moments` counts the gradient-sized tensors that the optimiser keeps for a parameter."""
         sizes = [
             rank["parameter_bytes"]
             + (1 + moments) * rank["gradient_bytes"]
             + rank["activation_bytes"]
-            for rank in forecast["ranks"]
+            for rank in estimate["ranks"]
         ]
-        memory = [size / _BYTES_IN_A_MEBIBYTE for size in sizes] * forecast["replicas"]
+        memory = [size / _BYTES_IN_A_MEBIBYTE for size in sizes] * estimate["replicas"]
         names = {value: name for name, value in SCHEDULES.items()}
-        schedule = names.get(forecast["schedule"], "as the graph has it")
-        return cls(len(sizes), forecast["replicas"], 1, micro_batches, memory, schedule, reasons)
+        schedule = names.get(estimate["schedule"], "as the graph has it")
+        return cls(len(sizes), estimate["replicas"], 1, micro_batches, memory, schedule, reasons)
 
     def __str__(self) -> str:
         lines = [

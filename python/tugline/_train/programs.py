@@ -178,14 +178,14 @@ class Programs:
         known = set(self._programs)
         try:
             static = self.for_step(trees, is_presplit, may_be_dynamic=False)
-            outcome = self._run(static, is_presplit, stages, kind)
+            output = self._run(static, is_presplit, stages, kind)
         except BaseException:
             # Otherwise a bad batch's branch would serve its shape from now on.
             self._drop(set(self._programs) - known)
             raise
         self._failures.update({each.key.structure for each in dynamic})
         self._drop({x for x in dynamic if self._failures[x.key.structure] >= _MAX_FAILURES})
-        return outcome
+        return output
 
     def _run(
         self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind
@@ -196,13 +196,13 @@ class Programs:
             rows = [each.batch.rows for each in found]
             weights = [1] * len(rows) if None in rows else [count or 1 for count in rows]
             own = [(x.micro_batches[0][0].program, weights[i], i) for i, x in enumerate(found)]
-            outcome = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
+            output = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
         else:
-            outcome = captured.step.run(batch, micro_batches, stages, kind)
+            output = captured.step.run(batch, micro_batches, stages, kind)
         _apply(captured)
-        for side_output in reversed(captured.side_outputs) if not outcome.not_finite else ():
-            side_output.put(outcome.outputs.pop().to(self._model_device, copy=is_presplit))
-        return outcome
+        for side_output in reversed(captured.side_outputs) if not output.not_finite else ():
+            side_output.put(output.outputs.pop().to(self._model_device, copy=is_presplit))
+        return output
 
     def for_step(
         self, trees: list[Any], is_presplit: bool, may_be_dynamic: bool = True

@@ -18,7 +18,7 @@ from tugline._base.torch_private import (
 from tugline._capture.dependencies import Dependencies
 from tugline._capture.placeholders import off_target, placeholders_on
 from tugline._capture.variables import laid_out, refuse_shared_memory
-from tugline._cluster.handles import Turn
+from tugline._cluster.handles import JobLock
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._storage.weights.weights import Weights
 from tugline._train.access_hooks import (
@@ -58,11 +58,11 @@ class StateMirror:
         optimizer: StageOptimizer,
         weights: Weights,
         settings: Settings,
-        turn: Turn | None = None,
+        turn: JobLock | None = None,
     ) -> None:
         """A job that is only planned has no `stages`."""
         self._settings, self._stages, self._weights = settings, stages, weights
-        self._turn = turn or Turn()
+        self._job_lock = turn or JobLock()
         self.journal: Journal | None = None
         # During a capture, this maps the id of each placeholder to the original tensor.
         self._originals: dict[int, Tensor] = {}
@@ -282,7 +282,7 @@ class StateMirror:
     @contextmanager
     def accessing(self) -> Iterator[None]:
         """Wraps an access hook, which may run at any point, even during a capture."""
-        with self._turn, disable_dispatch_modes(), DisableTorchFunction():
+        with self._job_lock, disable_dispatch_modes(), DisableTorchFunction():
             yield
 
     def _is_outdated(self, name: str) -> bool:
@@ -313,7 +313,7 @@ class StateMirror:
     def fetch(self, names: list[str]) -> list[Tensor | None]:
         if self._stages is None or not names:
             return [None] * len(names)
-        if self._turn.is_inherited:
+        if self._job_lock.is_inherited:
             raise ConfigError(
                 f"{names[0]} is on a stage, which a forked process cannot reach; read it between "
                 "the last step and the fork"

@@ -9,7 +9,7 @@ from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._capture.batching.steps import MicroBatches, StepOutput
 from tugline._capture.lookups import Lookups
-from tugline._cluster.handles import first_interrupt_held
+from tugline._cluster.handles import deferring_interrupt
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._sparse.bags import Bags, push_together
 from tugline._sparse.embedding import tables_in
@@ -44,7 +44,7 @@ class TableSteps:
     ) -> StepOutput:
         """Runs `core.Pipeline.step`. A step that fails leaves the tables as they were."""
         if not (self.lookups and any(program in self.lookups for program, _, _ in micro_batches)):
-            return _outcome(self._step(micro_batches, batches, kind))
+            return _step_output(self._step(micro_batches, batches, kind))
         if isinstance(self._pipeline, JournaledStages) and self.trains_other_tables():
             raise ConfigError(
                 "the step trains a SparseEmbedding that is not a module of the model, so recovery "
@@ -66,18 +66,18 @@ class TableSteps:
                     own.append((bags, total_rows / rows))
         apart = [(program, rows, index) for index, (program, rows, _) in enumerate(micro_batches)]
         if not any(awaiting):
-            return _outcome(self._step(apart, feeds, kind))
-        with first_interrupt_held():
-            outcome = _outcome(result := self._step(apart, feeds, kind))
-            if outcome.not_finite:
-                return outcome
-            fetched, outcome.outputs, pushes = iter(outcome.outputs), [], []
+            return _step_output(self._step(apart, feeds, kind))
+        with deferring_interrupt():
+            output = _step_output(result := self._step(apart, feeds, kind))
+            if output.not_finite:
+                return output
+            fetched, output.outputs, pushes = iter(output.outputs), [], []
             others = (len(result.outputs) - sum(map(len, awaiting))) // len(micro_batches)
             for own in awaiting:
-                outcome.outputs += itertools.islice(fetched, others)
+                output.outputs += itertools.islice(fetched, others)
                 pushes += [(b, b.pushes(next(fetched) / result.divisor, share)) for b, share in own]
             push_together(pushes)
-        return outcome
+        return output
 
     def _step(
         self, micro_batches: MicroBatches, batches: list[list[Tensor]], kind: core.StepKind
@@ -89,7 +89,7 @@ class TableSteps:
             return self._pipeline.step(micro_batches, batches, hyperparameters, kind)
 
 
-def _outcome(result: core.StepResult) -> StepOutput:
+def _step_output(result: core.StepResult) -> StepOutput:
     if result.not_finite:
         return StepOutput(math.nan, not_finite=result.not_finite)
     return StepOutput(result.loss, result.metrics, result.outputs)

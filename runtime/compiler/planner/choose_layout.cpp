@@ -35,7 +35,7 @@ double step_seconds(const pb::Program& program, const pb::PipelineOptions& optio
       split_for_training(program, cuts_for(program, options, layout, {}), layout, owners);
   pb::TaskGraph graph =
       pipeline_graph(layout, options.micro_batches(), stages.requirements.dependencies);
-  add_ends(graph);
+  add_source_and_sink(graph);
   return estimate_cost(graph, options.ranks(), stages.programs, processor_of(options)).seconds();
 }
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tugline._base.native import core
 from tugline._capture.blocks import Message
-from tugline._storage.folder import Layout, drafting
+from tugline._storage.folder import Layout, folder_transaction
 from tugline._storage.tensors import safetensors_chunks
 from tugline._storage.weights.folder import shards_of
 
@@ -21,7 +21,7 @@ def _weight_files_in(folder: Path) -> list[str]:
 _LAYOUT = Layout(
     "the export",
     core.EXPORT_FILE_NAME,
-    r"export-[0-9a-f]{16}-(model-\d{5}-of-\d{5}\.safetensors|draft)",
+    r"export-[0-9a-f]{16}-(model-\d{5}-of-\d{5}\.safetensors|transaction)",
     _weight_files_in,
 )
 
@@ -31,10 +31,10 @@ def write_folder(
 ) -> None:
     """At every moment the folder holds its old model or the new one. Its other files stay."""
     sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in state.items()}
-    with drafting(folder, _LAYOUT) as draft:
+    with folder_transaction(folder, _LAYOUT) as transaction:
         files = [
-            draft.write(
-                f"export-{draft.id}-{name}",
+            transaction.write(
+                f"export-{transaction.id}-{name}",
                 safetensors_chunks({key: value_of(state[key]) for key in keys}),
             )
             for name, keys in shards_of(sizes).items()
@@ -43,4 +43,4 @@ def write_folder(
             "weight_files": [file.path.name for file in files],
             "weight_checksums": [{"bytes": f.size, "xxh3": int(f.checksum, 16)} for f in files],
         }
-        draft.commit(core.to_export_file(model | listed))
+        transaction.commit(core.to_export_file(model | listed))

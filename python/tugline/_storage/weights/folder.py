@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from tugline._storage.folder import Layout, drafting
+from tugline._storage.folder import Layout, folder_transaction
 from tugline._storage.tensors import safetensors_chunks
 from tugline._storage.weights.files import (
     ADAPTER_CONFIG_FILE,
@@ -49,21 +49,21 @@ def write_folder(
         contents = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         return (json.dumps(contents, indent=2) + "\n").encode()
 
-    with drafting(folder, _LAYOUT) as draft:
-        prefix = f"{draft.make_folder(f'.tugline-weights-{draft.id}').name}/"
-        files = {name: draft.write(prefix + name, [data]) for name, data in others.items()}
+    with folder_transaction(folder, _LAYOUT) as transaction:
+        prefix = f"{transaction.make_folder(f'.tugline-weights-{transaction.id}').name}/"
+        files = {name: transaction.write(prefix + name, [data]) for name, data in others.items()}
         for name, keys in shards.items():
-            files[name] = draft.write(
+            files[name] = transaction.write(
                 prefix + name, safetensors_chunks({key: value_at(key) for key in keys})
             )
         # Commit the new shards inside the staging folder first: the old ones have their names.
-        draft.commit(index(prefix))
+        transaction.commit(index(prefix))
         # `from_pretrained` would put an earlier adapter on top of the new weights.
         _remove_adapter(folder)
         _remove_shards(folder)
         for name, file in files.items():
-            draft.publish(name, file)
-        draft.commit(index(""))
+            transaction.publish(name, file)
+        transaction.commit(index(""))
 
 
 def write_adapters(
@@ -73,12 +73,12 @@ def write_adapters(
 
     peft's layout has no manifest, so the files take their names one by one, once all are written.
     """
-    with drafting(folder, _LAYOUT) as draft:
-        prefix = draft.make_folder(f".tugline-weights-{draft.id}").name
+    with folder_transaction(folder, _LAYOUT) as transaction:
+        prefix = transaction.make_folder(f".tugline-weights-{transaction.id}").name
         written = {
             place: (
-                draft.write(f"{prefix}/{number}-{ADAPTER_CONFIG_FILE}", [config]),
-                draft.write(f"{prefix}/{number}-{ADAPTER_FILE}", safetensors_chunks(tensors)),
+                transaction.write(f"{prefix}/{number}-{ADAPTER_CONFIG_FILE}", [config]),
+                transaction.write(f"{prefix}/{number}-{ADAPTER_FILE}", safetensors_chunks(tensors)),
             )
             for number, (place, config, tensors) in enumerate(adapters)
         }
@@ -88,8 +88,8 @@ def write_adapters(
             # With another rank or scale, the old config would open the new weights wrongly.
             if old_config.exists() and old_config.read_bytes() != config.path.read_bytes():
                 old_config.unlink()
-            draft.publish(str(place / ADAPTER_FILE), weights)
-            draft.publish(str(place / ADAPTER_CONFIG_FILE), config)
+            transaction.publish(str(place / ADAPTER_FILE), weights)
+            transaction.publish(str(place / ADAPTER_CONFIG_FILE), config)
         if Path() not in written:
             _remove_adapter(folder)
         if any((folder / name).exists() for name in (INDEX_FILE, SINGLE_FILE)):

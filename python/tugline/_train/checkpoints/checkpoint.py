@@ -12,12 +12,16 @@ from torch import Tensor, nn
 from tugline._base.errors import CheckpointError, suggestion
 from tugline._base.native import core
 from tugline._base.torch_private import tree_map_only
-from tugline._cluster.handles import first_interrupt_held
+from tugline._cluster.handles import deferring_interrupt
 from tugline._graphs.optimizer import Entries, ParameterState, StageOptimizer, entries_of
 from tugline._sparse.embedding import rows_are_loaded, tables_in
 from tugline._storage.files import File
 from tugline._train.access_hooks import no_access_hooks
-from tugline._train.checkpoints.folder import Checkpoint, CheckpointDraft, drafting_checkpoint
+from tugline._train.checkpoints.folder import (
+    Checkpoint,
+    CheckpointTransaction,
+    checkpoint_transaction,
+)
 from tugline._train.checkpoints.plain_values import NotPlainError, decode, encode, is_plain
 from tugline._train.checkpoints.tables import loading_tables, write_tables
 from tugline._train.fingerprint import Fingerprint
@@ -105,7 +109,7 @@ class Checkpoints:
         parameters = [p for group in self.optimizer.groups() for p in group]
         held = {p: _state_in(saved, inventory.key_of[id(p)], p) for p in parameters}
 
-        with loading_tables(saved, tables_in(self.model)) as switch_tables, first_interrupt_held():
+        with loading_tables(saved, tables_in(self.model)) as switch_tables, deferring_interrupt():
             begin()
             switch_tables()
             if computed:
@@ -227,20 +231,20 @@ class PendingSave:
         ):
             for key, tensor in tensors.items():
                 keys.setdefault(id(tensor), []).append((part, key))
-        with no_access_hooks(), drafting_checkpoint(folder) as draft:
-            write_tables(draft, self._tables)
+        with no_access_hooks(), checkpoint_transaction(folder) as transaction:
+            write_tables(transaction, self._tables)
             self.tables_are_free.set()
-            frozen = self._write_frozen(draft)
+            frozen = self._write_frozen(transaction)
             states = {}
             for key, value, held in self._states():
                 for place in keys[id(self._tensors[key])]:
-                    draft.add(*place, value)
+                    transaction.add(*place, value)
                 if held is not None and (fields := {n: v for n, v in vars(held).items() if v}):
-                    states[key] = encoded(fields, key, partial(draft.add, "optimizer"))
+                    states[key] = encoded(fields, key, partial(transaction.add, "optimizer"))
             for key, tensor in self._pending.items():
-                draft.add("others", key, tensor)
+                transaction.add("others", key, tensor)
             for key, tensor in self._tree_tensors:
-                draft.add("nests", key, tensor)
+                transaction.add("nests", key, tensor)
             contents = {
                 "steps_done": self._steps_done,
                 "skipped_steps": self._skipped_steps,
@@ -251,7 +255,7 @@ class PendingSave:
                 "computed_keys": list(inventory.computed),
                 "nests": self._trees,
             }
-            self._written = draft.commit(_KIND, contents | self._record, written)
+            self._written = transaction.commit(_KIND, contents | self._record, written)
         owner.frozen = frozen
 
     def refill_from(self, folder: Path) -> Refill:
@@ -305,16 +309,16 @@ class PendingSave:
                 assert value is not None
                 yield key, value, self._owner.optimizer.state_in(entries) if entries else None
 
-    def _write_frozen(self, draft: CheckpointDraft) -> _Frozen:
+    def _write_frozen(self, transaction: CheckpointTransaction) -> _Frozen:
         for file in self._frozen_files:
-            draft.reuse("frozen", file)
+            transaction.reuse("frozen", file)
         for key, synced in ({} if self._frozen_files else self._frozen).items():
-            draft.add("frozen", key, self._owner.state.initial_value(synced.tensor))
-        draft.flush()
+            transaction.add("frozen", key, self._owner.state.initial_value(synced.tensor))
+        transaction.flush()
         for key, synced in self._live_frozen.items():
             if not synced.matches(synced.tensor):
                 raise CheckpointError(f"{key} was changed while a checkpoint was being written")
-        return _Frozen(self._frozen, draft.files.get("frozen", []))
+        return _Frozen(self._frozen, transaction.files.get("frozen", []))
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:

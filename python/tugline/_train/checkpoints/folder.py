@@ -15,7 +15,7 @@ from tugline._base.errors import CheckpointError
 from tugline._sparse import saved_table
 from tugline._sparse.table import SparseTable
 from tugline._storage.files import File, reporting_reads
-from tugline._storage.folder import Draft, Layout, drafting
+from tugline._storage.folder import FolderTransaction, Layout, folder_transaction
 from tugline._storage.locks import reading
 from tugline._storage.manifest import Format
 from tugline._storage.tensors import DTYPE_NAMES, safetensors_chunks
@@ -25,7 +25,7 @@ MANIFEST = "tugline-manifest.json"
 _FORMAT = Format("tugline checkpoint", 2)
 # A file's tensors stay in memory until the file is written.
 _FILE_BYTES = 128 << 20
-_ENTRY = r"[a-z]+-tugline-[0-9a-f]{12}-\d{5,}\.(safetensors|draft)|tugline-table-[0-9a-f]{12}"
+_ENTRY = r"[a-z]+-tugline-[0-9a-f]{12}-\d{5,}\.(safetensors|transaction)|tugline-table-[0-9a-f]{12}"
 
 LAYOUT = Layout(
     "a checkpoint",
@@ -35,11 +35,11 @@ LAYOUT = Layout(
 )
 
 
-class CheckpointDraft:
+class CheckpointTransaction:
     """A checkpoint that is being written. A part is a set of tensors by key."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
+    def __init__(self, transaction: FolderTransaction) -> None:
+        self._transaction = transaction
         self._waiting: dict[str, dict[str, Tensor]] = {}
         self._waiting_bytes = 0
         self._keys: set[tuple[str, str]] = set()
@@ -63,14 +63,14 @@ class CheckpointDraft:
     def add_table(self, key: str, table: SparseTable) -> None:
         """Writes the table's rows at once, as a delta."""
         self._tables[key] = f"tugline-table-{secrets.token_hex(6)}"
-        table.save(self._draft.make_folder(self._tables[key]), delta=True)
+        table.save(self._transaction.make_folder(self._tables[key]), delta=True)
 
     def reuse(self, part: str, file: File) -> None:
-        self.files.setdefault(part, []).append(self._draft.reuse(self._next_name(part), file))
+        self.files.setdefault(part, []).append(self._transaction.reuse(self._next_name(part), file))
 
     def flush(self) -> None:
         for part, tensors in self._waiting.items():
-            file = self._draft.write(self._next_name(part), safetensors_chunks(tensors))
+            file = self._transaction.write(self._next_name(part), safetensors_chunks(tensors))
             self.files.setdefault(part, []).append(file)
         self._waiting, self._waiting_bytes = {}, 0
 
@@ -84,28 +84,28 @@ class CheckpointDraft:
             for file in each
         ]
         manifest = {"kind": kind, "written": written, "files": files, "tables": self._tables}
-        self._draft.commit(_FORMAT.encode(manifest | {"contents": contents}, indent=None))
+        self._transaction.commit(_FORMAT.encode(manifest | {"contents": contents}, indent=None))
         return written
 
     def _next_name(self, part: str) -> str:
         count = sum(map(len, self.files.values()))
-        return f"{part}-tugline-{self._draft.id[:12]}-{count:05}.safetensors"
+        return f"{part}-tugline-{self._transaction.id[:12]}-{count:05}.safetensors"
 
 
 @contextmanager
-def drafting_checkpoint(folder: Path) -> Iterator[CheckpointDraft]:
-    """Unless the block commits the draft, the folder is left as it was."""
-    with drafting(folder, LAYOUT) as draft:
-        yield CheckpointDraft(draft)
+def checkpoint_transaction(folder: Path) -> Iterator[CheckpointTransaction]:
+    """Unless the block commits the transaction, the folder is left as it was."""
+    with folder_transaction(folder, LAYOUT) as transaction:
+        yield CheckpointTransaction(transaction)
 
 
 def amend(folder: Path, contents: dict[str, Any]) -> None:
     """Replaces those entries of a checkpoint's contents."""
-    with drafting(folder, LAYOUT) as draft:
+    with folder_transaction(folder, LAYOUT) as transaction:
         manifest = read_manifest(folder)
         del manifest["version"]
         manifest["contents"] |= contents
-        draft.commit(_FORMAT.encode(manifest, indent=None))
+        transaction.commit(_FORMAT.encode(manifest, indent=None))
 
 
 class Checkpoint:

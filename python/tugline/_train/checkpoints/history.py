@@ -9,7 +9,7 @@ from pathlib import Path
 from tugline._base.errors import CheckpointError
 from tugline._storage.files import obstacle_to_writing
 from tugline._storage.folder import remove
-from tugline._storage.locks import Claim
+from tugline._storage.locks import FolderLock
 from tugline._train.checkpoints.folder import LAYOUT, MANIFEST, read_manifest
 
 _STEP_FOLDER = re.compile(r"step-(\d{9,})")
@@ -24,7 +24,7 @@ class History:
                 f"cannot save in {root}: {obstacle} is not a folder that can be written"
             )
         self.root, self._keep = root, keep
-        self._claim = Claim(root)
+        self._claim = FolderLock(root)
         # This caches each complete checkpoint's time by step, so a save reads no old manifest.
         self._written: dict[int, int] = {}
 

@@ -53,7 +53,7 @@ class CheckpointManager:
         self._saved_step, self._has_stepped = 0, False
         self._tables = list(tables_in(checkpoints.model).values())
         for table in self._tables:
-            table._survive_losses(recovery.restarts)
+            table._enable_recovery(recovery.restarts)
         stages.manager = weakref.proxy(self)
 
     def resume(self, saved: Checkpoint) -> str:
@@ -128,7 +128,7 @@ class CheckpointManager:
 
     def close(self) -> None:
         for table in self._tables:
-            table._survive_losses(0)
+            table._enable_recovery(0)
         self._experiment.loop.close()
         self.history.close()
 

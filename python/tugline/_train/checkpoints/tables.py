@@ -6,13 +6,13 @@ from contextlib import ExitStack, contextmanager
 from tugline._base.errors import CheckpointError, ConfigError, NodeError
 from tugline._base.source import warn
 from tugline._sparse.table import SparseTable
-from tugline._train.checkpoints.folder import Checkpoint, CheckpointDraft
+from tugline._train.checkpoints.folder import Checkpoint, CheckpointTransaction
 
 
-def write_tables(draft: CheckpointDraft, tables: Mapping[str, SparseTable]) -> None:
+def write_tables(transaction: CheckpointTransaction, tables: Mapping[str, SparseTable]) -> None:
     for path, table in tables.items():
         try:
-            draft.add_table(path, table)
+            transaction.add_table(path, table)
         except (ConfigError, NodeError) as error:
             raise CheckpointError(f"cannot save the rows of {_named(path)}: {error}") from None
 

@@ -7,9 +7,9 @@
 namespace tugline {
 
 /// What this process finds of the libraries, driver and devices that a GPU needs.
-struct GpuSurvey {
+struct GpuProbe {
   /// Asks the driver, and loads no other CUDA library.
-  static GpuSurvey take();
+  static GpuProbe take();
 
   /// Returns the first reason why that GPU cannot be used, with the remedy, if there is one.
   std::optional<std::string> obstacle(int index) const;

@@ -9,13 +9,13 @@ namespace tugline {
 class Communicator;
 
 /// Owns a rank's communicators, by ring id (PaddlePaddle's group id). Any thread may call it.
-class Rings {
+class CommunicatorRegistry {
  public:
-  Rings();
-  Rings(const Rings&) = delete;
-  Rings& operator=(const Rings&) = delete;
+  CommunicatorRegistry();
+  CommunicatorRegistry(const CommunicatorRegistry&) = delete;
+  CommunicatorRegistry& operator=(const CommunicatorRegistry&) = delete;
   /// Interrupts all before it destroys any, since destroying one may wait for another's kernels.
-  ~Rings();
+  ~CommunicatorRegistry();
 
   /// `add` throws a CONFIG error for an id that is taken, and `at` for an unknown one.
   Communicator& add(int ring, std::unique_ptr<Communicator> communicator);

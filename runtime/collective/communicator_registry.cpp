@@ -1,4 +1,4 @@
-#include "runtime/collective/rings.h"
+#include "runtime/collective/communicator_registry.h"
 
 #include <utility>
 
@@ -7,10 +7,10 @@
 
 namespace tugline {
 
-Rings::Rings() = default;
-Rings::~Rings() { interrupt(); }
+CommunicatorRegistry::CommunicatorRegistry() = default;
+CommunicatorRegistry::~CommunicatorRegistry() { interrupt(); }
 
-Communicator& Rings::add(int ring, std::unique_ptr<Communicator> communicator) {
+Communicator& CommunicatorRegistry::add(int ring, std::unique_ptr<Communicator> communicator) {
   const std::lock_guard lock(mutex_);
   const auto [entry, is_new] = communicators_.try_emplace(ring, std::move(communicator));
   if (!is_new) throw Error(pb::Failure::CONFIG, "ring ", ring, " has a communicator already");
@@ -18,7 +18,7 @@ Communicator& Rings::add(int ring, std::unique_ptr<Communicator> communicator) {
   return *entry->second;
 }
 
-Communicator& Rings::at(int ring) const {
+Communicator& CommunicatorRegistry::at(int ring) const {
   const std::lock_guard lock(mutex_);
   const auto entry = communicators_.find(ring);
   if (entry == communicators_.end())
@@ -26,7 +26,7 @@ Communicator& Rings::at(int ring) const {
   return *entry->second;
 }
 
-void Rings::interrupt() {
+void CommunicatorRegistry::interrupt() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(is_interrupted_, true)) return;
   for (const auto& [ring, communicator] : communicators_) communicator->interrupt();

@@ -85,7 +85,7 @@ CudaGraphContext::CudaGraphContext(GraphCache& graphs, const pb::RankProgram& pr
 
 bool is_capturable_op(const pb::Op& op, const c10::OperatorHandle& handle,
                       const Variables& variables) {
-  if (!has_trait(op, ir::kCapturable) && !is_portable_twin(op.type())) return false;
+  if (!has_trait(op, ir::kCapturable) && !is_portable_op(op.type())) return false;
   const bool makes_a_host_scalar = op.type() == "aten::scalar_tensor" &&
                                    std::ranges::none_of(op.arguments(), &pb::Value::has_device);
   if (!op.aliases().empty() || handle.hasTag(at::Tag::data_dependent_output) ||

@@ -81,7 +81,7 @@ const std::vector<TraitRow>& trait_table() {
       {kAddressesByOffset, "as_strided*"},
       {kNoHiddenEffects, cat("* ", kSizeOp)},
       {kPython, "tugline_python::*"},
-      {kHostOnly, cat("tugline_python::* ", kOwnIdsOp)},
+      {kHostOnly, cat("tugline_python::* ", kLocalIdsOp)},
       // Our other ops read numbers on the host, or talk to other ranks.
       {kCapturable, cat("* ", own_matmuls, " ", kCudaElementwiseOp)},
       {kSyncsWithHost,

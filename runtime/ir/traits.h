@@ -6,7 +6,8 @@
 #include "runtime/ir/ops.h"
 
 /// The classes of ops that the compiler and the executor ask about, and the names of tugline's own
-/// ops. traits.cpp has the one table. Stored files hold these names, so they must not change.
+/// ops. traits.cpp has the one table. Stored files hold the ops that capture emits, so those must
+/// keep their names.
 namespace tugline::ir {
 
 /// It runs one of its two blocks.
@@ -25,26 +26,26 @@ inline constexpr const char* kCallOnGpuOp = "tugline_python::call_on_gpu";
 
 inline constexpr const char* kAllReduceOp = "tugline::all_reduce";
 inline constexpr const char* kAllGatherOp = "tugline::all_gather";
-inline constexpr const char* kOwnIdsOp = "tugline::own_ids";
-inline constexpr const char* kTakeShardOp = "tugline::take_share";
+inline constexpr const char* kLocalIdsOp = "tugline::local_ids";
+inline constexpr const char* kTakeShardOp = "tugline::take_shard";
 
 /// `left @ right + bias`.
-inline constexpr const char* kMatmulOp = "tugline::product";
+inline constexpr const char* kMatmulOp = "tugline::matmul";
 /// `sum += left @ right`, with the sum in place of the bias.
-inline constexpr const char* kAddMatmulOp = "tugline::add_product_";
+inline constexpr const char* kAddMatmulOp = "tugline::add_matmul_";
 /// A matmul and a ReLU or its gradient. One more argument holds the ReLU's result for the gradient.
-inline constexpr const char* kMatmulReluOp = "tugline::rectified_product";
+inline constexpr const char* kMatmulReluOp = "tugline::matmul_relu";
 /// The arguments of those three ops.
 struct MatmulArgument {
   enum : uint8_t { kAddend, kLeft, kRight, kTransposesLeft, kTransposesRight, kKernel };
 };
-inline constexpr const char* kPackedMatmulOp = "tugline::packed_product";
+inline constexpr const char* kPackedMatmulOp = "tugline::packed_matmul";
 inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
 
 inline constexpr const char* kAddAllRowsOp = "tugline::add_all_rows_";
 inline constexpr const char* kAddToRowsOp = "tugline::add_to_rows_";
-inline constexpr const char* kIm2colOp = "tugline::patches";
-inline constexpr const char* kCol2imOp = "tugline::fold_patches";
+inline constexpr const char* kIm2colOp = "tugline::im2col";
+inline constexpr const char* kCol2imOp = "tugline::col2im";
 inline constexpr const char* kElementwiseOp = "tugline::elementwise";
 inline constexpr const char* kCudaElementwiseOp = "tugline_gpu::elementwise";
 inline constexpr const char* kMaxPoolOp = "tugline::max_pool";

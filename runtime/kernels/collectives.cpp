@@ -9,11 +9,11 @@
 namespace tugline {
 namespace {
 
-thread_local ThreadsGroup* this_threads_group = nullptr;
+thread_local CollectiveScope* current_scope = nullptr;
 
 template <class Work>
 void communicate(const Work& work) {
-  ThreadsGroup* const current = this_threads_group;
+  CollectiveScope* const current = current_scope;
   TUGLINE_CHECK(current != nullptr && current->group != nullptr, "a collective has no group");
   ++current->begun;
   try {
@@ -27,8 +27,8 @@ void communicate(const Work& work) {
 
 }  // namespace
 
-ThreadsGroup::ThreadsGroup(Communicator* group) : group(group) { this_threads_group = this; }
-ThreadsGroup::~ThreadsGroup() { this_threads_group = nullptr; }
+CollectiveScope::CollectiveScope(Communicator* group) : group(group) { current_scope = this; }
+CollectiveScope::~CollectiveScope() { current_scope = nullptr; }
 
 at::Tensor all_reduce(const at::Tensor& shard) {
   // Each rank has rounded its partial sum already; the sum is rounded only once more.

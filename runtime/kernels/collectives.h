@@ -12,12 +12,12 @@
 namespace tugline {
 
 /// While it lives, this thread's collective ops use `group`, which may be null if there are none.
-class ThreadsGroup {
+class CollectiveScope {
  public:
-  explicit ThreadsGroup(Communicator* group);
-  ThreadsGroup(const ThreadsGroup&) = delete;
-  ThreadsGroup& operator=(const ThreadsGroup&) = delete;
-  ~ThreadsGroup();
+  explicit CollectiveScope(Communicator* group);
+  CollectiveScope(const CollectiveScope&) = delete;
+  CollectiveScope& operator=(const CollectiveScope&) = delete;
+  ~CollectiveScope();
 
   /// How many collectives have begun, and how many have ended.
   int64_t begun = 0;

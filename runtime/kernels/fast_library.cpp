@@ -16,22 +16,22 @@ namespace tugline {
 
 void define_fast_kernels(torch::Library& library) {
   library.def(
-      "product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
+      "matmul(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel) -> Tensor",
       &strided_matmul);
   library.def(
-      "rectified_product(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
+      "matmul_relu(Tensor? bias, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel, Tensor? gate) -> Tensor",
       &strided_matmul_relu);
   library.def(
-      "add_product_(Tensor(a!) sum, Tensor left, Tensor right, bool transposes_left, "
+      "add_matmul_(Tensor(a!) sum, Tensor left, Tensor right, bool transposes_left, "
       "bool transposes_right, int kernel) -> ()",
       &accumulate_matmul);
   library.def("add_all_rows_(Tensor(a!) sum, Tensor rows) -> ()", &add_all_rows);
   library.def("add_to_rows_(Tensor(a!) table, Tensor rows, Tensor indices, int padding) -> ()",
               &add_to_rows);
-  library.def("patches(Tensor images, int[8] window) -> Tensor", &im2col);
-  library.def("fold_patches(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &col2im);
+  library.def("im2col(Tensor images, int[8] window) -> Tensor", &im2col);
+  library.def("col2im(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &col2im);
   library.def(
       "elementwise(Tensor[] inputs, float[] constants, int[] steps, int[] outputs) -> Tensor[]",
       &elementwise);
@@ -65,9 +65,9 @@ void define_fast_kernels(torch::Library& library) {
       &normalize_batch_backward);
   library.def("max_pool(Tensor images, int[8] window) -> (Tensor, Tensor)", &max_pool);
   library.def(
-      "packed_product(Tensor rows, Tensor panels, int columns, Tensor? bias, int activation, "
+      "packed_matmul(Tensor rows, Tensor panels, int columns, Tensor? bias, int activation, "
       "int[]? sizes, Tensor? addend, bool addend_is_first) -> Tensor",
-      &packed_product);
+      &packed_matmul);
   library.def("packed_lookup(Tensor panels, int columns, Tensor indices) -> Tensor",
               &packed_lookup);
 }

@@ -25,8 +25,9 @@ void register_kernels() {
     });
     ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
-    ops->def("own_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)", &local_ids);
-    ops->def("take_share(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);
+    ops->def("local_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)",
+             &local_ids);
+    ops->def("take_shard(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);
     define_fast_kernels(*ops);
     ops->def("zero_gradient_(Tensor(a!) gradient, Tensor parameter) -> ()", &zero_gradient);
     ops->def(

@@ -109,7 +109,7 @@ struct StridedMatmul {
 
 }  // namespace
 
-bool has_onednn_product() { return onednn_linear().has_value(); }
+bool has_onednn_matmul() { return onednn_linear().has_value(); }
 
 at::Tensor strided_matmul(const std::optional<at::Tensor>& bias, const at::Tensor& left,
                           const at::Tensor& right, bool transposes_left, bool transposes_right,

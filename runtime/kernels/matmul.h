@@ -11,7 +11,7 @@
 namespace tugline {
 
 /// Whether this libtorch was built with oneDNN.
-bool has_onednn_product();
+bool has_onednn_matmul();
 
 /// `left @ right + bias`, where the bias is one row.
 at::Tensor strided_matmul(const std::optional<at::Tensor>& bias, const at::Tensor& left,

@@ -49,10 +49,10 @@ at::Tensor pack_matrix(const at::Tensor& matrix) {
   return panels;
 }
 
-at::Tensor packed_product(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
-                          const std::optional<at::Tensor>& bias, int64_t activation,
-                          at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
-                          bool addend_is_first) {
+at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
+                         const std::optional<at::Tensor>& bias, int64_t activation,
+                         at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
+                         bool addend_is_first) {
   TORCH_CHECK(rows.dim() == 2 && rows.size(1) == panels.size(1), "sizes ", rows.sizes(), " and [",
               panels.size(1), ", ", columns, "] cannot be multiplied");
   const at::Tensor dense_rows = rows.contiguous();

@@ -13,7 +13,6 @@ namespace tugline {
 
 using cpu::Activation;
 
-
 /// False for all matrices on a CPU without AVX2, and under `TUGLINE_MATMUL=blas`.
 bool is_worth_packing(const at::Tensor& matrix);
 
@@ -22,10 +21,10 @@ at::Tensor pack_matrix(const at::Tensor& matrix);
 
 /// `activation(rows @ matrix + bias).view(sizes) + addend`. `addend_is_first` swaps the operands of
 /// that sum, whose order decides the result's strides.
-at::Tensor packed_product(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
-                          const std::optional<at::Tensor>& bias, int64_t activation,
-                          at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
-                          bool addend_is_first);
+at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
+                         const std::optional<at::Tensor>& bias, int64_t activation,
+                         at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
+                         bool addend_is_first);
 
 /// `embedding(matrix.t(), indices)`, for an embedding that is tied to a packed weight.
 at::Tensor packed_lookup(const at::Tensor& panels, int64_t columns, const at::Tensor& indices);

@@ -28,7 +28,7 @@ void for_each_portable_op(const Visit& visit) {
 
 }  // namespace
 
-const char* portable_twin(const std::string& op_type) {
+const char* portable_op(const std::string& op_type) {
   const char* found = nullptr;
   for_each_portable_op([&](const char* original, const char* portable, auto /*kernel*/) {
     if (op_type == original) found = portable;
@@ -36,7 +36,7 @@ const char* portable_twin(const std::string& op_type) {
   return found;
 }
 
-bool is_portable_twin(const std::string& op_type) {
+bool is_portable_op(const std::string& op_type) {
   bool found = false;
   for_each_portable_op([&](const char* /*original*/, const char* portable, auto /*kernel*/) {
     found |= op_type == portable;

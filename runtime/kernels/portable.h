@@ -12,8 +12,8 @@ class Library;
 namespace tugline {
 
 /// Returns the name of the portable op with the same schema, or null if none is needed.
-const char* portable_twin(const std::string& op_type);
-bool is_portable_twin(const std::string& op_type);
+const char* portable_op(const std::string& op_type);
+bool is_portable_op(const std::string& op_type);
 
 void define_portable_ops(torch::Library& library);
 

@@ -20,7 +20,7 @@ void StageGroup::join(const pb::Connect& plan, std::unique_ptr<Communicator> gro
 }
 
 std::optional<pb::Failure> StageGroup::run(int ring_id, const std::function<void()>& work) {
-  ThreadsGroup current(group_.get());
+  CollectiveScope current(group_.get());
   std::optional<pb::Failure> failure;
   is_busy_ = group_ != nullptr;
   try {

@@ -81,12 +81,12 @@ BLIND_FIRST_ROW = torch.ones(8, 8, dtype=torch.bool).tril(-1)
 
 # The case, an op that it must run, and one that it must not.
 REWRITES = {
-    "transposes": (through(torch.sin), "product", "aten::t"),
-    "weight gradients": (through(torch.sin), "add_product_", "aten::add_"),
+    "transposes": (through(torch.sin), "matmul", "aten::t"),
+    "weight gradients": (through(torch.sin), "add_matmul_", "aten::add_"),
     "bias gradients": (through(torch.sin), "add_all_rows_", "aten::sum"),
-    "the first gradient": (through(torch.sin), "product", "aten::ones_like"),
+    "the first gradient": (through(torch.sin), "matmul", "aten::ones_like"),
     "squared error": (through(torch.sin), "mean_squared_error", "aten::mse_loss_backward"),
-    "relu": (through(torch.relu), "rectified_product", "aten::threshold_backward"),
+    "relu": (through(torch.relu), "matmul_relu", "aten::threshold_backward"),
     "gelu": (through(F.gelu), "elementwise", "aten::gelu_backward"),
     "gelu written out": (through(gelu_written_out), "elementwise", "aten::tanh"),
     "gates": (through(lambda x: F.silu(x) * (-x).sigmoid() / 2 - x), "elementwise", "aten::silu"),
@@ -98,7 +98,7 @@ REWRITES = {
     "cross-entropy": (classified(ignore_index=3), "cross_entropy_backward", "aten::_log_softmax"),
     "its sum": (classified(reduction="sum"), "cross_entropy", "aten::_log_softmax"),
     "its rows": (classified(reduction="none"), "cross_entropy", "aten::_log_softmax"),
-    "smoothed labels": (classified(label_smoothing=0.1), "product", "tugline::cross_entropy"),
+    "smoothed labels": (classified(label_smoothing=0.1), "matmul", "tugline::cross_entropy"),
 }
 LAYERS = {
     "batch norm": (lambda: nn.BatchNorm2d(5, momentum=0.3), "batch_norm_backward"),

@@ -14,7 +14,7 @@ import tugline
 import tugline_hooks
 from tugline._base.native import core
 
-PRODUCT, LOOKUP = "tugline::packed_product", "tugline::packed_lookup"
+PRODUCT, LOOKUP = "tugline::packed_matmul", "tugline::packed_lookup"
 packs = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
     reason="matrices are packed only for AVX2 and AVX-512",

@@ -16,7 +16,7 @@ MatmulKernel matmul_for_this_cpu() {
   if (choice != "onednn" && choice != "blas") {
     throw Error(pb::Failure::CONFIG, "TUGLINE_MATMUL is '", choice, "'; use onednn or blas");
   }
-  return choice == "onednn" && has_onednn_product() ? MatmulKernel::kOnednn : MatmulKernel::kBlas;
+  return choice == "onednn" && has_onednn_matmul() ? MatmulKernel::kOnednn : MatmulKernel::kBlas;
 }
 
 void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel) {

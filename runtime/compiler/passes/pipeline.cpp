@@ -15,7 +15,7 @@ bool always(Module& /*module*/) { return true; }
 bool fast(Module& module) { return module.options().fast; }
 bool on_cpu(Module& module) { return module.options().device.is_cpu(); }
 bool on_gpu(Module& module) { return !on_cpu(module); }
-bool with_simd(Module& module) { return on_cpu(module) && vector::are_fast(); }
+bool with_simd(Module& module) { return on_cpu(module) && cpu::are_fast(); }
 bool one_task(Module& module) { return !module.options().spans_tasks; }
 bool partial_sums(Module& module) { return module.options().partial_gradient_sums; }
 bool frozen(Module& module) { return module.has_constant_weights(); }

@@ -34,7 +34,7 @@ class Retargeter {
     if (!op.blocks().empty()) return;
     // CUDA has these norms too, and a capture for CUDA has recorded the dtypes of its results.
     const bool is_native = for_cuda_ && op.type().starts_with("aten::native_");
-    if (const char* portable = portable_twin(op.type()); portable && !is_native)
+    if (const char* portable = portable_op(op.type()); portable && !is_native)
       op.set_type(portable);
     allow_other_strides(op);
     const std::optional<c10::OperatorHandle> handle = operator_of(op);

@@ -109,14 +109,14 @@ class Rewriter {
     const ir::Var ids = axes.inputs[1].variable;
     const int64_t count = graph_[axes.inputs[0].variable].sizes(0);
     const auto [begin, end] = shard_.ranges({.blocks = {count}}, 1, 0).front();
-    const ir::Var own_ids = add_like(ids);
+    const ir::Var local_ids = add_like(ids);
     const ir::Var is_foreign = add_like(ids);
     builder_.variable(is_foreign).set_dtype("bool");
     builder_.variable(is_foreign).add_sizes(1);
-    builder_.call(ir::kOwnIdsOp,
+    builder_.call(ir::kLocalIdsOp,
                   {ids, integer_value(begin), integer_value(end), integer_value(count)},
-                  {own_ids, is_foreign});
-    op.mutable_arguments(1)->set_variable(own_ids);
+                  {local_ids, is_foreign});
+    op.mutable_arguments(1)->set_variable(local_ids);
     op.mutable_arguments(2)->set_integer(-1);
     append(std::move(op));
     builder_.call("aten::masked_fill_.Scalar", {rows, is_foreign, integer_value(0)}, {-1}, {rows});

@@ -20,7 +20,7 @@ import tugline
 import tugline_hooks
 from contest import cpu_name
 from cut_models import CASES, Batch, Case
-from tugline._capture.step import Capture, Subject, capture
+from tugline._capture.batching.cutting import CapturedStep, capture_step
 
 MICRO_BATCHES = 8
 PROFILED_STEPS = 2
@@ -41,16 +41,18 @@ class Trial:
         self.model = self.case.model().train()
         self.batch: Batch = self.case.batch(MICRO_BATCHES)
         self.trained = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        self.captured: Capture | None = None
+        self.captured: CapturedStep | None = None
 
     def open(self, stages: int, cut: int | None = None) -> tugline.Pipeline:
         """After one step. `split` takes only modules, so one is said to begin at `cut`."""
         module = next(self.model.named_children())[0]
 
-        def capture_once(subject: Subject) -> Capture:
-            self.captured = self.captured or capture(subject)
+        def capture_once(*arguments: Any) -> CapturedStep:
+            self.captured = self.captured or capture_step(*arguments)
+            (part,) = self.captured.parts
             calls = [{"module": module, "position": cut or 0}]
-            return replace(self.captured, program=self.captured.program | {"calls": calls})
+            part = replace(part, program=part.program | {"calls": calls})
+            return replace(self.captured, parts=[part])
 
         pipe = tugline.Pipeline(
             self.model,
@@ -63,7 +65,7 @@ class Trial:
             numerics=self.numerics,
             threads=1,
         )
-        with mock.patch("tugline._train.programs.capture", capture_once):
+        with mock.patch("tugline._train.programs.capture_step", capture_once):
             pipe.step(self.batch)
         return pipe
 
@@ -71,7 +73,7 @@ class Trial:
         assert self.captured
         options = {"ranks": stages, "schedule": "ONE_F_ONE_B", "micro_batches": MICRO_BATCHES}
         options["fast"] = self.numerics == "fast"
-        return tugline_hooks.rank_programs(options, self.captured.program)
+        return tugline_hooks.rank_programs(options, self.captured.parts[0].program)
 
 
 def ops_of(part: Message) -> list[Message]:

@@ -116,7 +116,7 @@ void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first) {
     if (plan.has_gpu() == plans[0].has_gpu()) continue;
     throw Error(pb::Failure::CONFIG, "rank ", plan.has_gpu() ? plan.rank() : 0,
                 " is on a GPU, and rank ", plan.has_gpu() ? 0 : plan.rank(),
-                " on the CPU; give all the same kind of local_rank");
+                " on the CPU; give all the same kind of place");
   }
 }
 

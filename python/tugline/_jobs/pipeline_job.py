@@ -32,7 +32,7 @@ from tugline._train.state import StateMirror
 
 
 def plan(job: Job) -> tuple[Message, Message]:
-    """The `CostEstimate` of the first step, and the graph of a step that has all its micro-batches."""
+    """The first step's `CostEstimate`, and the graph of a step with all its micro-batches."""
     training, settings = _prepare(job)
     planner = core.Planner(settings.planner)
     optimizer = for_stages(training.optimizer, settings.may_divide)

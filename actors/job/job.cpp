@@ -37,7 +37,7 @@ class Job::Impl {
 
   void start() {
     if (options_.gpu) require_gpu(*options_.gpu);
-    context_ = std::make_unique<RankContext>(system_, coordinator_, bootstrap_.terms());
+    context_ = std::make_unique<RankContext>(system_, coordinator_, bootstrap_.handshake());
     has_context_ = true;
     join();
     bootstrap_.begin(coordinator_);

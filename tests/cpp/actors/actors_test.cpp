@@ -592,7 +592,7 @@ class SchedulerTest : public ActorTest {
     pb::ServingRequest request;
     request.set_run(true);
     const BundlePtr inputs = make_bundle({longs({5})});
-    inputs->labels.emplace_back().set_name(input);
+    inputs->metas.emplace_back().set_name(input);
     return submit(request, inputs);
   }
 

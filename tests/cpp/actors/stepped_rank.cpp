@@ -5,6 +5,19 @@
 #include "actors/system/service_host.h"
 
 namespace tugline {
+namespace {
+
+StateSource::behavior_type fake_carrier(StateSource::pointer /*self*/, SteppedRank* rank) {
+  return {[rank](const pb::StateNames& names) -> caf::result<BundlePtr> {
+    try {
+      return rank->read_state(names);
+    } catch (const std::exception& error) {
+      return to_caf_error(error);
+    }
+  }};
+}
+
+}  // namespace
 
 struct SteppedRank::Impl {
   explicit Impl(RpcRouter::Transmit transmit)
@@ -19,15 +32,7 @@ struct SteppedRank::Impl {
 
 SteppedRank::SteppedRank(int rank, RpcRouter::Transmit transmit)
     : impl_(std::make_unique<Impl>(std::move(transmit))) {
-  impl_->carrier = impl_->system.spawn([this]() -> StateSource::behavior_type {
-    return {[this](const pb::StateNames& names) -> caf::result<BundlePtr> {
-      try {
-        return read_state(names);
-      } catch (const std::exception& error) {
-        return to_caf_error(error);
-      }
-    }};
-  });
+  impl_->carrier = impl_->system.spawn(fake_carrier, this);
   impl_->host.open(rank, {}, impl_->carrier);
   run();
 }

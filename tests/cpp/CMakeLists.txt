@@ -1,41 +1,22 @@
 find_package(GTest REQUIRED)
-include(GoogleTest)
 
-add_executable(
-  tugline_tests
-  buffer_pool_test.cpp
-  communicator_test.cpp
-  concurrency_test.cpp
-  cpu_kernels_test.cpp
-  cpu_limits_test.cpp
-  deadlock_test.cpp
-  executor_test.cpp
-  firing_test.cpp
-  forks_test.cpp
-  gpu_test.cpp
-  handshake_test.cpp
-  launch_order_test.cpp
-  memory_link_test.cpp
-  bundle_test.cpp
-  partition_test.cpp
-  ir_test.cpp
-  passes_test.cpp
-  membership_test.cpp
-  schedule_test.cpp
-  sixteen_lanes.cpp
-  splitting_test.cpp
-  tcp_link_test.cpp
-  wire_test.cpp)
-target_link_libraries(tugline_tests PRIVATE tugline_runtime GTest::gmock_main)
-gtest_discover_tests(tugline_tests DISCOVERY_TIMEOUT 60 PROPERTIES TIMEOUT 180)
+file(GLOB sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.cpp actors/*.cpp)
+add_executable(tugline_tests ${sources})
+target_link_libraries(tugline_tests PRIVATE tugline_actors caf GTest::gmock_main)
+# Optimising the tests takes far longer than it saves.
+target_compile_options(tugline_tests PRIVATE -O0)
 include(../fuzz/sources.cmake)
 target_sources(tugline_tests PRIVATE ${fuzz_sources})
 set_source_files_properties(${fuzz_sources} PROPERTIES UNITY_GROUP all_)
 set_source_files_properties(sixteen_lanes.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                                                          COMPILE_OPTIONS "-O1;-Wno-psabi")
-# The actors' tests open tensors, and their harness uses CAF, so each is a unit of its own.
-target_sources(tugline_tests PRIVATE actors/actors_test.cpp actors/stepped_rank.cpp)
-set_source_files_properties(actors/stepped_rank.cpp PROPERTIES UNITY_GROUP stepped_rank)
-target_link_libraries(tugline_tests PRIVATE tugline_actors caf)
-set_source_files_properties(ir_test.cpp passes_test.cpp splitting_test.cpp PROPERTIES UNITY_GROUP compiler)
-compile_together(tugline_tests)
+# The actors' tests open tensors, and their harness uses CAF, so that is a unit of its own.
+compile_together(tugline_tests "actors/stepped_rank=stepped_rank"
+                 "(actors/|ir_|passes_|splitting_)=compiler_and_actors")
+
+# Loading libtorch takes longer than most tests, so they share a few processes.
+foreach(shard RANGE 3)
+  add_test(NAME tugline_tests_${shard} COMMAND tugline_tests --gtest_brief=1)
+  set_tests_properties(tugline_tests_${shard} PROPERTIES TIMEOUT 300 ENVIRONMENT
+                       "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+endforeach()

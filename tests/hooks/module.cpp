@@ -1,5 +1,5 @@
-// tugline_hooks shows tests and benchmarks what the shipped extension keeps to itself. Its types are
-// in benchmarks/tugline_hooks.pyi.
+// tugline_hooks gives tests and benchmarks what the shipped extension does not expose. Its types
+// are in benchmarks/tugline_hooks.pyi.
 
 #include "tests/hooks/module.h"
 

@@ -51,11 +51,12 @@ class RpcRouter {
     set_body(request, std::move(body));
     const auto promise = std::make_shared<std::promise<Reply<ReplyOf<Request>>>>();
     ReplyFuture<Request> future = promise->get_future();
-    send(std::move(request), std::move(tensors), [promise](pb::RpcReply reply, BundlePtr results) {
+    OnReply fulfil = [promise](pb::RpcReply reply, BundlePtr results) {
       auto* message = dynamic_cast<ReplyOf<Request>*>(body_of(reply));
       message != nullptr ? promise->set_value({std::move(*message), std::move(results)})
                          : promise->set_exception(error_in(reply));
-    });
+    };
+    send(std::move(request), std::move(tensors), std::move(fulfil));
     return future;
   }
 

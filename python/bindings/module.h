@@ -37,7 +37,7 @@ auto without_gil(const Work& work) {
 /// Call it without the GIL. It throws on Ctrl-C.
 void check_signals();
 
-/// From the dict of `_options.job_options`. Waits then end on Ctrl-C.
+/// From the dict of `_cluster.ranks.job_options`. Waits then end on Ctrl-C.
 JobOptions to_job_options(const py::dict& fields);
 
 /// The host and pid of each.

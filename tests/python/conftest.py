@@ -24,6 +24,7 @@ def pytest_configure(config):
         "covering(strength=1): without --long, only enough cases run to have each value of each "
         "parameter or, with a strength of 2, each pair of values",
     )
+    config.addinivalue_line("markers", "first(count): without --long, only so many cases run")
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # This process has started without that folder's sitecustomize.
@@ -34,14 +35,15 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("long"):
         return
-    by_test = defaultdict(list)
+    by_test, dropped = defaultdict(list), set()
     for item in items:
-        if marker := item.get_closest_marker("covering"):
-            by_test[item.function, *(marker.args or [1])].append(item)
-    dropped = set()
-    for (_, strength), cases in by_test.items():
-        chosen = covering_cases([case.callspec.params for case in cases], strength)
-        dropped |= {case for index, case in enumerate(cases) if index not in chosen}
+        by_test[item.function].append(item)
+    for cases in by_test.values():
+        if marker := cases[0].get_closest_marker("covering"):
+            chosen = covering_cases([case.callspec.params for case in cases], *marker.args)
+            dropped |= {case for index, case in enumerate(cases) if index not in chosen}
+        elif marker := cases[0].get_closest_marker("first"):
+            dropped.update(cases[marker.args[0] :])
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
 

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import combinations
 
 
-def covering_cases(cases, strength):
+def covering_cases(cases, strength=1):
     """The indices of some `cases`, which hold every `strength` values that any case holds together.
 
     A case maps each parameter's name to its value. Values are compared by identity, since pytest

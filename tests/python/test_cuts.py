@@ -215,6 +215,7 @@ def test_with_a_stage_for_each_layer(wiring, schedule):
     )
 
 
+@pytest.mark.first(6)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_at_random_cuts(seed):
     chance = random.Random(seed)
@@ -229,6 +230,7 @@ def test_random_graphs_at_random_cuts(seed):
     )
 
 
+@pytest.mark.first(4)
 @pytest.mark.parametrize("seed", range(8))
 def test_random_graphs_with_several_stages_on_a_rank(seed):
     chance = random.Random(seed)

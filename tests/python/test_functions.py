@@ -256,6 +256,7 @@ def test_it_equals_the_plain_loop(name):
     assert callback._retained.keys() <= kept_before
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_callbacks_run_on_every_stage_with_micro_batches_in_flight(schedule):
     assert_exact_on_both_stages(

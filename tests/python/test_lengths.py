@@ -49,6 +49,7 @@ def test_two_hundred_lengths(captures):
     assert len(captures) == 4
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5"])
 def test_language_models(name, captures):
     def padded(length):

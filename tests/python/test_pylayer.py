@@ -142,6 +142,7 @@ def test_captured_equals_eager(wiring):
     assert_exact(wiring)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_each_micro_batch_in_flight_keeps_its_own_saved_values(schedule):
     assert_exact_on_both_stages(TRACED, schedule=schedule, micro_batches=6)

@@ -29,6 +29,7 @@ def test_odd_wirings(wiring):
     assert_trains_like_the_plain_loop(case, case.batches(2), recompute=True, **keywords)
 
 
+@pytest.mark.first(6)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs(seed):
     chance, case = random.Random(seed), regression(lambda: RandomGraph(seed))

@@ -1,5 +1,5 @@
-import gc
 import os
+import runpy
 import signal
 from collections import defaultdict
 from pathlib import Path
@@ -25,10 +25,11 @@ def pytest_configure(config):
         "parameter or, with a strength of 2, each pair of values",
     )
     config.addinivalue_line("markers", "first(count): without --long, only so many cases run")
-    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    startup = Path(__file__).with_name("startup")
+    folders = [str(startup), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # This process has started without that folder's sitecustomize.
-    gc.set_threshold(100_000)
+    runpy.run_path(str(startup / "sitecustomize.py"))
 
 
 @pytest.hookimpl(trylast=True)

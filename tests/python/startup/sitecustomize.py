@@ -2,5 +2,5 @@
 
 import gc
 
-# By default, a third of the time to import torch goes to searches for garbage that find none.
+# Importing torch makes so many objects that the default threshold starts many useless collections.
 gc.set_threshold(100_000)

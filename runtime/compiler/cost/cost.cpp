@@ -96,6 +96,7 @@ class Shapes {
 };
 
 double multiply_adds(const pb::Op& op, const Variables& variables) {
+  if (op.flops() > 0) return static_cast<double>(op.flops()) / 2;
   const Shapes shapes(op, variables);
   const std::string_view type = op.type();
   if (has_trait(op, ir::kOwnMatmul))

@@ -140,6 +140,8 @@ class VariableTable:
         storage = self._storages.setdefault(storage_id(tensor), index)
         sizes, strides, offset = geometry(tensor)
         if self.sizes and any(isinstance(n, SymInt) for n in (*sizes, *strides, offset)):
+            fields["symbolic_sizes"] = [str(size) for size in sizes]
+            fields["example_strides"] = self.on_example(list(strides))
             # Empty strides tell the compiler's passes that these sizes are only an example.
             sizes, strides, offset = self.on_example(list(sizes)), (), 0
         layout = {"sizes": sizes, "strides": strides, "offset": offset, "storage": storage}

@@ -1,0 +1,15 @@
+"""Keeps accelerate from taking a launcher's ranks for copies of the script."""
+
+import os
+
+from tugline._cluster.ranks import launched_size
+
+# accelerate starts a process group if it finds one of these.
+_VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+def hide_launcher() -> None:
+    """Under `tugline run`, the other ranks are stages, so `TrainingArguments` would wait forever."""
+    if launched_size() is not None:
+        for name in _VARIABLES:
+            os.environ.pop(name, None)

@@ -1,0 +1,240 @@
+"""Trainers with a `compute_loss` of their own: the user's, and TRL's."""
+
+import datasets
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+import trl
+
+import tugline
+import tugline.hf
+from hf_trainers import (
+    USUAL,
+    Regressor,
+    Traces,
+    arguments,
+    assert_same_training,
+    language_model,
+    logs,
+    points,
+    sentences,
+)
+
+
+@pytest.fixture(autouse=True)
+def no_telemetry(monkeypatch):
+    """TRL reports each new trainer to Hugging Face, unless this is set."""
+    monkeypatch.setenv("CI", "1")
+
+
+def trained(kind, folder, callbacks=(), **changes):
+    args, traces = arguments(folder, num_train_epochs=2, **changes), Traces()
+    trainer = kind(Regressor(), args, None, points(), points(8), callbacks=[traces, *callbacks])
+    trainer.train()
+    return trainer, traces.steps
+
+
+def compared(kind, folder, **keywords):
+    """Returns both trainers, and the steps that were captured."""
+    ours, captured = trained(tugline.hf.pipelined(kind), folder, **keywords)
+    theirs, _ = trained(kind, folder, **keywords)
+    assert_same_training(ours, theirs)
+    return ours, theirs, captured
+
+
+class Meter:
+    def __init__(self):
+        self.total = 0.0
+
+    def update(self, value, weight):
+        self.total += value * weight
+
+
+class Logging(transformers.Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.history, self.meter, self.rows, self.average = {"l1": []}, Meter(), 0, torch.zeros(())
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        error = (outputs["logits"] - inputs["labels"]).abs().mean()
+        self.history["l1"].append(round(error.item(), 3))
+        self.rows += (inputs["labels"] > 0).sum().item()
+        self.meter.update(loss.item(), weight=len(inputs["x"]))
+        self.average = 0.9 * self.average + 0.1 * loss.detach()
+        if not hasattr(self, "made_late"):
+            self.made_late = []
+        self.made_late.append(error.detach())
+        print(f"error {error.item():.2f}", "of", self.rows)
+        loss += error
+        return (loss, outputs) if return_outputs else loss
+
+
+@pytest.mark.parametrize("accumulation", [1, 3])
+def test_bookkeeping_runs_for_each_batch_with_one_capture(tmp_path, capsys, accumulation):
+    changes = {"gradient_accumulation_steps": accumulation, "eval_strategy": "epoch"}
+    ours, theirs, captured = compared(Logging, tmp_path, **changes)
+    assert captured == [1]
+    assert ours.history["l1"] == pytest.approx(theirs.history["l1"], abs=2e-3)
+    assert (ours.rows, type(ours.rows)) == (theirs.rows, int)
+    assert ours.meter.total == pytest.approx(theirs.meter.total)
+    torch.testing.assert_close((ours.average, ours.made_late), (theirs.average, theirs.made_late))
+    lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("error")]
+    assert lines[:12] == lines[12:]
+
+
+def test_a_list_outside_the_trainer_gets_each_value(tmp_path):
+    seen = []
+
+    class Appending(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            loss = model(**inputs)["loss"]
+            seen.append(loss.item())
+            return loss / (1 + loss.item())
+
+    assert compared(Appending, tmp_path, gradient_accumulation_steps=2)[2] == [1]
+    assert seen[:8] == pytest.approx(seen[8:], rel=1e-4)
+
+
+def test_the_step_count_needs_a_capture_only_for_each_branch(tmp_path):
+    class Annealing(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            outputs = model(**inputs)
+            weight = self.state.global_step / self.state.max_steps
+            penalty = outputs["logits"].square().mean()
+            if self.state.global_step % 3 == 0:
+                self.log({"penalty": penalty.item(), "weight": weight})
+            return (1 - weight) * outputs["loss"] + penalty * weight
+
+    assert compared(Annealing, tmp_path)[2] == [1, 2]
+
+
+def test_a_change_to_what_the_loss_reads_takes_effect(tmp_path):
+    def weighted(trainer, loss):
+        return loss * trainer.scale * trainer.weights.sum()
+
+    class Distilling(transformers.Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.teacher, self.scale, self.weights = Regressor(), 1.0, torch.ones(2)
+
+        def log(self, *args):
+            super().log(*args)
+            self.weights = self.weights * 0.9
+            self.scale = 1.0 if self.state.global_step < 3 else 0.5
+
+        def compute_loss(self, model, inputs, **_):
+            with torch.no_grad():
+                target = self.teacher(inputs["x"])["logits"] + 1
+            return weighted(self, model(inputs["x"], target)["loss"])
+
+    assert compared(Distilling, tmp_path)[2] == [1, 4]
+
+
+class Counting(transformers.Trainer):
+    calls = 0
+
+    def compute_loss(self, model, inputs, **_):
+        self.calls += 1
+        return model(**inputs)["loss"] * min(1, self.calls / 3)
+
+
+def test_a_loss_may_depend_on_its_own_counter(tmp_path):
+    assert compared(Counting, tmp_path)[2] == [1, 3]
+
+
+class KeepsLogits(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        outputs = model(**inputs)
+        self.logits = outputs["logits"].detach()
+        return outputs["loss"]
+
+
+def totalling():
+    total = 0
+
+    class Totalling(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            nonlocal total
+            loss = model(**inputs)["loss"]
+            total += loss.item()
+            return loss
+
+    return Totalling
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (Counting, "changes self.calls and depends on it"),
+        (KeepsLogits, r"keeps a tensor of shape \(4,\)"),
+        (totalling(), "where a step cannot update it"),
+    ],
+)
+def test_bookkeeping_that_would_be_wrong_is_refused(tmp_path, kind, message):
+    with pytest.raises(tugline.Error, match=message):
+        trained(tugline.hf.pipelined(kind), tmp_path, gradient_accumulation_steps=2)
+
+
+def tokenizer():
+    words = tokenizers.models.WordLevel({str(i): i for i in range(40)}, unk_token="1")
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(words), pad_token="0", eos_token="2"
+    )
+
+
+def fine_tuned(kind, folder, rows, model, callbacks=None, **changes):
+    trainer = kind(
+        model,
+        trl.SFTConfig(str(folder), **USUAL | {"bf16": False} | changes),
+        train_dataset=datasets.Dataset.from_list(rows),
+        eval_dataset=datasets.Dataset.from_list(rows[:4]),
+        processing_class=tokenizer(),
+        peft_config=peft.LoraConfig(
+            target_modules=["q_proj", "v_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
+        ),
+        callbacks=callbacks,
+    )
+    trainer.train()
+    return trainer
+
+
+MIXTURE = {"num_local_experts": 4, "num_key_value_heads": 2, "router_aux_loss_coef": 0.1}
+
+
+@pytest.mark.first(2)
+@pytest.mark.parametrize(
+    ("model", "changes", "tolerance"),
+    [
+        ({}, {"eval_strategy": "epoch", "pad_to_multiple_of": 9, "save_strategy": "epoch"}, 1e-4),
+        ({}, {"gradient_accumulation_steps": 2, "pad_to_multiple_of": 9}, 1e-4),
+        ({}, {"bf16": True}, 2e-2),
+        ({}, {"loss_type": "dft"}, 1e-4),
+        ({}, {"packing": True, "max_length": 12}, 1e-4),
+        ({"family": "gemma2", "num_key_value_heads": 2, "head_dim": 8}, {}, 1e-4),
+        ({"family": "mixtral", **MIXTURE}, {"gradient_accumulation_steps": 2}, 1e-4),
+    ],
+)
+def test_sft_with_lora_logs_what_trl_logs(tmp_path, model, changes, tolerance):
+    ours, theirs = (
+        fine_tuned(kind, tmp_path, sentences(), language_model(**model), **changes)
+        for kind in (tugline.hf.SFTTrainer, trl.SFTTrainer)
+    )
+    assert_same_training(ours, theirs, tolerance)
+    assert {"entropy", "mean_token_accuracy", "num_tokens"} < logs(ours)[0].keys()
+    if not {"packing", "gradient_accumulation_steps"} & changes.keys():
+        assert ours.pipeline.plan.micro_batches > 1
+
+
+@pytest.mark.first(0)
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_sft_soon_needs_no_capture_for_a_new_length(tmp_path, accumulation):
+    rows, traces = sentences(48, [n // 4 for n in range(20, 68)]), Traces()
+    changes = {"train_sampling_strategy": "sequential", "neftune_noise_alpha": 1e-6}
+    changes["gradient_accumulation_steps"] = accumulation
+    ours = fine_tuned(tugline.hf.SFTTrainer, tmp_path, rows, language_model(), [traces], **changes)
+    theirs = fine_tuned(trl.SFTTrainer, tmp_path, rows, language_model(), **changes)
+    assert_same_training(ours, theirs)
+    assert max(traces.steps) <= 4

@@ -3,6 +3,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 
+#include <algorithm>
 #include <mutex>
 
 namespace tugline {
@@ -26,7 +27,8 @@ uint64_t RandomStream::key_for(int ordinal) const {
 }
 
 uint64_t RandomStream::count_draw(int ordinal) {
-  return ordinal > 0 ? draws_[ordinal]++ : draws_[-ordinal] - 1;
+  // The original may have run on another rank.
+  return ordinal > 0 ? draws_[ordinal]++ : std::max<uint64_t>(draws_[-ordinal], 1) - 1;
 }
 
 uint64_t RandomStream::next_seed(int ordinal) {

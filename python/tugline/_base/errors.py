@@ -72,6 +72,10 @@ class UnsupportedError(Exception):
         self.kind = kind
 
 
+class NeedsPythonError(UnsupportedError):
+    """The code cannot be traced, but a pipeline can run it as Python."""
+
+
 def from_failure(kind: str, message: str, rank: int, host: str) -> Error:
     """Converts a `Failure` of messages/cluster.proto. The extension calls this."""
     if kind == "NODE":

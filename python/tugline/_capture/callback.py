@@ -120,7 +120,12 @@ def as_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 def _call(
     function: Tensor, arguments: Tensor, signature: Tensor, tensors: list[Tensor]
 ) -> list[Tensor]:
-    return _run(function, arguments, _loaded(signature, pickle.loads), tensors)
+    body = _loaded(signature, pickle.loads)
+    if isinstance(body, Signature):
+        return _run(function, arguments, body, tensors)
+    # A segment of a function that runs as Python, or its gradient, holds its own code.
+    results: list[Tensor] = body.run(tensors)
+    return results
 
 
 def _run(

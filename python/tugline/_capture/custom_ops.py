@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from tugline._base.errors import UnsupportedError
@@ -41,8 +40,6 @@ def record(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict
         if (kernel := library.kernel_of(op, device)) is None:
             raise UnsupportedError(f"the kernel of {op} is built in; wrap it in a Python function")
         recorder.follow(op.name(), functools.partial(library.code_behind, op.name()))
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        recorder.refuse_drawing_in_backward()
     declared = _declared_effects(op, *tree_map_only(Tensor, recorder.table.fake_of, (args, kwargs)))
     call = PythonCall(op.name(), kernel, args, kwargs, device=device)
     with callers_autocast(device):

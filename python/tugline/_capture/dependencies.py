@@ -98,7 +98,7 @@ class DependencyTracker:
             for path, find in self._followed.items():
                 walk.visit(path, find())
             if len(self._attributes) + len(self._written) == known:
-                walk.found.constants["torch's settings"] = _torch_settings()
+                walk.found.constants["torch's settings"] = torch_settings()
                 return walk.found
 
 
@@ -110,7 +110,7 @@ def leaves_key(batch_leaves: Mapping[str, Any]) -> tuple[object, ...]:
     )
 
 
-def _torch_settings() -> Hashable:
+def torch_settings() -> Hashable:
     """Returns the global settings that change which ops a forward pass calls."""
     return (
         torch.get_default_dtype(),

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._base.errors import CaptureError, Error, UnsupportedError
+from tugline._base.errors import CaptureError, Error, NeedsPythonError, UnsupportedError
 from tugline._base.torch_private import CallbackContext, tree_leaves
 from tugline._base.torch_private.library import CTX_PREFIX
 from tugline._capture.callback import retain, retained
 from tugline._capture.guards import InterceptReads
 from tugline._capture.python_calls import PythonCall
-from tugline._capture.pytrees import tensors_in
-from tugline._capture.recorder import Recorder
-from tugline._capture.side_effects import (
+from tugline._capture.python_randomness import (
     DRAWS_IN_PYTHON,
-    python_random_states,
+    RandomStates,
     python_randomness_put_back,
 )
+from tugline._capture.pytrees import tensors_in
+from tugline._capture.recorder import Recorder
 
 # Attributes of autograd's ctx with these prefixes are not the user's.
 _NOT_THE_USERS = ("_tugline_", CTX_PREFIX)
@@ -84,7 +84,7 @@ class Method:
         if not hasattr(ctx, "_tugline_handle"):
             return self._traced_or(lambda: trace(unpacked, *gradients), call_back_with_a_copy)
         if not self.may_call_back:
-            raise UnsupportedError(
+            raise NeedsPythonError(
                 f"{self._label} runs as a callback, and has no second derivative"
             )
         return call_back(ctx._tugline_handle)
@@ -99,9 +99,9 @@ class Method:
                 python_randomness_put_back(),
                 InterceptReads(recorder),
             ):
-                before = python_random_states()
+                before = RandomStates()
                 result = trace()
-                if python_random_states() != before:
+                if before.have_changed():
                     raise UnsupportedError(DRAWS_IN_PYTHON)
                 return result
         except Exception as error:

@@ -1,30 +1,22 @@
 """Lets Python read a tensor's value at capture, and has every step check that it is the same."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tugline._base.errors import UnsupportedError
+from tugline._base.errors import NeedsPythonError
 from tugline._base.torch_private import DataDependentOutputException, OpOverload, has_known_value
 from tugline._capture.recorder import Recorder
 from tugline._capture.variables import bytes_of
 
-READS_A_VALUE = (
-    "it needs a tensor's value in Python, and no Python runs in a step. Keep the value in a "
-    "tensor, and use torch.where or torch.cond in place of an `if`; or move the code into a "
-    "torch.autograd.Function, which may read values"
-)
-_TOOK_ANOTHER_BRANCH = (
-    "this condition was {} when it was captured, and now it is not; only that branch was "
-    "recorded. If both can happen, write torch.cond(condition, if_true, if_false) or "
-    "torch.where(condition, a, b) there"
-)
+READS_A_VALUE = "it needs a tensor's value in Python"
+_TOOK_ANOTHER_BRANCH = "this condition was {} when it was captured, and now it is not"
 _READ_ANOTHER_VALUE = (
-    "Python read {:.60} from a tensor when this was captured, and now it has another value. Keep "
-    "it in a tensor there; to branch on it, compare the tensor itself, as in `if count > 0`"
+    "Python read {:.60} from a tensor when this was captured, and now it has another value"
 )
 
 aten = torch.ops.aten
@@ -44,7 +36,7 @@ class InterceptReads(TorchFunctionMode):
         if not reads or has_known_value(args[0]):
             return func(*args, **(kwargs or {}))
         if func is not Tensor.tolist:
-            raise UnsupportedError(READS_A_VALUE)
+            raise NeedsPythonError(READS_A_VALUE)
         return _guarded(self._recorder, args[0])
 
 
@@ -69,13 +61,14 @@ def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
     is_inexact = tensor.is_floating_point() or tensor.is_complex()
     # A guard on a varying float would never hold twice.
     if not recorder.may_guard or (is_inexact and variable in recorder.varying()):
-        raise UnsupportedError(READS_A_VALUE)
+        raise NeedsPythonError(READS_A_VALUE)
     # The guard compares only bytes, so `int` specialises any dynamic dimension.
     sizes, fake = tuple(map(int, tensor.shape)), recorder.table.fake_of(tensor)
+    kind = sizes, tensor.dtype
     value, data = recorder.read(
-        (sizes, tensor.dtype),
-        lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [fake]),
+        kind, lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [fake])
     )
     reason = _TOOK_ANOTHER_BRANCH if isinstance(value, bool) else _READ_ANOTHER_VALUE
     recorder.append_guard(tensor, data, reason.format(str(value)), recorder.place())
+    recorder.guards[-1] = replace(recorder.guards[-1], key=recorder.key_of(kind), value=value)
     return value

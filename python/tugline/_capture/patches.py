@@ -8,6 +8,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import CodeType, FunctionType
 
 _one_capture_at_a_time = threading.RLock()
 # The owner, the name, the original and the replacement.
@@ -46,6 +47,11 @@ def _undo_all_but(count: int) -> None:
 def replace(owner: object, name: str, replacement: object) -> None:
     _patches.append((owner, name, vars(owner)[name], replacement))
     setattr(owner, name, replacement)
+
+
+def replace_code(function: FunctionType, code: CodeType) -> None:
+    _patches.append((function, "__code__", function.__code__, code))
+    function.__code__ = code
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Pickles the user's functions for nodes, which never import the user's files."""
 
 import functools
+import importlib
 import io
 import marshal
 import pickle
@@ -8,7 +9,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
-from types import CodeType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 import cloudpickle
@@ -117,30 +118,14 @@ def _is_the_users(module: object) -> bool:
     return any(not is_library(f"{folder}/") for folder in folders)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(
-        self,
-        file: io.BytesIO,
-        tensors: list[Tensor],
-        shared: dict[int, tuple[int, object]],
-        attributes: set[str],
-        device: str,
-    ) -> None:
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles the user's code by value, and a library's by name."""
+
+    def __init__(self, file: io.BytesIO, attributes: set[str], device: str) -> None:
         super().__init__(file)
         self._device = device
-        self._shared = shared
-        self._tensors = tensors
-        self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
         # A user's module is pickled with only the attributes that pickled code names.
         self._attributes = attributes
-
-    def persistent_id(self, value: object) -> int | None:
-        if not isinstance(value, Tensor):
-            return ~self._shared[id(value)][0] if id(value) in self._shared else None
-        if id(value) not in self._indices:
-            self._indices[id(value)] = len(self._tensors)
-            self._tensors.append(value)
-        return self._indices[id(value)]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -179,12 +164,61 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         finally:
             if register:
                 cloudpickle.unregister_pickle_by_value(module)
+        if reduced is not NotImplemented and isinstance(value, FunctionType):
+            return _library_function(value) or reduced
         if reduced is NotImplemented or reduced[0].__name__ not in _TRACKING_ID:
             return reduced
         # With the id, loading it on rank 0 would overwrite the methods of the user's own class.
         constructor, arguments, *rest = reduced
         at = _TRACKING_ID[constructor.__name__]
         return constructor, (*arguments[:at], None, *arguments[at + 1 :]), *rest
+
+
+class _Pickler(CodePickler):
+    def __init__(
+        self,
+        file: io.BytesIO,
+        tensors: list[Tensor],
+        shared: dict[int, tuple[int, object]],
+        attributes: set[str],
+        device: str,
+    ) -> None:
+        super().__init__(file, attributes, device)
+        self._shared = shared
+        self._tensors = tensors
+        self._indices = {id(tensor): index for index, tensor in enumerate(tensors)}
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Tensor):
+            return ~self._shared[id(value)][0] if id(value) in self._shared else None
+        if id(value) not in self._indices:
+            self._indices[id(value)] = len(self._tensors)
+            self._tensors.append(value)
+        return self._indices[id(value)]
+
+
+def _library_function(function: FunctionType) -> Any:
+    """A library's closure has no name to import, but it can use its module's own globals."""
+    code, name = function.__code__, function.__globals__.get("__name__", "")
+    is_imported = getattr(sys.modules.get(name), "__dict__", None) is function.__globals__
+    if not (is_imported and is_library(code.co_filename)) or name == "__main__":
+        return None
+    cells = dict(enumerate(function.__closure__ or ()))
+    filled = {index: cell.cell_contents for index, cell in cells.items() if cell != CellType()}
+    state = filled, function.__defaults__, function.__kwdefaults__, vars(function)
+    return _function_in, (name, code), state, None, None, _complete_function
+
+
+def _function_in(module: str, code: CodeType) -> FunctionType:
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, vars(importlib.import_module(module)), closure=cells)
+
+
+def _complete_function(function: FunctionType, state: Any) -> None:
+    filled, function.__defaults__, function.__kwdefaults__, attributes = state
+    vars(function).update(attributes)
+    for index, value in filled.items():
+        (function.__closure__ or ())[index].cell_contents = value
 
 
 def _file_of(function: object) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._base.errors import UnsupportedError
+from tugline._base.errors import NeedsPythonError, UnsupportedError
 from tugline._base.torch_private import (
     DisableTorchFunction,
     forget_known_value,
@@ -20,8 +20,8 @@ from tugline._capture import callback, patches
 from tugline._capture.blocks import list_of
 from tugline._capture.callback import Input, Layout, Signature
 from tugline._capture.pickling import FunctionPickler, LoadedFunction
+from tugline._capture.python_randomness import python_randomness_put_back
 from tugline._capture.recorder import Recorder
-from tugline._capture.side_effects import python_randomness_put_back
 
 
 @dataclass
@@ -86,9 +86,7 @@ class _Recording:
         recorder, signature = self._recorder, self._signature
         if declared is None:
             with python_randomness_put_back():
-                effects, inputs, drew = recorder.examples.run(self._try_out, self._inputs)
-            if drew and not signature.gives_gradients:
-                recorder.refuse_drawing_in_backward()
+                effects, inputs = recorder.examples.run(self._try_out, self._inputs)
         else:
             effects, inputs = declared, self._inputs
 
@@ -117,14 +115,14 @@ class _Recording:
         function = LoadedFunction(self._function, tensors)
         return callback.invoke(function, self._arguments, tensors, self._signature)
 
-    def _try_out(self, values: list[Tensor]) -> tuple[CallEffects, list[Tensor], bool]:
-        """Returns the effects, the tensors that the call got, and if it drew random numbers."""
+    def _try_out(self, values: list[Tensor]) -> tuple[CallEffects, list[Tensor]]:
+        """Returns the effects, and the tensors that the call got."""
         tensors = callback.detached(values, self._signature)
-        before, random_state = [_bits(tensor) for tensor in tensors], self._random_state()
+        before = [_bits(tensor) for tensor in tensors]
         result = self._invoke(tensors)
         leaves = (t for t, f in zip(tensors, self._tensors, strict=True) if f.is_leaf)
         if any(tensor.grad is not None for tensor in leaves):
-            raise UnsupportedError(
+            raise NeedsPythonError(
                 f"{self._signature.name} runs as a callback, and adds to a parameter's .grad by "
                 "itself. Pass the parameter as an input, and return its gradient"
             )
@@ -135,13 +133,7 @@ class _Recording:
             if version_of(tensor) or not torch.equal(_bits(tensor), bits)
         ]
         callback.write_back(values, tensors, written)
-        drew = not torch.equal(self._random_state(), random_state)
-        return CallEffects(result, [tensors[index] for index in written]), tensors, drew
-
-    def _random_state(self) -> Tensor:
-        target = self._recorder.target
-        on_gpu = [torch.cuda.get_rng_state(target.device)] if target.is_cuda else []
-        return torch.cat([torch.get_rng_state(), *on_gpu])
+        return CallEffects(result, [tensors[index] for index in written]), tensors
 
     def _expect(self, leaf: object) -> object:
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_meta:
@@ -179,7 +171,7 @@ class _Recording:
                 "arguments": [*map(recorder.table.constant, pickles), list_of(self._variables)],
                 "writes": [self._variables[index] for index in self._signature.written],
                 "results": [{"list": {"items": [recorder.table.result(r) for r in results]}}],
-                "random_ordinal": recorder.next_random_ordinal(),
+                "random_ordinal": recorder.random_ordinals.next(),
             }
         )
 

@@ -37,8 +37,11 @@ from tugline._base.torch_private import (
 )
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
+from tugline._capture.branches import Guard
 from tugline._capture.examples import Examples
+from tugline._capture.random_ordinals import RandomOrdinals
 from tugline._capture.schemas import bind, is_random, tensors_among, without_unused, written_by
+from tugline._capture.stacks import Stack, stack_of
 from tugline._capture.target import Target
 from tugline._capture.variables import VariableTable, bytes_of, geometry
 
@@ -91,7 +94,10 @@ class Recorder(TorchDispatchMode):
         self._enclosing: list[list[Message]] = []
         self._modules = [""]
         self.in_backward = False
-        self._random_ops = 0
+        self.random_ordinals = RandomOrdinals()
+        self.guards: list[Guard] = []
+        # For each line, the stack on which it first called an op.
+        self.stacks: dict[str, Stack] = {}
         # This includes the ops in blocks.
         self.forward_ops: list[ForwardOp] = []
         # The backward ops that the user's code has called.
@@ -115,9 +121,12 @@ class Recorder(TorchDispatchMode):
     def module(self) -> str:
         return self._modules[-1]
 
+    def key_of(self, kind: Hashable) -> Hashable:
+        return kind, self.module, self.place()
+
     def read(self, kind: Hashable, compute: Callable[[], Result]) -> Result:
         """A micro-batch must take the branches that the whole batch has taken."""
-        key = kind, self.module, self.place()
+        key = self.key_of(kind)
         earlier, answers = self.reads[key], self.answers.get(key, ())
         value: Result = answers[len(earlier)] if len(earlier) < len(answers) else compute()
         earlier.append(value)
@@ -190,7 +199,7 @@ class Recorder(TorchDispatchMode):
     def undone_on_failure(self) -> Iterator[None]:
         logs: list[list[Any]] = [self.ops, self.calls, self.forward_ops, self.own_gradient_ops]
         lengths = [len(log) for log in logs]
-        calls, random_ops = len(self.examples.calls), self._random_ops
+        calls, forget_draws = len(self.examples.calls), self.random_ordinals.checkpoint()
         try:
             yield
         except Exception:
@@ -198,7 +207,7 @@ class Recorder(TorchDispatchMode):
             for log, length in zip(logs, lengths, strict=True):
                 del log[length:]
             self.examples.forget_calls_from(calls)
-            self._random_ops = random_ops
+            forget_draws()
             torch.clear_autocast_cache()
             raise
 
@@ -248,8 +257,10 @@ class Recorder(TorchDispatchMode):
         new_sizes = self.table.sizes.learn(results) if self.table.sizes else []
         record["results"] = [self.table.declare_result(value, geometries) for value in results]
         if is_random(op, arguments):
-            self.refuse_drawing_in_backward()
-            record["random_ordinal"] = self.next_random_ordinal()
+            record["random_ordinal"] = self.random_ordinals.next()
+        if not new_sizes:
+            # The op itself may rely on a size, as `unbind` does for the number of its results.
+            self.guard_assumed_sizes()
         self.append(record)
         for size in new_sizes:
             assert self.table.sizes
@@ -272,6 +283,10 @@ class Recorder(TorchDispatchMode):
         except DynamicOutputShapeException:
             if not self.is_unconditional():
                 raise
+        except Exception:
+            # The running autograd node will be unknown by the time that the error is explained.
+            self._origin = self._backward_origin() if self.in_backward else self._origin
+            raise
         fake = next(leaf for leaf in tree_leaves(arguments) if isinstance(leaf, FakeTensor))
         return self.sizes(fake_mode_of(fake)).with_new_symbols(infer)
 
@@ -299,15 +314,21 @@ class Recorder(TorchDispatchMode):
                 self.own_gradient_ops.append(record)
         else:
             record.update(role="FORWARD", position=self._next_position(), module=self._modules[-1])
-            record["source"] = self.place()
+            record["source"] = place = self.place()
+            if place not in self.stacks:
+                self.stacks[place] = self.stack()
             self.forward_ops.append(ForwardOp(record, next_sequence_number(), self.call))
             self._origin = record
         self.ops.append(record)
 
     def append_guard(self, tensor: Tensor, expected: bytes, reason: str, place: str) -> None:
         """Adds an op that fails the step unless the tensor has those bytes."""
-        message = {"text": f"cannot go on from {place or 'loss_fn'}: {reason}{quote(place)}"}
-        arguments = [self.table.value(tensor), self.table.constant(expected), message]
+        text = f"cannot go on from {place or 'loss_fn'}: {reason}"
+        number = 1 + sum(guard.place == place for guard in self.guards)
+        complaint = f"{text} (check {number} of this line){quote(place)}"
+        stack = self.stack() if place == self.place() else self.stacks.get(place, self.stack())
+        self.guards.append(Guard(complaint, place, stack + self.stack_of_origin(), data=expected))
+        arguments = [self.table.value(tensor), self.table.constant(expected), {"text": complaint}]
         self.append({"type": "tugline::guard", "arguments": arguments, "results": [], "writes": []})
 
     def place(self) -> str:
@@ -315,6 +336,13 @@ class Recorder(TorchDispatchMode):
         if not self.in_backward:
             return location(traceback.walk_stack(sys._getframe()))
         return self._place_of_own_gradient() or str(self._backward_origin()["source"])
+
+    def stack(self) -> Stack:
+        return stack_of(traceback.walk_stack(sys._getframe()))
+
+    def stack_of_origin(self) -> Stack:
+        """In the backward pass, the stack of the forward op whose gradient is being recorded."""
+        return self.stacks.get(self._backward_origin()["source"], ()) if self.in_backward else ()
 
     def _place_of_own_gradient(self) -> str:
         """Returns the running line of a gradient that the user wrote, or "" if none is running."""
@@ -337,17 +365,6 @@ class Recorder(TorchDispatchMode):
         if index == len(self.forward_ops):
             return self._origin
         return min(self.forward_ops[index].op, self._origin, key=lambda op: op["position"])
-
-    def refuse_drawing_in_backward(self) -> None:
-        if self.in_backward:
-            raise UnsupportedError(
-                "its backward pass draws random numbers, as when torch.utils.checkpoint repeats a "
-                "dropout; they would differ from the forward pass's"
-            )
-
-    def next_random_ordinal(self) -> int:
-        self._random_ops += 1
-        return self._random_ops
 
     def _literal(self, tensor: Tensor) -> Tensor:
         """Records a `torch.tensor(...)` literal. It is cloned, since later ops may write to it."""

@@ -1,20 +1,15 @@
 """Deals with what a forward pass does to Python objects while it is captured."""
 
 import hashlib
-import random
-import threading
-import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import SymFloat, SymInt, Tensor, nn
 
-from tugline._base.errors import UnsupportedError
+from tugline._base.errors import NeedsPythonError
 from tugline._base.torch_private import (
     FakeTensor,
     disable_dispatch_modes,
@@ -25,13 +20,16 @@ from tugline._capture.blocks import variables_in
 from tugline._capture.dependencies import KEPT_BY_FORWARD
 from tugline._capture.python_state import Change
 from tugline._capture.recorder import Recorder
+from tugline._capture.stacks import Stack
 
 # Every step would have to transfer a larger side output, whether or not anyone reads it.
 _MAX_OUTPUT_ELEMENTS = 1 << 16
-DRAWS_IN_PYTHON = (
-    "it draws from Python's or NumPy's random numbers, and no Python runs in a step, so every "
-    "step would get the same draw. Use torch's random functions"
-)
+
+
+class CarriedTensorError(NeedsPythonError):
+    def __init__(self, where: str, place: str, stack: Stack) -> None:
+        super().__init__(f"it carries a tensor from one call to the next in {where}", place)
+        self.stack = stack
 
 
 @dataclass
@@ -141,37 +139,7 @@ def refuse_carried_tensors(recorder: Recorder, forward: Callable[[], object], wh
     del recorder.forward_ops[logged:], recorder.calls[calls:]
     for op in second_pass:
         if carried.intersection(variables_in(op["arguments"])):
-            raise UnsupportedError(
-                f"it carries a tensor from one call to the next in {where}. Make that a buffer of "
-                "fixed shape",
-                op["source"],
-            )
-
-
-def python_random_states() -> tuple[Any, ...]:
-    numpy_state: Any = np.random.get_state()
-    return random.getstate(), numpy_state[1].tobytes(), numpy_state[2]
-
-
-@contextmanager
-def python_randomness_put_back() -> Iterator[None]:
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-
-
-@contextmanager
-def refuse_python_randomness() -> Iterator[None]:
-    before = python_random_states()
-    yield
-    if python_random_states() == before:
-        return
-    if threading.active_count() == 1:
-        raise UnsupportedError(DRAWS_IN_PYTHON)
-    warnings.warn(f"unless another thread drew them: {DRAWS_IN_PYTHON}", stacklevel=2)
+            raise CarriedTensorError(where, op["source"], recorder.stacks[op["source"]])
 
 
 def seed_from_torch() -> int:

@@ -21,6 +21,7 @@ from tugline._base.torch_private import (
     DynamicOutputShapeException,
     FakeTensorMode,
     disable_dispatch_modes,
+    is_read_of_missing_data,
     new_fake_mode,
 )
 from tugline._capture import (
@@ -38,13 +39,20 @@ from tugline._capture import (
 from tugline._capture.arrays import FeedArrays
 from tugline._capture.batch import Axis, Batch, check_dense
 from tugline._capture.blocks import Message
+from tugline._capture.branches import Answers, Guard
 from tugline._capture.call_log import CallLog
 from tugline._capture.composites import decomposed
 from tugline._capture.dependencies import Dependencies
+from tugline._capture.eager.carried import Hidden
+from tugline._capture.eager.recording import EagerRecording, Summary
+from tugline._capture.eager.sites import Sites
 from tugline._capture.lookups import LookupRecorder, Lookups
+from tugline._capture.python_randomness import generators_among, refusing_draws
 from tugline._capture.python_state import Change, PythonState
+from tugline._capture.random_ordinals import repeat_draws_made_once
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.sparse_gradients import SparseEmbeddings
+from tugline._capture.stacks import outermost
 from tugline._capture.target import Target
 
 if TYPE_CHECKING:
@@ -73,6 +81,8 @@ class Capture:
     side_outputs: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
     own_gradient_ops: list[Message] = field(default_factory=list)
+    guards: list[Guard] = field(default_factory=list)
+    eager: Summary | None = None
 
 
 @dataclass
@@ -112,6 +122,12 @@ class Subject:
     may_drop_masks: bool = False
     # Tensors that the forward pass stores for the user are fetched after the results.
     fetches_side_outputs: bool = False
+    # The functions that run as Python. The caller will add to them if the capture fails.
+    sites: Sites | None = None
+    # Python is given these values where it reads a tensor, in place of the example's.
+    answers: Answers = field(default_factory=dict)
+    # It is one of the user's own micro-batches, which passes the carried variables to the next.
+    is_presplit: bool = False
 
 
 def capture(subject: Subject) -> Capture:
@@ -144,7 +160,10 @@ class Recording:
             target=subject.target,
         )
         self.recorder.examples.value_of = subject.value_of
-        self.recorder.answers = whole.recorder.reads if whole else {}
+        self.recorder.answers = whole.recorder.reads if whole else subject.answers
+        sites, reached = subject.sites, self._dependencies
+        self.eager = None if sites is None else EagerRecording(self.recorder, sites, reached)
+        self._eager_summary: Summary | None = None
         _start_autograd()
         self._mode = new_fake_mode()
         self._embeddings = SparseEmbeddings(self.recorder)
@@ -180,8 +199,11 @@ class Recording:
                         if subject.is_function
                         else loss.scalars_of(returned)
                     )
-                changes = self._python_state.changes()
+                changes = [x for x in self._python_state.changes() if type(x.new) is not Hidden]
                 self.effects = side_effects.effects_of(recorder, changes, self._dependencies.read)
+                if self.eager is not None:
+                    self._eager_summary = self.eager.summary()
+                    self.eager.add_carried(self.effects, subject.is_presplit)
 
     def finish(self, outputs: Sequence[Tensor] | None = None) -> Capture:
         """Adds the loss's backward pass. `outputs` are fetched in place of the side outputs."""
@@ -197,6 +219,11 @@ class Recording:
                 scalars |= subject.beside_loss()
                 total = next(iter(scalars.values()))
                 self._backward(total.backward if total.requires_grad else None)
+            if self.eager is not None and self.eager.has_carried_more:
+                if self._is_a_micro_batch:
+                    raise UnsupportedError("its backward pass changes Python's variables")
+                others = self.eager.add_carried(self.effects, subject.is_presplit)
+                outputs = [*outputs[:others], self.side_outputs[-1]]
             fetches = [*(scalars or self.results).values(), *outputs]
             return self._complete(fetches, list(scalars), weight, [0] if scalars else [])
 
@@ -226,7 +253,9 @@ class Recording:
         with self._explaining():
             domain = self.dynamic_dims.domain() if self.dynamic_dims else None
         captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
-        captured.changes = self.effects.changes
+        captured.changes, captured.guards = self.effects.changes, recorder.guards
+        if self.eager is not None and self._eager_summary is not None:
+            captured.eager = self.eager.summary(self._eager_summary.remarks)
         if self.subject.fetches_side_outputs:
             captured.side_outputs = [replace(each, new=None) for each in self.effects.side_outputs]
         return captured
@@ -237,6 +266,7 @@ class Recording:
         with patches.undone_afterwards(), self._explaining():
             functions.intercept()
             cond.intercept()
+            recorder.random_ordinals.intercept()
             if subject.target.is_cuda:
                 _intercept_for_cuda(recorder)
             if subject.may_drop_masks:
@@ -245,7 +275,9 @@ class Recording:
                 change.put(change.new)
             try:
                 with (
-                    side_effects.refuse_python_randomness(),
+                    self.eager.intercepting()
+                    if self.eager is not None
+                    else refusing_draws(generators_among(self._dependencies.objects)),
                     _recording(recorder, subject.model, self._mode),
                     decomposed() if self._decomposes else nullcontext(),
                 ):
@@ -262,7 +294,11 @@ class Recording:
             raise
         except Exception as error:
             _refuse_criterion(self.subject.loss_fn)
-            raise explain(error, self.subject.loss_fn) from error
+            with patches.suspended():
+                explained = explain(error, self.subject.loss_fn)
+            if self.eager is not None:
+                self.eager.offer_remedy(explained, error, *_cause_of(error))
+            raise explained from error
 
     def _call(self) -> Any:
         subject = self.subject
@@ -273,10 +309,11 @@ class Recording:
             self.lookups.recording() if subject.may_look_up else nullcontext(),
         ):
             micro_batch = subject.batch.rebuild([t for _, t in self._feeds], subject.on_array_read)
-            return subject.loss_fn(subject.model, micro_batch)
+            return outermost(lambda: subject.loss_fn(subject.model, micro_batch))
 
     def _backward(self, run: Callable[[], object] | None) -> None:
         subject, reachable = self.subject, list(self._dependencies.tensors.values())
+        run = run and functools.partial(outermost, run)
         loss.backward(self.recorder, run, reachable, subject.trained, subject.clipped)
         self._embeddings.restore(subject.takes_sparse)
 
@@ -295,6 +332,7 @@ class Recording:
         if not self._is_a_micro_batch:
             self._refuse_carried_tensors()
         blocks.narrow_results(recorder.ops, set(fetches))
+        repeat_draws_made_once(recorder.ops)
         captured = self.so_far()
         captured.lookups, captured.own_gradient_ops = lookups, recorder.own_gradient_ops
         captured.program = {
@@ -306,6 +344,7 @@ class Recording:
             "fetch_names": names,
             "finite": finite if weight and self.subject.trained is not None else [],
             "extensions": custom_ops.extensions(recorder.ops),
+            "optional_gradients": self.eager.optional_gradients() if self.eager else [],
         }
         return captured
 
@@ -398,20 +437,23 @@ def _refuse_criterion(loss_fn: LossFn) -> None:
         )
 
 
-def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
+def _cause_of(error: Exception) -> tuple[str, str]:
+    """Returns why a capture has failed, and the user's line."""
     place = location(reversed(list(traceback.walk_tb(error.__traceback__))))
-    kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if isinstance(error, UnsupportedError):
-        reason, place = error.reason, error.place or place
-    elif isinstance(error, DataDependentOutputException):
-        reason = guards.READS_A_VALUE
-    elif isinstance(error, DynamicOutputShapeException):
-        reason = (
-            f"the size of the result of {error.func} depends on the data. Move it out of "
-            "torch.cond, or use a mask of fixed size, with torch.where or masked_fill"
-        )
-    else:
-        reason = f"{type(error).__name__}: {error}"
+        return error.reason, error.place or place
+    if isinstance(error, DataDependentOutputException):
+        return guards.READS_A_VALUE, place
+    if isinstance(error, DynamicOutputShapeException):
+        return f"the size of the result of {error.func} depends on the data", place
+    if is_read_of_missing_data(error):
+        return "it needs a tensor's memory", place
+    return f"{type(error).__name__}: {error}", place
+
+
+def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
+    reason, place = _cause_of(error)
+    kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if not place and (code := getattr(inspect.unwrap(loss_fn), "__code__", None)):
         place = f"{code.co_filename}:{code.co_firstlineno}"
     return kind(f"cannot capture {place or 'loss_fn'}: {reason}{quote(place)}")

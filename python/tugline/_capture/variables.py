@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
-from tugline._base.errors import ConfigError, UnsupportedError
+from tugline._base.errors import ConfigError, NeedsPythonError, UnsupportedError
 from tugline._base.torch_private import (
     FakeTensor,
     copy_conj_and_neg_bits,
@@ -132,7 +132,7 @@ class VariableTable:
 
     def declare(self, tensor: Tensor, **fields: Any) -> int:
         if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
-            raise UnsupportedError(
+            raise NeedsPythonError(
                 f"it makes a {_name(tensor.layout)} tensor on {tensor.device}, and only dense "
                 "tensors on the CPU or a CUDA GPU are supported"
             )
@@ -184,7 +184,7 @@ class VariableTable:
             value = CPU  # In a program, "cpu" means the rank's own device.
         if isinstance(value, torch.dtype | torch.device | torch.layout | torch.memory_format):
             return {type(value).__name__: _name(value)}
-        raise UnsupportedError(
+        raise NeedsPythonError(
             f"it passes a {type(value).__name__} to an operator, and a node cannot be sent one"
         )
 

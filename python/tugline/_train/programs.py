@@ -3,16 +3,15 @@
 import enum
 import itertools
 import warnings
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Hashable
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from tugline._base.errors import CaptureError, Error, OpError
+from tugline._base.errors import CaptureError, Error, NeedsPythonError, OpError
 from tugline._base.native import core
 from tugline._base.source import printable, warn
 from tugline._capture.attention_masks import MASK_CHANGED
@@ -20,7 +19,10 @@ from tugline._capture.batch import Axis, Batch, BatchDims, Shape
 from tugline._capture.batching.cutting import CapturedStep, capture_step
 from tugline._capture.batching.micro_batch import forward_only
 from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
+from tugline._capture.branches import BranchSearch, Guard, path_of
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
+from tugline._capture.eager.misses import Miss
+from tugline._capture.eager.sites import Call, Sites
 from tugline._capture.generalise import generalises, may_generalise, with_dynamic_dims
 from tugline._capture.lookups import Lookups
 from tugline._capture.python_state import Change
@@ -42,6 +44,8 @@ _MAX_FAILURES = 2
 # A lookup prefers steps that no failed guard gave rise to, perhaps on a rare batch, and then steps
 # with static shapes, which are faster.
 _PREFERENCES = list(itertools.product((False, True), repeat=2))
+# When a line's guards have failed in so many programs, its function runs as Python.
+_MAX_PATHS = 4
 _SLOW_STEPS_BEFORE_WARNING = 10
 _ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
 
@@ -80,12 +84,28 @@ class Captured:
     tree: OutputTree | None
     # One of `_PREFERENCES`.
     preference: tuple[bool, bool]
+    # These tell which check a failure comes from. A call's key is as in `Summary`.
+    guards: list[Guard] = field(default_factory=list)
+    calls: dict[str, Call] = field(default_factory=dict)
 
 
 class Match(NamedTuple):
     batch: Batch
     captured: Captured
     micro_batches: list[tuple[Part, int]]
+
+
+@dataclass
+class _Attempts:
+    """What the failed attempts at one step have shown."""
+
+    # The programs that there were before the step.
+    known: set[Captured]
+    branches: BranchSearch = field(default_factory=BranchSearch)
+    # The programs with dynamic shapes that have failed, and whether static ones did better.
+    dynamic: set[Captured] = field(default_factory=set)
+    static_has_helped: bool = False
+    was_out_of_memory: bool = False
 
 
 class _ArraysAreReadError(Exception):
@@ -131,6 +151,10 @@ class Programs:
         self._read_by_python: set[str] = set()
         self._last_captured = Dependencies()
         self._on_gpus = self._may_drop_masks = bool(settings.planner["on_gpus"])
+        self._sites = Sites()
+        # For each guarded line, the paths through the guards that have failed there.
+        self._paths: dict[str, set[Hashable]] = defaultdict(set)
+        self._attempts = _Attempts(set())
         self._slow_steps = 0
         self._captures = 0
 
@@ -146,51 +170,100 @@ class Programs:
         self, trees: list[Any], is_presplit: bool, stages: Stages, kind: core.StepKind
     ) -> StepOutput:
         """Runs one batch, or else the user's own micro-batches."""
-        found = self.for_step(trees, is_presplit)
+        with self._sites.undone_on_failure(self.drop_all):
+            attempts = _Attempts(set(self._programs))
+            try:
+                while (output := self._attempt(trees, is_presplit, stages, kind, attempts)) is None:
+                    pass
+            except BaseException:
+                if attempts.dynamic:
+                    # Otherwise a bad batch's branch would serve its shape from now on.
+                    self._drop(set(self._programs) - attempts.known)
+                raise
+        if attempts.static_has_helped:
+            self._failures.update({each.key.structure for each in attempts.dynamic})
+            failing = (
+                x for x in attempts.dynamic if self._failures[x.key.structure] >= _MAX_FAILURES
+            )
+            self._drop(set(failing) & self._programs.keys())
+        return output
+
+    def _attempt(
+        self,
+        trees: list[Any],
+        is_presplit: bool,
+        stages: Stages,
+        kind: core.StepKind,
+        attempts: _Attempts,
+    ) -> StepOutput | None:
+        """Returns None if the step has been undone, and another attempt will get further."""
+        found = self.for_step(trees, is_presplit, attempts)
         written = [each.batch for each in found if each.captured.step.writes_batch]
         saved = [(t, t.clone()) for batch in written for t in batch.tensors.values()]
-
-        def put_back_the_batch() -> None:
+        try:
+            return self._run(found, is_presplit, stages, kind)
+        except (CaptureError, OpError) as error:
             for tensor, before in saved:
                 if not torch.equal(tensor, before):
                     tensor.copy_(before)
+            if not self._adapt(error, found, attempts):
+                raise
+        return None
 
-        try:
-            return self._run(found, is_presplit, stages, kind)
-        except OpError as error:
-            if not (self._on_gpus and "out of memory" in str(error)):
-                raise
+    def _adapt(self, error: Error, found: list[Match], attempts: _Attempts) -> bool:
+        """Changes what made the step fail, if that is up to us."""
+        message = str(error)
+        if self._on_gpus and "out of memory" in message:
             # The rank has dropped its CUDA graphs, whose memory is free once the step is undone.
-            put_back_the_batch()
-            with suppress(Error):
-                return self._run(found, is_presplit, stages, kind)
-            raise
-        except CaptureError as error:
-            put_back_the_batch()
-            if self._may_drop_masks and MASK_CHANGED in str(error):
-                # Some batches are padded, so from now on every program keeps its masks.
-                self._may_drop_masks = False
-                self.drop_all()
-                return self.run(trees, is_presplit, stages, kind)
-            if not (dynamic := {each.captured for each in found if each.captured.domain}):
-                raise
-        # A guard has failed, perhaps on a value that depends on a dynamic dimension.
-        known = set(self._programs)
-        try:
-            static = self.for_step(trees, is_presplit, may_be_dynamic=False)
-            output = self._run(static, is_presplit, stages, kind)
-        except BaseException:
-            # Otherwise a bad batch's branch would serve its shape from now on.
-            self._drop(set(self._programs) - known)
-            raise
-        self._failures.update({each.key.structure for each in dynamic})
-        self._drop({x for x in dynamic if self._failures[x.key.structure] >= _MAX_FAILURES})
-        return output
+            was_out, attempts.was_out_of_memory = attempts.was_out_of_memory, True
+            return not was_out
+        if self._may_drop_masks and MASK_CHANGED in message:
+            # Some batches are padded, so from now on every program keeps its masks.
+            self._may_drop_masks = False
+            self.drop_all()
+            return True
+        for captured in (each.captured for each in found):
+            guard = next((each for each in captured.guards if each.complaint in message), None)
+            misses = ((Miss.in_message(message, x), call) for x, call in captured.calls.items())
+            miss = next((each for each in misses if each[0] is not None), None)
+            if guard is None and miss is None:
+                continue
+            if captured.domain and not (guard and isinstance(guard.value, bool)):
+                # What has changed may depend on a dynamic dimension.
+                attempts.dynamic.add(captured)
+                attempts.static_has_helped = True
+                return True
+            attempts.static_has_helped = False
+            if guard and self._has_another_branch(captured, guard, attempts, len(found) == 1):
+                return True
+            attempts.branches = BranchSearch()
+            self.drop_all()
+            if guard:
+                reason = "what Python reads there keeps changing"
+                return self._sites.add(guard.stack, reason, guard.place)
+            assert miss is not None and miss[0] is not None
+            if not self._sites.learn(miss[0], miss[1]):
+                raise CaptureError(miss[1].site.refusal(miss[0])) from None
+            return True
+        return False
+
+    def _has_another_branch(
+        self, captured: Captured, guard: Guard, attempts: _Attempts, is_sure: bool
+    ) -> bool:
+        """Whether a further program is worth it, or else one that we have may fit."""
+        if guard.key is None or not attempts.branches.refute(captured.guards, guard, is_sure):
+            return False
+        paths = self._paths[guard.place]
+        paths.add(path_of(captured.guards))
+        others = (x for x in self._programs if x.key[:2] == captured.key[:2])
+        return len(paths) < _MAX_PATHS or any(attempts.branches.admits(x.guards) for x in others)
 
     def _run(
         self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind
     ) -> StepOutput:
         self.latest = [(each.captured, each.micro_batches) for each in found]
+        if self._sites.is_stateful:
+            self._state.refresh()
         batch, captured, micro_batches = found[-1]
         if is_presplit:
             rows = [each.batch.rows for each in found]
@@ -199,26 +272,32 @@ class Programs:
             output = stages.run(own, [[*each.batch.tensors.values()] for each in found], kind)
         else:
             output = captured.step.run(batch, micro_batches, stages, kind)
+        if not output.not_finite and captured.side_outputs:
+            values = [output.outputs.pop() for _ in captured.side_outputs][::-1]
+            for side_output, value in zip(captured.side_outputs, values, strict=True):
+                side_output.put(value.to(self._model_device, copy=is_presplit))
+            self._sites.carried.unpack()
         _apply(captured)
-        for side_output in reversed(captured.side_outputs) if not output.not_finite else ():
-            side_output.put(output.outputs.pop().to(self._model_device, copy=is_presplit))
         return output
 
     def for_step(
-        self, trees: list[Any], is_presplit: bool, may_be_dynamic: bool = True
+        self, trees: list[Any], is_presplit: bool, attempts: _Attempts | None = None
     ) -> list[Match]:
         """Captures what is new, and updates the stages."""
-        before, captures = self._last_captured, self._captures
-        found: list[Match] = []
-        # A scan walks the whole model, so batches with the same other leaves share one.
-        scans: dict[Hashable, Dependencies] = {}
-        for tree in trees:
-            if found and _apply(found[-1].captured):
-                scans.clear()
-            known = self._captures
-            found.append(self._find_for(tree, is_presplit, may_be_dynamic, scans))
-            if self._captures > known:
-                scans.clear()
+        before, captures, sites = self._last_captured, self._captures, self._sites
+        self._attempts = attempts or _Attempts(set())
+        while True:
+            if sites.is_stateful and not sites.carried.pack():
+                self.drop_all()
+            try:
+                with sites.carried.hidden():
+                    found = self._find_all(trees, is_presplit, not self._attempts.dynamic)
+                break
+            except CaptureError as error:
+                if not sites.remedy(error):
+                    raise
+                self._attempts.branches = BranchSearch()
+                self.drop_all()
         self._slow_steps = self._slow_steps + 1 if self._captures > captures else 0
         if self._slow_steps == _SLOW_STEPS_BEFORE_WARNING:
             cause = next(iter(self._last_captured.differences(before)), "the batch's shape")
@@ -229,6 +308,19 @@ class Programs:
             )
         if len(self._programs) > _MAX_STEPS:
             self._drop(set(list(self._programs)[: -max(_MAX_STEPS, len(found))]))
+        return found
+
+    def _find_all(self, trees: list[Any], is_presplit: bool, may_be_dynamic: bool) -> list[Match]:
+        found: list[Match] = []
+        # A scan walks the whole model, so batches with the same other leaves share one.
+        scans: dict[Hashable, Dependencies] = {}
+        for tree in trees:
+            if found and _apply(found[-1].captured):
+                scans.clear()
+            known = self._captures
+            found.append(self._find_for(tree, is_presplit, may_be_dynamic, scans))
+            if self._captures > known:
+                scans.clear()
         return found
 
     def drop_all(self) -> None:
@@ -258,8 +350,9 @@ class Programs:
             newly_read: set[str] = set()
             try:
                 captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
-            except (CaptureError, _ArraysAreReadError):
-                if not batch.arrays:
+            except (CaptureError, _ArraysAreReadError) as error:
+                needs_python = isinstance(error.__cause__, NeedsPythonError) and not newly_read
+                if not batch.arrays or needs_python:
                     raise
                 # C code may refuse the proxy of an array without touching it.
                 read = read | (newly_read or batch.arrays.keys())
@@ -283,6 +376,8 @@ class Programs:
             domain = each.domain
             fits = each.key.shape == wanted.shape if domain is None else may_be_dynamic
             if not fits or each.key[:2] != wanted[:2]:
+                continue
+            if not self._attempts.branches.admits(each.guards):
                 continue
             fits = domain is None or domain.admits(wanted.shape)
             if fits and (micro_batches := each.step.split(batch)):
@@ -339,6 +434,7 @@ class Programs:
     ) -> Captured:
         trees: list[OutputTree] = []
         subject = self._subject(batch, trees, read)
+        subject.is_presplit = is_presplit
         count = 1 if is_presplit else self._settings.micro_batches
         with self._state.capturing():
             result = capture_step(subject, count, self._settings.is_auto)
@@ -364,6 +460,11 @@ class Programs:
         captured = Captured(
             key, whole.domain, result.step, whole.changes, whole.side_outputs, tree, preference
         )
+        for each in (whole, *result.parts):
+            known = {guard.complaint for guard in captured.guards}
+            captured.guards += [guard for guard in each.guards if guard.complaint not in known]
+            captured.calls |= each.eager.calls if each.eager else {}
+        result.step.remarks = result.step.remarks + (whole.eager.remarks if whole.eager else [])
         self._programs[captured] = None
         self._captures += 1
         return captured
@@ -394,6 +495,8 @@ class Programs:
             fetches_side_outputs=True,
             target=self._settings.target,
             may_drop_masks=self._may_drop_masks,
+            sites=self._sites,
+            answers=self._attempts.branches.answers,
         )
 
     def _generalised(self, subject: Subject, fixed: CapturedStep) -> CapturedStep | None:

@@ -175,7 +175,7 @@ class Recomputation {
 
   pb::Op as_recomputed(pb::Op op) const {
     op.set_role(pb::BACKWARD);
-    op.set_random_ordinal(-op.random_ordinal());
+    op.set_random_ordinal(-std::abs(op.random_ordinal()));
     for (pb::Value& result : *op.mutable_results()) discard_if_kept(result);
     return op;
   }

@@ -103,6 +103,12 @@ def new_fake_mode() -> FakeTensorMode:
     return mode
 
 
+def is_read_of_missing_data(error: Exception) -> bool:
+    """Whether C++ code has asked a fake tensor for its memory. torch has no class for that."""
+    signs = ("Cannot access data pointer", "its data is not allocated yet")
+    return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+
+
 def fake_mode_of(fake: FakeTensor) -> FakeTensorMode:
     return fake.fake_mode
 
@@ -167,6 +173,11 @@ def has_saved_tensors_hooks() -> bool:
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
+def is_in_a_functions_forward() -> bool:
+    """Whether the `forward` of an autograd.Function is running, which turns forward mode off."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
 def call_after_backward(callback: Callable[[], None]) -> None:
     """Calls it when the running backward pass has succeeded."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -219,6 +230,19 @@ def cond_patch(substitute: Callable[[], Callable[..., Any] | None]) -> tuple[obj
 def children_of(module: nn.Module) -> dict[str, nn.Module | None]:
     """The module's own dict. Unlike `named_children`, it lists a shared child under each name."""
     return module._modules
+
+
+def intercept_calls(module: nn.Module, call: Callable[..., Any] | None) -> None:
+    """Has `call(module, original, args, kwargs)` replace each call of the module, with its hooks.
+
+    None undoes it.
+    """
+
+    def intercepted(*args: Any, **kwargs: Any) -> Any:
+        assert call is not None
+        return call(module, module._call_impl, args, kwargs)
+
+    vars(module)["_compiled_call_impl"] = call and intercepted
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:

@@ -59,6 +59,12 @@ class _Side:
                     found.append(object() if is_diverged else self.labels.get(variable, object()))
         return found
 
+    def messages(self, op: Message) -> list[bytes] | None:
+        """Returns what a segment of a function that runs as Python is sent."""
+        eager = self.forward.recording.eager
+        recorded = eager.segments.get(id(op)) if eager else None
+        return recorded.segment.messages if recorded else None
+
     def literal(self, value: Message) -> Any:
         """Returns the plain value of an argument, or None for a tensor."""
         if "list" not in value:
@@ -167,6 +173,9 @@ class Alignment:
                 self._whole.labels[variable] = self._micro.labels[other]
 
     def _compare(self, index: int, op: Message, other: Message) -> None:
+        # Python code may have been given the number of rows.
+        if self._whole.messages(op) != self._micro.messages(other):
+            self.resized.add(index)
         for value, other_value in zip(op["arguments"], other["arguments"], strict=True):
             literal, other_literal = self._whole.literal(value), self._micro.literal(other_value)
             if repr(literal) == repr(other_literal):

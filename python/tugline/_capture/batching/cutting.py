@@ -131,6 +131,9 @@ def _cut(
         if not loss.requires_grad:
             raise UncuttableError("the loss has no gradient")
         gradients = tail.gradients(loss)
+        if recording.eager is not None and recording.eager.presences:
+            reason = "rows mix in Python code that uses parameters"
+            raise UncuttableError(reason, whole.ops[cut.tail[0]].op)
     seeds = [*gradients.values()]
     waits = bool(seeds) and bool(tail.late_guards or tail.joins.keys() & tail.slice(seeds).inputs)
     early = counts if waits else counts + seeds

@@ -27,7 +27,9 @@ class MicroBatch:
         self._joins = {join.variable: join for join in self._cut.joins}
         self._nll_losses = [*map(analysis.micro_batch_op, self._cut.nll_losses)]
         for index in self._cut.drawn_once:
-            analysis.micro_batch_op(index)["random_ordinal"] += core.ONCE_A_STEP
+            # An op that repeats a draw is marked when the capture is complete.
+            if (op := analysis.micro_batch_op(index))["random_ordinal"] > 0:
+                op["random_ordinal"] += core.ONCE_A_STEP
         # For each count, the feed that replaces it.
         self._replaced: dict[int, int] = {}
         self._views: list[Message] = []
@@ -166,5 +168,6 @@ def forward_only(captured: Capture, fetches: int, seeds: int) -> Message:
         "feeds": [feed for feed in program["feeds"] if feed not in unfed],
         "fetches": program["fetches"][:fetches],
         "finite": [],
+        "optional_gradients": [],
         "extensions": custom_ops.extensions(ops),
     }

@@ -12,12 +12,13 @@ from tugline._base.errors import Error
 from tugline._base.native import core
 from tugline._capture import blocks
 from tugline._capture.batching.alignment import Alignment
+from tugline._capture.batching.eager_probe import EagerProbe
 from tugline._capture.batching.forward_pass import LOOKUP_OP, ForwardPass
 from tugline._capture.batching.joins import rows_of
 from tugline._capture.batching.routing import Routing
 from tugline._capture.batching.slices import Slice
 from tugline._capture.blocks import Message
-from tugline._capture.side_effects import python_randomness_put_back
+from tugline._capture.python_randomness import python_randomness_put_back
 
 # A wide range reveals more, and small positive values are valid for more ops.
 _RANGES = ((-3.0, 3.0), (0.25, 0.75))
@@ -58,6 +59,8 @@ class Probe:
             ops = [self._whole.ops[each].op for each in routing.indices]
             pairs = {v: self._alignment.variables.get(v) for v in inputs + results}
             passes = self._passes(ops, routing.others, pairs, results, dims)
+        elif (eager := self._whole.recording.eager) and id(op) in eager.segments:
+            passes = index in self._alignment.ops and self._passes_as_python(index, dims)
         elif index in self._alignment.ops:
             other = self._micro.ops[self._alignment.ops[index]].op
             pairs = dict(zip(inputs + results, itertools.chain(*_operands(other)), strict=False))
@@ -67,6 +70,29 @@ class Probe:
         if passes:
             self.passed.add(index)
         return passes
+
+    def _passes_as_python(self, index: int, dims: Mapping[int, core.Placement]) -> bool:
+        op, recording = self._whole.ops[index].op, self._whole.recording
+        other = self._micro.ops[self._alignment.ops[index]].op
+        assert recording.eager is not None
+        assert self._micro.recording.eager is not None
+        ours = recording.eager.segments[id(op)]
+        if (theirs := self._micro.recording.eager.segments.get(id(other))) is None:
+            return False
+        table = recording.recorder.table
+        inputs = [dims.get(table.variable(each)) for each in ours.inputs]
+        outputs = {at: dims[v] for at, v in enumerate(_operands(op)[1]) if v in dims}
+        layouts = [str(table.on_example(list(each.shape))) for each in ours.inputs]
+        # Repeated layers are probed only once.
+        if (
+            key := repr((ours.call.site.code, len(ours.segment.messages), layouts))
+        ) not in self._known:
+            probe = EagerProbe(ours, theirs, inputs, outputs, self._part, _is_close)
+            self._known[key] = recording.recorder.examples.run(
+                lambda values: probe.passes(values, self._rows - self._micro_rows),
+                [*map(table.fake_of, ours.inputs)],
+            )
+        return self._known[key]
 
     def _passes(
         self,

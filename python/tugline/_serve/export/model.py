@@ -18,9 +18,9 @@ from tugline._base.torch_private import TorchDispatchMode, storage_id, tree_map_
 from tugline._capture import cond, patches
 from tugline._capture.dependencies import Dependencies, DependencyTracker
 from tugline._capture.placeholders import copied_to_host, placeholders_on
+from tugline._capture.python_randomness import python_randomness_put_back
 from tugline._capture.python_state import PythonState
 from tugline._capture.schemas import bind, written_by
-from tugline._capture.side_effects import python_randomness_put_back
 from tugline._capture.step import explain
 from tugline._capture.target import CPU, Target
 from tugline._graphs.program_capture import Names

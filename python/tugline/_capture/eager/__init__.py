@@ -1,0 +1,1 @@
+"""Runs the functions that cannot be traced as Python on a rank, with their gradients."""

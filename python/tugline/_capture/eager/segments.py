@@ -1,0 +1,437 @@
+"""What a rank does for a function that runs as Python.
+
+The function may call modules that are compiled. Those calls divide it into segments, which may lie
+on different stages. So each segment is an op that runs the function from its start, on copies of
+its objects: earlier calls return what the compiled modules gave, and the next call ends the run.
+"""
+
+import contextvars
+import functools
+import sys
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tugline._base.source import location
+from tugline._base.torch_private import (
+    children_of,
+    has_saved_tensors_hooks,
+    intercept_calls,
+    is_in_a_functions_forward,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
+from tugline._capture import callback
+from tugline._capture.dependencies import torch_settings
+from tugline._capture.eager import carried, objects
+from tugline._capture.eager.exchange import Changes, Exchange, PlainPickler
+from tugline._capture.eager.misses import Kind, Miss
+from tugline._capture.eager.withheld import WithheldTensor
+from tugline._capture.python_randomness import GLOBAL, RandomStates, set_state, state_of
+from tugline._capture.pytrees import tensors_in
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The thread's settings that a call inherits."""
+
+    has_gradients: bool
+    autocast: torch.dtype | None
+    device: str
+
+    @classmethod
+    def now(cls, device: str) -> "Modes":
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return cls(torch.is_grad_enabled(), autocast, device)
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        is_on = self.autocast is not None
+        with torch.set_grad_enabled(self.has_gradients):
+            if Modes.now(self.device) == self:
+                yield
+                return
+            with torch.autocast(self.device, self.autocast, enabled=is_on):
+                yield
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor or a number that a message from the caller names."""
+
+    dtype: torch.dtype
+    sizes: tuple[int, ...] = ()
+    is_on_host: bool = True
+    is_number: bool = False
+    is_state: bool = False
+    is_parameter: bool = False
+    requires_grad: bool = False
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: torch.dtype
+    # A dynamic size is a position among the op's tensors, and a dimension or None for its value.
+    sizes: tuple[int | tuple[int, int | None], ...]
+    # The dimensions, from the outermost in memory.
+    order: tuple[int, ...]
+    requires_grad: bool = False
+
+    def sizes_for(self, tensors: Sequence[Tensor]) -> list[int]:
+        def size(position: int, dim: int | None) -> int:
+            return int(tensors[position]) if dim is None else tensors[position].shape[dim]
+
+        return [each if isinstance(each, int) else size(*each) for each in self.sizes]
+
+    def holding(self, value: Tensor | None, tensors: Sequence[Tensor], device: str) -> Tensor:
+        """Later ops rely on the strides, and on memory that nothing else uses."""
+        sizes = self.sizes_for(tensors)
+        copy = torch.empty_permuted(sizes, self.order, dtype=self.dtype, device=device)
+        return copy.zero_() if value is None else copy.copy_(value.detach().to_dense())
+
+
+@dataclass
+class Outcome:
+    """How a segment ended."""
+
+    message: bytes
+    # The line on which it calls a compiled module, or None if the function has returned.
+    place: str | None
+    outputs: list[Tensor] = field(default_factory=list)
+    changes: Changes = field(default_factory=dict)
+    # The function returns floats or arrays, which will hardly be the same twice.
+    has_values: bool = False
+
+
+@dataclass
+class Segment:
+    token: str
+    modes: Modes
+    # These give the function with its arguments, and then each compiled module's result.
+    messages: list[bytes]
+    # At capture the last outcome is not yet known.
+    expected: list[Outcome]
+    operands: dict[int, Operand]
+    # The operands that are the op's first tensors. The seed and the carried variables follow.
+    given: list[int]
+    written: list[int]
+    # A module that one of these lines calls is not compiled. With True, none inside it is either.
+    python_lines: Mapping[str, bool]
+    compiles_modules: bool
+    has_seed: bool
+    # For each carried variable in reach: its slot, its owner, its name, and whether to set it.
+    slots: list[tuple[int, int, str, bool]] | None
+    is_outermost: bool
+    outputs: list[Output] = field(default_factory=list)
+
+    @functools.cached_property
+    def withheld(self) -> dict[int, Tensor]:
+        return {
+            index: WithheldTensor.of(
+                index,
+                each.sizes,
+                each.is_state,
+                dtype=each.dtype,
+                device="cpu" if each.is_on_host else self.modes.device,
+            )
+            for index, each in self.operands.items()
+            if index not in self.given
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "withheld"}
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Returns the outputs, and then a handle for the backward pass if any has a gradient."""
+        with _naming(self.token):
+            run = Run(self, tensors)
+            outputs = run.finish().outputs
+            for value, output in zip(outputs, self.outputs, strict=True):
+                if (value.dtype, [*value.shape]) != (output.dtype, output.sizes_for(tensors)):
+                    place = self.expected[-1].place
+                    raise Miss(Kind.RESULT, []) if place is None else Miss(Kind.CALL, place)
+                if value.requires_grad and not output.requires_grad:
+                    raise Miss(Kind.GRADIENT)
+        pairs = zip(outputs, self.outputs, strict=True)
+        copies = [output.holding(value, tensors, self.modes.device) for value, output in pairs]
+        if any(output.requires_grad for output in self.outputs):
+            copies.append(callback.retain((outputs, run.leaves)))
+        return copies
+
+
+@dataclass
+class Backward:
+    """The gradient of a segment. Its op takes the handle, and a gradient for each of `outputs`."""
+
+    token: str
+    device: str
+    outputs: list[int]
+    # These are positions among the segment's tensors. The op's results are the gradients of both
+    # lists, and then whether each optional one is present.
+    required: list[int]
+    optional: list[int]
+    orders: list[tuple[int, ...]]
+
+    def run(self, tensors: list[Tensor]) -> list[Tensor]:
+        handle, *gradients = tensors
+        outputs, leaves = callback.retained(handle)
+        pairs = zip((outputs[index] for index in self.outputs), gradients, strict=True)
+        if starts := [(x, gradient.to(x.device)) for x, gradient in pairs if x.requires_grad]:
+            # Only `backward` serves reentrant checkpointing. The user's code may run it twice.
+            torch.autograd.backward(*zip(*starts, strict=True), retain_graph=True)  # type: ignore[misc]
+        found = {position: leaf.grad for position, leaf in leaves.items() if leaf.grad is not None}
+        for leaf in leaves.values():
+            leaf.grad = None
+        if found.keys() - set(self.optional) != set(self.required):
+            with _naming(self.token):
+                raise Miss(Kind.GRADIENT)
+        results = [
+            Output(leaves[at].dtype, tuple(leaves[at].shape), order).holding(
+                found.get(at), (), self.device
+            )
+            for at, order in zip((*self.required, *self.optional), self.orders, strict=True)
+        ]
+        flag = functools.partial(torch.tensor, dtype=torch.float32, device=self.device)
+        return results + [flag(position in found) for position in self.optional]
+
+
+class _Reached(BaseException):
+    def __init__(self, outcome: Outcome) -> None:
+        self.outcome = outcome
+
+
+class Run:
+    """One run of a segment."""
+
+    def __init__(self, segment: Segment, tensors: list[Tensor]) -> None:
+        self._segment, self._tensors = segment, tensors
+        self._positions = {index: position for position, index in enumerate(segment.given)}
+        self._exchange = Exchange(PlainPickler)
+        # The tensors that get a gradient, by position.
+        self.leaves: dict[int, Tensor] = {}
+        self._given: dict[int, Tensor] = {}
+        self._versions: dict[int, int] = {}
+        self._modules: list[nn.Module] = []
+        self._values: list[Any] = []
+        self._received = 0
+        self._depth = 0
+        self._surroundings: object = None
+
+    def finish(self) -> Outcome:
+        try:
+            with self._segment.modes.entered(), self._random_numbers():
+                function, args, kwargs = self._receive()
+                self._set_carried_variables()
+                self._surroundings = self._surroundings_now()
+                try:
+                    result = function(*args, **kwargs)
+                except _Reached as reached:
+                    return reached.outcome
+                return self._returning(result)
+        finally:
+            for module in self._modules:
+                intercept_calls(module, None)
+
+    def _receive(self) -> Any:
+        exchange, known = self._exchange, len(self._exchange.objects)
+        value = exchange.loads(self._segment.messages[self._received], self._operand)
+        self._received += 1
+        if self._segment.compiles_modules:
+            for index, each in enumerate(exchange.objects[known:], known):
+                if isinstance(each, nn.Module):
+                    self._modules.append(each)
+                    intercept_calls(each, self._call)
+                    exchange.forget_changes([index])
+        return value
+
+    def _operand(self, index: int) -> Any:
+        if index not in self._positions:
+            return self._segment.withheld[index]
+        operand, position = self._segment.operands[index], self._positions[index]
+        value = self._tensors[position].data
+        if operand.is_number:
+            return value.item()
+        value = value.cpu() if operand.is_on_host else value
+        if operand.is_parameter:
+            value = value.clone() if index in self._segment.written else value
+            leaf = value = nn.Parameter(value, operand.requires_grad)
+        else:
+            # The code may change it in place, which neither a leaf nor the program could bear.
+            leaf = value.requires_grad_(operand.requires_grad)
+            with torch.enable_grad():
+                value = leaf.clone()
+        if operand.requires_grad:
+            self.leaves[position] = leaf
+        vars(value).update(operand.attributes)
+        self._given[index], self._versions[index] = value, version_of(value)
+        return value
+
+    def _call(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
+        lines = self._segment.python_lines
+        place = "" if self._depth else location(traceback.walk_stack(sys._getframe()))
+        if self._depth or place in lines or not self._is_worth_compiling(module, args, kwargs):
+            is_whole = lines.get(place, True)
+            self._depth += is_whole
+            try:
+                return call(*args, **kwargs)
+            finally:
+                self._depth -= is_whole
+        if not self._can_leave():
+            raise Miss(Kind.CALL, place)
+        modes = Modes.now(self._segment.modes.device)
+        outcome = self._send((module, args, kwargs, modes), place, self._changes())
+        if self._received == len(self._segment.messages):
+            raise _Reached(outcome)
+        return self._receive()
+
+    def _is_worth_compiling(self, module: nn.Module, args: Any, kwargs: Any) -> bool:
+        """A single layer is not worth another segment, which computed arguments would need."""
+        return bool(children_of(module)) or (
+            any(True for _ in module.parameters())
+            and all(map(self._exchange.is_operand, tensors_in((args, kwargs))))
+        )
+
+    def _can_leave(self) -> bool:
+        """Whether the messages can tell a compiled module all that this call would."""
+        is_recomputed = has_saved_tensors_hooks() or is_in_a_functions_forward()
+        is_alike = self._surroundings_now() == self._surroundings
+        return is_alike and not is_recomputed and not self.written()
+
+    @staticmethod
+    def _surroundings_now() -> object:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            settings = torch_settings()
+        return settings, {key: id(value) for key, value in contextvars.copy_context().items()}
+
+    def written(self) -> list[int]:
+        return [i for i, value in self._given.items() if version_of(value) != self._versions[i]]
+
+    def differing_from(self, originals: list[Tensor]) -> list[int]:
+        """Unlike `written`, this finds writes through `.data` or NumPy too."""
+        pairs = ((i, value, originals[self._positions[i]]) for i, value in self._given.items())
+        return [
+            index
+            for index, now, before in pairs
+            if not torch.allclose(now.detach(), before.to(now.device), 0, 0, equal_nan=True)
+        ]
+
+    def _returning(self, result: Any) -> Outcome:
+        segment = self._segment
+        if unforeseen := [index for index in self.written() if index not in segment.written]:
+            raise Miss(Kind.WRITES, unforeseen)
+        if any(leaf.grad is not None for leaf in self.leaves.values()):
+            raise RuntimeError("it calls backward() itself; return the loss instead")
+        if segment.is_outermost:
+            result = _with_numbers_as_tensors(result)
+        # Other data might make it compute a tensor where it has passed an argument on.
+        self._exchange.send_anew(
+            value
+            for index, value in self._given.items()
+            if index not in segment.written and not segment.operands[index].is_state
+        )
+        outcome = self._send(result, None, self._changes())
+        outcome.has_values = any(isinstance(x, float | np.ndarray) for x in tree_leaves(result))
+        outcome.outputs += [self._given[index] for index in segment.written]
+        if segment.slots is not None:
+            outcome.outputs.append(self._carried_variables())
+        return outcome
+
+    def _changes(self) -> Changes:
+        changes = self._exchange.changes()
+        for _, owner, name, _ in self._segment.slots or ():
+            changes.get(owner, {}).pop(name, None)
+        return {index: changed for index, changed in changes.items() if changed}
+
+    def _send(self, value: Any, place: str | None, changes: Changes) -> Outcome:
+        exchange, known = self._exchange, len(self._exchange.operands)
+        names = [[index, name] for index, changed in changes.items() for name in changed]
+        try:
+            message = exchange.dumps(value, changes)
+        except Exception as error:
+            raise Miss(Kind.RESULT, names) if place is None else Miss(Kind.CALL, place) from error
+        expected = self._segment.expected
+        if len(expected) >= self._received:
+            wanted = expected[self._received - 1]
+            if place is None and wanted.place is None and message != wanted.message:
+                raise Miss(Kind.RESULT, names)
+            if (place, message) != (wanted.place, wanted.message):
+                raise Miss(Kind.CALL, self._blamed(place, wanted.place))
+        return Outcome(message, place, exchange.operands[known:], changes)
+
+    def _blamed(self, place: str | None, wanted: str | None) -> str | None:
+        """Of two lines, the one that calls once more or once less is new, or else the earlier."""
+        places = [each.place for each in self._segment.expected]
+        if place is None or wanted is None or place not in places:
+            return place or wanted
+        return min(place, wanted, key=places.index)
+
+    def _set_carried_variables(self) -> None:
+        for slot, index, name, is_set in self._segment.slots or ():
+            if is_set:
+                namespace = objects.namespace_of(self._exchange.objects[index], name)
+                objects.put(namespace, name, self._values[slot])
+
+    def _carried_variables(self) -> Tensor:
+        for slot, index, name, _ in self._segment.slots or ():
+            namespace = objects.namespace_of(self._exchange.objects[index], name)
+            self._values[slot] = objects.get(namespace, name)
+        states, capacity = [*map(state_of, GLOBAL)], len(self._tensors[-1])
+        return carried.pack(states, self._values, capacity, self._segment.is_outermost)
+
+    @contextmanager
+    def _random_numbers(self) -> Iterator[None]:
+        """Every segment draws the same numbers, and the process keeps its own states."""
+        segment = self._segment
+        torchs = [torch.default_generator]
+        if segment.modes.device == "cuda":
+            torchs.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        watched = [
+            (Kind.DRAWS, segment.has_seed, RandomStates(torchs)),
+            (Kind.STATE, segment.slots is not None, RandomStates()),
+        ]
+        for generator in torchs if segment.has_seed else ():
+            generator.manual_seed(int(self._tensors[len(segment.given)]))
+        if segment.slots is not None:
+            states, self._values = carried.unpack(self._tensors[-1])
+            for interface, state in zip(GLOBAL, states, strict=True):
+                set_state(interface, state)
+        missed = None
+        try:
+            yield
+        finally:
+            for kind, is_foreseen, before in watched:
+                if is_foreseen or before.have_changed():
+                    before.put_back()
+                    missed = missed if is_foreseen else kind
+        if missed:
+            raise Miss(missed)
+
+
+def _with_numbers_as_tensors(result: Any) -> Any:
+    """The numbers that `loss_fn` returns beside the loss differ from step to step."""
+
+    def as_tensor(number: Any) -> Tensor:
+        return torch.tensor(float(number), dtype=torch.float64, device="cpu")
+
+    if isinstance(result, Mapping) and any(isinstance(x, Real) for x in result.values()):
+        return {key: as_tensor(x) if isinstance(x, Real) else x for key, x in result.items()}
+    has_floats = any(isinstance(leaf, float) for leaf in tree_leaves(result))
+    return tree_map_only(float, as_tensor, result) if has_floats else result
+
+
+@contextmanager
+def _naming(token: str) -> Iterator[None]:
+    try:
+        yield
+    except Miss as miss:
+        miss.token = token
+        raise

@@ -3,6 +3,7 @@
 #include <limits>
 #include <unordered_map>
 
+#include "runtime/exec/optimizer_ops.h"
 #include "runtime/rpc/router.h"
 #include "runtime/tensor/bundle.h"
 
@@ -153,13 +154,14 @@ StepResult Pipeline::run(const std::vector<MicroBatch>& micro_batches, RankComma
 }
 
 StepResult Pipeline::step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
-                          const at::Tensor& hyperparameters, StepKind kind) {
+                          at::TensorList hyperparameters, StepKind kind) {
   try {
     execute(planner_.prepare_step(micro_batches));
   } catch (...) {
     planner_.forget_step();
     throw;
   }
+  if (kind >= StepKind::kTrain) last_training_step_ = planner_.requirements();
   const auto attempt = [&](bool stops_at_nan) {
     RankCommands commands = planner_.step(micro_batches, batches, hyperparameters, steps_done_);
     for (RankCommand& each : commands) {
@@ -173,6 +175,17 @@ StepResult Pipeline::step(const std::vector<MicroBatch>& micro_batches, const Ba
   if (kind >= StepKind::kTrain) ++steps_done_;
   job().throw_if_interrupted();
   return result;
+}
+
+std::map<std::string, GradientNames> Pipeline::gradient_names() const {
+  std::map<std::string, GradientNames> found;
+  if (!last_training_step_) return found;
+  for (const auto& [name, parameter] : last_training_step_->trained) {
+    const std::string values = gradient_name(parameter);
+    found[name] = {values, cat(values, kNormSuffix), std::nullopt};
+    if (last_training_step_->optional.contains(name)) found[name].presence = presence_name(name);
+  }
+  return found;
 }
 
 }  // namespace tugline

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <map>
+#include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +19,14 @@ enum class StepKind : uint8_t {
   kTrain,
   /// If it is not finite, it runs once more to find the op that gives the first NaN.
   kTrainAndExplain,
+};
+
+/// The names under which a parameter's gradient can be fetched until the next training step.
+struct GradientNames {
+  std::string values;
+  std::string norm;
+  /// If the step may have had no such gradient: a scalar that is 0 in that case.
+  std::optional<std::string> presence;
 };
 
 /// Trains captured programs on a job's ranks: the planner makes the commands, and the job runs
@@ -64,9 +75,12 @@ class Pipeline {
   /// `restart` and `close`, and its tensors are valid until one of those.
   std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
 
-  /// A step that is not finite is rolled back, but still counted.
+  /// `hyperparameters` has a tensor for each optimiser. A step that is not finite is rolled back,
+  /// but still counted.
   StepResult step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
-                  const at::Tensor& hyperparameters, StepKind kind);
+                  at::TensorList hyperparameters, StepKind kind);
+  /// Returns an entry for each parameter that the latest training step's programs train.
+  std::map<std::string, GradientNames> gradient_names() const;
 
  private:
   std::vector<BundlePtr> execute(RankCommands commands);
@@ -84,6 +98,7 @@ class Pipeline {
   std::map<int, RankCommands> installs_;
   /// By name.
   std::map<std::string, int> snapshot_ranks_;
+  std::shared_ptr<const StepRequirements> last_training_step_;
   uint64_t steps_done_ = 0;
   std::optional<std::string> trace_path_;
 };

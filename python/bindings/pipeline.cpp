@@ -20,15 +20,15 @@ PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
 }
 
 StepResult step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, size_t>>& fields,
-                const std::vector<py::list>& objects, const py::handle& hyperparameters,
+                const std::vector<py::list>& objects, const py::list& hyperparameters,
                 StepKind kind) {
   std::vector<MicroBatch> micro_batches;
   micro_batches.reserve(fields.size());
   for (const auto& [program, rows, batch] : fields) micro_batches.push_back({program, rows, batch});
   Batches batches(objects.size());
   std::ranges::transform(objects, batches.begin(), to_tensors);
-  const at::Tensor matrix = from_python(hyperparameters);
-  return without_gil([&] { return pipeline.step(micro_batches, batches, matrix, kind); });
+  const std::vector<at::Tensor> feeds = to_tensors(hyperparameters);
+  return without_gil([&] { return pipeline.step(micro_batches, batches, feeds, kind); });
 }
 
 void bind_steps(py::module_& module) {
@@ -37,6 +37,10 @@ void bind_steps(py::module_& module) {
       .value("DRY", StepKind::kDry)
       .value("TRAIN", StepKind::kTrain)
       .value("TRAIN_AND_EXPLAIN", StepKind::kTrainAndExplain);
+  py::class_<GradientNames>(module, "GradientNames")
+      .def_readonly("values", &GradientNames::values)
+      .def_readonly("norm", &GradientNames::norm)
+      .def_readonly("presence", &GradientNames::presence);
   py::class_<StepResult>(module, "StepResult")
       .def_readonly("loss", &StepResult::loss)
       .def_readonly("metrics", &StepResult::metrics)
@@ -150,7 +154,8 @@ void bind_pipeline(py::module_& module) {
             return to_list(without_gil([&] { return self.fetch(names, replica); }));
           },
           py::arg("names"), py::arg("replica") = 0)
-      .def("step", &step);
+      .def("step", &step)
+      .def("gradient_names", &Pipeline::gradient_names);
 }
 
 }  // namespace tugline

@@ -126,6 +126,11 @@ class StepResult:
     divisor: float
     not_finite: str
 
+class GradientNames:
+    values: str
+    norm: str
+    presence: str | None
+
 class Pipeline:
     @property
     def steps_done(self) -> int: ...
@@ -155,10 +160,11 @@ class Pipeline:
         self,
         micro_batches: list[tuple[int, int, int]],
         batches: list[list[Tensor]],
-        hyperparameters: Tensor,
+        hyperparameters: list[Tensor],
         kind: StepKind,
         /,
     ) -> StepResult: ...
+    def gradient_names(self) -> dict[str, GradientNames]: ...
     def close(self) -> None: ...
 
 HYPERPARAMETERS: str

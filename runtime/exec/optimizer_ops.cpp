@@ -8,12 +8,19 @@ namespace tugline {
 namespace {
 
 constexpr std::string_view kPartial = "@PART";
+constexpr std::string_view kPresence = "@PRESENCE";
 
 }  // namespace
 
 std::string optimizer_state_name(const std::string& parameter, const std::string& entry) {
   return cat(parameter, "@", entry);
 }
+
+std::string gradient_name(const pb::Variable& parameter) {
+  return parameter.name() + (parameter.has_sparse_gradient() ? "@SPARSE_GRAD" : "@GRAD");
+}
+
+std::string presence_name(const std::string& parameter) { return cat(parameter, kPresence); }
 
 ir::Var add_hyperparameters(ir::Builder& builder, const pb::Optimizer& optimizer) {
   pb::Variable matrix;
@@ -26,8 +33,17 @@ ir::Var add_hyperparameters(ir::Builder& builder, const pb::Optimizer& optimizer
 ir::Var add_gradient(ir::Builder& builder, const pb::Variable& parameter) {
   pb::Variable like = parameter;
   like.set_sparse(parameter.has_sparse_gradient());
-  return builder.named(parameter.name() + (like.sparse() ? "@SPARSE_GRAD" : "@GRAD"),
-                       pb::Variable::GRADIENT, like);
+  return builder.named(gradient_name(parameter), pb::Variable::GRADIENT, like);
+}
+
+ir::Var add_presence(ir::Builder& builder, const std::string& parameter) {
+  pb::Variable scalar;
+  scalar.set_dtype("float32");
+  return builder.named(presence_name(parameter), pb::Variable::GRADIENT, scalar);
+}
+
+bool is_presence(const pb::Variable& variable) {
+  return variable.kind() == pb::Variable::GRADIENT && variable.name().ends_with(kPresence);
 }
 
 ir::Var add_partial_sum(ir::Builder& builder, ir::Var gradient) {

@@ -1,5 +1,7 @@
 #include "runtime/rank/rank_state.h"
 
+#include <ATen/ops/linalg_vector_norm.h>
+
 #include <map>
 #include <span>
 
@@ -23,6 +25,14 @@ namespace {
 
 // Long enough to keep the buffers of a batch shape that comes back now and then.
 constexpr uint64_t kRunsBetweenTrims = 8;
+
+/// Returns the 2-norm in at least single precision, or an undefined tensor for an unset gradient.
+at::Tensor norm_of(const at::Tensor& gradient) {
+  if (!gradient.defined() || gradient.numel() == 0) return {};
+  return at::linalg_vector_norm(gradient.is_sparse() ? gradient.coalesce()._values() : gradient, 2,
+                                std::nullopt, false,
+                                c10::promoteTypes(gradient.scalar_type(), at::kFloat));
+}
 
 struct OpenScope {
   Executor* executor = nullptr;
@@ -214,10 +224,15 @@ void RankState::adopt(const pb::StateNames& names, const TensorBundle& bundle) {
 }
 
 BundlePtr RankState::fetch(const pb::StateNames& names) const {
+  auto find = [&](const std::string& name) {
+    const auto entry = contents_->state.find(name);
+    return entry != contents_->state.end() ? entry->second : at::Tensor();
+  };
   std::vector<at::Tensor> tensors;
   for (const std::string& name : names.names()) {
-    const auto entry = contents_->state.find(name);
-    tensors.push_back(entry != contents_->state.end() ? entry->second : at::Tensor());
+    tensors.push_back(name.ends_with(kNormSuffix)
+                          ? norm_of(find(name.substr(0, name.size() - kNormSuffix.size())))
+                          : find(name));
   }
   return contents_->on_host(std::move(tensors));
 }

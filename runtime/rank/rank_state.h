@@ -43,6 +43,7 @@ class RankState {
   /// Works on the tensors themselves, unless it has a GPU.
   void adopt(const pb::StateNames& names, const TensorBundle& bundle);
   /// Returns live host tensors, valid until the next command. Unset state is undefined or empty.
+  /// A name may end in `kNormSuffix`.
   BundlePtr fetch(const pb::StateNames& names) const;
 
   /// Opens the scopes, and saves the state that the run's forward and backward ops will change.

@@ -102,6 +102,7 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
     add_up_counts(program, program.fetches(static_cast<int>(std::ranges::find(names, "count") -
                                                             names.begin())));
   }
+  record_presences(program);
   run_passes(PassPhase::kOptimize, program,
              {.fast = options_.fast(),
               .device = options_.on_gpus() ? c10::kCUDA : c10::kCPU,
@@ -245,6 +246,7 @@ RankCommands Planner::prepare_step(const std::vector<MicroBatch>& micro_batches)
   graph = checked_graph(std::move(graph), static_cast<int>(commands.size()));
   for (RankCommand& each : commands) *each.command.mutable_install()->mutable_graph() = graph;
   prepared_ = std::move(shape);
+  requirements_ = std::make_shared<StepRequirements>(std::move(requirements));
   return commands;
 }
 
@@ -269,7 +271,7 @@ pb::Run Planner::run_of(const std::vector<MicroBatch>& micro_batches, int replic
 }
 
 RankCommands Planner::step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
-                           const at::Tensor& hyperparameters, uint64_t steps_done) const {
+                           at::TensorList hyperparameters, uint64_t steps_done) const {
   int64_t total_rows = 0;
   std::vector<int> uses(batches.size());
   for (const MicroBatch& micro_batch : micro_batches) {
@@ -306,7 +308,8 @@ RankCommands Planner::step(const std::vector<MicroBatch>& micro_batches, const B
     feeds.push_back(weight);
     first_row += rows;
   }
-  for (RankCommand& each : commands) each.bundle->tensors.push_back(hyperparameters);
+  for (RankCommand& each : commands)
+    std::ranges::copy(hyperparameters, std::back_inserter(each.bundle->tensors));
   return commands;
 }
 

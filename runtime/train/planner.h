@@ -3,6 +3,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <string>
@@ -67,13 +68,16 @@ class Planner {
   RankCommands prepare_step(const std::vector<MicroBatch>& micro_batches);
   /// Call when those commands have failed.
   void forget_step() { prepared_ = {}; }
+  /// What the step that was last prepared does with the gradients.
+  std::shared_ptr<const StepRequirements> requirements() const { return requirements_; }
 
   /// Estimates the first replica's cost for a step of the latest training program. The step has
   /// `micro_batches`, or else as many as the options say.
   pb::CostEstimate estimate(std::optional<int> micro_batches = std::nullopt) const;
 
+  /// `hyperparameters` has a tensor for each optimiser.
   RankCommands step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
-                    const at::Tensor& hyperparameters, uint64_t steps_done) const;
+                    at::TensorList hyperparameters, uint64_t steps_done) const;
   /// Combines the ranks' answers to those commands.
   StepResult result(const std::vector<MicroBatch>& micro_batches,
                     const std::vector<BundlePtr>& answers) const;
@@ -111,6 +115,7 @@ class Planner {
   std::map<int, Installed> programs_;
   int last_id_ = 0;
   StepShape prepared_;
+  std::shared_ptr<const StepRequirements> requirements_;
 };
 
 }  // namespace tugline

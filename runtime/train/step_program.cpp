@@ -1,10 +1,12 @@
 #include "runtime/train/step_program.h"
 
+#include <cmath>
 #include <map>
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/partition/splitter.h"
 #include "runtime/exec/optimizer_ops.h"
+#include "runtime/ir/traits.h"
 #include "runtime/schedule/replica_graph.h"
 #include "runtime/train/replicas.h"
 
@@ -15,6 +17,15 @@ pb::Variable float64_scalar() {
   pb::Variable variable;
   variable.set_dtype("float64");
   return variable;
+}
+
+/// Makes an op without results run only if `predicate` is not 0.
+void make_conditional(pb::Op& op, ir::Var predicate) {
+  pb::Op inner = op;
+  ir::Builder::replace(op, ir::kCondOp, {predicate});
+  for (const int input : inputs_of(inner)) *op.add_arguments() = variable_value(input);
+  *op.add_blocks()->add_ops() = std::move(inner);
+  op.add_blocks();
 }
 
 class StepWriter {
@@ -29,27 +40,17 @@ class StepWriter {
         builder_(*common_.mutable_variables()) {}
 
   std::vector<pb::RankProgram> write() && {
-    const ir::Var hyperparameters =
-        builder_.named(kHyperparameters, pb::Variable::FEED, float64_scalar());
     *common_.mutable_extensions() = optimizer_.extensions();
-    common_.add_feeds(hyperparameters);
     broadcast_shared_state();
     add_up_partial_sums();
     if (requirements_.counts) divide_by_count();
+    for (const std::string& name : requirements_.recorded)
+      zero_scalar(owners_.at(name), add_presence(builder_, name));
     const std::optional<int> norm = layout_.clips ? clip() : std::nullopt;
-    for (int group = 0; group < optimizer_.groups_size(); ++group) {
-      for (const std::string& name : optimizer_.groups(group).names()) {
-        // As with a gradient of None, an unused parameter is left alone, even by weight decay.
-        const auto trained = requirements_.trained.find(name);
-        if (trained == requirements_.trained.end()) continue;
-        add_zero_gradient_op(into(body(owners_.at(name), Phase::kPrepare)), trained->second);
-        if (optimizer_.kind() == pb::Optimizer::PYTHON) {
-          add_to_python_step(trained->second, group, hyperparameters);
-          continue;
-        }
-        add_update_op(into(body(owners_.at(name), Phase::kUpdate)), trained->second,
-                      optimizer_.kind(), group, hyperparameters, options_.fast());
-      }
+    int first_group = 0;
+    for (const pb::Optimizer::Member& member : optimizer_.members()) {
+      add_updates(member, first_group);
+      first_group += member.group_count();
     }
 
     for (auto& [ends, channel] : channels_) {
@@ -96,26 +97,63 @@ class StepWriter {
                                builder_.named(name, pb::Variable::TEMPORARY, float64_scalar()));
   }
 
-  /// Each stage calls the optimiser once. A parameter's state is packed into one tensor of bytes.
-  void add_to_python_step(const pb::Variable& parameter, int group, ir::Var recipe) {
-    constexpr const char* kStepOp = "tugline_python::step";
-    pb::Body& update = body(owners_.at(parameter.name()), Phase::kUpdate);
-    if (update.ops().empty() || update.ops().rbegin()->type() != kStepOp) {
-      into(update).call(kStepOp, {{}, {}, {}, {}, recipe});
-      // An optimiser that draws noise from torch must draw the same in each replica.
-      if (options_.replicas() > 1)
-        update.mutable_ops()->rbegin()->set_random_ordinal(1 + owners_.at(parameter.name()));
+  void zero_scalar(int stage, ir::Var scalar) {
+    pb::Body& prepare = body(stage, Phase::kPrepare);
+    into(prepare).call_in_place("aten::resize_", {scalar, integers_value({}), {}});
+    into(prepare).call_in_place("aten::zero_", {scalar});
+  }
+
+  void add_updates(const pb::Optimizer::Member& member, int first_group) {
+    const ir::Var hyperparameters = builder_.named(cat(kHyperparameters, ".", common_.feeds_size()),
+                                                   pb::Variable::FEED, float64_scalar());
+    builder_.variable(hyperparameters).set_device(pb::Variable::HOST);
+    common_.add_feeds(hyperparameters);
+    std::map<int, pb::Op*> python_steps;
+    for (int group = 0; group < member.group_count(); ++group) {
+      for (const std::string& name : optimizer_.groups(first_group + group).names()) {
+        // As with a gradient of None, an unused parameter is left alone, even by weight decay.
+        const auto trained = requirements_.trained.find(name);
+        if (trained == requirements_.trained.end()) continue;
+        const int owner = owners_.at(name);
+        add_zero_gradient_op(into(body(owner, Phase::kPrepare)), trained->second);
+        if (member.kind() == pb::Optimizer::PYTHON) {
+          pb::Op*& step = python_steps[owner];
+          if (step == nullptr) step = &add_python_step(owner, hyperparameters);
+          add_to_python_step(*step, trained->second, group);
+          continue;
+        }
+        pb::Body& update = body(owner, Phase::kUpdate);
+        add_update_op(into(update), trained->second, member.kind(), group, hyperparameters,
+                      options_.fast());
+        if (requirements_.optional.contains(name))
+          make_conditional(*update.mutable_ops()->rbegin(), add_presence(builder_, name));
+      }
     }
+  }
+
+  /// Each stage calls each such optimiser once, for all the parameters that it owns.
+  pb::Op& add_python_step(int stage, ir::Var recipe) {
+    pb::Op& step = into(body(stage, Phase::kUpdate))
+                       .call("tugline_python::step", {{}, {}, {}, {}, {}, recipe});
+    // An optimiser that draws noise from torch must draw the same in each replica.
+    if (options_.replicas() > 1) step.set_random_ordinal(1 + stage);
+    return step;
+  }
+
+  /// A parameter's state is packed into one tensor of bytes.
+  void add_to_python_step(pb::Op& step, const pb::Variable& parameter, int group) {
+    const std::string& name = parameter.name();
     pb::Variable bytes;
     bytes.set_dtype("uint8");
-    const ir::Var weights = builder_.named(parameter.name(), pb::Variable::STATE, parameter);
+    const ir::Var weights = builder_.named(name, pb::Variable::STATE, parameter);
     const ir::Var state =
-        builder_.named(optimizer_state_name(parameter.name(), "state"), pb::Variable::STATE, bytes);
+        builder_.named(optimizer_state_name(name, "state"), pb::Variable::STATE, bytes);
+    pb::Value presence;
+    if (requirements_.optional.contains(name)) presence = add_presence(builder_, name);
     int argument = 0;
-    for (const pb::Value& item :
-         ir::Arguments{weights, add_gradient(builder_, parameter), state, integer_value(group)}) {
-      *update.mutable_ops()->rbegin()->mutable_arguments(argument++)->mutable_list()->add_items() =
-          item;
+    for (const pb::Value& item : ir::Arguments{weights, add_gradient(builder_, parameter), presence,
+                                               state, integer_value(group)}) {
+      *step.mutable_arguments(argument++)->mutable_list()->add_items() = item;
     }
   }
 
@@ -127,6 +165,9 @@ class StepWriter {
     std::vector<std::vector<int>> copies(layout_.ranks);
     for (const std::string& name : requirements_.completed)
       sums[owner_of(name)].push_back(add_gradient(builder_, requirements_.trained.at(name)));
+    // These come last, because they are recorded at the end of a backward pass.
+    for (const std::string& name : requirements_.optional)
+      sums[owner_of(name)].push_back(add_presence(builder_, name));
     for (const std::string& name : requirements_.written) {
       const ir::Var state = builder_.named(name, pb::Variable::STATE, float64_scalar());
       (name == kTotalCount ? sums : copies)[owner_of(name)].push_back(state);
@@ -186,9 +227,7 @@ class StepWriter {
                   "with a loss that has a count, 'forward.0' must be on rank 0");
     }
     const ir::Var total = builder_.named(kTotalCount, pb::Variable::STATE, float64_scalar());
-    pb::Body& prepare = body(0, Phase::kPrepare);
-    into(prepare).call_in_place("aten::resize_", {total, integers_value({}), {}});
-    into(prepare).call_in_place("aten::zero_", {total});
+    zero_scalar(0, total);
     const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
     for (const auto& [name, parameter] : requirements_.trained) {
       const ir::Var gradient = add_gradient(builder_, parameter);
@@ -218,6 +257,8 @@ class StepWriter {
     pb::Body& gather = body(0, Phase::kClip);
     const pb::Value total =
         norm_of(gather, compute(gather, "aten::stack", {norms, integer_value(0)}));
+    // The user wants only the norm.
+    if (std::isinf(options_.clip_norm())) return total.variable();
     pb::Value factor =
         compute(gather, "aten::add.Tensor", {total, real_value(1e-6), integer_value(1)});
     factor = compute(gather, "aten::reciprocal", {factor});
@@ -255,6 +296,27 @@ void add_up_counts(pb::Program& program, int count) {
   op.set_role(pb::BACKWARD);
   // This position precedes every cut, even one at 0.
   op.set_position(-1);
+}
+
+void record_presences(pb::Program& program) {
+  if (program.optional_gradients().empty()) return;
+  const ir::Graph graph(program);
+  Ops added;
+  ir::Builder builder(program);
+  for (const pb::OptionalGradient& optional : program.optional_gradients()) {
+    // The program may have lost its backward pass, or the part for an untrained parameter.
+    if (!graph.is_written(optional.gradient())) continue;
+    const int parameter = graph[optional.gradient()].parameter();
+    const int producer = graph.producer(optional.presence());
+    TUGLINE_CHECK(producer >= 0, "no op says whether '", graph[parameter].name(),
+                  "' has a gradient");
+    const ir::Var presence = add_presence(builder, graph[parameter].name());
+    builder.variable(presence).set_parameter(parameter);
+    // This takes the maximum, because passes would rewrite a sum as that of a real gradient.
+    builder.into(added, graph.op(producer))
+        .call_in_place("aten::clamp_min_.Tensor", {presence, variable_value(optional.presence())});
+  }
+  program.mutable_ops()->MergeFrom(added);
 }
 
 void add_checks(std::vector<pb::RankProgram>& programs, const StepRequirements& requirements,

@@ -1,11 +1,12 @@
-"""Describes a torch optimiser to the runtime, and writes its state back."""
+"""Describes torch optimisers to the runtime, and writes their state back."""
 
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from itertools import accumulate, pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,10 +14,12 @@ from torch.optim import SGD, Adam, Optimizer
 
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
-from tugline._base.torch_private import has_step_hooks, tree_map_only
+from tugline._base.source import printable
+from tugline._base.torch_private import has_step_hooks, mark_stepped, tree_map_only
 from tugline._capture.blocks import Message
 
 Entries = dict[str, Any]
+Item = TypeVar("Item")
 
 
 @dataclass
@@ -33,11 +36,14 @@ def entries_of(group: Entries) -> Entries:
     return {name: value for name, value in group.items() if name not in ("params", "param_names")}
 
 
-class StageOptimizer(ABC):
+class OptimizerAdapter(ABC):
+    """Translates between one torch optimiser and the tensors that stages hold for it."""
+
     # Optimisers of one family can load each other's state.
     family: str
     # The tensors that a stage holds for each parameter.
     _entries: Sequence[str]
+    takes_dense = True
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.source = optimizer
@@ -84,12 +90,10 @@ class StageOptimizer(ABC):
         tensors = self._tensors_of(held)
         return {core.optimizer_state_name(name, entry): value for entry, value in tensors.items()}
 
-    def replace_state(
-        self, held: Mapping[Tensor, ParameterState], groups: list[Entries] | None
-    ) -> None:
+    def replace_state(self, held: Mapping[Tensor, ParameterState], groups: list[Entries]) -> None:
         """Loads a checkpoint's state into the caller's optimiser. The stages are not updated."""
         self.source.state.clear()
-        self.update_groups(groups or [])
+        self.update_groups(groups)
         self._take(held)
         self._loaded = {
             p: ParameterState({}, each.group, each.attributes) for p, each in held.items()
@@ -134,9 +138,6 @@ class StageOptimizer(ABC):
     def takes_sparse(self, parameter: Tensor) -> bool:
         """Whether the torch optimiser would step this parameter with a sparse gradient."""
 
-    def check_gradients(self, variables: list[Message]) -> None:  # noqa: B027
-        """Raises if it cannot step with the gradients among a program's variables."""
-
     @abstractmethod
     def fields(self) -> dict[str, Any]:
         """Returns the fields of an `Optimizer` message, except its parameters."""
@@ -152,12 +153,98 @@ class StageOptimizer(ABC):
     def _tensors_of(self, held: ParameterState) -> dict[str, Tensor]: ...
 
 
+class StageOptimizer:
+    """A pipeline's optimisers, which the stages see as one with the groups of all of them."""
+
+    def __init__(self, members: list[OptimizerAdapter], name_of: Callable[[Tensor], str]) -> None:
+        self.members, self.name_of = members, name_of
+        self.sources = [member.source for member in members]
+        # By id, each parameter that a member has had, and that member's index.
+        self._owners: dict[int, tuple[Tensor, int]] = {}
+        self.groups()
+
+    @property
+    def family(self) -> str:
+        """If the members differ, this names the family of each group."""
+        families = [member.family for member in self.members for _ in member.groups()]
+        return " + ".join(families) if len(set(families)) > 1 else self.members[0].family
+
+    @property
+    def param_groups(self) -> list[Entries]:
+        return [group for source in self.sources for group in source.param_groups]
+
+    def groups(self) -> list[list[Tensor]]:
+        """Raises a ConfigError if a parameter is, or has been, in two optimisers."""
+        for index, member in enumerate(self.members if len(self.members) > 1 else ()):
+            for parameter in (p for group in member.groups() for p in group):
+                _, first = self._owners.setdefault(id(parameter), (parameter, index))
+                if first != index:
+                    raise ConfigError(
+                        f"{self.name_of(parameter)} was given to both optimizer[{first}] and "
+                        f"optimizer[{index}]; each parameter must stay with one optimizer"
+                    )
+        return [group for member in self.members for group in member.groups()]
+
+    def member_of(self, tensor: Tensor) -> OptimizerAdapter:
+        """Goes by the latest call of `groups`. The first member gets what none of them trains."""
+        return self.members[self._owners.get(id(tensor), (tensor, 0))[1]]
+
+    def by_member(self, values: list[Item]) -> list[list[Item]]:
+        """Divides a list that has an item for each group. The last member gets any surplus."""
+        ends = [*accumulate(len(member.groups()) for member in self.members[:-1]), None]
+        return [values[begin:end] for begin, end in pairwise([0, *ends])]
+
+    def fields(self) -> dict[str, Any]:
+        """Returns the fields of an `Optimizer` message, except its parameters."""
+        fields: dict[str, Any] = {"members": []}
+        for member in self.members:
+            own = member.fields()
+            fields["members"].append({"kind": own.pop("kind"), "group_count": len(member.groups())})
+            fields |= own
+        return fields
+
+    def hyperparameters(self) -> list[Tensor]:
+        return [member.hyperparameters() for member in self.members]
+
+    def count_moments(self) -> int:
+        return max(member.count_moments() for member in self.members)
+
+    def takes_sparse(self, parameter: Tensor) -> bool:
+        return self.member_of(parameter).takes_sparse(parameter)
+
+    def check_gradients(self, variables: list[Message]) -> None:
+        """Raises if a member cannot step with the gradients among a program's variables."""
+        gradients = (each for each in variables if "parameter" in each)
+        dense = {variables[g["parameter"]]["name"] for g in gradients if not g.get("sparse")}
+        for member in (member for member in self.members if not member.takes_dense):
+            for parameter in (p for group in member.groups() for p in group):
+                if (name := printable(self.name_of(parameter))) in dense:
+                    raise ConfigError(
+                        f"{type(member.source).__name__} takes only sparse gradients, and that of "
+                        f"{name} is dense"
+                    )
+
+    def mark_stepped(self) -> None:
+        for source in self.sources:
+            mark_stepped(source)
+
+    def replace_state(self, held: Mapping[Tensor, ParameterState], groups: list[Entries]) -> None:
+        """Loads a checkpoint's state into the caller's optimisers. The stages are not updated."""
+        for member, own_groups in zip(self.members, self.by_member(groups), strict=True):
+            own = {p: each for p, each in held.items() if self.member_of(p) is member}
+            member.replace_state(own, own_groups)
+
+    def move_state_to_parameters(self) -> None:
+        for member in self.members:
+            member.move_state_to_parameters()
+
+
 def native_kind(optimizer: object) -> str | None:
     # AdamW is an Adam with decoupled weight decay.
     return next((k.__name__.upper() for k in (SGD, Adam) if _steps_like(optimizer, k)), None)
 
 
-class NativeOptimizer(StageOptimizer):
+class NativeOptimizer(OptimizerAdapter):
     """SGD, Adam or AdamW, whose update runs in C++."""
 
     def __init__(self, optimizer: Optimizer) -> None:

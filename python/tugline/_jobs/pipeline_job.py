@@ -21,10 +21,10 @@ from tugline._storage.files import obstacle_to_writing
 from tugline._storage.weights.merging import UnmergeableError
 from tugline._storage.weights.weights import Weights
 from tugline._train.checkpoints.history import History
+from tugline._train.optimizers import for_stages
 from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
 from tugline._train.pipeline import Pipeline
 from tugline._train.programs import Programs, training_purpose
-from tugline._train.python_optimizer import for_stages
 from tugline._train.recovery import Recovery
 from tugline._train.state import StateMirror
 
@@ -33,7 +33,7 @@ def plan(job: Job) -> tuple[Message, Message]:
     """The `CostEstimate` of the first step, and the graph of a step with all micro-batches."""
     training, settings = _prepare(job)
     planner = core.Planner(settings.planner)
-    optimizer = for_stages(training.optimizer, settings.may_divide)
+    optimizer = for_stages(training.optimizer, training.model, settings.may_divide)
     weights = Weights(training.model, settings.weights)
     if (output := _output(job)) is not None:
         _check_output(output, weights)

@@ -26,6 +26,11 @@ _MAX_FILES = 1000
 _NOT_DATA = (".py", ".pyc", ".so", ".toml", ".log", ".lock")
 
 
+def scheduler_key(index: int) -> str:
+    """Returns the key of a scheduler's state in a job's `extra`."""
+    return f"scheduler {index}" if index else "scheduler"
+
+
 class DataPosition:
     """A job resumes by drawing its batches again from the start, with the same random numbers.
 
@@ -88,21 +93,25 @@ class DataPosition:
     def count(self, digest: bytes) -> None:
         self._drawn.update(digest)
 
-    def extra(self, scheduler: Any) -> dict[str, Any]:
+    def extra(self, schedulers: list[Any]) -> dict[str, Any]:
         opened, self._opened = self._opened, {}
         fresh = [path for path in opened if name_of(path) not in self._files and path.is_file()]
         files = self._files | fingerprints_of(fresh)
         # What the job writes itself, such as a log, is not its data.
         written = set(map(name_of, list(self._written)))
         self._files = {name: mark for name, mark in files.items() if name not in written}
-        state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
-        return {
+        extra: dict[str, Any] = {
             "generators": self._generators,
             "files": self._files,
             "batches": self._drawn.hexdigest(),
-            # The entry recreates the rest of the state, such as its functions.
-            "scheduler": {name: value for name, value in state.items() if is_plain(value)},
         }
+        for index, scheduler in enumerate(schedulers or [None]):
+            state = scheduler.state_dict() if hasattr(scheduler, "state_dict") else {}
+            # The entry recreates the rest of the state, such as its functions.
+            extra[scheduler_key(index)] = {
+                n: value for n, value in state.items() if is_plain(value)
+            }
+        return extra
 
     def _on_audit_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event != "open" or isinstance(arguments[0], int):

@@ -8,17 +8,16 @@ from typing import Any
 
 from rich.console import Console
 from torch import nn
-from torch.optim import Optimizer
 
-from tugline._base.errors import CheckpointError
-from tugline._base.torch_private import mark_stepped
+from tugline._base.errors import CheckpointError, ConfigError
 from tugline._capture.step import LossFn
 from tugline._jobs.display import show_nodes
 from tugline._jobs.entry import each_step, length_of
 from tugline._jobs.metrics import Metrics
 from tugline._jobs.progress import Progress
-from tugline._jobs.resumption import DataPosition
+from tugline._jobs.resumption import DataPosition, scheduler_key
 from tugline._jobs.sigterm import Sigterm, TerminatedError
+from tugline._train.optimizers import Optimizers
 from tugline._train.pipeline import Pipeline
 
 # A batch, with its digest.
@@ -31,14 +30,28 @@ class Training:
 
     model: nn.Module
     loss_fn: LossFn
-    optimizer: Optimizer
+    optimizer: Optimizers
     batches: Iterable[Any]
+    # One, or a list of them.
     scheduler: Any = None
     # What the progress line counts, and how many of them a batch has; by default its rows.
     unit: str = "rows"
     count: Callable[[Any], int] | None = None
     # Called once the model holds the trained weights.
     finish: Callable[[], object] | None = None
+
+    @property
+    def schedulers(self) -> list[Any]:
+        if isinstance(self.scheduler, list | tuple):
+            return list(self.scheduler)
+        return [] if self.scheduler is None else [self.scheduler]
+
+    def __post_init__(self) -> None:
+        for scheduler in self.schedulers:
+            if not callable(getattr(scheduler, "step", None)):
+                raise ConfigError(
+                    f"the entry's scheduler is a {type(scheduler).__name__}, which has no step"
+                )
 
 
 class TrainingLoop:
@@ -87,10 +100,10 @@ class TrainingLoop:
         }
 
     def _resume(self, position: DataPosition) -> None:
-        manager, scheduler = self._pipe._manager, self._training.scheduler
+        manager, schedulers = self._pipe._manager, self._training.schedulers
         assert manager is not None
         manager.is_automatic = False
-        manager.extra = lambda: position.extra(scheduler) | {"loss": self._loss}
+        manager.extra = lambda: position.extra(schedulers) | {"loss": self._loss}
         if position.checkpoint is None or position.saved is None:
             return
         try:
@@ -99,12 +112,13 @@ class TrainingLoop:
             self._pipe._abandon()
             raise
         self._loss = position.saved["loss"]
-        if hasattr(scheduler, "load_state_dict"):
-            scheduler.load_state_dict(scheduler.state_dict() | position.saved["scheduler"])
-        elif scheduler is not None:
-            raise CheckpointError(
-                "the entry's scheduler has no load_state_dict, so the job cannot resume"
-            )
+        for index, scheduler in enumerate(schedulers):
+            if not hasattr(scheduler, "load_state_dict"):
+                raise CheckpointError(
+                    "the entry's scheduler has no load_state_dict, so the job cannot resume"
+                )
+            saved = position.saved.get(scheduler_key(index), {})
+            scheduler.load_state_dict(scheduler.state_dict() | saved)
         self._console.print(message, soft_wrap=True)
 
     def _run(self, batches: Iterator[Item], steps: int | None) -> None:
@@ -137,7 +151,7 @@ class TrainingLoop:
 
     def _step(self, batch: Any, digest: bytes) -> None:
         pipe, before = self._pipe, self._pipe.steps_done
-        rate = self._training.optimizer.param_groups[0].get("lr")
+        rate = pipe._optimizer.param_groups[0].get("lr")
         try:
             with self._sigterm.abandoned_if_late():
                 self._loss = pipe.step(batch)
@@ -156,6 +170,6 @@ class TrainingLoop:
     def _count_step(self, digest: bytes) -> None:
         if self._position is not None:
             self._position.count(digest)
-        if self._training.scheduler is not None:
-            mark_stepped(self._training.optimizer)
-            self._training.scheduler.step()
+        self._pipe._optimizer.mark_stepped()
+        for scheduler in self._training.schedulers:
+            scheduler.step()

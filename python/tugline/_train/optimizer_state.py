@@ -1,12 +1,12 @@
 """Keeps the caller's `optimizer.state` in sync with the stages."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Protocol
 
 from torch import Tensor
 
-from tugline._graphs.optimizer import StageOptimizer
+from tugline._graphs.optimizer import OptimizerAdapter, StageOptimizer
 from tugline._train.access_hooks import HookedState
 from tugline._train.fingerprint import digest_of
 
@@ -23,10 +23,45 @@ class Owners(Protocol):
 
 
 class OptimizerMirror:
-    """The first access fetches the whole state, and the next call sends it back if it changed."""
+    """Mirrors each optimiser separately, so that reading one's state fetches no other's."""
 
     def __init__(self, optimizer: StageOptimizer, owners: Owners) -> None:
-        self._optimizer, self._owners = optimizer, owners
+        self._mirrors = [_MemberMirror(member, optimizer, owners) for member in optimizer.members]
+
+    def add_hook(self) -> None:
+        for mirror in self._mirrors:
+            mirror.add_hook()
+
+    def remove_hooks(self) -> None:
+        for mirror in self._mirrors:
+            mirror.remove_hooks()
+
+    @contextmanager
+    def no_access_hooks(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for mirror in self._mirrors:
+                stack.enter_context(mirror.no_access_hooks())
+            yield
+
+    def pull(self) -> None:
+        for mirror in self._mirrors:
+            mirror.pull()
+
+    def send_if_changed(self) -> None:
+        for mirror in self._mirrors:
+            mirror.send_if_changed()
+
+    def send(self, parameters: Mapping[str, Tensor]) -> None:
+        """Replaces the stages' state for those parameters with the caller's."""
+        for mirror in self._mirrors:
+            mirror.send(parameters)
+
+
+class _MemberMirror:
+    """The first access fetches the whole state, and the next call sends it back if it changed."""
+
+    def __init__(self, optimizer: OptimizerAdapter, whole: StageOptimizer, owners: Owners) -> None:
+        self._optimizer, self._whole, self._owners = optimizer, whole, owners
         self._state: HookedState | None = None
         # This is the digest of the state when the caller accessed it.
         self._digest: bytes | None = None
@@ -71,9 +106,9 @@ class OptimizerMirror:
             self.send(self._real())
 
     def send(self, parameters: Mapping[str, Tensor]) -> None:
-        """Replaces the stages' state for those parameters with the caller's."""
-        names = [entry for name in parameters for entry in self._optimizer.state_names(name)]
-        self._owners.store(self._tensors_of(parameters), names)
+        own = self._own(parameters)
+        names = [entry for name in own for entry in self._optimizer.state_names(name)]
+        self._owners.store(self._tensors_of(own), names)
         self.add_hook()
 
     def _is_replaced(self) -> bool:
@@ -87,7 +122,11 @@ class OptimizerMirror:
 
     def _real(self) -> dict[str, Tensor]:
         """Leaves out parameters on the meta device, whose state stays on their stages."""
-        return {name: each for name, each in self._owners.changing.items() if not each.is_meta}
+        own = self._own(self._owners.changing)
+        return {name: each for name, each in own.items() if not each.is_meta}
+
+    def _own(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {n: t for n, t in tensors.items() if self._whole.member_of(t) is self._optimizer}
 
     def _tensors_of(self, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         with self.no_access_hooks():

@@ -30,18 +30,21 @@ class OptimizerSpec:
 def step(
     parameters: list[Tensor],
     gradients: list[Tensor],
+    presences: list[Tensor | None],
     states: list[Tensor],
     groups: list[int],
     spec: Tensor,
 ) -> None:
+    """A gradient whose presence is 0 stands for None."""
     given: OptimizerSpec = unpack(spec.clone())
     held_states: list[ParameterState] = [unpack(state) or ParameterState() for state in states]
     handles = [torch.nn.Parameter(parameter.data) for parameter in parameters]
     members: dict[int, list[Tensor]] = defaultdict(list)
     own_entries: dict[int, Entries] = defaultdict(dict)
     own_attributes: Entries = {}
-    for handle, gradient, held, group in zip(handles, gradients, held_states, groups, strict=True):
-        handle.grad = gradient.data
+    for handle, gradient, presence in zip(handles, gradients, presences, strict=True):
+        handle.grad = gradient.data if presence is None or presence else None
+    for handle, held, group in zip(handles, held_states, groups, strict=True):
         members[group].append(handle)
         own_entries[group] |= held.group
         own_attributes |= held.attributes
@@ -90,7 +93,7 @@ def _class_of(kind: bytes) -> type[Optimizer]:
 
 _library = torch.library.Library("tugline_python", "FRAGMENT")
 _library.define(
-    "step(Tensor(a!)[] parameters, Tensor(b!)[] gradients, Tensor(c!)[] states, int[] groups, "
-    "Tensor recipe) -> ()"
+    "step(Tensor(a!)[] parameters, Tensor(b!)[] gradients, Tensor?[] presences, "
+    "Tensor(c!)[] states, int[] groups, Tensor recipe) -> ()"
 )
 _library.impl("step", as_kernel(step), "CompositeExplicitAutograd")

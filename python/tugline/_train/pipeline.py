@@ -11,13 +11,11 @@ from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError, NodeError, OpError
 from tugline._base.native import core
 from tugline._base.source import warn
-from tugline._base.torch_private import mark_stepped
 from tugline._capture.step import LossFn
 from tugline._capture.target import first_gpu
 from tugline._cluster.cluster import Cluster
@@ -34,9 +32,11 @@ from tugline._train.checkpoints.history import History, newest_in
 from tugline._train.checkpoints.journal import JournaledStages
 from tugline._train.checkpoints.manager import CheckpointManager
 from tugline._train.evaluation import Evaluation
+from tugline._train.grad_property import sources_hidden
+from tugline._train.gradients import StepGradients
+from tugline._train.optimizers import Optimizers, for_stages
 from tugline._train.plan import Plan
 from tugline._train.programs import Programs, Purpose, training_purpose
-from tugline._train.python_optimizer import for_stages
 from tugline._train.recovery import Recovery
 from tugline._train.shutdown import Shutdown
 from tugline._train.state import StateMirror
@@ -52,13 +52,14 @@ class Pipeline:
     """Trains an unmodified model with one process for each stage. The caller runs the first.
 
     A step gives the loss and the gradients of the whole batch. Between steps, `model` and
-    `optimizer` may be read and written as in plain PyTorch.
+    `optimizer` may be read and written as in plain PyTorch, and `.grad` may be read.
 
     Args:
         model: Any module, on the CPU, on a GPU or, with `weights`, on the meta device.
         loss_fn: `loss_fn(model, batch)` returns the loss of a batch, or a dict
             with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
-        optimizer: Any kind; SGD, Adam and AdamW run in C++. Each step reads its hyperparameters.
+        optimizer: One of any kind, or a list of them over separate parameters. SGD, Adam and AdamW
+            run in C++. Each step reads the hyperparameters.
         stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
             many as `split` makes, or 2, or 1 if two would share a GPU or the batch cannot be cut.
         micro_batches: How many micro-batches each batch is cut into. "auto" is 8, but one for each
@@ -95,7 +96,7 @@ class Pipeline:
         self,
         model: nn.Module,
         loss_fn: LossFn,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         *,
         stages: int | None = None,
         micro_batches: int | Literal["auto"] = "auto",
@@ -150,7 +151,7 @@ class Pipeline:
         cls,
         model: nn.Module,
         loss_fn: LossFn,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         settings: options.Settings,
         history: History | None,
         job_args: Mapping[str, Any],
@@ -164,7 +165,7 @@ class Pipeline:
         self,
         model: nn.Module,
         loss_fn: LossFn,
-        optimizer: Optimizer,
+        optimizer: Optimizers,
         settings: options.Settings,
         history: History | None,
         job_args: Mapping[str, Any] | None = None,
@@ -172,7 +173,7 @@ class Pipeline:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         self._model, self._settings = model, settings
-        self._optimizer = for_stages(optimizer, settings.may_divide)
+        self._optimizer = for_stages(optimizer, model, settings.may_divide)
         self._weights = Weights(model, settings.weights)
         recovery = settings.recovery
         self._core = (
@@ -189,12 +190,15 @@ class Pipeline:
         if recovery is not None:
             assert history is not None
             assert isinstance(self._core, JournaledStages)
-            experiment = Experiment(recovery, self._checkpoints, loss_fn, optimizer, job_args)
+            experiment = Experiment(recovery, self._checkpoints, loss_fn, job_args)
             self._manager = CheckpointManager(
                 recovery, history, experiment, self._checkpoints, self._core
             )
             self._state.journal = self._core
-        self._shutdown = Shutdown(self._core, self._state, self._optimizer, self._manager)
+        self._gradients = StepGradients(self._core, self._state, self._optimizer)
+        self._shutdown = Shutdown(
+            self._core, self._state, self._optimizer, self._gradients, self._manager
+        )
         self._end_nodes = closer_of(self, self._shutdown, self._job_lock)
         for hook in open_hooks:
             hook(self._core)
@@ -279,9 +283,11 @@ class Pipeline:
             trees = _batches(batch, micro_batches)
             is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
             kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
+            self._gradients.before_step()
             output = self._programs.run(trees, micro_batches is not None, self._steps, kind)
+            self._gradients.after_step(is_skipped=bool(output.not_finite))
             self._metrics = output.metrics
-            mark_stepped(self._optimizer.source)
+            self._optimizer.mark_stepped()
             self._skipped_in_a_row = self._skipped_in_a_row + 1 if output.not_finite else 0
             self._checkpoints.skipped_steps += bool(output.not_finite)
             self._shutdown.saves_last = self._skipped_in_a_row < _MAX_SKIPPED_IN_A_ROW
@@ -295,6 +301,15 @@ class Pipeline:
         if output.not_finite:
             warn(f"step {self.steps_done} was skipped, because {output.not_finite}")
         return output.loss
+
+    def grad_norms(self) -> dict[str, float]:
+        """Returns the 2-norm of each gradient that the latest step applied, by parameter name.
+
+        The stages compute them, and send no gradient. A parameter that got none is left out. The
+        norms are those after clipping, and NaN if the step was skipped.
+        """
+        with self._call():
+            return self._gradients.norms(self._model)
 
     def evaluate(self, batch: Any, fn: Callable[[Any, Any], Any] | None = None) -> Any:
         """Runs the current weights in eval mode, without gradients, and raises as `step` does.
@@ -313,7 +328,7 @@ class Pipeline:
 
     @contextmanager
     def _call(self) -> Iterator[None]:
-        with self._job_lock:
+        with self._job_lock, sources_hidden():
             self._check_open()
             try:
                 yield

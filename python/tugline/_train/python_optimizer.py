@@ -11,17 +11,10 @@ from torch.optim import Optimizer
 
 from tugline._base.errors import ConfigError
 from tugline._base.torch_private import optimizer_attributes
-from tugline._capture.blocks import Message
 from tugline._capture.callback import OP_TYPE
 from tugline._capture.custom_ops import extensions_for
 from tugline._capture.pickling import FunctionPickler
-from tugline._graphs.optimizer import (
-    NativeOptimizer,
-    ParameterState,
-    StageOptimizer,
-    entries_of,
-    native_kind,
-)
+from tugline._graphs.optimizer import OptimizerAdapter, ParameterState, entries_of
 from tugline._train.optimizer_step import OptimizerSpec, step
 from tugline._train.packed import pack, unpack
 
@@ -29,19 +22,9 @@ _ENTRY = "state"
 _DRY_RUN_STEPS = 3
 
 
-def for_stages(optimizer: Optimizer, is_divided: bool) -> StageOptimizer:
-    """`is_divided` says that its parameters may lie on several stages."""
-    if not isinstance(optimizer, Optimizer):
-        raise ConfigError(
-            f"optimizer must be a torch.optim.Optimizer, not a {type(optimizer).__name__}"
-        )
-    if native_kind(optimizer) is not None:
-        return NativeOptimizer(optimizer)
-    return _PythonOptimizer(optimizer, is_divided)
-
-
-class _PythonOptimizer(StageOptimizer):
+class PythonOptimizer(OptimizerAdapter):
     def __init__(self, optimizer: Optimizer, is_divided: bool) -> None:
+        """`is_divided` says that its parameters may lie on several stages."""
         super().__init__(optimizer)
         kind, pickler = type(optimizer), FunctionPickler()
         self.family, self._entries = kind.__name__, [_ENTRY]
@@ -50,11 +33,9 @@ class _PythonOptimizer(StageOptimizer):
             inspect.signature(kind.step).bind(optimizer)
             self._kind = pickler.dump_function(lambda: kind)
             self._takes_sparse = self._can_step(sparse=True)
-            self._takes_dense = not self._takes_sparse or self._can_step(sparse=False)
-            together = self._dry_run(sparse=not self._takes_dense)
-            apart = (
-                self._dry_run(not self._takes_dense, separately=True) if is_divided else together
-            )
+            self.takes_dense = not self._takes_sparse or self._can_step(sparse=False)
+            together = self._dry_run(sparse=not self.takes_dense)
+            apart = self._dry_run(not self.takes_dense, separately=True) if is_divided else together
         except ConfigError:
             raise
         except Exception as error:
@@ -69,16 +50,6 @@ class _PythonOptimizer(StageOptimizer):
 
     def takes_sparse(self, parameter: Tensor) -> bool:
         return self._takes_sparse
-
-    def check_gradients(self, variables: list[Message]) -> None:
-        if self._takes_dense:
-            return
-        for gradient in variables:
-            if "parameter" in gradient and not gradient.get("sparse"):
-                raise ConfigError(
-                    f"{type(self.source).__name__} takes only sparse gradients, and that of "
-                    f"{variables[gradient['parameter']]['name']} is dense"
-                )
 
     def fields(self) -> dict[str, Any]:
         return {"kind": "PYTHON", "extensions": extensions_for({OP_TYPE})}
@@ -117,6 +88,7 @@ class _PythonOptimizer(StageOptimizer):
 
         parameters, groups = draw(1), [group for group, _, _ in kinds]
         states = [torch.empty(0, dtype=torch.uint8, device="cpu") for _ in kinds]
+        presences: list[Tensor | None] = [None] * len(kinds)
         spec: OptimizerSpec = unpack(self.hyperparameters())
         for entries in spec.groups:
             # A warm-up may begin at 0, where a step would show nothing.
@@ -126,6 +98,7 @@ class _PythonOptimizer(StageOptimizer):
         for turn in range(_DRY_RUN_STEPS):
             gradients = [g.to_sparse(1) if sparse and g.dim() else g for g in draw(10**turn)]
             for own in stages:
+                tensors = parameters[own], gradients[own], presences[own], states[own]
                 with torch.random.fork_rng([]):
-                    step(parameters[own], gradients[own], states[own], groups[own], pack(spec))
+                    step(*tensors, groups[own], pack(spec))
         return [pickle.dumps(parameter.tolist()) for parameter in parameters]

@@ -7,6 +7,7 @@ from tugline._base.native import core
 from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_modes
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
+from tugline._train.gradients import StepGradients
 from tugline._train.state import StateMirror
 
 
@@ -16,9 +17,10 @@ class Shutdown:
         stages: core.Pipeline,
         state: StateMirror,
         optimizer: StageOptimizer,
+        gradients: StepGradients,
         manager: CheckpointManager | None,
     ) -> None:
-        self._stages, self._state = stages, state
+        self._stages, self._state, self._gradients = stages, state, gradients
         self._optimizer, self._manager = optimizer, manager
         # A run that has diverged saves no last checkpoint.
         self.saves_last = True
@@ -36,6 +38,7 @@ class Shutdown:
             ]
 
     def end(self) -> None:
+        self._gradients.close()
         self._state.remove_hooks()
         try:
             self._stages.close()

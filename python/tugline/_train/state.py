@@ -78,6 +78,8 @@ class StateMirror:
         # If more tensors than this use a storage, the caller holds an alias of it.
         self._known_users: dict[str, int] = {}
         self.optimizer = OptimizerMirror(optimizer, self)
+        # Programs use these names, which also cover parameters outside the model.
+        optimizer.name_of = self.name_of
         # A checkpoint's values for tensors that no capture has met yet.
         self.pending: dict[str, Tensor] = {}
         # These are the tensors that ops use and no scan finds, by id.

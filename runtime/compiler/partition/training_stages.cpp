@@ -29,6 +29,12 @@ std::vector<int> assign_segments(pb::Program& program, const Cuts& cuts, const L
       if (builder[written].kind() != pb::Variable::GRADIENT) continue;
       const pb::Variable& parameter = builder[builder[written].parameter()];
       const int owner = owners.at(parameter.name());
+      if (is_presence(builder[written])) {
+        step.recorded.insert(parameter.name());
+        step.optional.insert(parameter.name());
+        stage = owner;
+        continue;
+      }
       if (!step.trained.emplace(parameter.name(), parameter).second)
         std::erase(step.completed, parameter.name());
       step.completed.push_back(parameter.name());
@@ -210,6 +216,14 @@ class StageAssembler {
 void StepRequirements::merge(const StepRequirements& other) {
   dependencies.merge(other.dependencies);
   counts |= other.counts;
+  recorded.insert(other.recorded.begin(), other.recorded.end());
+  for (const auto& [name, parameter] : other.trained) {
+    if (!other.optional.contains(name)) {
+      optional.erase(name);
+    } else if (!trained.contains(name)) {
+      optional.insert(name);
+    }
+  }
   std::ranges::copy_if(other.completed, std::back_inserter(completed),
                        [&](const std::string& name) { return !trained.contains(name); });
   for (const auto& [name, parameter] : other.trained) {

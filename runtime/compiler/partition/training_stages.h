@@ -19,6 +19,10 @@ struct StepRequirements {
   std::map<std::string, pb::Variable> trained;
   /// Their names, in the order in which a backward pass completes their gradients.
   std::vector<std::string> completed;
+  /// The parameters whose presence some program records. See `add_presence`.
+  std::set<std::string> recorded;
+  /// Those of them that may get no gradient, because every program that trains them records it.
+  std::set<std::string> optional;
   /// For each parameter, the stages other than its owner that accumulate a part of its gradient.
   std::map<std::string, std::set<int>> partial_sums;
   /// The state that the program changes in place.

@@ -26,16 +26,21 @@ std::optional<pb::Op> as_multi_tensor(const pb::Op& single) {
 }
 
 bool is_same_group(const pb::Op& first, const pb::Op& second) {
+  constexpr int kHyperparameters = 3;
   constexpr int kGroup = 4;
-  return first.type() == second.type() &&
-         (first.arguments_size() <= kGroup ||
-          first.arguments(kGroup).integer() == second.arguments(kGroup).integer());
+  if (first.type() != second.type()) return false;
+  if (first.arguments_size() <= kGroup) return true;
+  return first.arguments(kHyperparameters).variable() ==
+             second.arguments(kHyperparameters).variable() &&
+         first.arguments(kGroup).integer() == second.arguments(kGroup).integer();
 }
 
 void merge_optimizer_ops(Ops& ops) {
   std::vector<bool> is_merged(ops.size());
   pb::Op* open = nullptr;
   for (int i = 0; i < ops.size(); ++i) {
+    // An update that may be skipped is in a block, and must round as the others do.
+    for (pb::Block& block : *ops[i].mutable_blocks()) merge_optimizer_ops(*block.mutable_ops());
     std::optional<pb::Op> op = as_multi_tensor(ops[i]);
     if (!op || open == nullptr || !is_same_group(*open, *op)) {
       open = op ? &(ops[i] = std::move(*op)) : nullptr;

@@ -116,7 +116,7 @@ class Checkpoints:
                 with no_access_hooks(), rows_are_loaded():
                     self.model.load_state_dict(computed, strict=False)
             with self.state.optimizer.no_access_hooks():
-                self.optimizer.replace_state(held, hyperparameters)
+                self.optimizer.replace_state(held, hyperparameters or [])
             self.skipped_steps = contents.get("skipped_steps", 0)
             self.stages.resume(contents["steps_done"], contents["seed"])
             self.state.reload(values, others)
@@ -200,10 +200,12 @@ class PendingSave:
             if id(t) not in self._names and k not in self._frozen
         ]
         self._values = {id(tensor): kept(state.initial_value(tensor)) for tensor in own}
-        self._held = {id(t): ParameterState(kept(optimizer.callers_state(t))) for t in own}
+        self._held = {
+            id(t): ParameterState(kept(optimizer.member_of(t).callers_state(t))) for t in own
+        }
         self._pending = dict(state.pending)
         self._tree_tensors: list[tuple[str, Tensor]] = []
-        entries = map(entries_of, optimizer.source.param_groups)
+        entries = map(entries_of, optimizer.param_groups)
         groups = [
             {key: value for key, value in each.items() if is_plain(value)} for each in entries
         ]
@@ -276,7 +278,7 @@ class PendingSave:
                     yield name, like(tensor, values[key] if key else unsaved[name])
                     if name in changing:
                         held = _state_in(saved, key, tensor, copies=False)
-                        yield from optimizer.for_stages(name, held).items()
+                        yield from optimizer.member_of(tensor).for_stages(name, held).items()
 
             for group in in_groups(entries()):
                 core.Pipeline.store(stages, list(group), list(group.values()))
@@ -294,7 +296,8 @@ class PendingSave:
     def _names_for(self, tensor: Tensor) -> list[str]:
         name = self._names[id(tensor)]
         is_trained = id(tensor) in self._parameters
-        return [name, *(self._owner.optimizer.state_names(name) if is_trained else ())]
+        member = self._owner.optimizer.member_of(tensor)
+        return [name, *(member.state_names(name) if is_trained else ())]
 
     def _states(self) -> Iterator[tuple[str, Tensor, ParameterState | None]]:
         """Yields the value and optimiser state of each tensor that is not frozen."""
@@ -307,7 +310,8 @@ class PendingSave:
             for key, tensor in group.items():
                 value, *entries = (next(fetched) for _ in self._names_for(tensor))
                 assert value is not None
-                yield key, value, self._owner.optimizer.state_in(entries) if entries else None
+                member = self._owner.optimizer.member_of(tensor)
+                yield key, value, member.state_in(entries) if entries else None
 
     def _write_frozen(self, transaction: CheckpointTransaction) -> _Frozen:
         for file in self._frozen_files:

@@ -5,10 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.optim import Optimizer
-
 from tugline._base.errors import CheckpointError
-from tugline._base.torch_private import mark_stepped
 from tugline._train.checkpoints.checkpoint import Checkpoints, encoded, tree_in
 from tugline._train.checkpoints.folder import Checkpoint
 from tugline._train.checkpoints.identity import (
@@ -18,7 +15,7 @@ from tugline._train.checkpoints.identity import (
     other_experiment,
 )
 from tugline._train.checkpoints.loop_state import LoopState
-from tugline._train.checkpoints.schedule import Schedule
+from tugline._train.checkpoints.schedule import Schedule, Schedules
 from tugline._train.recovery import Recovery
 
 
@@ -28,7 +25,6 @@ class Experiment:
         recovery: Recovery,
         checkpoints: Checkpoints,
         loss_fn: object,
-        optimizer: Optimizer,
         job_args: Mapping[str, Any] | None,
     ) -> None:
         """Only a job file has `job_args`."""
@@ -37,19 +33,17 @@ class Experiment:
         model = checkpoints.model
         self._describe = partial(describe, model, loss_fn, job_args)
         self._identities = [self._describe()]
-        self._schedule = Schedule(optimizer)
-        # The model and the optimiser are always saved.
-        given = (recovery.state or {}).items()
-        objects = {
-            name: each for name, each in given if each is not model and each is not optimizer
-        }
+        self._schedules = Schedules(checkpoints.optimizer)
+        # The model and the optimisers are always saved.
+        saved = set(map(id, [model, *checkpoints.optimizer.sources]))
+        objects = {name: x for name, x in (recovery.state or {}).items() if id(x) not in saved}
         self.loop = LoopState(objects, lambda: checkpoints.stages.steps_done)
         self._has_begun = False
-        # This is the resumed checkpoint, if the script must still fast-forward its scheduler.
-        self._pending: Path | None = None
+        # This has the resumed checkpoint for each schedule that the script must still fast-forward.
+        self._pending: dict[Schedule, Path] = {}
 
     def record(self) -> dict[str, Any]:
-        return {"identity": self._identities, "schedule": self._schedule.record()}
+        return {"identity": self._identities, "schedule": self._schedules.record()}
 
     def note_changes(self) -> bool:
         """Returns whether training has changed the description, as a dropout schedule does.
@@ -67,16 +61,19 @@ class Experiment:
         if changes and not self._recovery.accept_changes:
             raise other_experiment(saved.folder, changes, self._is_job)
         states, objects = tree_in(saved, "state") or {}, self.loop.objects
-        scheduled = self._schedule.resume(saved.contents.get("schedule"), tree_in(saved, "groups"))
+        scheduled = self._schedules.resume(saved.contents.get("schedule"), tree_in(saved, "groups"))
         self._checkpoints.load(saved, None)
-        mark_stepped(self._checkpoints.optimizer.source)
+        optimizer = self._checkpoints.optimizer
+        optimizer.mark_stepped()
         self.loop.restore(states, saved.folder)
         restored = [each for name, each in objects.items() if name in states]
-        # Otherwise the script steps its scheduler up to here, which needs the first values.
-        if self._is_job or self._schedule.is_taken_up_by(restored):
-            self._checkpoints.optimizer.update_groups(scheduled)
-        elif not self._recovery.accept_changes:
-            self._pending = saved.folder
+        parts = optimizer.members, self._schedules.members, scheduled
+        for member, schedule, groups in zip(*parts, strict=True):
+            # Otherwise the script steps its scheduler up to here, which needs the first values.
+            if self._is_job or schedule.is_taken_up_by(restored):
+                member.update_groups(groups)
+            elif not self._recovery.accept_changes:
+                self._pending[schedule] = saved.folder
         return [
             *([f"it has changed: {changes}"] if changes else []),
             *(f"it has nothing for state[{name!r}]" for name in objects if name not in states),
@@ -87,17 +84,21 @@ class Experiment:
         """Loads a checkpoint that the caller chose, which may therefore be of any experiment."""
         groups = tree_in(saved, "groups")
         self._checkpoints.load(saved, groups, begin)
-        self._schedule.resume(saved.contents.get("schedule"), groups)
-        self._has_begun, self._pending = False, None
+        self._schedules.resume(saved.contents.get("schedule"), groups)
+        self._has_begun, self._pending = False, {}
         self.loop.restore(tree_in(saved, "state") or {}, saved.folder)
 
     def before_step(self) -> None:
         if self._has_begun:
             return
-        self._schedule.find_schedulers()
-        if self._pending is not None and (sign := self._schedule.sign_of_starting_over()):
+        schedules = self._schedules.members
+        for index, schedule in enumerate(schedules):
+            schedule.find_schedulers()
+            if schedule not in self._pending or not (sign := schedule.sign_of_starting_over()):
+                continue
+            which = f"the schedule of optimizer[{index}]" if len(schedules) > 1 else "its schedule"
             raise CheckpointError(
-                f"the pipeline has resumed from {self._pending}, but its schedule has "
+                f"the pipeline has resumed from {self._pending[schedule]}, but {which} has "
                 f"started over: {sign}. Step the scheduler pipe.steps_done times before the first "
                 'step, and have later checkpoints hold it with Recovery(state={"scheduler": '
                 f"scheduler}}); or {how_to_accept(self._is_job)} to go on like this"
@@ -105,5 +106,6 @@ class Experiment:
         # State that cannot be saved should fail now, not at the first checkpoint.
         for name, (state, _) in self.loop.states().items():
             encoded(state, f"state[{name!r}]", lambda path, _: path)
-        self._schedule.begin()
-        self._has_begun, self._pending = True, None
+        for schedule in schedules:
+            schedule.begin()
+        self._has_begun, self._pending = True, {}

@@ -150,7 +150,7 @@ class JournaledStages(core.Pipeline):
         self,
         micro_batches: list[tuple[int, int, int]],
         batches: list[list[Tensor]],
-        hyperparameters: Tensor,
+        hyperparameters: list[Tensor],
         kind: core.StepKind,
         /,
     ) -> core.StepResult:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tugline._graphs.optimizer import StageOptimizer
+
 Groups = list[dict[str, Any]]
 Numbers = list[dict[str, list[float]]]
 
@@ -68,7 +70,8 @@ class Schedule:
     def is_taken_up_by(self, restored: list[object]) -> bool:
         """Whether one of those objects is a scheduler, or has restored one that it holds."""
         own = self._optimizer, self._optimizer.param_groups
-        members = (member for each in restored for member in getattr(each, "__dict__", {}).values())
+        members = [member for each in restored for member in getattr(each, "__dict__", {}).values()]
+        members += [item for each in members if isinstance(each, list | tuple) for item in each]
         if any(member is own[0] or member is own[1] for member in members):
             return True
         if restored:
@@ -77,6 +80,32 @@ class Schedule:
 
     def _steps(self) -> float:
         return max((float(each["last_epoch"]) for each in self._schedulers), default=0)
+
+
+class Schedules:
+    """One `Schedule` for each optimiser. A checkpoint has one record for the groups of all."""
+
+    def __init__(self, optimizer: StageOptimizer) -> None:
+        self._optimizer = optimizer
+        self.members = [Schedule(source) for source in optimizer.sources]
+
+    def record(self) -> dict[str, Any]:
+        records = [member.record() for member in self.members]
+        groups = [source.param_groups for source in self._optimizer.sources]
+        firsts = map(_padded, (record["first"] for record in records), groups)
+        return {
+            "first": [group for first in firsts for group in first],
+            "scheduler_steps": max(record["scheduler_steps"] for record in records),
+        }
+
+    def resume(self, record: dict[str, Any] | None, groups: Groups) -> list[Groups]:
+        """Returns the result of `Schedule.resume` for each optimiser."""
+        divide = self._optimizer.by_member
+        parts = self.members, divide(record["first"] if record else []), divide(groups)
+        return [
+            member.resume(record and record | {"first": first}, own)
+            for member, first, own in zip(*parts, strict=True)
+        ]
 
 
 def _padded(first: Numbers, groups: Groups) -> Numbers:

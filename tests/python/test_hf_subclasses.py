@@ -1,6 +1,10 @@
 """Trainers with a `compute_loss` of their own: the user's, and TRL's."""
 
+import itertools
+import math
+
 import datasets
+import numpy as np
 import peft
 import pytest
 import tokenizers
@@ -145,37 +149,59 @@ def test_a_loss_may_depend_on_its_own_counter(tmp_path):
     assert compared(Counting, tmp_path)[2] == [1, 3]
 
 
+class NeedsValues(transformers.Trainer):
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.kept = []
+
+    def compute_loss(self, model, inputs, **_):
+        outputs = model(**inputs)
+        self.kept.append(float(outputs["loss"].detach()))
+        self.log({"median": float(np.median(outputs["logits"].detach().numpy()))})
+        return outputs["loss"] / math.sqrt(self.kept[-1])
+
+
 class KeepsLogits(transformers.Trainer):
     def compute_loss(self, model, inputs, **_):
         outputs = model(**inputs)
-        self.logits = outputs["logits"].detach()
+        self.kept = outputs["logits"].detach()
         return outputs["loss"]
 
 
-def totalling():
-    total = 0
-
-    class Totalling(transformers.Trainer):
-        def compute_loss(self, model, inputs, **_):
-            nonlocal total
-            loss = model(**inputs)["loss"]
-            total += loss.item()
-            return loss
-
-    return Totalling
+def scale_of(loss):
+    return 1 / np.sqrt(loss.detach().numpy()).item()
 
 
+class CallsNumPy(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        loss = model(**inputs)["loss"]
+        self.kept = loss.item()
+        return loss * scale_of(loss)
+
+
+class BranchesOnTheLoss(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        loss = model(**inputs)["loss"]
+        self.kept = loss.item()
+        return loss / 2 if self.kept > 30 else loss
+
+
+@pytest.mark.first(3)
 @pytest.mark.parametrize(
-    ("kind", "message"),
+    ("kind", "accumulation"),
     [
-        (Counting, "changes self.calls and depends on it"),
-        (KeepsLogits, r"keeps a tensor of shape \(4,\)"),
-        (totalling(), "where a step cannot update it"),
+        (NeedsValues, 2),
+        (KeepsLogits, 1),
+        (Counting, 2),
+        (NeedsValues, 1),
+        (KeepsLogits, 2),
+        *itertools.product([CallsNumPy, BranchesOnTheLoss], [1, 2]),
     ],
 )
-def test_bookkeeping_that_would_be_wrong_is_refused(tmp_path, kind, message):
-    with pytest.raises(tugline.Error, match=message):
-        trained(tugline.hf.pipelined(kind), tmp_path, gradient_accumulation_steps=2)
+def test_python_that_cannot_wait_for_the_step_runs_too(tmp_path, kind, accumulation):
+    ours, theirs, _ = compared(kind, tmp_path, gradient_accumulation_steps=accumulation)
+    name = "calls" if kind is Counting else "kept"
+    torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=1e-4, atol=1e-5)
 
 
 def tokenizer():

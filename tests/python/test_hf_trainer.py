@@ -1,8 +1,10 @@
 """`tugline.hf.Trainer` beside `transformers.Trainer`."""
 
+import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -22,6 +24,7 @@ from hf_trainers import (
     points,
     sentences,
 )
+from nodes import ending, free_port
 
 BOTH = (tugline.hf.Trainer, transformers.Trainer)
 
@@ -158,6 +161,33 @@ def test_callbacks_see_and_change_what_they_would_with_transformers(tmp_path):
     assert meddlers[0].seen == pytest.approx(meddlers[1].seen, abs=1e-5)
 
 
+def test_a_callback_reads_the_gradients(tmp_path):
+    class Norms(transformers.TrainerCallback):
+        def __init__(self):
+            self.seen = []
+
+        def on_pre_optimizer_step(self, args, state, control, model, **_):
+            self.seen += self.norms_of(model)
+
+        def norms_of(self, model):
+            return [each.grad.norm().item() for each in model.parameters()]
+
+    ours, theirs = Norms(), Norms()
+    for kind, callback in zip(BOTH, (ours, theirs), strict=True):
+        regression(kind, tmp_path, callbacks=[callback]).train()
+    assert len(ours.seen) == 16
+    assert ours.seen == pytest.approx(theirs.seen, rel=1e-4)
+
+
+def test_the_norm_counts_parameters_that_the_optimizer_leaves_out(tmp_path):
+    def script(kind):
+        model = Regressor()
+        optimizers = torch.optim.SGD(model.layers[3].parameters(), lr=0.1), None
+        return regression(kind, tmp_path, model, keywords={"optimizers": optimizers})
+
+    assert_same_training(*(trained(script(kind)) for kind in BOTH))
+
+
 def test_early_stopping_ends_with_the_best_model(tmp_path):
     def script(kind):
         # With this, the first checkpoint is the best.
@@ -249,9 +279,14 @@ class NoStep(tugline.hf.Trainer):
         return torch.zeros(())
 
 
-class ReadsGradients(transformers.TrainerCallback):
+class ChangesGradients(transformers.TrainerCallback):
     def on_pre_optimizer_step(self, args, state, control, model, **_):
-        print([each.grad for each in model.parameters()])
+        model.layers[3].weight.grad[0] = 0
+
+
+class ReadsPartialGradients(transformers.TrainerCallback):
+    def on_substep_end(self, args, state, control, model, **_):
+        print(model.layers[3].weight.grad)
 
 
 @pytest.mark.parametrize(
@@ -260,7 +295,8 @@ class ReadsGradients(transformers.TrainerCallback):
         (OwnBackward, {}, r"OwnBackward.training_step uses \.backward"),
         (NoStep, {}, "does not call super"),
         (NoStep, {"gradient_accumulation_steps": 2}, "no loss for each batch"),
-        (None, {"callbacks": [ReadsGradients]}, r"on_pre_optimizer_step uses \.grad"),
+        (None, {"callbacks": [ChangesGradients]}, "on_pre_optimizer_step changes the gradients"),
+        (None, {"callbacks": [ReadsPartialGradients]}, r"on_substep_end uses \.grad"),
         (None, {"debug": "underflow_overflow"}, "underflow_overflow"),
         (None, {"optim": "lomo"}, "during the backward pass"),
         (None, {"fsdp": True}, "cannot train with fsdp"),
@@ -273,6 +309,30 @@ class ReadsGradients(transformers.TrainerCallback):
 def test_what_cannot_be_honoured_is_refused(tmp_path, kind, changes, message):
     with pytest.raises(tugline.ConfigError, match=message):
         regression(kind or tugline.hf.Trainer, tmp_path, **changes).train()
+
+
+LAUNCHED = """
+from tugline.hf import Trainer
+from hf_trainers import Regressor, arguments, points
+
+trainer = Trainer(Regressor(), arguments("out"), train_dataset=points())
+print("steps:", trainer.train().global_step, "stages:", trainer.pipeline.plan.stages)
+"""
+
+
+@pytest.mark.first(0)
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [(["-m", "tugline", "run"], "steps: 4 stages: 2"), ([], "has started 2 copies of the script")],
+)
+def test_torchrun_gives_its_ranks_to_one_script(processes, tmp_path, command, expected):
+    (tmp_path / "script.py").write_text(LAUNCHED)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    folders = os.pathsep.join([os.environ["PYTHONPATH"], str(Path(__file__).parent)])
+    settings = {"PYTHONPATH": folders, "GLOO_SOCKET_IFNAME": "lo"}
+    started = processes.start(*torchrun, *command, "script.py", cwd=tmp_path, **settings)
+    assert expected in ending(started, 170)[1]
 
 
 def test_transformers_is_optional():

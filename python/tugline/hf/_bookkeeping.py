@@ -1,29 +1,28 @@
 """Calls a trainer's `compute_loss` during a capture, and diverts its side effects to a tape."""
 
 import builtins
-import copy
 import gc
 import itertools
 import operator
 import sys
-import threading
 import traceback
+from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from tugline._base.errors import UnsupportedError
-from tugline._base.torch_private import tree_leaves
 from tugline._capture.python_state import MISSING, Change, PythonState
+from tugline._capture.recorder import Recorder
+from tugline.hf._clone import bare_accelerator
 from tugline.hf._deferred import Deferred, Tape, is_from_capture
-from tugline.hf._inputs import Restart, TrainerInputs, is_method_of
+from tugline.hf._inputs import NotDeferrable, Restart, TrainerInputs, is_method_of
 from tugline.hf._patching import replaced
 
 
 def compute_loss(inputs: TrainerInputs, tape: Tape, *args: Any, **kwargs: Any) -> Any:
-    """Leaves the trainer as it was. Raises Restart if `inputs` has learnt something new."""
+    """Leaves the trainer as it was. Raises Restart or NotDeferrable."""
     outside, held = inputs.snapshots()
     attributes = _Attributes(inputs, tape)
     with _DeferItems(tape), replaced(builtins, "print", _deferring_print(tape)):
@@ -43,10 +42,8 @@ def compute_loss(inputs: TrainerInputs, tape: Tape, *args: Any, **kwargs: Any) -
     if tape.has_live_values():
         gc.collect()
     if tape.has_live_values():
-        raise UnsupportedError(
-            "compute_loss keeps a value from .item() where a step cannot update it. Keep it in an "
-            "attribute of the trainer, append it to a list, or pass it to self.log"
-        )
+        # The code has kept one in a place that the tape cannot update.
+        raise NotDeferrable
     return loss
 
 
@@ -69,24 +66,23 @@ def _defer_changes(snapshot: PythonState, tape: Tape) -> None:
             change.put(old)
 
 
-def _deferring_print(tape: Tape) -> Any:
-    original, thread = print, threading.get_ident()
+def _deferring_print(tape: Tape) -> Callable[..., None]:
+    original = print
 
     def deferring(*args: Any, **kwargs: Any) -> None:
-        if threading.get_ident() == thread and not _is_within_a_module():
-            # A tensor with several values prints as a fake one, and only at capture.
-            if not any(isinstance(x, Tensor) and x.dim() for x in tree_leaves(args)):
-                tape.effect(original, *args, **kwargs)
-                return
-        original(*args, **kwargs)
+        if _is_traced_outside_modules():
+            tape.effect(original, *args, **kwargs)
+        else:
+            original(*args, **kwargs)
 
     return deferring
 
 
-def _is_within_a_module() -> bool:
+def _is_traced_outside_modules() -> bool:
+    """A model's own Python is left to the capture, and so is a function that runs on a rank."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(sys._getframe()))
     inner = itertools.takewhile(lambda code: code is not compute_loss.__code__, codes)
-    return nn.Module.__call__.__code__ in inner
+    return Recorder.current() is not None and nn.Module.__call__.__code__ not in inner
 
 
 class _DeferItems(TorchFunctionMode):
@@ -104,7 +100,7 @@ class _DeferItems(TorchFunctionMode):
 
     @staticmethod
     def _may_defer(tensor: Tensor) -> bool:
-        return bool(tensor.dim() == 0 or tensor.numel() == 1) and not _is_within_a_module()
+        return bool(tensor.dim() == 0 or tensor.numel() == 1) and _is_traced_outside_modules()
 
 
 class _Attributes:
@@ -119,16 +115,21 @@ class _Attributes:
     def get(self, view: object, name: str) -> Any:
         if name in self._assigned:
             return self._assigned[name]
+        if name in ("__dict__", "__reduce_ex__"):
+            # The capture is about to send the function to a rank.
+            raise NotDeferrable
         self._inputs.require_read(name)
         if name == "log":
             self._record_assignments()
         if self._inputs.defers(name):
             return self._tape.attribute(name)
         if name == "accelerator":
-            return _for_every_batch(self.trainer.accelerator)
+            return bare_accelerator(self.trainer.accelerator)
         value = self._read[name] = getattr(self.trainer, name, MISSING)
         if value is MISSING:
-            raise AttributeError(f"{type(self.trainer).__name__!r} object has no attribute {name!r}")
+            raise AttributeError(
+                f"{type(self.trainer).__name__!r} object has no attribute {name!r}"
+            )
         return MethodType(value.__func__, view) if is_method_of(self.trainer, value) else value
 
     def set(self, name: str, value: Any) -> None:
@@ -155,13 +156,6 @@ class _Attributes:
 
 def _holds_fakes(value: Any) -> bool:
     return is_from_capture(value) or is_from_capture(getattr(value, "__dict__", None))
-
-
-def _for_every_batch(accelerator: Any) -> Any:
-    """On a loader's last batch, `gather_for_metrics` drops rows. A capture must not keep that."""
-    alone = copy.copy(accelerator)
-    alone.gather_for_metrics = lambda data, use_gather_object=False: data
-    return alone
 
 
 def _view(attributes: _Attributes) -> Any:

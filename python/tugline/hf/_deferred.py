@@ -10,20 +10,19 @@ import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import SymFloat, SymInt, Tensor
 
-from tugline._base.errors import UnsupportedError
 from tugline._base.torch_private import FakeTensor, tree_leaves, tree_map_only
-from tugline.hf._inputs import Formula, TrainerInputs, is_number
+from tugline.hf._inputs import Formula, NotDeferrable, TrainerInputs, is_number
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 # These torch functions take a 0-d tensor wherever they take a number.
 _TAKES_TENSORS = re.compile(rf"_*[ri]?({'|'.join((*_ARITHMETIC, *_COMPARISONS, 'div'))})_*")
-# A formatted value leaves its index in the string, between characters of Unicode's private use area.
+# A formatted value leaves its index in the string, between two private-use characters.
 _FIELD = re.compile("\ue000([0-9]+)\ue001")
 
 
@@ -113,21 +112,14 @@ class Tape:
         return any(each() is not None for each in self._made)
 
     def check_unchanged_within_step(self, names: frozenset[str]) -> None:
-        if self._accumulates and (changing := sorted(names & self._inputs.written)):
-            raise UnsupportedError(
-                f"compute_loss changes self.{changing[0]} and depends on it, but the batches of one "
-                "step run together. Use self.state.global_step in its place, or set "
-                "gradient_accumulation_steps=1"
-            )
+        """A later batch of the step would get those attributes as the first found them."""
+        if self._accumulates and names & self._inputs.written:
+            raise NotDeferrable
 
     def _formula_of(self, value: "Deferred") -> Formula:
         self.check_unchanged_within_step(value._sources)
         if value._formula is None:
             self._inputs.require_contents(value._sources)
-            raise UnsupportedError(
-                "compute_loss needs the result of a call that runs only after the step. Compute "
-                "the value with tensors"
-            )
         return value._formula
 
     def _traced(self, formula: Formula) -> Tensor:
@@ -156,10 +148,7 @@ class Tape:
             dtype = torch.int64 if isinstance(value, SymInt) else torch.float64
             return self._record(Tensor.item, torch.scalar_tensor(value, dtype=dtype))
         if value.dim() and value.numel() != 1:
-            raise UnsupportedError(
-                f"compute_loss keeps a tensor of shape {tuple(value.shape)} for later, and a step "
-                "returns only scalars. Reduce it, with .mean() for example"
-            )
+            raise NotDeferrable
         # The copy is safe from a later `loss += ...`.
         self.reads.append(value.detach().reshape(()).clone())
         described = len(self.reads) - 1, value.dtype, value.dim(), value.device
@@ -179,7 +168,9 @@ def _sources(tree: Any) -> frozenset[str]:
 
 def _has_tensor(formula: Formula) -> bool:
     operands = formula.operands
-    return any(_has_tensor(x) if isinstance(x, Formula) else isinstance(x, Tensor) for x in operands)
+    return any(
+        _has_tensor(x) if isinstance(x, Formula) else isinstance(x, Tensor) for x in operands
+    )
 
 
 def is_from_capture(tree: Any) -> bool:
@@ -228,6 +219,9 @@ class Deferred:
 
     def __setitem__(self, key: object, value: object) -> None:
         self._tape.effect(operator.setitem, self, key, value)
+
+    def __reduce__(self) -> NoReturn:
+        raise NotDeferrable
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._tape.now(self))

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from numbers import Real
 from types import CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -21,11 +21,15 @@ from tugline._capture.dependencies import DependencyTracker
 from tugline._capture.python_state import MISSING, PythonState
 
 # The scan covers the model anyway, and one process's accelerator does not affect a loss.
-_UNTRACKED = frozenset({"model", "model_wrapped", "accelerator", "log", "state"})
+_UNTRACKED = frozenset({"model", "model_wrapped", "accelerator", "log"})
 
 
 class Restart(BaseException):
     """The capture has revealed an input, and must begin again. No `except Exception` stops this."""
+
+
+class NotDeferrable(BaseException):
+    """`compute_loss` does something that cannot wait for the step, or that a tape cannot hold."""
 
 
 class Formula(NamedTuple):
@@ -35,7 +39,9 @@ class Formula(NamedTuple):
     operands: tuple[Any, ...]
 
     def evaluate(self) -> Any:
-        return self.function(*(x.evaluate() if isinstance(x, Formula) else x for x in self.operands))
+        return self.function(
+            *(x.evaluate() if isinstance(x, Formula) else x for x in self.operands)
+        )
 
 
 class TrainerInputs:
@@ -59,6 +65,12 @@ class TrainerInputs:
         self.scanned["conditions"] = [formula.evaluate() for formula in self._constants]
         self.scanned["feeds"] = [t.fill_(formula.evaluate()) for formula, t in self._feeds.items()]
 
+    def used_names(self) -> set[str]:
+        """The attributes that the code may use, also as in `getattr(self, "name")`."""
+        codes = [inspect.unwrap(function).__code__ for function in self._functions]
+        strings = {each for code in codes for each in code.co_consts if isinstance(each, str)}
+        return {*self._names, *self.written, *strings, "model"} - {"accelerator", "log"}
+
     def defers(self, name: str) -> bool:
         """Whether operations on that attribute are recorded, to run after the step."""
         if name in ("log", "state"):
@@ -81,10 +93,11 @@ class TrainerInputs:
             self.written |= names
             raise Restart
 
-    def require_contents(self, names: frozenset[str]) -> None:
-        if names - self._needed - _UNTRACKED:
-            self._needed |= names
-            raise Restart
+    def require_contents(self, names: frozenset[str]) -> NoReturn:
+        if not names - self._needed - {"log", "state"}:
+            raise NotDeferrable
+        self._needed |= names
+        raise Restart
 
     def constant(self, formula: Formula) -> Any:
         """Returns the formula's value. Another value will need another capture."""

@@ -9,7 +9,7 @@ _VARIABLES = ("LOCAL_RANK", "WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "M
 
 
 def hide_launcher() -> None:
-    """Under `tugline run`, the other ranks are stages, so `TrainingArguments` would wait forever."""
+    """Under `tugline run`, the others are stages, for which `TrainingArguments` must not wait."""
     if launched_size() is not None:
         for name in _VARIABLES:
             os.environ.pop(name, None)

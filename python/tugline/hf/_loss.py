@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from tugline._train.pipeline import Pipeline
 from tugline.hf._bookkeeping import compute_loss
+from tugline.hf._clone import TrainerClone
 from tugline.hf._deferred import Call, Tape, replay
-from tugline.hf._inputs import Restart, TrainerInputs
+from tugline.hf._inputs import NotDeferrable, Restart, TrainerInputs
 from tugline.hf._substitutes import unfused_trl_head
 
 
@@ -25,8 +26,10 @@ class TrainerLoss:
     def __init__(self, trainer: Any, accumulation_steps: int) -> None:
         self._inputs = TrainerInputs(trainer)
         self._accumulation_steps = accumulation_steps
-        # These are the distinct tapes of all captures. A metric's name begins with its tape's index.
+        # Each distinct tape, with its number of reads. A metric's name begins with its index.
         self._tapes: list[tuple[list[Call], int]] = []
+        # This takes the place of the tapes once one has failed.
+        self._clone: TrainerClone | None = None
 
         # The dependency scan sees a partial's arguments, and nothing that our own closures hold.
         def loss_fn(scanned: object, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
@@ -38,16 +41,24 @@ class TrainerLoss:
         """Trains on the sum of the batches' losses, and then does their bookkeeping in order."""
         trees = [self._tree(place, batch) for place, batch in enumerate(batches)]
         while True:
-            self._inputs.refresh()
+            (self._clone or self._inputs).refresh()
             try:
                 if self._accumulation_steps == 1:
                     loss = pipeline.step(*trees)
                 else:
                     loss = pipeline.step(micro_batches=trees)
+                break
             except Restart:
-                continue
+                pass
+            except NotDeferrable:
+                self._clone = TrainerClone(self._inputs)
+                self._inputs.scanned.clear()
+                self._inputs.scanned["self"] = self._clone.clone, self._clone.clone.compute_loss
+        if self._clone is None:
             self._replay(pipeline.metrics, len(batches))
-            return loss
+        else:
+            self._clone.write_back()
+        return loss
 
     def _tree(self, place: int, batch: TrainerBatch) -> dict[str, Any]:
         """Each number that varies is a tensor, so that it needs no new capture."""
@@ -62,14 +73,18 @@ class TrainerLoss:
 
     def _compute(self, model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
         tape = Tape(self._inputs, accumulates=self._accumulation_steps > 1)
+        deferring = functools.partial(compute_loss, self._inputs, tape)
+        compute = deferring if self._clone is None else self._clone.clone.compute_loss
         with self._inputs.trainer.compute_loss_context_manager(), unfused_trl_head():
-            arguments = self._inputs, tape, model, batch["inputs"]
-            loss = compute_loss(*arguments, num_items_in_batch=batch["num_items_in_batch"])
+            loss = compute(model, batch["inputs"], num_items_in_batch=batch["num_items_in_batch"])
         metrics = self._metrics(tape, batch.get("place")) if tape.has_effects else {}
         if self._accumulation_steps == 1:
             return {"loss": loss} | metrics
         # The counts add up to 1, so the losses are summed and not weighted by their rows.
-        return {"loss_sum": loss / batch["divisor"], "count": (batch["place"] == 0).long()} | metrics
+        return {
+            "loss_sum": loss / batch["divisor"],
+            "count": (batch["place"] == 0).long(),
+        } | metrics
 
     def _metrics(self, tape: Tape, place: Tensor | None) -> dict[str, Any]:
         """A pipeline averages each metric over the batches, so each batch gets names of its own.
@@ -95,4 +110,6 @@ class TrainerLoss:
         for place in range(count):
             for index, (calls, reads) in enumerate(self._tapes):
                 if weight := metrics.get(f"{index} {place} 0"):
-                    replay(calls, [metrics[f"{index} {place} {1 + i}"] / weight for i in range(reads)])
+                    replay(
+                        calls, [metrics[f"{index} {place} {1 + i}"] / weight for i in range(reads)]
+                    )

@@ -22,9 +22,6 @@ _TRAINERS_OWN = {
     "weights": "the trainer saves and loads the model's own tensors, so use from_pretrained",
 }
 _GRADIENT_NAMES = frozenset({"grad", "backward", "clip_grad_norm_", "clip_grad_value_"})
-# In transformers' loop, the parameters have gradients during these events.
-_EVENTS_WITH_GRADIENTS = ("on_substep_end", "on_pre_optimizer_step", "on_optimizer_step")
-_STAGES_HOLD_GRADIENTS = "the stages hold the gradients, and `.grad` is never set"
 
 
 def checked_keywords(pipeline: object) -> dict[str, Any]:
@@ -72,8 +69,8 @@ def check_accelerator(accelerator: Any) -> None:
     """Environment variables and accelerate's own files can turn these on too."""
     if accelerator.scaler is not None or accelerator.mixed_precision == "fp8":
         raise ConfigError(
-            f"tugline.hf cannot train with {accelerator.mixed_precision}: a pipeline does not scale "
-            "its loss; use bf16"
+            f"tugline.hf cannot train with {accelerator.mixed_precision}: a pipeline does not "
+            "scale its loss; use bf16"
         )
     if (kind := accelerator.distributed_type.value) != "NO":
         raise ConfigError(f"tugline.hf cannot train with accelerate's distributed type {kind}")
@@ -94,7 +91,8 @@ def check_training_step(trainer: Any) -> None:
         place = f"{owner.__name__}.training_step"
         if used := _GRADIENT_NAMES & names_read_by(code)[1]:
             raise ConfigError(
-                f"{place} uses .{min(used)}, but {_STAGES_HOLD_GRADIENTS}; override compute_loss"
+                f"{place} uses .{min(used)}, but the stages apply the gradients at once; "
+                "override compute_loss, and read gradients in a callback's on_pre_optimizer_step"
             )
         if trainer.args.gradient_accumulation_steps > 1 and not is_library(code.co_filename):
             raise ConfigError(
@@ -104,12 +102,12 @@ def check_training_step(trainer: Any) -> None:
 
 
 def check_callbacks(callbacks: list[object]) -> None:
-    for callback, event in itertools.product(callbacks, _EVENTS_WITH_GRADIENTS):
-        for owner, code in _methods(callback, event):
-            if used := _GRADIENT_NAMES & names_read_by(code)[1]:
+    for callback in callbacks:
+        for owner, code in _methods(callback, "on_substep_end"):
+            if "grad" in names_read_by(code)[1]:
                 raise ConfigError(
-                    f"{owner.__name__}.{event} uses .{min(used)}, but {_STAGES_HOLD_GRADIENTS}; the "
-                    "logs have grad_norm"
+                    f"{owner.__name__}.on_substep_end uses .grad, but the batches of one step run "
+                    "together; read it in on_pre_optimizer_step"
                 )
 
 

@@ -31,7 +31,7 @@ class Run:
             if keywords.get("micro_batches", "auto") not in ("auto", accumulation_steps):
                 warn(
                     f"micro_batches={keywords['micro_batches']!r} has no effect: with gradient "
-                    f"accumulation, the {accumulation_steps} batches of a step are its micro-batches"
+                    "accumulation, the batches of a step are its micro-batches"
                 )
             keywords["micro_batches"] = accumulation_steps
         self._loss = TrainerLoss(trainer, accumulation_steps)
@@ -39,7 +39,9 @@ class Run:
             if keywords["recompute"]:
                 stack.enter_context(_substitutes.without_checkpointing(model))
             if trainer.neftune_noise_alpha is not None:
-                stack.enter_context(_substitutes.neftune_for_any_length(trainer.neftune_hook_handle))
+                stack.enter_context(
+                    _substitutes.neftune_for_any_length(trainer.neftune_hook_handle)
+                )
             pipeline = Pipeline(model, self._loss.function, _optimizers(trainer), **keywords)
             self.pipeline = stack.enter_context(pipeline)
             # Dropout is seeded by the step, so a resumed run draws what the first would have.

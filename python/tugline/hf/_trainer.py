@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import transformers
@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from tugline._base.errors import ConfigError
 from tugline._train.pipeline import Pipeline
 from tugline.hf import _refusals
+from tugline.hf._events import PreOptimizerStep
 from tugline.hf._loss import TrainerBatch
-from tugline.hf._patching import replaced
 from tugline.hf._run import Run
 
 _Subclass = TypeVar("_Subclass", bound=type[transformers.Trainer])
@@ -46,6 +46,7 @@ class Trainer(transformers.Trainer):
             self._tugline_keywords = _refusals.checked_keywords(pipeline)
         self._tugline_batches: list[TrainerBatch] = []
         self._tugline_grad_norm: float | None = None
+        self._tugline_event = PreOptimizerStep(self)
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -62,8 +63,7 @@ class Trainer(transformers.Trainer):
         _refusals.check_callbacks(self.callback_handler.callbacks)
         self._tugline_batches, self._tugline_grad_norm = [], None
         try:
-            # The loop would send this event after the update, so `training_step` sends it.
-            with replaced(self.callback_handler, "on_pre_optimizer_step", _no_event):
+            with self._tugline_event.withheld_from_the_loop():
                 return super()._inner_training_loop(*args, **kwargs)
         finally:
             self._close_pipeline()
@@ -86,11 +86,9 @@ class Trainer(transformers.Trainer):
         if not self.accelerator.sync_gradients:
             return torch.zeros((), device=self.args.device)
 
-        handler = self.callback_handler
-        send = type(handler).on_pre_optimizer_step
-        self.control = send(handler, self.args, self.state, self.control)
         batches, self._tugline_batches = self._tugline_batches, []
-        loss, self._tugline_grad_norm = self._open_pipeline().step(batches)
+        with self._tugline_event.around_a_step():
+            loss, self._tugline_grad_norm = self._open_pipeline().step(batches)
         # With this, accelerate makes the loop's `optimizer.step()` do nothing.
         self.accelerator.sync_gradients = False
         return torch.tensor(loss, device=self.args.device)
@@ -150,10 +148,6 @@ class Trainer(transformers.Trainer):
             self._tugline_run = None
 
 
-def _no_event(args: object, state: object, control: object, **kwargs: object) -> object:
-    return control
-
-
 @functools.cache
 def pipelined(trainer_class: _Subclass) -> _Subclass:
     """Returns a subclass of a `transformers.Trainer` class that trains on a pipeline.
@@ -165,15 +159,16 @@ def pipelined(trainer_class: _Subclass) -> _Subclass:
             f"pipelined takes a subclass of transformers.Trainer, not {trainer_class!r:.60}"
         )
     if trainer_class is transformers.Trainer:
-        return Trainer  # type: ignore[return-value]
+        return cast(_Subclass, Trainer)
 
     def __init__(self: Trainer, *args: Any, pipeline: Any = None, **kwargs: Any) -> None:
         # The class's own constructor would not pass this on.
         if pipeline is not None:
             self._tugline_keywords = _refusals.checked_keywords(pipeline)
-        trainer_class.__init__(self, *args, **kwargs)
+        super(made, self).__init__(*args, **kwargs)
 
     # Ours comes second, so the class's overrides wrap it as they would wrap transformers' own.
     bases = (trainer_class,) if issubclass(trainer_class, Trainer) else (trainer_class, Trainer)
     members = {"__init__": __init__, "__module__": "tugline.hf", "__doc__": trainer_class.__doc__}
-    return type(trainer_class.__name__, bases, members)  # type: ignore[return-value]
+    made: Any = type(trainer_class.__name__, bases, members)
+    return cast(_Subclass, made)

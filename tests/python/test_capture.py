@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import tugline
 from models import MLP, Wired, regression, regression_loss
@@ -18,10 +17,6 @@ from reference import Twins, assert_same_bits, assert_trains_like_the_plain_loop
 
 def item(m, x):
     return m.a(x) * x.mean().item()
-
-
-def weight_to_list(m, x):
-    return m.a(x) * m.b.bias.tolist()[0]
 
 
 def through_numpy(m, x):
@@ -45,24 +40,30 @@ def carried_state(m, x):
     return m.b(m.last)
 
 
-def first_step(wiring):
+def refusal(wiring, call):
     model = Wired(wiring, generator=torch.Generator(), last=None)
     before = {key: value.clone() for key, value in model.state_dict().items()}
-    with pipeline(model, regression_loss, sgd(model.parameters()), stages=1) as pipe:
-        with pytest.raises(tugline.CaptureError) as caught:
-            pipe.step(MLP.batches()[0])
-        assert pipe.steps_done == 0
+    with pytest.raises(tugline.CaptureError) as caught:
+        call(model, MLP.batches()[0])
     assert_same_bits(model.state_dict(), before)
     assert model.last is None
     assert all(parameter.grad is None for parameter in model.parameters())
     return str(caught.value)
 
 
+def as_a_program(model, batch):
+    tugline.capture(model, regression_loss, batch, None)
+
+
+def first_step(model, batch):
+    with pipeline(model, regression_loss, sgd(model.parameters()), stages=1) as pipe:
+        pipe.step(batch)
+
+
 @pytest.mark.parametrize(
     ("wiring", "reason"),
     [
         (item, "value in Python"),
-        (weight_to_list, "value in Python"),
         (through_numpy, "value in Python"),
         (boolean_mask_in_a_branch, "depends on the data"),
         (wrong_shape, "RuntimeError"),
@@ -70,24 +71,23 @@ def first_step(wiring):
         (carried_state, "from one call to the next in last"),
     ],
 )
-def test_the_error_quotes_the_line(wiring, reason):
+def test_a_program_holds_no_python(wiring, reason):
     lines, start = inspect.getsourcelines(wiring)
-    message = first_step(wiring)
+    message = refusal(wiring, as_a_program)
     assert f"{__file__}:{start + 1}:" in message
     assert lines[1].strip() in message
     assert reason in message
 
 
-def test_pythons_random_numbers_are_refused(monkeypatch):
+def test_a_program_draws_none_of_pythons_random_numbers(monkeypatch):
     monkeypatch.setattr(threading, "active_count", lambda: 1)
-    assert "random numbers" in first_step(lambda m, x: m.a(x) * random.random())
+    assert "random numbers" in refusal(lambda m, x: m.a(x) * random.random(), as_a_program)
 
 
-def test_dropout_that_backward_repeats_is_refused():
-    def wiring(m, x):
-        return checkpoint(lambda h: m.b(nn.functional.dropout(m.a(h))), x, use_reentrant=False)
-
-    assert "backward pass draws random numbers" in first_step(wiring)
+def test_a_bug_in_the_model_is_reported_as_plain_pytorch_would():
+    message = refusal(wrong_shape, first_step)
+    assert "mat1 and mat2 shapes cannot be multiplied" in message
+    assert inspect.getsourcelines(wrong_shape)[0][1].strip() in message
 
 
 @pytest.mark.parametrize(

@@ -401,7 +401,7 @@ def test_what_cannot_be_copied_to_a_node_is_refused():
     assert "_thread.lock" in message
 
 
-def test_a_callback_may_not_add_to_gradients_by_itself():
+def test_a_function_that_adds_to_gradients_by_itself():
     class Recomputes(Function):
         @staticmethod
         def forward(ctx, x, layer):
@@ -414,9 +414,8 @@ def test_a_callback_may_not_add_to_gradients_by_itself():
                 ctx.layer(ctx.x).backward(dy * dy.max().item())
             return None, None
 
-    assert "adds to a parameter's .grad" in str(
-        capture_error(lambda m, x: Recomputes.apply(x, m.inner))
-    )
+    case = around(lambda m, x: Recomputes.apply(x, m.inner))
+    assert "as Python" in str(assert_gives_the_whole_batchs_step(case, stages=1).plan)
 
 
 def test_a_node_without_a_shared_python_says_so(monkeypatch, tmp_path):

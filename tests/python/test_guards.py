@@ -1,15 +1,13 @@
 """What Python reads from a tensor is captured as it was, and every step checks that it still is."""
 
-import inspect
-
 import pytest
 import torch
 from torch import nn
 
 import tugline
 from models import MLP, Wired, regression, regression_loss
-from reference import Twins, assert_trains_like_the_plain_loop, pipeline, sgd
-from whole_batch import assert_gives_the_whole_batchs_step
+from reference import Twins, assert_trains_like_the_plain_loop
+from whole_batch import assert_gives_the_whole_batchs_step, count_captures
 
 
 def layer_drop_at_rate_0(m, x):
@@ -94,35 +92,65 @@ def count(m, x):
     return m.c(m.b(m.norm(m.a(x)))) * (1 + (x > 50).sum().item())
 
 
-@pytest.mark.parametrize(
-    ("wiring", "advice"),
-    [
-        (branch_on_the_first_stage, "torch.cond"),
-        (branch_on_the_last_stage, "torch.cond"),
-        (count, "Keep it in a tensor"),
-    ],
-)
-def test_another_value_in_the_last_piece_undoes_the_step(wiring, advice):
+def test_another_value_in_the_last_piece_undoes_the_attempt():
     first, odd, last = MLP.batches(3)
     odd[0][-1, 0] = 100
-    with Twins(wired(wiring), split=["b", "c"]) as twins:
+    for wiring in (branch_on_the_first_stage, branch_on_the_last_stage, count):
+        with Twins(wired(wiring), split=["b", "c"], accumulates=True) as twins:
+            for batch in (first, odd, last, odd):
+                twins.step(batch)
+            assert count_captures(twins.pipe) == 2 or "as Python" in str(twins.pipe.plan)
+
+
+def two_branches(m, x):
+    h = m.a(x) * (2 if x[0, 0] > 0 else 1)
+    return m.c(m.b(h) if x[0, 1] > 0 else h)
+
+
+def integer(m, x):
+    return m.c(m.b(m.a(x))) * (1 + (x[0, :2] > 0).sum().item())
+
+
+def any_row(m, x):
+    return m.c(m.b(m.a(x))) * (2 if (x[:, 0] > 1.4).any() else 1)
+
+
+@pytest.mark.parametrize(("wiring", "programs"), [(two_branches, 4), (integer, 3), (any_row, 2)])
+def test_each_branch_keeps_its_program(wiring, programs):
+    case = regression(lambda: Wired(wiring))
+    pipe = assert_gives_the_whole_batchs_step(case, case.batches(30), stages=2)
+    assert count_captures(pipe) == programs
+    assert "as Python" not in str(pipe.plan)
+
+
+def test_a_branch_on_a_random_number_is_taken_at_its_rate():
+    model = Wired(lambda m, x: m.c(m.a(x) if torch.rand([]) < 0.25 else m.b(x)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with tugline.Pipeline(model, regression_loss, optimizer, seed=0) as pipe:
+        for batch in MLP.batches(200):
+            pipe.step(batch)
+    steps = [optimizer.state[layer.weight]["step"] for layer in (model.a, model.b)]
+    assert (sum(steps), count_captures(pipe)) == (200, 2)
+    assert 30 < steps[0] < 70
+
+
+def test_a_failed_assertion_is_reported_and_leaves_all_compiled():
+    first, bad, last = MLP.batches(3)
+    bad[0][-1, 0] = torch.inf
+    with Twins(wired(checks_of_activations), accumulates=True) as twins:
         twins.step(first)
-        with pytest.raises(tugline.CaptureError, match=advice) as caught:
-            twins.pipe.step(odd)
-        twins.check()
+        with pytest.raises(tugline.CaptureError, match=r"AssertionError(?s:.*)h\.isfinite"):
+            twins.step_of_pipeline(bad)
         twins.step(last)
-    lines, start = inspect.getsourcelines(wiring)
-    assert f"{__file__}:{start + 1}:" in str(caught.value)
-    assert lines[1].strip() in str(caught.value)
+        assert "as Python" not in str(twins.pipe.plan)
 
 
 def test_a_buffer_that_python_read_cannot_change_unnoticed():
-    model, batch = wired(numbers_from_buffers).model(), MLP.batches()[0]
-    with pipeline(model, regression_loss, sgd(model.parameters()), stages=1) as pipe:
-        pipe.step(batch)
-        model.scale += 1
-        with pytest.raises(tugline.CaptureError, match=r"m\.scale\.item"):
-            pipe.step(batch)
+    with Twins(wired(numbers_from_buffers), stages=1) as twins:
+        for batch in MLP.batches(2):
+            twins.step(batch)
+            for model in twins.models:
+                model.scale += 1
 
 
 def test_a_program_keeps_its_guards():

@@ -108,7 +108,7 @@ def test_no_fake_tensor_is_left_in_a_list_or_a_cache():
 def test_a_failed_capture_changes_nothing():
     def wiring(m, x):
         m.notes["calls"] = 1
-        return m.a(x) * m.a(x).sum().item()
+        return m.a(x) * m.a(x).sum().item() @ x
 
     model = Wired(wiring, notes={})
     pipe = tugline.Pipeline(model, models.regression_loss, plain_sgd(model), stages=1)

@@ -1,13 +1,10 @@
 """Results whose size depends on the data. It differs from piece to piece in all of these."""
 
-import inspect
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-import tugline
 from models import MLP, Wired, regression
 from reference import Twins, assert_trains_like_the_plain_loop, pieces_of, pipeline, plain_step, sgd
 from whole_batch import assert_gives_the_whole_batchs_step, count_captures
@@ -121,8 +118,5 @@ def test_what_depends_on_such_a_size_is_guarded(wiring):
     first, odd, last = MLP.batches(3)
     odd[0][-1, 0] = 100
     with Twins(wired(wiring), accumulates=True) as twins:
-        twins.step(first)
-        with pytest.raises(tugline.CaptureError, match="size that depends on the data") as caught:
-            twins.step_of_pipeline(odd)
-        twins.step(last)
-    assert inspect.getsourcelines(wiring)[0][1].strip() in str(caught.value)
+        for batch in (first, odd, last):
+            twins.step(batch)

@@ -14,7 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
+from tugline._base.errors import (
+    CaptureError,
+    ConfigError,
+    Error,
+    NeedsPythonError,
+    UnsupportedError,
+)
 from tugline._base.source import location, printable, quote
 from tugline._base.torch_private import (
     DataDependentOutputException,
@@ -295,7 +301,7 @@ class Recording:
         except Exception as error:
             _refuse_criterion(self.subject.loss_fn)
             with patches.suspended():
-                explained = explain(error, self.subject.loss_fn)
+                explained = explain(error, self.subject.loss_fn, self.eager is not None)
             if self.eager is not None:
                 self.eager.offer_remedy(explained, error, *_cause_of(error))
             raise explained from error
@@ -451,8 +457,14 @@ def _cause_of(error: Exception) -> tuple[str, str]:
     return f"{type(error).__name__}: {error}", place
 
 
-def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
+def explain(error: Exception, loss_fn: LossFn, may_run_python: bool = False) -> CaptureError:
     reason, place = _cause_of(error)
+    needs_python = (NeedsPythonError, DataDependentOutputException, DynamicOutputShapeException)
+    if isinstance(error, needs_python) and not may_run_python:
+        reason += (
+            ", and only a Pipeline runs Python. Keep values in tensors of fixed size, and use "
+            "torch.where or torch.cond in place of an `if`"
+        )
     kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if not place and (code := getattr(inspect.unwrap(loss_fn), "__code__", None)):
         place = f"{code.co_filename}:{code.co_firstlineno}"

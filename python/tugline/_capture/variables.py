@@ -70,7 +70,7 @@ class VariableTable:
         tensor = self.fake_of(tensor)
         if id(tensor) in self._variable_of:
             if (index := self._variable_of[id(tensor)][0]) in self.out_of_scope:
-                raise UnsupportedError(
+                raise NeedsPythonError(
                     "it uses a tensor that was kept aside by a branch of torch.cond, or by code "
                     "that runs as a callback. Return the tensor from there"
                 )

@@ -1,6 +1,7 @@
 #include "runtime/program/program.h"
 
 #include "python/bindings/messages.h"
+#include "python/bindings/meta_tensors.h"
 #include "python/bindings/module.h"
 #include "python/bindings/tensors.h"
 #include "runtime/device/gpu.h"
@@ -65,6 +66,7 @@ void bind_scope(py::module_& module) {
 
 void bind_program(py::module_& module) {
   bind_scope(module);
+  bind_meta_tensors(module);
   module.attr("HYPERPARAMETERS") = kHyperparameters;
   module.def("step_program", [](const py::dict& capture, const std::optional<py::dict>& fields,
                                 const py::dict& state) {

@@ -9,7 +9,7 @@ import sys
 import sysconfig
 import traceback
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import NamedTuple
@@ -47,6 +47,17 @@ def location(frames: Frames) -> str:
     for frame, line in frames:
         if not is_framework(frame.f_code.co_filename):
             return printable(f"{frame.f_code.co_filename}:{line}")
+    return ""
+
+
+def running_line(stop_at: Collection[int] = ()) -> str:
+    """The `location` of the caller's stack, above any frame whose code has one of those ids."""
+    frame: FrameType | None = sys._getframe(1)
+    # This runs for each op, and `traceback` would compute the line of each frame that it passes.
+    while frame is not None and id(code := frame.f_code) not in stop_at:
+        if not is_framework(code.co_filename):
+            return printable(f"{code.co_filename}:{frame.f_lineno}")
+        frame = frame.f_back
     return ""
 
 

@@ -1,7 +1,8 @@
 """Undoes a captured forward pass's side effects on Python objects, and replays them each step."""
 
 import functools
-from collections import deque
+import operator
+from collections import OrderedDict, deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
@@ -79,6 +80,8 @@ class PythonState:
     def changes(self) -> list[Change]:
         found = []
         for container, owner, keys, before in self._saved.values():
+            if _is_untouched(container, before):
+                continue
             after = _contents(container, keys)
             for key in (before | after) if keys is None else keys:
                 old, new = before.get(key, MISSING), after.get(key, MISSING)
@@ -99,6 +102,16 @@ class PythonState:
 
 def _is_cached(value: object) -> bool:
     return type(value) is _CACHED_FUNCTION
+
+
+def _is_untouched(container: Any, before: dict[Any, Any]) -> bool:
+    """A quick test for the dicts of modules, of which a deep model has thousands."""
+    return (
+        type(container) in (dict, OrderedDict)
+        and len(container) == len(before)
+        and all(map(operator.is_, container.values(), before.values()))
+        and all(map(operator.is_, container, before))
+    )
 
 
 def _is_same(one: list[Any], other: list[Any]) -> bool:

@@ -3,8 +3,6 @@
 import bisect
 import functools
 import itertools
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +13,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from tugline._base.errors import UnsupportedError
-from tugline._base.source import location, quote
+from tugline._base.source import quote, running_line
 from tugline._base.torch_private import (
     DisableTorchFunction,
     DynamicOutputShapeException,
@@ -32,13 +30,21 @@ from tugline._base.torch_private import (
     schema_of,
     sequence_number_of,
     tree_leaves,
-    tree_map_only,
     without_top_dispatch_mode,
 )
+from tugline._base.torch_private.fakes import DEVICE_QUERY, answer_device_query
 from tugline._capture import blocks
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
-from tugline._capture.schemas import bind, is_random, tensors_among, without_unused, written_by
+from tugline._capture.inference_cache import InferenceCache
+from tugline._capture.schemas import (
+    bind,
+    is_random,
+    map_only,
+    tensors_among,
+    without_unused,
+    written_by,
+)
 from tugline._capture.target import Target
 from tugline._capture.variables import VariableTable, bytes_of, geometry
 
@@ -50,7 +56,7 @@ Follow = Callable[[str, Callable[[], object]], None]
 OpHandler = Callable[["Recorder", OpOverload, Sequence[Any], dict[str, Any]], Any]
 Result = TypeVar("Result")
 
-_BACKWARD_PASSES = torch.autograd.backward.__code__, torch.autograd.grad.__code__
+_BACKWARD_PASSES = id(torch.autograd.backward.__code__), id(torch.autograd.grad.__code__)
 
 
 class ForwardOp(NamedTuple):
@@ -72,6 +78,7 @@ class Recorder(TorchDispatchMode):
         on_custom_op: OpHandler,
         on_read: OpHandler,
         target: Target,
+        fake_mode: FakeTensorMode,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         # These are the ops of the program, or of the innermost open block.
@@ -81,7 +88,8 @@ class Recorder(TorchDispatchMode):
         # These serve the ops for which torch has no fake kernel.
         self.fake_kernels: dict[OpOverload, Callable[..., Any]] = {}
         self.examples = Examples(target.device)
-        self.table = VariableTable(name_of, self.examples, self.unrecorded, target)
+        self._cache = InferenceCache(fake_mode)
+        self.table = VariableTable(name_of, self.examples, self.unrecorded, target, self._cache)
         self.variables, self.state = self.table.variables, self.table.state
         # This reports code that the capture depends on, and that only torch can reach.
         self.follow = follow
@@ -205,6 +213,9 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        # torch asks for a fake tensor's device several times for each op.
+        if op is DEVICE_QUERY:
+            return answer_device_query(args[0])
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
@@ -222,7 +233,7 @@ class Recorder(TorchDispatchMode):
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], infer: Callable[..., Any]
     ) -> Any:
         """Records a call of an operator that nodes have. `infer` gives its fake results."""
-        args, kwargs = tree_map_only(Tensor, self.table.fake_of, (args, kwargs))
+        args, kwargs = map_only(Tensor, self.table.fake_of, (args, kwargs))
         arguments = without_unused(op, bind(op, args, kwargs))
         written = written_by(op, arguments)
         record: Message = {
@@ -236,7 +247,8 @@ class Recorder(TorchDispatchMode):
         if self.table.sizes:
             self.table.sizes.settle_rank(op, arguments)
         geometries = {id(tensor): geometry(tensor) for tensor in written}
-        result = self._infer(lambda: infer(*args, **kwargs), (args, kwargs))
+        uncached = functools.partial(self._infer, lambda: infer(*args, **kwargs), (args, kwargs))
+        result = self._cache.call(op, args, kwargs, uncached) if infer is op else uncached()
 
         returns = schema_of(op).returns
         results = () if not returns else result if isinstance(result, tuple) else [result]
@@ -313,13 +325,12 @@ class Recorder(TorchDispatchMode):
     def place(self) -> str:
         """The user's "file:line" that is running, or whose gradient is."""
         if not self.in_backward:
-            return location(traceback.walk_stack(sys._getframe()))
+            return running_line()
         return self._place_of_own_gradient() or str(self._backward_origin()["source"])
 
     def _place_of_own_gradient(self) -> str:
         """Returns the running line of a gradient that the user wrote, or "" if none is running."""
-        frames = traceback.walk_stack(sys._getframe())
-        return location(itertools.takewhile(lambda f: f[0].f_code not in _BACKWARD_PASSES, frames))
+        return running_line(stop_at=_BACKWARD_PASSES)
 
     def _next_position(self) -> int:
         """The ops of a block have the position of the op that holds them."""

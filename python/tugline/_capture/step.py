@@ -41,6 +41,7 @@ from tugline._capture.blocks import Message
 from tugline._capture.call_log import CallLog
 from tugline._capture.composites import decomposed
 from tugline._capture.dependencies import Dependencies
+from tugline._capture.garbage import collector_paused
 from tugline._capture.lookups import LookupRecorder, Lookups
 from tugline._capture.python_state import Change, PythonState
 from tugline._capture.recorder import Follow, Recorder
@@ -114,6 +115,7 @@ class Subject:
     fetches_side_outputs: bool = False
 
 
+@collector_paused()
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
     recording = Recording(subject)
@@ -136,17 +138,18 @@ class Recording:
                 )
         self._python_state = PythonState(self._dependencies)
         self._changes_so_far: list[Change] = []
+        self._mode = new_fake_mode()
         self.recorder = Recorder(
             lambda tensor: _admit(subject.name_of(tensor), tensor),
             subject.follow,
             on_custom_op=custom_ops.record,
             on_read=guards.read,
             target=subject.target,
+            fake_mode=self._mode,
         )
         self.recorder.examples.value_of = subject.value_of
         self.recorder.answers = whole.recorder.reads if whole else {}
         _start_autograd()
-        self._mode = new_fake_mode()
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
         self._decomposes = False

@@ -1,6 +1,7 @@
 """The variables of a capture, the fake tensors behind them, and the values that ops take."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
@@ -8,14 +9,12 @@ import torch
 from torch import SymBool, SymFloat, SymInt, Tensor
 
 from tugline._base.errors import ConfigError, UnsupportedError
-from tugline._base.torch_private import (
-    FakeTensor,
-    copy_conj_and_neg_bits,
-    storage_id,
-    tree_map_only,
-)
+from tugline._base.torch_private import FakeTensor, copy_conj_and_neg_bits, device_of, storage_id
+from tugline._base.torch_private.fakes import number_key
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
+from tugline._capture.inference_cache import InferenceCache
+from tugline._capture.schemas import map_only
 from tugline._capture.target import CPU, Target
 
 if TYPE_CHECKING:
@@ -31,6 +30,7 @@ class VariableTable:
         examples: Examples,
         unrecorded: Callable[[], AbstractContextManager[object]],
         target: Target,
+        cache: InferenceCache,
     ) -> None:
         self.variables: list[Message] = []
         # This has the fake tensor of each variable.
@@ -45,6 +45,10 @@ class VariableTable:
         self._examples = examples
         self._unrecorded = unrecorded
         self._target = target
+        self._cache = cache
+        # sympy is slow to print and to evaluate, and each layer has the same few expressions.
+        self._texts: dict[Hashable, str] = {}
+        self._example_values: dict[Hashable, Any] = {}
         self._constants: dict[bytes, int] = {}
         # These are keyed by id, and hold their tensors so that no id is reused.
         self._variable_of: dict[int, tuple[int, Tensor]] = {}
@@ -109,13 +113,31 @@ class VariableTable:
         return alias
 
     def on_example(self, tree: Any) -> Any:
-        return tree_map_only(_SYMBOLIC, self.sizes.example, tree) if self.sizes else tree
+        return map_only(_SYMBOLIC, self._example_value, tree) if self.sizes else tree
+
+    def _example_value(self, number: SymInt | SymFloat | SymBool) -> Any:
+        if (value := self._example_values.get(key := number_key(number))) is None:
+            assert self.sizes
+            value = self._example_values[key] = self.sizes.example(number)
+        return value
+
+    def _text(self, size: int | SymInt) -> str:
+        if isinstance(size, int):
+            return str(size)
+        if (text := self._texts.get(key := number_key(size))) is None:
+            text = self._texts[key] = str(size)
+        return text
 
     def fake_like(self, like: Tensor) -> Tensor:
         """Makes a fake tensor without recording an op."""
         device = self._target.device if like.is_meta else self._target.place(like.device)
-        with self._unrecorded():
-            fake = torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+        args, kwargs = (like.shape, like.stride()), {"dtype": like.dtype, "device": device}
+
+        def make() -> Tensor:
+            with self._unrecorded():
+                return torch.empty_strided(*args, **kwargs)
+
+        fake: Tensor = self._cache.call(torch.ops.aten.empty_strided.default, args, kwargs, make)
         copy_conj_and_neg_bits(like, fake)
         return fake
 
@@ -131,7 +153,9 @@ class VariableTable:
         return self._fakes[id(tensor)][0]
 
     def declare(self, tensor: Tensor, **fields: Any) -> int:
-        if tensor.layout != torch.strided or not (tensor.is_cpu or tensor.is_cuda):
+        # `is_cpu` and `is_cuda` would each ask the dispatch modes.
+        device = device_of(tensor).type
+        if tensor.layout != torch.strided or device not in ("cpu", "cuda"):
             raise UnsupportedError(
                 f"it makes a {_name(tensor.layout)} tensor on {tensor.device}, and only dense "
                 "tensors on the CPU or a CUDA GPU are supported"
@@ -140,12 +164,12 @@ class VariableTable:
         storage = self._storages.setdefault(storage_id(tensor), index)
         sizes, strides, offset = geometry(tensor)
         if self.sizes and any(isinstance(n, SymInt) for n in (*sizes, *strides, offset)):
-            fields["symbolic_sizes"] = [str(size) for size in sizes]
+            fields["symbolic_sizes"] = [self._text(size) for size in sizes]
             fields["example_strides"] = self.on_example(list(strides))
             # Empty strides tell the compiler's passes that these sizes are only an example.
             sizes, strides, offset = self.on_example(list(sizes)), (), 0
         layout = {"sizes": sizes, "strides": strides, "offset": offset, "storage": storage}
-        if self._target.is_cuda and tensor.is_cuda:
+        if device == "cuda" and self._target.is_cuda:
             fields["device"] = "CUDA"
         self.variables.append({"dtype": _name(tensor.dtype), **layout, **fields})
         self.tensors.append(tensor)
@@ -205,6 +229,7 @@ def bytes_of(tensor: Tensor) -> bytes:
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 
 
+@functools.lru_cache(maxsize=256)
 def _name(value: object) -> str:
     return str(value).removeprefix("torch.")
 

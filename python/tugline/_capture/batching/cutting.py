@@ -16,6 +16,7 @@ from tugline._capture.batching.steps import LOSS, CutStep, Part, Step
 from tugline._capture.batching.tail import Tail
 from tugline._capture.batching.weighting import SUMS, row_weighted_results
 from tugline._capture.blocks import Message, written_storages
+from tugline._capture.garbage import collector_paused
 from tugline._capture.step import Capture, Recording, Subject, capture
 
 
@@ -37,6 +38,7 @@ def uncut(
     return CapturedStep(step, captured, [captured])
 
 
+@collector_paused()
 def capture_step(
     subject: Subject, micro_batches: int, is_auto: bool, axes: Iterable[BatchDims] | None = None
 ) -> CapturedStep:

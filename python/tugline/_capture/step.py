@@ -52,6 +52,7 @@ from tugline._capture.dependencies import Dependencies
 from tugline._capture.eager.carried import Hidden
 from tugline._capture.eager.recording import EagerRecording, Summary
 from tugline._capture.eager.sites import Sites
+from tugline._capture.garbage import collector_paused
 from tugline._capture.lookups import LookupRecorder, Lookups
 from tugline._capture.python_randomness import generators_among, refusing_draws
 from tugline._capture.python_state import Change, PythonState
@@ -136,6 +137,7 @@ class Subject:
     is_presplit: bool = False
 
 
+@collector_paused()
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
     recording = Recording(subject)
@@ -158,12 +160,14 @@ class Recording:
                 )
         self._python_state = PythonState(self._dependencies)
         self._changes_so_far: list[Change] = []
+        self._mode = new_fake_mode()
         self.recorder = Recorder(
             lambda tensor: _admit(subject.name_of(tensor), tensor),
             subject.follow,
             on_custom_op=custom_ops.record,
             on_read=guards.read,
             target=subject.target,
+            fake_mode=self._mode,
         )
         self.recorder.examples.value_of = subject.value_of
         self.recorder.answers = whole.recorder.reads if whole else subject.answers
@@ -171,7 +175,6 @@ class Recording:
         self.eager = None if sites is None else EagerRecording(self.recorder, sites, reached)
         self._eager_summary: Summary | None = None
         _start_autograd()
-        self._mode = new_fake_mode()
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
         self._decomposes = False

@@ -4,10 +4,12 @@
 tracers test. Autograd's own slot stays empty, so the caller's backward passes add to nothing.
 """
 
+import functools
+import os
 import sys
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -21,7 +23,7 @@ _SLOT: Any = Tensor.grad
 
 
 class GradientSource(Protocol):
-    """Its methods ignore the parameters for which it has no gradient."""
+    """Its methods ignore the parameters for which it has no gradient. Any thread may call them."""
 
     def get(self, parameter: Tensor) -> Tensor | None: ...
     def zero(self, parameter: Tensor) -> None: ...
@@ -35,22 +37,27 @@ class _Thread(threading.local):
 
 
 _sources: list[GradientSource] = []
-_installed = ExitStack()
 _thread = _Thread()
+# A forked child cannot reach the stages.
+os.register_at_fork(after_in_child=_sources.clear)
 
 
 def add_source(source: GradientSource) -> None:
-    if not _sources:
-        nn.Parameter.grad = property(_get, _set, _delete)  # type: ignore[assignment]
-        _installed.callback(delattr, nn.Parameter, "grad")
-        _installed.enter_context(register_optimizer_step_pre_hook(_before_optimizer_step))
     _sources.append(source)
+    nn.Parameter.grad = property(_get, _set, _delete)  # type: ignore[assignment]
+    _watch_optimizers()
 
 
 def remove_source(source: GradientSource) -> None:
     _sources.remove(source)
     if not _sources:
-        _installed.close()
+        del nn.Parameter.grad
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """The hook stays, because the collector may close a pipeline while torch iterates over it."""
+    register_optimizer_step_pre_hook(_before_optimizer_step)
 
 
 @contextmanager
@@ -105,10 +112,11 @@ def _delete(parameter: Tensor) -> None:
 
 def _before_optimizer_step(optimizer: Optimizer, *_: object) -> None:
     """The stages have applied their gradients, and the caller must not apply them again."""
-    _drop([p for group in optimizer.param_groups for p in group["params"]], _visible_sources())
+    if _sources:
+        _drop([p for group in optimizer.param_groups for p in group["params"]], _visible_sources())
 
 
-def _drop(parameters: Iterable[Tensor], sources: list[GradientSource]) -> None:
+def _drop(parameters: list[Tensor], sources: list[GradientSource]) -> None:
     for source in sources:
         for parameter in parameters:
             source.drop(parameter)

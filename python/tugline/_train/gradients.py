@@ -48,7 +48,8 @@ class _Step:
 class StepGradients:
     """It is the source of `.grad` for the optimiser's parameters until `close`.
 
-    A step does no work for it. The gradients of a skipped step are incomplete, and read as NaN.
+    Nothing is fetched until the caller looks. The gradients of a skipped step are incomplete, and
+    read as NaN.
     """
 
     def __init__(

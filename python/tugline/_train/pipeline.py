@@ -34,6 +34,7 @@ from tugline._train.checkpoints.manager import CheckpointManager
 from tugline._train.evaluation import Evaluation
 from tugline._train.grad_property import sources_hidden
 from tugline._train.gradients import StepGradients
+from tugline._train.meta_weights import MetaWeights
 from tugline._train.optimizers import Optimizers, for_stages
 from tugline._train.plan import Plan
 from tugline._train.programs import Programs, Purpose, training_purpose
@@ -196,8 +197,9 @@ class Pipeline:
             )
             self._state.journal = self._core
         self._gradients = StepGradients(self._core, self._state, self._optimizer)
+        self._meta = MetaWeights(self._weights.empty_tensors(), self._state)
         self._shutdown = Shutdown(
-            self._core, self._state, self._optimizer, self._gradients, self._manager
+            self._core, self._state, self._optimizer, self._gradients, self._meta, self._manager
         )
         self._end_nodes = closer_of(self, self._shutdown, self._job_lock)
         for hook in open_hooks:
@@ -330,6 +332,8 @@ class Pipeline:
     def _call(self) -> Iterator[None]:
         with self._job_lock, sources_hidden():
             self._check_open()
+            self._meta.check_not_gathered()
+            self._meta.unguard()
             try:
                 yield
             except NodeError:
@@ -337,7 +341,24 @@ class Pipeline:
             except BaseException:
                 self._state.restore_hooks()
                 raise
-            self._state.restore_hooks()
+            else:
+                self._state.restore_hooks()
+            finally:
+                self._meta.guard()
+
+    @contextmanager
+    def gathered_weights(self) -> Iterator[None]:
+        """Gives a model on the meta device its current weights for a `with` block, as for sampling.
+
+        This process holds them all meanwhile. For a model with values of its own it does nothing.
+
+        Raises:
+            ConfigError: The block changes one of those weights, or calls the pipeline.
+        """
+        with self._call():
+            values = self._meta.values(self._model_device)
+        with self._meta.filled_with(values):
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of the current weights and buffers, under the model's own keys."""
@@ -435,6 +456,7 @@ class Pipeline:
         """
         with self._job_lock:
             if self._end_nodes.alive:
+                self._meta.check_not_gathered()
                 # Ctrl-C here leaves the pipeline open, so that another `close` loses nothing.
                 self._shutdown.write_back()
                 self._end_nodes.detach()

@@ -8,6 +8,7 @@ from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_m
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
 from tugline._train.gradients import StepGradients
+from tugline._train.meta_weights import MetaWeights
 from tugline._train.state import StateMirror
 
 
@@ -18,10 +19,11 @@ class Shutdown:
         state: StateMirror,
         optimizer: StageOptimizer,
         gradients: StepGradients,
+        meta: MetaWeights,
         manager: CheckpointManager | None,
     ) -> None:
         self._stages, self._state, self._gradients = stages, state, gradients
-        self._optimizer, self._manager = optimizer, manager
+        self._optimizer, self._meta, self._manager = optimizer, meta, manager
         # A run that has diverged saves no last checkpoint.
         self.saves_last = True
         self._warnings: list[str] = []
@@ -39,6 +41,7 @@ class Shutdown:
 
     def end(self) -> None:
         self._gradients.close()
+        self._meta.unguard()
         self._state.remove_hooks()
         try:
             self._stages.close()

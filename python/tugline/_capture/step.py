@@ -14,7 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
+from tugline._base.errors import (
+    CaptureError,
+    ConfigError,
+    Error,
+    NeedsPythonError,
+    UnsupportedError,
+)
 from tugline._base.source import location, printable, quote
 from tugline._base.torch_private import (
     DataDependentOutputException,
@@ -46,6 +52,7 @@ from tugline._capture.dependencies import Dependencies
 from tugline._capture.eager.carried import Hidden
 from tugline._capture.eager.recording import EagerRecording, Summary
 from tugline._capture.eager.sites import Sites
+from tugline._capture.garbage import collector_paused
 from tugline._capture.lookups import LookupRecorder, Lookups
 from tugline._capture.python_randomness import generators_among, refusing_draws
 from tugline._capture.python_state import Change, PythonState
@@ -130,6 +137,7 @@ class Subject:
     is_presplit: bool = False
 
 
+@collector_paused()
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
     recording = Recording(subject)
@@ -152,12 +160,14 @@ class Recording:
                 )
         self._python_state = PythonState(self._dependencies)
         self._changes_so_far: list[Change] = []
+        self._mode = new_fake_mode()
         self.recorder = Recorder(
             lambda tensor: _admit(subject.name_of(tensor), tensor),
             subject.follow,
             on_custom_op=custom_ops.record,
             on_read=guards.read,
             target=subject.target,
+            fake_mode=self._mode,
         )
         self.recorder.examples.value_of = subject.value_of
         self.recorder.answers = whole.recorder.reads if whole else subject.answers
@@ -165,7 +175,6 @@ class Recording:
         self.eager = None if sites is None else EagerRecording(self.recorder, sites, reached)
         self._eager_summary: Summary | None = None
         _start_autograd()
-        self._mode = new_fake_mode()
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
         self._decomposes = False
@@ -295,7 +304,7 @@ class Recording:
         except Exception as error:
             _refuse_criterion(self.subject.loss_fn)
             with patches.suspended():
-                explained = explain(error, self.subject.loss_fn)
+                explained = explain(error, self.subject.loss_fn, self.eager is not None)
             if self.eager is not None:
                 self.eager.offer_remedy(explained, error, *_cause_of(error))
             raise explained from error
@@ -451,8 +460,14 @@ def _cause_of(error: Exception) -> tuple[str, str]:
     return f"{type(error).__name__}: {error}", place
 
 
-def explain(error: Exception, loss_fn: LossFn) -> CaptureError:
+def explain(error: Exception, loss_fn: LossFn, may_run_python: bool = False) -> CaptureError:
     reason, place = _cause_of(error)
+    needs_python = (NeedsPythonError, DataDependentOutputException, DynamicOutputShapeException)
+    if isinstance(error, needs_python) and not may_run_python:
+        reason += (
+            ", and only a Pipeline runs Python. Keep values in tensors of fixed size, and use "
+            "torch.where or torch.cond in place of an `if`"
+        )
     kind = error.kind if isinstance(error, UnsupportedError) else CaptureError
     if not place and (code := getattr(inspect.unwrap(loss_fn), "__code__", None)):
         place = f"{code.co_filename}:{code.co_firstlineno}"

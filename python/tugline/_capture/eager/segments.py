@@ -7,8 +7,6 @@ its objects: earlier calls return what the compiled modules gave, and the next c
 
 import contextvars
 import functools
-import sys
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -19,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tugline._base.source import location
+from tugline._base.source import running_line
 from tugline._base.torch_private import (
     children_of,
     has_saved_tensors_hooks,
@@ -277,7 +275,7 @@ class Run:
 
     def _call(self, module: nn.Module, call: Any, args: Any, kwargs: Any) -> Any:
         lines = self._segment.python_lines
-        place = "" if self._depth else location(traceback.walk_stack(sys._getframe()))
+        place = "" if self._depth else running_line()
         if self._depth or place in lines or not self._is_worth_compiling(module, args, kwargs):
             is_whole = lines.get(place, True)
             self._depth += is_whole

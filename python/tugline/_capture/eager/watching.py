@@ -1,8 +1,6 @@
 """Watches Python code on real tensors: its arithmetic, and what it reads from the tensors."""
 
 import math
-import sys
-import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tugline._base.native import core
-from tugline._base.source import location
+from tugline._base.source import running_line
 from tugline._base.torch_private import OpOverload, TorchDispatchMode
 from tugline._capture.pytrees import tensors_in
 
@@ -45,7 +43,7 @@ class Observations:
             yield
 
     def read(self, value: Any, of: Sequence[Tensor] = ()) -> None:
-        self.reads[location(traceback.walk_stack(sys._getframe()))].append(value)
+        self.reads[running_line()].append(value)
         self.reads_floats |= any(each.is_floating_point() for each in of)
 
 

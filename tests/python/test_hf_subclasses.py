@@ -106,13 +106,14 @@ def test_the_step_count_needs_a_capture_only_for_each_branch(tmp_path):
     class Annealing(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
             outputs = model(**inputs)
+            # `epoch` is an integer at first, so the branch of step 1 is captured again in step 4.
             weight = self.state.global_step / self.state.max_steps
             penalty = outputs["logits"].square().mean()
             if self.state.global_step % 3 == 0:
                 self.log({"penalty": penalty.item(), "weight": weight})
-            return (1 - weight) * outputs["loss"] + penalty * weight
+            return (1 - weight) * outputs["loss"] + penalty * self.state.epoch
 
-    assert compared(Annealing, tmp_path)[2] == [1, 2]
+    assert compared(Annealing, tmp_path)[2] == [1, 2, 4]
 
 
 def test_a_change_to_what_the_loss_reads_takes_effect(tmp_path):
@@ -186,14 +187,14 @@ class BranchesOnTheLoss(transformers.Trainer):
         return loss / 2 if self.kept > 30 else loss
 
 
-@pytest.mark.first(3)
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("kind", "accumulation"),
     [
-        (NeedsValues, 2),
-        (KeepsLogits, 1),
-        (Counting, 2),
         (NeedsValues, 1),
+        (Counting, 2),
+        (KeepsLogits, 1),
+        (NeedsValues, 2),
         (KeepsLogits, 2),
         *itertools.product([CallsNumPy, BranchesOnTheLoss], [1, 2]),
     ],
@@ -202,6 +203,16 @@ def test_python_that_cannot_wait_for_the_step_runs_too(tmp_path, kind, accumulat
     ours, theirs, _ = compared(kind, tmp_path, gradient_accumulation_steps=accumulation)
     name = "calls" if kind is Counting else "kept"
     torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=1e-4, atol=1e-5)
+
+
+def test_a_shorter_last_step_needs_no_capture(tmp_path):
+    class Dividing(transformers.Trainer):
+        loss_is_scaled_for_ga = True
+
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs)["loss"] / self.current_gradient_accumulation_steps
+
+    assert compared(Dividing, tmp_path, gradient_accumulation_steps=3)[2] == [1]
 
 
 def tokenizer():
@@ -230,7 +241,7 @@ def fine_tuned(kind, folder, rows, model, callbacks=None, **changes):
 MIXTURE = {"num_local_experts": 4, "num_key_value_heads": 2, "router_aux_loss_coef": 0.1}
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("model", "changes", "tolerance"),
     [

@@ -95,21 +95,22 @@ def test_batches_of_several_lengths_give_transformers_losses(
     assert ours.model.is_activation_checkpointing == theirs.model.is_activation_checkpointing
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "changes",
     [
-        # The last step has one batch of five rows, and one of a single row.
-        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 5},
         {"gradient_accumulation_steps": 3, "max_grad_norm": 0, "num_train_epochs": 2},
-        {"optim": "adamw_torch_fused", "weight_decay": 0.1, "lr_scheduler_type": "cosine"},
         {
             "lr_scheduler_type": "reduce_lr_on_plateau",
             "lr_scheduler_kwargs": dict(patience=0, threshold=0.5),  # noqa: C408
             "eval_strategy": "steps",
             "eval_on_start": True,
         },
+        # The last step has one batch of five rows, and one of a single row.
+        {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 5},
+        {"optim": "adamw_torch_fused", "weight_decay": 0.1, "lr_scheduler_type": "cosine"},
     ],
-    ids=["uneven", "unclipped", "adamw", "plateau"],
+    ids=["unclipped", "plateau", "uneven", "adamw"],
 )
 def test_a_plain_module_trains_as_with_transformers(tmp_path, changes):
     assert_same_training(*(trained(regression(kind, tmp_path, **changes)) for kind in BOTH))
@@ -126,7 +127,9 @@ def test_an_optimizer_of_the_users_steps_once_a_step(tmp_path):
         model = Regressor()
         optimizer = Decaying(model.parameters(), lr=0.1, momentum=0.9)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
-        return regression(kind, tmp_path, model, keywords={"optimizers": (optimizer, scheduler)})
+        layout = {"pipeline": {"stages": 1}} if kind is tugline.hf.Trainer else {}
+        keywords = {"optimizers": (optimizer, scheduler)} | layout
+        return regression(kind, tmp_path, model, keywords=keywords)
 
     assert_same_training(*(trained(script(kind)) for kind in BOTH))
 

@@ -16,7 +16,7 @@ import torch
 from torch import SymFloat, SymInt, Tensor
 
 from tugline._base.torch_private import FakeTensor, tree_leaves, tree_map_only
-from tugline.hf._inputs import Formula, NotDeferrable, TrainerInputs, is_number
+from tugline.hf._inputs import SET_BY_THE_LOOP, Formula, NotDeferrable, TrainerInputs, is_number
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -224,7 +224,7 @@ class Deferred:
         raise NotDeferrable
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._tape.now(self))
+        yield from self._tape.now(self)
 
     def __format__(self, spec: str) -> str:
         return f"\ue000{self._tape.compute(format, self, spec)._result.index}\ue001"
@@ -235,7 +235,7 @@ class Deferred:
     def _combined(self, function: Callable[..., Any], other: Any, is_reflected: bool) -> Any:
         own: Any = self
         # A running total takes in tensors after the step. Any other number joins the computation.
-        is_total = bool(self._sources - {"state"})
+        is_total = bool(self._sources - SET_BY_THE_LOOP)
         if isinstance(other, Tensor) and (other.requires_grad or other.dim() or not is_total):
             own = self._tape.as_tensor(self)
         operands = (other, own) if is_reflected else (own, other)

@@ -16,12 +16,13 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-from tugline._base.torch_private import disable_dispatch_modes
 from tugline._capture.dependencies import DependencyTracker
 from tugline._capture.python_state import MISSING, PythonState
 
 # The scan covers the model anyway, and one process's accelerator does not affect a loss.
 _UNTRACKED = frozenset({"model", "model_wrapped", "accelerator", "log"})
+# The loop changes these between steps, so the loss gets their numbers as tensors.
+SET_BY_THE_LOOP = frozenset({"state", "current_gradient_accumulation_steps"})
 
 
 class Restart(BaseException):
@@ -56,14 +57,18 @@ class TrainerInputs:
         self._names: dict[str, None] = {}
         self._functions: list[FunctionType] = []
         self._constants: dict[Formula, None] = {}
-        self._feeds: dict[Formula, Tensor] = {}
+        self._feeds: dict[Formula, Tensor | None] = {}
         self._follow("compute_loss")
 
     def refresh(self) -> None:
         self.scanned.update({f"self.{name}": value for name, value in self._attributes().items()})
         self.scanned["code"] = self._functions
         self.scanned["conditions"] = [formula.evaluate() for formula in self._constants]
-        self.scanned["feeds"] = [t.fill_(formula.evaluate()) for formula, t in self._feeds.items()]
+        # These are made anew, because a number such as `state.epoch` begins as an integer.
+        self._feeds = {
+            formula: torch.as_tensor(formula.evaluate()).clone() for formula in self._feeds
+        }
+        self.scanned["feeds"] = list(self._feeds.values())
 
     def used_names(self) -> set[str]:
         """The attributes that the code may use, also as in `getattr(self, "name")`."""
@@ -73,7 +78,7 @@ class TrainerInputs:
 
     def defers(self, name: str) -> bool:
         """Whether operations on that attribute are recorded, to run after the step."""
-        if name in ("log", "state"):
+        if name == "log" or name in SET_BY_THE_LOOP:
             return True
         if name not in self.written or name in self._needed:
             return False
@@ -94,7 +99,7 @@ class TrainerInputs:
             raise Restart
 
     def require_contents(self, names: frozenset[str]) -> NoReturn:
-        if not names - self._needed - {"log", "state"}:
+        if not names - self._needed - SET_BY_THE_LOOP - {"log"}:
             raise NotDeferrable
         self._needed |= names
         raise Restart
@@ -108,11 +113,10 @@ class TrainerInputs:
 
     def feed(self, formula: Formula) -> Tensor:
         """Returns a 0-d tensor that has the formula's value in every step."""
-        if formula not in self._feeds:
-            with disable_dispatch_modes():
-                self._feeds[formula] = torch.as_tensor(formula.evaluate()).detach().clone()
+        if (feed := self._feeds.get(formula)) is None:
+            self._feeds[formula] = None
             raise Restart
-        return self._feeds[formula]
+        return feed
 
     def snapshots(self) -> tuple[PythonState, dict[str, PythonState]]:
         """Copies what the code reaches by itself, and what it reaches through each attribute."""
@@ -130,7 +134,7 @@ class TrainerInputs:
 
     def _attributes(self) -> dict[str, Any]:
         def value_of(name: str) -> Any:
-            value = "deferred" if self.defers(name) else getattr(self.trainer, name, MISSING)
+            value: Any = "deferred" if self.defers(name) else getattr(self.trainer, name, MISSING)
             return value.__func__ if is_method_of(self.trainer, value) else value
 
         return {name: value_of(name) for name in self._names}

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,9 @@ from tugline.hf._clone import TrainerClone
 from tugline.hf._deferred import Call, Tape, replay
 from tugline.hf._inputs import NotDeferrable, Restart, TrainerInputs
 from tugline.hf._substitutes import unfused_trl_head
+
+# Code that compares an attribute with the clock reveals a new input in every capture.
+_MAX_RESTARTS = 24
 
 
 class TrainerBatch(NamedTuple):
@@ -40,25 +44,28 @@ class TrainerLoss:
     def step(self, pipeline: Pipeline, batches: Sequence[TrainerBatch]) -> float:
         """Trains on the sum of the batches' losses, and then does their bookkeeping in order."""
         trees = [self._tree(place, batch) for place, batch in enumerate(batches)]
-        while True:
-            (self._clone or self._inputs).refresh()
-            try:
-                if self._accumulation_steps == 1:
-                    loss = pipeline.step(*trees)
-                else:
-                    loss = pipeline.step(micro_batches=trees)
-                break
-            except Restart:
-                pass
-            except NotDeferrable:
-                self._clone = TrainerClone(self._inputs)
-                self._inputs.scanned.clear()
-                self._inputs.scanned["self"] = self._clone.clone, self._clone.clone.compute_loss
+        loss = self._step(pipeline, trees)
         if self._clone is None:
             self._replay(pipeline.metrics, len(batches))
         else:
             self._clone.write_back()
         return loss
+
+    def _step(self, pipeline: Pipeline, trees: list[dict[str, Any]]) -> float:
+        batch: dict[str, Any] = {"micro_batches": trees}
+        if self._accumulation_steps == 1:
+            batch = {"batch": trees[0]}
+        if self._clone is None:
+            with suppress(NotDeferrable):
+                for _ in range(_MAX_RESTARTS):
+                    self._inputs.refresh()
+                    with suppress(Restart):
+                        return pipeline.step(**batch)
+            self._clone = TrainerClone(self._inputs)
+            self._inputs.scanned.clear()
+            self._inputs.scanned["self"] = self._clone.clone, self._clone.clone.compute_loss
+        self._clone.refresh()
+        return pipeline.step(**batch)
 
     def _tree(self, place: int, batch: TrainerBatch) -> dict[str, Any]:
         """Each number that varies is a tensor, so that it needs no new capture."""
@@ -81,10 +88,8 @@ class TrainerLoss:
         if self._accumulation_steps == 1:
             return {"loss": loss} | metrics
         # The counts add up to 1, so the losses are summed and not weighted by their rows.
-        return {
-            "loss_sum": loss / batch["divisor"],
-            "count": (batch["place"] == 0).long(),
-        } | metrics
+        count = (batch["place"] == 0).long()
+        return {"loss_sum": loss / batch["divisor"], "count": count} | metrics
 
     def _metrics(self, tape: Tape, place: Tensor | None) -> dict[str, Any]:
         """A pipeline averages each metric over the batches, so each batch gets names of its own.
@@ -110,6 +115,5 @@ class TrainerLoss:
         for place in range(count):
             for index, (calls, reads) in enumerate(self._tapes):
                 if weight := metrics.get(f"{index} {place} 0"):
-                    replay(
-                        calls, [metrics[f"{index} {place} {1 + i}"] / weight for i in range(reads)]
-                    )
+                    names = (f"{index} {place} {1 + i}" for i in range(reads))
+                    replay(calls, [metrics[name] / weight for name in names])

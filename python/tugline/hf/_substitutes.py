@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -23,15 +23,17 @@ def unfused_trl_head() -> AbstractContextManager[None]:
         return nullcontext()
 
     def apply(*args: Any) -> Any:
+        # The two that must be None restrict or extend the tokens that are scored.
         match args:
             case (*usual, None, None, vocab_size) if len(usual) == 9:
-                return _token_statistics(*usual, vocab_size)
+                return _token_statistics(vocab_size, *usual)
         return kernel.apply(*args)
 
     return replaced(module, _TRL_KERNEL, SimpleNamespace(apply=apply))
 
 
 def _token_statistics(
+    vocab_size: int | None,
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -41,7 +43,6 @@ def _token_statistics(
     softcap: float | None,
     scale: float,
     wanted: tuple[str, ...],
-    vocab_size: int | None,
 ) -> tuple[Tensor | None, ...]:
     logits = nn.functional.linear(hidden, weight.to(hidden.dtype), bias)
     logits = (logits if vocab_size is None else logits[:, :vocab_size]).float()
@@ -52,7 +53,7 @@ def _token_statistics(
     if temperature != 1:
         logits = logits / temperature
     log_probs = logits.log_softmax(-1)
-    optional = {
+    optional: dict[str, Callable[[], Tensor]] = {
         "entropy": lambda: -(log_probs.exp() * log_probs).sum(-1),
         "log_sum_sq_probs": lambda: (2 * log_probs.detach()).logsumexp(-1),
         "mean_logits": lambda: logits.detach().mean(-1),
@@ -82,7 +83,7 @@ def _add_noise(embedding: Any, _: object, output: Tensor) -> Tensor:
     if not embedding.training:
         return output
     length = torch.scalar_tensor(output.size(1), dtype=torch.float32)
-    limit = embedding.neftune_noise_alpha / math.sqrt(output.size(2)) * length.rsqrt()
+    limit: Tensor = embedding.neftune_noise_alpha / math.sqrt(output.size(2)) * length.rsqrt()
     return output + (2 * torch.rand_like(output) - 1) * limit
 
 

@@ -113,11 +113,10 @@ class Trainer(transformers.Trainer):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        run = self._tugline_run
-        needs_only_loss = bool(prediction_loss_only) and not self._reads_model_outputs()
         # Generation makes many short calls, each of another shape.
-        is_local = run is None or getattr(self.args, "predict_with_generate", False)
-        with nullcontext() if run is None or is_local else run.forward.installed(needs_only_loss):
+        run = None if getattr(self.args, "predict_with_generate", False) else self._tugline_run
+        needs_only_loss = bool(prediction_loss_only) and not self._reads_model_outputs()
+        with nullcontext() if run is None else run.forward.installed(needs_only_loss):
             return super().evaluation_loop(
                 dataloader, description, prediction_loss_only, *args, **kwargs
             )
@@ -139,7 +138,9 @@ class Trainer(transformers.Trainer):
         if self._tugline_run is None or not self._tugline_run.fits(self):
             self._close_pipeline()
             self._tugline_run = Run(self, dict(self._tugline_keywords))
-            self.pipeline = self._tugline_run.pipeline
+            # A subclass may have its own use for this name.
+            if isinstance(self.pipeline, Pipeline | None):
+                self.pipeline = self._tugline_run.pipeline
         return self._tugline_run
 
     def _close_pipeline(self) -> None:

@@ -102,6 +102,8 @@ class _Attempts:
     # The programs that there were before the step.
     known: set[Captured]
     branches: BranchSearch = field(default_factory=BranchSearch)
+    # The programs that were captured for this attempt, which all its batches may use.
+    fresh: set[Captured] = field(default_factory=set)
     # The programs with dynamic shapes that have failed, and whether static ones did better.
     dynamic: set[Captured] = field(default_factory=set)
     static_has_helped: bool = False
@@ -286,6 +288,7 @@ class Programs:
         """Captures what is new, and updates the stages."""
         before, captures, sites = self._last_captured, self._captures, self._sites
         self._attempts = attempts or _Attempts(set())
+        self._attempts.fresh.clear()
         while True:
             if sites.is_stateful and not sites.carried.pack():
                 self.drop_all()
@@ -377,7 +380,7 @@ class Programs:
             fits = each.key.shape == wanted.shape if domain is None else may_be_dynamic
             if not fits or each.key[:2] != wanted[:2]:
                 continue
-            if not self._attempts.branches.admits(each.guards):
+            if not (each in self._attempts.fresh or self._attempts.branches.admits(each.guards)):
                 continue
             fits = domain is None or domain.admits(wanted.shape)
             if fits and (micro_batches := each.step.split(batch)):
@@ -466,6 +469,7 @@ class Programs:
             captured.calls |= each.eager.calls if each.eager else {}
         result.step.remarks = result.step.remarks + (whole.eager.remarks if whole.eager else [])
         self._programs[captured] = None
+        self._attempts.fresh.add(captured)
         self._captures += 1
         return captured
 

@@ -1,6 +1,7 @@
 """Asks the runtime's axis rules where a forward pass can be cut along one axis of its batch."""
 
 import dataclasses
+import warnings
 from collections.abc import Iterator
 from itertools import islice
 
@@ -91,7 +92,9 @@ class Analysis:
         batch = subject.batch.first_micro_batch(dims, micro_rows)
         recording = Recording(dataclasses.replace(subject, batch=batch), whole.recording)
         try:
-            recording.forward(logs_calls=True)
+            # The whole batch has given the warnings, and a wrong axis would give false ones.
+            with warnings.catch_warnings(action="ignore"):
+                recording.forward(logs_calls=True)
         except Error:
             # The tail may fail on a few rows. If the body failed, the comparison will show that.
             recording.results = {}

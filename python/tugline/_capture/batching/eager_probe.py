@@ -12,9 +12,10 @@ import torch
 from torch import Tensor
 
 from tugline._base.native import core
-from tugline._capture.eager.calls import RecordedSegment
 from tugline._capture.eager.misses import Miss
-from tugline._capture.eager.segments import Run, Segment
+from tugline._capture.eager.runs import Run
+from tugline._capture.eager.segment_ops import RecordedSegment
+from tugline._capture.eager.segments import Segment
 from tugline._capture.eager.watching import Observations
 
 # It takes a value, its placement and the first row, and returns a micro-batch's part.
@@ -75,6 +76,5 @@ class EagerProbe:
 
 def _run(segment: Segment, values: list[Tensor]) -> tuple[list[Any], Observations]:
     observations = Observations()
-    with observations.watching():
-        outputs = Run(segment, values).finish().outputs
+    outputs = Run(segment, values).finish(observations.watching()).outputs
     return [each.detach() for each in outputs], observations

@@ -1,14 +1,8 @@
-"""Captures one call of a function that runs as Python: an op for each segment, and its gradient.
-
-A trial run on the example's values shows what each segment takes and gives.
-"""
+"""Captures one call of a function that runs as Python, segment by segment."""
 
 import contextvars
 import functools
-import pickle
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from types import FunctionType
 from typing import Any
 
@@ -19,22 +13,20 @@ from tugline._base.errors import NeedsPythonError
 from tugline._base.torch_private import (
     DisableTorchFunction,
     FakeTensor,
-    leaf_of,
     tree_leaves,
     version_of,
 )
-from tugline._capture import callback, patches
-from tugline._capture.blocks import Message, list_of
+from tugline._capture import patches
 from tugline._capture.eager import objects
 from tugline._capture.eager.carried import Hidden
 from tugline._capture.eager.exchange import Exchange
 from tugline._capture.eager.messages import MessagePickler
 from tugline._capture.eager.misses import Kind, Miss
-from tugline._capture.eager.segments import Backward, Modes, Operand, Outcome, Output, Run, Segment
-from tugline._capture.eager.sites import Call, Remedy, Site, Sites
-from tugline._capture.eager.watching import Observations
+from tugline._capture.eager.segment_ops import Ledger, SegmentOps
+from tugline._capture.eager.segments import Modes, Operand, Outcome, Segment
+from tugline._capture.eager.sites import Call, Remedy, Site
+from tugline._capture.eager.trials import Trial, try_out
 from tugline._capture.python_calls import callback_device
-from tugline._capture.recorder import Recorder
 from tugline._capture.stacks import Frame, called_from
 
 _CONSTANT = (bool, str, type(None), torch.dtype)
@@ -47,42 +39,6 @@ class RemediableError(NeedsPythonError):
         self.remedy = remedy
 
 
-@dataclass
-class RecordedSegment:
-    segment: Segment
-    call: Call
-    inputs: list[Tensor]
-    flops: int
-    seconds: float
-
-
-@dataclass
-class Ledger:
-    """What the calls of one capture have recorded."""
-
-    recorder: Recorder
-    sites: Sites
-    # The objects that outlast the pass.
-    lasting: list[Any]
-    # The attributes that their code reads.
-    names: set[str]
-    # This tensor has the latest values of the carried variables.
-    carried: Tensor
-    # The key is the id of the segment's op.
-    segments: dict[int, RecordedSegment] = field(default_factory=dict)
-    # Each parameter whose gradient may be absent, with the variable that tells.
-    presences: list[tuple[Tensor, int]] = field(default_factory=list)
-
-
-@dataclass
-class _Trial:
-    outcome: Outcome
-    # For each output, the positions of the tensors that its gradient reaches.
-    reaches: list[set[int]]
-    flops: int
-    seconds: float
-
-
 class EagerCall:
     def __init__(self, ledger: Ledger, site: Site) -> None:
         self._ledger, self._recorder, self._site = ledger, ledger.recorder, site
@@ -91,6 +47,7 @@ class EagerCall:
         self._exchange = Exchange(
             functools.partial(MessagePickler, names=ledger.names, device=self._modes.device)
         )
+        self._ops = SegmentOps(ledger, self._call, self._exchange.operands)
         self._messages: list[bytes] = []
         self._outcomes: list[Outcome] = []
         self._operands: dict[int, Operand] = {}
@@ -163,18 +120,20 @@ class EagerCall:
         self._outcomes.append(Outcome(outcome.message, outcome.place))
         # Later segments check all that came before, so one that computes nothing needs no op.
         is_needed = outcome.outputs or outcome.place is None
-        results = iter(self._append(segment, inputs, trial) if is_needed else ())
+        results = iter(
+            self._ops.append(segment, inputs, trial, self._outcomes) if is_needed else ()
+        )
         value = self._exchange.loads(outcome.message, lambda _: next(results))
         if outcome.place is None:
             self._take_effects(segment, results)
         return value, outcome.place
 
-    def _try_out(self) -> tuple[Segment, list[Tensor], _Trial]:
+    def _try_out(self) -> tuple[Segment, list[Tensor], Trial]:
         while True:
             segment, inputs = self._next_segment()
-            run = functools.partial(_trial, segment, contextvars.copy_context())
+            run = functools.partial(try_out, segment, contextvars.copy_context())
             found = self._recorder.examples.run(run, [*map(self._recorder.table.fake_of, inputs)])
-            if isinstance(found, _Trial):
+            if isinstance(found, Trial):
                 return segment, inputs, found
             if not isinstance(found, Miss):
                 raise self._blaming_compiled_modules(found)
@@ -262,132 +221,6 @@ class EagerCall:
         if outcome.has_values and self._call.stack:
             raise self._failure(Miss(Kind.RESULT, []))
 
-    def _append(self, segment: Segment, inputs: list[Tensor], trial: _Trial) -> Sequence[Tensor]:
-        values, site = trial.outcome.outputs, self._site
-        may_all = site.may_differentiate_all and self._modes.has_gradients
-        may_all &= any(each.requires_grad for each in inputs)
-        segment.expected = [*self._outcomes]
-        segment.outputs = [
-            Output(
-                value.dtype,
-                tuple(self._dynamic(size, segment, inputs) for size in value.shape),
-                _order(value.stride()),
-                value.requires_grad or (may_all and value.is_floating_point()),
-            )
-            for value in values
-        ]
-        recorded = RecordedSegment(segment, self._call, inputs, trial.flops, trial.seconds)
-        results: Sequence[Tensor] = _SegmentFunction.apply(self, recorded, trial, *inputs)
-        return results
-
-    def _dynamic(self, size: int, segment: Segment, inputs: list[Tensor]) -> Any:
-        """Guesses that a size follows a dynamic one that it equals. Each run checks the guess."""
-        table = self._recorder.table
-        for position, index in enumerate(segment.given if table.sizes and size > 1 else ()):
-            operand = self._operand(index)
-            sizes = enumerate(operand.shape) if isinstance(operand, Tensor) else [(None, operand)]
-            for dim, own in sizes:
-                if isinstance(own, SymInt) and table.on_example(own) == size:
-                    return position, dim
-        return size
-
-    def forward(self, ctx: Any, recorded: RecordedSegment, trial: _Trial) -> tuple[Tensor, ...]:
-        recorder, segment, values = self._recorder, recorded.segment, trial.outcome.outputs
-
-        def size(each: Any) -> Any:
-            if isinstance(each, int):
-                return each
-            operand = self._operand(segment.given[each[0]])
-            return operand if each[1] is None else operand.shape[each[1]]
-
-        results = [
-            self._fake([*map(size, output.sizes)], output.order, output.dtype, value.device)
-            for output, value in zip(segment.outputs, values, strict=True)
-        ]
-        recorder.examples.know(results, values)
-        pairs = list(zip(results, segment.outputs, strict=True))
-        ctx.mark_non_differentiable(*(each for each, output in pairs if not output.requires_grad))
-        ctx.set_materialize_grads(False)
-        has_handle = any(output.requires_grad for output in segment.outputs)
-        handle = [self._fake([], (), torch.uint8, torch.device("cpu"))] * has_handle
-        op = self._append_op(segment, recorded.inputs, results + handle, recorded.flops)
-        self._ledger.segments[id(op)] = recorded
-        ctx.backward_of = functools.partial(self._backward, recorded, trial.reaches, handle)
-        return tuple(results)
-
-    def _backward(
-        self,
-        recorded: RecordedSegment,
-        reaches: list[set[int]],
-        handle: list[Tensor],
-        gradients: Sequence[Tensor | None],
-    ) -> list[Tensor | None]:
-        segment, inputs, site = recorded.segment, recorded.inputs, self._site
-        incoming = {index: each for index, each in enumerate(gradients) if each is not None}
-        if not incoming:
-            return [None] * len(inputs)
-        if torch.is_grad_enabled():
-            raise NeedsPythonError(f"it takes a second derivative of {site.code.co_qualname}")
-        reached = set().union(*(reaches[index] for index in incoming))
-        # A segment repeats the earlier ones, whose parameters get their gradients there.
-        may_all = site.may_differentiate_all or len(segment.messages) == 1
-        optional = [
-            position
-            for position, index in enumerate(segment.given)
-            if segment.operands[index].is_parameter and segment.operands[index].requires_grad
-            if may_all or position in reached or not self._is_repeated(index, segment)
-        ]
-        required = sorted(reached - set(optional))
-        likes = [self._recorder.table.fake_of(inputs[at]) for at in (*required, *optional)]
-        on_example = self._recorder.table.on_example
-        orders = [_order(on_example([*like.stride()])) for like in likes]
-        results = [
-            self._fake(like.shape, order, like.dtype, like.device)
-            for like, order in zip(likes, orders, strict=True)
-        ]
-        flags = [self._fake([], (), torch.float32, self._recorder.target.device) for _ in optional]
-        backward = Backward(
-            segment.token, self._modes.device, [*incoming], required, optional, orders
-        )
-        self._append_op(
-            backward, [*handle, *incoming.values()], results + flags, 2 * recorded.flops
-        )
-        for position, flag in zip(optional, flags, strict=True):
-            self._ledger.presences.append((inputs[position], self._recorder.table.variable(flag)))
-        found = dict(zip((*required, *optional), results, strict=True))
-        return [found.get(position) for position in range(len(inputs))]
-
-    def _is_repeated(self, index: int, segment: Segment) -> bool:
-        earlier = (
-            each.segment for each in self._ledger.segments.values() if each.call is self._call
-        )
-        return any(index in x.given for x in earlier if len(x.messages) < len(segment.messages))
-
-    def _fake(
-        self, sizes: Sequence[Any], order: Sequence[int], dtype: torch.dtype, device: torch.device
-    ) -> Tensor:
-        strides, stride = [0] * len(sizes), 1
-        for dim in reversed(order):
-            strides[dim], stride = stride, stride * torch.sym_max(sizes[dim], 1)
-        with self._recorder.unrecorded(), DisableTorchFunction():
-            place = self._recorder.target.place(device)
-            return torch.empty_strided(sizes, strides, dtype=dtype, device=place)
-
-    def _append_op(
-        self, body: Segment | Backward, inputs: list[Tensor], results: list[Tensor], flops: int
-    ) -> Message:
-        table = self._recorder.table
-        unused, signature = table.constant(b"\0"), table.constant(pickle.dumps(body))
-        op = {
-            "type": callback.OP_TYPE if self._modes.device == "cpu" else callback.GPU_OP_TYPE,
-            "arguments": [unused, unused, signature, list_of(map(table.variable, inputs))],
-            "writes": [],
-            "results": [{"list": {"items": [table.result(each) for each in results]}}],
-            "flops": flops,
-        }
-        self._recorder.append(op)
-        return op
-
     def _take_effects(self, segment: Segment, results: Iterator[Tensor]) -> None:
         for index in segment.written:
             operand, new = self._operand(index), next(results)
@@ -437,68 +270,5 @@ class EagerCall:
 REMEDY = "_tugline_remedy"
 
 
-class _SegmentFunction(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, call: EagerCall, recorded: RecordedSegment, trial: _Trial, *_: Any
-    ) -> Any:
-        return call.forward(ctx, recorded, trial)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor | None) -> Any:
-        with DisableTorchFunction():
-            return None, None, None, *ctx.backward_of(gradients)
-
-
-def _trial(segment: Segment, context: contextvars.Context, values: list[Tensor]) -> Any:
-    """Returns any failure, since `Examples.run` would try again on other values."""
-    observations, before = Observations(), _lengths([*context.values()])
-    # Only a copy shows a parameter's changes, and keeps them from the next trial.
-    run = Run(segment, [value.clone() for value in values])
-    try:
-        start = time.perf_counter()
-        with observations.watching():
-            outcome = context.run(run.finish)
-        seconds = time.perf_counter() - start
-        if unforeseen := [i for i in run.differing_from(values) if i not in segment.written]:
-            is_last = outcome.place is None
-            return Miss(Kind.WRITES, unforeseen) if is_last else Miss(Kind.CALL, outcome.place)
-    except (Exception, Miss) as failure:
-        return failure
-    # A hook may collect tensors in a context variable, which a rank would not have.
-    if _lengths([*context.values()]) != before or not all(map(_is_dense, outcome.outputs)):
-        return Miss(Kind.RESULT, []) if outcome.place is None else Miss(Kind.CALL, outcome.place)
-    positions = {id(leaf): position for position, leaf in run.leaves.items()}
-    reaches = [{positions[x] for x in _leaves_of(y) if x in positions} for y in outcome.outputs]
-    outcome.outputs = [each.detach().requires_grad_(each.requires_grad) for each in outcome.outputs]
-    return _Trial(outcome, reaches, observations.flops, seconds)
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_meta)
-
-
-def _lengths(value: object, levels: int = 3) -> object:
-    items = [*value.values()] if isinstance(value, dict) else value
-    is_container = levels and isinstance(items, list | set)
-    return [_lengths(each, levels - 1) for each in items] if is_container else None  # type: ignore[attr-defined]
-
-
-def _leaves_of(output: Tensor) -> set[int]:
-    """Returns the ids of the tensors into which the output's gradient would flow."""
-    seen, waiting = set[Any](), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [each for each, _ in node.next_functions]
-    return {id(output), *(id(leaf) for leaf in map(leaf_of, seen) if leaf is not None)}
-
-
 def _has_tensors(value: object) -> bool:
     return any(isinstance(leaf, Tensor) for leaf in tree_leaves(value))
-
-
-def _order(strides: Sequence[int]) -> tuple[int, ...]:
-    """An expanded tensor has no order of its own, and becomes row-major."""
-    dims = range(len(strides))
-    return tuple(dims if 0 in strides else sorted(dims, key=lambda dim: -strides[dim]))

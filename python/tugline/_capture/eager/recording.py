@@ -20,7 +20,8 @@ from tugline._capture import blocks, patches
 from tugline._capture.blocks import Message
 from tugline._capture.dependencies import Dependencies
 from tugline._capture.eager import trampolines
-from tugline._capture.eager.calls import REMEDY, EagerCall, Ledger, RemediableError
+from tugline._capture.eager.calls import REMEDY, EagerCall, RemediableError
+from tugline._capture.eager.segment_ops import Ledger
 from tugline._capture.eager.sites import Call, Remedy, Site, Sites
 from tugline._capture.eager.watching import flops_of
 from tugline._capture.python_randomness import (

@@ -14,14 +14,12 @@ from typing import Any
 from torch import SymFloat, SymInt, Tensor
 
 from tugline._capture.eager import objects
-from tugline._capture.eager.objects import Snapshot
+from tugline._capture.eager.objects import Changes, Watcher
 
-# For each changed object's index, what `Snapshot.changes` gives.
-Changes = dict[int, dict[str | None, Any]]
 PersistentId = Callable[[object], int | None]
 PicklerFactory = Callable[[io.BytesIO, PersistentId], pickle.Pickler]
 
-_IMMUTABLE = (str, bytes, tuple, frozenset, CodeType)
+_IMMUTABLE = {str, bytes, tuple, frozenset, CodeType}
 
 
 class Exchange:
@@ -31,7 +29,7 @@ class Exchange:
         self._make_pickler = make_pickler
         # An object's persistent id is twice its index. An operand's is one more.
         self._ids: dict[int, int] = {}
-        self._snapshots: dict[int, Snapshot] = {}
+        self._watcher = Watcher()
 
     def is_operand(self, value: object) -> bool:
         return id(value) in self._ids
@@ -42,12 +40,11 @@ class Exchange:
             self._ids.pop(id(tensor), None)
 
     def changes(self) -> Changes:
-        found = ((index, each.changes()) for index, each in self._snapshots.items())
-        return {index: changes for index, changes in found if changes}
+        return self._watcher.changes()
 
     def forget_changes(self, indices: Iterable[int]) -> None:
         for index in indices:
-            self._snapshots[index] = Snapshot.of(self.objects[index])
+            self._watcher.watch(index, self.objects[index])
 
     def dumps(self, value: object, changes: Changes) -> bytes:
         file = io.BytesIO()
@@ -91,13 +88,11 @@ class Exchange:
         """Both sides' memos have the same objects under the same keys."""
         first = len(self.objects)
         self.objects += [memo[key] for key in range(len(memo))]
-        for index in range(first, len(self.objects)):
-            if isinstance(value := self.objects[index], _IMMUTABLE) or id(value) in self._ids:
-                continue
-            self._ids[id(value)] = 2 * index
-            snapshot = Snapshot.of(value)
-            if snapshot.contents is not None or hasattr(value, "__dict__"):
-                self._snapshots[index] = snapshot
+        known, watch = self._ids, self._watcher.watch
+        for index, value in enumerate(self.objects[first:], first):
+            if type(value) not in _IMMUTABLE and id(value) not in known:
+                known[id(value)] = 2 * index
+                watch(index, value)
 
 
 class PlainPickler(pickle.Pickler):

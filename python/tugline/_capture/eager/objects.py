@@ -1,8 +1,10 @@
 """Reads and writes what is mutable in a Python object, so that a change to a copy can follow."""
 
+import functools
+import itertools
+import operator
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -84,30 +86,76 @@ def fill(owner: Any, contents: Any) -> None:
             add(contents)
 
 
-@dataclass
-class Snapshot:
-    owner: Any
-    variables: dict[str, Any]
-    contents: Any
+# For each changed object's index, this maps a variable to its new value, and None to new contents.
+Changes = dict[int, dict[str | None, Any]]
 
-    @classmethod
-    def of(cls, owner: Any) -> "Snapshot":
-        return cls(owner, variables_of(owner), contents_of(owner))
 
-    def changes(self) -> dict[str | None, Any]:
-        """Maps each changed variable to its new value, and None to the new contents."""
-        before, now = self.variables, variables_of(self.owner)
-        found: dict[str | None, Any] = {}
-        if before or now:
-            found = {name: v for name, v in now.items() if before.get(name, Deleted) is not v}
-            found |= {name: Deleted for name in before if name not in now}
-        if self.contents is not None and not self._has(contents := contents_of(self.owner)):
-            found[None] = contents
-        return found
+class Watcher:
+    """Finds what has changed in some objects. Each call on a rank has it look at every dict of
+    every module in reach, so its loops are kept tight.
+    """
 
-    def _has(self, contents: Any) -> bool:
-        if isinstance(self.owner, np.ndarray):
-            return bool(comparable(contents) == comparable(self.contents))
-        if isinstance(self.owner, GENERATORS):
-            return bool(comparable(contents[0]) == comparable(self.contents[0]))
-        return [*map(id, contents)] == [*map(id, self.contents)]
+    def __init__(self) -> None:
+        # By index, these have a live dict or container, and a copy.
+        self._attributes: dict[int, tuple[Any, Any]] = {}
+        self._dicts: dict[int, tuple[Any, Any]] = {}
+        self._collections: dict[int, tuple[Any, Any]] = {}
+        # These have the object itself, and its variables or its state.
+        self._functions: dict[int, tuple[Any, Any]] = {}
+        self._states: dict[int, tuple[Any, Any]] = {}
+
+    def watch(self, index: int, owner: Any) -> None:
+        """Its changes count from now on."""
+        kind = _kind_of(type(owner))
+        if kind is dict:
+            self._dicts[index] = owner, dict.copy(owner)
+        elif kind is list:
+            self._collections[index] = owner, list(owner)
+        elif kind is FunctionType:
+            self._functions[index] = owner, variables_of(owner)
+        elif kind is np.ndarray:
+            self._states[index] = owner, _comparable_state(owner)
+        if kind not in (None, FunctionType) and hasattr(owner, "__dict__"):
+            self._attributes[index] = vars(owner), vars(owner).copy()
+
+    def changes(self) -> Changes:
+        functions = {
+            i: (variables_of(each), before) for i, (each, before) in self._functions.items()
+        }
+        found: Changes = {}
+        for index, (now, before) in itertools.chain(self._attributes.items(), functions.items()):
+            if (now or before) and not _is_same_dict(now, before):
+                found[index] = {k: v for k, v in now.items() if before.get(k, Deleted) is not v}
+                found[index] |= {name: Deleted for name in before if name not in now}
+        for watched, is_same in ((self._dicts, _is_same_dict), (self._collections, _is_same)):
+            for index, (owner, before) in watched.items():
+                if (owner or before) and not is_same(owner, before):
+                    found.setdefault(index, {})[None] = contents_of(owner)
+        for index, (owner, before) in self._states.items():
+            if _comparable_state(owner) != before:
+                found.setdefault(index, {})[None] = contents_of(owner)
+        return {index: changed for index, changed in found.items() if changed}
+
+
+@functools.lru_cache(maxsize=1024)
+def _kind_of(kind: type) -> type | None:
+    groups: dict[type | None, tuple[type, ...]] = {
+        None: (type, ModuleType, Tensor),
+        dict: (dict,),
+        list: (list, set, deque),
+        FunctionType: (FunctionType,),
+        np.ndarray: (np.ndarray, *GENERATORS),
+    }
+    return next((key for key, bases in groups.items() if issubclass(kind, bases)), object)
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))
+
+
+def _is_same_dict(now: Any, before: Any) -> bool:
+    return _is_same(dict.values(now), before.values()) and _is_same(dict.keys(now), before)
+
+
+def _comparable_state(owner: Any) -> Any:
+    return comparable(owner if isinstance(owner, np.ndarray) else state_of(owner))

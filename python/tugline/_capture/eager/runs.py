@@ -22,8 +22,9 @@ from tugline._base.torch_private import (
 )
 from tugline._capture.dependencies import torch_settings
 from tugline._capture.eager import carried, objects
-from tugline._capture.eager.exchange import Changes, Exchange, PlainPickler
+from tugline._capture.eager.exchange import Exchange, PlainPickler
 from tugline._capture.eager.misses import Kind, Miss
+from tugline._capture.eager.objects import Changes
 from tugline._capture.eager.segments import Modes, Outcome, Segment
 from tugline._capture.python_randomness import GLOBAL, RandomStates, set_state, state_of
 from tugline._capture.pytrees import tensors_in

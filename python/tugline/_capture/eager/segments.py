@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._capture.eager.exchange import Changes
+from tugline._capture.eager.objects import Changes
 from tugline._capture.eager.withheld import WithheldTensor
 
 

@@ -41,6 +41,7 @@ NEAREST_TESTS = {
     "python/tugline/_base/": "api limits capture custom_ops",
     "python/tugline/_capture/": "capture guards sizes python_state pylayer custom_ops",
     "python/tugline/_capture/batching/": "whole_batch whole_batch_property",
+    "python/tugline/_capture/eager/": "eager guards",
     "python/tugline/_cli/": "cli init interface",
     "python/tugline/_cluster/": "cluster launchers",
     "python/tugline/_ctr/": "ctr_job ctr_training ctr_defaults",

@@ -69,6 +69,15 @@ AROUND = {
             "trains(lambda m, x: m.a(forward(m, x, x == x)), layerdrop=0.0, layers=[nn.Tanh()])",
         )
     ],
+    "python.md": [
+        (
+            "import numpy as np; import torch.nn.functional as F; history = []",
+            "model = MLP.model(); optimizer = torch.optim.SGD(model.parameters())\n"
+            "with tugline.Pipeline(model, loss_fn, optimizer, stages=1) as pipe:\n"
+            "    assert [pipe.step(batch) for batch in MLP.batches(2)] == history\n"
+            "assert 'loss_fn runs as Python, but for the modules' in str(pipe.plan)",
+        )
+    ],
     "checkpoints.md": [
         (OPEN, "pipe.close(); import shutil; shutil.move('saved', 'first')"),
         ("", STEPPED),

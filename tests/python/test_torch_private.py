@@ -292,6 +292,32 @@ def test_saved_tensors_hooks():
         assert private.has_saved_tensors_hooks()
 
 
+def test_a_functions_forward_is_recognised():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * private.is_in_a_functions_forward()
+
+    assert Asks.apply(leaf() + 1).all()
+    assert not private.is_in_a_functions_forward()
+
+
+def test_a_modules_call_is_intercepted_with_its_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda *given: given[-1] + 1)
+    private.intercept_calls(module, lambda own, call, args, kwargs: (own, call(*args, **kwargs)))
+    assert module(1) == (module, 2)
+    private.intercept_calls(module, None)
+    assert module(1) == 2
+
+
+def test_a_read_of_a_fake_tensors_memory_is_recognised():
+    with private.new_fake_mode(), pytest.raises(RuntimeError) as caught:
+        torch.ones(2).data_ptr()
+    assert private.is_read_of_missing_data(caught.value)
+    assert not private.is_read_of_missing_data(RuntimeError("shapes differ"))
+
+
 def test_a_callback_follows_its_backward_pass():
     x, ids, gradients = leaf(), [], []
 

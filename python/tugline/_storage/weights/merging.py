@@ -50,6 +50,18 @@ def without_adapters(model: nn.Module) -> Any:
     return with_modules(model, original)
 
 
+def before_adapters(model: nn.Module) -> Any:
+    """As `without_adapters`, but with the originals of the modules that peft has copied."""
+    if "peft" not in sys.modules:
+        return model
+    from peft.utils.other import ModulesToSaveWrapper
+
+    def original(module: nn.Module) -> nn.Module | None:
+        return module.original_module if isinstance(module, ModulesToSaveWrapper) else None
+
+    return without_adapters(with_modules(model, original))
+
+
 def trainable_copies(model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """Each tensor that `modules_to_save` has copied, and its original."""
     if "peft" not in sys.modules:

@@ -78,3 +78,10 @@ def unwrapped(model: nn.Module) -> Any:
 
 def on_meta(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and buffers by their paths. A tied one is there under each."""
+    named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    named.update(model.named_buffers(remove_duplicate=False))
+    return named

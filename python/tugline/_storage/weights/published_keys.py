@@ -19,7 +19,7 @@ from tugline._base.torch_private import TorchDispatchMode, tree_leaves
 from tugline._storage.weights.configuration import is_pretrained
 from tugline._storage.weights.deferred import Deferred, made_together
 from tugline._storage.weights.files import Stored
-from tugline._storage.weights.merging import without_adapters
+from tugline._storage.weights.merging import before_adapters
 from tugline._storage.weights.module_copies import on_meta, unwrapped
 
 
@@ -39,8 +39,8 @@ class Converted:
 def with_published_keys(model: nn.Module, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Returns the tensors under their file keys. Converted tensors keep the model's keys."""
     published: dict[int, dict[str, None]] = defaultdict(dict)
-    for prefix, module in _pretrained_models(model):
-        own = _tensors_of(module)
+    for prefix, module in pretrained_models(model):
+        own = tensors_of(module)
         likes = {key: on_meta(tensor) for key, tensor in own.items()}
         originals = {id(likes[key]): tensor for key, tensor in own.items()}
         try:
@@ -83,8 +83,8 @@ def as_published(model: nn.Module, tensors: dict[str, Deferred]) -> dict[str, De
 def converted_tensors(model: nn.Module, stored: dict[str, Stored]) -> dict[int, Converted]:
     """By the id of the model's tensor: those that `from_pretrained` would not just copy."""
     found = {}
-    for _, module in _pretrained_models(model):
-        own = _tensors_of(module)
+    for _, module in pretrained_models(model):
+        own = tensors_of(module)
         for name, (rule, parts) in _conversions(module, own, stored).items():
             convert = partial(_converted, module, name, rule, parts)
             try:
@@ -99,6 +99,13 @@ def converted_tensors(model: nn.Module, stored: dict[str, Stored]) -> dict[int, 
                     partial(lambda key, convert: convert(Stored.mapped)[key], key, convert),
                 )
     return found
+
+
+def copied_tensors(model: nn.Module, stored: dict[str, Stored]) -> dict[str, Stored]:
+    """By the key in one of transformers' models: what `from_pretrained` would copy there."""
+    own = tensors_of(model)
+    places = _destinations(model, own, stored)
+    return {name: stored[key] for key, name, rule, _ in places if rule is None and name in own}
 
 
 def _library() -> Any:
@@ -136,6 +143,8 @@ def _destinations(
         name, pattern = library.rename_source_key(
             key, renamings, converters, model.base_model_prefix, own
         )
+        if name not in own and key in own:
+            name, pattern = key, None
         yield key, name, by_pattern.get(pattern), pattern
 
 
@@ -153,16 +162,16 @@ def _converted(
     return {key: value[0] if isinstance(value, list) else value for key, value in made.items()}
 
 
-def _tensors_of(model: nn.Module) -> dict[str, Tensor]:
+def tensors_of(model: nn.Module) -> dict[str, Tensor]:
     return {k: t for k, t in model.state_dict(keep_vars=True).items() if isinstance(t, Tensor)}
 
 
-def _pretrained_models(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+def pretrained_models(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     """The outermost ones, without the wrappers inside them, of which the rules know nothing."""
 
     def search(prefix: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:
         if is_pretrained(module):
-            yield prefix, without_adapters(unwrapped(module))
+            yield prefix, before_adapters(unwrapped(module))
         else:
             for name, child in module.named_children():
                 yield from search(f"{prefix}{name}.", child)

@@ -1,45 +1,55 @@
-"""The values, in files, of a model's tensors on the meta device."""
+"""The values of a model's tensors on the meta device: those in files, and those that are made."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tugline._base.errors import ConfigError, suggestion
-from tugline._base.source import printable
-from tugline._base.torch_private import is_persistent
+from tugline._base.source import printable, warn
+from tugline._base.torch_private import GRADIENT_PROPERTIES, is_persistent
 from tugline._storage.weights.adapters import stored_adapters
-from tugline._storage.weights.files import Stored, stored_tensors
-from tugline._storage.weights.keys import fitting_keys
-from tugline._storage.weights.merging import trainable_copies
-from tugline._storage.weights.published_keys import (
-    Converted,
-    converted_tensors,
-    with_published_keys,
+from tugline._storage.weights.buffers import (
+    changed_buffers,
+    computed_buffers,
+    non_persistent_buffers,
 )
+from tugline._storage.weights.construction import escaped_parameters
+from tugline._storage.weights.files import ADAPTER_FILE, Stored, stored_tensors
+from tugline._storage.weights.matching import Sources, sources_in
+from tugline._storage.weights.merging import before_adapters
+from tugline._storage.weights.module_copies import named_tensors, unwrapped
+from tugline._storage.weights.new_adapters import (
+    adapted_models,
+    drawing_as_peft_did,
+    new_adapter_values,
+)
+from tugline._storage.weights.pretrained import initialised, new_tensors, widened_dtypes
+from tugline._storage.weights.published_keys import copied_tensors, pretrained_models, tensors_of
+from tugline._storage.weights.ties import ParamGroups, settle_ties
 
 _MAX_NAMED = 8
-# The caller of `Pipeline`.
-_USER_FRAME = 4
-
-Source = Stored | Converted
 
 
 class Weights:
-    """Raises ConfigError unless the files fill every parameter and buffer on the meta device."""
+    """Raises ConfigError unless every parameter and buffer on the meta device can get values.
 
-    def __init__(self, model: nn.Module, path: Path | None) -> None:
-        # By id, with the tensor held so that no id is used twice.
-        self._sources: dict[int, tuple[Tensor, Source]] = {}
+    Those that files hold stay on the meta device. The others are made here, and move to the CPU.
+    Where the files change a tie, `param_groups` of the optimiser are changed with the model.
+    """
+
+    def __init__(
+        self, model: nn.Module, path: Path | None, param_groups: ParamGroups | None = None
+    ) -> None:
+        self._sources: Sources = {}
         # The folder of the files, if they are read.
         self.origin: Path | None = None
         self._folders: set[Path] = set()
-        # Values loaded from a checkpoint, which override the files'.
-        self._loaded: dict[int, Tensor] = {}
-        tensors = _tensors_by_key(model)
-        first_empty = next((key for key, tensor in tensors.items() if tensor.is_meta), None)
+        # Values that were made or loaded from a checkpoint, and that override the files'.
+        self._loaded: dict[int, tuple[Tensor, Tensor]] = {}
+        first_empty = next((k for k, t in _tensors_by_key(model).items() if t.is_meta), None)
         if path is None:
             if first_empty is not None:
                 raise ConfigError(
@@ -49,41 +59,107 @@ class Weights:
             return
         stored = stored_adapters(model, path) or stored_tensors(path)
         if first_empty is None:
-            warnings.warn(
+            warn(
                 f"nothing is read from {path}, because the model has values of its own; build it "
-                'under torch.device("meta")',
-                stacklevel=_USER_FRAME,
+                'under torch.device("meta")'
             )
             return
-
-        wanted = {id(t) for t in tensors.values() if t.is_meta} | _buffers_to_fill(model)
-        # Real tensors take part, or their stored values would go to the next best key.
-        naming, fits = _best_fit([tensors, with_published_keys(model, tensors)], stored)
-        converted = converted_tensors(model, stored)
-        sources = _match(naming, fits, stored, converted, wanted)
-        for copy, original in trainable_copies(model):
-            if id(copy) in wanted and id(original) in sources:
-                sources.setdefault(id(copy), (copy, sources[id(original)][1]))
-        _refuse_unfilled(model, tensors, sources, stored, path)
         self.origin = path if path.is_dir() else path.parent
         self._folders = {path, *(source.path.parent for source in stored.values())}
-        for tensor, source in sources.values():
-            if tensor.is_meta:
-                self._sources[id(tensor)] = tensor, source
-            else:
+        self._find_sources(model, stored, param_groups)
+        new = self._make_the_rest(model, self.origin, is_folder=path.is_dir())
+        tensors = _tensors_by_key(model)
+        unfilled = [key for key, t in tensors.items() if t.is_meta and not self.fills(t)]
+        if unfilled:
+            used = {source for _, source in self._sources.values()}
+            unused = {key for key, source in stored.items() if source not in used}
+            raise _unfilled_error(model, unfilled, unused - tensors.keys(), path)
+        if new:
+            keys = [key for key, tensor in tensors.items() if id(tensor) in new]
+            warn(f"{path} does not hold {_listed(keys)}, so they are new, and need training")
+        self._put_in_place()
+
+    def _find_sources(
+        self, model: nn.Module, stored: dict[str, Stored], param_groups: ParamGroups | None
+    ) -> None:
+        known: dict[int, Stored] = {}
+        replaced = []
+        # The keys of transformers' files do not tell which of two models they are for.
+        if len(found := list(pretrained_models(model))) == 1:
+            [(prefix, plain)] = found
+            copied = copied_tensors(plain, stored)
+            if _are_published_for(plain, copied):
+                wrapped = model.get_submodule(prefix.removesuffix("."))
+                replaced = settle_ties(wrapped, plain, copied, param_groups)
+                own = tensors_of(next(pretrained_models(model))[1])
+                known = {id(own[key]): source for key, source in copied.items()}
+        tensors = _tensors_by_key(model)
+        wanted = {id(t) for t in tensors.values() if t.is_meta} | _buffers_to_fill(model)
+        wanted |= set(map(id, escaped_parameters(model)))
+        for _, plain in pretrained_models(model):
+            # Older files hold some of these, which `from_pretrained` ignores.
+            wanted -= {id(buffer) for *_, buffer in non_persistent_buffers(plain)}
+            for tensor, dtype in widened_dtypes(plain):
+                if tensor.is_meta and known:
+                    tensor.data = tensor.data.to(dtype)
+        self._sources = sources_in(stored, model, tensors, wanted, known)
+        # An optimiser may still hold these.
+        for old, new in replaced:
+            if param_groups is None and id(new) in self._sources:
+                self._sources[id(old)] = old, self._sources[id(new)][1]
+
+    def _make_the_rest(self, model: nn.Module, folder: Path, is_folder: bool) -> set[int]:
+        """Makes what no file holds, in the order of a plain script's random numbers.
+
+        Returns the ids of the new parameters that the user may not expect.
+        """
+        tensors = {id(tensor): tensor for tensor in named_tensors(model).values()}
+
+        def unfilled() -> set[int]:
+            return {key for key, each in tensors.items() if each.is_meta and not self.fills(each)}
+
+        def keep(values: dict[int, Tensor]) -> None:
+            for key, value in values.items():
+                self.refill(tensors[key], value.to(tensors[key].dtype))
+
+        buffers = {id(buffer) for *_, buffer in non_persistent_buffers(model)}
+        unchanged, all_notable = buffers - changed_buffers(model), set()
+        with drawing_as_peft_did(model):
+            for _, plain in pretrained_models(model):
+                new, notable = new_tensors(plain, unfilled(), folder)
+                keep(initialised(plain, new | (unfilled() & unchanged), self.initial_value))
+                all_notable |= notable
+            keep(computed_buffers(model, unfilled() & buffers, self.initial_value))
+            # Beside an adapter's file, it is more likely that the user expects its values.
+            if not (is_folder and os.path.lexists(folder / ADAPTER_FILE)):
+                for adapted in adapted_models(unwrapped(model)):
+                    stored = set(self._sources)
+                    values = new_adapter_values(adapted, unfilled(), stored, self.initial_value)
+                    for tensor, value in values:
+                        self.refill(tensor, value.to(tensor.dtype))
+        return all_notable
+
+    def _put_in_place(self) -> None:
+        for tensor, source in list(self._sources.values()):
+            if not tensor.is_meta:
                 tensor.detach().copy_(source.mapped())
+                del self._sources[id(tensor)]
+        for tensor, value in list(self._loaded.values()):
+            if _materialise(tensor, value):
+                del self._loaded[id(tensor)]
+                self._sources.pop(id(tensor), None)
 
     def fills(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._sources
+        return id(tensor) in self._sources or id(tensor) in self._loaded
 
     def refill(self, tensor: Tensor, value: Tensor) -> None:
-        self._loaded[id(tensor)] = value
+        self._loaded[id(tensor)] = tensor, value
 
     def is_in_a_file(self, tensor: Tensor) -> bool:
         """Whether the tensor's stage can read it directly, from where `describe` says."""
         _, source = self._sources.get(id(tensor), (None, None))
-        is_converted = isinstance(source, Converted)
-        return tensor.is_meta and id(tensor) not in self._loaded and not is_converted
+        is_stored = source is None or isinstance(source, Stored)
+        return tensor.is_meta and id(tensor) not in self._loaded and is_stored
 
     def check_not_in(self, folder: Path) -> None:
         """A tensor is read when it is first needed, so its file must outlast the pipeline."""
@@ -93,15 +169,20 @@ class Weights:
             )
 
     def initial_value(self, tensor: Tensor) -> Tensor:
-        """The tensor itself, unless a file fills it."""
+        """The tensor itself, unless this fills it."""
         if not self.fills(tensor):
             return tensor
         if id(tensor) in self._loaded:
-            return self._loaded[id(tensor)]
+            return self._loaded[id(tensor)][1]
         return self._sources[id(tensor)][1].mapped().to(tensor.dtype)
 
     def describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
         """The `StoredTensor` of messages/cluster.proto."""
+        if not self.fills(tensor):
+            raise ConfigError(
+                f"{name} is on the meta device, and is no parameter or buffer that the weights "
+                'could fill; register it as a buffer, or make it with device="cpu"'
+            )
         source = self._sources[id(tensor)][1]
         assert isinstance(source, Stored)
         source.check_unchanged()
@@ -117,12 +198,11 @@ class Weights:
 
     def empty_tensors(self) -> list[Tensor]:
         """Those that are on the meta device, and that it fills."""
-        return [tensor for tensor, _ in self._sources.values() if tensor.is_meta]
+        return [tensor for tensor, _ in (self._sources | self._loaded).values() if tensor.is_meta]
 
 
 def _tensors_by_key(model: nn.Module) -> dict[str, Tensor]:
-    named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-    named.update(model.named_buffers(remove_duplicate=False))
+    named = named_tensors(model)
     if not any(tensor.is_meta for tensor in named.values()):
         return named
     # A module may save its tensors under other keys than their paths.
@@ -145,97 +225,53 @@ def _buffers_to_fill(model: nn.Module) -> set[int]:
     }
 
 
-def _best_fit(
-    namings: list[dict[str, Tensor]], stored: dict[str, Stored]
-) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
-    """The naming that fits the most tensors. One that is not the files' may seem ambiguous."""
-    fits, errors = [], []
-    for naming in namings:
-        try:
-            fits.append((naming, fitting_keys(naming, stored)))
-        except ConfigError as error:
-            errors.append(error)
-    if errors and not any(found for _, found in fits):
-        raise errors[0]
-    return max(fits, key=lambda each: len(each[1]))
+def _are_published_for(model: nn.Module, copied: dict[str, Stored]) -> bool:
+    """Whether the files have transformers' keys, and not those of a wrapper that shares a few."""
+    return 4 * len(copied) > len(tensors_of(model))
 
 
-def _match(
-    tensors: dict[str, Tensor],
-    fits: dict[str, list[str]],
-    stored: dict[str, Stored],
-    converted: dict[int, Converted],
-    wanted: set[int],
-) -> dict[int, tuple[Tensor, Source]]:
-    sources: dict[int, tuple[Tensor, Source]] = {}
-    for key, tensor in tensors.items():
-        if id(tensor) not in wanted or id(tensor) in sources:
-            continue
-        made = converted.get(id(tensor))
-        if made is not None and (made.sizes == tensor.shape or key not in fits):
-            _check_fits(key, tensor, made)
-            sources[id(tensor)] = tensor, made
-            continue
-        if key not in fits:
-            continue
-        source, *others = (stored[each] for each in fits[key])
-        if others:
-            raise ConfigError(
-                f"the weights are ambiguous: {source} and {others[0]} both fit {key}; save them "
-                "under the model's own keys"
-            )
-        for rival, keys in fits.items():
-            if fits[key][0] in keys and tensors[rival] is not tensor:
-                raise ConfigError(
-                    f"the weights are ambiguous: {source} fits both {key} and {rival}; save them "
-                    "under the model's own keys"
-                )
-        _check_fits(key, tensor, source)
-        sources[id(tensor)] = tensor, source
-    return sources
+def _materialise(tensor: Tensor, value: Tensor) -> bool:
+    """Gives the Python object that value, as the optimiser holds it. Returns whether it could."""
+    # Without a copy, adapters that peft has put on one memory still share it.
+    real = value.detach()
+    if real.stride() != tensor.stride() and 0 not in tensor.stride():
+        real = torch.empty_like(tensor, device="cpu").copy_(real)
+    if isinstance(tensor, nn.Parameter):
+        real = nn.Parameter(real, tensor.requires_grad)
+    vars(real).update(vars(tensor))
+    try:
+        torch.utils.swap_tensors(tensor, real)
+    except RuntimeError:  # A view or an autograd graph holds it, so it stays on the meta device.
+        return False
+    for name in GRADIENT_PROPERTIES[1:]:
+        if hooks := getattr(tensor, name):
+            setattr(tensor, name, hooks)  # This registers them with the new C++ tensor.
+    return True
 
 
-def _check_fits(key: str, tensor: Tensor, source: Source) -> None:
-    if source.sizes != tensor.shape:
-        raise ConfigError(
-            f"{key} has the shape {list(tensor.shape)}, and {source} has {list(source.sizes)}; "
-            "build the model as it was saved or, to train a new layer, make that one on the CPU"
-        )
-    kinds = [(dtype.is_floating_point, dtype.is_complex) for dtype in (tensor.dtype, source.dtype)]
-    # Masks are saved in any dtype, but integers in place of a weight are quantised.
-    if kinds[0] != kinds[1] and (isinstance(tensor, nn.Parameter) or source.dtype.is_complex):
-        raise ConfigError(
-            f"{key} is {tensor.dtype}, and {source} is {source.dtype}, which a cast would not "
-            "restore; use weights that are not quantised"
-        )
+def _listed(keys: list[str]) -> str:
+    more = f" and {len(keys) - _MAX_NAMED} more" if len(keys) > _MAX_NAMED else ""
+    return ", ".join(keys[:_MAX_NAMED]) + more
 
 
-def _refuse_unfilled(
-    model: nn.Module,
-    tensors: dict[str, Tensor],
-    sources: dict[int, tuple[Tensor, Source]],
-    stored: dict[str, Stored],
-    path: Path,
-) -> None:
-    unfilled = [key for key, t in tensors.items() if t.is_meta and id(t) not in sources]
-    if not unfilled:
-        return
+def _unfilled_error(
+    model: nn.Module, unfilled: list[str], unused: set[str], path: Path
+) -> ConfigError:
+    # An adapter is unfilled if its base model is, so that goes first.
+    plain = {id(t) for t in named_tensors(before_adapters(model)).values()}
+    tensors = _tensors_by_key(model)
+    unfilled = [key for key in unfilled if id(tensors[key]) in plain] or unfilled
     first = unfilled[0]
-    named = ", ".join(unfilled[:_MAX_NAMED])
-    if len(unfilled) > _MAX_NAMED:
-        named += f" and {len(unfilled) - _MAX_NAMED} more"
     module = first.rpartition(".")[0] or "the model"
     if first in model.state_dict(keep_vars=True):
-        used = {source for _, source in sources.values()}
-        unused = {key for key, source in stored.items() if source not in used} - tensors.keys()
         advice = (
-            f"If {module} is new, as an adapter or a head is, build it on the CPU, or call its "
-            '.to_empty(device="cpu") and initialise it; do so before you make the optimizer. '
-            f"Otherwise save the weights under the model's keys{suggestion(first, unused)}"
+            f"If {module} is new, build it on the CPU before you make the optimizer. Otherwise "
+            f"save the weights under the model's keys{suggestion(first, unused)}"
         )
     else:
         advice = (
-            f"{first} is a non-persistent buffer, which its module computes and no file holds; "
-            f'build {module} again outside torch.device("meta"), or assign the buffer its values'
+            f"{first} is a non-persistent buffer, which no file holds, and building {module} again "
+            'does not tell its values. Make it with device="cpu", or build the model under '
+            "accelerate.init_empty_weights(), which leaves buffers on the CPU"
         )
-    raise ConfigError(f"nothing in {path} fills {named}, on the meta device. {advice}")
+    return ConfigError(f"nothing in {path} fills {_listed(unfilled)}, on the meta device. {advice}")

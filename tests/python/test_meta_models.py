@@ -1,6 +1,7 @@
 """A model that is built on the meta device gets all that the same script gives it on the CPU."""
 
 import copy
+import gc
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import tugline
-from library_models import BERT_LIKE, WORDS, bert, llama, own_loss, t5
+from library_models import BERT_LIKE, WORDS, bert, gpt2, llama, own_loss, t5
 from reference import sgd
 from tugline._storage.weights.files import Stored
 from tugline._storage.weights.module_copies import named_tensors
@@ -101,6 +102,15 @@ def test_a_stored_rotary_table_is_ignored_as_from_pretrained_does(tmp_path):
     assert_gets(empty(tmp_path), tmp_path, AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+def test_a_model_of_another_type_than_its_config_class_is_saved_so_that_it_opens(tmp_path):
+    model = llama()
+    model.config.model_type = "exaone"
+    with tugline.Pipeline(model, own_loss, sgd(model.parameters()), stages=1) as pipe:
+        pipe.save_weights(tmp_path)
+    opened = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(opened.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
 def test_a_tie_that_the_builder_broke_is_made_again(tmp_path):
     llama(tie_word_embeddings=True).save_pretrained(tmp_path)
     model = empty(tmp_path, "empty")
@@ -150,9 +160,10 @@ def test_a_tensor_that_the_files_should_hold_is_not_taken_for_new(auto, lost, tm
 
 
 def test_the_files_of_another_model_are_refused(tmp_path):
-    bert().save_pretrained(tmp_path)
+    gpt2().save_pretrained(tmp_path)
     with torch.device("meta"):
-        refused(llama(), tmp_path, r"fills model\.embed_tokens\.weight")
+        model = llama()
+    refused(model, tmp_path, rf"{tmp_path}|ambiguous")
 
 
 def tied_llama():
@@ -311,7 +322,7 @@ def own_model():
 
 def swin():
     options = {"img_size": 16, "window_size": 2, "embed_dim": 8, "num_heads": (1, 1)}
-    return timm.create_model("swin_tiny_patch4_window7_224", depths=(2, 2), **options)
+    return timm.create_model("swinv2_tiny_window8_256", depths=(2, 2), **options)
 
 
 @pytest.mark.parametrize("build", [own_model, swin])
@@ -322,6 +333,20 @@ def test_the_buffers_of_other_modules_are_computed_again(build, tmp_path):
     state = torch.get_rng_state()
     assert_gets(model, tmp_path, expected)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_importing_tugline_does_not_keep_a_model_alive_or_from_compiling():
+    class Caching(WithBuffer):
+        def forward(self, x):
+            self.table = x + 1
+            return self.table
+
+    compiled = torch.compile(Caching(torch.ones), fullgraph=True, backend="eager")
+    assert compiled(torch.zeros(4)).tolist() == [1] * 4
+    with torch.device("meta"):
+        built = weakref.ref(own_model())
+    gc.collect()
+    assert built() is None
 
 
 def written():

@@ -170,28 +170,13 @@ def language_loss(model, ids):
 
 def test_sharded_files_load_under_a_peft_wrapper(tmp_path):
     def with_adapters(model):
-        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
-
-    def make_adapters(model):
         torch.manual_seed(0)
-        for layer in model.modules():
-            if isinstance(layer, peft.tuners.lora.LoraLayer):
-                layer.lora_A.to_empty(device="cpu")
-                layer.lora_B.to_empty(device="cpu")
-                layer.reset_lora_parameters("default", init_lora_weights=True)
+        return peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "v_proj"]))
 
     plain, base = llama(), on_meta(llama)
     plain.save_pretrained(tmp_path / "base", max_shard_size=8000)
     assert len(list(tmp_path.glob("base/*.safetensors"))) > 2
     plain, model = with_adapters(plain), with_adapters(base)
-    with pytest.raises(tugline.ConfigError, match=r"q_proj\.lora_A\.default\.weight.*to_empty"):
-        opened(model, tmp_path / "base")
-    make_adapters(plain)
-    make_adapters(model)
-    with pytest.raises(tugline.ConfigError, match=r"rotary_emb\.inv_freq is a non-persistent"):
-        opened(model, tmp_path / "base")
-    base.model.rotary_emb = type(base.model.rotary_emb)(base.config)
-
     optimizer = sgd(plain.parameters())
     with opened(model, tmp_path / "base", language_loss) as pipe:
         for ids in torch.randint(50, (2, 4, 8)):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -42,37 +42,28 @@ def changed_buffers(model: nn.Module) -> set[int]:
 
 def computed_buffers(model: nn.Module, wanted: set[int], value_of: Swap) -> dict[int, Tensor]:
     """By id, the values of those wanted buffers whose values can be known."""
-    values: dict[int, Tensor] = {}
-    unchanged = wanted - changed_buffers(model)
-    for module in reversed(list(model.modules())):
-        # This is timm's convention.
-        if hasattr(type(module), "init_non_persistent_buffers"):
-            own = {id(each) for *_, each in non_persistent_buffers(module)}
-            if missing := (own & unchanged) - values.keys():
-                with suppress(Exception):  # The constructor may still tell.
-                    values |= _in_two_runs(partial(_reinitialised, module, missing, value_of))
-    rebuilt: dict[tuple[int, int], _Registered] = {}
-
-    def from_call(call: ConstructorCall, index: int, run: int) -> dict[int, Tensor]:
-        if (id(call), run) not in rebuilt:
-            rebuilt[id(call), run] = {}
-            # A constructor that cannot run again tells nothing, and the buffer is refused.
-            with suppress(Exception):
-                rebuilt[id(call), run] = _registered_by(call, run, largest)
-        found = rebuilt[id(call), run].get((type(module), name), [])
-        if len(found) != call.registered[type(module), name]:
-            return {}
-        is_same = found[index].shape == buffer.shape
-        is_written_since = version_of(buffer) > version_of(found[index])
-        return {id(buffer): found[index].detach()} if is_same and not is_written_since else {}
-
+    values = _from_timm(model, wanted - changed_buffers(model), value_of)
     buffers = [each for each in non_persistent_buffers(model) if id(each[2]) in wanted]
     largest = max((buffer.numel() for *_, buffer in buffers), default=0)
+    # One call may register the buffers of every layer.
+    rebuild = cache(partial(_registered_by, largest))
     for module, name, buffer in buffers:
         origin = buffer_origin(module, name)
         for call, index in origin.calls if origin else ():
             if id(buffer) not in values:
-                values |= _in_two_runs(partial(from_call, call, index))
+                place = type(module), name
+                values |= _in_two_runs(partial(_rebuilt, buffer, rebuild, call, place, index))
+    return values
+
+
+def _from_timm(model: nn.Module, wanted: set[int], value_of: Swap) -> dict[int, Tensor]:
+    values: dict[int, Tensor] = {}
+    for module in reversed(list(model.modules())):
+        if hasattr(type(module), "init_non_persistent_buffers"):
+            own = {id(buffer) for *_, buffer in non_persistent_buffers(module)}
+            if missing := (own & wanted) - values.keys():
+                with suppress(Exception):  # The constructor may still tell.
+                    values |= _in_two_runs(partial(_reinitialised, module, missing, value_of))
     return values
 
 
@@ -98,7 +89,22 @@ def _reinitialised(
     return {id(each): lazy.model.get_buffer(key) for key, each in named if id(each) in wanted}
 
 
-def _registered_by(call: ConstructorCall, run: int, largest: int) -> _Registered:
+def _rebuilt(
+    buffer: Tensor,
+    rebuild: Callable[[ConstructorCall, int], _Registered],
+    call: ConstructorCall,
+    place: tuple[type, str],
+    index: int,
+    run: int,
+) -> dict[int, Tensor]:
+    found = rebuild(call, run).get(place, [])
+    if len(found) != call.registered[place] or found[index].shape != buffer.shape:
+        return {}
+    is_written_since = version_of(buffer) > version_of(found[index])
+    return {} if is_written_since else {id(buffer): found[index].detach()}
+
+
+def _registered_by(largest: int, call: ConstructorCall, run: int) -> _Registered:
     """Calls the constructor again, with its buffers on the CPU and its parameters on meta."""
     registered: _Registered = {}
 
@@ -106,7 +112,7 @@ def _registered_by(call: ConstructorCall, run: int, largest: int) -> _Registered
         if buffer is not None:
             registered.setdefault((type(module), name), []).append(buffer)
 
-    def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def emptied(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
         return nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
 
     args, kwargs = copy.deepcopy((call.args, call.kwargs))
@@ -115,8 +121,11 @@ def _registered_by(call: ConstructorCall, run: int, largest: int) -> _Registered
         stack.enter_context(register_module_parameter_registration_hook(emptied))
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(call.default_dtype)
-        with torch.device("cpu"), _FilledEmpties(run, largest):
-            call.kind(*map(_off_meta, args), **{k: _off_meta(v) for k, v in kwargs.items()})
+        try:
+            with torch.device("cpu"), _FilledEmpties(run, largest):
+                call.kind(*map(_off_meta, args), **{k: _off_meta(v) for k, v in kwargs.items()})
+        except Exception:  # It tells nothing, and the buffer is refused by its name.
+            return {}
     # If it changes its arguments, the first call had changed them before they were noted.
     return registered if _contents((args, kwargs)) == _contents((call.args, call.kwargs)) else {}
 

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +23,12 @@ from torch.nn.modules.module import (
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tugline._base.torch_private import tree_leaves, version_of
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ConstructorCall:
     kind: type[nn.Module]
     args: tuple[Any, ...]
@@ -38,12 +38,14 @@ class ConstructorCall:
     registered: Counter[tuple[type, str]] = field(default_factory=Counter)
 
 
-@dataclass(frozen=True)
+@dataclass
 class BufferOrigin:
     # The repeatable calls that were running, innermost first, and the buffer's index in each.
     calls: list[tuple[ConstructorCall, int]]
     is_from_own_constructor: bool
+    # Its count of writes when its module was complete, as near as hooks can tell.
     version: int
+    is_complete: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,15 @@ class AdapterOrigin:
     is_loaded: bool
 
 
-_calls: WeakKeyDictionary[nn.Module, ConstructorCall | None] = WeakKeyDictionary()
-_buffers: WeakKeyDictionary[nn.Module, dict[str, BufferOrigin]] = WeakKeyDictionary()
-_adapters: WeakKeyDictionary[nn.Module, AdapterOrigin] = WeakKeyDictionary()
-_escaped: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+def _by_module() -> Any:
+    """By identity, because a module that is half built may not have its hash yet."""
+    return WeakIdKeyDictionary()
+
+
+_calls: dict[nn.Module, ConstructorCall | None] = _by_module()
+_buffers: dict[nn.Module, dict[str, BufferOrigin]] = _by_module()
+_adapters: dict[nn.Module, AdapterOrigin] = _by_module()
+_escaped: dict[nn.Module, set[str]] = _by_module()
 
 
 def buffer_origin(module: nn.Module, name: str) -> BufferOrigin | None:
@@ -81,33 +88,41 @@ def _note_parameter(module: nn.Module, name: str, parameter: Tensor) -> None:
         if module in _escaped:
             _escaped[module].discard(name)
     # One of torch's own layers is real only if the user asked for that.
-    elif not type(module).__module__.startswith("torch.") and module in dict(_constructors()):
+    elif not type(module).__module__.startswith("torch.") and id(module) in _constructors():
         _escaped.setdefault(module, set()).add(name)
 
 
 def _note_buffer(module: nn.Module, name: str, buffer: Tensor | None) -> None:
     if buffer is None or not buffer.is_meta or nn.parameter.is_lazy(buffer):
         return
-    # The outermost frame of each module is that of its own class.
-    frames = dict(_constructors())
+    running = _constructors()
     calls = []
-    for each, frame in frames.items():
+    for each, frame in running.values():
         if each not in _calls:
             _calls[each] = _call_in(frame, type(each))
         if (call := _calls[each]) is not None:
             calls.append((call, call.registered[type(module), name]))
             call.registered[type(module), name] += 1
-    origin = BufferOrigin(calls, module in frames, version_of(buffer))
+    origin = BufferOrigin(calls, id(module) in running, version_of(buffer))
     _buffers.setdefault(module, {})[name] = origin
 
 
-def _note_child(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
-    if child is None or not type(parent).__module__.startswith("peft.") or child in _adapters:
+def _note_completion(_parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    """A constructor may fill a buffer after it registers it, and is over when a parent has it."""
+    if child is not None and child in _buffers:
+        for name, buffer in child.named_buffers(recurse=False):
+            if (origin := buffer_origin(child, name)) and not origin.is_complete:
+                origin.version, origin.is_complete = version_of(buffer), True
+
+
+def _note_adapter(parent: nn.Module, _name: str, child: nn.Module | None) -> None:
+    if child is None or not type(parent).__module__.startswith("peft."):
         return
     if any(parameter.is_meta for parameter in child.parameters()):
         callers = {frame.f_code.co_name for frame in _frames() if _is_of_a_library(frame)}
         is_loaded = not callers.isdisjoint({"from_pretrained", "load_adapter"})
-        _adapters[child] = AdapterOrigin(torch.get_rng_state(), is_loaded)
+        first = _adapters.get(child) or AdapterOrigin(torch.get_rng_state(), is_loaded)
+        _adapters[child] = AdapterOrigin(first.generator_state, first.is_loaded or is_loaded)
 
 
 def _frames() -> Iterator[FrameType]:
@@ -118,13 +133,15 @@ def _is_of_a_library(frame: FrameType) -> bool:
     return str(frame.f_globals.get("__name__")).startswith(("peft.", "transformers."))
 
 
-def _constructors() -> Iterator[tuple[nn.Module, FrameType]]:
-    """Those that are running, innermost first."""
+def _constructors() -> dict[int, tuple[nn.Module, FrameType]]:
+    """By id, the modules that are being built, innermost first, each with its outermost frame."""
+    running = {}
     for frame in _frames():
         if frame.f_code.co_name == "__init__" and frame.f_code.co_argcount:
             built = frame.f_locals.get(frame.f_code.co_varnames[0])
             if isinstance(built, nn.Module):
-                yield built, frame
+                running[id(built)] = built, frame
+    return running
 
 
 def _call_in(frame: FrameType, kind: type[nn.Module]) -> ConstructorCall | None:
@@ -167,5 +184,6 @@ def _holds_tensors(argument: object) -> bool:
 
 
 register_module_buffer_registration_hook(_note_buffer)
-register_module_module_registration_hook(_note_child)
+register_module_module_registration_hook(_note_completion)
+register_module_module_registration_hook(_note_adapter)
 register_module_parameter_registration_hook(_note_parameter)

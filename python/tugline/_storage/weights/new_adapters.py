@@ -48,7 +48,7 @@ def new_adapter_values(
 ) -> list[tuple[Tensor, Tensor]]:
     """Each unfilled tensor that peft makes, and each base weight that it rewrites, with its value.
 
-    It is empty if the base model lacks values, or if an adapter is not new.
+    It is empty if the base model lacks values, or if the files hold a part of an adapter.
     """
     plain = before_adapters(base_of(adapted))
     base = {id(tensor): tensor for tensor in named_tensors(plain).values()}
@@ -102,8 +102,7 @@ def _check_is_new(adapted: Any, name: str) -> None:
     if config.inference_mode or (origin is not None and origin.is_loaded):
         raise ConfigError(
             f"the adapter {name!r} was loaded onto the meta device, which dropped its values; load "
-            "them again with peft.set_peft_model_state_dict(..., low_cpu_mem_usage=True), or "
-            "merge them into the weights"
+            "them again with load_state_dict(..., assign=True), or merge them into the weights"
         )
     if getattr(config, "layer_replication", None):
         raise ConfigError(

@@ -17,10 +17,9 @@ from tugline._storage.weights.module_copies import Swap, named_tensors
 
 
 def new_tensors(model: Any, unfilled: set[int], folder: Path) -> tuple[set[int], set[int]]:
-    """Of the unfilled tensors of the `state_dict`, the ids of those that are no sign of wrong
-    files, and of those among them that the user should hear of.
+    """Returns the ids of the unfilled tensors that are new, and of those that deserve a warning.
 
-    If any other is unfilled, the files are wrong, and both sets are empty.
+    If the files lack a tensor that they should hold, they are wrong, and nothing counts as new.
     """
     own = model.state_dict(keep_vars=True)
     missing = {key: tensor for key, tensor in own.items() if id(tensor) in unfilled}
@@ -42,7 +41,8 @@ def new_tensors(model: Any, unfilled: set[int], folder: Path) -> tuple[set[int],
             is_expected = key in written
         if is_expected and not is_optional[id(tensor)]:
             return set(), set()
-    if base.keys() <= unfilled:
+    # A writer that names everything otherwise would make most of the model seem new.
+    if 4 * len(base.keys() & is_optional.keys()) > len(base):
         return set(), set()
     return never_saved | is_optional.keys(), set(is_optional)
 

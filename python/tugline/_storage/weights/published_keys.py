@@ -53,8 +53,11 @@ def with_published_keys(model: nn.Module, tensors: dict[str, Tensor]) -> dict[st
     return {new: t for key, t in tensors.items() for new in published.get(id(t), [key])}
 
 
-def as_published(model: nn.Module, tensors: dict[str, Deferred]) -> dict[str, Deferred]:
+def as_published(model: Any, tensors: dict[str, Deferred]) -> dict[str, Deferred]:
     """What `save_pretrained` would write for those tensors, in their order."""
+    # The saved config has its class's model type, so no rule of another type would be applied.
+    if model.config.model_type != type(model.config).model_type:
+        return tensors
     likes = {key: on_meta(tensor.like) for key, tensor in tensors.items()}
     with _Provenance(likes) as provenance:
         reverted = _reverted(model, likes)

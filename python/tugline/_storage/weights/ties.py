@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from tugline._base.errors import ConfigError
-from tugline._base.torch_private import children_of
+from tugline._base.torch_private import children_of, uncompiled
 from tugline._storage.weights.files import Stored
 from tugline._storage.weights.published_keys import tensors_of
 
-# The children in which the wrappers of peft and torch.compile keep what they wrap.
-_WRAPPED = ("original_module", "token_adapter", "base_layer", "_orig_mod")
+# The children in which the wrappers of peft keep what they wrap.
+_WRAPPED = ("original_module", "token_adapter", "base_layer")
 
 ParamGroups = list[dict[str, Any]]
 
@@ -71,10 +71,14 @@ def _are_equal(first: Stored, second: Stored) -> bool:
 def _put(model: nn.Module, key: str, parameter: Tensor) -> None:
     *path, name = key.split(".")
     for part in path:
-        model = model.get_submodule(part)
-        while inner := next((each for each in _WRAPPED if each in children_of(model)), None):
-            model = model.get_submodule(inner)
+        model = _innermost(model.get_submodule(part))
     setattr(model, name, parameter)
+
+
+def _innermost(module: nn.Module) -> nn.Module:
+    wrapped = (children_of(module)[name] for name in _WRAPPED if name in children_of(module))
+    inner = next(wrapped, uncompiled(module))
+    return module if inner is None else _innermost(inner)
 
 
 def _add_beside(member: Tensor, new: Tensor, name: str, groups: ParamGroups) -> None:

@@ -130,7 +130,7 @@ class Weights:
                 keep(initialised(plain, new | (unfilled() & unchanged), self.initial_value))
                 all_notable |= notable
             keep(computed_buffers(model, unfilled() & buffers, self.initial_value))
-            # Beside an adapter's file, it is more likely that the user expects its values.
+            # A folder with a trained adapter suggests that the user expects no new one.
             if not (is_folder and os.path.lexists(folder / ADAPTER_FILE)):
                 for adapted in adapted_models(unwrapped(model)):
                     stored = set(self._sources)

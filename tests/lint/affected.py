@@ -52,7 +52,7 @@ NEAREST_TESTS = {
     "python/tugline/_serve/export/": "export export_files served_models",
     "python/tugline/_sparse/": "sparse_table table_saves sparse_embedding",
     "python/tugline/_storage/": "checkpoints table_saves export_files",
-    "python/tugline/_storage/weights/": "weights hugging_face",
+    "python/tugline/_storage/weights/": "weights hugging_face meta_models",
     "python/tugline/_train/": "api training changes optimizers",
     "python/tugline/_train/checkpoints/": "checkpoints recovery resuming",
     "docs/": "docs",

@@ -21,7 +21,10 @@ _NOT_TORCHS = {
     "_exit",
     "_fields",
     "_from_model_config",
+    "_get_dtype_plan",
     "_getframe",
+    "_is_hf_initialized",
+    "_keys_to_ignore_on_load_missing",
     "_make",
     "_replace",
 }

@@ -175,9 +175,11 @@ AROUND = {
             "assert not torch.equal(tuned.lm_head.weight, first.lm_head.weight)",
         ),
         (
-            "import peft\nwith torch.device('meta'):\n"
-            "    model = language_model(kind='Llama', intermediate_size=16)",
-            "assert not any(p.is_meta for p in model.parameters() if p.requires_grad)",
+            f"import peft; {HUB}; {IDS}; loader = [ids]\n"
+            "first = language_model('pretrained', kind='Llama', intermediate_size=16)\n"
+            "loss_fn = lambda model, ids: model(ids, labels=ids).loss",
+            "adapted = peft.PeftModel.from_pretrained(first, 'adapter')\n"
+            "assert all(p.any() for name, p in adapted.named_parameters() if 'lora_' in name)",
         ),
         (
             f"import peft; {HUB}; {IDS}; loss_fn = lambda model, ids: model(ids).logits.sum()\n"

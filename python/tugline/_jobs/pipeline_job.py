@@ -34,7 +34,7 @@ def plan(job: Job) -> tuple[Message, Message]:
     training, settings = _prepare(job)
     planner = core.Planner(settings.planner)
     optimizer = for_stages(training.optimizer, training.model, settings.may_divide)
-    weights = Weights(training.model, settings.weights)
+    weights = Weights(training.model, settings.weights, optimizer.param_groups)
     if (output := _output(job)) is not None:
         _check_output(output, weights)
     state = StateMirror(None, optimizer, weights, settings)

@@ -175,7 +175,7 @@ class Pipeline:
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         self._model, self._settings = model, settings
         self._optimizer = for_stages(optimizer, model, settings.may_divide)
-        self._weights = Weights(model, settings.weights)
+        self._weights = Weights(model, settings.weights, self._optimizer.param_groups)
         recovery = settings.recovery
         self._core = (
             core.Pipeline(settings.planner, settings.job)

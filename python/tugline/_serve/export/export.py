@@ -45,7 +45,7 @@ def export(
 
     _check_arguments(model, inputs, fn)
     folder = absolute_path("model_dir", model_dir)
-    stored = Weights(model, None if weights is None else absolute_path("weights", weights))
+    stored = Weights(model, None if weights is None else absolute_path("weights", weights), [])
     with prepared(model, stored) as target:
         forward = Forward(model, inputs, fn, stored, target)
         exported, traces = variants_of(forward)

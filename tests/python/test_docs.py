@@ -69,6 +69,15 @@ AROUND = {
             "trains(lambda m, x: m.a(forward(m, x, x == x)), layerdrop=0.0, layers=[nn.Tanh()])",
         )
     ],
+    "python.md": [
+        (
+            "import numpy as np; import torch.nn.functional as F; history = []",
+            "model = MLP.model(); optimizer = torch.optim.SGD(model.parameters())\n"
+            "with tugline.Pipeline(model, loss_fn, optimizer, stages=1) as pipe:\n"
+            "    assert [pipe.step(batch) for batch in MLP.batches(2)] == history\n"
+            "assert 'loss_fn runs as Python, but for the modules' in str(pipe.plan)",
+        )
+    ],
     "checkpoints.md": [
         (OPEN, "pipe.close(); import shutil; shutil.move('saved', 'first')"),
         ("", STEPPED),
@@ -166,9 +175,11 @@ AROUND = {
             "assert not torch.equal(tuned.lm_head.weight, first.lm_head.weight)",
         ),
         (
-            "import peft\nwith torch.device('meta'):\n"
-            "    model = language_model(kind='Llama', intermediate_size=16)",
-            "assert not any(p.is_meta for p in model.parameters() if p.requires_grad)",
+            f"import peft; {HUB}; {IDS}; loader = [ids]\n"
+            "first = language_model('pretrained', kind='Llama', intermediate_size=16)\n"
+            "loss_fn = lambda model, ids: model(ids, labels=ids).loss",
+            "adapted = peft.PeftModel.from_pretrained(first, 'adapter')\n"
+            "assert all(p.any() for name, p in adapted.named_parameters() if 'lora_' in name)",
         ),
         (
             f"import peft; {HUB}; {IDS}; loss_fn = lambda model, ids: model(ids).logits.sum()\n"

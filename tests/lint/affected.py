@@ -55,6 +55,7 @@ NEAREST_TESTS = {
     "python/tugline/_storage/weights/": "weights hugging_face meta_models",
     "python/tugline/_train/": "api training changes optimizers",
     "python/tugline/_train/checkpoints/": "checkpoints recovery resuming",
+    "python/tugline/hf/": "hf_trainer hf_subclasses",
     "docs/": "docs",
     "README.md": "docs",
     "tests/lint/": "tools",

@@ -69,6 +69,15 @@ AROUND = {
             "trains(lambda m, x: m.a(forward(m, x, x == x)), layerdrop=0.0, layers=[nn.Tanh()])",
         )
     ],
+    "transformers.md": [
+        (
+            "import warnings; warnings.filterwarnings('ignore', \"'pin_memory'\")\n"
+            "model = language_model()\n"
+            "dataset = [{'input_ids': ids, 'labels': ids} for ids in torch.randint(99, (16, 4))]",
+            "assert trainer.pipeline.steps_done == 2",
+        ),
+        ("", "assert 'penalty' in trainer.state.log_history[0]"),
+    ],
     "python.md": [
         (
             "import numpy as np; import torch.nn.functional as F; history = []",

@@ -149,6 +149,10 @@ def loop_over_nonzero(m, h):
     return out
 
 
+def formatted_key(m, h):
+    return h * {"0": 0.5, "1": 1.0}.get(f"{h[0].argmax()}", 1 + int(f"{h[1].argmax()}") / 9)
+
+
 def gradient_hook(m, h):
     h.register_hook(lambda gradient: gradient / (1 + gradient.norm().item()))
     return h
@@ -176,6 +180,7 @@ def members():
         count,
         loop_until_small,
         loop_over_nonzero,
+        formatted_key,
     ],
 )
 def test_only_the_function_that_needs_it_runs_as_python(middle):

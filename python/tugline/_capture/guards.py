@@ -32,6 +32,8 @@ class InterceptReads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].dtype != torch.bool:
             return bool(args[0] != 0)  # The dispatcher would show a read of the number itself.
+        if func is Tensor.__format__ and args[0].dim() == 0:
+            return format(args[0].item(), *args[1:])  # torch does so only for a plain tensor.
         reads = func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
         if not reads or has_known_value(args[0]):
             return func(*args, **(kwargs or {}))

@@ -109,7 +109,8 @@ class Carried:
             self.grow(miss.detail)
             self.pack()
             return False
-        with torch.inference_mode(False):
+        # An access hook would fetch the old value, which is of no use.
+        with torch.inference_mode(False), DisableTorchFunction():
             self.tensor.copy_(packed)
         return True
 

@@ -156,7 +156,9 @@ class OptimizerAdapter(ABC):
 class StageOptimizer:
     """A pipeline's optimisers, which the stages see as one with the groups of all of them."""
 
-    def __init__(self, members: list[OptimizerAdapter], name_of: Callable[[Tensor], str]) -> None:
+    def __init__(
+        self, members: Sequence[OptimizerAdapter], name_of: Callable[[Tensor], str]
+    ) -> None:
         self.members, self.name_of = members, name_of
         self.sources = [member.source for member in members]
         # By id, each parameter that a member has had, and that member's index.

@@ -136,7 +136,7 @@ def test_a_checkpoint_opens_under_another_layout_but_not_for_other_optimizers(tm
     with first.open(stages=1) as pipe:
         first.train(batches[:2], pipe)
         pipe.save(tmp_path, extra=[each.state_dict() for each in first.schedulers])
-    with second.open() as pipe:
+    with second.open(stages=1, schedule="interleaved") as pipe:
         for scheduler, state in zip(second.schedulers, pipe.load(tmp_path), strict=True):
             scheduler.load_state_dict(state)
         second.train(batches[2:], pipe)

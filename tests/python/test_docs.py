@@ -145,6 +145,18 @@ AROUND = {
             "pipe.step(batch); pipe.close()\n"
             "torch.testing.assert_close(model.state_dict(), twin.state_dict())",
         ),
+        ("", "torch.testing.assert_close({name: float(n) for name, n in norms.items()}, cheap)"),
+        (
+            "language_model('pretrained'); batch = prompt = torch.tensor([[4, 5, 6]])\n"
+            "with torch.device('meta'):\n    model = language_model()\n"
+            "loss_fn = lambda model, ids: model(ids, labels=ids).loss\n"
+            "optimizer = sgd(model.parameters())",
+            "assert torch.equal(ids, sample)",
+        ),
+        (
+            "model, loss_fn, batch = MLP.model(), MLP.loss_fn, batches[0]",
+            "assert [len(each.state) for each in optimizers] == [4, 4]",
+        ),
     ],
     "programs.md": [
         (

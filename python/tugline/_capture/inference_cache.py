@@ -101,14 +101,14 @@ class InferenceCache:
         self, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Hashable, list[Tensor]]:
         """Also returns the tensors among the arguments."""
-        key: list[Hashable] = [op, core.dispatch_settings(), *kwargs]
+        key: list[object] = [op, core.dispatch_settings(), *kwargs]
         tensors: list[Tensor] = []
         symbolic: list[Any] = []
         self._describe((*args, *kwargs.values()), key, tensors, symbolic)
         return (*key, *map(number_key, symbolic)), tensors
 
     def _describe(
-        self, values: Iterable[Any], key: list[Hashable], tensors: list[Tensor], symbolic: list[Any]
+        self, values: Iterable[Any], key: list[object], tensors: list[Tensor], symbolic: list[Any]
     ) -> None:
         for value in values:
             kind = type(value)

@@ -27,20 +27,21 @@ from tugline._base.torch_private import (
     edge_of,
     fake_mode_of,
     next_sequence_number,
-    schema_of,
     sequence_number_of,
     tree_leaves,
     without_top_dispatch_mode,
 )
 from tugline._base.torch_private.fakes import DEVICE_QUERY, answer_device_query
-from tugline._capture import blocks
+from tugline._capture import blocks, progress
 from tugline._capture.blocks import Message
 from tugline._capture.examples import Examples
 from tugline._capture.inference_cache import InferenceCache
 from tugline._capture.schemas import (
     bind,
+    has_results,
     is_random,
     map_only,
+    reads_values,
     tensors_among,
     without_unused,
     written_by,
@@ -225,7 +226,7 @@ class Recorder(TorchDispatchMode):
             return self._literal(args[0])
         if op.namespace != "aten":
             return self._on_custom_op(self, op, args, kwargs)
-        if torch.Tag.data_dependent_output in op.tags:
+        if reads_values(op):
             return self._on_read(self, op, args, kwargs)
         return self.record(op, args, kwargs, self.fake_kernels.get(op, op))
 
@@ -250,8 +251,7 @@ class Recorder(TorchDispatchMode):
         uncached = functools.partial(self._infer, lambda: infer(*args, **kwargs), (args, kwargs))
         result = self._cache.call(op, args, kwargs, uncached) if infer is op else uncached()
 
-        returns = schema_of(op).returns
-        results = () if not returns else result if isinstance(result, tuple) else [result]
+        results = () if not has_results(op) else result if isinstance(result, tuple) else [result]
         if results and not tensors_among(results):
             return result  # The op only reads sizes or literals, so its answer is baked in.
         self.examples.calls.append(
@@ -315,6 +315,7 @@ class Recorder(TorchDispatchMode):
             self.forward_ops.append(ForwardOp(record, next_sequence_number(), self.call))
             self._origin = record
         self.ops.append(record)
+        progress.advance(self.in_backward, record["module"])
 
     def append_guard(self, tensor: Tensor, expected: bytes, reason: str, place: str) -> None:
         """Adds an op that fails the step unless the tensor has those bytes."""

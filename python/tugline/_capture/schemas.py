@@ -17,6 +17,8 @@ class _Signature(NamedTuple):
     # This has every argument, in the schema's order.
     defaults: dict[str, Any]
     written: list[str]
+    has_results: bool
+    reads_values: bool
     has_statistics: bool
     is_seeded: bool
     is_batch_norm_backward: bool
@@ -30,6 +32,8 @@ def _signature(op: OpOverload) -> _Signature:
     return _Signature(
         defaults,
         [p.name for p in schema.arguments if p.alias_info and p.alias_info.is_write],
+        bool(schema.returns),
+        torch.Tag.data_dependent_output in op.tags,
         op.namespace == "aten" and not defaults.keys().isdisjoint(_RUNNING_STATISTICS),
         # The backward ops of attention have the tag, but take the seed of their forward op.
         torch.Tag.nondeterministic_seeded in op.tags and not schema.name.endswith("_backward"),
@@ -41,6 +45,15 @@ def bind(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[st
     """All arguments by name, in the schema's order."""
     defaults = _signature(op).defaults
     return defaults | kwargs | dict(zip(defaults, args, strict=False))
+
+
+def has_results(op: OpOverload) -> bool:
+    return _signature(op).has_results
+
+
+def reads_values(op: OpOverload) -> bool:
+    """Whether it returns a Python value that depends on a tensor's values."""
+    return _signature(op).reads_values
 
 
 def written_by(op: OpOverload, arguments: dict[str, Any]) -> list[Tensor]:

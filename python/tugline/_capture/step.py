@@ -33,6 +33,7 @@ from tugline._capture import (
     guards,
     loss,
     patches,
+    progress,
     side_effects,
 )
 from tugline._capture.arrays import FeedArrays
@@ -115,6 +116,7 @@ class Subject:
     fetches_side_outputs: bool = False
 
 
+@progress.reporting("a program")
 @collector_paused()
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
@@ -237,7 +239,8 @@ class Recording:
     @contextmanager
     def resumed(self) -> Iterator[None]:
         subject, recorder = self.subject, self.recorder
-        with patches.undone_afterwards(), self._explaining():
+        traced = "a micro-batch" if self._is_a_micro_batch else "the batch"
+        with progress.tracing(traced), patches.undone_afterwards(), self._explaining():
             functions.intercept()
             cond.intercept()
             if subject.target.is_cuda:

@@ -135,7 +135,7 @@ class VariableTable:
 
         def make() -> Tensor:
             with self._unrecorded():
-                return torch.empty_strided(*args, **kwargs)
+                return torch.empty_strided(*args, dtype=like.dtype, device=device)
 
         fake: Tensor = self._cache.call(torch.ops.aten.empty_strided.default, args, kwargs, make)
         copy_conj_and_neg_bits(like, fake)
@@ -180,10 +180,13 @@ class VariableTable:
         """Declares an op's result. `written` has, by id, the geometry of what the op changes."""
         if isinstance(value, list | tuple):
             return {"list": {"items": [self.declare_result(item, written) for item in value]}}
-        if not isinstance(value, Tensor) or written.get(id(value)) == geometry(value):
+        if not isinstance(value, Tensor):
             return {}
-        if id(value) in written and self.variable(value) in self.state:
-            raise UnsupportedError("it changes the shape of a parameter or buffer in place")
+        if id(value) in written:
+            if written[id(value)] == geometry(value):
+                return {}
+            if self.variable(value) in self.state:
+                raise UnsupportedError("it changes the shape of a parameter or buffer in place")
         return {"variable": self.declare(value)}
 
     def argument(self, value: Any) -> Message:
@@ -193,6 +196,8 @@ class VariableTable:
     def value(self, value: Any) -> Message:
         if value is None:
             return {}
+        if type(value) is int:
+            return {"integer": value}
         if self.sizes and isinstance(value, _SYMBOLIC):
             return self.sizes.variable(value)
         if isinstance(value, Tensor):

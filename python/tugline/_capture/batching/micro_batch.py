@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tugline._base.native import core
 from tugline._capture import blocks, custom_ops
-from tugline._capture.batching.analysis import Analysis
+from tugline._capture.batching.analysis import Analysis, UncuttableError
 from tugline._capture.batching.forward_pass import GUARD_OP
 from tugline._capture.batching.tail import start_of_gradient
 from tugline._capture.blocks import Message
@@ -71,14 +71,17 @@ class MicroBatch:
         return captured
 
     def _outputs(self, fetched: list[int]) -> list[Tensor]:
-        recorder = self._recorder
+        recorder, variables = self._recorder, [*map(self._analysis.counterpart, fetched)]
+        # Such a tensor stands for a later variable by now.
+        if any(recorder.table.variable(recorder.table.tensors[own]) != own for own in variables):
+            raise UncuttableError("rows mix in a tensor whose shape is then changed in place")
         with self._recording.resumed():
             return [
                 # State is copied, because a stage would send it only after the update.
                 recorder.table.tensors[own].clone()
                 if recorder.table.storage(own) in recorder.state
                 else recorder.table.tensors[own]
-                for own in map(self._analysis.counterpart, fetched)
+                for own in variables
             ]
 
     def _drop_the_tail(self, program: Message, checks: set[int]) -> None:

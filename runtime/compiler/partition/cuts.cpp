@@ -99,13 +99,15 @@ Cuts balanced_cuts(const pb::Program& program, const ir::Graph& graph, const Cut
   bounds.push_back({end, end});
 
   // The sum of high powers ranks plans as their slowest stage does, and also balances the others.
+  auto power = [](double share) {
+    for (int doubling = 0; doubling < 4; ++doubling) share *= share;
+    return share;
+  };
   auto penalty = [&](int stage, int begin, int stop) {
     const double seconds = work[stop] - work[begin] + (stage > 0 ? crossing[begin] : 0) +
                            (stage < stages - 1 ? crossing[stop] : 0);
     // The user asked for this many stages, so one without work is the last resort.
-    double power = work[stop] > work[begin] ? seconds / work.back() : 4.0;
-    for (int doubling = 0; doubling < 4; ++doubling) power *= power;
-    return power;
+    return power(work[stop] > work[begin] ? seconds / work.back() : 4.0);
   };
 
   // best[p] is the least penalty of the stages so far, if they end at position p.
@@ -116,6 +118,8 @@ Cuts balanced_cuts(const pb::Program& program, const ir::Graph& graph, const Cut
     std::vector<double> next(end + 1, kImpossible);
     for (int stop = bounds[stage].lowest; stop <= bounds[stage].highest; ++stop) {
       for (int begin = stage > 0 ? stop : 0; begin >= 0; --begin) {
+        // The stage's own work only grows from here, so no earlier beginning can be better.
+        if (power((work[stop] - work[begin]) / work.back()) > next[stop]) break;
         const double total = best[begin] + penalty(stage, begin, stop);
         if (total >= next[stop]) continue;
         next[stop] = total;

@@ -15,12 +15,14 @@ from torch import Tensor, nn
 from tugline._base.errors import CaptureError, Error, OpError
 from tugline._base.native import core
 from tugline._base.source import printable, warn
+from tugline._capture import progress
 from tugline._capture.attention_masks import MASK_CHANGED
 from tugline._capture.batch import Axis, Batch, BatchDims, Shape
 from tugline._capture.batching.cutting import CapturedStep, capture_step
 from tugline._capture.batching.micro_batch import forward_only
 from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
+from tugline._capture.garbage import collector_paused
 from tugline._capture.generalise import generalises, may_generalise, with_dynamic_dims
 from tugline._capture.lookups import Lookups
 from tugline._capture.python_state import Change
@@ -256,8 +258,10 @@ class Programs:
             if (found := self._cached(batch, wanted, may_be_dynamic)) is not None:
                 return found
             newly_read: set[str] = set()
+            reason = self._reason_to_capture(wanted, scans[leaves], may_be_dynamic)
             try:
-                captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
+                with progress.reporting(reason), collector_paused():
+                    captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
             except (CaptureError, _ArraysAreReadError):
                 if not batch.arrays:
                     raise
@@ -268,6 +272,22 @@ class Programs:
             micro_batches = captured.step.split(batch)
             assert micro_batches is not None
             return Match(batch, captured, micro_batches)
+
+    def _reason_to_capture(self, wanted: _Key, found: Dependencies, may_be_dynamic: bool) -> str:
+        kind = "step" if self._purpose.trains else "evaluation"
+        if not self._captures:
+            return f"the first {kind}"
+        alike = [each.key for each in self._programs if each.key.structure == wanted.structure]
+        if not may_be_dynamic:
+            return f"the {kind} for a failed guard"
+        if not self._programs:
+            return f"the {kind} again"
+        if not alike:
+            return f"the {kind} for a new kind of batch"
+        if any(key.constants == wanted.constants for key in alike):
+            return f"the {kind} for a new shape"
+        changed = next(iter(found.differences(self._last_captured)), "the optimizer")
+        return f"the {kind} for a change to {printable(changed)}"
 
     def _scan(self, batch: Batch) -> Dependencies:
         """Scans the dependencies, and sends the caller's changes to the stages."""

@@ -40,6 +40,7 @@ from tugline._capture import (
     guards,
     loss,
     patches,
+    progress,
     side_effects,
 )
 from tugline._capture.arrays import FeedArrays
@@ -137,6 +138,7 @@ class Subject:
     is_presplit: bool = False
 
 
+@progress.reporting("a program")
 @collector_paused()
 def capture(subject: Subject) -> Capture:
     """Leaves the model as it was. Raises CaptureError with the user's file and line."""
@@ -272,7 +274,8 @@ class Recording:
     @contextmanager
     def resumed(self) -> Iterator[None]:
         subject, recorder = self.subject, self.recorder
-        with patches.undone_afterwards(), self._explaining():
+        traced = "a micro-batch" if self._is_a_micro_batch else "the batch"
+        with progress.tracing(traced), patches.undone_afterwards(), self._explaining():
             functions.intercept()
             cond.intercept()
             recorder.random_ordinals.intercept()

@@ -52,7 +52,12 @@ def test_every_name_has_a_canary():
     names = {name for name in exported_names() if not name.startswith("_")}
     assert {"FakeTensor", "version_of", "MODULE_HOOKS", "kernel_of", "bound_sympy"} <= names
     assert names - used == set()
-    assert {file.stem for file in LINT["HOME"].glob("*.py")} == {"__init__", "library", "symbolic"}
+    assert {file.stem for file in LINT["HOME"].glob("*.py")} == {
+        "__init__",
+        "fakes",
+        "library",
+        "symbolic",
+    }
 
 
 def test_no_other_file_uses_a_private_name():

@@ -3,6 +3,7 @@
 #include <ATen/Parallel.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "runtime/base/error.h"
@@ -24,27 +25,42 @@ class Im2colLayout {
   /// One thread does all of an image, so sums have a fixed order.
   template <class Visit>
   void for_each(const Visit& visit) const {
+    // The same pixel of many large planes would evict itself from the cache.
+    constexpr int64_t kSmallPlane = 64, kPlanesAtATime = 8;
+    const int64_t block = y_.pixels * x_.pixels <= kSmallPlane ? channels_ : kPlanesAtATime;
     at::parallel_for(0, images_, 1, [&](int64_t begin, int64_t end) {
       for (int64_t image = begin; image < end; ++image) {
-        for (int64_t output = 0; output < y_.outputs * x_.outputs; ++output)
-          row(image, output, visit);
+        for (int64_t y = 0; y < y_.outputs; ++y) {
+          for (int64_t first = 0; first < channels_; first += block) {
+            for (int64_t x = 0; x < x_.outputs; ++x)
+              row({image, y, x}, first, std::min(block, channels_ - first), visit);
+          }
+        }
       }
     });
   }
 
  private:
+  struct Output {
+    int64_t image, y, x;
+  };
+
+  /// Visits the part of an output pixel's row that `count` channels fill.
   template <class Visit>
-  void row(int64_t image, int64_t output, const Visit& visit) const {
+  void row(Output output, int64_t first_channel, int64_t count, const Visit& visit) const {
     const int64_t taps = y_.taps * x_.taps;
     const int64_t plane = y_.pixels * x_.pixels;
-    const int64_t first_entry = (image * y_.outputs * x_.outputs + output) * channels_ * taps;
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t y = y_.pixel(output / x_.outputs, tap / x_.taps);
-      const int64_t x = x_.pixel(output % x_.outputs, tap % x_.taps);
-      if (y < 0 || x < 0) continue;
-      const int64_t first_pixel = image * channels_ * plane + y * x_.pixels + x;
-      for (int64_t channel = 0; channel < channels_; ++channel) {
-        visit(first_entry + channel * taps + tap, first_pixel + channel * plane);
+    const int64_t index = (output.image * y_.outputs + output.y) * x_.outputs + output.x;
+    const int64_t first_plane = (output.image * channels_ + first_channel) * plane;
+    int64_t entry = (index * channels_ + first_channel) * taps;
+    for (int64_t y_tap = 0; y_tap < y_.taps; ++y_tap) {
+      const int64_t y = y_.pixel(output.y, y_tap);
+      for (int64_t x_tap = 0; x_tap < x_.taps; ++x_tap, ++entry) {
+        const int64_t x = x_.pixel(output.x, x_tap);
+        if (y < 0 || x < 0) continue;
+        const int64_t pixel = first_plane + y * x_.pixels + x;
+        for (int64_t channel = 0; channel < count; ++channel)
+          visit(entry + channel * taps, pixel + channel * plane);
       }
     }
   }

@@ -1,6 +1,8 @@
 #include "runtime/kernels/losses.h"
 
 #include <ATen/core/Reduction.h>
+#include <ATen/ops/mse_loss.h>
+#include <ATen/ops/mse_loss_backward.h>
 
 #include <algorithm>
 #include <array>
@@ -10,6 +12,7 @@
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/parallel.h"
+#include "runtime/kernels/size_limits.h"
 
 namespace tugline {
 namespace {
@@ -100,6 +103,7 @@ at::Tensor cross_entropy_backward(const at::Tensor& gradient, const at::Tensor& 
 }
 
 at::Tensor mean_squared_error(const at::Tensor& x, const at::Tensor& target) {
+  if (x.numel() > kMostSquaredErrors) return at::mse_loss(x, target, at::Reduction::Mean);
   const at::Tensor input = x.contiguous();
   const at::Tensor wanted = target.contiguous();
   const float* a = floats_of(input);
@@ -113,6 +117,8 @@ at::Tensor mean_squared_error(const at::Tensor& x, const at::Tensor& target) {
 
 at::Tensor mean_squared_error_backward(const at::Tensor& gradient, const at::Tensor& x,
                                        const at::Tensor& target) {
+  if (x.numel() > kMostSquaredErrors)
+    return at::mse_loss_backward(gradient, x, target, at::Reduction::Mean);
   const at::Tensor input = x.contiguous();
   const at::Tensor wanted = target.contiguous();
   at::Tensor result = new_floats(input.sizes());

@@ -1,10 +1,16 @@
 #include "runtime/kernels/short_attention.h"
 
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu.h>
+#include <ATen/ops/_scaled_dot_product_flash_attention_for_cpu_backward.h>
+
+#include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/parallel.h"
+#include "runtime/kernels/size_limits.h"
 
 namespace tugline {
 namespace {
@@ -33,8 +39,25 @@ class Heads {
   at::Tensor tensor_;
 };
 
-Heads new_heads(const at::Tensor& like, c10::IntArrayRef strides) {
+/// The result is dense, and its dimensions lie in the order of the `example` strides.
+Heads new_heads(const at::Tensor& like, c10::IntArrayRef example) {
+  std::array dims{2, 1, 0};
+  std::ranges::sort(dims, {}, [&](int dim) { return std::pair(example[dim], -dim); });
+  std::array<int64_t, 4> strides{1, 1, 1, 1};
+  int64_t elements = like.size(3);
+  for (const int dim : dims) {
+    strides.at(dim) = elements;
+    elements *= like.size(dim);
+  }
   return Heads(at::detail::empty_strided_cpu(like.sizes(), strides, at::kFloat));
+}
+
+/// libtorch takes the other calls, which arise from dynamic sizes.
+bool suits_short_attention(const at::Tensor& query, const at::Tensor& key,
+                           const at::Tensor& value) {
+  return key.size(2) <= kMostKeys && key.sizes() == value.sizes() && query.numel() > 0 &&
+         key.numel() > 0 && key.size(0) == query.size(0) && key.size(1) == query.size(1) &&
+         key.size(3) == query.size(3);
 }
 
 struct AllHeads {
@@ -78,6 +101,10 @@ std::tuple<at::Tensor, at::Tensor> short_attention(const at::Tensor& query, cons
                                                    const std::optional<at::Tensor>& mask,
                                                    std::optional<double> scale,
                                                    c10::IntArrayRef strides) {
+  if (!suits_short_attention(query, key, value)) {
+    return at::_scaled_dot_product_flash_attention_for_cpu(query, key, value, 0, is_causal, mask,
+                                                           scale);
+  }
   const Heads outputs = new_heads(query, strides);
   const Heads logsumexp(new_floats(query.sizes().slice(0, 3)));
   AllHeads(query, key, value, is_causal, mask, scale)
@@ -90,6 +117,10 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> short_attention_backward(
     const at::Tensor& gradient, const at::Tensor& query, const at::Tensor& key,
     const at::Tensor& value, const at::Tensor& output, const at::Tensor& logsumexp, bool is_causal,
     const std::optional<at::Tensor>& mask, std::optional<double> scale, c10::IntArrayRef strides) {
+  if (!suits_short_attention(query, key, value)) {
+    return at::_scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, query, key, value, output, logsumexp, 0, is_causal, mask, scale);
+  }
   const Heads output_grad(gradient);
   const Heads query_grad = new_heads(query, strides.slice(0, 4));
   const Heads key_grad = new_heads(key, strides.slice(4, 4));

@@ -8,7 +8,8 @@
 namespace tugline {
 
 /// Computes what libtorch's CPU flash attention does, for float32 tensors [batch, heads, length,
-/// width] with equal numbers of heads. `strides` are the output's four strides.
+/// width] with equal numbers of heads. The output's dimensions lie in the order of `strides`,
+/// which are four strides of an example.
 std::tuple<at::Tensor, at::Tensor> short_attention(const at::Tensor& query, const at::Tensor& key,
                                                    const at::Tensor& value, bool is_causal,
                                                    const std::optional<at::Tensor>& mask,

@@ -33,6 +33,16 @@ class Passes : public testing::Test, protected ProgramBuilder {
   pb::Variable& described(const pb::Value& value) {
     return *program.mutable_variables(value.variable());
   }
+
+  /// Makes one dimension dynamic, as a capture does.
+  pb::Value dynamic(const pb::Value& value, int dim, const std::string& size = "length") {
+    pb::Variable& variable = described(value);
+    variable.mutable_example_strides()->Swap(variable.mutable_strides());
+    for (int i = 0; i < variable.sizes_size(); ++i)
+      variable.add_symbolic_sizes(i == dim ? size : cat(variable.sizes(i)));
+    return value;
+  }
+
   pb::Op& last_op() { return *program.mutable_ops()->rbegin(); }
 
   pb::Value weight(const std::string& name, const Sizes& sizes) {
@@ -253,6 +263,17 @@ TEST_F(Passes, OnlyAConvolutionWithFewPixelsBecomesAMatmul) {
   EXPECT_THAT(after<convolution_to_matmul>(), Contains("aten::convolution"));
 }
 
+TEST_F(Passes, ImagesThatMayGrowNeedManyFiltersToBecomeAMatmul) {
+  for (const int64_t channels : {32, 128}) {
+    fetch(dynamic(convolve(channels, 2), 3));
+    dynamic(last_op().arguments(0), 3);
+  }
+  EXPECT_THAT(
+      after<convolution_to_matmul>(),
+      ElementsAre("aten::convolution", ir::kIm2colOp, "aten::view", "aten::t", "aten::mm",
+                  ir::kSizeOp, "aten::add.Scalar", "aten::floor_divide.Scalar", ir::kCol2imOp));
+}
+
 TEST_F(Passes, EachTermOfASharedGradientGoesToAPartialSum) {
   add_to(gradient({2, 2}), op("aten::add.Tensor", {matmul(2, 2, 2), matmul(2, 2, 2), one}, {2, 2}));
   EXPECT_THAT(after<split_gradient_sums>(),
@@ -309,6 +330,26 @@ TEST_F(Passes, OurKernelTakesOnlyASmallSquaredError) {
   for (const int64_t size : {64, 1 << 20})
     fetch(op("aten::mse_loss", {feed({size}), feed({size}), one}, {}));
   EXPECT_THAT(after<substitute_kernels>(), ElementsAre(ir::kMseOp, "aten::mse_loss"));
+}
+
+TEST_F(Passes, ASquaredErrorOfDynamicSizeLeavesTheChoiceToOurKernel) {
+  fetch(op("aten::mse_loss", {dynamic(feed({1 << 20}), 0), dynamic(feed({1 << 20}), 0), one}, {}));
+  EXPECT_THAT(after<substitute_kernels>(), ElementsAre(ir::kMseOp));
+}
+
+TEST_F(Passes, OpsOfDynamicSizeAreFusedOnlyIfTheirSizesAreAlwaysEqual) {
+  const pb::Value other = dynamic(feed(), 0);
+  const pb::Value negated = dynamic(op("aten::neg", {dynamic(feed(), 0)}, {4}), 0);
+  fetch(dynamic(op("aten::mul.Tensor", {negated, other}, {4}), 0));
+  EXPECT_THAT(after<fuse_elementwise>(), ElementsAre(ir::kElementwiseOp));
+  described(other).set_symbolic_sizes(0, "width");
+  EXPECT_EQ(after<fuse_elementwise>(), types_of(program.ops()));
+}
+
+TEST_F(Passes, ADynamicVariableOfAnOlderProgramHasNoKnownLayout) {
+  fetch(op("aten::sigmoid", {op("aten::neg", {feed()}, {4})}, {4}));
+  for (pb::Variable& each : *program.mutable_variables()) each.clear_strides();
+  EXPECT_EQ(after<fuse_elementwise>(), types_of(program.ops()));
 }
 
 TEST_F(Passes, AReluIsFusedIntoTheMatmulThatOnlyItReads) {

@@ -1,6 +1,8 @@
 """Each rewrite of "fast" applies where it should, and keeps the result of plain PyTorch."""
 
+import functools
 import math
+from collections import Counter
 
 import pytest
 import torch
@@ -9,8 +11,27 @@ from torch import nn
 
 import tugline
 import tugline_hooks
-from models import RESNET, TIED, Case, RandomGraph, Wired, class_loss, images, regression, sentences
-from reference import assert_same_bits, pipeline, sgd, train_in_a_pipeline, train_plain
+from models import (
+    RESNET,
+    TIED,
+    Case,
+    RandomGraph,
+    Wired,
+    class_loss,
+    images,
+    regression,
+    regression_loss,
+    sentences,
+)
+from reference import (
+    assert_same_bits,
+    distance,
+    pipeline,
+    plain_step,
+    sgd,
+    train_in_a_pipeline,
+    train_plain,
+)
 
 needs_vectors = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
@@ -130,6 +151,82 @@ def test_a_layer_gets_our_kernel_and_keeps_its_result(name):
         return nn.Sequential(nn.Conv2d(3, 5, 3), layer(), *tail)
 
     assert f"tugline::{present}" in assert_keeps_the_result(Case(build, images, class_loss))
+
+
+class GatedAttention(Attends):
+    def forward(self, ids):
+        scores = super().forward(ids)[:, :, :]
+        return F.silu(scores) * scores.tanh()
+
+
+class Convolutions(nn.Sequential):
+    def __init__(self):
+        stem = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.MaxPool2d(2)
+        wide = nn.Conv2d(4, 128, (3, 2), (2, 1), (2, 1), (2, 1)), nn.Tanh()
+        super().__init__(*stem, *wide, nn.Conv2d(128, 5, 1))
+
+    def forward(self, x):
+        return super().forward(x).mean((2, 3))
+
+
+# The model, its loss, a batch of a given length, the lengths, and ops that it must run. The last
+# lengths are beyond those for which the kernels were chosen.
+DYNAMIC = {
+    "attention": (
+        lambda: GatedAttention(is_causal=True),
+        class_loss,
+        lambda n: (torch.randint(50, (4, n)), torch.randint(50, (4, n))),
+        [8, 9, 2, 33, 520],
+        {"short_attention", "short_attention_backward", "elementwise", "cross_entropy"},
+    ),
+    "regression": (
+        lambda: Wired(lambda m, x: m.b(m.a(x.flatten(0, 1)).relu()).view(x.shape)),
+        regression_loss,
+        lambda n: (torch.randn(4, n, 16), torch.randn(4, n, 16)),
+        [8, 9, 2, 300],
+        {"matmul_relu", "mean_squared_error", "mean_squared_error_backward"},
+    ),
+    "images": (
+        Convolutions,
+        class_loss,
+        lambda n: (torch.randn(4, 3, n, n + 3), torch.randint(5, (4,))),
+        [8, 9, 14, 41],
+        {"batch_norm", "batch_norm_backward", "max_pool", "im2col", "col2im"},
+    ),
+}
+ARITHMETIC_ON_SIZES = {"tugline::size"} | {
+    f"aten::{name}" for name in ("item", "scalar_tensor", "add", "mul", "floor_divide", "maximum")
+}
+
+
+@needs_vectors
+@pytest.mark.parametrize("name", DYNAMIC)
+def test_dynamic_shapes_get_the_same_rewrites_and_keep_the_result(name):
+    build, loss_fn, make, lengths, present = DYNAMIC[name]
+    case = Case(build, None, loss_fn)
+    model, plain, truth = case.model(), case.model(), case.model().double()
+    batches, ran = [*map(make, lengths)], []
+    keywords = {"stages": 1, "micro_batches": 2, "numerics": "fast"}
+    with pipeline(model, loss_fn, sgd(model.parameters()), **keywords) as pipe:
+        for batch in batches[:2]:
+            pipe.step(batch)
+        for batch in batches:
+            timed = tugline_hooks.time_ops(functools.partial(pipe.step, batch))
+            ran.append(Counter(op for op, _ in timed))
+    static, dynamic, *others = ran
+    assert {f"tugline::{op}" for op in present} <= static.keys()
+    assert static - dynamic == Counter()
+    assert "tugline::size" in dynamic - static
+    assert (dynamic - static).keys() <= ARITHMETIC_ON_SIZES
+    assert others == [dynamic] * len(others)
+
+    for each, dtype in ((plain, torch.float32), (truth, torch.float64)):
+        optimizer = sgd(each.parameters())
+        for batch in batches[:2] + batches:
+            cast = [t.to(dtype) if t.is_floating_point() else t for t in batch]
+            plain_step(each, loss_fn, optimizer, cast, 2)
+    error, plain_error = (distance(m.state_dict(), truth.state_dict()) for m in (model, plain))
+    assert error <= 2 * plain_error
 
 
 def test_max_pool_picks_the_pixel_that_libtorch_picks():

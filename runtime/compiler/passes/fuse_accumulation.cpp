@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/ir/traits.h"
 
@@ -56,7 +57,7 @@ void fuse_accumulation(ir::MutableGraph& graph) {
 
 void fuse_row_accumulation(ir::MutableGraph& graph) {
   fuse_additions(graph, [&](const pb::Value& sum, const pb::Value& addend) {
-    if (!graph.is_contiguous_float(sum)) return false;
+    if (!is_row_major_float(graph, sum)) return false;
     if (pb::Op* op = graph.solely_produced_by(addend, "aten::sum.dim_IntList")) {
       const pb::Value rows = op->arguments(0);
       const auto& dims = op->arguments(1).list().items();

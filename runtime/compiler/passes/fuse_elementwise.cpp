@@ -2,6 +2,7 @@
 #include <set>
 
 #include "runtime/compiler/passes/formula.h"
+#include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/passes.h"
 
 namespace tugline {
@@ -52,17 +53,15 @@ class ElementwiseFuser {
 
  private:
   const pb::Op& op(int index) const { return graph_.op(index); }
-  const auto& sizes_at(int index) const { return graph_[op(index).results(0)].sizes(); }
+  const pb::Variable& result_at(int index) const { return graph_[op(index).results(0)]; }
 
   bool produces(const ElementwiseRun& run, int variable) const {
     return run.ops.contains(graph_.producer(variable));
   }
 
   bool is_usable(ir::Var value) const {
-    const pb::Variable& variable = graph_[value];
-    if (!for_cuda_ || !variable.dtype().ends_with("float16"))
-      return graph_.is_contiguous_float(value);
-    return !variable.sparse() && element_count(variable) > 0 && is_contiguous(variable);
+    const bool is_half = for_cuda_ && graph_[value].dtype().ends_with("float16");
+    return (is_half || graph_.is_float(value)) && is_row_major(graph_[value]);
   }
 
   bool is_fusible(int index) const {
@@ -70,7 +69,7 @@ class ElementwiseFuser {
     if (!for_cuda_ && op(index).type() == "aten::_to_copy") return false;
     return std::ranges::all_of(variables_of(op(index)), [&](int value) {
       return is_usable(value) && !graph_[value].sizes().empty() &&
-             std::ranges::equal(graph_[value].sizes(), sizes_at(index));
+             have_equal_sizes(graph_[value], result_at(index));
     });
   }
 
@@ -81,7 +80,7 @@ class ElementwiseFuser {
       const bool continues =
           !runs.empty() && runs.back().end == i && runs.back().ops.size() < most_ops_ &&
           op(i).role() == op(i - 1).role() && op(i).module() == op(i - 1).module() &&
-          std::ranges::equal(sizes_at(i), sizes_at(i - 1));
+          have_equal_sizes(result_at(i), result_at(i - 1));
       if (!continues) runs.push_back({i, i});
       runs.back().ops.insert(runs.back().end++);
     }

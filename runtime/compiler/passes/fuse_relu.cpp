@@ -1,3 +1,4 @@
+#include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/ir/traits.h"
 
@@ -11,7 +12,7 @@ void fuse_relu(ir::MutableGraph& graph) {
     if (!is_gradient && op.type() != "aten::relu") continue;
     pb::Op* matmul = graph.solely_produced_by(op.arguments(0), ir::kMatmulOp);
     if (matmul == nullptr || matmul->role() != op.role() ||
-        !graph.is_contiguous_float(op.results(0))) {
+        !is_row_major_float(graph, op.results(0))) {
       continue;
     }
     const pb::Value gate = is_gradient ? op.arguments(1) : pb::Value();
@@ -19,10 +20,10 @@ void fuse_relu(ir::MutableGraph& graph) {
     const int place = graph.producer(op.arguments(0));
     const int gate_producer = graph.producer(gate);
     const bool is_gate_ready =
-        !is_gradient || (graph.is_contiguous_float(gate) && gate_producer < place &&
+        !is_gradient || (is_row_major_float(graph, gate) && gate_producer < place &&
                          graph.is_unchanged_from(place, gate) &&
                          (gate_producer < 0 || graph.op(gate_producer).role() == pb::FORWARD) &&
-                         element_count(graph[gate]) == element_count(graph[op.arguments(0)]));
+                         have_equal_sizes(graph[gate], graph[op.arguments(0)]));
     if (!is_gate_ready) continue;
     matmul->set_type(ir::kMatmulReluOp);
     *matmul->add_arguments() = gate;

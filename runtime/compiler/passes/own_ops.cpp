@@ -27,12 +27,13 @@ bool to_own_matmul(pb::Op& op, const ir::Graph& graph, std::string_view dtype) {
 }
 
 pb::Value window_value(std::initializer_list<pb::Value> lists) {
-  std::vector<int64_t> window;
+  pb::Value window;
   for (const pb::Value& list : lists) {
     const auto& numbers = list.list().items();
-    window.insert(window.end(), {numbers.begin()->integer(), numbers.rbegin()->integer()});
+    *window.mutable_list()->add_items() = *numbers.begin();
+    *window.mutable_list()->add_items() = *numbers.rbegin();
   }
-  return integers_value(window);
+  return window;
 }
 
 }  // namespace tugline

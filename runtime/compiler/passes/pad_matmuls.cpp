@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/own_ops.h"
 #include "runtime/compiler/passes/passes.h"
 
@@ -17,7 +18,8 @@ bool gains_from_padding(const pb::Op& op, const ir::Graph& graph) {
       right.sizes(op.arguments(ir::MatmulArgument::kTransposesRight).boolean() ? 0 : 1);
   // Only the length of a row in memory matters to the kernels.
   auto is_odd = [](const pb::Variable& factor) {
-    return factor.strides_size() == 2 && std::ranges::max(factor.strides()) % kMatmulAlignment != 0;
+    const std::vector<int64_t> strides = example_strides(factor);
+    return strides.size() == 2 && std::ranges::max(strides) % kMatmulAlignment != 0;
   };
   return (is_odd(left) || is_odd(right) || columns % kMatmulAlignment != 0) &&
          std::min({left.sizes(0), left.sizes(1), columns}) >= kShortestPaddedSide &&

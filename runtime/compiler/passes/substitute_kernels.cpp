@@ -1,16 +1,13 @@
 #include <algorithm>
 
 #include "runtime/base/text.h"
+#include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/own_ops.h"
 #include "runtime/compiler/passes/passes.h"
+#include "runtime/kernels/size_limits.h"
 
 namespace tugline {
 namespace {
-
-// Beyond this, a block's scores outgrow the cache, and libtorch's online softmax is faster.
-constexpr int64_t kMostKeys = 512;
-// Beyond this, libtorch's vector loops and threads are worth their set-up time.
-constexpr int64_t kMostSquaredErrors = 8192;
 
 bool is_absent_or_float(const ir::Graph& graph, const pb::Value& value) {
   return !value.has_variable() || graph.is_float(value);
@@ -23,19 +20,19 @@ void substitute_attention(pb::Op& op, const ir::Graph& graph, int first, int opt
   const auto& query = graph[a[first]].sizes();
   for (const int i : {first, first + 1, first + 2}) {
     const auto& sizes = graph[a[i]].sizes();
-    const bool fits = sizes.size() == 4 && graph[a[i]].strides_size() == 4 &&
-                      sizes[0] == query[0] && sizes[1] == query[1] && sizes[3] == query[3];
+    const bool fits =
+        sizes.size() == 4 && sizes[0] == query[0] && sizes[1] == query[1] && sizes[3] == query[3];
     if (!fits || !graph.is_float(a[i]) || element_count(graph[a[i]]) == 0) return;
   }
-  if (graph[a[first + 1]].sizes(2) > kMostKeys || !is_literal(a[options], 0) ||
-      !is_absent_or_float(graph, a[options + 2])) {
+  const pb::Variable& key = graph[a[first + 1]];
+  const bool may_be_short = key.sizes(2) <= kMostKeys || has_dynamic_size(key, 2);
+  if (!may_be_short || !is_literal(a[options], 0) || !is_absent_or_float(graph, a[options + 2]))
     return;
-  }
   // Later views rely on the layout that libtorch's results had.
   std::vector<int64_t> strides;
   for (int i = 0; i < (first == 0 ? 1 : 3); ++i) {
     if (!op.results(i).has_variable()) return;
-    const auto& captured = graph[op.results(i)].strides();
+    const std::vector<int64_t> captured = example_strides(graph[op.results(i)]);
     if (captured.size() != 4 || captured[3] != 1) return;
     strides.insert(strides.end(), captured.begin(), captured.end());
   }
@@ -48,8 +45,8 @@ void substitute_batch_norm(pb::Op& op, const ir::Graph& graph) {
   const auto a = op.arguments();
   auto is_usable = [&](const pb::Value& value) { return is_absent_or_float(graph, value); };
   const bool trains = a[5].boolean();
-  if (trains && graph.is_contiguous_float(a[0]) && graph[a[0]].sizes_size() > 2 &&
-      graph.is_contiguous_float(op.results(0)) &&
+  if (trains && is_row_major_float(graph, a[0]) && graph[a[0]].sizes_size() > 2 &&
+      is_row_major_float(graph, op.results(0)) &&
       std::all_of(a.begin() + 1, a.begin() + 5, is_usable)) {
     ir::Builder::replace(op, ir::kBatchNormOp, {a[0], a[1], a[2], a[3], a[4], a[6], a[7]});
   }
@@ -58,7 +55,7 @@ void substitute_batch_norm(pb::Op& op, const ir::Graph& graph) {
 void substitute_batch_norm_backward(pb::Op& op, const ir::Graph& graph) {
   const auto a = op.arguments();
   const bool has_contiguous_result =
-      !op.results(0).has_variable() || graph.is_contiguous_float(op.results(0));
+      !op.results(0).has_variable() || is_row_major_float(graph, op.results(0));
   if (graph.produced_by(a[5], ir::kBatchNormOp) != nullptr && has_contiguous_result)
     ir::Builder::replace(op, cat(ir::kBatchNormOp, "_backward"), {a[0], a[1], a[2], a[5], a[6]});
 }
@@ -70,8 +67,8 @@ void substitute_max_pool(pb::Op& op, const ir::Graph& graph) {
   const pb::Value window = window_value({a[1], stride, a[3], a[4]});
   const auto& numbers = window.list().items();
   const bool rounds_up = a[5].boolean();
-  if (graph.is_contiguous_float(a[0]) && graph[a[0]].sizes_size() == 4 && !rounds_up &&
-      graph.is_contiguous_float(op.results(0)) && is_literal(numbers[6], 1) &&
+  if (is_row_major_float(graph, a[0]) && graph[a[0]].sizes_size() == 4 && !rounds_up &&
+      is_row_major_float(graph, op.results(0)) && is_literal(numbers[6], 1) &&
       is_literal(numbers[7], 1)) {
     ir::Builder::replace(op, ir::kMaxPoolOp, {a[0], window});
   }
@@ -82,9 +79,9 @@ void substitute_squared_error(pb::Op& op, const ir::Graph& graph, int first) {
   const pb::Value& x = op.arguments(first);
   const pb::Value& target = op.arguments(first + 1);
   const bool is_mean = is_literal(op.arguments(first + 2), 1);
-  if (is_mean && graph.is_contiguous_float(x) && graph.is_contiguous_float(target) &&
-      element_count(graph[x]) <= kMostSquaredErrors &&
-      std::ranges::equal(graph[x].sizes(), graph[target].sizes())) {
+  if (is_mean && is_row_major_float(graph, x) && is_row_major_float(graph, target) &&
+      (element_count(graph[x]) <= kMostSquaredErrors || has_dynamic_size(graph[x])) &&
+      have_equal_sizes(graph[x], graph[target])) {
     op.set_type(cat(ir::kMseOp, first == 0 ? "" : "_backward"));
     op.mutable_arguments()->RemoveLast();
   }

@@ -406,4 +406,4 @@ def test_lengths_that_change_share_a_capture(loss):
     batches = [(torch.randn(8, n, 16), torch.randn(8, n, 16)) for n in range(3, 11)]
     case = Case(models.mlp, None, lambda m, b: loss(m(b[0]), b[1]))
     pipe = assert_gives_the_whole_batchs_step(case, batches, micro_batches=3)
-    assert (count_captures(pipe), pipe.plan.micro_batches) == (4, 3)
+    assert (count_captures(pipe), pipe.plan.micro_batches) == (2, 3)

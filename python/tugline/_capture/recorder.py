@@ -283,11 +283,6 @@ class Recorder(TorchDispatchMode):
             self.table.sizes = Sizes(self, fake_mode)
         return self.table.sizes
 
-    def model_calls(self) -> list[tuple[Callable[..., Any], Any, Any, Any]]:
-        """Returns the calls of `examples`, without the arithmetic on sizes."""
-        arithmetic = self.table.sizes.arithmetic if self.table.sizes else set()
-        return [call for call in self.examples.calls if id(call[3]) not in arithmetic]
-
     def append(self, record: Message) -> None:
         """Adds an op, and fills in where it comes from."""
         if self.in_backward:

@@ -44,6 +44,8 @@ class Effects:
     changes: list[Change]
     # These store a tensor for the user to read, so every step must fetch it.
     side_outputs: list[Change] = field(default_factory=list)
+    # No change was left out for holding a symbol or a fake tensor.
+    is_complete: bool = True
 
 
 def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection[str]) -> Effects:
@@ -53,7 +55,6 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
         return effects
     varying, reading_inputs = recorder.varying(), recorder.reading_inputs()
     read = {id(tensor) for tensor in recorder.state.values()}
-    is_complete = True
 
     def real(fake: Tensor) -> Tensor:
         value = recorder.examples.run(lambda values: values[0].clone(), [fake])
@@ -74,6 +75,9 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
                 effects.rebound.append((old, new))
                 change.put(old)
                 continue
+        if table.sizes and change.accumulates and not isinstance(owner, nn.Module):
+            # A log outside the model is written once, so it gets the sizes of this batch.
+            change.new = new = table.on_example(new)
         symbolic = _symbolic_in(new)
         leaves = {id(leaf) for leaf in tree_leaves(new) if isinstance(leaf, FakeTensor)}
         if not symbolic:
@@ -85,9 +89,9 @@ def effects_of(recorder: Recorder, changes: list[Change], read_names: Collection
         elif not table.sizes and all(id(each) in leaves for each in symbolic):
             effects.changes.append(replace(change, new=tree_map_only(FakeTensor, real, new)))
         else:
-            is_complete = False
+            effects.is_complete = False
     # A cache that loses its tensor must also lose the flag that says it is filled.
-    effects.changes = [change for change in effects.changes if is_complete or change.accumulates]
+    effects.changes = [x for x in effects.changes if effects.is_complete or x.accumulates]
     effects.side_outputs = [
         x for x in effects.side_outputs if table.on_example(x.new.numel()) <= _MAX_OUTPUT_ELEMENTS
     ]

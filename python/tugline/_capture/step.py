@@ -46,6 +46,7 @@ from tugline._capture.python_state import Change, PythonState
 from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.sparse_gradients import SparseEmbeddings
 from tugline._capture.target import Target
+from tugline._capture.variables import VariableTable
 
 if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain, DynamicDims
@@ -60,15 +61,16 @@ class Capture:
     program: Message
     # The real tensors behind the program's state, by name.
     state: dict[str, Tensor]
-    # Each is a function, its positional and keyword arguments, and its fake results.
-    calls: list[tuple[Callable[..., Any], Any, Any, Any]]
-    # This replaces the symbols in a pytree with their example values.
-    on_example: Callable[[Any], Any]
+    # The recorded ops and their variables, also if there is no program.
+    ops: list[Message]
+    table: VariableTable
     # With dynamic dimensions, these are the shapes that the program serves.
     domain: "Domain | None"
     lookups: Lookups | None = None
     # These are the forward pass's side effects on Python objects, which the capture has undone.
     changes: list[Change] = field(default_factory=list)
+    # Whether some were left out, because they hold a symbol or a fake tensor.
+    drops_changes: bool = False
     # These store each fetched side output. A step supplies their values.
     side_outputs: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
@@ -225,8 +227,9 @@ class Recording:
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
             domain = self.dynamic_dims.domain() if self.dynamic_dims else None
-        captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
+        captured = Capture({}, state, recorder.ops, recorder.table, domain)
         captured.changes = self.effects.changes
+        captured.drops_changes = not self.effects.is_complete
         if self.subject.fetches_side_outputs:
             captured.side_outputs = [replace(each, new=None) for each in self.effects.side_outputs]
         return captured

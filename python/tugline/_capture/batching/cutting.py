@@ -38,9 +38,15 @@ def uncut(
 
 
 def capture_step(
-    subject: Subject, micro_batches: int, is_auto: bool, axes: Iterable[BatchDims] | None = None
+    subject: Subject,
+    micro_batches: int,
+    is_auto: bool,
+    axes: Iterable[BatchDims] | None = None,
+    traced: list[int] | None = None,
 ) -> CapturedStep:
-    """Tries the given batch axes, or else all candidates."""
+    """Tries the given batch axes, or else all candidates. With dynamic rows, only the `traced`
+    sizes of micro-batch are captured.
+    """
     axes = list(analysing.candidates(subject.batch) if axes is None else axes)
     if micro_batches == 1:
         return uncut(capture(subject), subject)
@@ -51,7 +57,7 @@ def capture_step(
         if is_auto and (writer := analysing.first_statistics(whole)) is not None:
             reason = "a buffer is written, which must see the whole batch, and only once"
             raise UncuttableError(reason, writer)
-        dims, analyses = _first_that_works(whole, axes, micro_batches)
+        dims, analyses = _first_that_works(whole, axes, micro_batches, traced)
     except UncuttableError as obstacle:
         return uncut(recording.finish(), subject, obstacle)
     recording.refuse_carried_tensors()
@@ -72,7 +78,7 @@ def capture_step(
 
 
 def _first_that_works(
-    whole: ForwardPass, axes: list[BatchDims], micro_batches: int
+    whole: ForwardPass, axes: list[BatchDims], micro_batches: int, traced: list[int] | None
 ) -> tuple[BatchDims, list[Analysis]]:
     obstacles = []
     for dims in axes:
@@ -83,7 +89,8 @@ def _first_that_works(
             break
         try:
             # The largest goes first, because the first plan decides who owns the parameters.
-            analyses = [Analysis(whole, dims, rows) for rows in sorted(set(sizes), reverse=True)]
+            distinct = traced or sorted(set(sizes), reverse=True)
+            analyses = [Analysis(whole, dims, rows) for rows in distinct]
             if any(_summary(each.cut) != _summary(analyses[0].cut) for each in analyses):
                 raise UncuttableError("it runs differently on micro-batches of other sizes")
         except UncuttableError as obstacle:

@@ -34,6 +34,8 @@ class ForwardPass:
                 self._add_unrecorded(LOOKUP_OP, keys, op, results=[{"variable": feed}])
             self._add(op, op)
         table = recording.recorder.table
+        # The variables that hold a dynamic dimension, or a number computed from those.
+        self.dynamic_sizes = table.sizes.of_dynamic_dims.keys() if table.sizes else set()
         for state, new in recording.effects.rebound:
             target, source = table.known_variable(state), table.variable(new)
             if target is None:

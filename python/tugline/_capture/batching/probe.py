@@ -104,7 +104,8 @@ class Probe:
         dims: Mapping[int, core.Placement],
     ) -> bool:
         def agrees(values: dict[int, Tensor], expected: list[Tensor], first: int) -> bool:
-            given = {pairs[v]: self._part(value, dims.get(v), first) for v, value in values.items()}
+            given = {pairs.get(v): self._part(x, dims.get(v), first) for v, x in values.items()}
+            given |= _dynamic_sizes(self._micro, micro.inputs)
             found = micro.run({v: given[v] for v in micro.inputs})
             wanted = (
                 self._part(x, dims[v], first) for x, v in zip(expected, whole.outputs, strict=True)
@@ -148,7 +149,7 @@ class Probe:
             if 0 in variable["strides"]:
                 first = tuple(slice(None if stride else 1) for stride in variable["strides"])
                 values[index] = value[first].expand(value.shape)
-        return values
+        return values | _dynamic_sizes(self._whole, inputs)
 
     def _part(self, value: Tensor, placement: core.Placement | None, first: int) -> Tensor:
         return (
@@ -156,6 +157,18 @@ class Probe:
             if placement is None
             else rows_of(value, placement, self._rows, first, self._micro_rows)
         )
+
+
+def _dynamic_sizes(forward: ForwardPass, inputs: list[int]) -> dict[int, Tensor]:
+    """The whole batch and the micro-batch each have their own value of a dynamic dimension."""
+    sizes = forward.recording.recorder.table.sizes
+    return {
+        v: torch.tensor(sizes.example_of(v), dtype=torch.float64, device="cpu").to(
+            getattr(torch, forward.variables[v]["dtype"])
+        )
+        for v in inputs
+        if sizes and v in forward.dynamic_sizes
+    }
 
 
 def _operands(op: Message) -> tuple[list[int], list[int]]:

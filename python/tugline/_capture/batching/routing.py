@@ -46,7 +46,9 @@ def routings_like(
             if is_plain and alignment.differing.isdisjoint(ours):
                 op = {key: ops[-1][key] for key in ("module", "source")} | {
                     "type": ROUTING_OP,
-                    "arguments": [blocks.list_of(sorted(blocks.read_by(ops) - made))],
+                    "arguments": [
+                        blocks.list_of(sorted(blocks.read_by(ops) - made - whole.dynamic_sizes))
+                    ],
                     "results": [blocks.list_of(sorted(made & later))],
                     "writes": [],
                 }
@@ -58,5 +60,8 @@ def _calls(forward: ForwardPass, module: str) -> list[list[int]]:
     def is_inside(index: int) -> bool:
         return f"{forward.ops[index].op['module']}.".startswith(f"{module}.")
 
+    def is_not_a_size(index: int) -> bool:
+        return blocks.defined_by([forward.ops[index].op]).isdisjoint(forward.dynamic_sizes)
+
     runs = itertools.groupby(range(len(forward.ops)), is_inside)
-    return [list(indices) for inside, indices in runs if inside]
+    return [[*filter(is_not_a_size, indices)] for inside, indices in runs if inside]

@@ -54,6 +54,8 @@ def trace(
         dims = recording.dynamic_dims
         assert dims is not None
         dims.sizes.may_round = True
+        # A decoder learns of a sliding window from the guard on its length.
+        dims.sizes.window_symbols.clear()
         with torch.no_grad():
             own = {k: t.clone() if k in forward.overwritten else t for k, t in feeds.items()}
             results = function(own)

@@ -14,6 +14,8 @@ from tugline._base.errors import ConfigError
 from tugline._capture import arrays
 
 _MAX_DEPTH = 64
+# The name of the dynamic dimension that all tensors of a batch have on their batch axis.
+ROWS = "rows"
 
 
 class Axis(NamedTuple):

@@ -1,17 +1,19 @@
-"""Decomposes the composite functions whose C++ would specialise a dynamic dimension.
+"""Decomposes the composite functions whose C++ treats a dynamic dimension differently.
 
 Each decomposition makes the same calls as the C++. Otherwise `generalise` refuses the capture.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tugline._capture.recorder import Recorder
 from tugline._capture.symbolic_kernels import symbolic_kernels
 
 aten = torch.ops.aten
@@ -35,12 +37,80 @@ def decomposed() -> Iterator[None]:
 class _Composites(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.__getitem__ and _is_basic_index(*args):
+            return _indexed(*args)
         # The other overload takes a packed sequence.
         if func is torch.lstm and not kwargs and not isinstance(args[1], Tensor):
             return _lstm(*args)
         if func is functional.interpolate and kwargs["mode"] == "nearest":
             return _nearest(args[0], kwargs["size"], kwargs["scale_factor"])
         return func(*args, **kwargs)
+
+
+def _is_basic_index(x: Tensor, index: Any) -> bool:
+    """Whether it is a valid tuple of integers, slices, None and an ellipsis."""
+
+    def is_basic(item: Any) -> bool:
+        if not isinstance(item, slice):
+            return item is None or item is ... or type(item) in (int, SymInt)
+        goes_forward = item.step is None or (type(item.step) is int and item.step > 0)
+        return goes_forward and {type(item.start), type(item.stop)} <= {int, SymInt, type(None)}
+
+    if type(index) is not tuple or not all(map(is_basic, index)):
+        return False
+    return _consumed_dims(index) <= x.dim() and sum(item is ... for item in index) <= 1
+
+
+def _consumed_dims(index: tuple[Any, ...]) -> int:
+    return sum(item is not None and item is not ... for item in index)
+
+
+def _indexed(x: Tensor, index: tuple[Any, ...]) -> Tensor:
+    result, dim = x, 0
+    for item in index:
+        if item is ...:
+            dim += x.dim() - _consumed_dims(index)
+        elif item is None:
+            result, dim = result.unsqueeze(dim), dim + 1
+        elif isinstance(item, slice):
+            result, dim = _sliced(result, dim, item), dim + 1
+        else:
+            result = result.select(dim, item)
+    return aten.alias.default(x) if result is x else result
+
+
+def _sliced(x: Tensor, dim: int, item: slice) -> Any:
+    start = 0 if item.start is None else item.start
+    stop = sys.maxsize if item.stop is None else item.stop
+    step, is_dynamic = item.step or 1, isinstance(x.shape[dim], SymInt)
+    reaches_the_end = (
+        type(start) is type(stop) is int
+        and step == 1
+        and stop >= (sys.maxsize if is_dynamic else x.shape[dim])
+    )
+    # torch skips a `:` only on a static dimension. Its gradient would be a copy.
+    if reaches_the_end and start == 0:
+        return x
+    recorder = Recorder.current()
+    # A dynamic size is at least 2, so a shorter suffix needs no guard anyway.
+    sizes = recorder.table.sizes if recorder and reaches_the_end and start < -2 else None
+    if not (recorder and sizes and sizes.spans_windows(x.shape[dim])):
+        return aten.slice.Tensor(x, dim, start, stop, step)
+    recorder.fake_kernels[aten.slice.Tensor] = _infer_suffix
+    try:
+        return aten.slice.Tensor(x, dim, start, stop, step)
+    finally:
+        del recorder.fake_kernels[aten.slice.Tensor]
+
+
+def _infer_suffix(x: Tensor, dim: int, start: int, *_: int) -> Tensor:
+    """Infers `x[-n:]` with no guard on whether `x` is longer than `n`. The KV cache of a sliding
+    window takes such a slice, and a training step never reads it.
+    """
+    sizes = list(x.shape)
+    sizes[dim] = torch.sym_min(sizes[dim], -start)
+    offset = x.storage_offset() + (x.shape[dim] - sizes[dim]) * x.stride(dim)
+    return x.as_strided(sizes, x.stride(), offset)
 
 
 def _nearest(x: Tensor, size: Any, scale: Any) -> Any:

@@ -12,9 +12,10 @@ import torch
 from torch import SymInt, Tensor
 
 from tugline._base.errors import UnsupportedError
-from tugline._base.torch_private.symbolic import ShapeEnv, new_symbol
-from tugline._capture.batch import Axis, Batch, Shape
+from tugline._base.torch_private.symbolic import expression_of, new_symbol
+from tugline._capture.batch import ROWS, Axis, Batch, Shape
 from tugline._capture.recorder import Recorder
+from tugline._capture.sizes import Sizes
 
 _CACHED_SHAPES = 1024
 
@@ -34,6 +35,8 @@ class DynamicDims:
             name: new_symbol(env, f"size{i}", n) for i, (name, n) in enumerate(self.values.items())
         }
         self.symbols = {name: symbol for name, (symbol, _) in made.items()}
+        # The cut of a batch relies on which rows a slice takes.
+        self.sizes.window_symbols = {s for name, s in self.symbols.items() if name != ROWS}
         shape = self._example | {axis: made[name][1] for axis, name in self.names.items()}
 
         self.feeds: list[tuple[int, Tensor]] = []
@@ -51,7 +54,7 @@ class DynamicDims:
 
     def domain(self) -> "Domain":
         """Collects what the trace has assumed so far."""
-        return Domain(self.sizes.shape_env, self._example, self.names, self.symbols)
+        return Domain(self.sizes, self._example, self.names, self.symbols)
 
 
 class Domain:
@@ -59,12 +62,12 @@ class Domain:
 
     def __init__(
         self,
-        env: ShapeEnv,
+        sizes: Sizes,
         example: dict[Axis, int],
         names: dict[Axis, str],
         symbols: dict[str, Any],
     ) -> None:
-        self._example, self._symbols = example, symbols
+        env, self._example, self._symbols = sizes.shape_env, example, symbols
         self.names = names
         # The names of the dimensions that Python has read as plain numbers.
         self.specialised = {name for name, s in symbols.items() if env.replace(s).is_number}
@@ -74,16 +77,39 @@ class Domain:
         if any(not each.free_symbols <= self.ranges.keys() for each in conditions):
             raise UnsupportedError("it ties a size of an input to one that depends on the data")
         self.conditions = list(dict.fromkeys(conditions))
+        self._not_squeezed = [sympy.Ne(size, 1) for size in sizes.squeezed]
+        self._may_be_one: set[Any] = set()
         self.admits = functools.lru_cache(_CACHED_SHAPES)(self._admits)
 
+    def values_at(self, shape: Shape) -> dict[Any, int]:
+        return {self._symbols[self.names[axis]]: n for axis, n in shape if axis in self.names}
+
+    def covers(self, shape: Shape) -> bool:
+        """Whether a trace of that shape would have made the same choices."""
+        return self.admits(shape) and 1 not in self.values_at(shape).values()
+
+    def admit_size_one(self, name: str) -> None:
+        """The caller vouches for the ops. torch has assumed, with no guard, a size above 1."""
+        if name in self._symbols:
+            self._may_be_one.add(self._symbols[name])
+            self.admits.cache_clear()
+
+    def is_polynomial(self, number: Any, name: str) -> bool:
+        """Whether a symbolic number is a polynomial in the dimension of that name."""
+        symbol, expression = self._symbols.get(name), expression_of(number)
+        return symbol not in expression.free_symbols or bool(expression.is_polynomial(symbol))
+
     def _admits(self, shape: Shape) -> bool:
-        values: dict[Any, int] = {}
+        values = self.values_at(shape)
         for axis, size in shape:
             symbol = self._symbols[self.names[axis]] if axis in self.names else None
-            if size != (self._example[axis] if symbol is None else values.setdefault(symbol, size)):
+            if size != (self._example[axis] if symbol is None else values[symbol]):
                 return False
-        is_in_range = all(max(r.lower, 2) <= values[s] <= r.upper for s, r in self.ranges.items())
-        return is_in_range and all_hold(self.conditions, values)
+        for symbol, bounds in self.ranges.items():
+            size = 2 if values[symbol] == 1 and symbol in self._may_be_one else values[symbol]
+            if not max(bounds.lower, 2) <= size <= bounds.upper:
+                return False
+        return all_hold([*self.conditions, *self._not_squeezed], values)
 
 
 def all_hold(conditions: Iterable[Any], values: Mapping[Any, int]) -> bool:

@@ -1,55 +1,123 @@
-"""Checks that a training capture with dynamic dimensions computes what a static one does."""
+"""Checks that a capture with dynamic dimensions computes what a static one does."""
 
 import dataclasses
-from collections.abc import Collection
-from typing import Any
+import enum
+import functools
+import hashlib
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, Self
 
-import torch
-from torch import Tensor
+from torch import nn
 
-from tugline._base.torch_private import OpOverload, storage_id, tree_map_only
 from tugline._capture import blocks
-from tugline._capture.batch import Axis
+from tugline._capture.batch import ROWS, Axis, Shape
 from tugline._capture.blocks import Message
-from tugline._capture.pytrees import tensors_in
 from tugline._capture.step import Capture, Subject
 
-aten = torch.ops.aten
+_GUARD_OP = "tugline::guard"
+_SIZE_OPS = ("tugline::size", _GUARD_OP)
 
-_SIZE_OPS = ("tugline::size", "tugline::guard")
-_ROWS = "rows"
+
+class Verdict(enum.IntEnum):
+    DIFFERS = 0
+    UNKNOWN = 1
+    AGREES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Signature:
+    """A digest of what a capture computes for one shape."""
+
+    shape: Shape
+    digest: bytes
+    # Python has read a value or set a flag, so another call may take another path.
+    is_conditional: bool
+
+    @classmethod
+    def of(cls, captured: Capture, shape: Shape) -> Self:
+        """A dynamic capture must cover that shape."""
+        names = captured.program.get("fetch_names")
+        text = repr([names, *_increments(captured), *_kernels(captured, shape)])
+        has_guards = any(op["type"] == _GUARD_OP for op in captured.ops)
+        digest = hashlib.sha256(text.encode()).digest()
+        return cls(shape, digest, has_guards or sets_python_state(captured))
 
 
 def with_dynamic_dims(subject: Subject, axes: Collection[Axis], rows: Collection[Axis]) -> Subject:
     """Makes `axes` dynamic. Those that are in `rows` share one symbol."""
     dynamic = [axis for axis, _ in subject.batch.shape if axis in axes]
-    return dataclasses.replace(
-        subject, dynamic={x: _ROWS if x in rows else str(x) for x in dynamic}
-    )
+    return dataclasses.replace(subject, dynamic={x: ROWS if x in rows else str(x) for x in dynamic})
 
 
-def may_generalise(static: Capture) -> bool:
-    """A capture that changes Python objects stays static, since those changes may follow a size."""
-    ops = static.program.get("ops", [])
-    return _has_only_torch_ops(ops) and not static.lookups and not static.changes
+def may_generalise(captured: Capture) -> bool:
+    return _has_only_torch_ops(captured.ops) and not captured.lookups
 
 
-def generalises(general: Capture, static: Capture) -> bool:
-    return (
-        not _specialises_a_length(general)
-        and not (general.program and _writes_across_modules(general.program))
-        and general.program.get("fetch_names") == static.program.get("fetch_names")
-        and _kernels(general) == _kernels(static)
-    )
+def sets_python_state(captured: Capture) -> bool:
+    """Such a capture cannot be dynamic, since the value that it sets may follow a size."""
+    is_dropped = captured.drops_changes and captured.domain is not None
+    return is_dropped or not all(change.accumulates for change in captured.changes)
 
 
-def _specialises_a_length(captured: Capture) -> bool:
-    """Such a program would serve a single length. The rows and the strides may be specialised."""
-    domain = captured.domain
+def specialises(general: Capture, axes: Collection[Axis]) -> bool:
+    """Whether the capture serves only one size of any of those axes, strides aside."""
+    domain = general.domain
     return domain is not None and any(
-        name in domain.specialised and name != _ROWS and not axis.is_stride
-        for axis, name in domain.names.items()
+        domain.names.get(axis) in domain.specialised and not axis.is_stride for axis in axes
     )
+
+
+def compare(general: Capture, statics: Sequence[Signature]) -> Verdict:
+    """Compares a dynamic capture with the static ones whose shapes it covers."""
+    if not may_generalise(general) or (general.program and _writes_across_modules(general.program)):
+        return Verdict.DIFFERS
+    for static in statics:
+        if general.domain and general.domain.covers(static.shape):
+            ours = Signature.of(general, static.shape)
+            if ours.digest == static.digest:
+                return Verdict.AGREES
+            if not (ours.is_conditional or static.is_conditional):
+                return Verdict.DIFFERS
+    return Verdict.UNKNOWN
+
+
+def admit_single_rows(micro_batch: Capture) -> None:
+    """A micro-batch's ops keep rows apart, so they are as right for one row as for two."""
+    if micro_batch.domain is not None:
+        micro_batch.domain.admit_size_one(ROWS)
+
+
+def rounds_the_rows(general: Capture) -> bool:
+    """Whether a scalar, such as the loss, is computed from a number like `rows // 2`."""
+    domain, sizes, variables = general.domain, general.table.sizes, general.table.variables
+    if domain is None or sizes is None:
+        return False
+    return any(
+        not domain.is_polynomial(sizes.symbolic[number], ROWS)
+        for op in general.ops
+        if not any(variables[made]["sizes"] for made in blocks.defined_by([op]))
+        for number in blocks.read_by([op]) & sizes.symbolic.keys()
+    )
+
+
+def simplify_sizes(general: Capture) -> None:
+    """Rewrites the variables' symbolic sizes with the equalities that the whole trace has found."""
+    table, latest = general.table, {}
+    for index, tensor in enumerate(table.tensors):
+        # An op may have reshaped the tensor since an earlier variable described it.
+        if table.known_variable(tensor) == index:
+            texts = table.variables[index].get("symbolic_sizes", ())
+            latest |= dict(zip(texts, tensor.shape, strict=False))
+    simplified = {text: str(size) for text, size in latest.items()}
+    for variable in table.variables:
+        if "symbolic_sizes" in variable:
+            variable["symbolic_sizes"] = [simplified.get(x, x) for x in variable["symbolic_sizes"]]
+
+
+def writes_state(captured: Capture) -> bool:
+    variables = captured.table.variables
+    written = blocks.written_storages(captured.ops, variables)
+    return any(variables[storage].get("kind") == "STATE" for storage in written)
 
 
 def _has_only_torch_ops(ops: list[Message]) -> bool:
@@ -81,27 +149,68 @@ def _writes_across_modules(program: Message) -> bool:
     return False
 
 
-def _kernels(captured: Capture) -> list[Any]:
-    """Lists the calls that compute, with their scalars and their tensors' producers and layouts.
+def _increments(captured: Capture) -> Iterator[Any]:
+    """Yields what each step adds to the model's counters and lists."""
+    for change in captured.changes:
+        old, new = change.old, change.new
+        if change.accumulates and isinstance(change.owner, nn.Module):
+            if isinstance(new, list) and isinstance(old, list):
+                yield new[len(old) :]
+            else:
+                yield new - old if {type(new), type(old)} <= {int, float} else (old, new)
+
+
+def _kernels(captured: Capture, shape: Shape) -> Iterator[Any]:
+    """Yields the ops that compute, with their scalars and their tensors' producers and layouts.
 
     torch and the model may both take another path when a size is a symbol.
     """
-    kernels: list[Any] = []
-    # For each storage, the number of the kernel that produced it.
-    origins: dict[int, int | None] = {}
+    table, sizes = captured.table, captured.table.sizes
+    variables = table.variables
+    known = captured.domain.values_at(shape) if captured.domain else {}
+    # A size that depends on the data evaluates to None.
+    evaluate: Callable[[Any], Any] = sizes.evaluator(known) if sizes else lambda number: number
+    # For each storage, the number of the kernel that produced it, from 1.
+    origins: dict[int, int] = {}
+    count = 0
+    arithmetic = {i for i, x in enumerate(table.tensors) if sizes and id(x) in sizes.arithmetic}
 
-    def describe(tensor: Tensor) -> str:
-        sizes, strides = captured.on_example([list(tensor.shape), list(tensor.stride())])
-        steps = [stride for size, stride in zip(sizes, strides, strict=True) if size > 1]
-        return f"{origins.get(storage_id(tensor))} {tensor.dtype} {sizes} {steps}"
+    @functools.cache
+    def layout(index: int) -> tuple[list[int | None], list[int | None]]:
+        if index >= len(table.tensors):  # This scalar was added after the trace.
+            return [], []
+        tensor = table.tensors[index]
+        extents = [*map(evaluate, tensor.shape)]
+        steps = [
+            evaluate(x) for n, x in zip(extents, tensor.stride(), strict=True) if n not in (0, 1)
+        ]
+        return extents, [*steps, evaluate(tensor.storage_offset())]
 
-    for op, args, kwargs, results in captured.calls:
-        if not isinstance(op, OpOverload) or op.is_view or op is aten._unsafe_view.default:
+    def describe(value: Message) -> Any:
+        if "list" in value:
+            items = [*map(describe, value["list"]["items"])]
+            # A symbolic scalar is passed as a list of one.
+            return items[0] if len(items) == 1 else items
+        if (index := value.get("variable")) is None:
+            return next(iter(value.values()), None)
+        if sizes and index in sizes.symbolic:
+            return evaluate(sizes.symbolic[index])
+        storage = variables[index]["storage"]
+        origin = origins.get(storage) or variables[storage].get("name")
+        return origin, variables[index]["dtype"], layout(index)
+
+    for op in captured.program.get("ops", captured.ops):
+        made = [*blocks.variables_in(op["results"])]
+        new = [index for index in made if variables[index]["storage"] == index]
+        is_about_sizes = not arithmetic.isdisjoint(new)
+        if op["type"] in _SIZE_OPS or is_about_sizes or (made and not new and not op["writes"]):
             continue
-        if op is aten.slice_backward.default and captured.on_example([*args[0].shape]) == args[1]:
-            # This is a plain copy. torch elides `x[:]` only for a static size.
-            origins[storage_id(results)] = origins.get(storage_id(args[0]))
-            continue
-        kernels.append((op, tree_map_only(Tensor, describe, (args, kwargs))))
-        origins |= dict.fromkeys(map(storage_id, tensors_in(results)), len(kernels))
-    return kernels
+        if op["type"] == "aten::slice_backward":
+            source = op["arguments"][0]["variable"]
+            if layout(source)[0] == layout(new[0])[0]:
+                # This is a plain copy. torch may skip a slice that takes all of a static size.
+                origins[new[0]] = origins.get(variables[source]["storage"], 0)
+                continue
+        yield op["type"], [*map(describe, op["arguments"])]
+        count += 1
+        origins |= dict.fromkeys(new, count)

@@ -5,7 +5,7 @@ a 0-d tensor, and arithmetic on it becomes ops.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -70,8 +70,16 @@ class Sizes:
         self.arithmetic: set[int] = set()
         # For each variable that passes a size to an op, its value on the example.
         self.numbers: dict[int, Any] = {}
+        # The same variables with their symbolic values.
+        self.symbolic: dict[int, SymInt | SymFloat | SymBool] = {}
+        # Each variable that follows from the dynamic dimensions alone, with its expression.
+        self.of_dynamic_dims: dict[int, Any] = {}
+        # The dynamic sizes that `squeeze` was asked to drop if they are 1.
+        self.squeezed: set[Any] = set()
         # Whether floats computed from dynamic dimensions may round differently than in Python.
         self.may_round = False
+        # For these symbols, one trace serves the lengths on both sides of `n` in `x[-n:]`.
+        self.window_symbols: set[Any] = set()
 
     def with_dynamic_dims(self, infer: Callable[[], Any]) -> Any:
         """Without the Python dispatcher, some of torch's kernels specialise a symbolic size. It
@@ -94,7 +102,17 @@ class Sizes:
         if op.overloadpacket in (aten.squeeze, aten.squeeze_):
             shape, dims = arguments["self"].shape, arguments.get("dim")
             for dim in range(len(shape)) if dims is None or not shape else tree_leaves(dims):
-                bool(shape[dim] == 1)
+                size = shape[dim]
+                if size != 1 and isinstance(size, SymInt) and self._is_dynamic(expression_of(size)):
+                    self.squeezed.add(expression_of(size))
+
+    def spans_windows(self, size: int | SymInt) -> bool:
+        symbols = expression_of(size).free_symbols if isinstance(size, SymInt) else set()
+        return bool(symbols) and symbols <= self.window_symbols
+
+    def _is_dynamic(self, expression: Any) -> bool:
+        """Whether it follows from the batch's dynamic dimensions, and not from the data."""
+        return bool(expression.free_symbols <= self._backed.keys())
 
     def learn(self, results: Any) -> list[tuple[Any, Tensor, int]]:
         """Gives each new symbol its example value, and returns it with its tensor and dimension."""
@@ -122,6 +140,7 @@ class Sizes:
                 "writes": [],
             }
         )
+        self._note(symbol, self._tensors[symbol])
 
     def example(self, number: SymInt | SymFloat | SymBool) -> Any:
         expression = expression_of(number).xreplace(self._unbacked).xreplace(self._backed)
@@ -129,12 +148,32 @@ class Sizes:
         expression = expression.xreplace(dict.fromkeys(expression.free_symbols, 0))
         return python_type_of(number)(expression)
 
+    def example_of(self, variable: int) -> float:
+        """The example's value of a variable in `of_dynamic_dims`."""
+        value = self.of_dynamic_dims[variable].xreplace(self._backed)
+        return float(bool(value) if getattr(value, "is_Boolean", False) else value)
+
+    def evaluator(self, values: Mapping[Any, int]) -> Callable[[Any], Any]:
+        """Returns a function that gives a number's value, or None if `values` lack a symbol."""
+
+        @functools.cache
+        def of_expression(expression: Any, kind: Any) -> Any:
+            value = expression.xreplace(values)
+            return None if getattr(value, "free_symbols", None) else kind(value)
+
+        def evaluate(number: Any) -> Any:
+            if not isinstance(number, SymInt | SymFloat | SymBool):
+                return number
+            return of_expression(expression_of(number), python_type_of(number))
+
+        return evaluate
+
     def variable(self, number: SymInt | SymFloat | SymBool) -> Message:
         must_be_exact = isinstance(number, SymFloat) and not self.may_round
         if must_be_exact and expression_of(number).free_symbols & self._backed.keys():
             raise UnsupportedError("sympy may reorder arithmetic on floats, which changes bits")
         variable = self._recorder.table.variable(self.compute(expression_of(number)))
-        self.numbers[variable] = self.example(number)
+        self.numbers[variable], self.symbolic[variable] = self.example(number), number
         return {"variable": variable}
 
     def guard_assumptions(self) -> None:
@@ -146,6 +185,15 @@ class Sizes:
         """Records the ops that evaluate `expression` at run time."""
         if expression in self._tensors:
             return self._tensors[expression]
+        result = self._compute(expression)
+        self._note(expression, result)
+        return result
+
+    def _note(self, expression: Any, tensor: Tensor) -> None:
+        if self._is_dynamic(expression):
+            self.of_dynamic_dims[self._recorder.table.variable(tensor)] = expression
+
+    def _compute(self, expression: Any) -> Tensor:
         if expression.is_Integer:
             return self._call(aten.scalar_tensor.default, int(expression), dtype=torch.int64)
         if expression.is_Number:

@@ -2,7 +2,6 @@
 
 import enum
 import itertools
-import warnings
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -16,29 +15,24 @@ from tugline._base.errors import CaptureError, Error, OpError
 from tugline._base.native import core
 from tugline._base.source import printable, warn
 from tugline._capture.attention_masks import MASK_CHANGED
-from tugline._capture.batch import Axis, Batch, BatchDims, Shape
-from tugline._capture.batching.cutting import CapturedStep, capture_step
+from tugline._capture.batch import Batch, Shape
+from tugline._capture.batching.cutting import CapturedStep
 from tugline._capture.batching.micro_batch import forward_only
 from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
-from tugline._capture.generalise import generalises, may_generalise, with_dynamic_dims
 from tugline._capture.lookups import Lookups
 from tugline._capture.python_state import Change
 from tugline._capture.pytrees import OutputTree
 from tugline._capture.step import LossFn, Subject
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.options import Settings
+from tugline._train.shapes import MAX_FAILURES, ShapePolicy, ShapeRecord
 from tugline._train.state import StateMirror
 
 if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain
 
 _MAX_STEPS = 64
-# Static shapes capture faster and allow more passes, so a job with few lengths keeps them.
-_FIXED_LENGTHS = 3
-# Past either limit for one batch structure, dynamic shapes are not worth their slow captures.
-_MAX_DOMAINS = 8
-_MAX_FAILURES = 2
 # A lookup prefers steps that no failed guard gave rise to, perhaps on a rare batch, and then steps
 # with static shapes, which are faster.
 _PREFERENCES = list(itertools.product((False, True), repeat=2))
@@ -80,6 +74,7 @@ class Captured:
     tree: OutputTree | None
     # One of `_PREFERENCES`.
     preference: tuple[bool, bool]
+    record: ShapeRecord
 
 
 class Match(NamedTuple):
@@ -127,6 +122,7 @@ class Programs:
         self._programs: OrderedDict[Captured, None] = OrderedDict()
         # This counts how often dynamic shapes have failed, for each batch structure.
         self._failures: Counter[Hashable] = Counter()
+        self._shapes = ShapePolicy(settings, self._failures)
         # The paths of the batch's arrays whose values Python needs.
         self._read_by_python: set[str] = set()
         self._last_captured = Dependencies()
@@ -184,7 +180,7 @@ class Programs:
             self._drop(set(self._programs) - known)
             raise
         self._failures.update({each.key.structure for each in dynamic})
-        self._drop({x for x in dynamic if self._failures[x.key.structure] >= _MAX_FAILURES})
+        self._drop({x for x in dynamic if self._failures[x.key.structure] >= MAX_FAILURES})
         return output
 
     def _run(
@@ -287,29 +283,9 @@ class Programs:
             fits = domain is None or domain.admits(wanted.shape)
             if fits and (micro_batches := each.step.split(batch)):
                 cache.move_to_end(each)
+                each.record.is_reused = True
                 return Match(batch, each, micro_batches)
         return None
-
-    def _dynamic_axes(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
-        """Returns the axes that were seen to change, or none to capture static shapes."""
-
-        def is_length(axis: Axis) -> bool:
-            return not axis.is_stride and axis not in rows
-
-        similar = [each for each in self._programs if each.key[:2] == wanted[:2]]
-        shapes = [each.key.shape for each in similar]
-        lengths = {
-            tuple(n for axis, n in each if is_length(axis)) for each in [*shapes, wanted.shape]
-        }
-        if (
-            len(lengths) <= _FIXED_LENGTHS
-            or sum(each.domain is not None for each in similar) >= _MAX_DOMAINS
-            or self._failures[wanted.structure] >= _MAX_FAILURES
-        ):
-            return set()
-        # torch specialises the sizes 0 and 1.
-        changed = {axis for each in shapes for axis, n in set(wanted.shape) - set(each) if n > 1}
-        return changed if any(map(is_length, changed)) else set()
 
     def _constants(self, dependencies: Dependencies) -> Hashable:
         return _Constants(dependencies.constants, self._groups)
@@ -340,16 +316,11 @@ class Programs:
         trees: list[OutputTree] = []
         subject = self._subject(batch, trees, read)
         count = 1 if is_presplit else self._settings.micro_batches
+        similar = [x.record for x in self._programs if may_be_dynamic and x.key[:2] == key[:2]]
         with self._state.capturing():
-            result = capture_step(subject, count, self._settings.is_auto)
+            result, record = self._shapes.capture(subject, count, key.structure, similar)
             if read:
                 raise _ArraysAreReadError
-            rows = {Axis(*each) for each in (result.step.dims or batch.leading_dims()).items()}
-            dynamic = self._dynamic_axes(key, rows) if may_be_dynamic else set()
-            if dynamic and all(map(may_generalise, (result.whole, *result.parts))):
-                general = self._generalised(with_dynamic_dims(subject, dynamic, rows), result)
-                self._failures[key.structure] += general is None
-                result = general or result
         is_layout_open, self._is_layout_open = self._is_layout_open, False
         if is_layout_open and result.step.is_prevented:
             self.use_one_rank()
@@ -362,7 +333,14 @@ class Programs:
         whole = result.whole
         preference = not may_be_dynamic, whole.domain is not None
         captured = Captured(
-            key, whole.domain, result.step, whole.changes, whole.side_outputs, tree, preference
+            key,
+            whole.domain,
+            result.step,
+            whole.changes,
+            whole.side_outputs,
+            tree,
+            preference,
+            record,
         )
         self._programs[captured] = None
         self._captures += 1
@@ -395,23 +373,6 @@ class Programs:
             target=self._settings.target,
             may_drop_masks=self._may_drop_masks,
         )
-
-    def _generalised(self, subject: Subject, fixed: CapturedStep) -> CapturedStep | None:
-        """Captures the step with dynamic shapes. Returns None unless it computes the same."""
-        dims: BatchDims | None = fixed.step.dims
-        try:
-            # The static capture has already given the warnings.
-            with warnings.catch_warnings(action="ignore"):
-                count = self._settings.micro_batches if dims else 1
-                general = capture_step(subject, count, self._settings.is_auto, [dims or {}])
-        except Error:
-            return None
-        ours, theirs = ([each.whole, *each.parts] for each in (general, fixed))
-        if general.step.dims != dims or not all(map(generalises, ours, theirs)):
-            return None
-        general.step.remarks = fixed.step.remarks
-        general.step.is_prevented = fixed.step.is_prevented
-        return general
 
     def _add(self, result: CapturedStep) -> None:
         step = result.step

@@ -495,3 +495,36 @@ def test_an_object_that_cannot_be_sent_is_named():
 
     with pytest.raises(tugline.CaptureError, match=r"middle must run as Python.*uses a lock"):
         compare(lambda: Net(middle, **members()))
+
+
+def test_changing_lengths_share_a_capture():
+    def middle(m, h):
+        return m.experts(m, h.flatten(0, 1)).view(h.shape)
+
+    data = [
+        (x := torch.randn(8, length, 8, generator=torch.Generator().manual_seed(length)), x.flip(2))
+        for length in (3, 3, 3, 3, 3, 4, 9, 5, 6, 7, 10, 11, 12, 13)
+    ]
+    pipe, *_ = compare(lambda: Net(middle, experts=Experts()), data=data)
+    assert how_it_ran(pipe) == "one pass"
+    assert count_captures(pipe) <= 7
+
+
+def matched_loss(output, boxes):
+    total = 0
+    for predicted, wanted in zip(output.view(-1, 4, 2), boxes, strict=True):
+        total = total + (predicted[best_rows(predicted, wanted)] - wanted).square().sum()
+    return total / sum(map(len, boxes))
+
+
+def best_rows(predicted, wanted):
+    costs = torch.cdist(wanted, predicted).detach()
+    return torch.as_tensor(scipy.optimize.linear_sum_assignment(costs)[1])
+
+
+def test_targets_of_any_length_stop_needing_captures():
+    seed_all()
+    data = [(x, [torch.randn(random.randint(1, 4), 2) for _ in x]) for x, _ in batches(60, rows=3)]
+    pipe, *_ = compare(lambda: Net(identity), lambda m, b: matched_loss(m(b[0]), b[1]), data)
+    assert in_python(pipe) == ["matched_loss"]
+    assert count_captures(pipe) <= 14

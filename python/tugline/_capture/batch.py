@@ -14,6 +14,8 @@ from tugline._base.errors import ConfigError
 from tugline._capture import arrays
 
 _MAX_DEPTH = 64
+# The name of the dynamic dimension that all tensors of a batch have on their batch axis.
+ROWS = "rows"
 
 
 class Axis(NamedTuple):
@@ -32,8 +34,18 @@ BatchDims = dict[str, int]
 class Batch:
     """A pytree of tuples, lists, dicts and dataclasses."""
 
-    def __init__(self, tree: Any, read_by_python: Collection[str] | None = None) -> None:
-        """Given `read_by_python`, the arrays and lists at all other paths are fed as tensors."""
+    def __init__(
+        self,
+        tree: Any,
+        read_by_python: Collection[str] | None = None,
+        unsized: Collection[str] = (),
+    ) -> None:
+        """Given `read_by_python`, the arrays and lists at all other paths are fed as tensors.
+
+        Only functions that run as Python use the `unsized` tensors, so `shape` says that each has a
+        length of 1.
+        """
+        self.unsized = unsized
         self.tree = tree
         self.tensors: dict[str, Tensor] = {}
         self.arrays: dict[str, Any] = {}
@@ -49,7 +61,8 @@ class Batch:
     def rows(self) -> int | None:
         """The size that its tensors share on dim 0, if they do."""
         sizes = {len(tensor) for tensor in self.tensors.values() if tensor.dim()}
-        return sizes.pop() if len(sizes) == 1 else None
+        is_ragged = not self.tensors.keys().isdisjoint(self.unsized)
+        return sizes.pop() if len(sizes) == 1 and not is_ragged else None
 
     def check_not_empty(self) -> None:
         if self.rows == 0:
@@ -128,7 +141,8 @@ class Batch:
                 "or move what made it into the model"
             )
         self.tensors[path] = tensor
-        self._shape += [(Axis(path, dim), size) for dim, size in enumerate(tensor.shape)]
+        sizes = (1, *tensor.shape[1:]) if path in self.unsized else tensor.shape
+        self._shape += [(Axis(path, dim), size) for dim, size in enumerate(sizes)]
         if not (is_row_major := _is_row_major(tensor)):
             self._shape += [(Axis(path, dim, True), n) for dim, n in enumerate(tensor.stride())]
         return tensor.dtype, tensor.dim(), is_row_major, tensor.is_cuda

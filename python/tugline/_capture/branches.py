@@ -22,6 +22,8 @@ class Guard:
     key: Hashable = None
     value: Any = None
     data: bytes = b""
+    # It checks a count, which may have any number of other values.
+    is_open_ended: bool = False
 
     @property
     def outcome(self) -> tuple[str, bytes]:
@@ -41,6 +43,10 @@ class BranchSearch:
         self._failed: list[tuple[tuple[str, bytes], ...]] = []
         self._held: tuple[tuple[str, bytes], ...] = ()
         self.answers: Answers = {}
+
+    @property
+    def has_failed(self) -> bool:
+        return bool(self._failed)
 
     def refute(self, guards: Sequence[Guard], failed: Guard, is_sure: bool) -> bool:
         """Returns False if that guard has failed in this step before.

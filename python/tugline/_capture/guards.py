@@ -1,7 +1,6 @@
 """Lets Python read a tensor's value at capture, and has every step check that it is the same."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,7 +8,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from tugline._base.errors import NeedsPythonError
-from tugline._base.torch_private import DataDependentOutputException, OpOverload, has_known_value
+from tugline._base.torch_private import (
+    DataDependentOutputException,
+    OpOverload,
+    has_known_value,
+    tree_leaves,
+)
 from tugline._capture.recorder import Recorder
 from tugline._capture.variables import bytes_of
 
@@ -18,6 +22,8 @@ _TOOK_ANOTHER_BRANCH = "this condition was {} when it was captured, and now it i
 _READ_ANOTHER_VALUE = (
     "Python read {:.60} from a tensor when this was captured, and now it has another value"
 )
+
+_READ_THE_TYPE = tuple(getattr(Tensor, name).__get__ for name in ("device", "dtype", "ndim"))
 
 aten = torch.ops.aten
 
@@ -40,6 +46,20 @@ class InterceptReads(TorchFunctionMode):
         if func is not Tensor.tolist:
             raise NeedsPythonError(READS_A_VALUE)
         return _guarded(self._recorder, args[0])
+
+
+class RefuseUses(TorchFunctionMode):
+    """Leaves some of the batch's tensors to Python. They are given by id, with their paths."""
+
+    def __init__(self, paths: dict[int, str]) -> None:
+        super().__init__()
+        self._paths = paths
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for leaf in tree_leaves((args, kwargs)) if func not in _READ_THE_TYPE else ():
+            if id(leaf) in self._paths:
+                raise NeedsPythonError(f"the length of {self._paths[id(leaf)]} keeps changing")
+        return func(*args, **(kwargs or {}))
 
 
 def read(recorder: Recorder, op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -71,6 +91,12 @@ def _guarded(recorder: Recorder, tensor: Tensor) -> Any:
         kind, lambda: recorder.examples.run(lambda x: (x[0].tolist(), bytes_of(x[0])), [fake])
     )
     reason = _TOOK_ANOTHER_BRANCH if isinstance(value, bool) else _READ_ANOTHER_VALUE
-    recorder.append_guard(tensor, data, reason.format(str(value)), recorder.place())
-    recorder.guards[-1] = replace(recorder.guards[-1], key=recorder.key_of(kind), value=value)
+    recorder.append_guard(
+        tensor,
+        data,
+        reason.format(str(value)),
+        recorder.place(),
+        key=recorder.key_of(kind),
+        value=value,
+    )
     return value

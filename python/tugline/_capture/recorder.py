@@ -312,11 +312,6 @@ class Recorder(TorchDispatchMode):
             self.table.sizes = Sizes(self, fake_mode)
         return self.table.sizes
 
-    def model_calls(self) -> list[tuple[Callable[..., Any], Any, Any, Any]]:
-        """Returns the calls of `examples`, without the arithmetic on sizes."""
-        arithmetic = self.table.sizes.arithmetic if self.table.sizes else set()
-        return [call for call in self.examples.calls if id(call[3]) not in arithmetic]
-
     def append(self, record: Message) -> None:
         """Adds an op, and fills in where it comes from."""
         if self.in_backward:
@@ -336,13 +331,20 @@ class Recorder(TorchDispatchMode):
         self.ops.append(record)
         progress.advance(self.in_backward, record["module"])
 
-    def append_guard(self, tensor: Tensor, expected: bytes, reason: str, place: str) -> None:
-        """Adds an op that fails the step unless the tensor has those bytes."""
+    def append_guard(
+        self, tensor: Tensor, expected: bytes, reason: str, place: str, **about: Any
+    ) -> None:
+        """Adds an op that fails the step unless the tensor has those bytes.
+
+        `about` has further fields of its `Guard`.
+        """
         text = f"cannot go on from {place or 'loss_fn'}: {reason}"
         number = 1 + sum(guard.place == place for guard in self.guards)
         complaint = f"{text} (check {number} of this line){quote(place)}"
         stack = self.stack() if place == self.place() else self.stacks.get(place, self.stack())
-        self.guards.append(Guard(complaint, place, stack + self.stack_of_origin(), data=expected))
+        self.guards.append(
+            Guard(complaint, place, stack + self.stack_of_origin(), data=expected, **about)
+        )
         arguments = [self.table.value(tensor), self.table.constant(expected), {"text": complaint}]
         self.append({"type": "tugline::guard", "arguments": arguments, "results": [], "writes": []})
 

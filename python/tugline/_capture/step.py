@@ -62,6 +62,7 @@ from tugline._capture.recorder import Follow, Recorder
 from tugline._capture.sparse_gradients import SparseEmbeddings
 from tugline._capture.stacks import outermost
 from tugline._capture.target import Target
+from tugline._capture.variables import VariableTable
 
 if TYPE_CHECKING:
     from tugline._capture.dynamic_shapes import Domain, DynamicDims
@@ -76,15 +77,16 @@ class Capture:
     program: Message
     # The real tensors behind the program's state, by name.
     state: dict[str, Tensor]
-    # Each is a function, its positional and keyword arguments, and its fake results.
-    calls: list[tuple[Callable[..., Any], Any, Any, Any]]
-    # This replaces the symbols in a pytree with their example values.
-    on_example: Callable[[Any], Any]
+    # The recorded ops and their variables, also if there is no program.
+    ops: list[Message]
+    table: VariableTable
     # With dynamic dimensions, these are the shapes that the program serves.
     domain: "Domain | None"
     lookups: Lookups | None = None
     # These are the forward pass's side effects on Python objects, which the capture has undone.
     changes: list[Change] = field(default_factory=list)
+    # Whether some were left out, because they hold a symbol or a fake tensor.
+    drops_changes: bool = False
     # These store each fetched side output. A step supplies their values.
     side_outputs: list[Change] = field(default_factory=list)
     # The backward ops that hooks and autograd.Functions have called.
@@ -179,6 +181,7 @@ class Recording:
         _start_autograd()
         self._embeddings = SparseEmbeddings(self.recorder)
         self._feeds: Feeds = []
+        self._unsized: dict[int, str] = {}
         self._decomposes = False
         self.dynamic_dims: DynamicDims | None = None
         self.log = CallLog(self.recorder)
@@ -202,6 +205,8 @@ class Recording:
         with self.resumed():
             self._feeds, self.dynamic_dims = _feeds(recorder, subject, self._mode)
             self._decomposes = recorder.table.sizes is not None
+            feeds = zip(subject.batch.tensors, self._feeds, strict=True)
+            self._unsized = {id(t): path for path, (_, t) in feeds if path in subject.batch.unsized}
             with decomposed() if self._decomposes else nullcontext():
                 with self.log if logs_calls else nullcontext():
                     returned = self._call()
@@ -263,10 +268,11 @@ class Recording:
         state = {recorder.variables[i]["name"]: tensor for i, tensor in recorder.state.items()}
         with self._explaining():
             domain = self.dynamic_dims.domain() if self.dynamic_dims else None
-        captured = Capture({}, state, recorder.model_calls(), recorder.table.on_example, domain)
+        captured = Capture({}, state, recorder.ops, recorder.table, domain)
         captured.changes, captured.guards = self.effects.changes, recorder.guards
         if self.eager is not None and self._eager_summary is not None:
             captured.eager = self.eager.summary(self._eager_summary.remarks)
+        captured.drops_changes = not self.effects.is_complete
         if self.subject.fetches_side_outputs:
             captured.side_outputs = [replace(each, new=None) for each in self.effects.side_outputs]
         return captured
@@ -317,6 +323,7 @@ class Recording:
         with (
             FeedArrays() if subject.batch.arrays else nullcontext(),
             guards.InterceptReads(self.recorder),
+            guards.RefuseUses(self._unsized) if self._unsized else nullcontext(),
             self._embeddings,
             self.lookups.recording() if subject.may_look_up else nullcontext(),
         ):

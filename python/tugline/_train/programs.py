@@ -2,52 +2,36 @@
 
 import enum
 import itertools
-import warnings
-from collections import Counter, OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tugline._base.errors import CaptureError, Error, NeedsPythonError, OpError
+from tugline._base.errors import CaptureError, NeedsPythonError, OpError
 from tugline._base.native import core
 from tugline._base.source import printable, warn
 from tugline._capture import progress
-from tugline._capture.attention_masks import MASK_CHANGED
-from tugline._capture.batch import Axis, Batch, BatchDims, Shape
-from tugline._capture.batching.cutting import CapturedStep, capture_step
+from tugline._capture.batch import Batch
+from tugline._capture.batching.cutting import CapturedStep
 from tugline._capture.batching.micro_batch import forward_only
-from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
-from tugline._capture.branches import BranchSearch, Guard, path_of
+from tugline._capture.batching.steps import CutStep, Part, Stages, StepOutput
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
-from tugline._capture.eager.misses import Miss
-from tugline._capture.eager.sites import Call, Sites
 from tugline._capture.garbage import collector_paused
-from tugline._capture.generalise import generalises, may_generalise, with_dynamic_dims
 from tugline._capture.lookups import Lookups
-from tugline._capture.python_state import Change
 from tugline._capture.pytrees import OutputTree
 from tugline._capture.step import LossFn, Subject
 from tugline._graphs.optimizer import StageOptimizer
+from tugline._train.captured import Captured, Constants, Key, Match
 from tugline._train.options import Settings
+from tugline._train.retries import Retries
+from tugline._train.shapes import ShapePolicy
 from tugline._train.state import StateMirror
 
-if TYPE_CHECKING:
-    from tugline._capture.dynamic_shapes import Domain
-
 _MAX_STEPS = 64
-# Static shapes capture faster and allow more passes, so a job with few lengths keeps them.
-_FIXED_LENGTHS = 3
-# Past either limit for one batch structure, dynamic shapes are not worth their slow captures.
-_MAX_DOMAINS = 8
-_MAX_FAILURES = 2
-# A lookup prefers steps that no failed guard gave rise to, perhaps on a rare batch, and then steps
-# with static shapes, which are faster.
+# These are the values of `Captured.preference`, the best first.
 _PREFERENCES = list(itertools.product((False, True), repeat=2))
-# When a line's guards have failed in so many programs, its function runs as Python.
-_MAX_PATHS = 4
 _SLOW_STEPS_BEFORE_WARNING = 10
 _ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
 
@@ -66,50 +50,6 @@ class Purpose(enum.Enum):
 
 def training_purpose(settings: Settings) -> Purpose:
     return Purpose.CLIPPED_TRAINING if settings.planner["clip_norm"] else Purpose.TRAINING
-
-
-class _Key(NamedTuple):
-    # This includes whether the batch is one of the user's own micro-batches.
-    structure: Hashable
-    constants: Hashable
-    shape: Shape
-
-
-@dataclass(eq=False)
-class Captured:
-    key: _Key
-    domain: "Domain | None"
-    step: Step
-    changes: list[Change]
-    side_outputs: list[Change]
-    # Only the purpose OUTPUTS has this.
-    tree: OutputTree | None
-    # One of `_PREFERENCES`.
-    preference: tuple[bool, bool]
-    # These tell which check a failure comes from. A call's key is as in `Summary`.
-    guards: list[Guard] = field(default_factory=list)
-    calls: dict[str, Call] = field(default_factory=dict)
-
-
-class Match(NamedTuple):
-    batch: Batch
-    captured: Captured
-    micro_batches: list[tuple[Part, int]]
-
-
-@dataclass
-class _Attempts:
-    """What the failed attempts at one step have shown."""
-
-    # The programs that there were before the step.
-    known: set[Captured]
-    branches: BranchSearch = field(default_factory=BranchSearch)
-    # The programs that were captured for this attempt, which all its batches may use.
-    fresh: set[Captured] = field(default_factory=set)
-    # The programs with dynamic shapes that have failed, and whether static ones did better.
-    dynamic: set[Captured] = field(default_factory=set)
-    static_has_helped: bool = False
-    was_out_of_memory: bool = False
 
 
 class _ArraysAreReadError(Exception):
@@ -149,16 +89,11 @@ class Programs:
         self._clipped: list[str] = []
         # The least recently used comes first.
         self._programs: OrderedDict[Captured, None] = OrderedDict()
-        # This counts how often dynamic shapes have failed, for each batch structure.
-        self._failures: Counter[Hashable] = Counter()
+        self._retries = Retries(bool(settings.planner["on_gpus"]))
+        self._shapes = ShapePolicy(settings, self._retries.dynamic_failures)
         # The paths of the batch's arrays whose values Python needs.
         self._read_by_python: set[str] = set()
         self._last_captured = Dependencies()
-        self._on_gpus = self._may_drop_masks = bool(settings.planner["on_gpus"])
-        self._sites = Sites()
-        # For each guarded line, the paths through the guards that have failed there.
-        self._paths: dict[str, set[Hashable]] = defaultdict(set)
-        self._attempts = _Attempts(set())
         self._slow_steps = 0
         self._captures = 0
 
@@ -168,105 +103,32 @@ class Programs:
 
     def reasons(self, captured: Captured) -> list[str]:
         """Why that step is cut and laid out as it is."""
-        return captured.step.remarks + self._layout_reasons
+        return captured.remarks + self._layout_reasons
 
     def run(
         self, trees: list[Any], is_presplit: bool, stages: Stages, kind: core.StepKind
     ) -> StepOutput:
         """Runs one batch, or else the user's own micro-batches."""
-        with self._sites.undone_on_failure(self.drop_all):
-            attempts = _Attempts(set(self._programs))
-            try:
-                while (output := self._attempt(trees, is_presplit, stages, kind, attempts)) is None:
-                    pass
-            except BaseException:
-                if attempts.dynamic:
-                    # Otherwise a bad batch's branch would serve its shape from now on.
-                    self._drop(set(self._programs) - attempts.known)
-                raise
-        if attempts.static_has_helped:
-            self._failures.update({each.key.structure for each in attempts.dynamic})
-            failing = (
-                x for x in attempts.dynamic if self._failures[x.key.structure] >= _MAX_FAILURES
-            )
-            self._drop(set(failing) & self._programs.keys())
-        return output
-
-    def _attempt(
-        self,
-        trees: list[Any],
-        is_presplit: bool,
-        stages: Stages,
-        kind: core.StepKind,
-        attempts: _Attempts,
-    ) -> StepOutput | None:
-        """Returns None if the step has been undone, and another attempt will get further."""
-        found = self.for_step(trees, is_presplit, attempts)
-        written = [each.batch for each in found if each.captured.step.writes_batch]
-        saved = [(t, t.clone()) for batch in written for t in batch.tensors.values()]
-        try:
-            return self._run(found, is_presplit, stages, kind)
-        except (CaptureError, OpError) as error:
-            for tensor, before in saved:
-                if not torch.equal(tensor, before):
-                    tensor.copy_(before)
-            if not self._adapt(error, found, attempts):
-                raise
-        return None
-
-    def _adapt(self, error: Error, found: list[Match], attempts: _Attempts) -> bool:
-        """Changes what made the step fail, if that is up to us."""
-        message = str(error)
-        if self._on_gpus and "out of memory" in message:
-            # The rank has dropped its CUDA graphs, whose memory is free once the step is undone.
-            was_out, attempts.was_out_of_memory = attempts.was_out_of_memory, True
-            return not was_out
-        if self._may_drop_masks and MASK_CHANGED in message:
-            # Some batches are padded, so from now on every program keeps its masks.
-            self._may_drop_masks = False
-            self.drop_all()
-            return True
-        for captured in (each.captured for each in found):
-            guard = next((each for each in captured.guards if each.complaint in message), None)
-            misses = ((Miss.in_message(message, x), call) for x, call in captured.calls.items())
-            miss = next((each for each in misses if each[0] is not None), None)
-            if guard is None and miss is None:
-                continue
-            if captured.domain and not (guard and isinstance(guard.value, bool)):
-                # What has changed may depend on a dynamic dimension.
-                attempts.dynamic.add(captured)
-                attempts.static_has_helped = True
-                return True
-            attempts.static_has_helped = False
-            if guard and self._has_another_branch(captured, guard, attempts, len(found) == 1):
-                return True
-            attempts.branches = BranchSearch()
-            self.drop_all()
-            if guard:
-                reason = "what Python reads there keeps changing"
-                return self._sites.add(guard.stack, reason, guard.place)
-            assert miss is not None and miss[0] is not None
-            if not self._sites.learn(miss[0], miss[1]):
-                raise CaptureError(miss[1].site.refusal(miss[0])) from None
-            return True
-        return False
-
-    def _has_another_branch(
-        self, captured: Captured, guard: Guard, attempts: _Attempts, is_sure: bool
-    ) -> bool:
-        """Whether a further program is worth it, or else one that we have may fit."""
-        if guard.key is None or not attempts.branches.refute(captured.guards, guard, is_sure):
-            return False
-        paths = self._paths[guard.place]
-        paths.add(path_of(captured.guards))
-        others = (x for x in self._programs if x.key[:2] == captured.key[:2])
-        return len(paths) < _MAX_PATHS or any(attempts.branches.admits(x.guards) for x in others)
+        with self._retries.step(self._programs, self._drop):
+            while True:
+                found = self.for_step(trees, is_presplit)
+                written = [each.batch for each in found if each.captured.step.writes_batch]
+                saved = [(t, t.clone()) for batch in written for t in batch.tensors.values()]
+                try:
+                    return self._run(found, is_presplit, stages, kind)
+                except (CaptureError, OpError) as error:
+                    for tensor, before in saved:
+                        if not torch.equal(tensor, before):
+                            tensor.copy_(before)
+                    if (useless := self._retries.after_run(error, found, self._programs)) is None:
+                        raise
+                    self._drop(useless)
 
     def _run(
         self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind
     ) -> StepOutput:
         self.latest = [(each.captured, each.micro_batches) for each in found]
-        if self._sites.is_stateful:
+        if self._retries.sites.is_stateful:
             self._state.refresh()
         batch, captured, micro_batches = found[-1]
         if is_presplit:
@@ -280,28 +142,24 @@ class Programs:
             values = [output.outputs.pop() for _ in captured.side_outputs][::-1]
             for side_output, value in zip(captured.side_outputs, values, strict=True):
                 side_output.put(value.to(self._model_device, copy=is_presplit))
-            self._sites.carried.unpack()
-        _apply(captured)
+            self._retries.sites.carried.unpack()
+        captured.apply_changes()
         return output
 
-    def for_step(
-        self, trees: list[Any], is_presplit: bool, attempts: _Attempts | None = None
-    ) -> list[Match]:
+    def for_step(self, trees: list[Any], is_presplit: bool) -> list[Match]:
         """Captures what is new, and updates the stages."""
-        before, captures, sites = self._last_captured, self._captures, self._sites
-        self._attempts = attempts or _Attempts(set())
-        self._attempts.fresh.clear()
+        before, captures, retries = self._last_captured, self._captures, self._retries
+        retries.attempts.fresh.clear()
         while True:
-            if sites.is_stateful and not sites.carried.pack():
+            if retries.sites.is_stateful and not retries.sites.carried.pack():
                 self.drop_all()
             try:
-                with sites.carried.hidden():
-                    found = self._find_all(trees, is_presplit, not self._attempts.dynamic)
+                with retries.sites.carried.hidden():
+                    found = self._find_all(trees, is_presplit, not retries.attempts.dynamic)
                 break
             except CaptureError as error:
-                if not sites.remedy(error):
+                if not retries.after_capture(error):
                     raise
-                self._attempts.branches = BranchSearch()
                 self.drop_all()
         self._slow_steps = self._slow_steps + 1 if self._captures > captures else 0
         if self._slow_steps == _SLOW_STEPS_BEFORE_WARNING:
@@ -320,7 +178,7 @@ class Programs:
         # A scan walks the whole model, so batches with the same other leaves share one.
         scans: dict[Hashable, Dependencies] = {}
         for tree in trees:
-            if found and _apply(found[-1].captured):
+            if found and found[-1].captured.apply_changes():
                 scans.clear()
             known = self._captures
             found.append(self._find_for(tree, is_presplit, may_be_dynamic, scans))
@@ -344,12 +202,12 @@ class Programs:
     ) -> Match:
         read = self._read_by_python
         while True:
-            batch = Batch(tree, read)
+            batch = Batch(tree, read, self._retries.unsized)
             batch.check_not_empty()
             if (leaves := leaves_key(batch.other_leaves)) not in scans:
                 scans[leaves] = self._scan(batch)
             structure = batch.structure, is_presplit
-            wanted = _Key(structure, self._constants(scans[leaves]), batch.shape)
+            wanted = Key(structure, self._constants(scans[leaves]), batch.shape)
             if (found := self._cached(batch, wanted, may_be_dynamic)) is not None:
                 return found
             newly_read: set[str] = set()
@@ -369,12 +227,12 @@ class Programs:
             assert micro_batches is not None
             return Match(batch, captured, micro_batches)
 
-    def _reason_to_capture(self, wanted: _Key, found: Dependencies, may_be_dynamic: bool) -> str:
+    def _reason_to_capture(self, wanted: Key, found: Dependencies, may_be_dynamic: bool) -> str:
         kind = "step" if self._purpose.trains else "evaluation"
         if not self._captures:
             return f"the first {kind}"
         alike = [each.key for each in self._programs if each.key.structure == wanted.structure]
-        if not may_be_dynamic:
+        if not may_be_dynamic or self._retries.attempts.branches.has_failed:
             return f"the {kind} for a failed guard"
         if not self._programs:
             return f"the {kind} again"
@@ -393,44 +251,24 @@ class Programs:
             self._send_optimizer()
         return dependencies
 
-    def _cached(self, batch: Batch, wanted: _Key, may_be_dynamic: bool) -> Match | None:
+    def _cached(self, batch: Batch, wanted: Key, may_be_dynamic: bool) -> Match | None:
         cache = self._programs
         for each in (x for best in _PREFERENCES for x in reversed(cache) if x.preference == best):
             domain = each.domain
             fits = each.key.shape == wanted.shape if domain is None else may_be_dynamic
             if not fits or each.key[:2] != wanted[:2]:
                 continue
-            if not (each in self._attempts.fresh or self._attempts.branches.admits(each.guards)):
+            if not self._retries.attempts.admits(each):
                 continue
             fits = domain is None or domain.admits(wanted.shape)
             if fits and (micro_batches := each.step.split(batch)):
                 cache.move_to_end(each)
+                each.record.is_reused = True
                 return Match(batch, each, micro_batches)
         return None
 
-    def _dynamic_axes(self, wanted: _Key, rows: set[Axis]) -> set[Axis]:
-        """Returns the axes that were seen to change, or none to capture static shapes."""
-
-        def is_length(axis: Axis) -> bool:
-            return not axis.is_stride and axis not in rows
-
-        similar = [each for each in self._programs if each.key[:2] == wanted[:2]]
-        shapes = [each.key.shape for each in similar]
-        lengths = {
-            tuple(n for axis, n in each if is_length(axis)) for each in [*shapes, wanted.shape]
-        }
-        if (
-            len(lengths) <= _FIXED_LENGTHS
-            or sum(each.domain is not None for each in similar) >= _MAX_DOMAINS
-            or self._failures[wanted.structure] >= _MAX_FAILURES
-        ):
-            return set()
-        # torch specialises the sizes 0 and 1.
-        changed = {axis for each in shapes for axis, n in set(wanted.shape) - set(each) if n > 1}
-        return changed if any(map(is_length, changed)) else set()
-
-    def _constants(self, dependencies: Dependencies) -> Hashable:
-        return _Constants(dependencies.constants, self._groups)
+    def _constants(self, dependencies: Dependencies) -> Constants:
+        return Constants(dependencies.constants, self._groups)
 
     def _clipped_parameters(self) -> list[Tensor]:
         return list(self._model.parameters()) if self._purpose is Purpose.CLIPPED_TRAINING else []
@@ -453,22 +291,17 @@ class Programs:
             self._groups, self._clipped = groups, clipped
 
     def _capture(
-        self, batch: Batch, key: _Key, is_presplit: bool, may_be_dynamic: bool, read: set[str]
+        self, batch: Batch, key: Key, is_presplit: bool, may_be_dynamic: bool, read: set[str]
     ) -> Captured:
         trees: list[OutputTree] = []
         subject = self._subject(batch, trees, read)
         subject.is_presplit = is_presplit
         count = 1 if is_presplit else self._settings.micro_batches
+        similar = [x.record for x in self._programs if may_be_dynamic and x.key[:2] == key[:2]]
         with self._state.capturing():
-            result = capture_step(subject, count, self._settings.is_auto)
+            result, record = self._shapes.capture(subject, count, key.structure, similar)
             if read:
                 raise _ArraysAreReadError
-            rows = {Axis(*each) for each in (result.step.dims or batch.leading_dims()).items()}
-            dynamic = self._dynamic_axes(key, rows) if may_be_dynamic else set()
-            if dynamic and all(map(may_generalise, (result.whole, *result.parts))):
-                general = self._generalised(with_dynamic_dims(subject, dynamic, rows), result)
-                self._failures[key.structure] += general is None
-                result = general or result
         is_layout_open, self._is_layout_open = self._is_layout_open, False
         if is_layout_open and result.step.is_prevented:
             self.use_one_rank()
@@ -477,19 +310,10 @@ class Programs:
         # The capture may have revealed code that only the dispatcher can reach.
         self._last_captured = self._tracker.scan(batch.other_leaves)
         key = key._replace(constants=self._constants(self._last_captured))
-        tree = trees[0] if trees else None
-        whole = result.whole
-        preference = not may_be_dynamic, whole.domain is not None
-        captured = Captured(
-            key, whole.domain, result.step, whole.changes, whole.side_outputs, tree, preference
-        )
-        for each in (whole, *result.parts):
-            known = {guard.complaint for guard in captured.guards}
-            captured.guards += [guard for guard in each.guards if guard.complaint not in known]
-            captured.calls |= each.eager.calls if each.eager else {}
-        result.step.remarks = result.step.remarks + (whole.eager.remarks if whole.eager else [])
+        captured = Captured(key, result, record, trees[0] if trees else None, not may_be_dynamic)
         self._programs[captured] = None
-        self._attempts.fresh.add(captured)
+        self._retries.attempts.fresh.add(captured)
+        self._retries.note_lengths(batch, captured)
         self._captures += 1
         return captured
 
@@ -518,27 +342,10 @@ class Programs:
             may_look_up=True,
             fetches_side_outputs=True,
             target=self._settings.target,
-            may_drop_masks=self._may_drop_masks,
-            sites=self._sites,
-            answers=self._attempts.branches.answers,
+            may_drop_masks=self._retries.may_drop_masks,
+            sites=self._retries.sites,
+            answers=self._retries.attempts.branches.answers,
         )
-
-    def _generalised(self, subject: Subject, fixed: CapturedStep) -> CapturedStep | None:
-        """Captures the step with dynamic shapes. Returns None unless it computes the same."""
-        dims: BatchDims | None = fixed.step.dims
-        try:
-            # The static capture has already given the warnings.
-            with warnings.catch_warnings(action="ignore"):
-                count = self._settings.micro_batches if dims else 1
-                general = capture_step(subject, count, self._settings.is_auto, [dims or {}])
-        except Error:
-            return None
-        ours, theirs = ([each.whole, *each.parts] for each in (general, fixed))
-        if general.step.dims != dims or not all(map(generalises, ours, theirs)):
-            return None
-        general.step.remarks = fixed.step.remarks
-        general.step.is_prevented = fixed.step.is_prevented
-        return general
 
     def _add(self, result: CapturedStep) -> None:
         step = result.step
@@ -558,27 +365,3 @@ class Programs:
         if not self._tracker.follows(path):
             self._tracker.follow(path, find)
             self._state.learn_names(self._tracker.scan(batch.other_leaves))
-
-
-def _apply(captured: Captured) -> bool:
-    """Replays the forward pass's side effects in Python, and returns whether it had any."""
-    changes = captured.changes
-    for change in changes:
-        change.apply()
-    # A log outside the model is written only once, as a `print` would be.
-    captured.changes = [c for c in changes if isinstance(c.owner, nn.Module) or not c.accumulates]
-    return bool(changes)
-
-
-class _Constants:
-    """A cache key for everything that a capture depends on, except the batch."""
-
-    def __init__(self, constants: dict[str, object], groups: list[list[str]]) -> None:
-        self._contents = constants, groups
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Constants) and self._contents == other._contents
-
-    def __hash__(self) -> int:
-        # There are few keys, and comparing them costs less than hashing every constant.
-        return len(self._contents[0])

@@ -37,6 +37,7 @@ def candidates(batch: Batch) -> Iterator[BatchDims]:
 
 def _all_candidates(batch: Batch) -> Iterator[BatchDims]:
     shapes = {path: [*tensor.shape] for path, tensor in batch.tensors.items()}
+    shapes = {path: sizes for path, sizes in shapes.items() if path not in batch.unsized}
     largest = sorted(shapes, key=lambda path: -batch.tensors[path].numel())
     found: list[BatchDims] = []
     for dim in (0, 1):

@@ -38,10 +38,7 @@ class Miss(BaseException):
         return f"{self.token} {json.dumps([self.kind, self.detail])}"
 
     @classmethod
-    def in_message(cls, message: str, token: str) -> "Miss | None":
+    def in_message(cls, message: str, token: str) -> "Miss":
         """A failure comes back from a rank as text."""
-        _, found, rest = message.partition(f"{token} ")
-        if not found:
-            return None
-        (kind, detail), _ = json.JSONDecoder().raw_decode(rest)
+        (kind, detail), _ = json.JSONDecoder().raw_decode(message.partition(f"{token} ")[2])
         return cls(Kind(kind), detail)

@@ -139,7 +139,10 @@ class EagerRecording:
     def summary(self, remarks: list[str] | None = None) -> "Summary":
         """The `remarks` of the forward pass are kept, unless it has had no call."""
         calls = {each.segment.token: each.call for each in self.segments.values()}
-        return Summary(calls, remarks or (self._remarks() if calls else []))
+        read = blocks.read_by(op for op in self._recorder.ops if id(op) in self.segments)
+        variables = (self._recorder.variables[index] for index in read)
+        feeds = {each["name"] for each in variables if each.get("kind") == "FEED"}
+        return Summary(calls, remarks or (self._remarks() if calls else []), feeds)
 
     def _remarks(self) -> list[str]:
         by_site = defaultdict(list)
@@ -171,3 +174,5 @@ class Summary:
     calls: dict[str, Call]
     # These sentences appear in the plan.
     remarks: list[str]
+    # The paths of the batch's tensors that the calls get.
+    feeds: set[str]

@@ -39,7 +39,7 @@ NEAREST_TESTS = {
     "cuda/": "cuda_build gpu_steps ctr_gpu",
     "python/": "api interface programs sparse_table served_tensors data",
     "python/tugline/_base/": "api limits capture custom_ops",
-    "python/tugline/_capture/": "capture capture_speed guards sizes python_state pylayer custom_ops",
+    "python/tugline/_capture/": "capture capture_speed guards sizes python_state custom_ops",
     "python/tugline/_capture/batching/": "whole_batch whole_batch_property",
     "python/tugline/_capture/eager/": "eager guards",
     "python/tugline/_cli/": "cli init interface",

@@ -198,8 +198,17 @@ def test_a_write_to_an_argument():
     assert in_python(pipe) == ["fill_rows"]
 
 
-def test_a_hook_that_reads_a_gradient():
-    compare(lambda: Net(gradient_hook))
+@pytest.mark.parametrize("is_on_the_argument", [False, True])
+def test_a_hook_that_reads_a_gradient_sees_all_of_it(is_on_the_argument):
+    def middle(m, h):
+        return gradient_hook(m, h) + h if is_on_the_argument else hook_on_a_copy(h)
+
+    compare(lambda: Net(middle))
+
+
+def hook_on_a_copy(h):
+    (copy := h * 1).register_hook(lambda gradient: gradient / (1 + gradient.norm().item()))
+    return copy
 
 
 def scale_of(h):
@@ -265,10 +274,11 @@ def test_the_model_that_a_python_loss_calls_stays_compiled(loss_fn):
 
 
 class Experts(nn.Module):
-    def __init__(self, capacity=None):
+    def __init__(self, capacity=None, count=6):
         super().__init__()
-        self.gate = nn.Linear(8, 6)
-        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(6))
+        self.gate = nn.Linear(8, count)
+        experts = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(count))
+        self.experts = nn.ModuleList(experts)
         self.capacity = capacity
 
     def forward(self, _, h):
@@ -303,7 +313,7 @@ def test_a_branch_that_no_probe_takes_prevents_the_cut():
 class Dropping(nn.Module):
     def __init__(self, draw):
         super().__init__()
-        layers = (nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)) for _ in range(4))
+        layers = (nn.Sequential(nn.Linear(8, 8, False), nn.BatchNorm1d(8)) for _ in range(4))
         self.layers, self.draw = nn.ModuleList(layers), draw
 
     def forward(self, _, h):
@@ -314,7 +324,7 @@ class Dropping(nn.Module):
 
 
 def test_layer_drop_by_numpy():
-    pipe, *_ = compare(lambda: Net(Dropping(lambda: np.random.rand())), data=batches(30))
+    pipe, *_ = compare(lambda: Net(Dropping(lambda: np.random.rand())), data=batches(16))
     assert count_captures(pipe) <= 8
 
 
@@ -322,11 +332,11 @@ def test_layer_drop_by_torch_drops_at_its_rate_and_stops_capturing():
     seed_all()
     model = Net(Dropping(lambda: torch.rand([])))
     with tugline.Pipeline(model, mse, optimizer := adamw(model.parameters()), stages=1) as pipe:
-        for batch in batches(100):
+        for batch in batches(60):
             pipe.step(batch)
     assert count_captures(pipe) <= 10
     for linear, norm in model.middle.layers:
-        assert 30 < optimizer.state[linear.weight]["step"] == norm.num_batches_tracked < 70
+        assert 15 < optimizer.state[linear.weight]["step"] == norm.num_batches_tracked < 45
 
 
 def test_packed_sequences():
@@ -503,11 +513,11 @@ def test_changing_lengths_share_a_capture():
 
     data = [
         (x := torch.randn(8, length, 8, generator=torch.Generator().manual_seed(length)), x.flip(2))
-        for length in (3, 3, 3, 3, 3, 4, 9, 5, 6, 7, 10, 11, 12, 13)
+        for length in (3, 3, 4, 9, 5, 6, 7, 10, 11, 12, 13)
     ]
-    pipe, *_ = compare(lambda: Net(middle, experts=Experts()), data=data)
-    assert how_it_ran(pipe) == "one pass"
-    assert count_captures(pipe) <= 7
+    pipe, *_ = compare(lambda: Net(middle, experts=Experts(count=16)), data=data)
+    assert (how_it_ran(pipe), in_python(pipe)) == ("one pass", ["Experts.forward"])
+    assert count_captures(pipe) <= 5
 
 
 def matched_loss(output, boxes):

@@ -20,6 +20,8 @@ DRAWS_IN_PYTHON = "it draws from Python's or NumPy's random numbers"
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 # These two modules are the interfaces of the global generators.
 GLOBAL = (random, np.random)
+# These run many lines, and draw nothing.
+_USED_BY_CAPTURE = ("cloudpickle", "sympy")
 _DRAWING_NAMES = frozenset((*random.__all__, *np.random.__all__, "integers", "rvs"))
 
 
@@ -116,7 +118,8 @@ def stopping_at_a_draw(generators: Sequence[Any]) -> Iterator[None]:
         states = RandomStates(generators)
 
     def trace(frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
-        if is_framework(frame.f_code.co_filename):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if is_framework(frame.f_code.co_filename) or package in _USED_BY_CAPTURE:
             return None
         check(frame.f_back if event == "call" else frame)
         lines[id(frame)] = frame.f_lineno

@@ -41,6 +41,8 @@ class EagerProbe:
             return False
         if any(whole.operands[index].is_number for index in whole.given):
             return False
+        if _has_a_gradient_of_its_own(whole, values):
+            return False
         read, varied = set[str](), set[str]()
         for batch in (values, self._skewed(values, False), self._skewed(values, True)):
             try:
@@ -72,6 +74,18 @@ class EagerProbe:
                 value = torch.where(chosen, alike, value)
             skewed.append(value)
         return skewed
+
+
+def _has_a_gradient_of_its_own(segment: Segment, values: list[Tensor]) -> bool:
+    """A hook or an autograd.Function might mix rows in the backward pass."""
+    observations = Observations()
+    try:
+        outputs = [each for each in Run(segment, values).finish().outputs if each.requires_grad]
+        with observations.watching():
+            torch.autograd.backward(outputs, [*map(torch.ones_like, outputs)])
+    except (Exception, Miss):
+        return True
+    return observations.has_called_ops
 
 
 def _run(segment: Segment, values: list[Tensor]) -> tuple[list[Any], Observations]:

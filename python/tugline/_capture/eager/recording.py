@@ -116,6 +116,7 @@ class EagerRecording:
             return functools.partial(add, error.stack, reason, place, keeps_tensors=True)
         frames = [*traceback.walk_tb(error.__traceback__)][::-1]
         if isinstance(error, DrawError):
+            self._sites.seeks_a_draw = False
             frames = frames[[frame for frame, _ in frames].index(error.frame) :]
         stack = stack_of(frames) + recorder.stack_of_origin()
         return functools.partial(add, stack, reason, place)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from tugline._base.source import running_line
 from tugline._base.torch_private import (
+    backward_hooks_of,
     children_of,
     has_saved_tensors_hooks,
     intercept_calls,
@@ -157,6 +158,9 @@ class Run:
             raise Miss(Kind.WRITES, unforeseen)
         if any(leaf.grad is not None for leaf in self.leaves.values()):
             raise RuntimeError("it calls backward() itself; return the loss instead")
+        # A hook on a copy would see only this call's part of the gradient.
+        if any(map(backward_hooks_of, self._given.values())):
+            raise Miss(Kind.RESULT, [])
         if segment.is_outermost:
             result = _with_numbers_as_tensors(result)
         # Other data might make it compute a tensor where it has passed an argument on.

@@ -36,6 +36,8 @@ class Observations:
         # By line, these are the values and the data-dependent sizes that reached Python.
         self.reads: dict[str, list[Any]] = defaultdict(list)
         self.reads_floats = False
+        # Whether the user's code has called an op, and not only autograd.
+        self.has_called_ops = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -56,6 +58,8 @@ class _Ops(TorchDispatchMode):
         self, op: OpOverload, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         result = op(*args, **(kwargs or {}))
+        if not self._observations.has_called_ops:
+            self._observations.has_called_ops = bool(running_line())
         self._observations.flops += flops_of(op, args, result)
         if torch.Tag.data_dependent_output in op.tags:
             self._observations.read(result, tensors_in(args))

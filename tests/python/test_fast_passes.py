@@ -200,6 +200,7 @@ ARITHMETIC_ON_SIZES = {"tugline::size"} | {
 
 
 @needs_vectors
+@pytest.mark.first(1)
 @pytest.mark.parametrize("name", DYNAMIC)
 def test_dynamic_shapes_get_the_same_rewrites_and_keep_the_result(name):
     build, loss_fn, make, lengths, present = DYNAMIC[name]

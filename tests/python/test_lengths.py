@@ -147,6 +147,7 @@ def in_batch_negatives(model, batch):
     return F.cross_entropy(rows @ rows.T, torch.arange(rows.shape[0]))
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("loss_fn", "way"), [(two_sequences, "one pass"), (in_batch_negatives, "tail")]
 )
@@ -182,6 +183,7 @@ def test_a_squeeze_is_not_run_on_a_single_row_that_it_was_not_captured_for(captu
     assert len(captures) == 3
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "reduce", [lambda x: x.sum() / (x.shape[0] // 2), lambda x: x[-20:, :].mean()]
 )
@@ -227,6 +229,7 @@ def keeps_the_length(model, ids):
     model.scale = ids.shape[1]
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize(
     ("note", "count"),
     [(counts_calls, 2), (sets_a_flag_once, 2), (counts_tokens, 4), (keeps_the_length, 4)],

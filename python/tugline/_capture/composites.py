@@ -107,7 +107,7 @@ def _infer_suffix(x: Tensor, dim: int, start: int, *_: int) -> Tensor:
     """Infers `x[-n:]` with no guard on whether `x` is longer than `n`. The KV cache of a sliding
     window takes such a slice, and a training step never reads it.
     """
-    sizes = list(x.shape)
+    sizes: list[Any] = list(x.shape)
     sizes[dim] = torch.sym_min(sizes[dim], -start)
     offset = x.storage_offset() + (x.shape[dim] - sizes[dim]) * x.stride(dim)
     return x.as_strided(sizes, x.stride(), offset)

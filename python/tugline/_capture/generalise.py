@@ -102,7 +102,8 @@ def rounds_the_rows(general: Capture) -> bool:
 
 def simplify_sizes(general: Capture) -> None:
     """Rewrites the variables' symbolic sizes with the equalities that the whole trace has found."""
-    table, latest = general.table, {}
+    table = general.table
+    latest: dict[str, Any] = {}
     for index, tensor in enumerate(table.tensors):
         # An op may have reshaped the tensor since an earlier variable described it.
         if table.known_variable(tensor) == index:

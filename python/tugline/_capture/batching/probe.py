@@ -105,8 +105,8 @@ class Probe:
     ) -> bool:
         def agrees(values: dict[int, Tensor], expected: list[Tensor], first: int) -> bool:
             given = {pairs.get(v): self._part(x, dims.get(v), first) for v, x in values.items()}
-            given |= _dynamic_sizes(self._micro, micro.inputs)
-            found = micro.run({v: given[v] for v in micro.inputs})
+            own = _dynamic_sizes(self._micro, micro.inputs)
+            found = micro.run({v: own[v] if v in own else given[v] for v in micro.inputs})
             wanted = (
                 self._part(x, dims[v], first) for x, v in zip(expected, whole.outputs, strict=True)
             )

@@ -1,5 +1,6 @@
 """The plain PyTorch loop that accumulates over pieces, and comparisons with it."""
 
+import re
 from collections import UserDict
 
 import torch
@@ -61,6 +62,11 @@ def train_plain(case, dtype, micro_batches=4):
         )
         plain_step(model, case.loss_fn, optimizer, cast, micro_batches)
     return model.state_dict()
+
+
+def without_progress(stderr):
+    """A capture reports its progress if it is slow, as it may be on a busy machine."""
+    return re.sub(r"(?m)^tugline: (capturing|captured|stopped capturing) .*\n", "", stderr)
 
 
 def names_in(folder):

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
+from reference import without_progress
 from tugline._cli.commands import app
 
 DEMO = Path(__file__).parents[2] / "examples" / "char_gpt"
@@ -55,7 +56,7 @@ def test_the_demo_learns_a_users_text(tmp_path):
     assert train["loss"] < 0.3
     for shown in ("rank", "blocks.1", "step 80/80", "tokens/s", "the barge follows"):
         assert shown in done.stdout
-    assert done.stderr == ""
+    assert without_progress(done.stderr) == ""
 
 
 @pytest.mark.parametrize(("steps", "shown"), [("", "step 3/3"), ("steps = 7", "step 7/7")])

@@ -31,21 +31,31 @@ aten = torch.ops.aten
 class InterceptReads(TorchFunctionMode):
     """Catches reads that bypass the dispatcher, which would bake the current value in."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, may_run_python: bool = False) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._may_run_python = recorder, may_run_python
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is Tensor.__bool__ and args[0].dtype != torch.bool:
             return bool(args[0] != 0)  # The dispatcher would show a read of the number itself.
         if func is Tensor.__format__ and args[0].dim() == 0:
             return format(args[0].item(), *args[1:])  # torch does so only for a plain tensor.
+        if func in (Tensor.unbind, Tensor.tolist) and self._is_a_loop_over_the_data(args[0]):
+            raise NeedsPythonError("it loops over as many items as the data gives")
         reads = func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)
         if not reads or has_known_value(args[0]):
             return func(*args, **(kwargs or {}))
         if func is not Tensor.tolist:
             raise NeedsPythonError(READS_A_VALUE)
         return _guarded(self._recorder, args[0])
+
+    def _is_a_loop_over_the_data(self, tensor: Tensor) -> bool:
+        """Even while its guard held, such a loop would be slow to capture, and prevent a cut."""
+        recorder, sizes = self._recorder, self._recorder.table.sizes
+        if not (self._may_run_python and sizes and tensor.dim()):
+            return False
+        is_open = sizes.depends_on_data(tensor.shape[0])
+        return is_open and recorder.table.variable(tensor) in recorder.varying()
 
 
 class RefuseUses(TorchFunctionMode):

@@ -1,7 +1,7 @@
 """Shows on standard error how far a slow capture has come.
 
 The capturing thread writes the lines itself as it goes. A second thread would hide the model's own
-draws from `refuse_python_randomness`, and could hold the stream's lock during a fork.
+draws from `refusing_draws`, and could hold the stream's lock during a fork.
 """
 
 import os

@@ -175,6 +175,10 @@ class Sizes:
         self.numbers[variable], self.symbolic[variable] = self.example(number), number
         return {"variable": variable}
 
+    def depends_on_data(self, size: int | SymInt) -> bool:
+        symbols = expression_of(size).free_symbols if isinstance(size, SymInt) else ()
+        return not self._unbacked.keys().isdisjoint(symbols)
+
     def guard_assumptions(self) -> None:
         assumed, self.shape_env.assumed = self.shape_env.assumed, []
         for condition, place in assumed:

@@ -322,7 +322,7 @@ class Recording:
         subject = self.subject
         with (
             FeedArrays() if subject.batch.arrays else nullcontext(),
-            guards.InterceptReads(self.recorder),
+            guards.InterceptReads(self.recorder, may_run_python=self.eager is not None),
             guards.RefuseUses(self._unsized) if self._unsized else nullcontext(),
             self._embeddings,
             self.lookups.recording() if subject.may_look_up else nullcontext(),

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from tugline._base.checks import absolute_path
 from tugline._base.errors import ConfigError
+from tugline._capture import progress
 from tugline._capture.batch import Batch, check_dense
 from tugline._serve.export.folder import write_folder
 from tugline._serve.export.model import Forward, prepared
@@ -46,7 +47,7 @@ def export(
     _check_arguments(model, inputs, fn)
     folder = absolute_path("model_dir", model_dir)
     stored = Weights(model, None if weights is None else absolute_path("weights", weights), [])
-    with prepared(model, stored) as target:
+    with progress.reporting("the export"), prepared(model, stored) as target:
         forward = Forward(model, inputs, fn, stored, target)
         exported, traces = variants_of(forward)
         if fn is None and (found := decoder_of(forward, exported)):

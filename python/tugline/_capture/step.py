@@ -120,6 +120,8 @@ class Subject:
     takes_sparse: Callable[[Tensor], bool] = lambda parameter: False
     # The names of the batch's dynamic dimensions. Axes with one name share a symbol.
     dynamic: Mapping[Axis, str] | None = None
+    # Floats that are computed from those may round differently than in Python.
+    may_round: bool = False
     # This is called for each array of the batch that Python reads. The capture then fails.
     on_array_read: Callable[[str], None] = lambda path: None
     # Tensors of the forward pass that are fetched after the loss, by name.
@@ -390,6 +392,7 @@ def _feeds(
     from tugline._capture.dynamic_shapes import DynamicDims
 
     dims = DynamicDims(recorder, mode, subject.batch, subject.dynamic)
+    dims.sizes.may_round = subject.may_round
     return dims.feeds, dims
 
 

@@ -182,6 +182,7 @@ class ShapePolicy:
         batch = subject.batch
         rows = like.rows if like.dims or batch.rows else set()
         subject = generalise.with_dynamic_dims(subject, attempt.axes, rows)
+        subject.may_round = self._is_fast
         try:
             # The static capture has already given the warnings.
             with warnings.catch_warnings(action="ignore"):

@@ -53,7 +53,6 @@ def trace(
     def call(_: nn.Module, feeds: Tensors) -> list[Tensor]:
         dims = recording.dynamic_dims
         assert dims is not None
-        dims.sizes.may_round = True
         # A decoder learns of a sliding window from the guard on its length.
         dims.sizes.window_symbols.clear()
         with torch.no_grad():
@@ -83,6 +82,7 @@ def trace(
         is_function=True,
         value_of=forward.weights.initial_value,
         dynamic={Axis(paths[key], dim): name for (key, dim), name in names.items()},
+        may_round=True,
         target=forward.target,
     )
     recording = Recording(subject)

@@ -5,11 +5,12 @@ import traceback
 import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
 
+from tugline._base.errors import NeedsPythonError
 from tugline._base.source import location, quote
 from tugline._base.torch_private import autograd_dispatch, tree_leaves, version_of
 from tugline._capture.pickling import LoadedFunction
@@ -20,6 +21,8 @@ GPU_OP_TYPE = "tugline_python::call_on_gpu"
 
 # The key is the address of the handle's memory.
 _retained: dict[int, object] = {}
+# By the same key, the tensors of the call that made the handle, which its value may still hold.
+_inputs_behind: dict[int, list[weakref.ref[Tensor]]] = {}
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,19 @@ def retain(value: object) -> Tensor:
     """Returns a handle tensor, and keeps `value` alive while the program holds that handle."""
     handle = torch.zeros((), dtype=torch.uint8)
     _retained[handle.data_ptr()] = value
-    weakref.finalize(handle.untyped_storage(), _retained.pop, handle.data_ptr()).atexit = False
+    weakref.finalize(handle.untyped_storage(), _release, handle.data_ptr()).atexit = False
     return handle
+
+
+def _release(address: int) -> None:
+    _inputs_behind.pop(address, None)
+    del _retained[address]
+
+
+def _is_handle(value: object) -> TypeGuard[Tensor]:
+    return (
+        isinstance(value, Tensor) and value.dtype == torch.uint8 and value.data_ptr() in _retained
+    )
 
 
 def retained(handle: Tensor) -> Any:
@@ -92,7 +106,18 @@ def invoke(
 ) -> Any:
     autocast = signature.autocast
     with torch.no_grad(), torch.autocast(signature.device, autocast, enabled=autocast is not None):
-        return function.call(arguments, tensors)
+        result = function.call(arguments, tensors)
+    own = [weakref.ref(t) for t, flag in zip(tensors, signature.requires_grad, strict=True) if flag]
+    for handle in filter(_is_handle, tree_leaves(result)):
+        _inputs_behind[handle.data_ptr()] = own
+    earlier = [x for t in filter(_is_handle, tensors) for x in _inputs_behind.get(t.data_ptr(), ())]
+    # These are aliases, so no gradient that is left on one would reach the program.
+    if any(t is not None and t.grad is not None for t in (each() for each in own + earlier)):
+        raise NeedsPythonError(
+            f"{signature.name} runs as a callback, and adds to a tensor's .grad by itself. Pass "
+            "the tensor as an input, and return its gradient"
+        )
+    return result
 
 
 def describe(value: object) -> str:
@@ -174,7 +199,7 @@ def _fits(leaf: object, expected: object, tensors: list[Tensor], signature: Sign
 
 def _copy(result: Tensor | None, layout: Layout, device: str) -> Tensor:
     """Later ops rely on the strides, and on memory that neither NumPy nor an input shares."""
-    if result is not None and result.dtype == torch.uint8 and result.data_ptr() in _retained:
+    if _is_handle(result):
         return result
     copy = torch.empty_strided(layout.shape, layout.strides, dtype=layout.dtype, device=device)
     return copy.zero_() if result is None else copy.copy_(result.detach())

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tugline._base.errors import NeedsPythonError, UnsupportedError
+from tugline._base.errors import UnsupportedError
 from tugline._base.torch_private import (
     DisableTorchFunction,
     forget_known_value,
@@ -120,12 +120,6 @@ class _Recording:
         tensors = callback.detached(values, self._signature)
         before = [_bits(tensor) for tensor in tensors]
         result = self._invoke(tensors)
-        leaves = (t for t, f in zip(tensors, self._tensors, strict=True) if f.is_leaf)
-        if any(tensor.grad is not None for tensor in leaves):
-            raise NeedsPythonError(
-                f"{self._signature.name} runs as a callback, and adds to a parameter's .grad by "
-                "itself. Pass the parameter as an input, and return its gradient"
-            )
         # A write through NumPy does not bump the version counter.
         written = [
             index

@@ -239,7 +239,14 @@ WIRINGS = {
     ),
 }
 
-MIXING_ROWS = ["autograd inside", "real examples", "autocast"]
+MIXING_ROWS = [
+    "autograd inside",
+    "real examples",
+    "autocast",
+    "backward only",
+    "defined inside",
+    "recomputed",
+]
 
 
 @pytest.mark.parametrize("name", MIXING_ROWS)

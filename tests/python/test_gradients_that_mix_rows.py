@@ -1,6 +1,7 @@
 """Backward code that runs as Python may need the whole batch's gradient, as its norm does."""
 
 import pytest
+from torch.autograd import Function
 
 from layers import around
 from whole_batch import assert_gives_the_whole_batchs_step, how_it_ran
@@ -32,4 +33,19 @@ def test_a_hook_in_a_function_that_runs_as_python(change, way):
 
     pipe = assert_gives_the_whole_batchs_step(around(wiring), stages=1)
     assert "as Python" in str(pipe.plan)
+    assert how_it_ran(pipe) == way
+
+
+@pytest.mark.parametrize(("change", "way"), CHANGES)
+def test_a_backward_callback(change, way):
+    class Changes(Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, dy):
+            return change(dy.new_tensor(dy.numpy()))
+
+    pipe = assert_gives_the_whole_batchs_step(around(lambda m, x: Changes.apply(x)), stages=1)
     assert how_it_ran(pipe) == way

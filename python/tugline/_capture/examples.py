@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -21,6 +22,17 @@ from tugline._capture.pytrees import tensors_in
 Result = TypeVar("Result")
 
 
+@dataclass
+class GradientCall:
+    """A backward callback, which can be run again on other gradients."""
+
+    # It gives a tensor or None for each result of the op.
+    run: Callable[[list[Tensor]], list[Tensor | None]]
+    inputs: list[Tensor]
+    # The positions of the incoming gradients among the inputs.
+    gradients: list[int]
+
+
 class Examples:
     """Logs a capture's calls. When a value is needed, it replays only the calls behind that value,
     on copies of the batch and the state.
@@ -32,6 +44,8 @@ class Examples:
         self.calls: list[tuple[Callable[..., Any], Any, Any, Any]] = []
         # This loads the values of an input that does not hold them itself.
         self.value_of: Callable[[Tensor], Tensor] = lambda origin: origin
+        # The key is the id of the call's op.
+        self.gradient_calls: dict[int, GradientCall] = {}
         self._replayed: set[int] = set()
         # The key is the id of a fake tensor, which the recorder keeps alive.
         self._origins: dict[int, Callable[[], Tensor]] = {}

@@ -115,7 +115,8 @@ class Method:
         # All methods share one function, so a node has one copy of the owner's globals.
         function = functools.partial(_on_owner, self._owner)
         call = PythonCall(self._label, function, (self._name, how, *args))
-        call.gives_gradients = how is _backward
+        if how is _backward:
+            call.gives_gradients, call.gradients = True, tensors_in(args[2])
         return call.record(self._recorder)
 
     def _tell_autograd(self, ctx: Any, handle: Tensor, leaves: list[Any]) -> None:

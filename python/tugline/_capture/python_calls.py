@@ -1,5 +1,6 @@
 """Records a call of code that cannot be traced, as an op that calls it back on its node."""
 
+import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,12 +14,14 @@ from tugline._base.torch_private import (
     DisableTorchFunction,
     forget_known_value,
     tree_flatten,
+    tree_leaves,
     tree_unflatten,
     version_of,
 )
 from tugline._capture import callback, patches
-from tugline._capture.blocks import list_of
+from tugline._capture.blocks import Message, list_of
 from tugline._capture.callback import Input, Layout, Signature
+from tugline._capture.examples import GradientCall
 from tugline._capture.pickling import FunctionPickler, LoadedFunction
 from tugline._capture.python_randomness import python_randomness_put_back
 from tugline._capture.recorder import Recorder
@@ -39,6 +42,8 @@ class PythonCall:
     args: Sequence[Any]
     kwargs: dict[str, Any] = field(default_factory=dict)
     gives_gradients: bool = False
+    # The gradients that a backward pass is given.
+    gradients: Sequence[Tensor] = ()
     # The type of device that the function is written for. By default it is the script's.
     device: str | None = None
 
@@ -67,6 +72,8 @@ class _Recording:
                 f"that it refers to, and that fails: {error}. Make that object inside the function"
             ) from error
         self._tensors = pickler.tensors
+        incoming = set(map(id, call.gradients))
+        self._gradients = [at for at, each in enumerate(self._tensors) if id(each) in incoming]
         self._inputs = [recorder.table.fake_of(tensor) for tensor in self._tensors]
         self._variables = [recorder.table.variable(tensor) for tensor in self._inputs]
         autocasts = torch.is_autocast_enabled(device)
@@ -97,7 +104,13 @@ class _Recording:
         signature.results = [changed.get(id(leaf)) or self._expect(leaf) for leaf in leaves]
         results = [self._fake_result(*each) for each in zip(signature.results, leaves, strict=True)]
         made = [r for r, e in zip(results, signature.results, strict=True) if isinstance(e, Layout)]
-        self._append(made)
+        op = self._append(made)
+        if self._gradients:
+            run = functools.partial(_gradients_of, self._function, self._arguments, signature)
+            recorder.examples.gradient_calls[id(op)] = GradientCall(
+                run, self._inputs, self._gradients
+            )
+            recorder.own_gradient_ops.append(op)
 
         if declared is None:
             recorder.examples.know(results, leaves)
@@ -153,21 +166,30 @@ class _Recording:
                 expected.shape, expected.strides, dtype=expected.dtype, device=device
             )
 
-    def _append(self, results: list[Tensor]) -> None:
+    def _append(self, results: list[Tensor]) -> Message:
         recorder = self._recorder
         for index in self._signature.written:
             forget_known_value(self._inputs[index])
         pickles = self._function, self._arguments, pickle.dumps(self._signature)
         is_on_host = self._signature.device == "cpu"
-        recorder.append(
-            {
-                "type": callback.OP_TYPE if is_on_host else callback.GPU_OP_TYPE,
-                "arguments": [*map(recorder.table.constant, pickles), list_of(self._variables)],
-                "writes": [self._variables[index] for index in self._signature.written],
-                "results": [{"list": {"items": [recorder.table.result(r) for r in results]}}],
-                "random_ordinal": recorder.random_ordinals.next(),
-            }
-        )
+        op = {
+            "type": callback.OP_TYPE if is_on_host else callback.GPU_OP_TYPE,
+            "arguments": [*map(recorder.table.constant, pickles), list_of(self._variables)],
+            "writes": [self._variables[index] for index in self._signature.written],
+            "results": [{"list": {"items": [recorder.table.result(r) for r in results]}}],
+            "random_ordinal": recorder.random_ordinals.next(),
+        }
+        recorder.append(op)
+        return op
+
+
+def _gradients_of(
+    function: bytes, arguments: bytes, signature: Signature, values: list[Tensor]
+) -> list[Tensor | None]:
+    tensors = callback.detached(values, signature)
+    result = callback.invoke(LoadedFunction(function, tensors), arguments, tensors, signature)
+    pairs = zip(tree_leaves(result), signature.results, strict=True)
+    return [leaf for leaf, expected in pairs if isinstance(expected, Layout)]
 
 
 def _bits(tensor: Tensor) -> Tensor:

@@ -72,8 +72,10 @@ def capture_step(
         failure = UncuttableError("its backward pass cannot be captured in parts")
         return uncut(capture(subject), subject, failure)
     if cut.parts[0].own_gradient_ops:
-        captured = capture(subject)
-        if (op := op_that_needs_the_whole_batch(captured, cut.parts[0])) is not None:
+        recording = Recording(subject)
+        recording.forward()
+        captured, examples = recording.finish(), recording.recorder.examples
+        if (op := op_that_needs_the_whole_batch(captured, cut.parts[0], examples)) is not None:
             reason = "the backward pass needs a gradient of the whole batch"
             return uncut(captured, subject, UncuttableError(reason, op))
     return cut

@@ -4,14 +4,19 @@ Autograd's own formulas are linear, and keep rows apart wherever their forward o
 """
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from tugline._base.native import core
 from tugline._capture import blocks
+from tugline._capture.batching.callback_probe import mixes_rows
 from tugline._capture.blocks import Message
+from tugline._capture.examples import Examples
 from tugline._capture.step import Capture
 
 
-def op_that_needs_the_whole_batch(whole: Capture, micro: Capture) -> Message | None:
+def op_that_needs_the_whole_batch(
+    whole: Capture, micro: Capture, examples: Examples
+) -> Message | None:
     """A gradient of the same size in both captures is a sum over rows, and so a partial one."""
     variables = whole.program["variables"]
     others: dict[tuple[str, str], list[Message]] = defaultdict(list)
@@ -26,7 +31,12 @@ def op_that_needs_the_whole_batch(whole: Capture, micro: Capture) -> Message | N
         alike = others[op["type"], op["source"]]
         if id(op) in own and any(variables[each].get("kind") == "GRADIENT" for each in inputs):
             return op
-        if id(op) in own and alike and _mixes(op, whole, alike.pop(0), micro, gradients):
+        if id(op) in own and alike and (call := examples.gradient_calls.get(id(op))):
+            other = alike.pop(0)
+            given, results = other["arguments"][-1:], other["results"]
+            if mixes_rows(call, examples, _sizes(micro, given), _sizes(micro, results)):
+                return op
+        elif id(op) in own and alike and _mixes(op, whole, alike.pop(0), micro, gradients):
             return op
         is_start = not of_scalars and op["type"] == "aten::ones_like"
         if inputs & gradients:
@@ -36,6 +46,10 @@ def op_that_needs_the_whole_batch(whole: Capture, micro: Capture) -> Message | N
                 made
             )
     return None
+
+
+def _sizes(captured: Capture, values: list[Message]) -> list[Sequence[int]]:
+    return [captured.program["variables"][each]["sizes"] for each in blocks.variables_in(values)]
 
 
 def _backward_ops(ops: list[Message]) -> list[Message]:

@@ -87,7 +87,7 @@ class Probe:
         if (
             key := repr((ours.call.site.code, len(ours.segment.messages), layouts))
         ) not in self._known:
-            probe = EagerProbe(ours, theirs, inputs, outputs, self._part, _is_close)
+            probe = EagerProbe(ours, theirs, inputs, outputs, self._part, is_close)
             self._known[key] = recording.recorder.examples.run(
                 lambda values: probe.passes(values, self._rows - self._micro_rows),
                 [*map(table.fake_of, ours.inputs)],
@@ -136,7 +136,7 @@ class Probe:
             wanted = (
                 self._part(x, dims[v], first) for x, v in zip(expected, whole.outputs, strict=True)
             )
-            return all(map(_is_close, found, wanted))
+            return all(map(is_close, found, wanted))
 
         sizes = [self._whole.variables[variable]["sizes"] for variable in whole.outputs]
         compared = (
@@ -202,7 +202,7 @@ def _operands(op: Message) -> tuple[list[int], list[int]]:
     return inputs, results + op["writes"]
 
 
-def _is_close(found: Tensor, wanted: Tensor) -> bool:
+def is_close(found: Tensor, wanted: Tensor) -> bool:
     if found.shape != wanted.shape or not (wanted.is_floating_point() or wanted.is_complex()):
         return torch.equal(found, wanted)
     finite = wanted.nan_to_num(0, 0, 0)

@@ -117,7 +117,9 @@ def _images(model: Any) -> Batch:
 def _own_loss(model: Any, batch: Batch) -> Tensor:
     outputs = model(**batch)
     # A few classifiers take no labels, and give only their logits.
-    loss: Tensor = outputs.loss if "loss" in outputs else F.cross_entropy(outputs[0], batch["labels"])
+    loss: Tensor = (
+        outputs.loss if "loss" in outputs else F.cross_entropy(outputs[0], batch["labels"])
+    )
     return loss
 
 

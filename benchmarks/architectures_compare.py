@@ -10,6 +10,8 @@ from torch import Tensor, nn
 TOLERANCE = 1e-3
 # Beyond that, it may be this many times as far from plain PyTorch as other plain runs are.
 SPREAD_FACTOR = 3
+# A running mean below this is zero but for rounding, as after an earlier normalisation.
+_ZERO_MEAN = 1e-9
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,11 @@ class Run:
 
     @classmethod
     def of(
-        cls, start: nn.Module, model: nn.Module, optimizer: torch.optim.Optimizer, losses: list[float]
+        cls,
+        start: nn.Module,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        losses: list[float],
     ) -> "Run":
         run = cls({}, {})
         for step, loss in enumerate(losses, 1):
@@ -37,7 +43,8 @@ class Run:
                 momentum = torch.zeros_like(after)
             run._add(f"the momentum of {name}", momentum, TOLERANCE)
         for name, buffer in model.named_buffers():
-            run._add(f"the buffer {name}", buffer, TOLERANCE * buffer.is_floating_point())
+            tolerance = TOLERANCE if buffer.is_floating_point() else 0
+            run._add(f"the buffer {name}", buffer, tolerance, _ZERO_MEAN)
         return run
 
     def _add(self, name: str, value: Tensor, tolerance: float, rounding: float = 0) -> None:
@@ -57,7 +64,9 @@ class Run:
         distances = {name: self.distance(other, name) for name in self.values | other.values}
         return {name: far for name, far in distances.items() if far > self.allowed.get(name, 0)}
 
-    def unexplained(self, differences: dict[str, float], others: Iterable["Run"]) -> dict[str, float]:
+    def unexplained(
+        self, differences: dict[str, float], others: Iterable["Run"]
+    ) -> dict[str, float]:
         """Drops the differences that are within the spread of `others`, which are plain runs too."""
         for other in others:
             differences = {

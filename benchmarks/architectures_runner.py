@@ -55,7 +55,9 @@ def _report(architecture: Architecture, writer: "Connection[Result, Result]") ->
         writer.send(replace(result, cpu_seconds=round(sum(os.times()[:4]), 2)))
 
 
-def results(architectures: Iterable[Architecture], workers: int, limit_s: float) -> Iterator[Result]:
+def results(
+    architectures: Iterable[Architecture], workers: int, limit_s: float
+) -> Iterator[Result]:
     """Yields each result as it arrives."""
     waiting = deque(architectures)
     running: list[_Child] = []

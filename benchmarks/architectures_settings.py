@@ -90,7 +90,9 @@ SETTINGS: dict[str, dict[str, Any]] = {
     # These stay large otherwise.
     "dots3_note": {"text_config": _SLIDING_MLA},
     "dots3_note_text": _SLIDING_MLA,
-    "vibevoice_asr": {f"{kind}_tokenizer_encoder_config": {"num_filters": 1} for kind in ("acoustic", "semantic")},
+    "vibevoice_asr": {
+        f"{kind}_tokenizer_encoder_config": {"num_filters": 1} for kind in ("acoustic", "semantic")
+    },
     "gemma3n": {"vision_config": {"architecture": "test_resnet"}},
     "timm_wrapper": {"architecture": "test_resnet"},
 }

@@ -20,9 +20,9 @@ STEPS = 3
 MOST_ELEMENTS = 20_000_000
 # The learning rate is such that the first step moves the weights at most this far.
 STEP_NORM = 0.05
-# A perturbed run starts from weights that are off by a few units in float32's last place.
-PERTURBATION = 5e-7
-OTHER_RUNS = 8
+# Each is the relative error of the weights at the start of one more plain run. They go from
+# float32's last place to the error of a long sum, which can take a ReLU's input across zero.
+PERTURBATIONS = (2e-7, 5e-7, 1e-6, 1e-6, 2e-6, 2e-6, 5e-6, 5e-6, 1e-5, 1e-5)
 
 
 class Outcome(StrEnum):
@@ -66,13 +66,13 @@ class Training:
             raise ValueError("all gradients are zero")
         self.rate = STEP_NORM / max(norm, 1)
 
-    def plain(self, seed: int = 0, *, perturbed: bool = False) -> Run:
+    def plain(self, seed: int = 0, perturbation: float = 0) -> Run:
         start = self.start
-        if perturbed:
+        if perturbation:
             start = copy.deepcopy(start)
             _seed(seed)
             for weight in start.parameters():
-                weight.detach().add_(weight.detach() * torch.randn_like(weight) * PERTURBATION)
+                weight.detach().add_(weight.detach() * torch.randn_like(weight) * perturbation)
         model, optimizer = self._copy(start, seed)
         losses = []
         for batch in copy.deepcopy(self.batches):
@@ -129,7 +129,7 @@ def judge(training: Training, expected: Run, actual: Run) -> tuple[Outcome, str]
     if not differences:
         return Outcome.MATCHES, ""
     is_random = bool(expected.differences(training.plain(seed=1)))
-    others = (training.plain(seed, perturbed=True) for seed in range(1, OTHER_RUNS + 1))
+    others = (training.plain(seed, size) for seed, size in enumerate(PERTURBATIONS, 2))
     if unexplained := expected.unexplained(differences, others):
         return Outcome.WRONG, expected.describe(unexplained)
     if is_random:

@@ -50,7 +50,9 @@ def _vgg(num_classes: int) -> nn.Module:
     features = models.vgg.make_layers([16, "M", 32, 32, "M", 8, "M"], batch_norm=True)
     model: nn.Module = models.VGG(features, num_classes, init_weights=False)
     # VGG's own classifier has 120 million weights at any width.
-    model.classifier = nn.Sequential(nn.Linear(8 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, num_classes))
+    model.classifier = nn.Sequential(
+        nn.Linear(8 * 7 * 7, 64), nn.ReLU(), nn.Linear(64, num_classes)
+    )
     return model
 
 
@@ -85,7 +87,9 @@ TORCHVISION: dict[str, Callable[..., nn.Module]] = {
         ],
         64,
     ),
-    "regnet": partial(models.RegNet, regnet.BlockParams([1, 2], [16, 32], [8, 8], [1, 1], [2, 2], 0.25)),
+    "regnet": partial(
+        models.RegNet, regnet.BlockParams([1, 2], [16, 32], [8, 8], [1, 1], [2, 2], 0.25)
+    ),
     "resnet": partial(models.ResNet, models.resnet.BasicBlock, [1, 1, 1, 1]),
     "resnext": partial(
         models.ResNet, models.resnet.Bottleneck, [1, 1, 1, 1], groups=4, width_per_group=4

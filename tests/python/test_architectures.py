@@ -46,7 +46,11 @@ def test_shrinking_keeps_experts_windows_and_each_kind_of_layer():
     with torch.device("meta"):
         config = ARCHITECTURES["causal/gpt_oss"].build().config
     assert config.layer_types == ["sliding_attention", "full_attention"]
-    assert (config.num_local_experts, config.num_experts_per_tok, config.sliding_window) == (4, 2, 4)
+    assert (config.num_local_experts, config.num_experts_per_tok, config.sliding_window) == (
+        4,
+        2,
+        4,
+    )
 
 
 class Net(nn.Module):

@@ -7,6 +7,8 @@ from tugline._base.native import core
 from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_modes
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
+from tugline._train.gradients import StepGradients
+from tugline._train.meta_weights import MetaWeights
 from tugline._train.state import StateMirror
 
 
@@ -16,10 +18,12 @@ class Shutdown:
         stages: core.Pipeline,
         state: StateMirror,
         optimizer: StageOptimizer,
+        gradients: StepGradients,
+        meta: MetaWeights,
         manager: CheckpointManager | None,
     ) -> None:
-        self._stages, self._state = stages, state
-        self._optimizer, self._manager = optimizer, manager
+        self._stages, self._state, self._gradients = stages, state, gradients
+        self._optimizer, self._meta, self._manager = optimizer, meta, manager
         # A run that has diverged saves no last checkpoint.
         self.saves_last = True
         self._warnings: list[str] = []
@@ -36,6 +40,8 @@ class Shutdown:
             ]
 
     def end(self) -> None:
+        self._gradients.close()
+        self._meta.unguard()
         self._state.remove_hooks()
         try:
             self._stages.close()

@@ -16,6 +16,7 @@ from tugline._capture.batching.steps import LOSS, CutStep, Part, Step
 from tugline._capture.batching.tail import Tail
 from tugline._capture.batching.weighting import SUMS, row_weighted_results
 from tugline._capture.blocks import Message, written_storages
+from tugline._capture.garbage import collector_paused
 from tugline._capture.step import Capture, Recording, Subject, capture
 
 
@@ -37,6 +38,7 @@ def uncut(
     return CapturedStep(step, captured, [captured])
 
 
+@collector_paused()
 def capture_step(
     subject: Subject, micro_batches: int, is_auto: bool, axes: Iterable[BatchDims] | None = None
 ) -> CapturedStep:
@@ -131,6 +133,9 @@ def _cut(
         if not loss.requires_grad:
             raise UncuttableError("the loss has no gradient")
         gradients = tail.gradients(loss)
+        if recording.eager is not None and recording.eager.presences:
+            reason = "rows mix in Python code that uses parameters"
+            raise UncuttableError(reason, whole.ops[cut.tail[0]].op)
     seeds = [*gradients.values()]
     waits = bool(seeds) and bool(tail.late_guards or tail.joins.keys() & tail.slice(seeds).inputs)
     early = counts if waits else counts + seeds

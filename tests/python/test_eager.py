@@ -74,7 +74,7 @@ def compare(build, loss_fn=mse, data=None, accumulates=False, **keywords):
 
     seed_all()
     model = build()
-    keywords = {"stages": 1} | keywords
+    keywords = {"stages": 1, "threads": 1} | keywords
     with tugline.Pipeline(model, loss_fn, adamw(model.parameters()), **keywords) as pipe:
         found = [pipe.step(micro_batches=x) if accumulates else pipe.step(x) for x in data]
     assert found == pytest.approx(expected, rel=1e-4), pipe.plan
@@ -149,6 +149,10 @@ def loop_over_nonzero(m, h):
     return out
 
 
+def formatted_key(m, h):
+    return h * {"0": 0.5, "1": 1.0}.get(f"{h[0].argmax()}", 1 + int(f"{h[1].argmax()}") / 9)
+
+
 def gradient_hook(m, h):
     h.register_hook(lambda gradient: gradient / (1 + gradient.norm().item()))
     return h
@@ -176,6 +180,7 @@ def members():
         count,
         loop_until_small,
         loop_over_nonzero,
+        formatted_key,
     ],
 )
 def test_only_the_function_that_needs_it_runs_as_python(middle):

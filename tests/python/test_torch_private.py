@@ -52,7 +52,12 @@ def test_every_name_has_a_canary():
     names = {name for name in exported_names() if not name.startswith("_")}
     assert {"FakeTensor", "version_of", "MODULE_HOOKS", "kernel_of", "bound_sympy"} <= names
     assert names - used == set()
-    assert {file.stem for file in LINT["HOME"].glob("*.py")} == {"__init__", "library", "symbolic"}
+    assert {file.stem for file in LINT["HOME"].glob("*.py")} == {
+        "__init__",
+        "fakes",
+        "library",
+        "symbolic",
+    }
 
 
 def test_no_other_file_uses_a_private_name():
@@ -290,6 +295,32 @@ def test_saved_tensors_hooks():
     assert not private.has_saved_tensors_hooks()
     with torch.autograd.graph.save_on_cpu():
         assert private.has_saved_tensors_hooks()
+
+
+def test_a_functions_forward_is_recognised():
+    class Asks(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * private.is_in_a_functions_forward()
+
+    assert Asks.apply(leaf() + 1).all()
+    assert not private.is_in_a_functions_forward()
+
+
+def test_a_modules_call_is_intercepted_with_its_hooks():
+    module = nn.Identity()
+    module.register_forward_hook(lambda *given: given[-1] + 1)
+    private.intercept_calls(module, lambda own, call, args, kwargs: (own, call(*args, **kwargs)))
+    assert module(1) == (module, 2)
+    private.intercept_calls(module, None)
+    assert module(1) == 2
+
+
+def test_a_read_of_a_fake_tensors_memory_is_recognised():
+    with private.new_fake_mode(), pytest.raises(RuntimeError) as caught:
+        torch.ones(2).data_ptr()
+    assert private.is_read_of_missing_data(caught.value)
+    assert not private.is_read_of_missing_data(RuntimeError("shapes differ"))
 
 
 def test_a_callback_follows_its_backward_pass():

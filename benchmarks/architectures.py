@@ -5,6 +5,7 @@ The exit status is 1 if any result is wrong, or if under 95% of those that train
 
 import argparse
 import gc
+import logging
 import os
 import sys
 import warnings
@@ -57,7 +58,7 @@ def warm_up() -> None:
 def main() -> None:
     options = arguments()
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     torch.set_num_threads(1)
     patterns = options.names or ["*"]
     chosen = [each for each in catalog() if any(is_named(each.name, p) for p in patterns)]

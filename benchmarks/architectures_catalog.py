@@ -68,7 +68,8 @@ def _transformers_model(task: str, family: str) -> nn.Module:
     model: nn.Module
     if task == "causal" and "decoder" in config.sub_configs:
         # The mapping names the whole model's configuration, but the class is its decoder's.
-        model = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)](config.decoder)
+        decoder: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+        model = decoder(config.decoder)
         return model
     # Where a configuration has several models, the first is taken.
     config.architectures = []

@@ -1,7 +1,8 @@
 """Decides whether a training run gave plain PyTorch's result, tensor by tensor."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,41 +15,46 @@ SPREAD_FACTOR = 3
 _ZERO_MEAN = 1e-9
 
 
-@dataclass(frozen=True)
 class Run:
-    """What training did: each loss, each parameter's update and momentum, and each buffer."""
+    """What training did: its losses, first gradients, updates, momenta and buffers."""
 
-    values: dict[str, Tensor]
-    # This is how far each value of another run may be from this one's.
-    allowed: dict[str, float]
-
-    @classmethod
-    def of(
-        cls,
-        start: nn.Module,
+    def __init__(
+        self,
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
-        losses: list[float],
-    ) -> "Run":
-        run = cls({}, {})
-        for step, loss in enumerate(losses, 1):
-            run._add(f"loss {step}", torch.tensor(loss), TOLERANCE / 10)
-        for (name, after), before in zip(model.named_parameters(), start.parameters(), strict=True):
-            # An update shows only as far as the weight can hold it. The momentum is a sum of
-            # gradients alone, so it keeps the digits of those that are too small for that.
+        step: Callable[[Any], float],
+        batches: Iterable[Any],
+    ) -> None:
+        """Takes a `step` on each batch. The optimiser is SGD with momentum."""
+        self.values: dict[str, Tensor] = {}
+        # This is how far each value of another run may be from this one's.
+        self.allowed: dict[str, float] = {}
+        self.losses: list[float] = []
+        start = [weight.detach().clone() for weight in model.parameters()]
+        for number, batch in enumerate(batches, 1):
+            self.losses.append(step(batch))
+            self._add(f"loss {number}", torch.tensor(self.losses[-1]), TOLERANCE / 10)
+            # The first gradient is the sharpest test, since no earlier step's rounding has grown.
+            if number == 1:
+                self._add_momenta("the first gradient", model, optimizer)
+        # An update shows only as far as the weight can hold it. The momentum is a sum of
+        # gradients alone, so it keeps the digits of those that are too small for that.
+        self._add_momenta("the momentum", model, optimizer)
+        for (name, after), before in zip(model.named_parameters(), start, strict=True):
             rounding = torch.finfo(after.dtype).eps * _norm(after) if after.requires_grad else 0
-            run._add(f"the update of {name}", after.detach() - before.detach(), TOLERANCE, rounding)
-            momentum = optimizer.state.get(after, {}).get("momentum_buffer")
-            if momentum is None:
-                momentum = torch.zeros_like(after)
-            run._add(f"the momentum of {name}", momentum, TOLERANCE)
+            self._add(f"the update of {name}", after.detach() - before, TOLERANCE, rounding)
         for name, buffer in model.named_buffers():
             tolerance = TOLERANCE if buffer.is_floating_point() else 0
-            run._add(f"the buffer {name}", buffer, tolerance, _ZERO_MEAN)
-        return run
+            self._add(f"the buffer {name}", buffer, tolerance, _ZERO_MEAN)
+
+    def _add_momenta(self, label: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        for name, weight in model.named_parameters():
+            momentum = optimizer.state.get(weight, {}).get("momentum_buffer")
+            value = torch.zeros_like(weight) if momentum is None else momentum
+            self._add(f"{label} of {name}", value, TOLERANCE)
 
     def _add(self, name: str, value: Tensor, tolerance: float, rounding: float = 0) -> None:
-        self.values[name] = value.detach().to_dense()
+        self.values[name] = value.detach().to_dense().clone()
         self.allowed[name] = tolerance * _norm(value.nan_to_num(0, 0, 0)) + rounding
 
     def distance(self, other: "Run", name: str) -> float:
@@ -67,7 +73,7 @@ class Run:
     def unexplained(
         self, differences: dict[str, float], others: Iterable["Run"]
     ) -> dict[str, float]:
-        """Drops the differences that are within the spread of `others`, which are plain runs too."""
+        """Drops the differences that are within the spread of `others`, which are plain runs."""
         for other in others:
             differences = {
                 name: far
@@ -77,6 +83,12 @@ class Run:
             if not differences:
                 break
         return differences
+
+    def gradient_error(self, other: "Run") -> float:
+        """Returns the relative error of all first gradients together."""
+        names = [name for name in self.values if name.startswith("the first gradient")]
+        error = math.hypot(*(self.distance(other, name) for name in names))
+        return error / math.hypot(*(_norm(self.values[name]) for name in names))
 
     def describe(self, differences: dict[str, float]) -> str:
         def share(name: str) -> float:

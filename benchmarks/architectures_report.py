@@ -1,6 +1,7 @@
 """The sweep's file of results, and its summary."""
 
 import json
+import statistics
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import asdict
@@ -41,6 +42,9 @@ def summary(results: Collection[Result]) -> str:
     groups = dict.fromkeys(group for group, _ in counts)
     by_group = [[group, *(counts[group, outcome] for outcome in Outcome)] for group in groups]
     passed = [result for result in results if result.outcome in PASSES]
+    errors = [
+        result.gradient_error or 0 for result in results if result.outcome == Outcome.MATCHES
+    ] or [0]
     parts = [
         _table(["", *Outcome], [*by_group, ["all", *(totals[outcome] for outcome in Outcome)]]),
         f"Of the {len(results) - totals[Outcome.NOT_PLAIN]} that train in plain PyTorch, "
@@ -49,6 +53,8 @@ def summary(results: Collection[Result]) -> str:
         f"{sum(result.runs_python for result in passed)} run a part as Python, and "
         f"{sum(result.outcome == Outcome.MATCHES and bool(result.detail) for result in passed)} "
         "need the perturbed runs. "
+        f"Where they match, the first gradient is off by {statistics.median(errors):.1g} of its "
+        f"norm in the median, and by {max(errors):.1g} at most. "
         f"It took {sum(result.cpu_seconds for result in results):,.0f} CPU seconds.",
     ]
     rest = [result for result in results if result.outcome != Outcome.MATCHES]

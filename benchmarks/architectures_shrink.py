@@ -33,7 +33,8 @@ _LIMITS = {
     r"feed_forward_size|mamba_d_ssm": 128,
     r"\w*(hidden_size\w*|hidden_dim|emb(ed|edding)?_(dim|size)|embed_proj_dim|output_dim)": 64,
     r"d_model|n_embd|dim|d_latents|lru_width|\w*projection_(dim|size)|\w*bottleneck_size": 64,
-    r"\w*(projector_input_dim|adapter_(in_dim|input_size|out_dim)|output_size|num_latents|prediction_head_size)": 64,
+    r"\w*(projector_input_dim|output_size|num_latents|prediction_head_size)": 64,
+    r"adapter_(in_dim|input_size|out_dim)": 64,
     r"\w*position_embeddings|n_positions|n_ctx|max_seq_len|context_length": 128,
     r"image_size": IMAGE_SIZE,
 }

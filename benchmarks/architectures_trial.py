@@ -15,6 +15,7 @@ from torch import nn
 import tugline
 from architectures_catalog import Architecture, remove_randomness
 from architectures_compare import Run
+from architectures_settings import Batch
 
 STEPS = 3
 MOST_ELEMENTS = 20_000_000
@@ -41,6 +42,8 @@ class Result:
     detail: str = ""
     micro_batches: int | None = None
     runs_python: bool = False
+    # The relative error of the first step's whole gradient.
+    gradient_error: float | None = None
     cpu_seconds: float = 0.0
 
 
@@ -67,34 +70,33 @@ class Training:
         self.rate = STEP_NORM / max(norm, 1)
 
     def plain(self, seed: int = 0, perturbation: float = 0) -> Run:
-        start = self.start
-        if perturbation:
-            start = copy.deepcopy(start)
-            _seed(seed)
-            for weight in start.parameters():
-                weight.detach().add_(weight.detach() * torch.randn_like(weight) * perturbation)
-        model, optimizer = self._copy(start, seed)
-        losses = []
-        for batch in copy.deepcopy(self.batches):
+        model, optimizer = self._copy(seed)
+        noise = torch.Generator().manual_seed(seed)
+        for weight in (each.detach() for each in model.parameters() if perturbation):
+            weight += weight * torch.randn(weight.shape, generator=noise) * perturbation
+
+        def step(batch: Batch) -> float:
             optimizer.zero_grad()
             loss = self.loss(model, batch)
             loss.backward()
             optimizer.step()
-            losses.append(loss.item())
-        if not np.isfinite(losses).all():
-            raise ValueError(f"the losses are {losses}")
-        return Run.of(start, model, optimizer, losses)
+            return loss.item()
+
+        run = Run(model, optimizer, step, copy.deepcopy(self.batches))
+        if not np.isfinite(run.losses).all():
+            raise ValueError(f"the losses are {run.losses}")
+        return run
 
     def pipelined(self) -> tuple[Run, int, list[str]]:
         """Returns the run, and its plan's micro-batches and reasons."""
-        model, optimizer = self._copy(self.start, 0)
+        model, optimizer = self._copy(0)
         with tugline.Pipeline(model, self.loss, optimizer, stages=2) as pipe:
-            losses = [pipe.step(batch) for batch in copy.deepcopy(self.batches)]
-            plan = pipe.plan
-        return Run.of(self.start, model, optimizer, losses), plan.micro_batches, plan.reasons
+            run = Run(model, optimizer, pipe.step, copy.deepcopy(self.batches))
+            assert pipe.plan is not None
+            return run, pipe.plan.micro_batches, pipe.plan.reasons
 
-    def _copy(self, start: nn.Module, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
-        model = copy.deepcopy(start)
+    def _copy(self, seed: int) -> tuple[nn.Module, torch.optim.Optimizer]:
+        model = copy.deepcopy(self.start)
         _seed(seed)
         return model, torch.optim.SGD(model.parameters(), self.rate, momentum=0.9)
 
@@ -121,7 +123,8 @@ def trial(architecture: Architecture) -> Iterator[Result]:
         return
     outcome, detail = judge(training, expected, actual)
     runs_python = any("runs as Python" in reason for reason in reasons)
-    yield Result(architecture.name, outcome, detail, micro_batches, runs_python)
+    off = expected.gradient_error(actual)
+    yield Result(architecture.name, outcome, detail, micro_batches, runs_python, off)
 
 
 def judge(training: Training, expected: Run, actual: Run) -> tuple[Outcome, str]:

@@ -98,7 +98,7 @@ def with_noise(model, batch):
 @pytest.mark.parametrize(
     ("loss", "named"),
     [
-        (with_a_wrong_tiny_gradient, "the momentum of tiny"),
+        (with_a_wrong_tiny_gradient, "the first gradient of tiny"),
         (with_a_buffer_written_twice, "the buffer norm.num_batches_tracked"),
         (lambda model, batch: mse(model, batch) + 0.001, "loss 1"),
         (with_noise, "loss 1"),

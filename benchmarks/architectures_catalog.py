@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import timm
 import torch
@@ -65,12 +65,10 @@ def remove_randomness(model: nn.Module) -> None:
 def _transformers_model(task: str, family: str) -> nn.Module:
     settings = {**SETTINGS.get(family, {}), **SETTINGS.get(f"{task}/{family}", {})}
     config = shrunk(transformers.AutoConfig.for_model(family), settings)
-    model: nn.Module
     if task == "causal" and "decoder" in config.sub_configs:
         # The mapping names the whole model's configuration, but the class is its decoder's.
         decoder: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        model = decoder(config.decoder)
-        return model
+        return cast(nn.Module, decoder(config.decoder))
     # Where a configuration has several models, the first is taken.
     config.architectures = []
     if task == "image":
@@ -79,8 +77,7 @@ def _transformers_model(task: str, family: str) -> nn.Module:
         config.is_decoder = True
     elif task == "seq2seq" and getattr(config, "decoder_start_token_id", None) is None:
         config.decoder_start_token_id = 0
-    model = _AUTO[task][1].from_config(config)
-    return model
+    return cast(nn.Module, _AUTO[task][1].from_config(config))
 
 
 def _padded(length: int, padding: int) -> tuple[Tensor, Tensor]:

@@ -65,12 +65,14 @@ def _shrunk(
             fields[name] = _number(name, value)
         elif _is_integers(value) and (stages := _stages(name, value)):
             fields[name] = stages
-    if "depths" in fields and "embed_dim" in fields:
+    if "depths" not in fields:
+        fields |= _one_layer_of_each_kind(config)
+    elif "embed_dim" in fields:
         # Each stage doubles this width.
         fields["embed_dim"] = 16
     if _has_no_grouped_heads(config):
         fields["num_key_value_heads"] = fields.get("num_attention_heads")
-    return type(config)(**{**fields, **_one_layer_of_each_kind(config), **rest})
+    return type(config)(**fields | rest)
 
 
 def _value(config: PreTrainedConfig, name: str) -> Any:

@@ -111,11 +111,6 @@ bool Graph::is_float(Var variable) const {
          !(*this)[variable].sparse();
 }
 
-bool Graph::is_contiguous_float(Var variable) const {
-  return is_float(variable) && element_count((*this)[variable]) > 0 &&
-         is_contiguous((*this)[variable]);
-}
-
 bool Graph::is_pure(const pb::Op& op) const {
   const std::vector<int> outputs = outputs_of(op);
   // Whoever takes a fetch may write to it.

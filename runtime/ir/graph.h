@@ -81,8 +81,6 @@ class Graph {
 
   /// Whether the variable is a dense float32 tensor.
   bool is_float(Var variable) const;
-  /// Whether it is also contiguous and not empty, and has static sizes.
-  bool is_contiguous_float(Var variable) const;
 
   /// Whether the op's results depend only on its arguments, and could be shared with an equal op.
   bool is_pure(const pb::Op& op) const;

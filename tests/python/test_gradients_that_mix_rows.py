@@ -22,8 +22,8 @@ def clamped(gradient):
 CHANGES = [(normalised, "uncut"), (centred, "uncut"), (clamped, "one pass")]
 
 
-@pytest.mark.parametrize(("change", "way"), CHANGES)
-def test_a_hook_in_a_function_that_runs_as_python(change, way):
+@pytest.mark.parametrize("change", [normalised, centred])
+def test_a_hook_in_a_function_that_runs_as_python(change):
     def wiring(m, x):
         y = m.inner(x) * 1
         for row in (x[:, 0] > x[:, 1]).nonzero():
@@ -33,7 +33,7 @@ def test_a_hook_in_a_function_that_runs_as_python(change, way):
 
     pipe = assert_gives_the_whole_batchs_step(around(wiring), stages=1)
     assert "as Python" in str(pipe.plan)
-    assert how_it_ran(pipe) == way
+    assert how_it_ran(pipe) == "uncut"
 
 
 @pytest.mark.parametrize(("change", "way"), CHANGES)

@@ -84,9 +84,8 @@ class Probe:
         outputs = {at: dims[v] for at, v in enumerate(_operands(op)[1]) if v in dims}
         layouts = [str(table.on_example(list(each.shape))) for each in ours.inputs]
         # Repeated layers are probed only once.
-        if (
-            key := repr((ours.call.site.code, len(ours.segment.messages), layouts))
-        ) not in self._known:
+        key = repr((ours.call.site.code, len(ours.segment.messages), layouts))
+        if key not in self._known:
             probe = EagerProbe(ours, theirs, inputs, outputs, self._part, is_close)
             self._known[key] = recording.recorder.examples.run(
                 lambda values: probe.passes(values, self._rows - self._micro_rows),

@@ -149,4 +149,6 @@ def _seed(seed: int) -> None:
 def _described(error: Exception) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next(each for each in reversed(frames) if "/torch/" not in each.filename)
-    return f"{type(error).__name__}: {str(error).strip()} ({Path(frame.filename).name}:{frame.lineno})"
+    return (
+        f"{type(error).__name__}: {str(error).strip()} ({Path(frame.filename).name}:{frame.lineno})"
+    )

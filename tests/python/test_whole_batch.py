@@ -104,6 +104,7 @@ ONE_PASS = {
     "ops without a rule": lambda m, x, y: (m(x).sort(1).values * y.flip(1)).var(1).mean(),
     "pairs stacked by the loss": pairs_stacked_by_the_loss,
     "a gradient penalty": gradient_penalty,
+    "no padding of the rows": lambda m, x, y: F.mse_loss(m[2:](F.pad(m[:2](x), (1, -1, 0, 0))), y),
     "flags of other rows": lambda m, x, y: (m(x).square().sum(1) * (y[:, 0] > 0).roll(1)).mean(),
     "a hook on rows": hooked(lambda gradient: gradient.clamp(-1e-3, 1e-3)),
     "metrics": lambda m, x, y: {
@@ -134,6 +135,7 @@ TAIL = {
 }
 UNCUT = {
     "statistics in the body": lambda m, x, y: F.mse_loss(m[2:]((h := m[:2](x)) - h.mean(0)), y),
+    "rows shifted by padding": lambda m, x, y: F.mse_loss(m[2:](F.pad(m[:2](x), (0, 0, 1, -1))), y),
     "a sum inside a Function": lambda m, x, y: SummedLoss.apply(m(x)),
     "a hook that mixes rows": hooked(lambda gradient: gradient / gradient.norm()),
     "a hook on a weight": clipped_gradient_of_a_weight,
@@ -151,6 +153,13 @@ def test_losses(how, name):
     pipe = assert_gives_the_whole_batchs_step(of_mlp(LOSSES[how][name]), stages=2)
     assert how_it_ran(pipe) == how, pipe.plan
     assert count_captures(pipe) == 1
+
+
+def test_padding_that_only_a_micro_batch_would_get():
+    def loss(m, x, y):
+        return m(F.pad(x, (0, 0, 0, -len(x) % 4))).square().mean()
+
+    assert_gives_the_whole_batchs_step(of_mlp(loss), stages=1)
 
 
 @pytest.mark.covering

@@ -92,7 +92,7 @@ class Labeller {
         {"convolution",              RULE(kFirstHasDims, convolution())},
         {"native_batch_norm",        RULE(kFirstHasDims, batch_norm())},
         {"native_layer_norm",        RULE(kFirstHasDims, along_last(op.list_size(1)))},
-        {"constant_pad_nd",          RULE(kFirstHasDims, along_last(op.list_size(1) / 2))},
+        {"constant_pad_nd",          RULE(kFirstHasDims, pad())},
         {"embedding",                RULE(kFirstHasDims, embedding())},
         {"aten::slice.Tensor",       RULE(kFirstHasDims, slice())},
         {"aten::split.Tensor",       RULE(kFirstHasDims, split())},
@@ -141,6 +141,16 @@ class Labeller {
                            integer(2) == 0 && integer(4) == 1 &&
                            integer(3) == std::numeric_limits<int64_t>::max();
     return takes_all ? along_last(0) : same(whole_at({dim(1)}), Kind::kSlice);
+  }
+
+  /// The list has two widths for each dimension, from the last. It may give leading ones zeros.
+  Axes pad() {
+    Labels padded;
+    for (int i = 0; i < list_size(1); ++i) {
+      const pb::Value& width = op_.arguments(1).list().items(i);
+      if (!width.has_integer() || width.integer() != 0) padded.push_back(rank() - 1 - i / 2);
+    }
+    return same(whole_at(padded));
   }
 
   Axes select() {

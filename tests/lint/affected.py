@@ -56,6 +56,7 @@ NEAREST_TESTS = {
     "python/tugline/_train/": "api training changes optimizer_lists step_gradients sampling",
     "python/tugline/_train/checkpoints/": "checkpoints recovery resuming",
     "python/tugline/hf/": "hf_trainer hf_subclasses",
+    "benchmarks/architectures": "architectures",
     "docs/": "docs",
     "README.md": "docs",
     "tests/lint/": "tools",

@@ -538,3 +538,28 @@ def test_targets_of_any_length_stop_needing_captures():
     pipe, *_ = compare(lambda: Net(identity), lambda m, b: matched_loss(m(b[0]), b[1]), data)
     assert in_python(pipe) == ["matched_loss"]
     assert count_captures(pipe) <= 14
+
+
+@pytest.mark.parametrize("reads_names", [False, True])
+def test_arrays_and_lists_in_the_batch(reads_names):
+    def loss_fn(model, batch):
+        loss = mse(model, batch)
+        scale = len(batch[4][0]) if reads_names else 1
+        return loss / (1 + loss.item()) * np.median(batch[2]).item() * max(batch[3]) * scale
+
+    data = [
+        (x, y, x[:, 0].abs().numpy(), [index + 1] * 8, ["x" * (index + 1)] * 8)
+        for index, (x, y) in enumerate(batches(4))
+    ]
+    pipe, *_ = compare(lambda: Net(identity), loss_fn, data)
+    assert count_captures(pipe) == (4 if reads_names else 1)
+
+
+def test_a_float_that_the_loss_hands_to_the_model_in_an_attribute():
+    def loss_fn(model, batch):
+        model.scale = batch[0].std().item()
+        loss = mse(model, batch)
+        model.scale = loss.item()
+        return loss
+
+    compare(lambda: Net(lambda m, h: h if m.scale is None else h * m.scale, scale=None), loss_fn)

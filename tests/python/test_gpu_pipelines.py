@@ -221,3 +221,15 @@ def test_a_device_that_cannot_be_had(device, message):
     model = nn.Linear(16, 16)
     with pytest.raises(tugline.ConfigError, match=message):
         pipeline(model, MLP.loss_fn, sgd(model.parameters()), device=device)
+
+
+def rows_by_sign(m, x):
+    h = m.a(x)
+    out = h.clone()
+    for (row,) in (h[:, 0] > 0).nonzero():
+        out[row] = m.b(h[row]) * np.tanh(h[row, 1].item())
+    return m.c(out)
+
+
+def test_a_function_that_runs_as_python(gpu):
+    train_both(regression(lambda: Wired(rows_by_sign)), stages=1)

@@ -46,13 +46,21 @@ def to_tensor(array: Any) -> Tensor | None:
         return None
 
 
+def _is_list_of_one_type(array: Any) -> bool:
+    return type(array) is list and len({*map(type, array)}) == 1 and type(array[0]) in _NUMBERS
+
+
+def _from_feed(feed: Tensor, is_numpy: bool) -> Any:
+    return feed.cpu().numpy() if is_numpy else feed.tolist()
+
+
 class FedArray:
     """A proxy for an array during capture. Any use but making a tensor calls `on_read`."""
 
     def __init__(self, array: Any, feed: Tensor | None, on_read: Callable[[], None]) -> None:
         self._is_numpy = isinstance(array, np.ndarray)
         self._has_python_floats = not self._is_numpy and not isinstance(array[0], np.ndarray)
-        self._feed, self._on_read = feed, on_read
+        self._array, self._feed, self._on_read = array, feed, on_read
 
     def _read(self, *_: object, **__: object) -> NoReturn:
         self._on_read()
@@ -69,6 +77,12 @@ class FedArray:
     def __class__(self) -> Any:
         """`isinstance` reads this, which counts as a use."""
         return self._read()
+
+    def for_a_rank(self) -> Any:
+        """Returns a `__reduce__` that makes the array from its feed, or None if that cannot be."""
+        if self._feed is None or not (self._is_numpy or _is_list_of_one_type(self._array)):
+            return None
+        return _from_feed, (self._feed, self._is_numpy)
 
     def as_tensor(self, dtype: Any = None, device: Any = None, copies: bool = False) -> Tensor:
         feed = self._read() if self._feed is None else self._feed

@@ -3,6 +3,7 @@
 import contextvars
 import functools
 from collections.abc import Iterator
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -17,6 +18,7 @@ from tugline._base.torch_private import (
     version_of,
 )
 from tugline._capture import patches
+from tugline._capture.arrays import FedArray
 from tugline._capture.eager import objects
 from tugline._capture.eager.carried import Hidden
 from tugline._capture.eager.exchange import Exchange
@@ -29,6 +31,8 @@ from tugline._capture.eager.trials import Trial, try_out
 from tugline._capture.python_calls import callback_device
 from tugline._capture.stacks import Frame, called_from
 
+# The attribute that holds the remedy of an exception from the user's code.
+REMEDY = "_tugline_remedy"
 _CONSTANT = (bool, str, type(None), torch.dtype)
 _PLAIN = (*_CONSTANT, int, float)
 
@@ -62,6 +66,7 @@ class EagerCall:
     def record(self, function: FunctionType, args: Any, kwargs: Any) -> Any:
         with DisableTorchFunction():
             self._send((function, args, kwargs))
+            self._call.shared = dict(enumerate(self._exchange.objects))
             self._slots = self._slots_in_reach()
             arguments = set(map(id, tree_leaves((args, kwargs))))
             self._given = {i for i in self._operands if id(self._operand(i)) in arguments}
@@ -78,17 +83,12 @@ class EagerCall:
 
     def _send(self, value: object) -> None:
         exchange = self._exchange
-        known, shared = len(exchange.operands), len(exchange.objects)
+        known = len(exchange.operands)
         with patches.suspended():
             self._messages.append(exchange.dumps(value, exchange.changes()))
         self._operands |= {
             index: self._describe(operand)
             for index, operand in enumerate(exchange.operands[known:], known)
-        }
-        self._call.shared |= {
-            index: each
-            for index, each in enumerate(exchange.objects[shared:], shared)
-            if len(self._messages) == 1
         }
 
     def _describe(self, operand: Any) -> Operand:
@@ -140,9 +140,18 @@ class EagerCall:
             if found.kind is Kind.OPERAND and found.detail not in segment.given:
                 self._given |= self._with_neighbours(found.detail)
                 continue
+            if found.kind is Kind.ARRAY:
+                self._read_arrays()
             # No earlier op of the capture depends on these, so it need not start over.
             if not (found.kind in (Kind.WRITES, Kind.DRAWS) and self._site.learn(found)):
                 raise self._failure(found)
+
+    def _read_arrays(self) -> None:
+        """The next capture then gets them as they are, and depends on their values."""
+        for each in self._exchange.objects:
+            if type(each) is FedArray and each.for_a_rank() is None:
+                with suppress(TypeError):
+                    iter(each)
 
     def _next_segment(self) -> tuple[Segment, list[Tensor]]:
         site, operands = self._site, self._operands
@@ -177,14 +186,14 @@ class EagerCall:
     def _as_tensor(self, operand: Any) -> Tensor:
         if isinstance(operand, SymInt | SymFloat):
             dtype = torch.int64 if isinstance(operand, SymInt) else torch.float64
-            return torch.scalar_tensor(operand, dtype=dtype, device="cpu")  # type: ignore[arg-type]
+            return torch.scalar_tensor(operand, dtype=dtype, device="cpu")
         assert isinstance(operand, Tensor)
         return operand
 
     def _with_neighbours(self, index: int) -> set[int]:
         """Other data will use the other experts or layers of a list, so they are given too."""
         wanted, found = self._operand(index), set()
-        modules = (each for each in self._exchange.objects if isinstance(each, nn.Module))
+        modules = (each for each in self._exchange.objects if issubclass(type(each), nn.Module))
         for module in modules if self._operands[index].is_state else ():
             is_list = isinstance(module, nn.ModuleList | nn.ModuleDict)
             own = {*map(id, (*module.parameters(is_list), *module.buffers(is_list)))}
@@ -196,7 +205,7 @@ class EagerCall:
         carried, found = self._ledger.sites.carried, []
         names = {slot.name for slot in carried.slots}
         for index, owner in self._call.shared.items() if names else ():
-            is_function = isinstance(owner, FunctionType)
+            is_function = type(owner) is FunctionType
             if not is_function and type(getattr(owner, "__dict__", None)) is not dict:
                 continue
             for name in names & objects.variables_of(owner).keys() if is_function else names:
@@ -264,10 +273,6 @@ class EagerCall:
 
         vars(error)[REMEDY] = remedy
         return error
-
-
-# The attribute that holds the remedy of an exception from the user's code.
-REMEDY = "_tugline_remedy"
 
 
 def _has_tensors(value: object) -> bool:

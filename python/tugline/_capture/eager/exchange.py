@@ -75,7 +75,8 @@ class Exchange:
         return value
 
     def _persistent_id(self, value: object) -> int | None:
-        if id(value) not in self._ids and isinstance(value, Tensor | SymInt | SymFloat):
+        # `isinstance` would count as a use of an array of the batch.
+        if id(value) not in self._ids and issubclass(type(value), Tensor | SymInt | SymFloat):
             self._add_operand(value)
         return self._ids.get(id(value))
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from tugline._capture.arrays import FedArray
 from tugline._capture.eager.exchange import PersistentId
 from tugline._capture.eager.misses import Kind
 from tugline._capture.eager.withheld import WithheldObject
@@ -28,6 +29,8 @@ class MessagePickler(CodePickler):
         return self._identify(value)
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is FedArray:
+            return value.for_a_rank() or (WithheldObject, (Kind.ARRAY,))
         if isinstance(value, torch.Generator):
             # Its own way would make an operand of its state.
             return torch.Generator, (value.device,), state_of(value), None, None, set_state

@@ -24,6 +24,8 @@ class Kind(enum.StrEnum):
     GRADIENT = enum.auto()
     # It uses an object that cannot be pickled. The detail is the name of its class.
     OBJECT = enum.auto()
+    # It uses a list of the batch that no tensor can hold, such as one of strings.
+    ARRAY = enum.auto()
 
 
 class Miss(BaseException):

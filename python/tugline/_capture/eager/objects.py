@@ -37,7 +37,8 @@ def variables_of(owner: Any) -> dict[str, Any]:
 
 def namespace_of(owner: Any, name: str) -> Namespace:
     if not isinstance(owner, FunctionType):
-        return vars(owner)
+        attributes: dict[str, Any] = vars(owner)
+        return attributes
     names = owner.__code__.co_freevars
     return (owner.__closure__ or ())[names.index(name)] if name in names else owner.__globals__
 
@@ -106,7 +107,8 @@ class Watcher:
 
     def watch(self, index: int, owner: Any) -> None:
         """Its changes count from now on."""
-        kind = _kind_of(type(owner))
+        own_type: type = type(owner)
+        kind = _kind_of(own_type)
         if kind is dict:
             self._dicts[index] = owner, dict.copy(owner)
         elif kind is list:

@@ -91,7 +91,8 @@ class Run:
         value = value.cpu() if operand.is_on_host else value
         if operand.is_parameter:
             value = value.clone() if index in self._segment.written else value
-            leaf = value = nn.Parameter(value, operand.requires_grad)
+            value = nn.Parameter(value, operand.requires_grad)
+            leaf = value
         else:
             # The code may change it in place, which neither a leaf nor the program could bear.
             leaf = value.requires_grad_(operand.requires_grad)
@@ -132,7 +133,15 @@ class Run:
         """Whether the messages can tell a compiled module all that this call would."""
         is_recomputed = has_saved_tensors_hooks() or is_in_a_functions_forward()
         is_alike = self._surroundings_now() == self._surroundings
-        return is_alike and not is_recomputed and not self.written()
+        # A capture cannot hide a variable that is None, so the module would read it as that.
+        has_set_a_none = any(
+            self._values[slot] is None and self._variable(index, name) is not None
+            for slot, index, name, _ in self._segment.slots or ()
+        )
+        return is_alike and not (is_recomputed or has_set_a_none or self.written())
+
+    def _variable(self, index: int, name: str) -> Any:
+        return objects.get(objects.namespace_of(self._exchange.objects[index], name), name)
 
     @staticmethod
     def _surroundings_now() -> object:
@@ -213,8 +222,7 @@ class Run:
 
     def _carried_variables(self) -> Tensor:
         for slot, index, name, _ in self._segment.slots or ():
-            namespace = objects.namespace_of(self._exchange.objects[index], name)
-            self._values[slot] = objects.get(namespace, name)
+            self._values[slot] = self._variable(index, name)
         states, capacity = [*map(state_of, GLOBAL)], len(self._tensors[-1])
         return carried.pack(states, self._values, capacity, self._segment.is_outermost)
 

@@ -56,11 +56,10 @@ class Site:
         return f"cannot capture {self.place}: {self.obstacle(miss)}{quote(self.place)}"
 
     def obstacle(self, miss: Miss) -> str:
-        problem = (
-            f"it uses a {miss.detail}, which cannot be sent to a rank. Make that inside it"
-            if miss.kind is Kind.OBJECT
-            else "what it gives is not alike in all steps. Have it return tensors of fixed shapes"
-        )
+        problem = {
+            Kind.OBJECT: f"it uses a {miss.detail}, which cannot be sent to a rank",
+            Kind.ARRAY: "only some steps use a list of the batch. Read it in each",
+        }.get(miss.kind, "what it gives is not alike in all steps. Return tensors of fixed shapes")
         return f"{self.code.co_qualname} must run as Python, because {self.reason}; but {problem}"
 
 

@@ -28,7 +28,7 @@ class Trial:
 
 def try_out(
     segment: Segment, context: contextvars.Context, values: list[Tensor]
-) -> Trial | BaseException:
+) -> Trial | Exception | Miss:
     """Returns any failure, since `Examples.run` would try again on other values."""
     observations, before = Observations(), _lengths([*context.values()])
     # Only a copy shows a parameter's changes, and keeps them from the next trial.

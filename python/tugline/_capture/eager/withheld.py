@@ -38,8 +38,8 @@ class WithheldTensor(Tensor):
         cls, index: int, sizes: tuple[int, ...], has_sizes: bool, **like: Any
     ) -> "WithheldTensor":
         made = torch.empty_strided(sizes, (0,) * len(sizes), **like).detach().as_subclass(cls)
-        made.index_of_operand, made.has_sizes = index, has_sizes  # type: ignore[attr-defined]
-        return made  # type: ignore[return-value]
+        made.index_of_operand, made.has_sizes = index, has_sizes
+        return made
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

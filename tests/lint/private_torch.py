@@ -26,6 +26,7 @@ _NOT_TORCHS = {
     "_is_hf_initialized",
     "_keys_to_ignore_on_load_missing",
     "_make",
+    "_n_gpu",
     "_replace",
 }
 _FALLBACKS = {"AttributeError", "ImportError", "ModuleNotFoundError", "Exception", "BaseException"}

@@ -14,7 +14,7 @@ from tugline._base.native import core
 from tugline._storage.weights.weights import Weights
 from tugline._train.options import pipeline_settings
 from tugline._train.programs import Programs, Purpose
-from tugline._train.python_optimizer import for_stages
+from tugline._train.optimizers import for_stages
 from tugline._train.state import StateMirror
 
 
@@ -48,7 +48,7 @@ def ops_of(case, home, autocast=None):
         model, None, "auto", "auto", "auto", "fast", 0, None, 30, None, False, device="cuda"
     )
     planner = Planner(settings.planner)
-    optimizer = for_stages(torch.optim.AdamW(model.parameters()), False)
+    optimizer = for_stages(torch.optim.AdamW(model.parameters()), model, False)
     state = StateMirror(None, optimizer, Weights(model, None), settings)
     programs = Programs(planner, model, loss_fn, optimizer, state, settings, Purpose.TRAINING)
     programs.for_step([batch], False)

@@ -150,7 +150,9 @@ def test_a_failure_ends_the_report_and_no_thread_hides_a_draw(clock, capsys):
 
     def loss_fn(model, batch):
         loss = mean(model, batch)
-        raise ValueError(f"{threading.active_count() - threads} more threads, {loss.dim()}")
+        raise tugline.CaptureError(
+            f"{threading.active_count() - threads} more threads, {loss.dim()}"
+        )
 
     with pipeline(loss_fn=loss_fn) as pipe, pytest.raises(tugline.CaptureError, match="0 more"):
         pipe.step(torch.ones(4, 4))

@@ -236,7 +236,6 @@ def loops(m, x):
     [
         (different_shapes, "shape (12, 16) and a torch.float32 tensor of shape (16,)"),
         (changes_a_buffer, "changes a tensor from outside in place"),
-        (leaks, "kept aside by a branch"),
         (hides_an_input, "Pass that tensor as an operand"),
         (loops, "only torch.cond"),
     ],
@@ -245,3 +244,9 @@ def test_what_is_refused(wiring, reason):
     message = str(capture_error(wiring))
     assert reason in message
     assert f"{line_of(wiring, 1)}:" in message
+
+
+def test_a_tensor_cannot_leave_a_branch_by_a_side_effect():
+    case = around(leaks)
+    with pytest.raises(tugline.CaptureError, match="kept aside by a branch"):
+        tugline.capture(case.model(), case.loss_fn, case.batches(1)[0])

@@ -364,6 +364,22 @@ def test_logs_and_counters_reach_the_caller():
     assert count_captures(pipe) <= 2
 
 
+HISTORY, CALLS = [], 0
+
+
+def test_a_log_and_a_counter_in_globals():
+    def loss_fn(model, batch):
+        global CALLS
+        loss = mse(model, batch)
+        HISTORY.append(loss.item())
+        CALLS += 1
+        return loss
+
+    pipe, *_ = compare(lambda: Net(identity), loss_fn)
+    assert (HISTORY[6:], CALLS) == (pytest.approx(HISTORY[:6], rel=1e-4), 12)
+    assert (how_it_ran(pipe), count_captures(pipe)) == ("tail", 1)
+
+
 def test_a_log_in_a_closure_may_outgrow_its_tensor():
     log = []
 

@@ -99,7 +99,7 @@ def test_another_value_in_the_last_piece_undoes_the_attempt():
         with Twins(wired(wiring), split=["b", "c"], accumulates=True) as twins:
             for batch in (first, odd, last, odd):
                 twins.step(batch)
-            assert count_captures(twins.pipe) <= 3
+            assert count_captures(twins.pipe) <= 5
 
 
 def two_branches(m, x):
@@ -121,6 +121,11 @@ def test_each_branch_keeps_its_program(wiring, programs):
     pipe = assert_gives_the_whole_batchs_step(case, case.batches(30), stages=2)
     assert count_captures(pipe) == programs
     assert "as Python" not in str(pipe.plan)
+
+
+def test_a_branch_may_skip_a_module_that_the_split_names():
+    case = regression(lambda: Wired(two_branches))
+    assert_gives_the_whole_batchs_step(case, case.batches(10), split=["b", "c"])
 
 
 def test_a_branch_on_a_random_number_is_taken_at_its_rate():

@@ -235,7 +235,7 @@ def test_the_depth_of_blocks():
         assert "limit of 32" in str(capture_error(lambda _, x: nested(10_000, x)))
     losses = []
     for wiring in (lambda _, x: nested(32, x.detach()) + x, lambda _, x: x.detach().sin() + x):
-        with open_mlp(around(wiring).model(), stages=2, **ON_A_NODE) as pipe:
+        with open_mlp(around(wiring).model(), stages=2, micro_batches=1, **ON_A_NODE) as pipe:
             losses.append(pipe.step(MLP.batches(1)[0]))
     assert losses[0] == losses[1]
 

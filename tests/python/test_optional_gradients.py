@@ -143,5 +143,7 @@ def test_on_a_gpu(simulated_gpu, make_optimizer, replicas):
 def test_a_program_that_does_not_list_a_gradient_always_has_it():
     torch.manual_seed(1)
     listing, other = batch_of(1, 1), batch_of(1, 1, 1, 1, 1)
+    # Otherwise one program with dynamic shapes would serve both.
+    other["extra"] = torch.zeros(5)
     steps = [[listing, other], [listing], [other, listing], [batch_of(0, 9, 9), listing]]
     assert_trains_alike(adamw, steps, stages=1, split="auto")

@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tugline._capture.blocks import Message
 from tugline._capture.stacks import Stack
 
 # By the place of a read, these are the values that Python is given there, in order.
@@ -32,6 +33,18 @@ class Guard:
 
 def path_of(guards: Sequence[Guard]) -> tuple[tuple[str, bytes], ...]:
     return tuple(guard.outcome for guard in guards)
+
+
+def add_skipped_calls(program: Message, split: Sequence[str]) -> None:
+    """A branch may skip a module that begins a stage. The stage then begins with the next one."""
+    calls = program["calls"]
+    index, position = len(calls), 1 + max(op["position"] for op in program["ops"])
+    for module in reversed(split):
+        own = (i for i, call in enumerate(calls) if f"{call['module']}.".startswith(f"{module}."))
+        if (first := next(own, None)) is None:
+            calls.insert(index, {"module": module, "position": position})
+        else:
+            index, position = first, calls[first]["position"]
 
 
 class BranchSearch:

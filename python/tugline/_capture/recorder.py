@@ -148,6 +148,12 @@ class Recorder(TorchDispatchMode):
         if not self.in_backward:
             self.calls.append({"module": path, "position": self._next_position()})
 
+    def note_use_of(self, parameter: Tensor) -> None:
+        """The next op stands for a call of the parameter's module, which `split` may name."""
+        module = self.variables[self.table.variable(parameter)]["name"].rpartition(".")[0]
+        if not self.in_backward:
+            self.calls.append({"module": module, "position": self._next_position()})
+
     def leave_module(self) -> None:
         self._modules.pop()
 

@@ -1,7 +1,7 @@
 """The user's functions that are running at some point of a capture."""
 
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import NamedTuple, TypeVar
 
 from torch import nn
@@ -22,14 +22,20 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]
 
 
+_CALL = (lambda frame, function: function()).__code__.replace(co_name="<called from>")
+
+
 def outermost(function: Callable[[], Result]) -> Result:
     """Calls the user's code. A stack ends here, and so leaves out the caller of `step`."""
     return function()
 
 
 def called_from(frame: Frame, function: Callable[[], Result]) -> Result:
-    """Calls `function` on behalf of a frame that ran elsewhere, and puts that on its stack."""
-    return function()
+    """Calls `function` on behalf of a frame that ran elsewhere, whose line it then seems to be."""
+    file, _, line = frame.place.rpartition(":")
+    code = _CALL.replace(co_filename=file, co_firstlineno=int(line or 1))
+    result: Result = FunctionType(code, {})(frame, function)
+    return result
 
 
 def stack_of(frames: Frames) -> Stack:
@@ -39,7 +45,7 @@ def stack_of(frames: Frames) -> Stack:
         code = frame.f_code
         if code is outermost.__code__:
             break
-        if code is called_from.__code__:
+        if code.co_name == _CALL.co_name:
             stack.append(frame.f_locals["frame"])
         elif not is_framework(code.co_filename):
             stack.append(Frame(code, printable(f"{code.co_filename}:{line}"), is_calling))

@@ -17,6 +17,7 @@ from tugline._capture.batch import Batch
 from tugline._capture.batching.cutting import CapturedStep
 from tugline._capture.batching.micro_batch import forward_only
 from tugline._capture.batching.steps import CutStep, Part, Stages, StepOutput
+from tugline._capture.branches import add_skipped_calls
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
 from tugline._capture.garbage import collector_paused
 from tugline._capture.lookups import Lookups
@@ -151,16 +152,14 @@ class Programs:
         before, captures, retries = self._last_captured, self._captures, self._retries
         retries.attempts.fresh.clear()
         while True:
-            if retries.sites.is_stateful and not retries.sites.carried.pack():
-                self.drop_all()
+            retries.before_capture(self._programs)
             try:
                 with retries.sites.carried.hidden():
                     found = self._find_all(trees, is_presplit, not retries.attempts.dynamic)
                 break
             except CaptureError as error:
-                if not retries.after_capture(error):
+                if not retries.after_capture(error, self._programs):
                     raise
-                self.drop_all()
         self._slow_steps = self._slow_steps + 1 if self._captures > captures else 0
         if self._slow_steps == _SLOW_STEPS_BEFORE_WARNING:
             cause = next(iter(self._last_captured.differences(before)), "the batch's shape")
@@ -297,7 +296,8 @@ class Programs:
         subject = self._subject(batch, trees, read)
         subject.is_presplit = is_presplit
         count = 1 if is_presplit else self._settings.micro_batches
-        similar = [x.record for x in self._programs if may_be_dynamic and x.key[:2] == key[:2]]
+        current = (x for x in self._programs if x not in self._retries.attempts.outdated)
+        similar = [x.record for x in current if may_be_dynamic and x.key[:2] == key[:2]]
         with self._state.capturing():
             result, record = self._shapes.capture(subject, count, key.structure, similar)
             if read:
@@ -351,6 +351,8 @@ class Programs:
         step = result.step
         for part, captured in zip(step.parts, result.parts, strict=True):
             self._optimizer.check_gradients(captured.program["variables"])
+            if result.whole.guards or (result.whole.eager and result.whole.eager.calls):
+                add_skipped_calls(captured.program, self._settings.planner["split"])
             planned = self._pipeline.add_program(captured.program)
             self._state.adopt(planned, captured.state)
             part.program = planned.id

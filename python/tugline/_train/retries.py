@@ -32,9 +32,13 @@ class Attempts:
     dynamic: set[Captured] = field(default_factory=set)
     has_static_failed: bool = False
     was_out_of_memory: bool = False
+    # More runs as Python than in these programs. They are dropped only once the step has worked.
+    has_started_over: bool = False
+    outdated: set[Captured] = field(default_factory=set)
 
     def admits(self, captured: Captured) -> bool:
-        return captured in self.fresh or self.branches.admits(captured.guards)
+        fits = captured in self.fresh or self.branches.admits(captured.guards)
+        return fits and captured not in self.outdated
 
 
 class Retries:
@@ -56,22 +60,29 @@ class Retries:
     ) -> Iterator[None]:
         """Wraps all attempts at a step. `cache` is a live view of the programs."""
         self.attempts, known = Attempts(), set(cache)
-        with self.sites.undone_on_failure(lambda: drop(set(cache))):
-            try:
+        try:
+            with self.sites.undone_on_failure():
                 yield
-            except BaseException:
-                if self.attempts.dynamic:
-                    # Otherwise a bad batch's branch would serve its shape from now on.
-                    drop(set(cache) - known)
-                raise
+        except BaseException:
+            if self.attempts.dynamic or self.attempts.has_started_over:
+                # Otherwise a bad batch's branch would serve its shape from now on.
+                drop(set(cache) - known)
+            raise
+        drop(self.attempts.outdated.intersection(cache))
         if (dynamic := self.attempts.dynamic) and not self.attempts.has_static_failed:
             failures = self.dynamic_failures
             failures.update({each.key.structure for each in dynamic})
             drop({x for x in dynamic if x in cache and failures[x.key.structure] >= MAX_FAILURES})
 
-    def after_capture(self, error: CaptureError) -> bool:
-        """Returns whether more will run as Python, so that all must be captured again."""
-        return self.sites.remedy(error) and self._start_over()
+    def before_capture(self, cache: Collection[Captured]) -> None:
+        if self.sites.is_stateful and not self.sites.carried.pack():
+            self._start_over(cache)
+
+    def after_capture(self, error: CaptureError, cache: Collection[Captured]) -> bool:
+        """Returns whether more will run as Python, so that another capture will get further."""
+        if has_helped := self.sites.remedy(error):
+            self._start_over(cache)
+        return has_helped
 
     def after_run(
         self, error: Error, found: list[Match], cache: Collection[Captured]
@@ -104,8 +115,8 @@ class Retries:
                 miss, call = Miss.in_message(message, token), captured.calls[token]
                 if not self.sites.learn(miss, call):
                     raise CaptureError(call.site.refusal(miss)) from None
-            self._start_over()
-            return set(cache)
+            self._start_over(cache)
+            return set()
         return None
 
     def note_lengths(self, batch: Batch, captured: Captured) -> None:
@@ -117,11 +128,11 @@ class Retries:
                     self.unsized |= {each for each, seen in self._lengths.items() if len(seen) > 2}
                     self.dynamic_failures.clear()
 
-    def _start_over(self) -> bool:
+    def _start_over(self, cache: Collection[Captured]) -> None:
         # What made dynamic shapes fail may be in Python now.
         self.dynamic_failures.clear()
-        self.attempts.branches = BranchSearch()
-        return True
+        self.attempts.branches, self.attempts.has_started_over = BranchSearch(), True
+        self.attempts.outdated.update(cache)
 
     def _has_another_branch(
         self, captured: Captured, guard: Guard, is_sure: bool, cache: Collection[Captured]
@@ -132,5 +143,7 @@ class Retries:
             return False
         paths = self._paths[guard.place]
         paths.add(path_of(captured.guards))
-        others = (each for each in cache if each.key[:2] == captured.key[:2])
+        others = (
+            x for x in cache if x.key[:2] == captured.key[:2] and x not in self.attempts.outdated
+        )
         return len(paths) < _MAX_PATHS or any(branches.admits(each.guards) for each in others)

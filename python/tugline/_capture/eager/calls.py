@@ -225,7 +225,9 @@ class EagerCall:
             if not isinstance(value, _CONSTANT)
             and (self._site.keeps_tensors or not _has_tensors(value))
         ]
-        if varying and self._ledger.sites.carry(varying, self._call):
+        with patches.suspended():
+            is_news = bool(varying) and self._ledger.sites.carry(varying, self._call)
+        if is_news:
             raise self._failure(Miss(Kind.RESULT, varying), lambda: True)
         if outcome.has_values and self._call.stack:
             raise self._failure(Miss(Kind.RESULT, []))

@@ -47,15 +47,15 @@ class Slot:
 class Hidden(Proxy):
     """Other threads get the value itself."""
 
-    __slots__ = ("_name", "_value")
+    __slots__ = ("_hidden", "_variable")
 
     def __init__(self, name: str, value: Any) -> None:
-        self._name, self._value = name, value
+        self._variable, self._hidden = name, value
 
     def _use(self, name: str) -> Any:
         if Recorder.current() is not None:
-            raise NeedsPythonError(f"it uses {self._name}, which Python changes in each step")
-        return getattr(self._value, name)
+            raise NeedsPythonError(f"it uses {self._variable}, which Python changes in each step")
+        return getattr(self._hidden, name)
 
     def __reduce__(self) -> Any:
         return WithheldObject, (Kind.STATE,)

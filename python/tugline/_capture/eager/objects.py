@@ -129,9 +129,11 @@ class Watcher:
             if (now or before) and not _is_same_dict(now, before):
                 found[index] = {k: v for k, v in now.items() if before.get(k, Deleted) is not v}
                 found[index] |= {name: Deleted for name in before if name not in now}
+        # A change to one of these is a function's variable.
+        globals_ = {id(each.__globals__) for each, _ in self._functions.values()}
         for watched, is_same in ((self._dicts, _is_same_dict), (self._collections, _is_same)):
             for index, (owner, before) in watched.items():
-                if (owner or before) and not is_same(owner, before):
+                if (owner or before) and not is_same(owner, before) and id(owner) not in globals_:
                     found.setdefault(index, {})[None] = contents_of(owner)
         for index, (owner, before) in self._states.items():
             if _comparable_state(owner) != before:

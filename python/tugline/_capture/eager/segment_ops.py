@@ -107,6 +107,9 @@ class SegmentOps:
         ctx.set_materialize_grads(False)
         has_handle = any(output.requires_grad for output in segment.outputs)
         handle = [self._fake([], (), torch.uint8, torch.device("cpu"))] * has_handle
+        for index in segment.given:
+            if segment.operands[index].is_parameter:
+                recorder.note_use_of(self._operands[index])
         op = self._append_op(Forward(segment), recorded.inputs, results + handle, recorded.flops)
         self._ledger.segments[id(op)] = recorded
         ctx.backward_of = functools.partial(self._backward, recorded, trial.reaches, handle)
@@ -185,6 +188,9 @@ class SegmentOps:
             "flops": flops,
         }
         self._recorder.append(op)
+        if op["role"] == "FORWARD":
+            op["source"] = self._site.place
+            self._recorder.stacks.setdefault(self._site.place, self._call.stack)
         return op
 
 

@@ -4,7 +4,6 @@ All of it is learnt from failures, and each lesson only ever moves more into Pyt
 end, at the latest when all of `loss_fn` runs there.
 """
 
-import copy
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -103,16 +102,17 @@ class Sites:
         return offered is not None and offered[0] is error and offered[1]()
 
     @contextmanager
-    def undone_on_failure(self, forget_programs: Callable[[], None]) -> Iterator[None]:
+    def undone_on_failure(self) -> Iterator[None]:
         """A bad batch or a bug must not leave functions in Python for good."""
-        before = {code: copy.copy(site) for code, site in self.by_code.items()}
-        lines, slots = dict(self.python_lines), self.carried.slots
+        before = [(site, dict(vars(site))) for site in self.by_code.values()]
+        lines, slots, tensor = dict(self.python_lines), self.carried.slots, self.carried.tensor
         try:
             yield
         except BaseException:
-            if (before, lines, slots) != (self.by_code, self.python_lines, self.carried.slots):
-                self.by_code, self.python_lines, self.carried.slots = before, lines, slots
-                forget_programs()
+            for site, fields in before:
+                vars(site).update(fields)
+            self.by_code = {site.code: site for site, _ in before}
+            self.python_lines, self.carried.slots, self.carried.tensor = lines, slots, tensor
             raise
         finally:
             self.seeks_a_draw = False

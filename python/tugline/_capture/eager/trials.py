@@ -30,12 +30,20 @@ def try_out(
     segment: Segment, context: contextvars.Context, values: list[Tensor]
 ) -> Trial | Exception | Miss:
     """Returns any failure, since `Examples.run` would try again on other values."""
+    found = _try_out(segment, context, values, is_watched=True)
+    # Some of torch's functions, such as `cond`, refuse to run under a dispatch mode.
+    return _try_out(segment, context, values, False) if isinstance(found, Exception) else found
+
+
+def _try_out(
+    segment: Segment, context: contextvars.Context, values: list[Tensor], is_watched: bool
+) -> Trial | Exception | Miss:
     observations, before = Observations(), _lengths([*context.values()])
     # Only a copy shows a parameter's changes, and keeps them from the next trial.
     run = Run(segment, [value.clone() for value in values])
     try:
         start = time.perf_counter()
-        outcome = context.run(run.finish, observations.watching())
+        outcome = context.run(run.finish, observations.watching() if is_watched else None)
         seconds = time.perf_counter() - start
         if unforeseen := [i for i in run.differing_from(values) if i not in segment.written]:
             is_last = outcome.place is None

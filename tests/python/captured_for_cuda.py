@@ -12,9 +12,9 @@ import library_models
 from models import MLP, RESNET, Case, Wired, class_loss, regression, sentences
 from tugline._base.native import core
 from tugline._storage.weights.weights import Weights
+from tugline._train.optimizers import for_stages
 from tugline._train.options import pipeline_settings
 from tugline._train.programs import Programs, Purpose
-from tugline._train.optimizers import for_stages
 from tugline._train.state import StateMirror
 
 

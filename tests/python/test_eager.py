@@ -579,3 +579,22 @@ def test_a_float_that_the_loss_hands_to_the_model_in_an_attribute():
         return loss
 
     compare(lambda: Net(lambda m, h: h if m.scale is None else h * m.scale, scale=None), loss_fn)
+
+
+class Cache:
+    def __init__(self, rows):
+        self.rows = rows
+
+
+def with_a_cache(h):
+    return h * 2, Cache([h[row] for (row,) in (h[:, 0] > 0).nonzero()])
+
+
+@pytest.mark.parametrize("is_used", [False, True])
+def test_an_object_that_varies_takes_the_caller_along_only_if_that_uses_it(is_used):
+    def middle(m, h):
+        h, cache = with_a_cache(h)
+        return h + sum(cache.rows) if is_used else h
+
+    pipe, *_ = compare(lambda: Net(middle))
+    assert in_python(pipe) == ["middle" if is_used else "with_a_cache"]

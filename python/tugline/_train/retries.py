@@ -16,6 +16,8 @@ from tugline._train.shapes import MAX_FAILURES
 
 # When a line's guards have failed in so many programs, its function runs as Python.
 _MAX_PATHS = 4
+# The guards of a loop either change together, or else have too many combinations.
+_MAX_PATHS_IN_A_LOOP = 2
 # When so many captures differ in the length of a tensor that Python gets, it is left to Python.
 _MAX_LENGTHS = 4
 _KEEPS_CHANGING = "what Python reads there keeps changing"
@@ -146,4 +148,7 @@ class Retries:
         others = (
             x for x in cache if x.key[:2] == captured.key[:2] and x not in self.attempts.outdated
         )
-        return len(paths) < _MAX_PATHS or any(branches.admits(each.guards) for each in others)
+        is_in_a_loop = sum(each.place == guard.place for each in captured.guards) > 2
+        return len(paths) < (_MAX_PATHS_IN_A_LOOP if is_in_a_loop else _MAX_PATHS) or any(
+            branches.admits(each.guards) for each in others
+        )

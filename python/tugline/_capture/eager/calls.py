@@ -180,6 +180,7 @@ class EagerCall:
             site.draws,
             self._slots if site.is_stateful else None,
             is_outermost=not self._call.stack,
+            leaves_out_objects=site.leaves_out_objects,
         )
         return segment, inputs
 
@@ -229,6 +230,7 @@ class EagerCall:
             is_news = bool(varying) and self._ledger.sites.carry(varying, self._call)
         if is_news:
             raise self._failure(Miss(Kind.RESULT, varying), lambda: True)
+        self._call.returns_objects = outcome.has_objects
         if outcome.has_values and self._call.stack:
             raise self._failure(Miss(Kind.RESULT, []))
 

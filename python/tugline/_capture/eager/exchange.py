@@ -31,7 +31,8 @@ class Exchange:
         self._ids: dict[int, int] = {}
         self._watcher = Watcher()
 
-    def is_operand(self, value: object) -> bool:
+    def knows(self, value: object) -> bool:
+        """Whether it is an operand or a shared object."""
         return id(value) in self._ids
 
     def send_anew(self, operands: Iterable[Tensor]) -> None:

@@ -26,6 +26,8 @@ class Kind(enum.StrEnum):
     OBJECT = enum.auto()
     # It uses a list of the batch that no tensor can hold, such as one of strings.
     ARRAY = enum.auto()
+    # It uses an object that another function was told to leave out of its result.
+    LEFT_OUT = enum.auto()
 
 
 class Miss(BaseException):

@@ -24,6 +24,7 @@ from tugline._capture.eager.calls import REMEDY, EagerCall, RemediableError
 from tugline._capture.eager.segment_ops import Ledger
 from tugline._capture.eager.sites import Call, Remedy, Site, Sites
 from tugline._capture.eager.watching import flops_of
+from tugline._capture.eager.withheld import LeftOutError
 from tugline._capture.python_randomness import (
     DRAWS_IN_PYTHON,
     DrawError,
@@ -106,6 +107,8 @@ class EagerRecording:
     def _remedy(self, error: Exception, reason: str, place: str) -> Remedy:
         if isinstance(error, RemediableError):
             return error.remedy
+        if isinstance(error, LeftOutError):
+            return self._sites.keep_objects
         if REMEDY in vars(error):
             remedy: Remedy = vars(error)[REMEDY]
             return remedy

@@ -3,6 +3,7 @@
 import contextvars
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from enum import Enum
 from numbers import Real
 from typing import Any
 
@@ -27,6 +28,7 @@ from tugline._capture.eager.exchange import Exchange, PlainPickler
 from tugline._capture.eager.misses import Kind, Miss
 from tugline._capture.eager.objects import Changes
 from tugline._capture.eager.segments import Modes, Outcome, Segment
+from tugline._capture.eager.withheld import LeftOut
 from tugline._capture.python_randomness import GLOBAL, RandomStates, set_state, state_of
 from tugline._capture.pytrees import tensors_in
 
@@ -126,7 +128,7 @@ class Run:
         """A single layer is not worth another segment, which computed arguments would need."""
         return bool(children_of(module)) or (
             any(True for _ in module.parameters())
-            and all(map(self._exchange.is_operand, tensors_in((args, kwargs))))
+            and all(map(self._exchange.knows, tensors_in((args, kwargs))))
         )
 
     def _can_leave(self) -> bool:
@@ -172,6 +174,9 @@ class Run:
             raise Miss(Kind.RESULT, [])
         if segment.is_outermost:
             result = _with_numbers_as_tensors(result)
+        made = {id(leaf) for leaf in tree_leaves(result) if self._is_a_new_object(leaf)}
+        if made and segment.leaves_out_objects:
+            result = tree_map_only(object, lambda x: LeftOut() if id(x) in made else x, result)
         # Other data might make it compute a tensor where it has passed an argument on.
         self._exchange.send_anew(
             value
@@ -179,11 +184,16 @@ class Run:
             if index not in segment.written and not segment.operands[index].is_state
         )
         outcome = self._send(result, None, self._changes())
+        outcome.has_objects = bool(made)
         outcome.has_values = any(isinstance(x, float | np.ndarray) for x in tree_leaves(result))
         outcome.outputs += [self._given[index] for index in segment.written]
         if segment.slots is not None:
             outcome.outputs.append(self._carried_variables())
         return outcome
+
+    def _is_a_new_object(self, leaf: object) -> bool:
+        is_object = hasattr(leaf, "__dict__") and not isinstance(leaf, Tensor | Enum | type)
+        return is_object and not self._exchange.knows(leaf)
 
     def _changes(self) -> Changes:
         changes = self._exchange.changes()

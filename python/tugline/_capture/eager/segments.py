@@ -89,6 +89,8 @@ class Outcome:
     changes: Changes = field(default_factory=dict)
     # The function returns floats or arrays, which will hardly be the same twice.
     has_values: bool = False
+    # It returns objects that it has made, other than pytrees.
+    has_objects: bool = False
 
 
 @dataclass
@@ -110,6 +112,7 @@ class Segment:
     # For each carried variable in reach: its slot, its owner, its name, and whether to set it.
     slots: list[tuple[int, int, str, bool]] | None
     is_outermost: bool
+    leaves_out_objects: bool
     outputs: list[Output] = field(default_factory=list)
 
     @functools.cached_property

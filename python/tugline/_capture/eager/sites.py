@@ -42,6 +42,9 @@ class Site:
     # Any result or parameter may take part in the gradient.
     may_differentiate_all: bool = False
     compiles_modules: bool = True
+    # Its result keeps changing, but perhaps only in objects that nothing uses.
+    leaves_out_objects: bool = False
+    may_leave_out_objects: bool = True
 
     def learn(self, miss: Miss) -> bool:
         """Gives its calls what one has missed. Returns False if they have had that."""
@@ -73,6 +76,7 @@ class Call:
     shared: dict[int, Any] = field(default_factory=dict)
     lasting: list[Any] = field(default_factory=list)
     has_compiled_modules: bool = False
+    returns_objects: bool = False
 
 
 class Sites:
@@ -148,7 +152,14 @@ class Sites:
                 was_whole, self.python_lines[miss.detail] = self.python_lines.get(miss.detail), True
                 return not was_whole or _set(site, "compiles_modules", False)
             case Kind.RESULT:
-                return self.carry(miss.detail, call) or self.widen(call)
+                may_leave_out = call.returns_objects and site.may_leave_out_objects
+                return (
+                    self.carry(miss.detail, call)
+                    or (may_leave_out and _set(site, "leaves_out_objects"))
+                    or self.widen(call)
+                )
+            case Kind.LEFT_OUT:
+                return self.keep_objects()
             case Kind.GRADIENT:
                 return (
                     _set(site, "may_differentiate_all")
@@ -156,6 +167,12 @@ class Sites:
                     or self.widen(call)
                 )
         return False
+
+    def keep_objects(self) -> bool:
+        sites = [site for site in self.by_code.values() if site.leaves_out_objects]
+        for site in sites:
+            site.leaves_out_objects = site.may_leave_out_objects = False
+        return bool(sites)
 
     def carry(self, variables: list[Any], call: Call) -> bool:
         """Each variable is an object's index, and a name or None. Returns whether that is news."""

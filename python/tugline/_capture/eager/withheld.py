@@ -6,8 +6,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from tugline._base.errors import NeedsPythonError
 from tugline._base.torch_private import DisableTorchFunctionSubclass, tree_leaves
 from tugline._capture.eager.misses import Kind, Miss
+from tugline._capture.recorder import Recorder
 
 _PROTOCOLS = (
     "abs add and array bool call contains delitem enter eq exit float floordiv format ge getitem "
@@ -86,3 +88,18 @@ class WithheldObject(Proxy):
 
     def _use(self, name: str) -> NoReturn:
         raise Miss(*self._miss)
+
+
+class LeftOut(Proxy):
+    """Replaces an object in a result, such as a KV cache that varies and that training ignores."""
+
+    __slots__ = ()
+
+    def _use(self, name: str) -> NoReturn:
+        if Recorder.current() is None:
+            raise Miss(Kind.LEFT_OUT)
+        raise LeftOutError("it uses an object whose contents depend on the data")
+
+
+class LeftOutError(NeedsPythonError):
+    pass

@@ -91,10 +91,10 @@ class Run:
         if operand.is_number:
             return value.item()
         value = value.cpu() if operand.is_on_host else value
+        leaf: Tensor
         if operand.is_parameter:
             value = value.clone() if index in self._segment.written else value
-            value = nn.Parameter(value, operand.requires_grad)
-            leaf = value
+            leaf = value = nn.Parameter(value, operand.requires_grad)
         else:
             # The code may change it in place, which neither a leaf nor the program could bear.
             leaf = value.requires_grad_(operand.requires_grad)

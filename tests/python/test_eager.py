@@ -1,6 +1,7 @@
 """Python that depends on the data runs on a rank, and gives what the plain script gives."""
 
 import copy
+import gc
 import inspect
 import math
 import random
@@ -18,6 +19,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.utils.checkpoint import checkpoint
 
 import tugline
+from tugline._capture.recorder import Recorder
 from whole_batch import count_captures, how_it_ran
 
 
@@ -598,3 +600,19 @@ def test_an_object_that_varies_takes_the_caller_along_only_if_that_uses_it(is_us
 
     pipe, *_ = compare(lambda: Net(middle))
     assert in_python(pipe) == ["middle" if is_used else "with_a_cache"]
+
+
+def test_the_values_of_a_capture_do_not_outlast_it():
+    def count_alive():
+        alive = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        return sum(each.shape == (77, 8) and not each.is_meta for each in alive)
+
+    model, data = Net(item), batches(2, rows=77)
+    gc.collect()
+    before, recorders = count_alive(), [x for x in gc.get_objects() if type(x) is Recorder]
+    with tugline.Pipeline(model, normalised_loss, adamw(model.parameters()), stages=1) as pipe:
+        for batch in data:
+            pipe.step(batch)
+        assert count_alive() == before
+        gc.collect()
+        assert all(each in recorders for each in gc.get_objects() if type(each) is Recorder)

@@ -58,6 +58,9 @@ class Examples:
         del self.calls[count:]
         self._replayed = {index for index in self._replayed if index < count}
 
+    def forget_values(self) -> None:
+        self._values, self._replayed = {}, set()
+
     def know(self, fakes: Any, values: Any) -> None:
         for fake, value in zip(tree_leaves(fakes), tree_leaves(values), strict=True):
             if isinstance(fake, Tensor) and isinstance(value, Tensor):

@@ -212,7 +212,11 @@ class Programs:
             newly_read: set[str] = set()
             reason = self._reason_to_capture(wanted, scans[leaves], may_be_dynamic)
             try:
-                with progress.reporting(reason), collector_paused():
+                with (
+                    progress.reporting(reason),
+                    collector_paused(),
+                    self._retries.sites.after_capture,
+                ):
                     captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
             except (CaptureError, _ArraysAreReadError) as error:
                 needs_python = isinstance(error.__cause__, NeedsPythonError) and not newly_read

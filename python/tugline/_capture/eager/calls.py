@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from types import FunctionType
@@ -276,6 +277,10 @@ class EagerCall:
             return may_help
 
         vars(error)[REMEDY] = remedy
+        # The trial's thread has ended, and its frames would keep the example's values alive.
+        innermost = [*traceback.walk_tb(error.__traceback__)][-1][0]
+        for frame, _ in [*traceback.walk_stack(innermost)]:
+            frame.clear()
         return error
 
 

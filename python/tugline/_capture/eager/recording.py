@@ -44,6 +44,7 @@ class EagerRecording:
         self._ledger = Ledger(recorder, sites, reached.objects, reached.read, sites.carried.tensor)
         self.segments, self.presences = self._ledger.segments, self._ledger.presences
         self._fetched = self._ledger.carried
+        sites.after_capture.callback(recorder.examples.forget_values)
 
     @property
     def has_carried_more(self) -> bool:

@@ -70,6 +70,8 @@ class Run:
         finally:
             for module in self._modules:
                 intercept_calls(module, None)
+            # Its snapshots refer to this run, and the cycle would keep the step's tensors alive.
+            del self._exchange
 
     def _receive(self) -> Any:
         exchange, known = self._exchange, len(self._exchange.objects)

@@ -2,7 +2,8 @@
 
 import functools
 import pickle
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,6 +49,8 @@ class Ledger:
     segments: dict[int, RecordedSegment] = field(default_factory=dict)
     # Each parameter whose gradient may be absent, with the variable that tells.
     presences: list[tuple[Tensor, int]] = field(default_factory=list)
+    # Each records the gradient of a segment.
+    backwards: list[Callable[..., Any]] = field(default_factory=list)
 
 
 class SegmentOps:
@@ -112,7 +115,11 @@ class SegmentOps:
                 recorder.note_use_of(self._operands[index])
         op = self._append_op(Forward(segment), recorded.inputs, results + handle, recorded.flops)
         self._ledger.segments[id(op)] = recorded
-        ctx.backward_of = functools.partial(self._backward, recorded, trial.reaches, handle)
+        # Python cannot collect a cycle through autograd's graph, so only the ledger owns this.
+        self._ledger.backwards.append(
+            functools.partial(self._backward, recorded, trial.reaches, handle)
+        )
+        ctx.backward_of = weakref.proxy(self._ledger.backwards[-1])
         return tuple(results)
 
     def _backward(

@@ -6,7 +6,7 @@ end, at the latest when all of `loss_fn` runs there.
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
@@ -87,6 +87,8 @@ class Sites:
         self.carried = Carried()
         # Some line draws from Python's generators, and the next capture must find it.
         self.seeks_a_draw = False
+        # A capture with calls leaves cycles, which must not keep a whole pass's values alive.
+        self.after_capture = ExitStack()
         self._offered: tuple[BaseException, Remedy] | None = None
         self._tokens = itertools.count()
 
@@ -119,7 +121,7 @@ class Sites:
             self.python_lines, self.carried.slots, self.carried.tensor = lines, slots, tensor
             raise
         finally:
-            self.seeks_a_draw = False
+            self.seeks_a_draw, self._offered = False, None
 
     def seek_a_draw(self) -> bool:
         was_seeking, self.seeks_a_draw = self.seeks_a_draw, True

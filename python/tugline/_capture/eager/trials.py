@@ -48,8 +48,11 @@ def _try_out(
         if unforeseen := [i for i in run.differing_from(values) if i not in segment.written]:
             is_last = outcome.place is None
             return Miss(Kind.WRITES, unforeseen) if is_last else Miss(Kind.CALL, outcome.place)
-    except (Exception, Miss) as failure:
-        return failure
+    except Miss as miss:
+        # Its traceback would keep the run's tensors alive, in a cycle.
+        return Miss(miss.kind, miss.detail)
+    except Exception as error:
+        return error
     # A hook may collect tensors in a context variable, which a rank would not have.
     if _lengths([*context.values()]) != before or not all(map(_is_dense, outcome.outputs)):
         return Miss(Kind.RESULT, []) if outcome.place is None else Miss(Kind.CALL, outcome.place)

@@ -614,5 +614,6 @@ def test_the_values_of_a_capture_do_not_outlast_it():
         for batch in data:
             pipe.step(batch)
         assert count_alive() == before
-        gc.collect()
+        for _ in range(2):
+            gc.collect()
         assert all(each in recorders for each in gc.get_objects() if type(each) is Recorder)

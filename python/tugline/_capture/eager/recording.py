@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -30,6 +30,7 @@ from tugline._capture.python_randomness import (
     DrawError,
     RandomStates,
     generators_among,
+    refusing_draws,
     stopping_at_a_draw,
 )
 from tugline._capture.python_state import Change
@@ -71,13 +72,15 @@ class EagerRecording:
                 trampolines.redirect(function, functools.partial(self._call, site))
         self._intercept_new_generators()
         generators = generators_among(self._lasting)
+        if sites.seeks_a_draw:
+            with refusing_draws(generators), stopping_at_a_draw(generators):
+                yield
+            return
         before = RandomStates(generators)
         try:
-            with stopping_at_a_draw(generators) if sites.seeks_a_draw else nullcontext():
-                yield
+            yield
         finally:
-            # While a draw is sought, any other is another thread's.
-            if has_drawn := not sites.seeks_a_draw and before.have_changed():
+            if has_drawn := before.have_changed():
                 before.put_back()
         if has_drawn:
             raise RemediableError(DRAWS_IN_PYTHON, "", sites.seek_a_draw)

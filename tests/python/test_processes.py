@@ -135,8 +135,10 @@ def test_closed_pipelines_leave_no_threads_descriptors_or_mappings():
         assert "memfd:tugline" not in Path("/proc/self/maps").read_text()
         return psutil.Process().num_threads(), psutil.Process().num_fds()
 
-    footprint()
-    assert footprint() == footprint()
+    # A thread that has been joined is still listed for a moment. A leak would grow each time.
+    threads, descriptors = zip(*(footprint() for _ in range(7)), strict=True)
+    assert min(threads[4:]) <= min(threads[1:4])
+    assert len(set(descriptors[1:])) == 1
 
 
 def middle_stage_peak_mebibytes(schedule, micro_batches):

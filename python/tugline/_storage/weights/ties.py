@@ -76,8 +76,8 @@ def _put(model: nn.Module, key: str, parameter: Tensor) -> None:
 
 
 def _innermost(module: nn.Module) -> nn.Module:
-    wrapped = (children_of(module)[name] for name in _WRAPPED if name in children_of(module))
-    inner = next(wrapped, uncompiled(module))
+    wrapped = (children_of(module).get(name) for name in _WRAPPED)
+    inner = next((each for each in wrapped if each is not None), uncompiled(module))
     return module if inner is None else _innermost(inner)
 
 

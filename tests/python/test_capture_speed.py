@@ -80,7 +80,11 @@ def words(*lengths):
 @pytest.mark.first(1)
 @pytest.mark.parametrize("name", sorted(CASES, key=lambda name: name != "llama"))
 def test_a_library_model_has_the_same_program(name, programs, monkeypatch):
-    assert_the_cache_changes_nothing(CASES[name], CASES[name].batches(1, 4), programs, monkeypatch)
+    case, batches = CASES[name], CASES[name].batches(1, 4)
+    # torch's own cache forgets that two results of an LSTM's backward op share their memory.
+    train(case, batches)
+    inference_cache._static_entries.clear()
+    assert_the_cache_changes_nothing(case, batches, programs, monkeypatch)
 
 
 def test_dynamic_shapes_have_the_same_program(programs, monkeypatch):

@@ -16,6 +16,7 @@ PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
   const auto options = to_message<pb::PipelineOptions>(fields);
   JobOptions job = to_job_options(job_fields);
   job.replicas = std::max(options.replicas(), 1);
+  job.group_size = std::max(options.tensor_parallel(), 1);
   return PipelinePtr(without_gil([&] { return new Pipeline(options, job); }));
 }
 

@@ -37,7 +37,7 @@ from tugline._jobs.files.graph_tables import without_ends
 from tugline._jobs.files.jobs import AnyJob, CtrJob, GraphJob, Job, read_job
 from tugline._jobs.files.schema import SCHEMA_FILE
 from tugline._jobs.metrics import Metrics
-from tugline._train.options import MAX_RANKS
+from tugline._train.degrees import MAX_RANKS
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="What to run, and how.")]
 Args = Annotated[

@@ -130,4 +130,5 @@ def _graph_keywords(job: GraphJob) -> dict[str, Any]:
             place = place_of("task", index, table.name)
             raise ConfigError(f"{place}: the key {key!r} is only for a graph without [pipeline]")
     keywords = job.pipeline.model_dump(exclude_unset=True, exclude={"output"})
-    return keywords | {"edited": graph_of(job), "stages": rank_count(job)}
+    mesh = {"ranks": None, "stages": rank_count(job), "replicas": 1, "tensor_parallel": 1}
+    return keywords | mesh | {"edited": graph_of(job)}

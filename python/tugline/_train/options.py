@@ -1,8 +1,9 @@
 """Turns the keywords of `Pipeline` into settings for the planner and the job."""
 
 import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +16,14 @@ from tugline._base.native import core
 from tugline._capture.side_effects import seed_from_torch
 from tugline._capture.target import CPU, Target, first_gpu
 from tugline._cluster.ranks import MAX_STAGES, job_options, launched_size
+from tugline._train.degrees import Degrees, given_degrees, with_defaults
 from tugline._train.recovery import Recovery
 
 # Interleaving gives a rank several parts of the model.
 MAX_CUTS = 1024
-# Each rank has a link to every other.
-MAX_RANKS = 256
 # Planning simulates a step, and learns nothing more from a longer one.
 MAX_PLANNED_MICRO_BATCHES = 4096
 MAX_SEED = 2**64 - 1
-_DEFAULT_STAGES = 2
 _DEFAULT_MICRO_BATCHES = 8
 SCHEDULES = {
     "auto": "AUTO",
@@ -78,9 +77,13 @@ def pipeline_settings(
     edited: dict[str, Any] | None = None,
     weights: object = None,
     cluster: object = None,
-    replicas: object = 1,
+    replicas: object = None,
     recovery: object = None,
     device: object = None,
+    ranks: object = None,
+    tensor_parallel: object = None,
+    shard_weights: object = None,
+    memory_mb: object = None,
 ) -> Settings:
     """`edited` is a `TaskGraph`, without its micro-steps, that replaces the schedule."""
     if not isinstance(model, nn.Module):
@@ -92,43 +95,41 @@ def pipeline_settings(
     gpus, target = _gpus_and_target(gpu_index("device", device), model_device)
     schedule = one_of("schedule", schedule, SCHEDULES)
     paths = _split_paths(model, split)
-    copies = whole_number("replicas", replicas, 1, MAX_RANKS)
-    is_open = (stages, paths, threads, cluster, edited, launched_size()) == (None,) * 6
-    if stages is None:
-        # Two processes would only take turns on one GPU.
-        are_few = cluster is None and 0 < gpus < _DEFAULT_STAGES * copies
-        usual = 1 if are_few else _DEFAULT_STAGES
-        stages = _launched_stages(copies) or (usual if paths is None else len(paths) + 1)
-    ranks = whole_number("stages", stages, 1, MAX_STAGES)
     is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
-    if is_auto and gpus and is_fast and ranks == 1:
+    given = given_degrees(ranks, stages, replicas, tensor_parallel)
+    if paths is not None and given.stages is None:
+        given = replace(given, stages=whole_number("stages", len(paths) + 1, 1, MAX_STAGES))
+    is_open = given == Degrees() and (threads, cluster, edited, launched_size()) == (None,) * 4
+    degrees = with_defaults(given, cluster is not None, gpus, is_fast)
+    mesh = degrees.meshes(degrees.ranks or (1 if gpus == 1 else 2), is_fast)[0]
+    if is_auto and gpus and is_fast and mesh.stages == 1:
         # There is no pipeline to fill, and a GPU is fastest on large micro-batches.
-        count = copies
-    if ranks * copies > MAX_RANKS:
-        raise ConfigError(
-            f"{copies} replicas of {ranks} stages are more than the {MAX_RANKS} ranks of a job"
-        )
+        count = mesh.replicas
+    budget = math.inf if memory_mb is None else positive("memory_mb", memory_mb, " of MiB")
     planner = {
-        "ranks": ranks,
-        "replicas": copies,
+        "ranks": mesh.stages,
+        "replicas": mesh.replicas,
+        "tensor_parallel": mesh.tensor_parallel,
+        "shard_weights": shard_weights is not None and flag("shard_weights", shard_weights),
+        "memory_bytes": int(budget * 2**20) if recompute is None and budget < 2**40 else 0,
         "split": paths or [],
         "schedule": SCHEDULES[schedule],
         "micro_batches": min(count, MAX_PLANNED_MICRO_BATCHES),
         "fast": is_fast,
         "seed": whole_number("seed", seed_from_torch() if seed is None else seed, 0, MAX_SEED),
         "clip_norm": 0.0 if clip_grad_norm is None else positive("clip_grad_norm", clip_grad_norm),
-        "recompute": flag("recompute", recompute),
+        "recompute": recompute is not None and flag("recompute", recompute),
     }
     if edited is not None:
         planner["edited"] = edited | {"micro_steps": count}
     elif paths is not None:
-        _check_split_fits(paths, ranks, schedule == "interleaved")
+        _check_split_fits(paths, mesh.stages, schedule == "interleaved")
     files = None if weights is None else absolute_path("weights", weights)
     if not isinstance(recovery, Recovery | None):
         raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
-    job = job_options(ranks * copies, threads, timeout, cluster, device=device)
+    job = job_options(mesh.ranks, threads, timeout, cluster, device=device)
     planner["on_gpus"] = job["gpu"] is not None
-    may_use_one_rank = is_open and schedule == "auto" and copies == 1 and job["gpu"] is None
+    may_use_one_rank = is_open and schedule == "auto" and job["gpu"] is None
     return Settings(count, is_auto, may_use_one_rank, planner, job, files, recovery, target)
 
 
@@ -143,15 +144,6 @@ def _gpus_and_target(first: int | None, model_device: torch.device | None) -> tu
     return gpus, Target(
         model_device or torch.device(kind, first or 0) if kind == "cuda" else CPU, script
     )
-
-
-def _launched_stages(replicas: int) -> int | None:
-    ranks = launched_size()
-    if ranks and ranks % replicas != 0:
-        raise ConfigError(
-            f"the launcher has started {ranks} ranks, which {replicas} replicas cannot share"
-        )
-    return ranks and ranks // replicas
 
 
 def _split_paths(model: nn.Module, split: object) -> list[str] | None:

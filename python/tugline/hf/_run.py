@@ -23,7 +23,7 @@ class Run:
         accumulation_steps = args.gradient_accumulation_steps
         defaults = {
             "seed": args.seed,
-            "recompute": bool(_substitutes.checkpointing_layers(model)),
+            "recompute": bool(_substitutes.checkpointing_layers(model)) or None,
             "clip_grad_norm": args.max_grad_norm if args.max_grad_norm > 0 else math.inf,
         }
         keywords = defaults | keywords

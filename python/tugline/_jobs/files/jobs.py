@@ -54,12 +54,16 @@ class PipelineJob(Table):
     args: dict[str, Any] = {}
 
     # The keywords of `Pipeline`, which has their defaults and checks their values.
+    ranks: _AnyCount = None
     stages: _AnyCount = None
     micro_batches: Annotated[Any, shown_as(Literal["auto"] | Count)] = None
     split: _AnySplit = None
     schedule: Annotated[Any, WithJsonSchema({"enum": list(SCHEDULES)})] = None
     numerics: _AnyNumerics = None
     replicas: _AnyCount = None
+    tensor_parallel: _AnyCount = None
+    shard_weights: _AnyFlag = None
+    memory_mb: _AnyAmount = None
     clip_grad_norm: _AnyAmount = None
     recompute: _AnyFlag = None
     seed: Annotated[Any, shown_as(Annotated[int, Field(ge=0)])] = None
@@ -100,6 +104,7 @@ class PipelineTable(Table):
     numerics: _AnyNumerics = None
     clip_grad_norm: _AnyAmount = None
     recompute: _AnyFlag = None
+    memory_mb: _AnyAmount = None
     weights: _AnyText = None
     output: Text | None = None
 
@@ -227,8 +232,8 @@ def _describe(problem: Any, job_schema: type[AnyJob], table: dict[str, Any]) -> 
     if problem["type"] == "extra_forbidden":
         keys = _keys_of(schema)
         hint = suggestion(key, keys) or "; the keys are " + ", ".join(keys)
-        if job_schema is GraphJob and key == "replicas":
-            hint = '; a graph names its own ranks, so only kind = "pipeline" can have replicas'
+        if job_schema is GraphJob and key in ("replicas", "tensor_parallel", "shard_weights"):
+            hint = f'; a graph names its own ranks, so only kind = "pipeline" can have {key}'
         elif place and key in _keys_of(job_schema):
             hint = "; it belongs above the first [table]"
         elif job_schema is GraphJob and not place and key in _keys_of(PipelineTable):

@@ -103,6 +103,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
         if (state().attempt() != command.round_id() || state().has_committed(command.round_id()))
           return;
         throw Error(pb::Failure::CANCELLED, "cancelled");
+      case pb::Command::kLoadFeeds:
       case pb::Command::ACTION_NOT_SET:
         throw Error(pb::Failure::INTERNAL, "received a command that this version does not know");
     }

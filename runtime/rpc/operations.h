@@ -35,6 +35,8 @@ pb::RendezvousValue reply_to(pb::RendezvousGet);
 
 pb::Done reply_to(pb::TakeSnapshot);
 pb::StateTensors reply_to(pb::ReadSnapshot);
+pb::WrittenFile reply_to(pb::WriteSnapshot);
+pb::InspectedFiles reply_to(pb::InspectFiles);
 
 pb::RequestProgress reply_to(pb::SubmitRequest);
 pb::RequestProgress reply_to(pb::AwaitProgress);

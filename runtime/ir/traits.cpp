@@ -87,6 +87,8 @@ const std::vector<TraitRow>& trait_table() {
       {kSyncsWithHost,
        "*ctc_loss* *_linalg_* *linalg_eig* *linalg_matrix_exp* *histc* *bincount* "
        "*masked_scatter* *_embedding_bag* *embedding_renorm* *masked_fill*.Tensor"},
+      {kTensorCollective, cat(kAllReduceOp, " ", kAllGatherOp, " ", kJoinShardsOp, " ",
+                              kShardedLogSoftmaxOp, "* ", kShardedNllLossOp)},
   };
   return *table;
 }

@@ -28,6 +28,11 @@ inline constexpr const char* kAllReduceOp = "tugline::all_reduce";
 inline constexpr const char* kAllGatherOp = "tugline::all_gather";
 inline constexpr const char* kLocalIdsOp = "tugline::local_ids";
 inline constexpr const char* kTakeShardOp = "tugline::take_shard";
+inline constexpr const char* kJoinShardsOp = "tugline::join_shards";
+inline constexpr const char* kPadShardOp = "tugline::pad_shard";
+/// The backward op of each of these two has "_backward" after its name.
+inline constexpr const char* kShardedLogSoftmaxOp = "tugline::sharded_log_softmax";
+inline constexpr const char* kShardedNllLossOp = "tugline::sharded_nll_loss";
 
 /// `left @ right + bias`.
 inline constexpr const char* kMatmulOp = "tugline::matmul";
@@ -124,6 +129,9 @@ enum Trait : uint8_t {
   kCapturable,
   /// It reads sizes, errors or numbers back from the GPU, and torch has no tag that says so.
   kSyncsWithHost,
+  /// All ranks of a tensor-parallel group must run it, equally often and in the same order. Their
+  /// sizes may differ, so no pass may repeat or move it by a decision that depends on sizes.
+  kTensorCollective,
   kTraitCount
 };
 

@@ -76,4 +76,13 @@ ShardedProgram shard(const pb::Program& program, int degree, int rank, int cache
   return sharded;
 }
 
+std::vector<pb::Program> shard_for_training(const pb::Program& program, int degree,
+                                            StateSlices& slices,
+                                            std::vector<pb::CostEstimate::WholeWeight>* /*whole*/) {
+  for (const pb::Variable& variable : program.variables()) {
+    if (variable.kind() == pb::Variable::STATE) slices.try_emplace(variable.name());
+  }
+  return std::vector<pb::Program>(degree, program);
+}
+
 }  // namespace tugline

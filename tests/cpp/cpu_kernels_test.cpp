@@ -103,6 +103,68 @@ TEST_F(CpuKernels, MultiplyAnySizesFormatsAndEpiloguesAndWriteNothingElse) {
   }
 }
 
+TEST_F(CpuKernels, MultiplySixteenBitFactorsAndRoundEachSumOnce) {
+  auto halves = [](const at::Tensor& x) { return static_cast<uint16_t*>(x.data_ptr()); };
+  for (int trial = 0; trial < 60; ++trial) {
+    const int64_t rows = up_to(trial % 30 == 0 ? 1200 : trial % 2 == 0 ? 12 : 70);
+    const int64_t depth = trial % 3 == 0 ? 16 * up_to(70) : up_to(300);
+    const int64_t columns = trial % 5 == 1 ? 32 * up_to(10) : up_to(trial % 30 == 2 ? 2500 : 150);
+    const Half format = up_to(2) == 1 ? Half::kBfloat16 : Half::kFloat16;
+    const auto dtype = format == Half::kFloat16 ? at::kHalf : at::kBFloat16;
+    // Sums of small integers are exact in float32, in any order.
+    auto integers = [&](const at::Tensor& like) {
+      return like.new_empty_strided(like.sizes(), like.strides(), at::dtype(dtype))
+          .copy_(like.mul(4).round());
+    };
+    const at::Tensor left = integers(any_layout(rows, depth));
+    const at::Tensor right = integers(any_layout(depth, columns));
+    const at::Tensor bias = noise(1, columns).round(), mask = integers(noise(rows, columns));
+    const at::Tensor before = noise(rows, columns).round();
+    const at::Tensor product = wide(left).mm(wide(right));
+    const bool has_mask = up_to(2) == 1, has_relu = !has_mask && up_to(2) == 1;
+    at::Tensor truth = has_relu ? product.add(bias).relu() : product.add(bias);
+    if (has_mask) truth.masked_fill_(mask.le(0), 0);
+
+    for (const Kernels* kernels : widths) {
+      const at::Tensor sum = before.clone(), result = left.new_empty({rows, columns});
+      HalfMatmul m{rows,
+                   depth,
+                   columns,
+                   format,
+                   {halves(left), left.stride(0), left.stride(1)},
+                   {halves(right), right.stride(0), right.stride(1)},
+                   out(sum)};
+      kernels->half_matmul(m);
+      ASSERT_EQ(error(sum, product.add(before)), 0) << trial << ", width " << kernels->simd_width;
+      m.sum = {};
+      m.result = {halves(result), columns, 1};
+      m.bias = bias.data_ptr<float>();
+      m.has_relu = has_relu;
+      m.relu_mask = has_mask ? halves(mask) : nullptr;
+      kernels->half_matmul(m);
+      ASSERT_TRUE(result.equal(truth.to(dtype))) << trial << ", width " << kernels->simd_width;
+    }
+  }
+}
+
+TEST_F(CpuKernels, ConvertSixteenBitNumbersAsLibtorchDoes) {
+  // These include NaNs, infinities and subnormal numbers, and every eighth is a tie.
+  const at::Tensor bits = at::empty({100'003}, at::kInt).random_(INT32_MIN, INT32_MAX, generator);
+  bits.slice(0, 0, bits.numel(), 8).bitwise_and_(~0xfff);
+  const at::Tensor floats = bits.view(at::kFloat);
+  for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+    const Half format = dtype == at::kHalf ? Half::kFloat16 : Half::kBfloat16;
+    for (const Kernels* kernels : widths) {
+      const at::Tensor halves = at::empty(floats.sizes(), dtype), back = at::empty(floats.sizes());
+      auto* narrow = static_cast<uint16_t*>(halves.data_ptr());
+      kernels->narrow(format, floats.data_ptr<float>(), narrow, floats.numel());
+      kernels->widen(format, narrow, back.data_ptr<float>(), floats.numel());
+      EXPECT_TRUE(back.allclose(floats.to(dtype).to(at::kFloat), 0, 0, true))
+          << kernels->simd_width;
+    }
+  }
+}
+
 TEST_F(CpuKernels, ActivationsAndTheirGradientsAreWithinRounding) {
   const at::Tensor x = at::linspace(-30, 30, 6003);
   const at::Tensor exact = wide(x);

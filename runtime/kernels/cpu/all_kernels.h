@@ -5,11 +5,13 @@
 #include "runtime/kernels/cpu/matmul.h"
 #include "runtime/kernels/cpu/planes.h"
 #include "runtime/kernels/cpu/rows.h"
+#include "runtime/kernels/cpu/updates.h"
 
 namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 inline constexpr Kernels kKernels{
-    kSimdWidth, kPanelWidth, &matmul,       &apply_epilogue, &attend, &attend_backward, &apply,
-    &add_rows,  &maximum,    &exponentiate, &moments,        &affine, &max_pool};
+    kSimdWidth, kPanelWidth,  &matmul,    &apply_epilogue, &attend,  &attend_backward,
+    &apply,     &add_rows,    &maximum,   &exponentiate,   &moments, &affine,
+    &max_pool,  &half_matmul, &widen_all, &narrow_all,     &update};
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

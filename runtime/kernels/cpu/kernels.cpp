@@ -2,6 +2,8 @@
 #define TUGLINE_SIMD_NAMESPACE baseline
 #define TUGLINE_SIMD_TARGET "sse2"
 
+#include <ATen/Version.h>
+
 #include "runtime/kernels/cpu/all_kernels.h"
 
 namespace tugline::cpu {
@@ -21,7 +23,13 @@ std::vector<const Kernels*> runnable_kernels() {
 }
 
 const Kernels& kernels() {
-  static const Kernels& widest = *runnable_kernels().back();
+  static const Kernels& widest = []() -> const Kernels& {
+    const std::string capability = at::get_cpu_capability();
+    const int64_t limit = capability == "AVX512" ? 16 : capability == "AVX2" ? 8 : 4;
+    std::vector<const Kernels*> all = runnable_kernels();
+    while (all.back()->simd_width > limit) all.pop_back();
+    return *all.back();
+  }();
   return widest;
 }
 

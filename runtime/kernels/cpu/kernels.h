@@ -1,13 +1,15 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <variant>
 #include <vector>
 
-/// Single-threaded float32 kernels on raw memory, for "fast" numerics and served models. Each is
-/// written once with the compiler's vector extensions, and compiled for several SIMD widths.
+/// Single-threaded kernels on raw memory, for "fast" numerics and served models. They compute in
+/// float32. Each is written once with the compiler's vector extensions, and compiled for several
+/// SIMD widths.
 namespace tugline::cpu {
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -68,7 +70,8 @@ struct Epilogue {
 };
 
 /// `pointer + offset`, unless the pointer is null.
-inline const float* offset_by(const float* pointer, int64_t offset) {
+template <class Number>
+Number* offset_by(Number* pointer, int64_t offset) {
   return pointer != nullptr ? pointer + offset : nullptr;
 }
 
@@ -96,6 +99,67 @@ struct Matmul {
             {epilogue.accumulates, offset_by(epilogue.bias, column), epilogue.activation,
              offset_by(epilogue.relu_mask, offset), offset_by(epilogue.addend, offset)}};
   }
+};
+
+/// The formats of 16-bit numbers.
+enum class Half : uint8_t { kBfloat16, kFloat16 };
+using HalfMatrix = MatrixOf<const uint16_t>;
+
+/// A matmul of strided 16-bit factors. It either adds to `sum`, or else writes `result`.
+struct HalfMatmul {
+  int64_t rows;
+  int64_t depth;
+  int64_t columns;
+  Half format;
+  HalfMatrix left;
+  HalfMatrix right;
+  MutableMatrix sum = {};
+  MatrixOf<uint16_t> result = {};
+  /// These are for a result, and as in an `Epilogue`.
+  const float* bias = nullptr;
+  bool has_relu = false;
+  const uint16_t* relu_mask = nullptr;
+
+  HalfMatmul part(int64_t row, int64_t height, int64_t column, int64_t width) const {
+    HalfMatmul m = *this;
+    m.rows = std::min(height, rows - row);
+    m.columns = std::min(width, columns - column);
+    m.left = left.from(row, 0);
+    m.right = right.from(0, column);
+    m.sum.data = offset_by(sum.data, row * sum.row_stride + column);
+    m.result.data = offset_by(result.data, row * result.row_stride + column);
+    m.bias = offset_by(bias, column);
+    m.relu_mask = offset_by(relu_mask, row * result.row_stride + column);
+    return m;
+  }
+};
+
+struct SgdRule {
+  float lr, momentum, dampening;
+  bool nesterov;
+  /// The momentum has no values yet.
+  bool is_first;
+};
+
+struct AdamRule {
+  /// The rates are 1 - beta1 and 1 - beta2, and `shrinkage` is AdamW's factor for the weights.
+  float mean_rate, beta2, square_rate, shrinkage, step_size, inverse_correction, eps;
+};
+
+inline constexpr size_t kMostMoments = 3;
+
+/// An optimiser's step for a 16-bit parameter. All arrays have one layout.
+struct HalfUpdate {
+  Half format;
+  uint16_t* parameter;
+  const float* gradient;
+  /// It may be null. Where the parameter is not the master's value, rounded, the parameter counts.
+  float* master;
+  /// They are float32 with a master, and else like the parameter. Those not in use are null.
+  std::array<void*, kMostMoments> moments;
+  /// The rule gets `gradient * sign + parameter * weight_decay`.
+  float sign, weight_decay;
+  std::variant<SgdRule, AdamRule> rule;
 };
 
 /// Several rows are multiplied with a packed weight in blocks of this depth.
@@ -193,13 +257,18 @@ struct Kernels {
   /// infinity. It reads and writes whole vectors.
   void (*max_pool)(const float* pixels, std::span<const int32_t> offsets, int64_t count,
                    float* maxima, int32_t* argmax);
+  void (*half_matmul)(const HalfMatmul& matmul);
+  void (*widen)(Half format, const uint16_t* source, float* target, int64_t count);
+  /// Rounds as libtorch does.
+  void (*narrow)(Half format, const float* source, uint16_t* target, int64_t count);
+  void (*update)(const HalfUpdate& update, int64_t begin, int64_t end);
 };
 
 inline constexpr int64_t kMaxSimdWidth = 16;
 
 /// The kernels of each width that this CPU can run, from narrow to wide.
 std::vector<const Kernels*> runnable_kernels();
-/// The widest kernels that this CPU can run.
+/// The widest of those that libtorch would use too, so `ATEN_CPU_CAPABILITY` limits them.
 const Kernels& kernels();
 
 /// Whether our kernels beat libtorch's on this CPU. If not, they run only for a plan that was made

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "runtime/kernels/cpu/half_format.h"
 #include "runtime/kernels/cpu/packed_format.h"
 #include "runtime/kernels/cpu/strided_format.h"
 
@@ -11,6 +12,10 @@ namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 inline void matmul(const Matmul& m) {
   std::visit([&](const auto& weight) { multiply(m, weight); }, m.right);
+}
+
+inline void half_matmul(const HalfMatmul& m) {
+  visit_format(m.format, [&]<class Number>(Number) { multiply_halves<Number>(m); });
 }
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "runtime/kernels/cpu/kernels.h"
-#include "runtime/kernels/cpu/simd.h"
+#include "runtime/kernels/cpu/copy_block.h"
 
 /// A matmul of a few rows with a transposed weight, as dot products that read both in place.
 namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
@@ -13,10 +12,13 @@ inline constexpr int64_t kDotRows = 4;
 inline constexpr int64_t kDotColumns = 3;
 /// This much of each row of both operands stays in the L1 cache.
 inline constexpr int64_t kDotDepth = 512;
+/// Up to this many rows, a strided weight is not worth copying into panels.
+inline constexpr int64_t kFewRows = 12;
 
-inline bool suits_dots(const Matmul& m, Matrix weight) {
+template <class Number>
+bool suits_dots(const Matmul& m, MatrixOf<Number> left, MatrixOf<Number> weight) {
   // Each element ends in a horizontal sum, which pays only in a deep matmul.
-  return m.left.column_stride == 1 && weight.row_stride == 1 && m.depth % kSimdWidth == 0 &&
+  return left.column_stride == 1 && weight.row_stride == 1 && m.depth % kSimdWidth == 0 &&
          m.depth >= 16 * kSimdWidth && m.columns >= kDotColumns;
 }
 
@@ -38,15 +40,16 @@ TUGLINE_SIMD_INLINE Four sums_of(Floats a, Floats b, Floats c) {
 }
 
 /// Adds one depth block to the tile at (`row`, `column`), clipped to the result's last column.
-template <int64_t kRows>
-TUGLINE_SIMD void add_dots(const Matmul& m, const Matrix& weight, int64_t row, int64_t column,
-                           int64_t done, int64_t depth) {
+template <int64_t kRows, class Number>
+TUGLINE_SIMD void add_dots(const Matmul& m, const Matrix& block,
+                           const MatrixOf<const Number>& weight, int64_t row, int64_t column,
+                           int64_t depth) {
   // The last tile overlaps the one before it.
   const int64_t first = std::min(column, m.columns - kDotColumns);
-  const Matrix left = m.left.from(row, done);
-  const Matrix right = weight.from(done, first).transposed();
+  const Matrix left = block.from(row, 0);
+  const auto right = weight.from(0, first).transposed();
   // Each block of rows prefetches two weight rows of the tile after the next.
-  const float* ahead = right.row(2 * kDotColumns + row / kDotRows * 2 % (kDotColumns + 1));
+  const Number* ahead = right.row(2 * kDotColumns + row / kDotRows * 2 % (kDotColumns + 1));
   std::array<Floats, kRows * kDotColumns> sums;
 #pragma GCC unroll 12
   for (Floats& sum : sums) sum = Floats{};
@@ -74,8 +77,12 @@ TUGLINE_SIMD void add_dots(const Matmul& m, const Matrix& weight, int64_t row, i
 }
 
 /// Of the epilogue, it applies only the accumulation and the bias.
-inline void matmul_by_dots(const Matmul& m, Matrix weight) {
-  static constexpr std::array kByRows{&add_dots<1>, &add_dots<2>, &add_dots<3>, &add_dots<4>};
+template <class Number>
+void matmul_by_dots(const Matmul& m, MatrixOf<const Number> left, MatrixOf<const Number> weight) {
+  static constexpr std::array kByRows{&add_dots<1, Number>, &add_dots<2, Number>,
+                                      &add_dots<3, Number>, &add_dots<4, Number>};
+  alignas(64) std::array<float, HalfNumber<Number> ? kFewRows * kDotDepth : 0>
+      widened;  // NOLINT(*-member-init)
   for (int64_t row = 0; row < m.rows; ++row) {
     if (m.epilogue.bias != nullptr) {
       std::copy_n(m.epilogue.bias, m.columns, m.result.row(row));
@@ -85,9 +92,16 @@ inline void matmul_by_dots(const Matmul& m, Matrix weight) {
   }
   for (int64_t done = 0; done < m.depth; done += kDotDepth) {
     const int64_t depth = std::min(kDotDepth, m.depth - done);
+    Matrix block{widened.data(), depth, 1};
+    if constexpr (HalfNumber<Number>) {
+      copy_block(left.from(0, done), m.rows, depth, widened.data(), depth);
+    } else {
+      block = left.from(0, done);
+    }
     for (int64_t column = 0; column < m.columns; column += kDotColumns) {
       for (int64_t row = 0; row < m.rows; row += kDotRows)
-        kByRows[std::min(kDotRows, m.rows - row) - 1](m, weight, row, column, done, depth);
+        kByRows[std::min(kDotRows, m.rows - row) - 1](m, block, weight.from(done, 0), row, column,
+                                                      depth);
     }
   }
 }

@@ -4,13 +4,13 @@
 #include <array>
 #include <utility>
 
-#include "runtime/kernels/cpu/kernels.h"
-#include "runtime/kernels/cpu/simd.h"
+#include "runtime/kernels/cpu/halves.h"
 
 /// The matmul's micro-kernels. Each keeps a tile of the result in registers, and sums each element
 /// over the depth in order, from zero.
 ///
 /// They are compiled once for each weight format's `Reader`, so that strides can be constants:
+/// - `Number` is the type of a panel's elements.
 /// - `left_stride()` and `right_stride()` are the row strides of the left operand and of a panel.
 /// - `prefetch_weight()` is called once in `kDepthPerPrefetch` steps of the depth.
 /// - `prefetch_result()` is called with the offset of each cache line of a tile, before its sums.
@@ -25,7 +25,7 @@ inline constexpr int64_t kDepthPerPrefetch = 16;
 /// One block of a matmul: the left operand times some panels, over part of the depth.
 struct Block {
   const float* left;
-  const float* right;
+  const void* right;
   int64_t panel_stride;
   int64_t depth;
   int64_t columns;
@@ -51,9 +51,9 @@ inline Block block_at(const Matmul& m, const float* bias, int64_t done, int64_t 
 template <int64_t kRows>
 using Tile = std::array<Floats, 2 * kRows>;
 
-template <int64_t kRows>
+template <int64_t kRows, class Number>
 TUGLINE_SIMD_INLINE void add_outer_product(Tile<kRows>& sums, const float* left,
-                                           int64_t left_stride, const float* right) {
+                                           int64_t left_stride, const Number* right) {
   const Floats low = load(right);
   const Floats high = load(right + kSimdWidth);
 #pragma GCC unroll 12
@@ -100,7 +100,7 @@ TUGLINE_SIMD void multiply_tiles(const Block& block, Reader& shared_reader) {
   // Copies tell the compiler that no store changes them.
   const Block b = block;
   Reader reader = shared_reader;
-  const float* panel = b.right;
+  const auto* panel = static_cast<const typename Reader::Number*>(b.right);
   for (int64_t column = 0; column < b.columns; column += kPanelWidth, panel += b.panel_stride) {
 #pragma GCC unroll 12
     for (int64_t i = 0; i < kRows; ++i) {
@@ -111,7 +111,7 @@ TUGLINE_SIMD void multiply_tiles(const Block& block, Reader& shared_reader) {
 #pragma GCC unroll 24
     for (int64_t i = 0; i < 2 * kRows; ++i) sums[i] = Floats{};
     const float* left = b.left;
-    const float* right = panel;
+    const auto* right = panel;
     int64_t depth = b.depth;
     for (; depth >= kDepthPerPrefetch; depth -= kDepthPerPrefetch) {
       reader.prefetch_weight();

@@ -12,6 +12,8 @@ namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
 /// Prefetches the next block into the L2 cache: an eighth of it during each row of tiles.
 struct PackedReader {
+  using Number = float;
+
   int64_t row_stride;
   const float* next;
 

@@ -8,7 +8,7 @@
 #ifndef TUGLINE_SIMD_WIDTH
 #define TUGLINE_SIMD_WIDTH 8
 #define TUGLINE_SIMD_NAMESPACE avx2
-#define TUGLINE_SIMD_TARGET "avx2,fma"
+#define TUGLINE_SIMD_TARGET "avx2,fma,f16c"
 #endif
 
 // A function with one of these attributes may run only on a CPU that supports the target.
@@ -16,6 +16,10 @@
 #define TUGLINE_SIMD __attribute__((target(TUGLINE_SIMD_TARGET)))
 #else
 #define TUGLINE_SIMD
+#endif
+#if defined(__x86_64__) && TUGLINE_SIMD_WIDTH > 4 && !defined(TUGLINE_SIMD_EMULATED)
+#define TUGLINE_SIMD_INTRINSICS
+#include <immintrin.h>
 #endif
 #define TUGLINE_SIMD_INLINE TUGLINE_SIMD __attribute__((always_inline)) inline
 

@@ -9,6 +9,13 @@ namespace {
 
 constexpr std::string_view kPartial = "@PART";
 constexpr std::string_view kPresence = "@PRESENCE";
+/// As in _graphs/master_weights.py.
+constexpr const char* kMasterEntry = "tugline_master";
+
+pb::Variable like_its_gradient(pb::Variable parameter) {
+  if (parameter.has_float32_gradient()) parameter.set_dtype("float32");
+  return parameter;
+}
 
 }  // namespace
 
@@ -31,7 +38,7 @@ ir::Var add_hyperparameters(ir::Builder& builder, const pb::Optimizer& optimizer
 }
 
 ir::Var add_gradient(ir::Builder& builder, const pb::Variable& parameter) {
-  pb::Variable like = parameter;
+  pb::Variable like = like_its_gradient(parameter);
   like.set_sparse(parameter.has_sparse_gradient());
   return builder.named(gradient_name(parameter), pb::Variable::GRADIENT, like);
 }
@@ -57,7 +64,8 @@ bool is_partial_sum(const pb::Variable& variable) {
 }
 
 ir::Var add_sum_of_stage(ir::Builder& builder, const pb::Variable& parameter, int stage) {
-  return builder.named(cat(parameter.name(), "@GRAD", stage), pb::Variable::GRADIENT, parameter);
+  return builder.named(cat(parameter.name(), "@GRAD", stage), pb::Variable::GRADIENT,
+                       like_its_gradient(parameter));
 }
 
 void add_zero_gradient_op(ir::Builder& builder, const pb::Variable& parameter) {
@@ -73,10 +81,13 @@ void add_update_op(ir::Builder& builder, const pb::Variable& parameter, pb::Opti
   const OptimizerSchema& schema = schema_of(kind);
   const ir::Var weights = builder.named(parameter.name(), pb::Variable::STATE, parameter);
   pb::Value state;
-  for (const std::string& entry : schema.state) {
+  std::vector<std::string> entries = schema.state;
+  if (parameter.has_master_weight()) entries.emplace_back(kMasterEntry);
+  for (const std::string& entry : entries) {
     pb::Variable like = parameter;
     like.set_lazy(true);
-    like.set_sparse(parameter.has_sparse_gradient());
+    like.set_sparse(parameter.has_sparse_gradient() && entry != kMasterEntry);
+    if (parameter.has_master_weight()) like.set_dtype("float32");
     if (entry == "step") {
       like.set_dtype("float32");
       like.clear_sizes();

@@ -33,7 +33,8 @@ void define_fast_kernels(torch::Library& library) {
   library.def("im2col(Tensor images, int[8] window) -> Tensor", &im2col);
   library.def("col2im(Tensor rows, int[4] sizes, int[8] window) -> Tensor", &col2im);
   library.def(
-      "elementwise(Tensor[] inputs, float[] constants, int[] steps, int[] outputs) -> Tensor[]",
+      "elementwise(Tensor[] inputs, float[] constants, int[] steps, int[] outputs, "
+      "int[] dtypes) -> Tensor[]",
       &elementwise);
   library.def(
       "cross_entropy(Tensor logits, Tensor target, int reduction, int ignored) "

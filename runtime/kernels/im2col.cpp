@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "runtime/base/error.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/window.h"
 
 namespace tugline {
@@ -73,22 +74,22 @@ class Im2colLayout {
 
 at::Tensor im2col(const at::Tensor& images, c10::IntArrayRef window) {
   const Im2colLayout layout(images.sizes(), window);
-  const at::Tensor dense = images.contiguous();
-  at::Tensor rows = at::zeros(layout.matrix_sizes(), images.options());
+  const at::Tensor dense = widened(images);
+  at::Tensor rows = at::zeros(layout.matrix_sizes(), dense.options());
   layout.for_each([from = dense.const_data_ptr<float>(), to = rows.mutable_data_ptr<float>()](
                       int64_t entry, int64_t pixel) { to[entry] = from[pixel]; });
-  return rows;
+  return narrowed(rows, images.scalar_type());
 }
 
 at::Tensor col2im(const at::Tensor& rows, c10::IntArrayRef sizes, c10::IntArrayRef window) {
   const Im2colLayout layout(sizes, window);
   TUGLINE_CHECK(rows.sizes() == layout.matrix_sizes(), "an im2col matrix of sizes ", rows.sizes(),
                 " does not fit images of sizes ", sizes);
-  const at::Tensor dense = rows.contiguous();
-  at::Tensor images = at::zeros(sizes, rows.options());
+  const at::Tensor dense = widened(rows);
+  at::Tensor images = at::zeros(sizes, dense.options());
   layout.for_each([from = dense.const_data_ptr<float>(), to = images.mutable_data_ptr<float>()](
                       int64_t entry, int64_t pixel) { to[pixel] += from[entry]; });
-  return images;
+  return narrowed(images, rows.scalar_type());
 }
 
 }  // namespace tugline

@@ -6,6 +6,7 @@
 #include "runtime/kernels/collectives.h"
 #include "runtime/kernels/fast_library.h"
 #include "runtime/kernels/guard.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/portable.h"
 #include "runtime/kernels/shards.h"
@@ -29,6 +30,7 @@ void register_kernels() {
              &local_ids);
     ops->def("take_shard(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);
     define_fast_kernels(*ops);
+    ops->def("cast_(Tensor(a!) copy, Tensor weight) -> ()", &cast_into);
     ops->def("zero_gradient_(Tensor(a!) gradient, Tensor parameter) -> ()", &zero_gradient);
     ops->def(
         "sgd_(Tensor(a!) parameter, Tensor gradient, Tensor(b!)[] state, Tensor hyperparameters, "

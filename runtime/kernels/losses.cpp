@@ -8,9 +8,11 @@
 #include <array>
 #include <cmath>
 #include <numeric>
+#include <vector>
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/parallel.h"
 #include "runtime/kernels/size_limits.h"
 
@@ -34,7 +36,18 @@ struct LabelledLogits {
                 ", target: ", target.sizes(), ")");
   }
 
-  const float* row(int64_t index) const { return floats_of(logits) + index * classes; }
+  /// Room for the float32 copy of a row, if that needs one.
+  std::vector<float> new_buffer() const {
+    return std::vector<float>(is_half(logits) ? classes : 0);
+  }
+
+  const float* row(int64_t index, std::vector<float>& buffer) const {
+    if (!is_half(logits)) return floats_of(logits) + index * classes;
+    cpu::kernels().widen(half_format(logits.scalar_type()), halves_of(logits) + index * classes,
+                         buffer.data(), classes);
+    return buffer.data();
+  }
+
   int64_t class_of(int64_t index) const { return target.const_data_ptr<int64_t>()[index]; }
 
   at::Tensor logits;
@@ -62,13 +75,15 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& l
   float* const loss = losses.mutable_data_ptr<float>();
   parallel_for_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
     const cpu::Kernels& kernels = cpu::kernels();
+    std::vector<float> buffer = batch.new_buffer();
     for (int64_t i = begin; i < end; ++i) {
       float* scale = scales.mutable_data_ptr<float>() + 2 * i;
       scale[0] = scale[1] = loss[i] = 0;
       if (batch.class_of(i) == ignored) continue;
-      scale[0] = kernels.maximum(batch.row(i), batch.classes);
-      scale[1] = kernels.exponentiate(batch.row(i), batch.classes, scale[0], 1, nullptr);
-      loss[i] = scale[0] - batch.row(i)[batch.class_of(i)] + std::log(scale[1]);
+      const float* row = batch.row(i, buffer);
+      scale[0] = kernels.maximum(row, batch.classes);
+      scale[1] = kernels.exponentiate(row, batch.classes, scale[0], 1, nullptr);
+      loss[i] = scale[0] - row[batch.class_of(i)] + std::log(scale[1]);
     }
   });
   if (reduction != at::Reduction::None) {
@@ -76,27 +91,36 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& l
     losses =
         float_scalar(reduction == at::Reduction::Mean ? sum / static_cast<double>(count) : sum);
   }
-  return {losses, float_scalar(static_cast<double>(count)), scales};
+  const c10::ScalarType dtype = logits.scalar_type();
+  return {narrowed(losses, dtype), narrowed(float_scalar(static_cast<double>(count)), dtype),
+          scales};
 }
 
 at::Tensor cross_entropy_backward(const at::Tensor& gradient, const at::Tensor& logits,
                                   const at::Tensor& target, int64_t reduction, int64_t ignored,
                                   const at::Tensor& count, const at::Tensor& scales) {
   const LabelledLogits batch(logits, target);
-  const at::Tensor weights = gradient.resolve_neg().expand({batch.rows});
-  const float divisor = reduction == at::Reduction::Mean ? *floats_of(count) : 1;
-  at::Tensor result = new_floats(batch.logits.sizes());
+  const at::Tensor weights = widened(gradient).expand({batch.rows});
+  const float divisor = reduction == at::Reduction::Mean ? *floats_of(widened(count)) : 1;
+  at::Tensor result = at::detail::empty_cpu(batch.logits.sizes(), logits.scalar_type());
   parallel_for_ranges(batch.rows, batch.classes, [&](int64_t begin, int64_t end) {
+    std::vector<float> buffer = batch.new_buffer();
     for (int64_t i = begin; i < end; ++i) {
-      float* row = result.mutable_data_ptr<float>() + i * batch.classes;
+      const int64_t first = i * batch.classes;
+      float* row = is_half(result) ? buffer.data() : result.mutable_data_ptr<float>() + first;
       if (batch.class_of(i) == ignored) {
         std::fill_n(row, batch.classes, 0.F);
-        continue;
+      } else {
+        const float weight = floats_of(weights)[i * weights.stride(0)] / divisor;
+        const float* scale = floats_of(scales) + 2 * i;
+        cpu::kernels().exponentiate(batch.row(i, buffer), batch.classes, scale[0],
+                                    weight / scale[1], row);
+        row[batch.class_of(i)] -= weight;
       }
-      const float weight = floats_of(weights)[i * weights.stride(0)] / divisor;
-      const float* scale = floats_of(scales) + 2 * i;
-      cpu::kernels().exponentiate(batch.row(i), batch.classes, scale[0], weight / scale[1], row);
-      row[batch.class_of(i)] -= weight;
+      if (is_half(result)) {
+        cpu::kernels().narrow(half_format(result.scalar_type()), row, halves_of(result) + first,
+                              batch.classes);
+      }
     }
   });
   return result;

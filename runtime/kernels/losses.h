@@ -6,8 +6,8 @@
 
 namespace tugline {
 
-/// `aten::nll_loss_forward` of the log-softmax of float32 rows. It returns the loss, the number of
-/// rows that are not ignored, and each row's largest logit and softmax denominator.
+/// `aten::nll_loss_forward` of the log-softmax of float32 or 16-bit rows. It returns the loss, the
+/// number of rows that are not ignored, and each row's largest logit and softmax denominator.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> cross_entropy(const at::Tensor& logits,
                                                              const at::Tensor& target,
                                                              int64_t reduction, int64_t ignored);

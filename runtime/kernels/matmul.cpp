@@ -1,15 +1,19 @@
 #include "runtime/kernels/matmul.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
+#include <ATen/ops/threshold_backward.h>
 
 #include <array>
 
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/parallel.h"
 #include "runtime/kernels/parallel_matmul.h"
 
 namespace tugline {
 namespace {
+
+constexpr int64_t kShortestHalfSide = 64;
 
 const std::optional<c10::OperatorHandle>& onednn_linear() {
   static const auto handle =
@@ -67,6 +71,11 @@ struct MatmulOperand {
     return is_transposed ? as_given.transposed() : as_given;
   }
 
+  cpu::HalfMatrix half_matrix() const {
+    const cpu::HalfMatrix as_given{halves_of(given), given.stride(0), given.stride(1)};
+    return is_transposed ? as_given.transposed() : as_given;
+  }
+
   bool is_plain() const {
     return given.layout() == at::kStrided && given.dim() == 2 && given.numel() > 0 &&
            !given.is_neg();
@@ -82,9 +91,38 @@ struct StridedMatmul {
   /// libtorch takes the other calls: it reports sizes that do not match, and handles empty ones.
   bool suits_own_kernel(const std::optional<at::Tensor>& bias) const {
     return kernel == MatmulKernel::kOwn && left.is_plain() && right.is_plain() &&
-           left.columns() == right.rows() &&
+           left.columns() == right.rows() && !gains_from_half_instructions() &&
            (!bias ||
             (bias->numel() == right.columns() && bias->is_contiguous() && !bias->is_neg()));
+  }
+
+  bool has_halves() const { return is_half(left.given); }
+
+  /// libtorch copies both factors for those instructions, which pays only if no side is short.
+  bool gains_from_half_instructions() const {
+    return has_halves() && has_half_instructions(left.given.scalar_type()) &&
+           std::min({left.rows(), left.columns(), right.columns()}) >= kShortestHalfSide;
+  }
+
+  cpu::HalfMatmul half_matmul() const {
+    return {left.rows(),        left.columns(),
+            right.columns(),    half_format(left.given.scalar_type()),
+            left.half_matrix(), right.half_matrix()};
+  }
+
+  at::Tensor run_on_halves(const std::optional<at::Tensor>& bias, bool has_relu,
+                           const std::optional<at::Tensor>& mask) const {
+    at::Tensor result =
+        at::detail::empty_cpu({left.rows(), right.columns()}, left.given.scalar_type());
+    const at::Tensor wide_bias = bias ? widened(*bias) : at::Tensor();
+    const at::Tensor dense_mask = mask ? mask->contiguous() : at::Tensor();
+    cpu::HalfMatmul m = half_matmul();
+    m.result = {halves_of(result), m.columns, 1};
+    m.bias = bias ? floats_of(wide_bias) : nullptr;
+    m.has_relu = has_relu;
+    m.relu_mask = mask ? halves_of(dense_mask) : nullptr;
+    parallel_matmul(m);
+    return result;
   }
 
   void run_own_kernel(const at::Tensor& result, const cpu::Epilogue& epilogue) const {
@@ -116,6 +154,7 @@ at::Tensor strided_matmul(const std::optional<at::Tensor>& bias, const at::Tenso
                           int64_t kernel) {
   const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
   if (!m.suits_own_kernel(bias)) return m.run_libtorch(bias);
+  if (m.has_halves()) return m.run_on_halves(bias, false, std::nullopt);
   at::Tensor result = new_floats({m.left.rows(), m.right.columns()});
   m.run_own_kernel(result, {.bias = bias ? floats_of(*bias) : nullptr});
   return result;
@@ -126,6 +165,11 @@ at::Tensor strided_matmul_relu(const std::optional<at::Tensor>& bias, const at::
                                int64_t kernel, const std::optional<at::Tensor>& mask) {
   const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
   const bool is_ours = m.suits_own_kernel(bias);
+  if (m.has_halves()) {
+    if (is_ours) return m.run_on_halves(bias, !mask, mask);
+    at::Tensor result = m.run_libtorch(bias);
+    return mask ? at::threshold_backward_out(result, result, *mask, 0) : result.relu_();
+  }
   at::Tensor result =
       is_ours ? new_floats({m.left.rows(), m.right.columns()}) : m.run_libtorch(bias);
   const at::Tensor dense_mask = mask ? mask->contiguous() : result;
@@ -145,16 +189,22 @@ at::Tensor strided_matmul_relu(const std::optional<at::Tensor>& bias, const at::
 void accumulate_matmul(const at::Tensor& sum, const at::Tensor& left, const at::Tensor& right,
                        bool transposes_left, bool transposes_right, int64_t kernel) {
   const StridedMatmul m{{left, transposes_left}, {right, transposes_right}, MatmulKernel(kernel)};
-  if (m.suits_own_kernel(std::nullopt) && sum.is_contiguous() &&
-      sum.numel() == m.left.rows() * m.right.columns()) {
-    return m.run_own_kernel(sum, {.accumulates = true});
+  const bool is_flat = sum.scalar_type() == at::kFloat && sum.is_contiguous() &&
+                       sum.numel() == m.left.rows() * m.right.columns();
+  if (is_flat && m.suits_own_kernel(std::nullopt)) {
+    if (!m.has_halves()) return m.run_own_kernel(sum, {.accumulates = true});
+    cpu::HalfMatmul halves = m.half_matmul();
+    halves.sum = {sum.mutable_data_ptr<float>(), halves.columns, 1};
+    return parallel_matmul(halves);
   }
+  if (is_flat && m.has_halves() && m.kernel == MatmulKernel::kOwn)
+    return add_halves(sum, m.run_libtorch(std::nullopt));
   const std::array sizes{m.left.rows(), m.right.columns()};
   const at::Tensor matrix = sum.sizes() == sizes ? sum : sum.view(sizes);
-  if (m.kernel == MatmulKernel::kOnednn) {
-    matrix.add_(m.run_libtorch(std::nullopt));
-  } else if (m.kernel == MatmulKernel::kPadded) {
+  if (m.kernel == MatmulKernel::kPadded) {
     matrix.add_(padded_matmul(m.left.tensor(), m.right.tensor()));
+  } else if (m.kernel == MatmulKernel::kOnednn || sum.dtype() != left.dtype()) {
+    matrix.add_(m.run_libtorch(std::nullopt));
   } else {
     matrix.addmm_(m.left.tensor(), m.right.tensor());
   }

@@ -9,6 +9,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/maximum.h>
 #include <ATen/ops/view_as_real.h>
+#include <ATen/ops/where.h>
 #include <ATen/ops/zeros_like.h>
 
 #include <algorithm>
@@ -17,6 +18,8 @@
 #include <map>
 
 #include "runtime/base/error.h"
+#include "runtime/kernels/halves.h"
+#include "runtime/kernels/parallel.h"
 
 namespace tugline {
 namespace {
@@ -107,42 +110,73 @@ void fused_sgd(at::TensorList parameters, at::TensorList gradients, at::TensorLi
                   sgd.maximize != 0, is_first);
 }
 
-/// The executor retries an op that runs out of memory, which would step some parameters twice.
-template <class Step>
-void without_retry(const Step& step) {
-  try {
-    step();
-  } catch (const c10::OutOfMemoryError& error) {
-    throw Error(pb::Failure::OP, brief_message(error));
+/// One parameter's tensors, with the gradient and the state in the dtype in which it is stepped.
+struct ParameterStep {
+  ParameterStep(pb::Optimizer::Kind kind, const at::Tensor& given, const at::Tensor& sum,
+                at::TensorList all_state)
+      : parameter(given),
+        gradient(sum),
+        state(all_state.slice(0, schema_of(kind).state.size())),
+        moments(state.slice(kind == pb::Optimizer::ADAM ? 1 : 0)),
+        has_master(all_state.size() > state.size()),
+        weights(has_master ? all_state.back() : parameter) {
+    // State may come from a run in another precision, or `load_state_dict` may have rounded it.
+    const c10::ScalarType dtype = has_master ? at::kFloat : parameter.scalar_type();
+    for (const at::Tensor& entry : all_state.slice(state.size() - moments.size())) {
+      if (entry.scalar_type() != dtype) entry.set_data(entry.to(dtype));
+    }
+    if (is_unset(weights, parameter)) weights.set_(parameter.to(dtype));
   }
-}
 
-}  // namespace
-
-const OptimizerSchema& schema_of(pb::Optimizer::Kind kind) {
-  static const OptimizerSchema sgd{
-      "tugline::sgd_",
-      {"lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "fused"},
-      {"momentum_buffer"}};
-  static const OptimizerSchema adam{"tugline::adam_",
-                                    {"lr", "beta1", "beta2", "eps", "weight_decay",
-                                     "decoupled_weight_decay", "amsgrad", "maximize", "fused"},
-                                    {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}};
-  return kind == pb::Optimizer::SGD ? sgd : adam;
-}
-
-void zero_gradient(const at::Tensor& gradient, const at::Tensor& parameter) {
-  if (gradient.is_sparse()) {
-    gradient.sparse_resize_and_clear_(parameter.sizes(), 1, parameter.dim() - 1);
-    return;
+  bool suits_own_kernel() const {
+    auto is_alike = [&](const at::Tensor& other) {
+      return !other.is_sparse() &&
+             (is_unset(other, parameter) || other.strides() == parameter.strides());
+    };
+    return is_half(parameter) && parameter.is_cpu() && cpu::are_fast() &&
+           gradient.scalar_type() == at::kFloat && parameter.is_non_overlapping_and_dense() &&
+           is_alike(gradient) && is_alike(weights) && std::ranges::all_of(moments, is_alike);
   }
-  if (is_unset(gradient, parameter)) gradient.set_(at::empty_like(parameter));
-  as_real(gradient).fill_(-0.0);
-}
 
-void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
-              const at::Tensor& hyperparameters, int64_t group, bool fast) {
-  const auto sgd = row_of<Sgd>(hyperparameters, group);
+  /// The rule uses the first `count` moments, which must exist.
+  template <class Rule>
+  void run_own_kernel(const Rule& rule, size_t count, bool maximizes, double weight_decay) const {
+    cpu::HalfUpdate update{half_format(parameter.scalar_type()),
+                           halves_of(parameter),
+                           gradient.const_data_ptr<float>(),
+                           has_master ? weights.mutable_data_ptr<float>() : nullptr,
+                           {},
+                           maximizes ? -1.F : 1.F,
+                           static_cast<float>(weight_decay),
+                           rule};
+    for (size_t i = 0; i < count; ++i) update.moments.at(i) = moments[i].mutable_data_ptr();
+    parallel_for_ranges(parameter.numel(), 4, [&](int64_t begin, int64_t end) {
+      cpu::kernels().update(update, begin, end);
+    });
+  }
+
+  /// Libtorch's kernels step `weights` between these two calls. The first returns the gradient.
+  at::Tensor begin() const {
+    if (has_master) {
+      at::Tensor master = weights;
+      at::where_out(master, master.to(parameter.dtype()).eq(parameter), master, parameter);
+    }
+    return gradient.to(weights.scalar_type());
+  }
+  void end() const {
+    if (has_master) parameter.copy_(weights);
+  }
+
+  const at::Tensor& parameter;
+  const at::Tensor& gradient;
+  /// The entries of the schema, and those of them that have the parameter's shape.
+  at::TensorList state, moments;
+  bool has_master;
+  const at::Tensor& weights;
+};
+
+void torch_sgd(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+               const Sgd& sgd, bool fast) {
   const at::Tensor& velocity = state[0];
   const bool is_first = sgd.momentum != 0 && is_unset(velocity, parameter);
   if (is_first && !velocity.is_sparse()) velocity.set_(at::empty_like(parameter));
@@ -169,9 +203,8 @@ void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tenso
   parameter.add_(direction, -sgd.lr);
 }
 
-void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
-               const at::Tensor& hyperparameters, int64_t group, bool fast) {
-  const auto adam = row_of<Adam>(hyperparameters, group);
+void torch_adam(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+                const Adam& adam, bool fast) {
   const at::Tensor& step_count = state[0];
   init_adam_state(parameter, state, adam);
   step_count.add_(1);
@@ -207,6 +240,92 @@ void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::Tens
       -step_size);
 }
 
+void own_sgd(const ParameterStep& step, const Sgd& sgd) {
+  const at::Tensor& velocity = step.moments[0];
+  const bool is_first = sgd.momentum != 0 && is_unset(velocity, step.weights);
+  if (is_first) velocity.set_(at::zeros_like(step.weights));
+  const cpu::SgdRule rule{static_cast<float>(sgd.lr), static_cast<float>(sgd.momentum),
+                          static_cast<float>(sgd.dampening), sgd.nesterov != 0, is_first};
+  step.run_own_kernel(rule, sgd.momentum != 0 ? 1 : 0, sgd.maximize != 0, sgd.weight_decay);
+}
+
+void own_adam(const ParameterStep& step, const Adam& adam) {
+  init_adam_state(step.weights, step.state, adam);
+  const auto count = step.state[0].add_(1).item<double>();
+  const bool is_decoupled = adam.decoupled_weight_decay != 0;
+  const cpu::AdamRule rule{
+      .mean_rate = static_cast<float>(1 - adam.beta1),
+      .beta2 = static_cast<float>(adam.beta2),
+      .square_rate = static_cast<float>(1 - adam.beta2),
+      .shrinkage = static_cast<float>(is_decoupled ? 1 - adam.lr * adam.weight_decay : 1),
+      .step_size = static_cast<float>(adam.lr / (1 - std::pow(adam.beta1, count))),
+      .inverse_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(adam.beta2, count))),
+      .eps = static_cast<float>(adam.eps)};
+  step.run_own_kernel(rule, adam.amsgrad != 0 ? 3 : 2, adam.maximize != 0,
+                      is_decoupled ? 0 : adam.weight_decay);
+}
+
+std::vector<ParameterStep> steps_of(pb::Optimizer::Kind kind, at::TensorList parameters,
+                                    at::TensorList gradients, at::TensorList state) {
+  const size_t entries = state.size() / parameters.size();
+  std::vector<ParameterStep> steps;
+  steps.reserve(parameters.size());
+  for (size_t i = 0; i < parameters.size(); ++i)
+    steps.emplace_back(kind, parameters[i], gradients[i], state.slice(i * entries, entries));
+  return steps;
+}
+
+/// The executor retries an op that runs out of memory, which would step some parameters twice.
+template <class Step>
+void without_retry(const Step& step) {
+  try {
+    step();
+  } catch (const c10::OutOfMemoryError& error) {
+    throw Error(pb::Failure::OP, brief_message(error));
+  }
+}
+
+}  // namespace
+
+const OptimizerSchema& schema_of(pb::Optimizer::Kind kind) {
+  static const OptimizerSchema sgd{
+      "tugline::sgd_",
+      {"lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize", "fused"},
+      {"momentum_buffer"}};
+  static const OptimizerSchema adam{"tugline::adam_",
+                                    {"lr", "beta1", "beta2", "eps", "weight_decay",
+                                     "decoupled_weight_decay", "amsgrad", "maximize", "fused"},
+                                    {"step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"}};
+  return kind == pb::Optimizer::SGD ? sgd : adam;
+}
+
+void zero_gradient(const at::Tensor& gradient, const at::Tensor& parameter) {
+  if (gradient.is_sparse()) {
+    gradient.sparse_resize_and_clear_(parameter.sizes(), 1, parameter.dim() - 1);
+    return;
+  }
+  if (is_unset(gradient, parameter)) gradient.set_(at::empty_like(parameter, gradient.options()));
+  as_real(gradient).fill_(-0.0);
+}
+
+void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+              const at::Tensor& hyperparameters, int64_t group, bool fast) {
+  const auto sgd = row_of<Sgd>(hyperparameters, group);
+  const ParameterStep step(pb::Optimizer::SGD, parameter, gradient, state);
+  if (fast && step.suits_own_kernel()) return own_sgd(step, sgd);
+  torch_sgd(step.weights, step.begin(), step.state, sgd, fast);
+  step.end();
+}
+
+void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
+               const at::Tensor& hyperparameters, int64_t group, bool fast) {
+  const auto adam = row_of<Adam>(hyperparameters, group);
+  const ParameterStep step(pb::Optimizer::ADAM, parameter, gradient, state);
+  if (fast && step.suits_own_kernel()) return own_adam(step, adam);
+  torch_adam(step.weights, step.begin(), step.state, adam, fast);
+  step.end();
+}
+
 void zero_gradients(at::TensorList gradients, at::TensorList parameters) {
   std::map<c10::ScalarType, std::vector<at::Tensor>> by_dtype;
   for (size_t i = 0; i < gradients.size(); ++i) {
@@ -222,53 +341,55 @@ void zero_gradients(at::TensorList gradients, at::TensorList parameters) {
 void sgd_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
                       const at::Tensor& hyperparameters, int64_t group) {
   const auto sgd = row_of<Sgd>(hyperparameters, group);
+  const auto steps = steps_of(pb::Optimizer::SGD, parameters, gradients, state);
   std::map<std::pair<c10::ScalarType, bool>, TensorGroup> groups;
-  std::vector<size_t> unfused;
+  std::vector<std::pair<const ParameterStep*, at::Tensor>> unfused;
   std::vector<std::pair<at::Tensor, at::Tensor>> new_velocities;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& parameter = parameters[i];
-    if (!has_fused_kernel(parameter, {gradients[i], state[i]})) {
-      unfused.push_back(i);
+  for (const ParameterStep& step : steps) {
+    const at::Tensor gradient = step.begin();
+    const at::Tensor& velocity = step.state[0];
+    if (!has_fused_kernel(step.weights, {gradient, velocity})) {
+      unfused.emplace_back(&step, gradient);
       continue;
     }
-    const bool is_first = sgd.momentum != 0 && is_unset(state[i], parameter);
-    if (is_first) new_velocities.emplace_back(state[i], at::empty_like(parameter));
-    groups[{parameter.scalar_type(), is_first}].add(parameter, gradients[i], state[i]);
+    const bool is_first = sgd.momentum != 0 && is_unset(velocity, step.weights);
+    if (is_first) new_velocities.emplace_back(velocity, at::empty_like(step.weights));
+    groups[{step.weights.scalar_type(), is_first}].add(step.weights, gradient, velocity);
   }
   without_retry([&] {
     for (const auto& [entry, velocity] : new_velocities) entry.set_(velocity);
-    for (const size_t i : unfused)
-      sgd_step(parameters[i], gradients[i], state[i], hyperparameters, group, false);
+    for (const auto& [step, gradient] : unfused)
+      torch_sgd(step->weights, gradient, step->state, sgd, false);
     for (const auto& [kind, tensors] : groups)
       fused_sgd(tensors.parameters, tensors.gradients, tensors.state[0], sgd, kind.second);
+    for (const ParameterStep& step : steps) step.end();
   });
 }
 
 void adam_step_foreach(at::TensorList parameters, at::TensorList gradients, at::TensorList state,
                        const at::Tensor& hyperparameters, int64_t group) {
   const auto adam = row_of<Adam>(hyperparameters, group);
-  const size_t entries = state.size() / parameters.size();
+  const auto steps = steps_of(pb::Optimizer::ADAM, parameters, gradients, state);
   std::map<c10::ScalarType, TensorGroup> groups;
-  std::vector<size_t> unfused;
-  for (size_t i = 0; i < parameters.size(); ++i) {
-    const at::Tensor& parameter = parameters[i];
-    const at::TensorList own = state.slice(i * entries, entries);
-    init_adam_state(parameter, own, adam);
-    if (has_fused_kernel(parameter, {gradients[i], own[1], own[2], own[3]})) {
-      groups[parameter.scalar_type()].add(parameter, gradients[i], own);
+  std::vector<std::pair<const ParameterStep*, at::Tensor>> unfused;
+  for (const ParameterStep& step : steps) {
+    const at::Tensor gradient = step.begin();
+    const at::TensorList own = step.state;
+    init_adam_state(step.weights, own, adam);
+    if (has_fused_kernel(step.weights, {gradient, own[1], own[2], own[3]})) {
+      groups[step.weights.scalar_type()].add(step.weights, gradient, own);
     } else {
-      unfused.push_back(i);
+      unfused.emplace_back(&step, gradient);
     }
   }
   without_retry([&] {
-    for (const size_t i : unfused) {
-      adam_step(parameters[i], gradients[i], state.slice(i * entries, entries), hyperparameters,
-                group, false);
-    }
+    for (const auto& [step, gradient] : unfused)
+      torch_adam(step->weights, gradient, step->state, adam, false);
     for (const auto& [dtype, tensors] : groups) {
       at::_foreach_add_(tensors.state[0], 1);
       fused_adam(tensors, adam);
     }
+    for (const ParameterStep& step : steps) step.end();
   });
 }
 

@@ -9,6 +9,10 @@
 
 /// torch.optim's SGD, Adam and AdamW for one parameter. They call the same kernels in the same
 /// order, and so give the same bits. State that is still an empty tensor is created on first use.
+///
+/// The gradient of a 16-bit parameter may be float32. If its `state` has one entry more than the
+/// schema, that is its float32 master weight: the step updates that, with float32 state, and rounds
+/// it into the parameter. Elements of the parameter that something else has written count instead.
 namespace tugline {
 
 struct OptimizerSchema {
@@ -25,7 +29,7 @@ const OptimizerSchema& schema_of(pb::Optimizer::Kind kind);
 /// gradient can be added without changing a bit.
 void zero_gradient(const at::Tensor& gradient, const at::Tensor& parameter);
 
-/// `fast` allows libtorch's fused kernels, as does the hyperparameter `fused`.
+/// `fast` allows libtorch's fused kernels, as does the hyperparameter `fused`, and our own.
 void sgd_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,
               const at::Tensor& hyperparameters, int64_t group, bool fast);
 void adam_step(const at::Tensor& parameter, const at::Tensor& gradient, at::TensorList state,

@@ -25,21 +25,38 @@ AxisSplit split_every(int64_t unit, int64_t size) {
 }
 
 /// The blocks of the result, each of which one thread computes with `kernel`.
-struct MatmulGrid {
+template <class Matmul>
+struct GridOf {
   AxisSplit rows;
   AxisSplit columns;
-  void (*kernel)(const cpu::Matmul&);
+  void (*kernel)(const Matmul&);
+
+  void run(const Matmul& matmul) const {
+    const int64_t blocks = rows.parts * columns.parts;
+    if (blocks == 1) return kernel(matmul);
+    parallel_for(blocks, [&](int64_t index) {
+      const int64_t i = index % rows.parts;
+      const int64_t j = index / rows.parts;
+      kernel(matmul.part(rows.begin(i), rows.size(i), columns.begin(j), columns.size(j)));
+    });
+  }
 };
+using MatmulGrid = GridOf<cpu::Matmul>;
 
 /// Each block copies the weight that it reads, so there is one for each thread, on the longer side.
-MatmulGrid grid_for(const cpu::Matmul& m, cpu::Matrix /*weight*/) {
+template <class Matmul>
+GridOf<Matmul> strided_grid(const Matmul& m, void (*kernel)(const Matmul&)) {
   constexpr int64_t kUnit = 32;
   AxisSplit longer = split_every(kUnit, std::max(m.rows, m.columns));
   const int64_t shorter = std::min(m.rows, m.columns);
   longer.parts = useful_threads(longer.units, shorter * m.depth * kUnit / 16);
   const AxisSplit whole{shorter, 1, 1};
   const bool by_rows = m.rows > m.columns;
-  return {by_rows ? longer : whole, by_rows ? whole : longer, cpu::kernels().matmul};
+  return {by_rows ? longer : whole, by_rows ? whole : longer, kernel};
+}
+
+MatmulGrid grid_for(const cpu::Matmul& m, cpu::Matrix /*weight*/) {
+  return strided_grid(m, cpu::kernels().matmul);
 }
 
 /// Multiplies panels of another width than our micro-kernels take, with oneDNN's.
@@ -74,16 +91,11 @@ MatmulGrid grid_for(const cpu::Matmul& m, cpu::Panels weight) {
 }  // namespace
 
 void parallel_matmul(const cpu::Matmul& matmul) {
-  const MatmulGrid grid =
-      std::visit([&](const auto& weight) { return grid_for(matmul, weight); }, matmul.right);
-  const int64_t blocks = grid.rows.parts * grid.columns.parts;
-  if (blocks == 1) return grid.kernel(matmul);
-  parallel_for(blocks, [&](int64_t index) {
-    const int64_t i = index % grid.rows.parts;
-    const int64_t j = index / grid.rows.parts;
-    grid.kernel(matmul.part(grid.rows.begin(i), grid.rows.size(i), grid.columns.begin(j),
-                            grid.columns.size(j)));
-  });
+  std::visit([&](const auto& weight) { grid_for(matmul, weight).run(matmul); }, matmul.right);
+}
+
+void parallel_matmul(const cpu::HalfMatmul& matmul) {
+  strided_grid(matmul, cpu::kernels().half_matmul).run(matmul);
 }
 
 }  // namespace tugline

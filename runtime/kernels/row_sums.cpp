@@ -2,12 +2,13 @@
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/parallel.h"
 
 namespace tugline {
 
 void add_all_rows(const at::Tensor& sum, const at::Tensor& rows) {
-  const at::Tensor dense = rows.contiguous();
+  const at::Tensor dense = widened(rows);
   const int64_t width = dense.size(1);
   TORCH_CHECK(sum.is_contiguous() && sum.numel() == width, "rows of sizes ", rows.sizes(),
               " do not add up to sizes ", sum.sizes());
@@ -19,7 +20,7 @@ void add_all_rows(const at::Tensor& sum, const at::Tensor& rows) {
 
 void add_to_rows(const at::Tensor& table, const at::Tensor& rows, const at::Tensor& indices,
                  int64_t padding) {
-  const at::Tensor dense = rows.contiguous();
+  const at::Tensor dense = widened(rows);
   const at::Tensor ids = indices.to(at::kLong).contiguous();
   const int64_t width = table.size(1);
   TORCH_CHECK(table.is_contiguous() && dense.numel() == ids.numel() * width, "rows of sizes ",

@@ -323,6 +323,7 @@ class Recording:
     def _call(self) -> Any:
         subject = self.subject
         with (
+            subject.target.in_its_precision(),
             FeedArrays() if subject.batch.arrays else nullcontext(),
             guards.InterceptReads(self.recorder, may_run_python=self.eager is not None),
             guards.RefuseUses(self._unsized) if self._unsized else nullcontext(),

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,8 @@ class Target:
     device: torch.device = CPU
     # The type of the device on which the script keeps its model.
     script: str = "cpu"
+    # The forward pass runs under autocast to this dtype.
+    precision: torch.dtype | None = None
 
     @property
     def is_cuda(self) -> bool:
@@ -43,6 +45,10 @@ class Target:
         """Applies `place` to an op's keywords."""
         device = kwargs.get("device")
         return kwargs if device is None else kwargs | {"device": self.place(device)}
+
+    def in_its_precision(self) -> AbstractContextManager[object]:
+        """Enter this inside `autocasting`."""
+        return torch.autocast(self.script, self.precision) if self.precision else nullcontext()
 
     @contextmanager
     def autocasting(self) -> Iterator[None]:

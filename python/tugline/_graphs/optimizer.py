@@ -17,6 +17,7 @@ from tugline._base.native import core
 from tugline._base.source import printable
 from tugline._base.torch_private import has_step_hooks, mark_stepped, tree_map_only
 from tugline._capture.blocks import Message
+from tugline._graphs.master_weights import MASTER, drop_masters
 
 Entries = dict[str, Any]
 Item = TypeVar("Item")
@@ -55,7 +56,7 @@ class OptimizerAdapter(ABC):
 
     def hyperparameters(self) -> Tensor:
         """Returns the groups' current hyperparameters, as the tensor that the update ops read."""
-        if has_step_hooks(self.source):
+        if has_step_hooks(self.source, but_for=drop_masters):
             raise ConfigError("the optimizer has step hooks, and the stages cannot call them")
         return self._hyperparameters()
 
@@ -249,7 +250,7 @@ def native_kind(optimizer: object) -> str | None:
 class NativeOptimizer(OptimizerAdapter):
     """SGD, Adam or AdamW, whose update runs in C++."""
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, has_masters: bool = False) -> None:
         if (kind := native_kind(optimizer)) is None:
             raise ConfigError(
                 f"the optimizer is a {type(optimizer).__name__}; a program runs torch.optim.SGD, "
@@ -258,7 +259,8 @@ class NativeOptimizer(OptimizerAdapter):
         super().__init__(optimizer)
         self._kind = kind
         self._schema = core.optimizer_schema(kind)
-        self.family, self._entries = "SGD" if kind == "SGD" else "Adam", self._schema.state
+        self.family = "SGD" if kind == "SGD" else "Adam"
+        self._entries = [*self._schema.state, *([MASTER] if has_masters else [])]
         self.hyperparameters()
 
     def takes_sparse(self, parameter: Tensor) -> bool:

@@ -33,7 +33,9 @@ def plan(job: Job) -> tuple[Message, Message]:
     """The `CostEstimate` of the first step, and the graph of a step with all micro-batches."""
     training, settings = _prepare(job)
     planner = core.Planner(settings.planner)
-    optimizer = for_stages(training.optimizer, training.model, settings.may_divide)
+    optimizer = for_stages(
+        training.optimizer, training.model, settings.may_divide, settings.has_masters
+    )
     weights = Weights(training.model, settings.weights, optimizer.param_groups)
     if (output := _output(job)) is not None:
         _check_output(output, weights)

@@ -129,7 +129,7 @@ class StepGradients:
         [value] = self._state.fetch([step.trained[id(parameter)][1].values])
         if value is None or value.shape != parameter.shape:
             return torch.full_like(parameter, _lost(), device=device)
-        return value.to(device, copy=True)
+        return value.to(device, parameter.dtype, copy=True)
 
 
 def _lost() -> float:

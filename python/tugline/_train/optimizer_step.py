@@ -13,6 +13,7 @@ from torch.optim import Adagrad, Optimizer
 from tugline._base.torch_private import optimizer_attributes
 from tugline._capture.callback import as_kernel
 from tugline._capture.pickling import LoadedFunction
+from tugline._graphs.master_weights import MASTER, drop_master, is_half, take_master
 from tugline._graphs.optimizer import Entries, ParameterState, entries_of
 from tugline._train.packed import pack, unpack
 
@@ -25,6 +26,8 @@ class OptimizerSpec:
     kind: bytes
     attributes: Entries
     groups: list[Entries]
+    # It steps a float32 copy of each 16-bit parameter.
+    has_masters: bool
 
 
 def step(
@@ -38,12 +41,15 @@ def step(
     """A gradient whose presence is 0 stands for None."""
     given: OptimizerSpec = unpack(spec.clone())
     held_states: list[ParameterState] = [unpack(state) or ParameterState() for state in states]
-    handles = [torch.nn.Parameter(parameter.data) for parameter in parameters]
+    handles = [
+        torch.nn.Parameter(_weights_to_step(parameter.data, held.state, given.has_masters))
+        for parameter, held in zip(parameters, held_states, strict=True)
+    ]
     members: dict[int, list[Tensor]] = defaultdict(list)
     own_entries: dict[int, Entries] = defaultdict(dict)
     own_attributes: Entries = {}
     for handle, gradient, presence in zip(handles, gradients, presences, strict=True):
-        handle.grad = gradient.data if presence is None or presence else None
+        handle.grad = gradient.data.to(handle.dtype) if presence is None or presence else None
     for handle, held, group in zip(handles, held_states, groups, strict=True):
         members[group].append(handle)
         own_entries[group] |= held.group
@@ -69,11 +75,21 @@ def step(
     for i, each in enumerate(optimizer.param_groups):
         own_entries[i] = _changes(entries_of(each), before[i + 1], own_entries[i])
     for parameter, handle, packed, group in zip(parameters, handles, states, groups, strict=True):
-        if not handle.is_set_to(parameter):  # `step` did `p.data = p.data - update`.
+        # It is a master weight, or `step` did `p.data = p.data - update`.
+        if not handle.is_set_to(parameter):
             parameter.data.copy_(handle.data)
         held = ParameterState(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
+        if given.has_masters and is_half(parameter):
+            held.state[MASTER] = handle.data
         if (repacked := pack(held, packed)) is not packed:
             packed.set_(repacked)  # type: ignore[call-overload]
+
+
+def _weights_to_step(parameter: Tensor, state: Entries, has_masters: bool) -> Tensor:
+    if has_masters and is_half(parameter):
+        return take_master(parameter, state)
+    drop_master(parameter, state)
+    return parameter
 
 
 def _pickles(entries: Entries) -> dict[str, bytes]:

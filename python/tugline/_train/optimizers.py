@@ -4,13 +4,16 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from tugline._base.errors import ConfigError
+from tugline._graphs.master_weights import allow_masters_in
 from tugline._graphs.optimizer import NativeOptimizer, StageOptimizer, native_kind
 from tugline._train.python_optimizer import PythonOptimizer
 
 Optimizers = Optimizer | list[Optimizer] | tuple[Optimizer, ...]
 
 
-def for_stages(optimizer: Optimizers, model: nn.Module, is_divided: bool) -> StageOptimizer:
+def for_stages(
+    optimizer: Optimizers, model: nn.Module, is_divided: bool, has_masters: bool = False
+) -> StageOptimizer:
     """`is_divided` says that the parameters may lie on several stages."""
 
     def name_of(parameter: Tensor) -> str:
@@ -18,9 +21,13 @@ def for_stages(optimizer: Optimizers, model: nn.Module, is_divided: bool) -> Sta
         return next(names, f"a parameter of shape {list(parameter.shape)}")
 
     members = [
-        PythonOptimizer(each, is_divided) if native_kind(each) is None else NativeOptimizer(each)
+        PythonOptimizer(each, is_divided, has_masters)
+        if native_kind(each) is None
+        else NativeOptimizer(each, has_masters)
         for each in _listed(optimizer)
     ]
+    for member in members if has_masters else ():
+        allow_masters_in(member.source)
     return StageOptimizer(members, name_of)
 
 

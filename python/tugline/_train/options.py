@@ -33,6 +33,7 @@ SCHEDULES = {
     "zero_bubble": "ZERO_BUBBLE",
 }
 NUMERICS = ("fast", "exact")
+PRECISIONS = {"bfloat16": torch.bfloat16}
 
 
 @dataclass
@@ -54,6 +55,11 @@ class Settings:
         on_own_gpu = self.target.is_cuda_script and self.job["gpu"] == self.target.device.index
         is_possible = self.job["gpu"] is None or (on_own_gpu and self.job["ranks"] == 1)
         return is_possible and self.recovery is None
+
+    @property
+    def has_masters(self) -> bool:
+        """Whether the optimisers update float32 copies of the 16-bit parameters."""
+        return self.target.precision is not None
 
     @property
     def may_divide(self) -> bool:
@@ -80,6 +86,7 @@ def pipeline_settings(
     replicas: object = None,
     recovery: object = None,
     device: object = None,
+    precision: object = None,
     ranks: object = None,
     tensor_parallel: object = None,
     shard_weights: object = None,
@@ -93,6 +100,8 @@ def pipeline_settings(
     model_device = first_gpu(itertools.chain(model.parameters(), model.buffers()))
     device = (model_device or CPU) if device is None else device
     gpus, target = _gpus_and_target(gpu_index("device", device), model_device)
+    if precision is not None:
+        target = replace(target, precision=PRECISIONS[one_of("precision", precision, PRECISIONS)])
     schedule = one_of("schedule", schedule, SCHEDULES)
     paths = _split_paths(model, split)
     is_fast = one_of("numerics", numerics, NUMERICS) == "fast"

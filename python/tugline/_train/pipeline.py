@@ -73,6 +73,8 @@ class Pipeline:
         numerics: "exact" gives the same bits under every layout; "fast" may round differently.
         replicas: Data-parallel copies of the pipeline. They divide each batch's micro-batches, and
             sum their gradients. Buffers that a step writes get the first replica's values.
+        precision: "bfloat16" computes under autocast, with float32 master weights, gradient sums
+            and optimiser state. The model's tensors keep their dtypes.
         clip_grad_norm: Clips the norm of all gradients, over all stages, to this value.
         recompute: Activation checkpointing: keep few activations, and recompute the rest.
         seed: Seeds dropout and other random ops. By default it follows `torch.manual_seed`.
@@ -109,6 +111,7 @@ class Pipeline:
         tensor_parallel: int | None = None,
         shard_weights: bool | None = None,
         memory_mb: float | None = None,
+        precision: Literal["bfloat16"] | None = None,
         clip_grad_norm: float | None = None,
         recompute: bool | None = None,
         seed: int | None = None,
@@ -136,6 +139,7 @@ class Pipeline:
             replicas=replicas,
             recovery=recovery,
             device=device,
+            precision=precision,
             ranks=ranks,
             tensor_parallel=tensor_parallel,
             shard_weights=shard_weights,
@@ -182,7 +186,7 @@ class Pipeline:
         if not callable(loss_fn):
             raise ConfigError(f"loss_fn must be callable, not a {type(loss_fn).__name__}")
         self._model, self._settings = model, settings
-        self._optimizer = for_stages(optimizer, model, settings.may_divide)
+        self._optimizer = for_stages(optimizer, model, settings.may_divide, settings.has_masters)
         self._weights = Weights(model, settings.weights, self._optimizer.param_groups)
         recovery = settings.recovery
         self._core = (

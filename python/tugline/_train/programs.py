@@ -23,6 +23,7 @@ from tugline._capture.garbage import collector_paused
 from tugline._capture.lookups import Lookups
 from tugline._capture.pytrees import OutputTree
 from tugline._capture.step import LossFn, Subject
+from tugline._graphs.master_weights import mark_parameters
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.captured import Captured, Constants, Key, Match
 from tugline._train.options import Settings
@@ -354,7 +355,8 @@ class Programs:
     def _add(self, result: CapturedStep) -> None:
         step = result.step
         for part, captured in zip(step.parts, result.parts, strict=True):
-            self._optimizer.check_gradients(captured.program["variables"])
+            self._optimizer.check_gradients(variables := captured.program["variables"])
+            mark_parameters(variables, self._settings.planner["fast"], self._settings.has_masters)
             if result.whole.guards or (result.whole.eager and result.whole.eager.calls):
                 add_skipped_calls(captured.program, self._settings.planner["split"])
             planned = self._pipeline.add_program(captured.program)

@@ -23,9 +23,10 @@ _DRY_RUN_STEPS = 3
 
 
 class PythonOptimizer(OptimizerAdapter):
-    def __init__(self, optimizer: Optimizer, is_divided: bool) -> None:
+    def __init__(self, optimizer: Optimizer, is_divided: bool, has_masters: bool) -> None:
         """`is_divided` says that its parameters may lie on several stages."""
         super().__init__(optimizer)
+        self._has_masters = has_masters
         kind, pickler = type(optimizer), FunctionPickler()
         self.family, self._entries = kind.__name__, [_ENTRY]
         try:
@@ -59,7 +60,8 @@ class PythonOptimizer(OptimizerAdapter):
 
     def _hyperparameters(self) -> Tensor:
         groups = [entries_of(group) for group in self.source.param_groups]
-        return pack(OptimizerSpec(self._kind, optimizer_attributes(self.source), groups))
+        attributes = optimizer_attributes(self.source)
+        return pack(OptimizerSpec(self._kind, attributes, groups, self._has_masters))
 
     def _tensors_of(self, held: ParameterState) -> dict[str, Tensor]:
         return {_ENTRY: pack(held)} if any(vars(held).values()) else {}

@@ -64,10 +64,14 @@ def _fixed_by_a_pipeline(trainer: Any) -> tuple[object, ...]:
     return trainer.model, trainer.optimizer, args.max_grad_norm, args.gradient_accumulation_steps
 
 
-def _optimizers(trainer: Any) -> Any:
-    optimizer: Optimizer = trainer.optimizer
+def unwrapped(optimizer: Optimizer) -> Optimizer:
     while isinstance(optimizer, AcceleratedOptimizer):
         optimizer = optimizer.optimizer
+    return optimizer
+
+
+def _optimizers(trainer: Any) -> Any:
+    optimizer = unwrapped(trainer.optimizer)
     trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
     others = [p for p in trainer.model.parameters() if p.requires_grad and id(p) not in trained]
     # The trainer's norm counts the gradients of parameters that its optimiser leaves out.

@@ -10,11 +10,12 @@ import transformers
 from torch import Tensor, nn
 
 from tugline._base.errors import ConfigError
+from tugline._graphs.master_weights import allow_masters_in
 from tugline._train.pipeline import Pipeline
 from tugline.hf import _refusals
 from tugline.hf._events import PreOptimizerStep
 from tugline.hf._loss import TrainerBatch
-from tugline.hf._run import Run
+from tugline.hf._run import Run, unwrapped
 
 _Subclass = TypeVar("_Subclass", bound=type[transformers.Trainer])
 
@@ -92,6 +93,12 @@ class Trainer(transformers.Trainer):
         # With this, accelerate makes the loop's `optimizer.step()` do nothing.
         self.accelerator.sync_gradients = False
         return torch.tensor(loss, device=self.args.device)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        """This comes before the pipeline is opened, and must not round the master weights."""
+        if self._tugline_keywords.get("precision") and self.optimizer is not None:
+            allow_masters_in(unwrapped(self.optimizer))
+        super()._load_optimizer_and_scheduler(checkpoint)
 
     def _clip_grad_norm(self, model: nn.Module) -> None:
         """The stages have clipped the gradients."""

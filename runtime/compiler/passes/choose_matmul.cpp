@@ -22,7 +22,8 @@ MatmulKernel matmul_for_this_cpu() {
 void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel) {
   if (kernel == MatmulKernel::kBlas) return;
   for (pb::Op& op : graph.ops()) {
-    if (to_own_matmul(op, graph))
+    const bool takes_halves = kernel == MatmulKernel::kOwn && has_trait(op, ir::kOwnMatmul);
+    if (to_own_matmul(op, graph) || (takes_halves && to_own_half_matmul(op, graph)))
       op.mutable_arguments(ir::MatmulArgument::kKernel)->set_integer(static_cast<int>(kernel));
   }
 }

@@ -2,6 +2,7 @@
 #include <array>
 #include <vector>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/own_ops.h"
 #include "runtime/compiler/passes/passes.h"
@@ -26,7 +27,8 @@ class ConvolutionLowering {
 
   bool is_worthwhile() const {
     const pb::Variable& weight = variable(argument(kWeight));
-    if (weight.sizes_size() != 4 || weight.dtype() != "float32" || element_count(weight) == 0 ||
+    const bool has_kernel = weight.dtype() == "float32" || is_half(weight);
+    if (weight.sizes_size() != 4 || !has_kernel || element_count(weight) == 0 ||
         argument(kTransposed).boolean() || argument(kGroups).integer() != 1) {
       return false;
     }
@@ -145,7 +147,8 @@ class ConvolutionLowering {
   }
 
   ir::Var compute(const char* type, ir::Arguments arguments, const Sizes& sizes) {
-    return builder_.compute(type, arguments, builder_.temporary("float32", sizes));
+    return builder_.compute(type, arguments,
+                            builder_.temporary(variable(argument(kWeight)).dtype(), sizes));
   }
 
   ir::Var number(const char* type, ir::Arguments arguments) {

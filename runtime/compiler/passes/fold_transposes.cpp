@@ -5,7 +5,7 @@ namespace tugline {
 
 void fold_transposes(ir::MutableGraph& graph) {
   for (pb::Op& op : graph.ops()) {
-    if (!to_own_matmul(op, graph)) continue;
+    if (!to_own_matmul(op, graph) && !to_own_half_matmul(op, graph)) continue;
     for (const int side : {0, 1}) {
       pb::Value& factor = *op.mutable_arguments(ir::MatmulArgument::kLeft + side);
       pb::Value& flag = *op.mutable_arguments(ir::MatmulArgument::kTransposesLeft + side);

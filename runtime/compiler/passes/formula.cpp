@@ -8,6 +8,11 @@
 
 namespace tugline {
 
+void ElementwiseFormula::add(const pb::Op& op) {
+  const int node = values_[op.results(0).variable()] = write(op);
+  nodes_[node].is_cast = op.type() == "aten::_to_copy";
+}
+
 int ElementwiseFormula::constant(double number) {
   nodes_.push_back({.kind = Node::kConstant, .constant = number});
   return size() - 1;
@@ -90,7 +95,8 @@ std::vector<int64_t> ElementwiseFormula::numbering() const {
   return numbers;
 }
 
-void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) const {
+void ElementwiseFormula::finish(const std::vector<int>& outputs, const Variables& variables,
+                                bool for_cuda, pb::Op& op) const {
   const std::vector<int64_t> numbers = numbering();
   pb::Value inputs;
   pb::Value constants;
@@ -112,20 +118,17 @@ void ElementwiseFormula::finish(const std::vector<int>& outputs, pb::Op& op) con
     *results.mutable_list()->add_items() = variable_value(output);
     returned.push_back(numbers[values_.at(output)]);
   }
-  ir::Builder::replace(op, ir::kElementwiseOp,
-                       {inputs, constants, integers_value(steps), integers_value(returned)});
-  *op.mutable_results(0) = std::move(results);
-}
-
-void ElementwiseFormula::finish_for_cuda(const std::vector<int>& outputs,
-                                         const Variables& variables, pb::Op& op) const {
-  finish(outputs, op);
-  const std::vector<int64_t> numbers = numbering();
   std::vector<int64_t> dtypes(nodes_.size(), static_cast<int64_t>(c10::kFloat));
-  for (const auto& [variable, node] : values_)
-    dtypes[numbers[node]] = static_cast<int64_t>(parse_dtype(variables[variable].dtype()));
-  op.set_type(ir::kCudaElementwiseOp);
-  *op.add_arguments() = integers_value(dtypes);
+  for (const auto& [variable, node] : values_) {
+    if (for_cuda || nodes_[node].kind == Node::kInput || nodes_[node].is_cast ||
+        std::ranges::count(outputs, variable) > 0) {
+      dtypes[numbers[node]] = static_cast<int64_t>(parse_dtype(variables[variable].dtype()));
+    }
+  }
+  ir::Builder::replace(
+      op, for_cuda ? ir::kCudaElementwiseOp : ir::kElementwiseOp,
+      {inputs, constants, integers_value(steps), integers_value(returned), integers_value(dtypes)});
+  *op.mutable_results(0) = std::move(results);
 }
 
 }  // namespace tugline

@@ -15,13 +15,12 @@ class ElementwiseFormula {
   static bool supports(const pb::Op& op) { return ElementwiseFormula().write(op) >= 0; }
 
   /// Adds a supported op. An operand that no earlier op has produced becomes an input.
-  void add(const pb::Op& op) { values_[op.results(0).variable()] = write(op); }
+  void add(const pb::Op& op);
 
-  /// Turns `op`, which has one result, into the fused call that returns those variables.
-  void finish(const std::vector<int>& outputs, pb::Op& op) const;
-  /// The same for a GPU, whose call also has the dtype of each value.
-  void finish_for_cuda(const std::vector<int>& outputs, const Variables& variables,
-                       pb::Op& op) const;
+  /// Turns `op`, which has one result, into the fused call that returns those variables. A GPU
+  /// rounds each 16-bit value. That costs a CPU more, which rounds only outputs and casts.
+  void finish(const std::vector<int>& outputs, const Variables& variables, bool for_cuda,
+              pb::Op& op) const;
 
  private:
   struct Node {
@@ -31,6 +30,7 @@ class ElementwiseFormula {
     cpu::Operation operation = {};
     int a = 0;
     int b = 0;
+    bool is_cast = false;
   };
 
   int size() const { return static_cast<int>(nodes_.size()); }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/ir/traits.h"
@@ -25,9 +26,10 @@ void fuse_additions(ir::MutableGraph& graph, const Fuse& fuse) {
     const pb::Op& op = graph.op(i);
     if (!graph.accumulates_gradient(op)) continue;
     const pb::Value& sum = op.arguments(0);
-    if (!fuse(sum, before_reshape(graph, op.arguments(1), sum))) continue;
+    const pb::Value& addend = before_widening(graph, op.arguments(1));
+    if (!fuse(sum, before_reshape(graph, addend, sum))) continue;
     graph.erase(i);
-    // These are the views between the producer and the addition.
+    // These are the views and the cast between the producer and the addition.
     for (int at = graph.producer(op.arguments(1)); graph.op(at).writes().empty();
          at = graph.producer(graph.op(at).arguments(0))) {
       graph.erase(at);
@@ -61,7 +63,7 @@ void fuse_row_accumulation(ir::MutableGraph& graph) {
     if (pb::Op* op = graph.solely_produced_by(addend, "aten::sum.dim_IntList")) {
       const pb::Value rows = op->arguments(0);
       const auto& dims = op->arguments(1).list().items();
-      if (!graph.is_float(rows) || graph[rows].sizes_size() != 2 || dims.size() != 1 ||
+      if (!is_float_or_half(graph, rows) || graph[rows].sizes_size() != 2 || dims.size() != 1 ||
           !is_literal(dims[0], 0)) {
         return false;
       }

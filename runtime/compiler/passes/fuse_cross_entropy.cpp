@@ -1,6 +1,7 @@
 #include <map>
 
 #include "runtime/base/text.h"
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/ir/traits.h"
 
@@ -29,9 +30,9 @@ void fuse_cross_entropy(ir::MutableGraph& graph) {
     if (softmax == nullptr) continue;
     const pb::Value& logits = softmax->arguments(0);
     const int64_t dim = softmax->arguments(1).integer();
-    if (!graph.is_float(logits) || graph[logits].sizes_size() != 2 || (dim != 1 && dim != -1) ||
-        graph[target].dtype() != "int64" || !graph.is_unchanged(scores) ||
-        !graph.is_unchanged_from(graph.producer(scores), logits) ||
+    if (!is_float_or_half(graph, logits) || graph[logits].sizes_size() != 2 ||
+        (dim != 1 && dim != -1) || graph[target].dtype() != "int64" ||
+        !graph.is_unchanged(scores) || !graph.is_unchanged_from(graph.producer(scores), logits) ||
         !graph.is_unchanged_from(graph.producer(scores), target)) {
       continue;
     }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <set>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/formula.h"
 #include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/passes.h"
@@ -60,13 +61,15 @@ class ElementwiseFuser {
   }
 
   bool is_usable(ir::Var value) const {
-    const bool is_half = for_cuda_ && graph_[value].dtype().ends_with("float16");
-    return (is_half || graph_.is_float(value)) && is_row_major(graph_[value]);
+    return is_float_or_half(graph_, value) && is_row_major(graph_[value]);
   }
 
   bool is_fusible(int index) const {
     if (!ElementwiseFormula::supports(op(index))) return false;
-    if (!for_cuda_ && op(index).type() == "aten::_to_copy") return false;
+    if (!for_cuda_ && op(index).type() == "aten::_to_copy" && !is_cast(graph_, op(index)))
+      return false;
+    // It will run once a step.
+    if (is_weight_cast(graph_, op(index))) return false;
     return std::ranges::all_of(variables_of(op(index)), [&](int value) {
       return is_usable(value) && !graph_[value].sizes().empty() &&
              have_equal_sizes(graph_[value], result_at(index));
@@ -163,8 +166,7 @@ class ElementwiseFuser {
       const int result = op(index).results(0).variable();
       if (graph_.use_count(result) > inner_uses[result]) outputs.push_back(result);
     }
-    for_cuda_ ? formula.finish_for_cuda(outputs, graph_.variables(), fused)
-              : formula.finish(outputs, fused);
+    formula.finish(outputs, graph_.variables(), for_cuda_, fused);
     return fused;
   }
 

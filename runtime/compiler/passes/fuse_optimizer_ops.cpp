@@ -26,11 +26,17 @@ std::optional<pb::Op> as_multi_tensor(const pb::Op& single) {
 }
 
 bool is_same_group(const pb::Op& first, const pb::Op& second) {
+  constexpr int kState = 2;
   constexpr int kHyperparameters = 3;
   constexpr int kGroup = 4;
   if (first.type() != second.type()) return false;
   if (first.arguments_size() <= kGroup) return true;
-  return first.arguments(kHyperparameters).variable() ==
+  // A master weight is one more entry.
+  auto entries = [](const pb::Op& op) {
+    return op.arguments(kState).list().items_size() / op.arguments(0).list().items_size();
+  };
+  return entries(first) == entries(second) &&
+         first.arguments(kHyperparameters).variable() ==
              second.arguments(kHyperparameters).variable() &&
          first.arguments(kGroup).integer() == second.arguments(kGroup).integer();
 }

@@ -32,9 +32,7 @@ void pad_matmuls(ir::MutableGraph& graph) {
   for (pb::Op& op : graph.ops()) {
     if (!has_trait(op, ir::kMatmul)) continue;
     pb::Op padded = op;
-    const bool is_half =
-        to_own_matmul(padded, graph, "bfloat16") || to_own_matmul(padded, graph, "float16");
-    if (!is_half || !gains_from_padding(padded, graph)) continue;
+    if (!to_own_half_matmul(padded, graph) || !gains_from_padding(padded, graph)) continue;
     *padded.mutable_arguments(ir::MatmulArgument::kKernel) =
         integer_value(static_cast<int>(MatmulKernel::kPadded));
     op = std::move(padded);

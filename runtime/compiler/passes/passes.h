@@ -20,6 +20,13 @@ void eliminate_dead_code(ir::MutableGraph& graph);
 /// Bypasses a backward pass's double transposes, and its multiplications by the initial gradient 1.
 void bypass_identities(ir::MutableGraph& graph);
 
+/// Sums the gradients of the parameters that have `has_float32_gradient` in float32.
+void widen_gradient_sums(ir::MutableGraph& graph);
+
+/// Repeats autocast's cast of a weight before each use. No copy then lives from the forward to the
+/// backward pass or crosses a cut, and `hoist_weight_casts` can keep one for a whole step.
+void sink_weight_casts(ir::MutableGraph& graph);
+
 /// Removes each pure op that repeats an earlier one, as arithmetic on dynamic dimensions often
 /// does. It never merges across roles, which would undo activation checkpointing.
 void eliminate_common_subexpressions(ir::MutableGraph& graph);
@@ -62,8 +69,12 @@ void fuse_accumulation(ir::MutableGraph& graph);
 /// Does the same for a bias's sum over rows, and for the few rows that an embedding has looked up.
 void fuse_row_accumulation(ir::MutableGraph& graph);
 
-/// Turns float32 matmuls into `ir::kMatmulOp`, which reads transposed factors in place.
+/// Turns float32 and 16-bit matmuls into `ir::kMatmulOp`, which reads transposed factors in place.
 void fold_transposes(ir::MutableGraph& graph);
+
+/// Runs 16-bit convolutions, batched matmuls and attention in float32, between casts, where that is
+/// faster. The values that the backward pass needs stay 16 bits wide.
+void widen_half_ops(ir::MutableGraph& graph);
 
 /// Pads the factors of a large 16-bit matmul if its sizes keep it off a GPU's fast kernels, as an
 /// odd vocabulary size does.
@@ -80,14 +91,14 @@ void substitute_kernels(ir::MutableGraph& graph);
 void fuse_relu(ir::MutableGraph& graph);
 
 /// Fuses each run of elementwise ops into one op. A backward run recomputes the forward values that
-/// it reads, so they are never stored. For CUDA, a run may also hold 16-bit tensors and casts.
+/// it reads, so they are never stored. A run may also hold 16-bit tensors and casts.
 void fuse_elementwise(ir::MutableGraph& graph);
 
 // These lower a program on its rank.
 
 /// The matmul kernel for this CPU. `TUGLINE_MATMUL` ("onednn" or "blas") overrides it.
 MatmulKernel matmul_for_this_cpu();
-/// Makes the float32 matmuls use that kernel.
+/// Makes the float32 matmuls use that kernel, and the 16-bit ones that are already our op.
 void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel);
 
 /// Fits the programs to the rank's GPU: factory ops create their tensors there, and portable ops

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/exec/executor.h"
 #include "runtime/kernels/cpu/kernels.h"
@@ -24,6 +25,12 @@ bool trainable(Module& module) { return !frozen(module); }
 
 bool for_cuda(Module& module) {
   return std::ranges::any_of(module.graphs(), &ir::Graph::is_for_cuda);
+}
+
+bool has_halves(Module& module) {
+  return std::ranges::any_of(module.programs(), [](const pb::RankProgram& program) {
+    return std::ranges::any_of(program.variables(), [](const auto& each) { return is_half(each); });
+  });
 }
 
 bool forward_only(Module& module) {
@@ -55,6 +62,8 @@ constexpr Pass kPasses[] = {
 
   {"dead_code",             kOptimize, always,                              on_each_graph<eliminate_dead_code>},
   {"bypass_identities",     kOptimize, always,                              on_each_graph<bypass_identities>},
+  {"widen_gradient_sums",   kOptimize, when<trainable, has_halves>,         on_each_graph<widen_gradient_sums>},
+  {"sink_weight_casts",     kOptimize, when<trainable, has_halves>,         on_each_graph<sink_weight_casts>},
   // On a GPU it would move sizes and other scalars of the host to the device.
   {"fold_constants",        kOptimize, when<frozen, on_cpu>,                fold_constants},
   {"cse",                   kOptimize, one_task,                            on_each_graph<eliminate_common_subexpressions>},
@@ -68,6 +77,7 @@ constexpr Pass kPasses[] = {
   {"split_gradient_sums",   kOptimize, when<fast, partial_sums>,            on_each_graph<split_gradient_sums>},
   {"fuse_accumulation",     kOptimize, when<fast, trainable>,               on_each_graph<fuse_accumulation>},
   {"fold_transposes",       kOptimize, when<fast, trainable, on_cpu>,       on_each_graph<fold_transposes>},
+  {"widen_half_ops",        kOptimize, when<fast, trainable, with_simd, has_halves>, on_each_graph<widen_half_ops>},
   {"pad_matmuls",           kOptimize, when<fast, trainable, on_gpu>,       on_each_graph<pad_matmuls>},
   {"fuse_row_accumulation", kOptimize, when<fast, trainable, with_simd>,    on_each_graph<fuse_row_accumulation>},
   {"fuse_cross_entropy",    kOptimize, when<fast, trainable, with_simd>,    on_each_graph<fuse_cross_entropy>},

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/passes.h"
 #include "runtime/exec/optimizer_ops.h"
 
@@ -11,7 +12,7 @@ bool is_sum_of_terms(const ir::Graph& graph, const pb::Value& value, const pb::V
   const pb::Op* op = graph.solely_produced_by(value, "aten::add.Tensor");
   auto fits = [&](const pb::Value& term) {
     return graph.producer(term) >= 0 && !graph[term].sparse() &&
-           graph[term].dtype() == graph[gradient].dtype() &&
+           graph[term].dtype() == graph[value].dtype() &&
            std::ranges::equal(graph[term].sizes(), graph[gradient].sizes()) &&
            graph.is_unchanged(term);
   };
@@ -34,9 +35,15 @@ void accumulate_terms(ir::MutableGraph& graph, const pb::Value& total, const pb:
         continue;
       }
       const pb::Op& producer = graph.op(graph.producer(term));
-      pb::Op& addition = graph.insert_before(at).call_in_place("aten::add_.Tensor",
-                                                               {partial, term, integer_value(1)});
-      if (producer.role() == pb::BACKWARD) addition.set_position(producer.position());
+      const int position = (producer.role() == pb::BACKWARD ? producer : graph.op(at)).position();
+      ir::Builder builder = graph.insert_before(at);
+      ir::Var addend = term;
+      if (graph[term].dtype() != graph[gradient].dtype()) {
+        addend = add_like_cast(builder, term, graph[gradient].dtype());
+        add_cast(builder, term, addend).set_position(position);
+      }
+      builder.call_in_place("aten::add_.Tensor", {partial, addend, integer_value(1)})
+          .set_position(position);
     }
   }
 }
@@ -49,9 +56,10 @@ void split_gradient_sums(ir::MutableGraph& graph) {
     if (!graph.accumulates_gradient(op)) continue;
     // A hook that reads the gradient must see all of it.
     const pb::Value& gradient = op.arguments(0);
-    if (graph.use_count(gradient) != 1 || !is_sum_of_terms(graph, op.arguments(1), gradient))
-      continue;
-    accumulate_terms(graph, op.arguments(1), gradient);
+    const pb::Value& total = before_widening(graph, op.arguments(1));
+    if (graph.use_count(gradient) != 1 || !is_sum_of_terms(graph, total, gradient)) continue;
+    if (&total != &op.arguments(1)) graph.erase(graph.producer(op.arguments(1)));
+    accumulate_terms(graph, total, gradient);
     graph.erase(i);
   }
 }

@@ -258,8 +258,9 @@ def uncompiled(module: nn.Module) -> nn.Module | None:
     return module._orig_mod if isinstance(module, OptimizedModule) else None
 
 
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+def has_step_hooks(optimizer: Optimizer, but_for: object = None) -> bool:
+    hooks = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    return any(hook is not but_for for each in hooks for hook in each.values())
 
 
 def mark_stepped(optimizer: Optimizer) -> None:

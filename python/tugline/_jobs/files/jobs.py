@@ -12,7 +12,7 @@ from tugline._cluster.ranks import MAX_STAGES, MAX_THREADS
 from tugline._data.data_table import DataTable
 from tugline._jobs.files.ctr_tables import DumpTable, ModelTable, RowsTable, TrainTable
 from tugline._jobs.files.toml import read_toml
-from tugline._train.options import MAX_SEED, SCHEDULES
+from tugline._train.options import MAX_SEED, PRECISIONS, SCHEDULES
 
 _MAX_INT32 = 2**31 - 1
 
@@ -24,6 +24,7 @@ _AnyText = Annotated[Any, shown_as(str)]
 _AnyFlag = Annotated[Any, shown_as(bool)]
 _AnyAmount = Annotated[Any, shown_as(Annotated[float, Field(ge=0)])]
 _AnySplit = Annotated[Any, shown_as(Literal["auto"] | list[str])]
+_AnyPrecision = Annotated[Any, WithJsonSchema({"enum": list(PRECISIONS)})]
 _AnyNumerics = Annotated[Any, shown_as(Literal["fast", "exact"])]
 _AnyTask = Annotated[Any, shown_as(str | int)]
 
@@ -60,6 +61,7 @@ class PipelineJob(Table):
     split: _AnySplit = None
     schedule: Annotated[Any, WithJsonSchema({"enum": list(SCHEDULES)})] = None
     numerics: _AnyNumerics = None
+    precision: _AnyPrecision = None
     replicas: _AnyCount = None
     tensor_parallel: _AnyCount = None
     shard_weights: _AnyFlag = None
@@ -102,6 +104,7 @@ class EdgeTable(Table):
 class PipelineTable(Table):
     split: _AnySplit = None
     numerics: _AnyNumerics = None
+    precision: _AnyPrecision = None
     clip_grad_norm: _AnyAmount = None
     recompute: _AnyFlag = None
     memory_mb: _AnyAmount = None

@@ -55,7 +55,12 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
     } catch (const std::exception& error) {
       effects_.clear();
       flight_recorder::end_task();
-      context_.report(task_name(), attempt, to_failure(error));
+      pb::Failure failure = to_failure(error);
+      if (state().is_past_reduction() && !failure.fatal()) {
+        failure.set_fatal(true);
+        failure.mutable_message()->append("; some stages have already updated their weights");
+      }
+      context_.report(task_name(), attempt, std::move(failure));
     }
   }
 
@@ -69,28 +74,24 @@ class InterceptorActor final : public ComputeActor<Interceptor> {
 
   void advance(bool has_turn) {
     while (const auto firing = rule_->ready()) {
-      GpuSequencer* const sequencer = context_.sequencer();
-      if (sequencer != nullptr && !sequencer->may_fire(task_.id())) return;
-      if (task_.reduces() && !has_reduced()) return;
+      if (!state().may_fire(task_.id())) return;
       if (credit_wait_) end_credit_wait(firing->scope);
       const int scope = body_scope(firing->scope);
       const bool has_ops = firing->runs_ops && scopes().has_ops(task_.id(), scope);
-      if (has_ops && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
-      if (sequencer != nullptr) sequencer->fire(task_.id(), firing->scope);
+      // A turn comes once the rank's messages have gone out, which a collective may be waiting for.
+      const bool takes_time = has_ops || task_.reduces() || state().has_collectives(task_.id());
+      if (takes_time && !std::exchange(has_turn, false)) return ask_for_turn(firing->scope);
+      state().begin_firing(task_.id(), firing->scope);
       const bool condition = has_ops && run(scope, firing->scope);
       if (task_.checks() && scope + 1 >= state().minibatch_scope())
         state().check_finite(task_.id(), /*has_run=*/task_.in_minibatch_scope());
+      if (const auto next = state().end_firing(context_.tracer))
+        context_.loop.request_turn({}, context_.tasks.at(*next).interceptor);
       rule_->fired(condition, effects_);
       // What is done once a step is also sent once a step.
       emit(firing->runs_ops || !task_.in_minibatch_scope());
     }
     if (context_.tracer.is_on() && !credit_wait_) begin_credit_wait();
-  }
-
-  /// The compute thread goes on with other messages until the buckets are back.
-  bool has_reduced() {
-    auto wake = [self = Interceptor(this)] { caf::anon_send(self, TurnAtom::value); };
-    return state().has_reduced(std::move(wake), context_.tracer);
   }
 
   void ask_for_turn(int scope) {

@@ -1,32 +1,12 @@
 #include "actors/api/pipeline.h"
 
 #include <limits>
-#include <unordered_map>
 
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/rpc/router.h"
 #include "runtime/tensor/bundle.h"
 
 namespace tugline {
-
-namespace {
-
-/// Returns the tensors that the commands have fetched, in the order of `names`.
-std::vector<at::Tensor> in_order(const std::vector<std::string>& names,
-                                 const RankCommands& commands,
-                                 const std::vector<BundlePtr>& bundles) {
-  std::unordered_map<std::string, at::Tensor> by_name;
-  for (const RankCommand& each : commands) {
-    const auto& asked = each.command.fetch().names();
-    for (int i = 0; i < asked.size(); ++i) by_name[asked[i]] = bundles[each.rank]->tensors.at(i);
-  }
-  std::vector<at::Tensor> tensors;
-  tensors.reserve(names.size());
-  for (const std::string& name : names) tensors.push_back(by_name.at(name));
-  return tensors;
-}
-
-}  // namespace
 
 Pipeline::Pipeline(pb::PipelineOptions options, JobOptions job_options)
     : planner_(std::move(options)),
@@ -102,8 +82,8 @@ void Pipeline::store(const std::vector<std::string>& names, const std::vector<at
 void Pipeline::load(const pb::Load& load) { execute(planner_.load(load)); }
 
 std::vector<at::Tensor> Pipeline::fetch(const std::vector<std::string>& names, int replica) {
-  const RankCommands commands = planner_.fetch(names, replica);
-  return in_order(names, commands, execute(commands));
+  const std::vector<TiledState> tiles = planner_.tiles_of(names, replica);
+  return join_parts(tiles, execute(fetch_parts(tiles)));
 }
 
 template <class Request>
@@ -123,11 +103,10 @@ std::vector<BundlePtr> Pipeline::call_snapshot_stores(const RankCommands& fetche
 }
 
 void Pipeline::take_snapshot(const std::vector<std::string>& names) {
-  const RankCommands fetches = planner_.fetch(names, 0);
-  snapshot_ranks_.clear();
-  for (const RankCommand& each : fetches) {
-    for (const std::string& name : each.command.fetch().names()) snapshot_ranks_[name] = each.rank;
-  }
+  const std::vector<TiledState> tiles = planner_.tiles_of(names);
+  const RankCommands fetches = fetch_parts(tiles);
+  snapshot_tiles_.clear();
+  for (const TiledState& each : tiles) snapshot_tiles_[each.name] = each;
   try {
     call_snapshot_stores<pb::TakeSnapshot>(fetches);
   } catch (const Error& error) {
@@ -137,11 +116,10 @@ void Pipeline::take_snapshot(const std::vector<std::string>& names) {
 }
 
 std::vector<at::Tensor> Pipeline::read_snapshot(const std::vector<std::string>& names) {
-  RankCommands commands = job().to_all({});
-  for (const std::string& name : names)
-    commands[snapshot_ranks_.at(name)].command.mutable_fetch()->add_names(name);
-  std::erase_if(commands, [](const RankCommand& each) { return !each.command.has_fetch(); });
-  return in_order(names, commands, call_snapshot_stores<pb::ReadSnapshot>(commands));
+  std::vector<TiledState> tiles;
+  tiles.reserve(names.size());
+  for (const std::string& name : names) tiles.push_back(snapshot_tiles_.at(name));
+  return join_parts(tiles, call_snapshot_stores<pb::ReadSnapshot>(fetch_parts(tiles)));
 }
 
 StepResult Pipeline::run(const std::vector<MicroBatch>& micro_batches, RankCommands commands) {

@@ -48,7 +48,9 @@ class Pipeline {
 
   /// Ends the other nodes, and goes on with no programs and no state. A trace begins anew.
   void use_one_rank();
-  int rank_of(const std::string& name) const { return planner_.rank_of(name); }
+  bool is_whole_on_rank_0(const std::string& name) const {
+    return planner_.is_whole_on_rank_0(name);
+  }
 
   void begin_trace(const std::string& path);
   void end_trace();
@@ -97,7 +99,7 @@ class Pipeline {
   /// Only if the job restarts: by program, the commands that install it.
   std::map<int, RankCommands> installs_;
   /// By name.
-  std::map<std::string, int> snapshot_ranks_;
+  std::map<std::string, TiledState> snapshot_tiles_;
   std::shared_ptr<const StepRequirements> last_training_step_;
   uint64_t steps_done_ = 0;
   std::optional<std::string> trace_path_;

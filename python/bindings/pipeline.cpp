@@ -102,7 +102,7 @@ void bind_pipeline(py::module_& module) {
       .def("resume", &Pipeline::resume)
       .def("restart", &Pipeline::restart, ReleasesGil())
       .def("use_one_rank", &Pipeline::use_one_rank, ReleasesGil())
-      .def("rank_of", &Pipeline::rank_of)
+      .def("is_whole_on_rank_0", &Pipeline::is_whole_on_rank_0)
       .def("take_snapshot", &Pipeline::take_snapshot, ReleasesGil())
       .def("read_snapshot",
            [](Pipeline& self, const Names& names) {

@@ -4,6 +4,7 @@
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <numeric>
 
@@ -30,6 +31,12 @@ Memory memory_of(const at::Tensor& tensor) {
 
 CallHeader header_of(CallHeader::Call call, const at::Tensor& tensor, size_t bytes) {
   return {call, static_cast<int32_t>(tensor.scalar_type()), bytes};
+}
+
+CallHeader header_of(CallHeader::Call call, const std::vector<at::Tensor>& tensors) {
+  size_t bytes = 0;
+  for (const at::Tensor& tensor : tensors) bytes += tensor.nbytes();
+  return tensors.empty() ? CallHeader{call} : header_of(call, tensors[0], bytes);
 }
 
 class ChannelGroup final : public Communicator {
@@ -124,6 +131,30 @@ class ChannelGroup final : public Communicator {
     });
   }
 
+  void reduce_scatter(const Shards& terms, at::TensorList sums) override {
+    abort_on_error([&] {
+      for (const int peer : others_) {
+        exchange_.send(peer, header_of(CallHeader::kReduceScatter, terms[peer]), {});
+        for (const at::Tensor& term : terms[peer]) exchange_.send_more(peer, memory_of(term));
+        exchange_.receive(peer, header_of(CallHeader::kReduceScatter, terms[rank_]), {});
+      }
+      for (size_t i = 0; i < sums.size(); ++i) receive_terms(terms[rank_][i], sums[i]);
+      exchange_.finish();
+    });
+  }
+
+  void all_gather_in_place(const Shards& shards) override {
+    abort_on_error([&] {
+      for (const int peer : others_) {
+        exchange_.send(peer, header_of(CallHeader::kAllGather, shards[rank_]), {});
+        for (const at::Tensor& own : shards[rank_]) exchange_.send_more(peer, memory_of(own));
+        exchange_.receive(peer, header_of(CallHeader::kAllGather, shards[peer]), {});
+        for (const at::Tensor& space : shards[peer]) exchange_.receive_more(peer, memory_of(space));
+      }
+      exchange_.finish();
+    });
+  }
+
   void send(const at::Tensor& tensor, int peer) override {
     abort_on_error([&] {
       const Memory bytes = memory_of(tensor);
@@ -160,6 +191,27 @@ class ChannelGroup final : public Communicator {
     std::vector<const std::byte*> terms(size_, own.data());
     for (const int peer : others_) terms[peer] = window(peer, own.size()).data();
     sum_arrays(dtype, terms, own);
+  }
+
+  /// Adds `own` and the peers' terms for it to `sum`, window by window.
+  void receive_terms(const at::Tensor& own, const at::Tensor& sum) {
+    const c10::ScalarType dtype = sum.scalar_type();
+    std::vector<const std::byte*> terms(size_ + 1);
+    for (size_t done = 0; done < sum.nbytes(); done += window_bytes_) {
+      const Memory part =
+          memory_of(sum).subspan(done, std::min(window_bytes_, sum.nbytes() - done));
+      for (const int peer : others_) exchange_.receive_more(peer, window(peer, part.size()));
+      exchange_.finish_receiving();
+      terms[0] = part.data();
+      for (const int peer : others_) terms[1 + peer] = window(peer, part.size()).data();
+      terms[1 + rank_] = memory_of(own).data() + done;
+      if (!c10::isReducedFloatingType(c10::toRealValueType(dtype))) {
+        sum_arrays(dtype, terms, part);
+        continue;
+      }
+      for (int rank = 0; rank < size_; ++rank)
+        sum_arrays(dtype, std::array{terms[0], terms[1 + rank]}, part);
+    }
   }
 
   void one_shot_all_reduce(const at::Tensor& tensor) {

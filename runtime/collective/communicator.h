@@ -31,6 +31,13 @@ class Communicator {
                                 std::vector<int64_t> rows_from) = 0;
   virtual void broadcast(const at::Tensor& tensor, int root) = 0;
 
+  /// For each rank, some flat tensors of one dtype. All ranks give the same sizes, which are not 0.
+  using Shards = std::vector<std::vector<at::Tensor>>;
+  /// Adds each rank's `terms[rank()]` to `sums`, one rank after another, and rounds after each.
+  virtual void reduce_scatter(const Shards& terms, at::TensorList sums);
+  /// Fills `shards[r]` with what rank r has there.
+  virtual void all_gather_in_place(const Shards& shards);
+
   /// `send` may block until the peer calls `receive` with a tensor of the same size and dtype. Both
   /// ranks must make these calls between the same two collectives.
   virtual void send(const at::Tensor& tensor, int peer) = 0;

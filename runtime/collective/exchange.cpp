@@ -20,8 +20,8 @@ constexpr std::chrono::microseconds kYieldingWait{5000};
 static_assert(sizeof(CallHeader) == 16, "docs/wire.md has its format");
 
 std::string describe_call(const CallHeader& header) {
-  constexpr std::array kCalls{"an all-reduce", "an all-gather", "an all-to-all", "a broadcast",
-                              "a send"};
+  constexpr std::array kCalls{"an all-reduce", "an all-gather", "an all-to-all",
+                              "a broadcast",   "a send",        "a reduce-scatter"};
   const size_t index = header.call - 1;
   if (index >= kCalls.size() || header.dtype < 0 || header.dtype >= c10::NumScalarTypes)
     return "an unknown call";
@@ -51,7 +51,13 @@ void Exchange::receive(int peer, const CallHeader& header, std::span<std::byte> 
   peer_at(peer).in = {{}, sizeof header, space};
 }
 
-void Exchange::receive_more(int peer, std::span<std::byte> space) { peer_at(peer).in.body = space; }
+void Exchange::send_more(int peer, std::span<const std::byte> bytes) {
+  peer_at(peer).out.append(bytes);
+}
+
+void Exchange::receive_more(int peer, std::span<std::byte> space) {
+  peer_at(peer).in.append(space);
+}
 
 bool Exchange::Peer::write_some() {
   if (!out.is_open()) return false;

@@ -11,7 +11,7 @@ namespace tugline {
 
 /// Precedes each message. The receiver knows what to expect, and uses it only to detect a mismatch.
 struct CallHeader {
-  enum Call : uint32_t { kAllReduce = 1, kAllGather, kAllToAll, kBroadcast, kSend };
+  enum Call : uint32_t { kAllReduce = 1, kAllGather, kAllToAll, kBroadcast, kSend, kReduceScatter };
 
   bool operator==(const CallHeader&) const = default;
 
@@ -31,7 +31,8 @@ class Exchange {
   /// These only queue work for `finish`. The memory must stay valid until that returns.
   void send(int peer, const CallHeader& header, std::span<const std::byte> bytes);
   void receive(int peer, const CallHeader& header, std::span<std::byte> space);
-  /// Sets the destination for the next part of the message that is being received.
+  /// These append to the message that is being sent, or to the space for the one being received.
+  void send_more(int peer, std::span<const std::byte> bytes);
   void receive_more(int peer, std::span<std::byte> space);
 
   /// Waits until all receives are complete, and makes progress on sends meanwhile.
@@ -53,11 +54,22 @@ class Exchange {
       const size_t of_header = std::min(bytes, header_left);
       header_left -= of_header;
       body = body.subspan(bytes - of_header);
+      if (body.empty() && next < later.size()) body = later[next++];
+    }
+    void append(std::span<Byte> bytes) {
+      if (body.empty()) {
+        body = bytes;
+      } else if (!bytes.empty()) {
+        later.push_back(bytes);
+      }
     }
 
     CallHeader header = {};
     size_t header_left = 0;
     std::span<Byte> body = {};
+    /// The body goes on with these, from `next` on.
+    std::vector<std::span<Byte>> later = {};
+    size_t next = 0;
   };
 
   struct Peer {

@@ -49,7 +49,7 @@ std::function<std::unique_ptr<Communicator>()> JobGroups::world_group_factory() 
 }
 
 std::unique_ptr<Communicator> JobGroups::replicas() {
-  // On the CPU the reducer's thread waits, and it must not spin on the compute threads' cores.
+  // On the CPU the collectives' thread waits, and it must not spin on the compute threads' cores.
   return join(kReplicas, group_ranks(plan_, DeviceMesh::Axis::kReplica),
               /*spins=*/gpu_ && plan_.spin());
 }

@@ -8,7 +8,7 @@
 #include <optional>
 
 #include "messages/cluster.pb.h"
-#include "runtime/collective/reducer.h"
+#include "runtime/collective/communicator.h"
 #include "runtime/transport/channel.h"
 #include "runtime/transport/link.h"
 

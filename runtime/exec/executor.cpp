@@ -93,8 +93,6 @@ Executor::Executor(pb::RankProgram program, State& state, GraphCache* graphs)
     for (const pb::Channel& channel : body.sends()) {
       if (may_change(channel, body, program_)) changing_channels_.insert(&channel);
     }
-    for (const pb::Op& op : body.ops())
-      report_gradients(op, [&](const at::Tensor* gradient) { gradient_uses_.push_back(gradient); });
   }
 }
 
@@ -108,15 +106,6 @@ std::vector<bool> Executor::feeds_for_gpu() const {
   std::vector<bool> flags;
   for (const int feed : program_.feeds()) flags.push_back(!device_of(feed).is_cpu());
   return flags;
-}
-
-void Executor::report_gradients(const pb::Op& op, const GradientListener& listener) const {
-  if (op.role() == pb::OPTIMIZE) return;
-  for (const int input : inputs_of(op)) {
-    const int storage = program_.variables(input).storage();
-    if (program_.variables(storage).kind() == pb::Variable::GRADIENT)
-      listener(bindings_.slots[storage].fixed);
-  }
 }
 
 const pb::Body& Executor::body_of(int64_t task) const {
@@ -159,7 +148,7 @@ bool Executor::updates() const {
 }
 
 void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
-                   const GradientListener& listener, bool stops_at_nan) {
+                   bool stops_at_nan) {
   const auto found = bodies_.find(task);
   if (found == bodies_.end()) return;
   // Grad mode stays on: some kernels, such as oneDNN's LSTM, keep what backward needs only then.
@@ -167,12 +156,7 @@ void Executor::run(int64_t task, Frame& frame, RandomStream& random, const std::
   std::optional<QuietRnnWarning> quiet;
   if (!device_.is_cpu()) quiet.emplace();
   OpListener after_op;
-  if (listener || stops_at_nan) {
-    after_op = [&](const pb::Op& op) {
-      if (listener) report_gradients(op, listener);
-      if (stops_at_nan) refuse_nan(op, frame);
-    };
-  }
+  if (stops_at_nan) after_op = [&](const pb::Op& op) { refuse_nan(op, frame); };
   found->second.calls.run(frame, random, stop, after_op);
 }
 

@@ -14,10 +14,6 @@ namespace tugline {
 
 class GraphCache;
 
-/// It is called with a gradient after each op that writes it, or reads it as a hook may. The
-/// optimiser's ops do not count.
-using GradientListener = std::function<void(const at::Tensor*)>;
-
 /// Runs one rank's part of a program, task by task, below autograd. A task that has no body does
 /// nothing. It points into `state`, which must outlive it. One thread uses it at a time.
 class Executor {
@@ -50,7 +46,7 @@ class Executor {
   /// Throws an OP error when a kernel does, and CANCELLED once `stop` is set. With
   /// `stops_at_nan`, it throws NOT_FINITE when an op gives a NaN.
   void run(int64_t task, Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
-           const GradientListener& listener = {}, bool stops_at_nan = false);
+           bool stops_at_nan = false);
 
   /// Appends the tensors and variables that the task's body lists in `finite`.
   void list_checked(int64_t task, Frame& frame, std::vector<at::Tensor>& tensors,
@@ -75,9 +71,6 @@ class Executor {
   /// The entries of the state that must be restored if a run fails.
   const std::vector<at::Tensor*>& written_state() const { return written_state_; }
 
-  /// The gradients that a `GradientListener` is called with in one scope, in order.
-  const std::vector<const at::Tensor*>& gradient_uses() const { return gradient_uses_; }
-
  private:
   struct CompiledBody {
     const pb::Body& body;
@@ -85,8 +78,6 @@ class Executor {
   };
 
   const pb::Body& body_of(int64_t task) const;
-  void report_gradients(const pb::Op& op, const GradientListener& listener) const;
-
   void refuse_nan(const pb::Op& op, Frame& frame) const;
   c10::Device device_of(int variable) const;
 
@@ -97,7 +88,6 @@ class Executor {
   Bindings bindings_;
   std::unordered_map<int64_t, CompiledBody> bodies_;
   std::vector<at::Tensor*> written_state_;
-  std::vector<const at::Tensor*> gradient_uses_;
   std::unordered_set<const pb::Channel*> changing_channels_;
 };
 

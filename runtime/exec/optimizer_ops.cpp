@@ -23,6 +23,11 @@ std::string optimizer_state_name(const std::string& parameter, const std::string
   return cat(parameter, "@", entry);
 }
 
+bool has_shape_of_parameter(const std::string& name) {
+  // A Python optimiser's state is packed into bytes.
+  return !name.ends_with("@step") && !name.ends_with("@state") && !name.ends_with(kPresence);
+}
+
 std::string gradient_name(const pb::Variable& parameter) {
   return parameter.name() + (parameter.has_sparse_gradient() ? "@SPARSE_GRAD" : "@GRAD");
 }

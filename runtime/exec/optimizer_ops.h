@@ -13,6 +13,9 @@ namespace tugline {
 /// The float64 matrix that optimiser ops read, with a row for each parameter group.
 inline constexpr const char* kHyperparameters = "@hyperparameters";
 
+/// The state in which stage 0 sums the counts of a step's micro-batches.
+inline constexpr const char* kTotalCount = "@count";
+
 /// A rank that is asked for a gradient's name with this suffix answers with the gradient's 2-norm.
 inline constexpr std::string_view kNormSuffix = "#NORM";
 
@@ -23,6 +26,8 @@ inline c10::Device home_of(const std::string& name, c10::Device device) {
 
 /// The name under which `entry` of a parameter's optimiser state is kept.
 std::string optimizer_state_name(const std::string& parameter, const std::string& entry);
+/// Whether a gradient or an entry of optimiser state is divided as its parameter's elements are.
+bool has_shape_of_parameter(const std::string& name);
 /// The names of the variables that `add_gradient` and `add_presence` add.
 std::string gradient_name(const pb::Variable& parameter);
 std::string presence_name(const std::string& parameter);

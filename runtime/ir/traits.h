@@ -26,6 +26,11 @@ inline constexpr const char* kCallOnGpuOp = "tugline_python::call_on_gpu";
 
 inline constexpr const char* kAllReduceOp = "tugline::all_reduce";
 inline constexpr const char* kAllGatherOp = "tugline::all_gather";
+/// The ops of kernels/replica_ops.h.
+inline constexpr const char* kReduceScatterOp = "tugline::reduce_scatter_";
+inline constexpr const char* kGatherWeightOp = "tugline::gather_";
+inline constexpr const char* kReleaseWeightOp = "tugline::release_";
+inline constexpr const char* kCombineNormsOp = "tugline::combine_norms";
 inline constexpr const char* kLocalIdsOp = "tugline::local_ids";
 inline constexpr const char* kTakeShardOp = "tugline::take_shard";
 inline constexpr const char* kJoinShardsOp = "tugline::join_shards";

@@ -9,6 +9,7 @@
 #include "runtime/kernels/halves.h"
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/portable.h"
+#include "runtime/kernels/replica_ops.h"
 #include "runtime/kernels/shards.h"
 
 namespace tugline {
@@ -26,6 +27,10 @@ void register_kernels() {
     });
     ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
+    ops->def("reduce_scatter_(Tensor(a!) sum, Tensor gradient, str name) -> ()", &reduce_scatter);
+    ops->def("gather_(Tensor(a!) whole, Tensor shard, str name) -> ()", &gather_weight);
+    ops->def("release_(Tensor(a!) whole) -> ()", &release_weight);
+    ops->def("combine_norms(Tensor[] norms, str axis) -> Tensor[]", &combine_norms);
     ops->def("local_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)",
              &local_ids);
     ops->def("take_shard(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);

@@ -1,10 +1,41 @@
 #include "runtime/rank/gpu_rank.h"
 
+#include <deque>
+
 #include "runtime/base/error.h"
 #include "runtime/rank/gpu_sequencer.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
+namespace {
+
+/// Collectives share the stream of the transfers between stages, because NCCL does not promise that
+/// two communicators make progress at once. The host never waits.
+class TransferStream final : public CollectiveStream {
+ public:
+  TransferStream(const Gpu& gpu, std::function<void(const std::function<void()>&)> with_peers)
+      : gpu_(gpu), with_peers_(std::move(with_peers)) {}
+
+  void enqueue(std::function<void()> work) override {
+    gpu_.order(gpu_.compute_stream(), gpu_.transfer_stream());
+    const c10::StreamGuard beside_the_kernels(gpu_.transfer_stream());
+    with_peers_(work);
+    ends_.emplace_back(gpu_.device().type()).record(gpu_.transfer_stream());
+  }
+
+  size_t pending() const override { return ends_.size(); }
+
+  void wait(size_t count) override {
+    for (; ends_.size() > count; ends_.pop_front()) ends_.front().block(gpu_.compute_stream());
+  }
+
+ private:
+  const Gpu& gpu_;
+  std::function<void(const std::function<void()>&)> with_peers_;
+  std::deque<c10::Event> ends_;
+};
+
+}  // namespace
 
 std::optional<int> gpu_in(const pb::Connect& plan) {
   if (!plan.has_gpu()) return std::nullopt;
@@ -20,50 +51,28 @@ std::optional<int> gpu_in(const pb::Connect& plan) {
 
 GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups& groups,
                  CommunicatorRegistry& rings, const std::atomic<bool>& stop)
-    : gpu_(gpu),
-      plan_(plan),
-      stop_(stop),
-      overlaps_reduction_(plan.replicas() > 1 && groups.uses_nccl()) {
+    : gpu_(gpu), plan_(plan), stop_(stop) {
+  auto skip_firings = [this](size_t count) {
+    if (buckets_) buckets_->skip_firings(count);
+  };
   SequencerContext context{plan.rank(),
                            gpu_,
                            links,
                            nullptr,
-                           std::bind_front(&GpuRank::reduce, this),
+                           plan.replicas() > 1 || plan.group_size() > 1,
+                           skip_firings,
                            std::bind_front(&GpuRank::with_peers, this)};
   if (auto open = groups.world_group_factory()) {
     context.open_group = [this, &rings, open]() -> Communicator& {
       return *groups_.emplace_back(&rings.add(JobGroups::kAll, open()));
     };
   }
-  if (plan.replicas() > 1)
-    replicas_ = groups_.emplace_back(&rings.add(JobGroups::kReplicas, groups.replicas()));
+  if (plan.replicas() > 1) {
+    buckets_ = std::make_unique<BucketQueue>(
+        *groups_.emplace_back(&rings.add(JobGroups::kReplicas, groups.replicas())),
+        std::make_unique<TransferStream>(gpu_, context.with_peers), gpu_.device());
+  }
   sequencer_ = make_sequencer(std::move(context));
-}
-
-void GpuRank::plan_reduction(const pb::RankProgram& program, State& state) {
-  buckets_.clear();
-  for (const pb::Bucket& planned : program.reduction().buckets())
-    buckets_.emplace_back(planned, program, state);
-  countdown_.plan(buckets_);
-}
-
-void GpuRank::has_used(const at::Tensor* gradient) {
-  if (!countdown_.has_used(gradient) || sequencer_->has_transfers_before_reduction()) return;
-  gpu_.order(gpu_.compute_stream(), gpu_.transfer_stream());
-  const c10::StreamGuard beside_the_kernels(gpu_.transfer_stream());
-  with_peers([&] {
-    for (; reduced_ < countdown_.complete() && buckets_[reduced_].is_a_dense_sum(); ++reduced_)
-      buckets_[reduced_].reduce(*replicas_, staging_);
-  });
-}
-
-void GpuRank::reduce(bool has_failed) {
-  with_peers([&] {
-    for (const Bucket& bucket : std::span(buckets_).subspan(std::exchange(reduced_, 0))) {
-      has_failed ? bucket.reduce_dummy_data(*replicas_)
-                 : static_cast<void>(bucket.reduce(*replicas_, staging_));
-    }
-  });
 }
 
 void GpuRank::synchronize() const {

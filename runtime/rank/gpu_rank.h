@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/collective/bucket_countdown.h"
+#include "runtime/collective/bucket_queue.h"
 #include "runtime/collective/communicator_registry.h"
 #include "runtime/collective/job_groups.h"
 #include "runtime/device/gpu.h"
@@ -26,19 +26,13 @@ class GpuRank {
   const Gpu& gpu() const { return gpu_; }
   GpuSequencer& sequencer() const { return *sequencer_; }
 
-  /// Between runs.
-  void plan_reduction(const pb::RankProgram& program, State& state);
-
-  /// Whether buckets are reduced during backward. If so, call the next two as on a `Reducer`.
-  bool overlaps_reduction() const { return overlaps_reduction_; }
-  void begin(const std::vector<const at::Tensor*>& uses) { countdown_.begin(uses); }
-  void has_used(const at::Tensor* gradient);
+  /// It is null without replicas.
+  BucketQueue* buckets() const { return buckets_.get(); }
 
   /// Waits until all that was launched has taken effect, and throws if some of it has failed.
   void synchronize() const;
 
  private:
-  void reduce(bool has_failed);
   /// Gives the coordinator time to name a lost node, which is the likelier cause.
   void with_peers(const std::function<void()>& work) const;
 
@@ -46,13 +40,7 @@ class GpuRank {
   pb::Connect plan_;
   const std::atomic<bool>& stop_;
   std::vector<Communicator*> groups_;
-  Communicator* replicas_ = nullptr;
-  bool overlaps_reduction_;
-  std::vector<Bucket> buckets_;
-  BucketCountdown countdown_;
-  /// How many buckets of this run have been launched.
-  size_t reduced_ = 0;
-  at::Tensor staging_;
+  std::unique_ptr<BucketQueue> buckets_;
   std::unique_ptr<GpuSequencer> sequencer_;
 };
 

@@ -36,7 +36,7 @@ class OrderedSequencer final : public GpuSequencer {
 
   void begin(uint64_t attempt) override {
     attempt_ = attempt;
-    next_ = 0;
+    next_ = firings_ = 0;
     is_abandoned_ = has_woken_ = false;
     produced_.clear();
     arrived_.clear();
@@ -53,15 +53,8 @@ class OrderedSequencer final : public GpuSequencer {
   void when_drained(std::function<void()> then) override { then_ = std::move(then); }
 
   bool may_fire(int64_t task) const override {
-    return order_.empty() || (is_next(Launch::Kind::kFire) && order_[next_].task == task);
-  }
-
-  bool has_transfers_before_reduction() const override {
-    const auto transfer_or_reduction =
-        std::find_if(order_.begin() + static_cast<ptrdiff_t>(next_), order_.end(),
-                     [](const Launch& each) { return each.kind != Launch::Kind::kFire; });
-    return !outbound_.empty() || transfer_or_reduction == order_.end() ||
-           transfer_or_reduction->kind != Launch::Kind::kReduce;
+    return order_.empty() ||
+           (is_next(Launch::Kind::kFire) && order_[next_].task == task && !holds_firings_back());
   }
 
   void fire(int64_t task, int scope) override {
@@ -137,7 +130,11 @@ class OrderedSequencer final : public GpuSequencer {
   }
   bool is_drained() const { return next_ == order_.size() && outbound_.empty(); }
 
+  /// A collective may block the thread, and with it the messages that are still to be sent.
+  bool holds_firings_back() const { return context_.has_collectives && !outbound_.empty(); }
+
   void step() {
+    firings_ += is_next(Launch::Kind::kFire) ? 1 : 0;
     ++next_;
     has_woken_ = false;
   }
@@ -160,10 +157,10 @@ class OrderedSequencer final : public GpuSequencer {
     // A send by NCCL keeps its place in the order.
     if (next_ == order_.size() || (!outbound_.empty() && outbound_.back().payload.defined()))
       return false;
-    if (is_next(Launch::Kind::kFire)) return is_abandoned_ || !has_woken_;
+    if (is_next(Launch::Kind::kFire))
+      return !holds_firings_back() && (is_abandoned_ || !has_woken_);
     if (is_next(Launch::Kind::kSend)) return is_abandoned_ || has_next(produced_);
-    // A reduction may block the thread, and with it the messages that are still to be sent.
-    return is_next(Launch::Kind::kReceive) ? has_next(arrived_) : outbound_.empty();
+    return has_next(arrived_);
   }
 
   void launch(const Callbacks& callbacks) {
@@ -172,16 +169,13 @@ class OrderedSequencer final : public GpuSequencer {
       has_woken_ = true;
       return callbacks.wake(next.task);
     }
+    // The collectives of a firing that has failed, or is skipped, keep their place in the order.
+    context_.skip_firings(firings_ + (next.kind == Launch::Kind::kFire ? 1 : 0));
     if (next.kind == Launch::Kind::kSend) {
       start_send(is_abandoned_ ? void_message(next) : take_next(produced_), group_ != nullptr);
     } else if (next.kind == Launch::Kind::kReceive) {
       EdgeMessage message = take_next(arrived_);
       start_receive(message, callbacks);
-    } else if (next.kind == Launch::Kind::kReduce) {
-      // NCCL does not promise that two communicators make progress at once.
-      gpu().order(gpu().transfer_stream(), gpu().compute_stream());
-      context_.reduce(is_abandoned_);
-      gpu().order(gpu().compute_stream(), gpu().transfer_stream());
     }
     step();
   }
@@ -257,6 +251,7 @@ class OrderedSequencer final : public GpuSequencer {
 
   uint64_t attempt_ = 0;
   size_t next_ = 0;
+  size_t firings_ = 0;
   bool is_abandoned_ = false;
   bool has_woken_ = false;
   /// Messages that wait for their turn in the launch order, and those outside that order.

@@ -17,8 +17,10 @@ struct SequencerContext {
   const Links& links;
   /// Opens an NCCL group of all ranks, when it is first needed. Null if some share a GPU.
   std::function<Communicator&()> open_group;
-  /// Reduces all buckets with the replicas. After a failure it only matches their collectives.
-  std::function<void(bool has_failed)> reduce;
+  /// Its firings wait for other ranks' in collectives.
+  bool has_collectives;
+  /// Makes the collectives that a failed run has left of its first so many firings.
+  std::function<void(size_t firings)> skip_firings;
   /// Does work that fails if a peer is lost, and then reports the loss and not its symptom.
   std::function<void(const std::function<void()>&)> with_peers;
 };

@@ -6,14 +6,19 @@
 #include <span>
 
 #include "runtime/base/error.h"
+#include "runtime/collective/collective_thread.h"
 #include "runtime/collective/job_groups.h"
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/kernel_settings.h"
 #include "runtime/exec/optimizer_ops.h"
+#include "runtime/kernels/collectives.h"
+#include "runtime/kernels/replica_ops.h"
 #include "runtime/rank/gpu_rank.h"
+#include "runtime/schedule/launch_order.h"
 #include "runtime/serving/scheduler.h"
 #include "runtime/serving/stage.h"
+#include "runtime/serving/stage_group.h"
 #include "runtime/tensor/buffer_pool.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/finite.h"
@@ -34,6 +39,17 @@ at::Tensor norm_of(const at::Tensor& gradient) {
                                 c10::promoteTypes(gradient.scalar_type(), at::kFloat));
 }
 
+/// Returns the order of a rank's firings in a mesh's graph, and nothing for any other graph.
+std::vector<BucketQueue::Firing> order_for_collectives(const pb::TaskGraph& graph, int rank) {
+  const auto reducing = std::ranges::find_if(
+      graph.tasks(), [&](const pb::Task& task) { return task.reduces() && task.rank() == rank; });
+  if (reducing == graph.tasks().end()) return {};
+  std::vector<BucketQueue::Firing> order;
+  for (const Launch& firing : firing_order(graph, rank))
+    order.push_back({firing.task, firing.runs_ops, firing.task == reducing->id()});
+  return order;
+}
+
 struct OpenScope {
   Executor* executor = nullptr;
   Frame values;
@@ -42,9 +58,9 @@ struct OpenScope {
 
 class RunScopes final : public Scopes {
  public:
-  RunScopes(std::vector<OpenScope>& scopes, const GradientListener& listener,
-            const std::atomic<bool>& stop)
-      : scopes_(scopes), listener_(listener), stop_(stop) {}
+  RunScopes(std::vector<OpenScope>& scopes, BucketQueue* const& buckets,
+            Communicator* const& tensor_group, const std::atomic<bool>& stop)
+      : scopes_(scopes), buckets_(buckets), tensor_group_(tensor_group), stop_(stop) {}
 
   void receive(int64_t task, int64_t peer, int scope, const TensorBundle& bundle) override {
     OpenScope& open = scopes_.at(scope);
@@ -57,7 +73,9 @@ class RunScopes final : public Scopes {
 
   void run(int64_t task, int scope) override {
     OpenScope& open = scopes_.at(scope);
-    open.executor->run(task, open.values, open.random, stop_, listener_, stops_at_nan);
+    const ReplicaScope on_replica_axis(buckets_);
+    const CollectiveScope on_tensor_axis(tensor_group_);
+    open.executor->run(task, open.values, open.random, stop_, stops_at_nan);
   }
 
   bool condition(int64_t task, int scope) override {
@@ -79,14 +97,16 @@ class RunScopes final : public Scopes {
 
  private:
   std::vector<OpenScope>& scopes_;
-  const GradientListener& listener_;
+  BucketQueue* const& buckets_;
+  Communicator* const& tensor_group_;
   const std::atomic<bool>& stop_;
 };
 
 }  // namespace
 
 struct RankState::Contents {
-  explicit Contents(const std::atomic<bool>& stop) : run_scopes(scopes, on_gradient, stop) {}
+  explicit Contents(const std::atomic<bool>& stop)
+      : run_scopes(scopes, buckets, tensor_group, stop) {}
 
   c10::Device device() const { return on_gpu ? on_gpu->gpu().device() : c10::kCPU; }
 
@@ -147,9 +167,15 @@ struct RankState::Contents {
   bool is_dry = false;
   bool is_updating = false;
   bool has_updated = false;
-  // Only replicas on the CPU have one. Its thread ends before the state is destroyed.
-  std::unique_ptr<Reducer> reducer;
-  GradientListener on_gradient;
+  int rank = 0;
+  /// It is empty if the rank has no collectives.
+  std::vector<BucketQueue::Firing> order;
+  size_t fired = 0;
+  // Only replicas on the CPU have these two. Their thread ends before the state is destroyed.
+  std::unique_ptr<Communicator> replicas;
+  std::optional<BucketQueue> cpu_buckets;
+  BucketQueue* buckets = nullptr;
+  Communicator* tensor_group = nullptr;
   RunScopes run_scopes;
   std::unique_ptr<Scopes> stage;
 };
@@ -166,14 +192,16 @@ void RankState::connect(CollectiveTransport& transport, const Links& links,
   JobGroups groups(transport, links, gpu, stop_);
   if (gpu) {
     sequencer_ = &contents_->on_gpu.emplace(*gpu, plan, links, groups, rings, stop_).sequencer();
-    if (contents_->on_gpu->overlaps_reduction())
-      contents_->on_gradient = std::bind_front(&GpuRank::has_used, &*contents_->on_gpu);
+    contents_->buckets = contents_->on_gpu->buckets();
   } else if (plan.replicas() > 1) {
-    contents_->reducer = std::make_unique<Reducer>(groups.replicas(), loss_detection_timeout(plan),
-                                                   replica_failure(plan));
-    contents_->on_gradient = std::bind_front(&Reducer::has_used, contents_->reducer.get());
+    Communicator& replicas = *(contents_->replicas = groups.replicas());
+    auto thread = std::make_unique<CollectiveThread>(replicas, stop_, loss_detection_timeout(plan),
+                                                     replica_failure(plan));
+    contents_->buckets = &contents_->cpu_buckets.emplace(replicas, std::move(thread), c10::kCPU);
   }
   if (plan.group_size() > 1) group.join(plan, groups.stage());
+  contents_->rank = plan.rank();
+  contents_->tensor_group = group.communicator();
 }
 
 void RankState::install(const pb::Install& install) {
@@ -184,11 +212,12 @@ void RankState::install(const pb::Install& install) {
         .fast = sent.fast(), .device = contents_->device(), .spans_tasks = true};
     contents_->programs[id] =
         make_executor(sent, contents_->state, options, on_gpu ? on_gpu->gpu().graphs() : nullptr);
-    if (!sent.has_reduction()) continue;
-    on_gpu ? on_gpu->plan_reduction(sent, contents_->state)
-           : contents_->reducer->plan(sent, contents_->state);
+    if (sent.has_reduction()) contents_->buckets->plan(sent, contents_->state);
   }
-  if (on_gpu && install.has_graph()) sequencer_->install(install.graph());
+  if (!install.has_graph()) return;
+  if (on_gpu) sequencer_->install(install.graph());
+  contents_->order = order_for_collectives(install.graph(), contents_->rank);
+  if (contents_->buckets != nullptr) contents_->buckets->set_order(contents_->order);
 }
 
 void RankState::store(const pb::StateNames& names, const TensorBundle& bundle) {
@@ -261,24 +290,43 @@ void RankState::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& 
     }
   }
   if (contents.on_gpu && !contents.has_updated) contents.pause_graphs_for_the_first_update();
-  if (contents.on_gradient) {
-    std::vector<const at::Tensor*> uses;
-    for (const OpenScope& scope : contents.scopes)
-      std::ranges::copy(scope.executor->gradient_uses(), std::back_inserter(uses));
-    contents.reducer ? contents.reducer->begin(attempt, uses) : contents.on_gpu->begin(uses);
-  }
+  contents.fired = 0;
+  if (contents.buckets != nullptr) contents.buckets->begin(attempt);
   attempt_ = attempt;
   if (scheduler) scheduler->start();
 }
 
-bool RankState::has_reduced(std::function<void()> wake, Tracer& tracer) {
-  // The GPU sequencer has put the reduction before this firing.
-  if (contents_->on_gpu) return true;
-  auto spans = contents_->reducer->finish(std::move(wake));
-  if (spans && tracer.is_on()) {
-    for (pb::TraceEvent& span : *spans) tracer.add(std::move(span));
+bool RankState::may_fire(int64_t task) const {
+  if (sequencer_ != nullptr) return sequencer_->may_fire(task);
+  const auto& [order, fired] = std::tie(contents_->order, contents_->fired);
+  return order.empty() || (fired < order.size() && order[fired].task == task);
+}
+
+bool RankState::has_collectives(int64_t task) const {
+  return contents_->buckets != nullptr && contents_->buckets->has_buckets(task);
+}
+
+void RankState::begin_firing(int64_t task, int scope) {
+  if (sequencer_ != nullptr) sequencer_->fire(task, scope);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  if (contents_->buckets != nullptr) contents_->buckets->begin_firing();
+}
+
+std::optional<int64_t> RankState::end_firing(Tracer& tracer) {
+  if (contents_->buckets != nullptr) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    for (pb::TraceEvent& span : contents_->buckets->end_firing()) {
+      if (tracer.is_on() && sequencer_ == nullptr) tracer.add(std::move(span));
+    }
   }
-  return spans.has_value();
+  if (++contents_->fired >= contents_->order.size() || sequencer_ != nullptr) return std::nullopt;
+  return contents_->order[contents_->fired].task;
+}
+
+bool RankState::is_past_reduction() const {
+  const auto& order = contents_->order;
+  const auto reducing = std::ranges::find_if(order, &BucketQueue::Firing::reduces);
+  return reducing != order.end() && std::cmp_greater(contents_->fired, reducing - order.begin());
 }
 
 void RankState::check_finite(int64_t task, bool has_run) {
@@ -317,7 +365,11 @@ BundlePtr RankState::finish() {
 
 void RankState::abort(const pb::Abort& failed) {
   halt();
-  if (contents_->reducer && failed.of_run()) contents_->reducer->abandon(failed.attempt(), stop_);
+  if (contents_->buckets != nullptr && failed.of_run()) {
+    contents_->buckets->abandon(failed.attempt());
+    // A GPU's sequencer skips them one by one, between its transfers.
+    if (sequencer_ == nullptr) contents_->buckets->skip_all();
+  }
   if (sequencer_ != nullptr && failed.of_run()) sequencer_->abandon(failed.attempt());
   contents_->scopes.clear();
   contents_->roll_back();

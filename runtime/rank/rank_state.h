@@ -2,8 +2,8 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
+#include <optional>
 
 #include "runtime/base/tracer.h"
 #include "runtime/exec/scopes.h"
@@ -56,9 +56,15 @@ class RankState {
   /// With replicas, it first completes the failed run's collectives.
   void abort(const pb::Abort& failed);
 
-  /// Call when the replica's passes are over. Returns whether all buckets are reduced; if not,
-  /// another thread calls `wake` when it is worth asking again.
-  bool has_reduced(std::function<void()> wake, Tracer& tracer);
+  /// A GPU rank, and one that has collectives, fires its tasks in a fixed order.
+  bool may_fire(int64_t task) const;
+  /// Whether its firings may wait for other replicas, even in a scope in which it has no ops.
+  bool has_collectives(int64_t task) const;
+  /// These go around each firing. The second returns the task that must be told of its turn.
+  void begin_firing(int64_t task, int scope);
+  std::optional<int64_t> end_firing(Tracer& tracer);
+  /// Whether others may be waiting in a collective that an abort would not make.
+  bool is_past_reduction() const;
 
   /// See `pb::Task::checks`. `has_run` says that its body in the minibatch scope has already run.
   void check_finite(int64_t task, bool has_run);

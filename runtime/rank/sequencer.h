@@ -47,8 +47,6 @@ class GpuSequencer {
   virtual void when_drained(std::function<void()> then) = 0;
 
   virtual bool may_fire(int64_t task) const = 0;
-  /// If it is false, a bucket can be reduced at once without reordering the rank's NCCL calls.
-  virtual bool has_transfers_before_reduction() const = 0;
   /// Call before the firing's ops: they will wait for the tensors that have come for it.
   virtual void fire(int64_t task, int scope) = 0;
 

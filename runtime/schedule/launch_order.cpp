@@ -20,26 +20,6 @@ void require_fixed_order(const pb::TaskGraph& graph) {
   }
 }
 
-/// An all-reduce needs all replicas' gradients, so each reducing task gets the upstreams of all.
-pb::TaskGraph with_joint_reduction(pb::TaskGraph graph) {
-  std::map<int64_t, std::set<int64_t>> upstreams;
-  for (const pb::Task& task : graph.tasks()) {
-    if (task.reduces()) upstreams.try_emplace(task.id());
-  }
-  std::set<int64_t> all;
-  for (const pb::Edge& edge : graph.edges()) {
-    if (!upstreams.contains(edge.target())) continue;
-    upstreams[edge.target()].insert(edge.source());
-    all.insert(edge.source());
-  }
-  for (const auto& [task, own] : upstreams) {
-    for (const int64_t source : all) {
-      if (!own.contains(source)) add_edge(graph, source, task, -1);
-    }
-  }
-  return graph;
-}
-
 /// Mirrors a simulation on its own copy of the rules, to learn which messages each firing sends.
 class MessageTracker {
  public:
@@ -118,30 +98,25 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
   using enum Launch::Kind;
   require_fixed_order(graph);
   std::map<int64_t, int> rank_of;
-  std::set<int64_t> reducing;
   int ranks = 0;
   for (const pb::Task& task : graph.tasks()) {
     rank_of[task.id()] = task.rank();
     ranks = std::max(ranks, task.rank() + 1);
-    if (task.reduces()) reducing.insert(task.id());
   }
 
-  const pb::TaskGraph joint = with_joint_reduction(graph);
-  MessageTracker tracker(joint);
+  MessageTracker tracker(graph);
   std::vector<TimedLaunch> sequence;
-  double reduction_time = 0;
-  Simulation simulation(joint, seconds);
+  Simulation simulation(graph, seconds);
   simulation.run([&](const Simulation::Event& event) {
-    const pb::Task& task = joint.tasks(event.task);
-    // One entry for all ranks, at the time when the last gradient was ready.
-    if (task.reduces()) {
-      for (const int64_t each : std::exchange(reducing, {}))
-        sequence.push_back({reduction_time, rank_of.at(each), {kReduce}});
-    }
-    sequence.push_back({event.begin, task.rank(), {kFire, task.id(), event.firing.scope}});
+    const pb::Task& task = graph.tasks(event.task);
+    sequence.push_back({event.begin,
+                        task.rank(),
+                        {.kind = kFire,
+                         .task = task.id(),
+                         .scope = event.firing.scope,
+                         .runs_ops = event.firing.runs_ops}});
     for (const TaskSignal& message : tracker.fire(task.id())) {
       const int peer = rank_of.at(message.target);
-      if (reducing.contains(message.target)) reduction_time = event.end;
       if (peer == task.rank() || !channels.contains({task.id(), message.target})) continue;
       sequence.push_back(
           {event.end, task.rank(), {kSend, task.id(), message.scope, message.target, peer}});
@@ -156,6 +131,10 @@ std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
   std::vector<std::vector<Launch>> orders(ranks);
   for (const TimedLaunch& entry : sequence) orders[entry.rank].push_back(entry.launch);
   return orders;
+}
+
+std::vector<Launch> firing_order(const pb::TaskGraph& graph, int rank) {
+  return std::move(launch_order(graph, {}, nominal_seconds(graph)).at(rank));
 }
 
 }  // namespace tugline

@@ -11,13 +11,7 @@ namespace tugline {
 
 /// One operation that a rank enqueues on its device.
 struct Launch {
-  enum class Kind {
-    kFire,
-    kSend,
-    kReceive,
-    /// All-reduces all of the rank's buckets, in order, with its replicas.
-    kReduce,
-  };
+  enum class Kind { kFire, kSend, kReceive };
 
   Kind kind;
   /// The task that fires, or that sends the message.
@@ -26,6 +20,7 @@ struct Launch {
   /// For a transfer: the task that receives the message, and the other rank.
   int64_t target = 0;
   int peer = -1;
+  bool runs_ops = false;
 };
 
 /// Whether the graph is neither persistent nor has a loop.
@@ -43,7 +38,8 @@ std::vector<double> nominal_seconds(const pb::TaskGraph& graph);
 ///
 /// All ranks' orders come from one global sequence, in which a send and its receive are one entry.
 /// The earliest entry that has not run is therefore next on every rank that it needs, and no run
-/// can deadlock, even if every launch blocks its whole rank.
+/// can deadlock, even if every launch blocks its whole rank. The copies of a pipeline in a mesh get
+/// the same order, so their firings may wait for each other in collectives.
 ///
 /// `graph` must come from `checked_graph`. `channels` are the pairs of tasks between which tensors
 /// cross; other messages and all credits go over the message bus. `seconds`, as for a `Simulation`,
@@ -52,5 +48,8 @@ std::vector<double> nominal_seconds(const pb::TaskGraph& graph);
 std::vector<std::vector<Launch>> launch_order(const pb::TaskGraph& graph,
                                               const std::set<std::pair<int64_t, int64_t>>& channels,
                                               const std::vector<double>& seconds);
+
+/// Returns the firings among a rank's launches, for nominal durations.
+std::vector<Launch> firing_order(const pb::TaskGraph& graph, int rank);
 
 }  // namespace tugline

@@ -13,8 +13,6 @@ constexpr std::array kPhaseNames{"prepare", "forward", "backward", "weights", "c
                                  "share",   "measure", "clip",     "update"};
 constexpr auto kPhases = static_cast<int64_t>(kPhaseNames.size());
 
-int stage_of(int64_t task) { return static_cast<int>(task / kPhases); }
-
 void add_tasks(pb::TaskGraph& graph, const Layout& layout, const Dependencies& dependencies) {
   auto add = [&](int stage, Phase phase, int priority) -> pb::Task& {
     pb::Task& task = *graph.add_tasks();
@@ -66,6 +64,8 @@ int window(const Layout& layout, int stage, int micro_batches) {
 }  // namespace
 
 int64_t task_id(int stage, Phase phase) { return stage * kPhases + static_cast<int64_t>(phase); }
+
+int stage_of_task(int64_t task) { return static_cast<int>(task / kPhases); }
 
 std::string part_name(int stage, Phase phase) {
   return cat(kPhaseNames.at(static_cast<size_t>(phase)), ".", stage);
@@ -122,11 +122,11 @@ pb::TaskGraph pipeline_graph(const Layout& layout, int micro_batches,
 
   const int64_t commit = task_id(0, Phase::kCommit);
   auto credits = [&](int64_t source, int64_t target) {
-    if (source >= task_id(stage_of(source), Phase::kCommit)) return 1;
+    if (source >= task_id(stage_of_task(source), Phase::kCommit)) return 1;
     // These messages hold no memory, so they need no limit.
-    if (target == commit || source == task_id(stage_of(source), Phase::kPrepare)) return -1;
+    if (target == commit || source == task_id(stage_of_task(source), Phase::kPrepare)) return -1;
     // No edge carries more than the earlier of its two stages holds.
-    const int stage = std::min(stage_of(source), stage_of(target));
+    const int stage = std::min(stage_of_task(source), stage_of_task(target));
     // This is enough to defer all weight gradients until the pipeline has filled.
     if (target == task_id(stage, Phase::kWeights)) return stage + 1;
     return dependencies.serial_stages.contains(stage) ? 1 : window(layout, stage, micro_batches);

@@ -30,6 +30,7 @@ enum class Phase {
 };
 
 int64_t task_id(int stage, Phase phase);
+int stage_of_task(int64_t task);
 /// Returns a name such as "forward.1".
 std::string part_name(int stage, Phase phase);
 

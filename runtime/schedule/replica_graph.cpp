@@ -7,8 +7,8 @@
 namespace tugline {
 namespace {
 
-constexpr int64_t kIdsOfAReplica = int64_t{1} << 24;
-constexpr int64_t kAgreeId = kIdsOfAReplica / 2;
+constexpr int64_t kIdsOfACopy = int64_t{1} << 24;
+constexpr int64_t kAgreeId = kIdsOfACopy / 2;
 constexpr int64_t kPassedId = kAgreeId + 1;
 constexpr int64_t kFirstReduceId = kPassedId + 1;
 
@@ -21,7 +21,7 @@ pb::Task& add_step_task(pb::TaskGraph& graph, int64_t id, const std::string& nam
   return task;
 }
 
-/// Returns one replica, with edges to and from the `agree` task, which the caller adds.
+/// Returns one copy, with edges to and from the `agree` task, which the caller adds.
 pb::TaskGraph with_reduction(pb::TaskGraph graph, int ranks) {
   const int64_t commit = task_id(0, Phase::kCommit);
   pb::Task& passed = *std::ranges::find(*graph.mutable_tasks(), commit, &pb::Task::id);
@@ -47,24 +47,28 @@ pb::TaskGraph with_reduction(pb::TaskGraph graph, int ranks) {
 
 int64_t reduce_task(int rank) { return kFirstReduceId + rank; }
 
-int64_t task_in_replica(int64_t task, int replica) {
-  return task == kAgreeId ? task : task + replica * kIdsOfAReplica;
+bool is_reduce_task(int64_t task) { return task >= kFirstReduceId; }
+
+int64_t task_in_copy(int64_t task, const DeviceMesh& mesh, DeviceMesh::Coordinate at) {
+  return task == kAgreeId ? task : task + (at.replica * mesh.tensor + at.tensor) * kIdsOfACopy;
 }
 
 pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, const DeviceMesh& mesh) {
   const pb::TaskGraph one = with_reduction(pipeline, mesh.stages);
   pb::TaskGraph graph;
   graph.set_micro_steps(one.micro_steps());
-  for (int replica = 0; replica < mesh.replicas; ++replica) {
+  for (int copy = 0; copy < mesh.replicas * mesh.tensor; ++copy) {
+    const DeviceMesh::Coordinate at{.replica = copy / mesh.tensor, .tensor = copy % mesh.tensor};
+    const std::string suffix = cat("/", at.replica, mesh.tensor > 1 ? cat(".", at.tensor) : "");
     for (pb::Task task : one.tasks()) {
-      task.set_id(task_in_replica(task.id(), replica));
-      task.set_name(cat(task.name(), "/", replica));
-      task.set_rank(mesh.rank({replica, task.rank()}));
+      task.set_id(task_in_copy(task.id(), mesh, at));
+      task.mutable_name()->append(suffix);
+      task.set_rank(mesh.rank({at.replica, task.rank(), at.tensor}));
       *graph.add_tasks() = std::move(task);
     }
     for (const pb::Edge& edge : one.edges()) {
-      add_edge(graph, task_in_replica(edge.source(), replica),
-               task_in_replica(edge.target(), replica), edge.credits());
+      add_edge(graph, task_in_copy(edge.source(), mesh, at), task_in_copy(edge.target(), mesh, at),
+               edge.credits());
     }
   }
   add_step_task(graph, kAgreeId, "agree", 0).set_commits(true);

@@ -7,16 +7,17 @@
 
 namespace tugline {
 
-/// Returns the id that a pipeline's task has in a replica.
-int64_t task_in_replica(int64_t task, int replica);
+/// Returns the id that a pipeline's task has in its copy for that replica and tensor rank.
+int64_t task_in_copy(int64_t task, const DeviceMesh& mesh, DeviceMesh::Coordinate at);
 
-/// Copies a `pipeline_graph` for each of the mesh's replicas, so that all commit together.
+/// Copies a `pipeline_graph` for each replica and tensor rank, so that all commit together.
 ///
-/// When a replica's passes are over, its `passed` task fires, and then a `reduce` task on each of
-/// its ranks. All of those lead to the one `agree` task on rank 0, which lets every `commit` fire.
+/// When a copy's passes are over, its `passed` task fires, and then a `reduce` task on each of its
+/// ranks. All of those lead to the one `agree` task on rank 0, which lets every `commit` fire.
 pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, const DeviceMesh& mesh);
 
-/// Returns the first replica's task that fires on `rank` once its gradients are all-reduced.
+/// Returns the pipeline's task that fires on `rank` once its gradients are summed over replicas.
 int64_t reduce_task(int rank);
+bool is_reduce_task(int64_t task);
 
 }  // namespace tugline

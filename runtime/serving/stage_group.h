@@ -22,6 +22,9 @@ class StageGroup {
 
   void join(const pb::Connect& plan, std::unique_ptr<Communicator> group);
 
+  /// It is null if the rank is alone.
+  Communicator* communicator() const { return group_.get(); }
+
   bool is_of_first_stage(int rank) const { return rank < std::max(plan_.group_size(), 1); }
 
   /// Does `work`, whose collective ops then use the group. If that fails on all ranks alike, as for

@@ -8,14 +8,14 @@
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/planner/choose_layout.h"
 #include "runtime/exec/kernel_settings.h"
+#include "runtime/exec/optimizer_ops.h"
 #include "runtime/schedule/deadlock.h"
 #include "runtime/schedule/graph_edits.h"
 #include "runtime/schedule/replica_graph.h"
 #include "runtime/tensor/bundle.h"
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
-#include "runtime/train/replicas.h"
-#include "runtime/train/step_program.h"
+#include "runtime/train/buckets.h"
 
 namespace tugline {
 namespace {
@@ -38,6 +38,18 @@ bool allows_partial_sums(const pb::PipelineOptions& options) {
 /// A link can send only host memory.
 at::Tensor on_host(const at::Tensor& tensor) { return moved_to(c10::kCPU, tensor); }
 
+/// Returns the replica that runs each micro-batch.
+std::vector<int> replicas_of(const std::vector<std::vector<size_t>>& shares) {
+  std::vector<int> replicas;
+  for (int replica = 0; replica < std::ssize(shares); ++replica) {
+    for (const size_t i : shares[replica]) {
+      replicas.resize(std::max(replicas.size(), i + 1));
+      replicas[i] = replica;
+    }
+  }
+  return replicas;
+}
+
 void drop_idle(RankCommands& commands) {
   std::erase_if(commands, [](const RankCommand& each) {
     return each.command.action_case() == pb::Command::ACTION_NOT_SET;
@@ -46,28 +58,35 @@ void drop_idle(RankCommands& commands) {
 
 }  // namespace
 
-Planner::Planner(pb::PipelineOptions options) : options_(std::move(options)) {
-  options_.set_replicas(std::max(options_.replicas(), 1));
-  if (options_.replicas() > 1 && options_.has_edited()) {
+Planner::Planner(pb::PipelineOptions options) : options_(std::move(options)), placement_(options_) {
+  options_.set_replicas(mesh().replicas);
+  if (mesh().ranks() > mesh().stages && options_.has_edited()) {
     throw Error(pb::Failure::CONFIG,
-                "an edited graph names its own ranks, and cannot have replicas");
+                "an edited graph names its own ranks, and cannot have replicas or tensor_parallel");
   }
   options_.set_micro_batches(most_in_a_replica(options_.micro_batches()));
 }
 
-ir::Range Planner::shard_of(size_t micro_batches, int replica) const {
-  return ir::even_shard(static_cast<int64_t>(micro_batches), mesh().replicas, replica);
-}
-
 int Planner::most_in_a_replica(size_t micro_batches) const {
-  return static_cast<int>(shard_of(micro_batches, 0).second);
+  return (static_cast<int>(micro_batches) + mesh().replicas - 1) / mesh().replicas;
 }
 
-std::vector<int> Planner::replicas_of(size_t micro_batches) const {
-  std::vector<int> replicas;
-  for (int replica = 0; replica < mesh().replicas; ++replica)
-    replicas.resize(shard_of(micro_batches, replica).second, replica);
-  return replicas;
+Planner::Shares Planner::shares_of(const std::vector<MicroBatch>& micro_batches) const {
+  Shares shares(mesh().replicas);
+  const auto count = std::ssize(micro_batches);
+  if (options_.fast()) {
+    for (int replica = 0; replica < mesh().replicas; ++replica) {
+      const auto [begin, end] = ir::even_shard(count, mesh().replicas, replica);
+      for (int64_t i = begin; i < end; ++i) shares[replica].push_back(i);
+    }
+    return shares;
+  }
+  // The replicas' gradients are added in rank order, which is then that of the micro-batches.
+  const bool is_sequential = std::ranges::any_of(micro_batches, [&](const MicroBatch& each) {
+    return programs_.at(each.program).needs[0].uses.is_sequential;
+  });
+  for (int64_t i = 0; i < count; ++i) shares[is_sequential ? 0 : i % mesh().replicas].push_back(i);
+  return shares;
 }
 
 RankCommands Planner::to_all() const {
@@ -76,21 +95,13 @@ RankCommands Planner::to_all() const {
   return commands;
 }
 
-RankCommands Planner::in_all_replicas(RankCommands commands) const {
-  for (int rank = mesh().rank({.replica = 1}); rank < mesh().ranks(); ++rank) {
-    commands[rank] = commands[mesh().coordinate(rank).stage];
-    commands[rank].rank = rank;
-  }
-  drop_idle(commands);
-  return commands;
-}
-
-void Planner::install(int id, std::vector<pb::RankProgram> parts, RankCommands& commands) const {
-  for (pb::RankProgram& part : parts) part.set_fast(options_.fast());
-  for (RankCommand& each : commands) {
-    const DeviceMesh::Coordinate at = mesh().coordinate(each.rank);
-    (*each.command.mutable_install()->mutable_programs())[id] =
-        in_replica(parts[at.stage], at.replica);
+void Planner::install(int id, const std::vector<pb::RankProgram>& parts,
+                      DeviceMesh::Coordinate copy, RankCommands& commands) const {
+  for (copy.stage = 0; copy.stage < mesh().stages; ++copy.stage) {
+    pb::Install& install = *commands[mesh().rank(copy)].command.mutable_install();
+    pb::RankProgram& program = (*install.mutable_programs())[id];
+    program = in_copy(parts[copy.stage], mesh(), copy);
+    program.set_fast(options_.fast());
   }
 }
 
@@ -103,34 +114,56 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
                                                             names.begin())));
   }
   record_presences(program);
-  run_passes(PassPhase::kOptimize, program,
-             {.fast = options_.fast(),
-              .device = options_.on_gpus() ? c10::kCUDA : c10::kCPU,
-              .spans_tasks = true,
-              .partial_gradient_sums = allows_partial_sums(options_)});
-  const Layout layout = layout_ ? *layout_ : choose_layout(program, options_);
-  TrainingStages stages =
-      split_for_training(program, cuts_for(program, options_, layout, owners_), layout, owners_);
-  stages.requirements.counts = counts;
+  std::vector<pb::Program> shards = placement_.shard_tensors(std::move(program));
+  for (pb::Program& shard : shards) {
+    run_passes(PassPhase::kOptimize, shard,
+               {.fast = options_.fast(),
+                .device = options_.on_gpus() ? c10::kCUDA : c10::kCPU,
+                .spans_tasks = true,
+                .partial_gradient_sums = allows_partial_sums(options_)});
+  }
+  const pb::Program& first = shards[0];
+  const Layout layout = layout_ ? *layout_ : choose_layout(first, options_);
+  const Cuts cuts = cuts_for(first, options_, layout, owners_);
+  std::vector<TrainingStages> splits;
+  splits.reserve(shards.size());
+  for (const pb::Program& shard : shards)
+    splits.emplace_back(split_for_training(shard, cuts, layout, owners_)).requirements.counts =
+        counts;
   layout_ = layout;
-  if (!stages.requirements.trained.empty() || latest_.requirements.trained.empty())
-    latest_ = stages;
+  placement_.shard_rows(
+      first, [&](const std::string& name) { return owners_.contains(name) ? rank_of(name) : -1; });
 
   Planned planned{++last_id_, {}, {}};
-  for (const pb::Variable& variable : program.variables()) {
+  const StepRequirements& requirements = splits[0].requirements;
+  for (const pb::Variable& variable : first.variables()) {
     const std::string& name = variable.name();
     if (variable.kind() != pb::Variable::STATE || !owners_.contains(name)) continue;
     if (name == kTotalCount) continue;
     planned.state.push_back(name);
-    if (stages.requirements.trained.contains(name) || stages.requirements.written.contains(name)) {
+    if (requirements.trained.contains(name) || requirements.written.contains(name))
       planned.changing.push_back(name);
-    }
   }
-  const pb::Variable& loss_weight = program.variables(*program.feeds().rbegin());
-  programs_[planned.id] = {std::move(stages.requirements), parse_dtype(loss_weight.dtype()), names,
-                           stages.fetch_ranks};
+  const pb::Variable& loss_weight = first.variables(*first.feeds().rbegin());
+  Installed installed{{}, parse_dtype(loss_weight.dtype()), names, splits[0].fetch_ranks};
   commands = to_all();
-  install(planned.id, std::move(stages.programs), commands);
+  for (int tensor = 0; tensor < mesh().tensor; ++tensor) {
+    TrainingStages& stages = splits[tensor];
+    Needs& needs = installed.needs.emplace_back(Needs{stages.requirements, {}});
+    for (int rank = 0; rank < mesh().stages && mesh().replicas > 1; ++rank) {
+      auto is_own = [&](const std::string& name) {
+        return owners_.contains(name) && rank_of(name) == rank;
+      };
+      shard_over_replicas(stages.programs[rank], placement_, !options_.fast(), is_own, needs.uses);
+    }
+    for (int replica = 0; replica < mesh().replicas; ++replica)
+      install(planned.id, stages.programs, {.replica = replica, .tensor = tensor}, commands);
+  }
+  if (!requirements.trained.empty() || latest_.requirements.trained.empty()) {
+    latest_ = std::move(splits[0]);
+    latest_uses_ = installed.needs[0].uses;
+  }
+  programs_[planned.id] = std::move(installed);
   return planned;
 }
 
@@ -143,6 +176,7 @@ RankCommands Planner::drop_program(int id) {
 
 void Planner::set_optimizer(pb::Optimizer optimizer) {
   optimizer_ = std::move(optimizer);
+  placement_.set_optimizer(optimizer_);
   forget_step();
 }
 
@@ -151,6 +185,8 @@ void Planner::use_one_rank() {
   options_.set_micro_batches(1);
   layout_.reset();
   owners_.clear();
+  placement_ = StatePlacement(options_);
+  placement_.set_optimizer(optimizer_);
   programs_.clear();
   latest_ = {};
   forget_step();
@@ -163,37 +199,53 @@ int Planner::rank_of(const std::string& name) const {
   return layout_->rank_of[owner->second];
 }
 
+bool Planner::is_whole_on_rank_0(const std::string& name) const {
+  return rank_of(name) == 0 && !placement_.is_sliced(name) && !placement_.divides_weights(name);
+}
+
 RankCommands Planner::store(const std::vector<std::string>& names,
-                            const std::vector<at::Tensor>& tensors, bool shared) const {
+                            const std::vector<at::Tensor>& tensors, bool shared) {
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
   RankCommands commands = to_all();
   for (size_t i = 0; i < names.size(); ++i) {
-    RankCommand& each = commands[rank_of(names[i])];
-    each.command.mutable_store()->add_names(names[i]);
-    if (!each.bundle) each.bundle = make_bundle({});
-    const bool stays_here = each.rank == 0 && options_.replicas() == 1;
-    each.bundle->tensors.push_back(stays_here ? tensors.at(i) : on_host(tensors.at(i)));
+    const at::Tensor& tensor = tensors.at(i);
+    if (tensor.defined()) placement_.resize(names[i], tensor.sizes());
+    const std::vector<StatePart> parts = placement_.copies_of(names[i], rank_of(names[i]));
+    const at::Tensor for_links = parts.back().rank == 0 ? tensor : on_host(tensor);
+    for (const StatePart& part : parts) {
+      RankCommand& each = commands[part.rank];
+      each.command.mutable_store()->add_names(names[i]);
+      if (!each.bundle) each.bundle = make_bundle({});
+      each.bundle->tensors.push_back(tensor.defined() ? part.of(for_links) : tensor);
+    }
   }
-  commands = in_all_replicas(std::move(commands));
-  if (!commands.empty() && commands[0].rank == 0)
-    commands[0].command.mutable_store()->set_shared(shared);
+  if (commands[0].command.has_store()) commands[0].command.mutable_store()->set_shared(shared);
+  drop_idle(commands);
   return commands;
 }
 
 RankCommands Planner::load(const pb::Load& load) const {
   RankCommands commands = to_all();
   for (const pb::StoredTensor& stored : load.tensors()) {
-    *commands[rank_of(stored.name())].command.mutable_load()->add_tensors() = stored;
-  }
-  return in_all_replicas(std::move(commands));
-}
-
-RankCommands Planner::fetch(const std::vector<std::string>& names, int replica) const {
-  RankCommands commands = to_all();
-  for (const std::string& name : names) {
-    commands.at(mesh().rank({replica, rank_of(name)})).command.mutable_fetch()->add_names(name);
+    for (const StatePart& part : placement_.copies_of(stored.name(), rank_of(stored.name()))) {
+      pb::StoredTensor& own = *commands[part.rank].command.mutable_load()->add_tensors() = stored;
+      if (part.slice) *own.mutable_slice() = *part.slice;
+      if (!part.rows) continue;
+      own.mutable_rows()->set_begin(part.rows->first);
+      own.mutable_rows()->set_end(part.rows->second);
+    }
   }
   drop_idle(commands);
   return commands;
+}
+
+std::vector<TiledState> Planner::tiles_of(const std::vector<std::string>& names,
+                                          int replica) const {
+  std::vector<TiledState> tiles;
+  tiles.reserve(names.size());
+  for (const std::string& name : names)
+    tiles.push_back(placement_.tiles_of(name, rank_of(name), replica));
+  return tiles;
 }
 
 pb::TaskGraph Planner::graph_for(int micro_batches, const Dependencies& dependencies) const {
@@ -206,7 +258,7 @@ pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
   TUGLINE_CHECK(layout_.has_value(), "there is no program to estimate");
   StepRequirements requirements = latest_.requirements;
   std::vector<pb::RankProgram> programs =
-      step_programs(requirements, options_, optimizer_, owners_, *layout_);
+      step_programs(requirements, latest_uses_, context(), 0, /*has_checks=*/false);
   programs.insert(programs.end(), latest_.programs.begin(), latest_.programs.end());
   const pb::TaskGraph graph = checked_graph(
       graph_for(micro_batches ? most_in_a_replica(*micro_batches) : options_.micro_batches(),
@@ -215,18 +267,23 @@ pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
   pb::CostEstimate expected =
       estimate_cost(graph, options_.ranks(), programs, processor_of(options_));
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
-  expected.set_replicas(options_.replicas());
+  expected.set_replicas(mesh().replicas);
+  expected.set_tensor_parallel(mesh().tensor);
+  expected.set_shard_weights(mesh().replicas > 1 && options_.shard_weights());
   return expected;
 }
 
 RankCommands Planner::prepare_step(const std::vector<MicroBatch>& micro_batches) {
-  StepShape shape{{}, most_in_a_replica(micro_batches.size())};
+  StepShape shape{{}, static_cast<int>(shares_of(micro_batches)[0].size())};
   for (const MicroBatch& micro_batch : micro_batches) shape.first.insert(micro_batch.program);
   if (shape == prepared_) return {};
 
-  StepRequirements requirements;
+  std::vector<Needs> needs(mesh().tensor);
   for (const int id : shape.first) {
-    requirements.merge(programs_.at(id).requirements);
+    for (int tensor = 0; tensor < mesh().tensor; ++tensor) {
+      needs[tensor].requirements.merge(programs_.at(id).needs[tensor].requirements);
+      merge_uses(needs[tensor].uses, programs_.at(id).needs[tensor].uses);
+    }
     if (has_count(programs_.at(id).fetch_names) ==
         has_count(programs_.at(micro_batches[0].program).fetch_names))
       continue;
@@ -234,33 +291,37 @@ RankCommands Planner::prepare_step(const std::vector<MicroBatch>& micro_batches)
                 "loss_fn returns a count for only some of the step's micro-batches");
   }
   RankCommands commands = to_all();
-  std::vector<pb::RankProgram> parts =
-      step_programs(requirements, options_, optimizer_, owners_, *layout_);
-  add_checks(parts, requirements, options_.replicas(), owners_, *layout_);
-  install(kStepProgram, std::move(parts), commands);
-  pb::TaskGraph graph = graph_for(shape.second, requirements.dependencies);
-  if (options_.replicas() > 1) {
-    install(kIdleProgram, std::vector<pb::RankProgram>(options_.ranks()), commands);
-    graph = replica_graph(graph, mesh());
+  Dependencies dependencies;
+  for (int tensor = 0; tensor < mesh().tensor; ++tensor) {
+    auto& [requirements, uses] = needs[tensor];
+    for (int replica = 0; replica < mesh().replicas; ++replica) {
+      const DeviceMesh::Coordinate copy{.replica = replica, .tensor = tensor};
+      install(kStepProgram,
+              step_programs(requirements, uses, context(), replica, /*has_checks=*/true), copy,
+              commands);
+      if (mesh().replicas > 1)
+        install(kIdleProgram, std::vector<pb::RankProgram>(mesh().stages), copy, commands);
+    }
+    dependencies.merge(requirements.dependencies);
   }
-  graph = checked_graph(std::move(graph), static_cast<int>(commands.size()));
+  pb::TaskGraph graph = graph_for(shape.second, dependencies);
+  if (mesh().ranks() > mesh().stages) graph = replica_graph(graph, mesh());
+  graph = checked_graph(std::move(graph), mesh().ranks());
   for (RankCommand& each : commands) *each.command.mutable_install()->mutable_graph() = graph;
   prepared_ = std::move(shape);
-  requirements_ = std::make_shared<StepRequirements>(std::move(requirements));
+  requirements_ = std::make_shared<StepRequirements>(std::move(needs[0].requirements));
   return commands;
 }
 
-pb::Run Planner::run_of(const std::vector<MicroBatch>& micro_batches, int replica,
-                        uint64_t steps_done) const {
+pb::Run Planner::run_of(const std::vector<MicroBatch>& micro_batches, const Shares& shares,
+                        int replica, uint64_t steps_done) const {
   pb::Run run;
   auto add_scope = [&](int program, size_t index) {
     run.add_programs(program);
-    if (options_.replicas() > 1) run.add_micro_batches(index);
+    if (mesh().replicas > 1) run.add_micro_batches(index);
   };
-  const auto [begin, end] = shard_of(micro_batches.size(), replica);
-  for (int64_t i = begin; i < end; ++i) add_scope(micro_batches[i].program, i);
-  for (int64_t i = end - begin; i < most_in_a_replica(micro_batches.size()); ++i)
-    add_scope(kIdleProgram, 0);
+  for (const size_t i : shares[replica]) add_scope(micro_batches[i].program, i);
+  for (size_t i = shares[replica].size(); i < shares[0].size(); ++i) add_scope(kIdleProgram, 0);
   add_scope(kStepProgram, micro_batches.size());
   run.set_seed(options_.seed());
   run.set_step(steps_done);
@@ -279,33 +340,36 @@ RankCommands Planner::step(const std::vector<MicroBatch>& micro_batches, const B
     ++uses.at(micro_batch.batch);
   }
 
+  const Shares shares = shares_of(micro_batches);
   RankCommands commands = to_all();
   for (RankCommand& each : commands) {
     *each.command.mutable_run() =
-        run_of(micro_batches, mesh().coordinate(each.rank).replica, steps_done);
+        run_of(micro_batches, shares, mesh().coordinate(each.rank).replica, steps_done);
     each.bundle = make_bundle({});
   }
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const std::vector<int> replicas = replicas_of(micro_batches.size());
+  const std::vector<int> replicas = replicas_of(shares);
   std::map<std::pair<int, int64_t>, at::Tensor> weights;
   std::vector<int64_t> rows_taken(batches.size());
   for (size_t i = 0; i < micro_batches.size(); ++i) {
     const auto& [program, rows, batch] = micro_batches[i];
-    const int rank = mesh().rank({replicas[i], layout_->rank_of[0]});
-    std::vector<at::Tensor>& feeds = commands[rank].bundle->tensors;
-    int64_t& first_row = rows_taken.at(batch);
-    for (const at::Tensor& tensor : batches[batch]) {
-      const bool is_whole = tensor.dim() == 0 || uses[batch] == 1;
-      feeds.push_back(is_whole ? tensor : tensor.slice(0, first_row, first_row + rows));
-      if (rank != 0) feeds.back() = on_host(feeds.back());
-    }
     at::Tensor& weight = weights[{program, rows}];
     if (!weight.defined()) {
       weight = at::scalar_tensor(static_cast<double>(rows) / static_cast<double>(total_rows),
                                  programs_.at(program).weight_dtype);
     }
-    feeds.push_back(weight);
+    int64_t& first_row = rows_taken.at(batch);
+    for (int tensor_rank = 0; tensor_rank < mesh().tensor; ++tensor_rank) {
+      const int rank = mesh().rank({replicas[i], layout_->rank_of[0], tensor_rank});
+      std::vector<at::Tensor>& feeds = commands[rank].bundle->tensors;
+      for (const at::Tensor& tensor : batches[batch]) {
+        const bool is_whole = tensor.dim() == 0 || uses[batch] == 1;
+        feeds.push_back(is_whole ? tensor : tensor.slice(0, first_row, first_row + rows));
+        if (rank != 0) feeds.back() = on_host(feeds.back());
+      }
+      feeds.push_back(weight);
+    }
     first_row += rows;
   }
   for (RankCommand& each : commands)
@@ -318,7 +382,7 @@ StepResult Planner::result(const std::vector<MicroBatch>& micro_batches,
   std::vector<size_t> taken(answers.size());
   std::vector<MicroBatchResult> results;
   results.reserve(micro_batches.size());
-  const std::vector<int> replicas = replicas_of(micro_batches.size());
+  const std::vector<int> replicas = replicas_of(shares_of(micro_batches));
   for (size_t i = 0; i < micro_batches.size(); ++i) {
     const Installed& program = programs_.at(micro_batches[i].program);
     results.push_back({micro_batches[i].rows, program.fetch_names, {}});
@@ -328,7 +392,7 @@ StepResult Planner::result(const std::vector<MicroBatch>& micro_batches,
     }
   }
   StepResult result = combine(results);
-  const int rank = layout_->rank_of[0];
+  const int rank = mesh().rank({.stage = layout_->rank_of[0]});
   if (answers[rank] && taken[rank] < answers[rank]->tensors.size()) {
     result.metrics["grad_norm"] = answers[rank]->tensors.back().item<double>();
   }

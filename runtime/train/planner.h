@@ -15,6 +15,7 @@
 #include "runtime/compiler/partition/training_stages.h"
 #include "runtime/ir/placement.h"
 #include "runtime/rpc/rank_command.h"
+#include "runtime/train/step_program.h"
 #include "runtime/train/step_result.h"
 
 namespace tugline {
@@ -53,16 +54,19 @@ class Planner {
   /// Forgets all programs and owners, and plans for a single rank from now on.
   void use_one_rank();
 
-  /// Returns commands for the owners of `names` in every replica. Optimiser state goes with its
+  /// Returns commands that give each rank its part of those tensors. Optimiser state goes with its
   /// parameter. `shared` is as in `pb::StateNames`.
   RankCommands store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
-                     bool shared = false) const;
+                     bool shared = false);
   RankCommands load(const pb::Load& load) const;
-  /// All replicas hold the same values.
-  RankCommands fetch(const std::vector<std::string>& names, int replica) const;
+  /// Says where to fetch that state. What all replicas hold alike comes from `replica`.
+  std::vector<TiledState> tiles_of(const std::vector<std::string>& names, int replica = 0) const;
+  std::vector<StatePart> parts_of(const std::string& name) const {
+    return tiles_of({name})[0].parts;
+  }
 
-  /// Returns the owner's rank in the first replica.
-  int rank_of(const std::string& name) const;
+  /// Whether rank 0 holds all of that parameter or buffer.
+  bool is_whole_on_rank_0(const std::string& name) const;
 
   /// Returns the commands that must precede such a step, or none if the last step was alike.
   RankCommands prepare_step(const std::vector<MicroBatch>& micro_batches);
@@ -83,27 +87,34 @@ class Planner {
                     const std::vector<BundlePtr>& answers) const;
 
  private:
-  struct Installed {
+  /// What a program needs of a step, on the ranks that have one index on the tensor axis.
+  struct Needs {
     StepRequirements requirements;
+    ReplicaUses uses;
+  };
+  struct Installed {
+    std::vector<Needs> needs;
     c10::ScalarType weight_dtype;
     std::vector<std::string> fetch_names;
     std::vector<int> fetch_ranks;
   };
   /// The programs of a step, and the number of micro-batches of its first replica.
   using StepShape = std::pair<std::set<int>, int>;
+  /// For each replica, the indices of the micro-batches that it runs. The first has the most.
+  using Shares = std::vector<std::vector<size_t>>;
 
   RankCommands to_all() const;
-  /// Copies the first replica's commands to the others, and drops the empty ones.
-  RankCommands in_all_replicas(RankCommands commands) const;
-  void install(int id, std::vector<pb::RankProgram> parts, RankCommands& commands) const;
-  /// Returns the micro-batches of a step that one replica runs. The first replica has the most.
-  ir::Range shard_of(size_t micro_batches, int replica) const;
+  /// Returns the rank of a name's owner within a pipeline.
+  int rank_of(const std::string& name) const;
+  /// Has the ranks of one copy of the pipeline install their parts.
+  void install(int id, const std::vector<pb::RankProgram>& parts, DeviceMesh::Coordinate copy,
+               RankCommands& commands) const;
+  Shares shares_of(const std::vector<MicroBatch>& micro_batches) const;
   int most_in_a_replica(size_t micro_batches) const;
-  pb::Run run_of(const std::vector<MicroBatch>& micro_batches, int replica,
+  pb::Run run_of(const std::vector<MicroBatch>& micro_batches, const Shares& shares, int replica,
                  uint64_t steps_done) const;
-  /// Returns the replica that runs each micro-batch.
-  std::vector<int> replicas_of(size_t micro_batches) const;
-  DeviceMesh mesh() const { return {.replicas = options_.replicas(), .stages = options_.ranks()}; }
+  const DeviceMesh& mesh() const { return placement_.mesh(); }
+  StepContext context() const { return {options_, optimizer_, owners_, *layout_, placement_}; }
   pb::TaskGraph graph_for(int micro_batches, const Dependencies& dependencies) const;
 
   pb::PipelineOptions options_;
@@ -111,7 +122,10 @@ class Planner {
   /// The first program decides the layout.
   std::optional<Layout> layout_;
   Owners owners_;
+  StatePlacement placement_;
+  /// The first tensor rank's.
   TrainingStages latest_;
+  ReplicaUses latest_uses_;
   std::map<int, Installed> programs_;
   int last_id_ = 0;
   StepShape prepared_;

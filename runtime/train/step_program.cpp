@@ -7,8 +7,9 @@
 #include "runtime/compiler/partition/splitter.h"
 #include "runtime/exec/optimizer_ops.h"
 #include "runtime/ir/traits.h"
+#include "runtime/kernels/replica_ops.h"
 #include "runtime/schedule/replica_graph.h"
-#include "runtime/train/replicas.h"
+#include "runtime/train/buckets.h"
 
 namespace tugline {
 namespace {
@@ -30,16 +31,19 @@ void make_conditional(pb::Op& op, ir::Var predicate) {
 
 class StepWriter {
  public:
-  StepWriter(StepRequirements& requirements, const pb::PipelineOptions& options,
-             const pb::Optimizer& optimizer, const Owners& owners, const Layout& layout)
+  StepWriter(StepRequirements& requirements, ReplicaUses uses, const StepContext& context,
+             int replica)
       : requirements_(requirements),
-        options_(options),
-        optimizer_(optimizer),
-        owners_(owners),
-        layout_(layout),
+        uses_(std::move(uses)),
+        options_(context.options),
+        optimizer_(context.optimizer),
+        owners_(context.owners),
+        layout_(context.layout),
+        placement_(context.placement),
+        replica_(replica),
         builder_(*common_.mutable_variables()) {}
 
-  std::vector<pb::RankProgram> write() && {
+  std::vector<pb::RankProgram> write(bool has_checks) && {
     *common_.mutable_extensions() = optimizer_.extensions();
     broadcast_shared_state();
     add_up_partial_sums();
@@ -52,16 +56,30 @@ class StepWriter {
       add_updates(member, first_group);
       first_group += member.group_count();
     }
+    for (auto& [task, views] : views_) {
+      Ops& ops = *bodies_.at(task).second.mutable_ops();
+      views.MergeFrom(ops);
+      ops.Swap(&views);
+    }
 
     for (auto& [ends, channel] : channels_) {
       add_channel(bodies_.at(ends.first).second, bodies_.at(ends.second).second,
                   std::move(channel));
       requirements_.dependencies.channels.insert(ends);
     }
-    const std::vector<pb::RankProgram> reductions = plan_reductions();
+    if (has_checks) add_checks();
+    const std::vector<std::vector<int>> copies = exchange_before_commit();
     std::vector<pb::RankProgram> programs(layout_.ranks, common_);
-    for (size_t rank = 0; rank < reductions.size(); ++rank)
-      programs[rank].MergeFrom(reductions[rank]);
+    for (int rank = 0; rank < layout_.ranks && mesh().replicas > 1; ++rank) {
+      programs[rank].mutable_reduction();
+      // The buffers are overwritten even in a replica that has no micro-batch.
+      programs[rank].mutable_written_state()->Assign(copies[rank].begin(), copies[rank].end());
+    }
+    for (const auto& [task, uses] : uses_.of_tasks) {
+      const int rank = is_reduce_task(task) ? static_cast<int>(task - reduce_task(0))
+                                            : layout_.rank_of[stage_of_task(task)];
+      plan_buckets(task, uses, placement_, programs[rank]);
+    }
     for (auto& [id, placed] : bodies_)
       *programs[placed.first].add_bodies() = std::move(placed.second);
     if (norm) programs[layout_.rank_of[0]].add_fetches(*norm);
@@ -108,35 +126,82 @@ class StepWriter {
                                                    pb::Variable::FEED, float64_scalar());
     builder_.variable(hyperparameters).set_device(pb::Variable::HOST);
     common_.add_feeds(hyperparameters);
-    std::map<int, pb::Op*> python_steps;
+    std::map<std::pair<int, bool>, pb::Op*> python_steps;
     for (int group = 0; group < member.group_count(); ++group) {
       for (const std::string& name : optimizer_.groups(first_group + group).names()) {
         // As with a gradient of None, an unused parameter is left alone, even by weight decay.
         const auto trained = requirements_.trained.find(name);
         if (trained == requirements_.trained.end()) continue;
         const int owner = owners_.at(name);
-        add_zero_gradient_op(into(body(owner, Phase::kPrepare)), trained->second);
+        const bool is_divided = placement_.rows_of(name) != nullptr;
+        placement_.check_optimizer_takes(name);
+        if (is_divided && !placement_.divides_weights(name)) {
+          uses_.of_tasks[task_id(owner, Phase::kUpdate)].push_back(
+              {pb::Bucket::GATHER_IN_PLACE, name, trained->second});
+        }
+        if (!has_rows(trained->second)) continue;
+        const pb::Variable shard = own_rows(trained->second);
+        on_own_rows(owner, Phase::kPrepare, trained->second,
+                    [&](ir::Builder& builder) { add_zero_gradient_op(builder, shard); });
         if (member.kind() == pb::Optimizer::PYTHON) {
-          pb::Op*& step = python_steps[owner];
-          if (step == nullptr) step = &add_python_step(owner, hyperparameters);
+          pb::Op*& step = python_steps[{owner, is_divided}];
+          if (step == nullptr) step = &add_python_step(owner, is_divided, hyperparameters);
           add_to_python_step(*step, trained->second, group);
           continue;
         }
-        pb::Body& update = body(owner, Phase::kUpdate);
-        add_update_op(into(update), trained->second, member.kind(), group, hyperparameters,
-                      options_.fast());
-        if (requirements_.optional.contains(name))
-          make_conditional(*update.mutable_ops()->rbegin(), add_presence(builder_, name));
+        on_own_rows(owner, Phase::kUpdate, trained->second, [&](ir::Builder& builder) {
+          add_update_op(builder, shard, member.kind(), group, hyperparameters, options_.fast());
+        });
+        if (requirements_.optional.contains(name)) {
+          make_conditional(*body(owner, Phase::kUpdate).mutable_ops()->rbegin(),
+                           add_presence(builder_, name));
+        }
       }
     }
   }
 
-  /// Each stage calls each such optimiser once, for all the parameters that it owns.
-  pb::Op& add_python_step(int stage, ir::Var recipe) {
+  const DeviceMesh& mesh() const { return placement_.mesh(); }
+
+  bool has_rows(const pb::Variable& parameter) const {
+    const auto [begin, end] = rows_in_replica(parameter, placement_, replica_);
+    return begin < end || placement_.rows_of(parameter.name()) == nullptr;
+  }
+  pb::Variable own_rows(const pb::Variable& parameter) const {
+    return shard_variable(parameter, rows_in_replica(parameter, placement_, replica_));
+  }
+
+  /// Has `add_ops` append ops for a parameter, and gives them this replica's rows of the weights.
+  template <class AddOps>
+  void on_own_rows(int stage, Phase phase, const pb::Variable& parameter, const AddOps& add_ops) {
+    pb::Body& where = body(stage, phase);
+    const pb::Variable shard = own_rows(parameter);
+    const bool is_part_of_weights = !placement_.divides_weights(parameter.name()) &&
+                                    element_count(shard) != element_count(parameter);
+    if (!is_part_of_weights) return add_ops(into(where));
+    const ir::Var weights = builder_.named(parameter.name(), pb::Variable::STATE, parameter);
+    const ir::Var rows = builder_.view_of(weights, {shard.sizes().begin(), shard.sizes().end()});
+    const auto [begin, end] = rows_in_replica(parameter, placement_, replica_);
+    // The views come first in their body, so that a GPU can fuse the updates.
+    builder_.into(views_[where.task()], pb::OPTIMIZE)
+        .call(
+            "aten::slice.Tensor",
+            {weights, integer_value(0), integer_value(begin), integer_value(end), integer_value(1)},
+            {rows});
+    const int first = where.ops_size();
+    add_ops(into(where));
+    for (int i = first; i < where.ops_size(); ++i)
+      renumber(*where.mutable_ops(i),
+               [&](int index) { return index == weights.index ? rows.index : index; });
+  }
+
+  /// Each rank calls such an optimiser once for the parameters that it alone updates, and once for
+  /// those that every replica does.
+  pb::Op& add_python_step(int stage, bool is_divided, ir::Var recipe) {
     pb::Op& step = into(body(stage, Phase::kUpdate))
                        .call("tugline_python::step", {{}, {}, {}, {}, {}, recipe});
-    // An optimiser that draws noise from torch must draw the same in each replica.
-    if (options_.replicas() > 1) step.set_random_ordinal(1 + stage);
+    // If it draws noise from torch, the ranks that update one parameter must draw the same.
+    if (mesh().replicas > 1 || mesh().tensor > 1)
+      step.set_random_ordinal(1 + stage + (is_divided ? (1 + replica_) * layout_.stages() : 0));
     return step;
   }
 
@@ -157,29 +222,55 @@ class StepWriter {
     }
   }
 
-  /// Returns what each rank's program needs for the all-reduce between replicas.
-  std::vector<pb::RankProgram> plan_reductions() {
-    if (options_.replicas() <= 1) return {};
-    auto owner_of = [&](const std::string& name) { return layout_.rank_of[owners_.at(name)]; };
-    std::vector<std::vector<int>> sums(layout_.ranks);
-    std::vector<std::vector<int>> copies(layout_.ranks);
-    for (const std::string& name : requirements_.completed)
-      sums[owner_of(name)].push_back(add_gradient(builder_, requirements_.trained.at(name)));
-    // These come last, because they are recorded at the end of a backward pass.
+  /// Has the replicas sum their scalars, and take the first one's buffers unless those have gone
+  /// from each to the next. Returns each rank's buffers.
+  std::vector<std::vector<int>> exchange_before_commit() {
+    std::vector<std::vector<int>> buffers(layout_.ranks);
+    if (mesh().replicas == 1) return buffers;
+    auto add = [&](pb::Bucket::Kind kind, const std::string& name, ir::Var variable) {
+      const int rank = layout_.rank_of[owners_.at(name)];
+      if (kind == pb::Bucket::COPY) buffers[rank].push_back(variable);
+      if (kind == pb::Bucket::SUM || options_.fast() || uses_.is_sequential)
+        uses_.of_tasks[reduce_task(rank)].push_back({kind, name, builder_[variable]});
+    };
+    for (auto& [task, uses] : uses_.of_tasks) {
+      if (uses_.is_sequential)
+        std::erase_if(uses, [](const ReplicaUse& use) { return use.kind == pb::Bucket::COPY; });
+    }
     for (const std::string& name : requirements_.optional)
-      sums[owner_of(name)].push_back(add_presence(builder_, name));
+      add(pb::Bucket::SUM, name, add_presence(builder_, name));
     for (const std::string& name : requirements_.written) {
-      const ir::Var state = builder_.named(name, pb::Variable::STATE, float64_scalar());
-      (name == kTotalCount ? sums : copies)[owner_of(name)].push_back(state);
+      add(name == kTotalCount ? pb::Bucket::SUM : pb::Bucket::COPY, name,
+          builder_.named(name, pb::Variable::STATE, float64_scalar()));
     }
-    std::vector<pb::RankProgram> parts(layout_.ranks);
-    for (int rank = 0; rank < layout_.ranks; ++rank) {
-      *parts[rank].mutable_reduction() =
-          plan_reduction(common_.variables(), sums[rank], copies[rank]);
-      // The buffers are overwritten even in a replica that has no micro-batch.
-      parts[rank].mutable_written_state()->Assign(copies[rank].begin(), copies[rank].end());
+    return buffers;
+  }
+
+  /// Has the ranks check, before the commit, that the gradients are finite and the count is not 0.
+  void add_checks() {
+    // A check goes into the last task that changes the stage's gradients.
+    auto body_for = [&](int stage) -> pb::Body& {
+      if (mesh().replicas == 1)
+        return body(stage, layout_.deferring.contains(stage) ? Phase::kWeights : Phase::kBackward);
+      auto& [rank, made] = bodies_[reduce_task(layout_.rank_of[stage])];
+      rank = layout_.rank_of[stage];
+      made.set_task(reduce_task(rank));
+      return made;
+    };
+    for (const auto& [name, parameter] : requirements_.trained) {
+      if (has_rows(parameter))
+        body_for(owners_.at(name)).add_finite(add_gradient(builder_, own_rows(parameter)));
     }
-    return parts;
+    for (const auto& [name, stages] : requirements_.partial_sums) {
+      for (const int stage : stages)
+        body_for(stage).add_finite(
+            add_sum_of_stage(builder_, requirements_.trained.at(name), stage));
+    }
+    if (!requirements_.counts) return;
+    const ir::Var total = builder_.named(kTotalCount, pb::Variable::STATE, float64_scalar());
+    const ir::Var inverse = builder_.named("1 / count", pb::Variable::TEMPORARY, float64_scalar());
+    builder_.into(*body_for(0).mutable_ops()).call("aten::reciprocal", {total}, {inverse});
+    body_for(0).add_finite(inverse);
   }
 
   void broadcast_shared_state() {
@@ -189,10 +280,20 @@ class StepWriter {
                     "', and only some of this step's micro-batches write it; name a split that "
                     "keeps its uses on one stage");
       }
-      const ir::Var state = builder_.named(name, pb::Variable::STATE, use.first);
+      const int owner = owners_.at(name);
+      const bool is_gathered = placement_.divides_weights(name);
+      const ir::Var state =
+          builder_.named(is_gathered ? gathered_name(name) : name, pb::Variable::STATE, use.first);
       for (const int reader : use.second)
-        send(state, owners_.at(name), Phase::kPrepare, reader, Phase::kPrepare);
+        send(state, owner, Phase::kPrepare, reader, Phase::kPrepare);
+      if (!is_gathered) continue;
+      pb::Body& prepare = body(owner, Phase::kPrepare);
+      uses_.of_tasks[prepare.task()].push_back(
+          add_gather_op(into(prepare), state, use.first, placement_));
     }
+    // The passes release a gathered weight, perhaps before it has gone out.
+    for (auto& [ends, channel] : channels_)
+      channel.set_stable(!uses_.of_tasks.contains(ends.first));
   }
 
   void add_up_partial_sums() {
@@ -230,9 +331,30 @@ class StepWriter {
     zero_scalar(0, total);
     const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
     for (const auto& [name, parameter] : requirements_.trained) {
-      const ir::Var gradient = add_gradient(builder_, parameter);
+      if (!has_rows(parameter)) continue;
+      const ir::Var gradient = add_gradient(builder_, own_rows(parameter));
       send(total, 0, Phase::kCommit, owners_.at(name), phase);
       into(body(owners_.at(name), phase)).call_in_place("aten::div_.Tensor", {gradient, total});
+    }
+  }
+
+  /// Replaces the norms of the shards on an axis by those of the whole gradients.
+  template <class IsSharded>
+  void combine_norms_on(std::string_view axis, const std::vector<const pb::Variable*>& parameters,
+                        pb::Value& norms, const IsSharded& is_sharded) {
+    std::map<int, pb::Op*> ops;
+    for (int i = 0; i < std::ssize(parameters); ++i) {
+      if (!is_sharded(parameters[i]->name())) continue;
+      const int owner = owners_.at(parameters[i]->name());
+      pb::Op*& op = ops[owner];
+      if (op == nullptr) {
+        op = &into(body(owner, Phase::kMeasure)).call(ir::kCombineNormsOp, {{}, {}}, {-1});
+        op->mutable_arguments(1)->set_text(std::string(axis));
+      }
+      pb::Value& norm = *norms.mutable_list()->mutable_items(i);
+      *op->mutable_arguments(0)->mutable_list()->add_items() = norm;
+      norm = builder_.temporary_like(float64_scalar());
+      *op->mutable_results(0)->mutable_list()->add_items() = norm;
     }
   }
 
@@ -246,13 +368,23 @@ class StepWriter {
     pb::Value norms;
     for (const std::string& name : optimizer_.clipped()) {
       if (!requirements_.trained.contains(name)) continue;
-      const ir::Var gradient =
-          add_gradient(builder_, *clipped.emplace_back(&requirements_.trained.at(name)));
-      const pb::Value norm = norm_of(body(owners_.at(name), Phase::kMeasure), gradient);
-      send(norm.variable(), owners_.at(name), Phase::kMeasure, 0, Phase::kClip);
-      *norms.mutable_list()->add_items() = norm;
+      const pb::Variable& parameter = *clipped.emplace_back(&requirements_.trained.at(name));
+      pb::Body& measure = body(owners_.at(name), Phase::kMeasure);
+      pb::Value gradient = add_gradient(builder_, own_rows(parameter));
+      if (!has_rows(parameter))
+        gradient =
+            compute(measure, "aten::new_zeros", {gradient, integers_value({}), {}, {}, {}, {}});
+      *norms.mutable_list()->add_items() = norm_of(measure, gradient);
     }
     if (clipped.empty()) return std::nullopt;
+    combine_norms_on(kReplicaAxis, clipped, norms,
+                     [&](auto& name) { return placement_.rows_of(name) != nullptr; });
+    combine_norms_on(kTensorAxis, clipped, norms,
+                     [&](auto& name) { return placement_.is_sliced(name); });
+    for (int i = 0; i < std::ssize(clipped); ++i) {
+      send(norms.list().items(i).variable(), owners_.at(clipped[i]->name()), Phase::kMeasure, 0,
+           Phase::kClip);
+    }
 
     pb::Body& gather = body(0, Phase::kClip);
     const pb::Value total =
@@ -266,7 +398,8 @@ class StepWriter {
     factor = compute(gather, "aten::clamp", {factor, {}, real_value(1)});
     for (const pb::Variable* parameter : clipped) {
       const int owner = owners_.at(parameter->name());
-      const ir::Var gradient = add_gradient(builder_, *parameter);
+      if (!has_rows(*parameter)) continue;
+      const ir::Var gradient = add_gradient(builder_, own_rows(*parameter));
       send(factor.variable(), 0, Phase::kClip, owner, Phase::kUpdate);
       into(body(owner, Phase::kUpdate)).call_in_place("aten::mul_.Tensor", {gradient, factor});
     }
@@ -274,15 +407,19 @@ class StepWriter {
   }
 
   StepRequirements& requirements_;
+  ReplicaUses uses_;
   const pb::PipelineOptions& options_;
   const pb::Optimizer& optimizer_;
   const Owners& owners_;
   const Layout& layout_;
+  const StatePlacement& placement_;
+  int replica_;
   /// All ranks number the variables alike.
   pb::RankProgram common_;
   ir::Builder builder_;
   /// Each task's rank and body.
   std::map<int64_t, std::pair<int, pb::Body>> bodies_;
+  std::map<int64_t, Ops> views_;
   std::map<std::pair<int64_t, int64_t>, pb::Channel> channels_;
 };
 
@@ -319,46 +456,10 @@ void record_presences(pb::Program& program) {
   program.mutable_ops()->MergeFrom(added);
 }
 
-void add_checks(std::vector<pb::RankProgram>& programs, const StepRequirements& requirements,
-                int replicas, const Owners& owners, const Layout& layout) {
-  std::vector<ir::Builder> builders;
-  builders.reserve(programs.size());
-  for (pb::RankProgram& program : programs) builders.emplace_back(*program.mutable_variables());
-  // The check goes into the last task that changes the stage's gradients.
-  auto body_for = [&](int stage) -> pb::Body& {
-    const int rank = layout.rank_of[stage];
-    const Phase last = layout.deferring.contains(stage) ? Phase::kWeights : Phase::kBackward;
-    const int64_t task = replicas > 1 ? reduce_task(rank) : task_id(stage, last);
-    auto& bodies = *programs[rank].mutable_bodies();
-    const auto known = std::ranges::find(bodies, task, &pb::Body::task);
-    pb::Body& body = known != bodies.end() ? *known : *bodies.Add();
-    body.set_task(task);
-    return body;
-  };
-  for (const auto& [name, parameter] : requirements.trained) {
-    const int owner = owners.at(name);
-    body_for(owner).add_finite(add_gradient(builders[layout.rank_of[owner]], parameter));
-  }
-  for (const auto& [name, stages] : requirements.partial_sums) {
-    for (const int stage : stages) {
-      body_for(stage).add_finite(
-          add_sum_of_stage(builders[layout.rank_of[stage]], requirements.trained.at(name), stage));
-    }
-  }
-  if (!requirements.counts) return;
-  ir::Builder& builder = builders[layout.rank_of[0]];
-  const ir::Var total = builder.named(kTotalCount, pb::Variable::STATE, float64_scalar());
-  const ir::Var inverse = builder.named("1 / count", pb::Variable::TEMPORARY, float64_scalar());
-  pb::Body& body = body_for(0);
-  builder.into(*body.mutable_ops()).call("aten::reciprocal", {total}, {inverse});
-  body.add_finite(inverse);
-}
-
-std::vector<pb::RankProgram> step_programs(StepRequirements& requirements,
-                                           const pb::PipelineOptions& options,
-                                           const pb::Optimizer& optimizer, const Owners& owners,
-                                           const Layout& layout) {
-  return StepWriter(requirements, options, optimizer, owners, layout).write();
+std::vector<pb::RankProgram> step_programs(StepRequirements& requirements, ReplicaUses uses,
+                                           const StepContext& context, int replica,
+                                           bool has_checks) {
+  return StepWriter(requirements, std::move(uses), context, replica).write(has_checks);
 }
 
 }  // namespace tugline

@@ -11,7 +11,8 @@
 
 #include "runtime/base/error.h"
 #include "runtime/base/flight_recorder.h"
-#include "runtime/collective/reducer.h"
+#include "runtime/collective/bucket_queue.h"
+#include "runtime/collective/collective_thread.h"
 #include "runtime/collective/thread_group.h"
 #include "runtime/serving/scheduler.h"
 #include "runtime/transport/memory_link.h"
@@ -156,42 +157,50 @@ TEST(Concurrently, AThreadGroupStaysInStep) {
   });
 }
 
-/// Two buckets, of the gradients "0" and "1", and of "2".
+/// Task 0 has two buckets, of the gradients "0" and "1", and of "2". Replica r has row r of each.
 pb::RankProgram three_gradients() {
   pb::RankProgram program;
+  pb::Reduction::Buckets& planned = (*program.mutable_reduction()->mutable_of_tasks())[0];
   for (int i = 0; i < 3; ++i) {
     pb::Variable& gradient = *program.add_variables();
     gradient.set_name(cat(i));
-    gradient.set_kind(pb::Variable::GRADIENT);
     gradient.set_dtype("float32");
-    gradient.add_sizes(8);
-    if (i != 1) program.mutable_reduction()->add_buckets()->set_kind(pb::Bucket::SUM);
-    program.mutable_reduction()->mutable_buckets(i / 2)->add_variables(i);
+    for (const int size : {2, 8}) gradient.add_sizes(size);
+    if (i != 1) planned.add_buckets()->set_kind(pb::Bucket::REDUCE_SCATTER);
+    planned.mutable_buckets(i / 2)->add_variables(i);
+    pb::Bucket::Rows& rows = *planned.mutable_buckets(i / 2)->add_rows();
+    for (const int bound : {0, 1, 2}) rows.add_bounds(bound);
   }
   return program;
 }
 
-TEST(Concurrently, ReducersSumBesideThePassesAndOutliveFailedRuns) {
+TEST(Concurrently, BucketsAreSummedBesideThePassesAndOutliveFailedRuns) {
   on_threads(2, [](int rank) {
     State state;
     const std::atomic<bool> stop = false;
-    HandOver<bool> wakes;
-    Reducer reducer(join_thread_group("reducers", rank, 2), std::chrono::seconds(1), {});
-    reducer.plan(three_gradients(), state);
+    const auto group = join_thread_group("buckets", rank, 2);
+    BucketQueue queue(
+        *group,
+        std::make_unique<CollectiveThread>(*group, stop, std::chrono::seconds(1), pb::Failure()),
+        c10::kCPU);
+    queue.plan(three_gradients(), state);
+    queue.set_order({{0, true, false}, {1, true, true}});
     for (int attempt = 1; attempt <= 200; ++attempt) {
       const bool fails = attempt % 5 == 0;
-      reducer.begin(attempt, {&state["0"], &state["1"], &state["2"]});
-      for (int i = 0; i < (fails ? 1 + rank : 3); ++i) {
-        state[cat(i)] = at::full({8}, attempt * i + rank, at::kFloat);
-        reducer.has_used(&state[cat(i)]);
-      }
+      for (int i = 0; i < 3; ++i) state[cat(i)] = at::full({1, 8}, 0, at::kFloat);
+      queue.begin(attempt);
+      queue.begin_firing();
+      for (int i = 0; i < (fails ? 1 + rank : 3); ++i)
+        queue.reduce_scatter(cat(i), at::full({2, 8}, attempt * i + rank, at::kFloat));
       if (fails) {
-        reducer.abandon(attempt, stop);
+        queue.abandon(attempt);
+        queue.skip_all();
         continue;
       }
-      while (!reducer.finish([&] { wakes.put(true); })) wakes.take();
+      queue.end_firing();
+      queue.begin_firing();
       for (int i = 0; i < 3; ++i)
-        EXPECT_TRUE(state[cat(i)].equal(at::full({8}, 2 * attempt * i + 1, at::kFloat)));
+        EXPECT_TRUE(state[cat(i)].equal(at::full({1, 8}, 2 * attempt * i + 1, at::kFloat)));
     }
   });
 }

@@ -16,7 +16,7 @@ struct DeviceStep {
   pb::TaskGraph graph;
   std::set<std::pair<int64_t, int64_t>> channels;
   std::vector<double> seconds;
-  int ranks_of_a_replica;
+  DeviceMesh mesh;
 
   LaunchOrders orders() const { return launch_order(graph, channels, seconds); }
 };
@@ -44,20 +44,25 @@ DeviceStep device_step(pb::Schedule schedule, int ranks, int stages, int micro_b
     cross(0, Phase::kClip, late, Phase::kUpdate);
   }
   pb::TaskGraph graph = pipeline_graph(layout, micro_batches, needs);
-  if (replicas > 1) graph = replica_graph(graph, {.replicas = replicas, .stages = ranks});
-  DeviceStep step{checked_graph(graph, ranks * replicas), {}, {}, ranks};
+  const DeviceMesh mesh{.replicas = replicas, .stages = ranks};
+  if (replicas > 1) graph = replica_graph(graph, mesh);
+  DeviceStep step{checked_graph(graph, ranks * replicas), {}, {}, mesh};
   for (int replica = 0; replica < replicas; ++replica) {
     for (const auto& [from, to] : needs.channels)
-      step.channels.emplace(task_in_replica(from, replica), task_in_replica(to, replica));
+      step.channels.emplace(task_in_copy(from, mesh, {replica}), task_in_copy(to, mesh, {replica}));
   }
-  for (int task = 0; task < step.graph.tasks_size(); ++task)
-    step.seconds.push_back(chance != nullptr ? static_cast<double>((*chance)() % 5) : 1);
+  std::map<std::string, double> by_part;
+  for (const pb::Task& task : step.graph.tasks()) {
+    const double drawn = chance != nullptr ? static_cast<double>((*chance)() % 5) : 1;
+    const bool is_free = replicas > 1 && task.in_minibatch_scope();
+    step.seconds.push_back(is_free ? 0 : by_part.try_emplace(task.part(), drawn).first->second);
+  }
   return step;
 }
 
 /// The real firing rules, with launches in streams. Only the head of a stream can run. A send ends
 /// only together with a receive at the head of the peer's stream, whichever message that was meant
-/// for, and a reduction only together with those of all replicas. Nothing is buffered. No move
+/// for, and a firing only together with those of all replicas. Nothing is buffered. No move
 /// keeps another from being made, so one run speaks for all timings.
 class BlockingRun {
  public:
@@ -71,18 +76,15 @@ class BlockingRun {
  private:
   using Kind = Launch::Kind;
   static constexpr int kCompute = -1;
-  static constexpr int kReplicas = -2;
 
   BlockingRun(const DeviceStep& step, const LaunchOrders& orders, Streams streams)
       : step_(step), ranks_(static_cast<int>(orders.size())), kind_of_streams_(streams) {
     for (int rank = 0; rank < ranks_; ++rank) {
-      for (const Launch& launch : orders[rank])
-        stream(rank, launch.kind == Kind::kReduce ? kReplicas : launch.peer).push_back(launch);
+      for (const Launch& launch : orders[rank]) stream(rank, launch.peer).push_back(launch);
     }
     for (const pb::Task& task : step.graph.tasks()) {
       tasks_[task.id()] = &task;
       rules_[task.id()] = FiringRule::make(task, step.graph);
-      if (task.reduces()) reducing_[task.rank()] = task.id();
     }
     deliver(kSourceId, {kSourceId, pb::START, 0});
   }
@@ -109,7 +111,9 @@ class BlockingRun {
 
   bool advance(int rank, std::deque<Launch>& launches) {
     const Launch head = launches.front();
-    if (head.kind == Kind::kReduce) return reduce(rank);
+    if (head.kind == Kind::kFire && head.runs_ops &&
+        !tasks_.at(head.task)->name().starts_with("agree"))
+      return fire_in_all_replicas(rank, head);
     if (head.kind == Kind::kReceive) return false;
     if (!(head.kind == Kind::kFire ? fire(rank, head) : transfer(rank, head))) return false;
     launches.pop_front();
@@ -118,8 +122,7 @@ class BlockingRun {
 
   bool fire(int rank, const Launch& launch) {
     FiringRule& rule = *rules_.at(launch.task);
-    if (!rule.ready() || (tasks_.at(launch.task)->reduces() && !reduced_.contains(rank)))
-      return false;
+    if (!rule.ready()) return false;
     is_mixed_up_ |= rule.ready()->scope != launch.scope || tasks_.at(launch.task)->rank() != rank;
     Effects effects;
     rule.fired(false, effects);
@@ -150,17 +153,22 @@ class BlockingRun {
     return true;
   }
 
-  bool reduce(int rank) {
-    const int stride = step_.ranks_of_a_replica;
-    for (int other = rank % stride; other < ranks_; other += stride) {
-      const std::deque<Launch>& launches = stream(other, kReplicas);
-      const bool has_gradients = rules_.at(reducing_.at(other))->ready().has_value();
-      if (!has_gradients || launches.empty() || launches.front().kind != Kind::kReduce)
+  /// A firing with ops is a collective, which needs the same firing in every replica.
+  bool fire_in_all_replicas(int rank, const Launch& launch) {
+    const std::vector<int> group = step_.mesh.group(rank, DeviceMesh::Axis::kReplica);
+    const int64_t offset = task_in_copy(0, step_.mesh, step_.mesh.coordinate(rank));
+    for (const int other : group) {
+      const std::deque<Launch>& launches = stream(other, kCompute);
+      const int64_t task =
+          task_in_copy(launch.task - offset, step_.mesh, step_.mesh.coordinate(other));
+      if (launches.empty() || launches[0].kind != Kind::kFire || launches[0].task != task ||
+          !rules_.at(task)->ready()) {
         return false;
+      }
     }
-    for (int other = rank % stride; other < ranks_; other += stride) {
-      stream(other, kReplicas).pop_front();
-      reduced_.insert(other);
+    for (const int other : group) {
+      fire(other, stream(other, kCompute).front());
+      stream(other, kCompute).pop_front();
     }
     return true;
   }
@@ -176,8 +184,6 @@ class BlockingRun {
   Streams kind_of_streams_;
   std::map<int64_t, const pb::Task*> tasks_;
   std::map<int64_t, std::unique_ptr<FiringRule>> rules_;
-  std::map<int, int64_t> reducing_;
-  std::set<int> reduced_;
   std::map<std::pair<int, int>, std::deque<Launch>> streams_;
   std::map<std::pair<int64_t, int64_t>, std::deque<TaskSignal>> unsent_;
   bool is_mixed_up_ = false;
@@ -264,10 +270,11 @@ TEST(LaunchOrder, SwappedReceivesGetEachOthersTensors) {
   expect_command_result(step, orders, BlockingRun::CommandResult::kMixedUp);
 }
 
-TEST(LaunchOrder, AReplicaThatLeavesOutItsReductionStallsTheOthers) {
+TEST(LaunchOrder, AReplicaThatLeavesOutAFiringStallsTheOthers) {
   const DeviceStep step = device_step(pb::ONE_F_ONE_B, 2, 2, 2, 2);
   LaunchOrders orders = step.orders();
-  orders[3].erase(std::ranges::find(orders[3], Launch::Kind::kReduce, &Launch::kind));
+  const int64_t backward = task_in_copy(task_id(1, Phase::kBackward), step.mesh, {1});
+  orders[3].erase(std::ranges::find(orders[3], backward, &Launch::task));
   expect_command_result(step, orders, BlockingRun::CommandResult::kStalled);
 }
 

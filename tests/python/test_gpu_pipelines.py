@@ -167,6 +167,7 @@ def test_a_steady_step_is_replayed_and_waits_only_for_its_checks_and_losses(
         (4, {"stages": 3, "schedule": "1f1b"}),
         (4, {"stages": 2, "schedule": "interleaved", "replicas": 2}),
         (1, {"stages": 3, "schedule": "zero_bubble"}),
+        (1, {"stages": 2, "replicas": 2, "shard_weights": True}),
     ],
 )
 def test_a_failed_step_is_undone_and_leaves_the_transfers_in_step(

@@ -149,18 +149,18 @@ def test_evaluate_keeps_the_batchs_order():
             pair.step(batch)
 
 
-def test_buffers_follow_the_first_replica_and_a_failure_in_either_is_undone_in_both():
+def test_fast_buffers_follow_the_first_replica_and_a_failure_in_either_is_undone_in_both():
     images, labels = batch = RESNET.batches(1)[0]
     first_half = RESNET.model()
     for piece in images[:6].chunk(2):
         first_half(piece)
-    with Pair(RESNET) as pair:
+    with Pair(RESNET, numerics="fast") as pair:
         pair.step(batch)
         buffers = dict(first_half.named_buffers())
         assert_close({k: v for k, v in pair.pipe.state_dict().items() if k in buffers}, buffers)
         for row, rank in [(0, 1), (5, 1), (6, 3), (11, 3)]:
             before = next(replica_states(pair.pipe))
-            with pytest.raises(tugline.OpError, match=f"rank {rank}: aten::nll_loss_forward"):
+            with pytest.raises(tugline.OpError, match=f"rank {rank}: .*Target 99"):
                 pair.pipe.step((images, labels.index_fill(0, torch.tensor(row), 99)))
             for state in replica_states(pair.pipe):
                 assert_same_bits(state, before)
@@ -299,7 +299,7 @@ def test_every_replica_reads_the_weights(tmp_path):
     assert_close(load_file(next((tmp_path / "out").glob("*.safetensors"))), plain.state_dict())
 
 
-def test_buckets_set_out_during_the_last_backward_pass(tmp_path):
+def test_buckets_set_out_during_the_backward_pass(tmp_path):
     case = models.Case(
         lambda: nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(6))),
         lambda rows: (torch.randn(rows, 1024),),
@@ -309,12 +309,12 @@ def test_buckets_set_out_during_the_last_backward_pass(tmp_path):
         pair.step(case.batches(1, 1024)[0])
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     for replica in range(2):
-        last = [e for e in events if e["name"] == f"backward.0/{replica}" and e["cat"] == "task"][
-            -1
-        ]
-        buckets = [e for e in events if e.get("cat") == "reduce" and e["pid"] == last["pid"]]
-        assert sum(e["args"]["bytes"] for e in buckets) == 6 * 1025 * 1024 * 4
-        assert last["ts"] < buckets[0]["ts"] < last["ts"] + last["dur"]
+        first, _ = (
+            e for e in events if e["name"] == f"backward.0/{replica}" and e["cat"] == "task"
+        )
+        buckets = [e for e in events if e["name"] == "reduce-scatter" and e["pid"] == first["pid"]]
+        assert sum(e["args"]["bytes"] for e in buckets) == 2 * 6 * 1025 * 1024 * 4
+        assert first["ts"] < buckets[0]["ts"] < first["ts"] + first["dur"]
 
 
 ENTRY = """

@@ -42,7 +42,8 @@ unit(services runtime/rpc/*.cpp runtime/sparse/*.cpp runtime/ctr/dense_*.cpp run
 unit(actor_tests tests/cpp/actors/*_test.cpp)
 
 set(target sanitized_tests)
-unit(queues runtime/base/flight_recorder.cpp runtime/collective/bucket.cpp runtime/collective/reducer.cpp
+unit(queues runtime/base/flight_recorder.cpp runtime/collective/bucket.cpp runtime/collective/bucket_queue.cpp
+     runtime/collective/collective_thread.cpp runtime/collective/communicator.cpp
      runtime/collective/thread_group.cpp runtime/tensor/bundle.cpp runtime/transport/doorbell.cpp
      runtime/transport/memory_link.cpp runtime/transport/payload_pool.cpp
      runtime/transport/shm_queue.cpp runtime/transport/shared_memory.cpp)

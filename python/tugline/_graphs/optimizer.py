@@ -162,6 +162,8 @@ class StageOptimizer:
     ) -> None:
         self.members, self.name_of = members, name_of
         self.sources = [member.source for member in members]
+        # The planner must know it before any program, since it decides how state is divided.
+        self.is_sent = False
         # By id, each parameter that a member has had, and that member's index.
         self._owners: dict[int, tuple[Tensor, int]] = {}
         self.groups()
@@ -202,7 +204,8 @@ class StageOptimizer:
         fields: dict[str, Any] = {"members": []}
         for member in self.members:
             own = member.fields()
-            fields["members"].append({"kind": own.pop("kind"), "group_count": len(member.groups())})
+            entry = {key: own.pop(key) for key in ("kind", "is_indivisible") if key in own}
+            fields["members"].append(entry | {"group_count": len(member.groups())})
             fields |= own
         return fields
 

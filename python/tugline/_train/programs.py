@@ -251,7 +251,7 @@ class Programs:
         """Scans the dependencies, and sends the caller's changes to the stages."""
         dependencies = self._tracker.scan(batch.other_leaves)
         self._state.refresh(dependencies)
-        if self._purpose.trains:
+        if self._purpose.trains or not self._optimizer.is_sent:
             self._send_optimizer()
         return dependencies
 
@@ -289,9 +289,12 @@ class Programs:
         clipped = names(self._clipped_parameters())
         if (groups, clipped) != (self._groups, self._clipped):
             listed = [{"names": group} for group in groups]
+            trained = {id(parameter) for group in self._optimizer.groups() for parameter in group}
+            frozen = names([each for each in self._model.parameters() if id(each) not in trained])
             self._pipeline.set_optimizer(
-                self._optimizer.fields() | {"groups": listed, "clipped": clipped}
+                self._optimizer.fields() | {"groups": listed, "clipped": clipped, "frozen": frozen}
             )
+            self._optimizer.is_sent = True
             self._groups, self._clipped = groups, clipped
 
     def _capture(

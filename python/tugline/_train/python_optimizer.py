@@ -36,14 +36,15 @@ class PythonOptimizer(OptimizerAdapter):
             self._takes_sparse = self._can_step(sparse=True)
             self.takes_dense = not self._takes_sparse or self._can_step(sparse=False)
             together = self._dry_run(sparse=not self.takes_dense)
-            apart = self._dry_run(not self.takes_dense, separately=True) if is_divided else together
+            apart = self._dry_run(not self.takes_dense, separately=True)
         except ConfigError:
             raise
         except Exception as error:
             raise ConfigError(
                 f"the stages cannot run {kind.__name__}.step(): {type(error).__name__}: {error}"
             ) from error
-        if together != apart:
+        self._is_indivisible = together != apart
+        if self._is_indivisible and is_divided:
             raise ConfigError(
                 f"{kind.__name__} makes one parameter's update depend on the others, and a stage "
                 "sees only its own; use stages=1, or clip_grad_norm if clipping is all that it adds"
@@ -53,7 +54,8 @@ class PythonOptimizer(OptimizerAdapter):
         return self._takes_sparse
 
     def fields(self) -> dict[str, Any]:
-        return {"kind": "PYTHON", "extensions": extensions_for({OP_TYPE})}
+        extensions = extensions_for({OP_TYPE})
+        return {"kind": "PYTHON", "is_indivisible": self._is_indivisible, "extensions": extensions}
 
     def state_in(self, values: Sequence[Tensor | None]) -> ParameterState:
         return (None if values[0] is None else unpack(values[0])) or ParameterState()

@@ -346,7 +346,10 @@ class StateMirror:
             tensor.is_cpu or isinstance(tensor, nn.Parameter)
         )
         return bool(
-            is_there and is_whole and 0 not in tensor.stride() and self._stages.rank_of(name) == 0
+            is_there
+            and is_whole
+            and 0 not in tensor.stride()
+            and self._stages.is_whole_on_rank_0(name)
         )
 
     def _send(self, tensors: dict[str, Tensor]) -> None:
@@ -373,8 +376,9 @@ class StateMirror:
             if self._stages is not None and shared:
                 wait_for(shared.values())
                 self._stages.share(list(shared), list(shared.values()))
+        planner = self._settings.planner
         for name, tensor in tensors.items():
-            is_only_copy = name in shared and self._settings.planner["replicas"] == 1
+            is_only_copy = name in shared and planner["replicas"] == planner["tensor_parallel"] == 1
             is_hooked = name in self.changing or not is_compared(tensor)
             self._synced[name] = Fingerprint.of(tensor, compares=not (is_only_copy or is_hooked))
             self._current.add(name)

@@ -35,9 +35,7 @@ std::vector<int> assign_segments(pb::Program& program, const Cuts& cuts, const L
         stage = owner;
         continue;
       }
-      if (!step.trained.emplace(parameter.name(), parameter).second)
-        std::erase(step.completed, parameter.name());
-      step.completed.push_back(parameter.name());
+      step.trained.try_emplace(parameter.name(), parameter);
       if (!is_partial_sum(builder[written])) {
         stage = owner;
         continue;
@@ -224,8 +222,6 @@ void StepRequirements::merge(const StepRequirements& other) {
       optional.insert(name);
     }
   }
-  std::ranges::copy_if(other.completed, std::back_inserter(completed),
-                       [&](const std::string& name) { return !trained.contains(name); });
   for (const auto& [name, parameter] : other.trained) {
     const pb::Variable& known = trained.try_emplace(name, parameter).first->second;
     if (known.has_sparse_gradient() == parameter.has_sparse_gradient()) continue;

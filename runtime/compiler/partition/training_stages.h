@@ -17,8 +17,6 @@ struct StepRequirements {
   Dependencies dependencies;
   /// The parameters that get a gradient, by name.
   std::map<std::string, pb::Variable> trained;
-  /// Their names, in the order in which a backward pass completes their gradients.
-  std::vector<std::string> completed;
   /// The parameters whose presence some program records. See `add_presence`.
   std::set<std::string> recorded;
   /// Those of them that may get no gradient, because every program that trains them records it.

@@ -26,6 +26,7 @@ class CoordinatorActor final : public Coordinator::base {
         join_timeout_(options.starts_nodes() ? kStartTimeout : options.join_timeout),
         is_cluster_(!options.starts_nodes() && !options.ranks_are_callers),
         restarts_(options.restarts),
+        may_shrink_(options.may_shrink && is_cluster_),
         saves_on_sigterm_(options.saves_on_sigterm),
         peers_(options.ranks),
         on_failure_(std::move(on_failure)) {}
@@ -67,6 +68,7 @@ class CoordinatorActor final : public Coordinator::base {
         },
         [this](MessageBus& bus) { bus_ = std::move(bus); },
         [this](const pb::Cancel&) { cancel(); },
+        [this](caf::redirect_atom) { redirect(); },
         [this](caf::tick_atom) { tick(); },
     };
   }
@@ -123,7 +125,10 @@ class CoordinatorActor final : public Coordinator::base {
           peer.heartbeat,
           Error(pb::Failure::NODE, "rank 0 has refused this node: ", refusal.what()).failure());
     }
-    if (membership_.missing() > 0) return;
+    if (membership_.missing() == 0) assign_ranks();
+  }
+
+  void assign_ranks() {
     std::vector<Peer> assigned;
     for (const int earlier : membership_.finalize_ranks()) assigned.push_back(peers_[earlier]);
     peers_ = std::move(assigned);
@@ -146,11 +151,21 @@ class CoordinatorActor final : public Coordinator::base {
 
   void watch_joining() {
     if (++joining_ticks_ * kHeartbeatInterval > join_timeout_) {
+      if (may_shrink_) return assign_ranks();
       return fail(Error(pb::Failure::NODE, "not all nodes joined within ", join_timeout_.count(),
                         " s: ", membership_.describe_progress())
                       .failure());
     }
     if (joining_ticks_ % kTicksBetweenReminders == 0) announce(membership_.describe_progress());
+  }
+
+  void redirect() {
+    for (const Peer& peer : peers_) {
+      if (peer.heartbeat) caf::anon_send(peer.heartbeat, PolicyAtom::value, true, false);
+    }
+    pb::Failure cause = Error(pb::Failure::CANCELLED, "rank 0 has chosen another layout").failure();
+    cause.set_fatal(true);
+    fail(cause);
   }
 
   void begin_round() {
@@ -262,6 +277,7 @@ class CoordinatorActor final : public Coordinator::base {
   std::chrono::duration<double> join_timeout_;
   bool is_cluster_;
   bool restarts_;
+  bool may_shrink_;
   bool saves_on_sigterm_;
   /// By rank.
   std::vector<Peer> peers_;

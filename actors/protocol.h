@@ -121,10 +121,12 @@ using RemoteCoordinator = caf::typed_actor<
     caf::replies_to<pb::Heartbeat, caf::strong_actor_ptr>::with<pb::Heartbeat>,
     caf::reacts_to<FlightRecordAtom, std::string, std::string, bool, caf::strong_actor_ptr>,
     caf::reacts_to<pb::CommandResult>, caf::reacts_to<pb::Request>>;
+/// `redirect_atom` ends the job, and has its nodes dial again for the next one.
 using Coordinator =
     RemoteCoordinator::extend<caf::reacts_to<pb::CommandResult, BundlePtr>,
                               caf::reacts_to<RoundPtr>, caf::reacts_to<MessageBus>,
-                              caf::reacts_to<pb::Cancel>, caf::reacts_to<caf::tick_atom>>;
+                              caf::reacts_to<pb::Cancel>, caf::reacts_to<caf::redirect_atom>,
+                              caf::reacts_to<caf::tick_atom>>;
 
 // The service actors follow. `RpcRouter::call` reaches them from any rank.
 

@@ -48,6 +48,7 @@ def measure(job: Job, folder: str) -> list[str]:
         model,
         lambda model, micro_batch: job.loss(model(micro_batch[0]), micro_batch[1]),
         optimizer,
+        stages=2,
         micro_batches=job.micro_batches,
         recovery=recovery,
     ) as pipe:

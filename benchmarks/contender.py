@@ -43,6 +43,25 @@ def tugline_step(job: Job, device: torch.device, pids: list[int], **keywords: An
     return pipe.step
 
 
+def planned_tugline_step(
+    job: Job, device: torch.device, pipes: list[tugline.Pipeline], **keywords: Any
+) -> Step:
+    """With only these keywords, so that the planner chooses the rest."""
+    model = job.model().to(device)
+    pipes[:] = [tugline.Pipeline(model, job.loss_of, job.optimizer(model.parameters()), **keywords)]
+    return pipes[0].step
+
+
+def layout_of(pipe: tugline.Pipeline) -> str:
+    plan = pipe.plan
+    assert plan is not None
+    names = "stages", "replicas", "tensor_parallel", "shard_weights", "micro_batches"
+    return (
+        ", ".join(f"{name}={n}" for name in names if (n := getattr(plan, name)) > 1 or n is True)
+        or "one rank, uncut"
+    )
+
+
 def default_tugline_step(job: Job, device: torch.device) -> Step:
     """On one device, with no keyword but that."""
     model = job.model().to(device)
@@ -145,8 +164,10 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
     device = torch.device(f"cuda:{rank}" if is_gpu else device_type)
     if kind in IN_PAIRS:
         join_peers(device, int(rank), rendezvous)
+    pipes: list[tugline.Pipeline] = []
     build: dict[str, Callable[..., Step]] = {
         "tugline": partial(tugline_step, pids=pids),
+        "planned tugline": partial(planned_tugline_step, pipes=pipes),
         "default tugline": default_tugline_step,
         "peer": peer_step,
         "ddp": data_parallel_step,
@@ -169,6 +190,8 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
         losses = [step(next(batches)) for _ in range(request["steps"])]
         synchronise(device)
         seconds = (time.perf_counter() - start) / request["steps"]
+        if pipes:
+            pids[:] = [node.pid for node in pipes[0].nodes]
         peaks = [peak_mebibytes(pid) for pid in pids]
         if is_gpu:
             peaks = [
@@ -176,7 +199,8 @@ def main(job_name: str, kind: str, device_type: str, rank: str, rendezvous: str)
                 torch.cuda.max_memory_reserved() / 2**20,
             ]
         answer = {"seconds": seconds, "loss": losses[-1], "peaks": peaks}
-        print(json.dumps(answer | {"in_all": time.perf_counter() - asked}), flush=True)
+        answer["in_all"] = time.perf_counter() - asked
+        print(json.dumps(answer | {"layout": layout_of(pipes[0]) if pipes else ""}), flush=True)
     if kind in IN_PAIRS:
         dist.destroy_process_group()
 

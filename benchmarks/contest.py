@@ -43,6 +43,8 @@ class Turn:
     peaks: list[float]
     # Seconds for the whole turn, with the making of the model if it is the first.
     in_all: float
+    # What tugline's planner has chosen.
+    layout: str = ""
 
 
 class Contender:
@@ -88,7 +90,7 @@ class Contender:
         turns = [Turn(**json.loads(line)) for line in lines]
         peaks = [peak for turn in turns for peak in turn.peaks]
         slowest = max(turns, key=lambda turn: turn.seconds)
-        return Turn(slowest.seconds, turns[-1].loss, peaks, slowest.in_all)
+        return Turn(slowest.seconds, turns[-1].loss, peaks, slowest.in_all, slowest.layout)
 
 
 @contextmanager

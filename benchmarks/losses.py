@@ -113,7 +113,7 @@ def measure(contest: Contest, rounds: int) -> list[str]:
     assert plan is not None
     return [
         *(name, "loss_sum and count" if other else "the plain script"),
-        *(str(plan.stages), str(plan.micro_batches)),
+        *(str(len(plan.memory_mb)), str(plan.micro_batches)),
         f"{statistics.median(ours for _, ours in turns) * 1e3:.1f}",
         *(f"{statistics.median(ratios):.2f}", f"{ratios[0]:.2f}-{ratios[-1]:.2f}"),
     ]
@@ -130,7 +130,7 @@ def main() -> None:
         os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | TUNED_FOR_PYTORCH)
     torch.manual_seed(0)
     table = Table(
-        *("job", "peer", "stages", "micro-batches", "ms a step", "speed", "range"),
+        *("job", "peer", "ranks", "micro-batches", "ms a step", "speed", "range"),
         title=f"{cpu_name()}, torch {torch.__version__}",
         caption=f"Medians of {rounds} rounds, with default keywords.",
     )

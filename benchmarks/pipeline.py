@@ -114,12 +114,34 @@ def measure(job: str, rounds: int, is_brief: bool, peak: float, table: Table) ->
     table.add_section()
 
 
+def measure_defaults(job: str, rounds: int, table: Table) -> None:
+    """Adds tugline with no keyword, beside the best thing that a user could do instead."""
+    whole = {"micro_batches": 1, "threads": 2}
+    entries: list[Entry] = [
+        ("tugline", "planned tugline", {}),
+        ("whole batch at once", "plain", whole),
+        ("torch.compile", "plain", whole | {"compiles": True}),
+        ("DistributedDataParallel", "ddp", {}),
+    ]
+    ours, *others = run_heat(job, entries, rounds)
+    check_losses(job, [ours, *others[:2]], tolerance=1e-2)
+    best = min(others, key=Contender.median_seconds)
+    table.add_row(
+        job,
+        ours.turns[-1].layout,
+        *(f"{each.median_seconds() * 1e3:.1f}" for each in (ours, *others)),
+        *ours.speed_beside(best),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"of {', '.join(JOBS)}; default all")
     parser.add_argument("--rounds", type=int, default=9, help="turns for each contender")
     parser.add_argument(
-        "--brief", action="store_true", help="leave out the plain loop, DDP and torch.compile"
+        "--brief",
+        action="store_true",
+        help="leave out the plain loop, DDP, torch.compile and no keyword",
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.jobs) - set(JOBS):
@@ -135,10 +157,20 @@ def main() -> None:
         caption=f"Medians of {arguments.rounds} rounds. Speed is a multiple of torch pipelining's. "
         f"The peak is {peak / 1e9:.0f} GFLOP/s.",
     )
+    defaults = Table(
+        *("job", "tugline's choice", "tugline", "whole batch", "torch.compile", "DDP"),
+        *("speed", "range"),
+        title="With no keyword, in ms a step",
+        caption="Speed is a multiple of the best of the other three.",
+    )
     for job in arguments.jobs or JOBS:
         print(f"measuring {job}", file=sys.stderr)
         measure(job, arguments.rounds, arguments.brief, peak, table)
+        if job != "empty" and not arguments.brief:
+            measure_defaults(job, arguments.rounds, defaults)
     Console(width=140).print(table)
+    if defaults.rows:
+        Console(width=140).print(defaults)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,20 @@
 
 namespace tugline {
 
-Pipeline::Pipeline(pb::PipelineOptions options, JobOptions job_options)
-    : planner_(std::move(options)),
-      job_options_(std::move(job_options)),
+namespace {
+
+JobOptions with_mesh(JobOptions job, const pb::PipelineOptions& options) {
+  job.replicas = std::max(options.replicas(), 1);
+  job.group_size = std::max(options.tensor_parallel(), 1);
+  job.ranks = options.ranks() * job.replicas * job.group_size;
+  return job;
+}
+
+}  // namespace
+
+Pipeline::Pipeline(const pb::PipelineOptions& options, JobOptions job_options)
+    : planner_(options),
+      job_options_(with_mesh(std::move(job_options), options)),
       job_(std::make_unique<Job>(job_options_)) {}
 
 Job& Pipeline::job() const {
@@ -23,22 +34,40 @@ void Pipeline::resume(uint64_t steps_done, uint64_t seed) {
   planner_.set_seed(seed);
 }
 
-void Pipeline::restart(bool again) {
+void Pipeline::restart(bool again, bool may_shrink) {
+  if (job_ && job_options_.equal_threads && job_->threads() > 0)
+    job_options_.threads = job_->threads();
   job_.reset();
   planner_.forget_step();
+  job_options_.restarts = again;
   JobOptions options = job_options_;
-  options.restarts = again;
+  options.may_shrink = may_shrink;
   job_ = std::make_unique<Job>(std::move(options));
-  for (const auto& [id, commands] : installs_) execute(commands);
+  is_used_ = false;
+  if (std::ssize(nodes()) == job_options_.ranks) install_all();
 }
 
-void Pipeline::use_one_rank() {
-  job_.reset();
-  planner_.use_one_rank();
+void Pipeline::lay_out(const pb::PipelineOptions& options, bool keeps_programs) {
+  if (!keeps_programs) captured_.clear();
   installs_.clear();
-  job_options_.ranks = 1;
-  job_ = std::make_unique<Job>(job_options_);
-  if (trace_path_) job_->begin_trace(*trace_path_);
+  planner_.lay_out(options);
+  for (const auto& [id, program] : captured_) planner_.add_program(program, installs_[id], id);
+
+  job_options_ = with_mesh(std::move(job_options_), options);
+  if (is_used_ || std::ssize(nodes()) != job_options_.ranks ||
+      !job().arrange(job_options_.replicas, job_options_.group_size)) {
+    job().close_for_restart();
+    job_.reset();
+    job_ = std::make_unique<Job>(job_options_);
+    is_used_ = false;
+    if (trace_path_) job_->begin_trace(*trace_path_);
+  }
+  install_all();
+}
+
+void Pipeline::install_all() {
+  is_used_ = !installs_.empty();
+  for (const auto& [id, commands] : installs_) execute(commands);
 }
 
 void Pipeline::begin_trace(const std::string& path) {
@@ -59,13 +88,19 @@ std::vector<BundlePtr> Pipeline::execute(RankCommands commands) {
 
 Planner::Planned Pipeline::add_program(pb::Program program) {
   RankCommands commands;
+  pb::Program captured = job_options_.restarts ? program : pb::Program();
   Planner::Planned planned = planner_.add_program(std::move(program), commands);
+  is_used_ = true;
   execute(commands);
-  if (job_options_.restarts) installs_[planned.id] = std::move(commands);
+  if (job_options_.restarts) {
+    captured_[planned.id] = std::move(captured);
+    installs_[planned.id] = std::move(commands);
+  }
   return planned;
 }
 
 void Pipeline::drop_program(int id) {
+  captured_.erase(id);
   installs_.erase(id);
   execute(planner_.drop_program(id));
 }

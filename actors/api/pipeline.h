@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "actors/job/job.h"
+#include "runtime/rank/rank_assignment.h"
 #include "runtime/train/planner.h"
 
 namespace tugline {
@@ -33,7 +34,8 @@ struct GradientNames {
 /// them. Every call blocks, and throws as `Job::execute` does. One thread uses it at a time.
 class Pipeline {
  public:
-  Pipeline(pb::PipelineOptions options, JobOptions job_options);
+  /// The job takes its mesh from `options`.
+  Pipeline(const pb::PipelineOptions& options, JobOptions job_options);
 
   const std::vector<pb::Join>& nodes() const { return job().nodes(); }
   uint64_t steps_done() const { return steps_done_; }
@@ -43,11 +45,15 @@ class Pipeline {
 
   void close() { job_.reset(); }
   /// After a node is lost, in a job that `restarts`: opens a new job with the same programs and no
-  /// state. `again` is its own `restarts`.
-  void restart(bool again);
+  /// state. `again` is its own `restarts`. If it `may_shrink` and has, `lay_out` must follow.
+  void restart(bool again, bool may_shrink);
 
-  /// Ends the other nodes, and goes on with no programs and no state. A trace begins anew.
-  void use_one_rank();
+  /// Goes on under other options, with no state. The job starts anew, and so does a trace, unless
+  /// its ranks are unused and can take the new mesh. Programs that are kept, which needs a job that
+  /// `restarts`, are compiled again under their ids.
+  void lay_out(const pb::PipelineOptions& options, bool keeps_programs);
+  /// Returns what its ranks have of their hosts.
+  RankShare share() const { return least_share(nodes(), job_options_.threads); }
   bool is_whole_on_rank_0(const std::string& name) const {
     return planner_.is_whole_on_rank_0(name);
   }
@@ -87,6 +93,8 @@ class Pipeline {
  private:
   std::vector<BundlePtr> execute(RankCommands commands);
 
+  void install_all();
+
   Job& job() const;
   StepResult run(const std::vector<MicroBatch>& micro_batches, RankCommands commands);
   /// Sends each rank a `Request` for the names that its command fetches.
@@ -96,7 +104,11 @@ class Pipeline {
   Planner planner_;
   JobOptions job_options_;
   std::unique_ptr<Job> job_;
-  /// Only if the job restarts: by program, the commands that install it.
+  /// Whether a program was installed since the job began.
+  bool is_used_ = false;
+  /// Only if the job restarts: by id, each program as it was captured, and the commands that
+  /// install it.
+  std::map<int, pb::Program> captured_;
   std::map<int, RankCommands> installs_;
   /// By name.
   std::map<std::string, TiledState> snapshot_tiles_;

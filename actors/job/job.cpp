@@ -44,10 +44,28 @@ class Job::Impl {
     RoundResult joined = run_round(RankCommands());
     if (joined.failure) fail_job(*joined.failure);
     nodes_ = std::move(joined.nodes);
+    const bool has_shrunk = std::ssize(nodes_) < options_.ranks;
+    options_.ranks = static_cast<int>(nodes_.size());
     // A cluster's port stays open, so that a surplus node is told why it is refused.
     if (options_.starts_nodes() || options_.ranks_are_callers) bootstrap_.end();
-    connect();
+    if (!options_.links_late && !has_shrunk) connect();
     throw_if_interrupted();
+  }
+
+  bool arrange(int replicas, int group_size) {
+    if (threads_ > 0) return options_.replicas == replicas && options_.group_size == group_size;
+    options_.replicas = replicas;
+    options_.group_size = group_size;
+    return true;
+  }
+
+  int threads() const { return threads_; }
+
+  void redirect_nodes() {
+    if (options_.starts_nodes()) return;
+    caf::anon_send(coordinator_, caf::redirect_atom::value);
+    // The round fails at once, and so shows that the nodes have been told.
+    run_round(RankCommands());
   }
 
   const std::vector<pb::Join>& nodes() const { return nodes_; }
@@ -55,6 +73,7 @@ class Job::Impl {
   std::vector<BundlePtr> execute(RankCommands commands) {
     if (fatal_) throw Error(*fatal_);
     if (commands.empty()) return {};
+    if (threads_ == 0) connect();
     const bool awaits_finish = commands[0].command.run().awaits_finish();
     const bool is_run = commands[0].command.has_run();
     RoundResult result = run_round(std::move(commands));
@@ -133,14 +152,17 @@ class Job::Impl {
 
   void connect() {
     std::vector<pb::Connect> plans(options_.ranks);
+    const int threads =
+        options_.equal_threads ? least_share(nodes_, options_.threads).threads : options_.threads;
     for (int rank = 0; rank < options_.ranks; ++rank)
-      plans[rank] = connect_plan(nodes_, rank, options_.threads);
+      plans[rank] = connect_plan(nodes_, rank, threads);
     match_replicas(plans, options_.replicas);
     try {
       assign_gpus(plans, options_.ranks_are_callers ? std::nullopt : options_.gpu);
     } catch (const Error& error) {
       fail_job(error.failure());
     }
+    threads_ = plans[0].threads();
     RankCommands commands = to_all({});
     for (RankCommand& each : commands) {
       pb::Connect& plan = *each.command.mutable_connect();
@@ -216,14 +238,17 @@ class Job::Impl {
   std::unique_ptr<RankContext> context_;
   /// Empty until all have joined.
   std::vector<pb::Join> nodes_;
+  /// It is 0 until the ranks link.
+  int threads_ = 0;
   std::optional<pb::Failure> fatal_;
   std::exception_ptr interruption_;
   std::unique_ptr<TraceFile> trace_;
 };
 
 Job::Job(JobOptions options) {
-  const int channels =
-      options.replicas - 1 + options.group_size - 1 + std::max(options.workers - 1, 0);
+  const int channels = options.links_late ? options.ranks - 1
+                                          : options.replicas - 1 + options.group_size - 1 +
+                                                std::max(options.workers - 1, 0);
   require_descriptors(RankContext::kDescriptors + Bootstrap::descriptors_for(options) +
                           descriptors_to_link(options.ranks - 1, channels, options.tls),
                       cat("rank 0 of ", options.ranks));
@@ -239,6 +264,15 @@ void Job::close() {
   if (!home_.is_current()) static_cast<void>(impl_.release());
   impl_.reset();
 }
+
+void Job::close_for_restart() {
+  own().redirect_nodes();
+  close();
+}
+
+bool Job::arrange(int replicas, int group_size) { return own().arrange(replicas, group_size); }
+
+int Job::threads() const { return own().threads(); }
 
 Job::Impl& Job::own() const {
   if (!home_.is_current())

@@ -23,7 +23,7 @@ void dismiss_nodes(const JobOptions& options, bool has_failed);
 /// time. In a forked child, closing or destroying it ends nothing, and calls throw a CONFIG error.
 class Job {
  public:
-  /// Returns when all nodes have joined and are linked.
+  /// Returns when all nodes have joined and, unless that is deferred, are linked.
   explicit Job(JobOptions options);
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
@@ -31,6 +31,15 @@ class Job {
 
   /// Ends the nodes, and kills those that do not exit at once. Only `end_trace` may follow.
   void close();
+
+  /// As `close`, but the nodes of a cluster dial again, for the job that replaces this one.
+  void close_for_restart();
+
+  /// Gives the ranks these degrees, unless they have linked with others. Returns whether they have
+  /// them now.
+  bool arrange(int replicas, int group_size);
+  /// Rank 0's intra-op threads, or 0 until the ranks have linked.
+  int threads() const;
 
   /// By rank.
   const std::vector<pb::Join>& nodes() const;

@@ -35,6 +35,12 @@ struct JobOptions {
   bool tls = false;
   /// If the job fails, another will replace it, so a cluster's nodes must dial again.
   bool restarts = false;
+  /// After `join_timeout`, the job begins with the nodes that have joined.
+  bool may_shrink = false;
+  /// The ranks link at the first command, so that until then `Job::arrange` can change the mesh.
+  bool links_late = false;
+  /// All ranks get the fewest threads that any has, so that no op's rounding depends on its rank.
+  bool equal_threads = false;
   /// Rank 0 saves on SIGTERM, so the nodes must outlive that signal.
   bool saves_on_sigterm = false;
   /// The version of the torch that Python has found. All ranks must have the same.

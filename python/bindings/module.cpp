@@ -55,6 +55,7 @@ PYBIND11_MODULE(_core, module) {
     const tugline::JobOptions options = tugline::to_job_options(fields);
     tugline::without_gil([&] { tugline::dismiss_nodes(options, has_failed); });
   });
+  tugline::bind_layouts(module);
   tugline::bind_pipeline(module);
   tugline::bind_batch_cut(module);
   tugline::bind_program(module);

@@ -44,6 +44,7 @@ JobOptions to_job_options(const py::dict& fields);
 py::list to_list(const std::vector<pb::Join>& nodes);
 
 void bind_pipeline(py::module_& module);
+void bind_layouts(py::module_& module);
 void bind_batch_cut(py::module_& module);
 void bind_program(py::module_& module);
 void bind_python_kernel(py::module_& module);

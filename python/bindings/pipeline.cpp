@@ -15,8 +15,8 @@ using PipelinePtr = std::unique_ptr<Pipeline, DeleteWithoutGil>;
 PipelinePtr open_pipeline(const py::dict& fields, const py::dict& job_fields) {
   const auto options = to_message<pb::PipelineOptions>(fields);
   JobOptions job = to_job_options(job_fields);
-  job.replicas = std::max(options.replicas(), 1);
-  job.group_size = std::max(options.tensor_parallel(), 1);
+  job.links_late = job_fields["links_late"].cast<bool>();
+  job.equal_threads = job_fields["equal_threads"].cast<bool>();
   return PipelinePtr(without_gil([&] { return new Pipeline(options, job); }));
 }
 
@@ -79,7 +79,10 @@ void bind_planner(py::module_& module) {
              return self.add_program(to_message<pb::Program>(fields), commands);
            })
       .def("drop_program", [](Planner& self, int id) { self.drop_program(id); })
-      .def("use_one_rank", &Planner::use_one_rank)
+      .def("lay_out",
+           [](Planner& self, const py::dict& fields) {
+             self.lay_out(to_message<pb::PipelineOptions>(fields));
+           })
       .def("set_optimizer",
            [](Planner& self, const py::dict& fields) {
              self.set_optimizer(to_message<pb::Optimizer>(fields));
@@ -101,7 +104,14 @@ void bind_pipeline(py::module_& module) {
       .def_property_readonly("seed", &Pipeline::seed)
       .def("resume", &Pipeline::resume)
       .def("restart", &Pipeline::restart, ReleasesGil())
-      .def("use_one_rank", &Pipeline::use_one_rank, ReleasesGil())
+      .def(
+          "lay_out",
+          [](Pipeline& self, const py::dict& fields, bool keeps_programs) {
+            const auto options = to_message<pb::PipelineOptions>(fields);
+            without_gil([&] { self.lay_out(options, keeps_programs); });
+          },
+          py::arg("options"), py::arg("keeps_programs") = false)
+      .def("rank_share", &Pipeline::share)
       .def("is_whole_on_rank_0", &Pipeline::is_whole_on_rank_0)
       .def("take_snapshot", &Pipeline::take_snapshot, ReleasesGil())
       .def("read_snapshot",

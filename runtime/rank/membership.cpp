@@ -47,9 +47,20 @@ int Membership::join(pb::Join node) {
 }
 
 std::vector<int> Membership::finalize_ranks() {
-  std::vector<int> earlier = assign_ranks(nodes_);
-  const std::vector<pb::Join> provisional = nodes_;
-  for (int rank = 0; rank < size(); ++rank) nodes_[rank] = provisional[earlier[rank]];
+  std::vector<int> joined;
+  std::vector<pb::Join> present;
+  for (int rank = 0; rank < size(); ++rank) {
+    if (!silent_ticks_[rank]) continue;
+    joined.push_back(rank);
+    present.push_back(nodes_[rank]);
+  }
+  std::erase(silent_ticks_, std::nullopt);
+  nodes_.clear();
+  std::vector<int> earlier;
+  for (const int index : assign_ranks(present)) {
+    nodes_.push_back(present[index]);
+    earlier.push_back(joined[index]);
+  }
   disambiguate_hosts(nodes_);
   return earlier;
 }

@@ -25,7 +25,8 @@ class Membership {
   /// Throws a NODE error that tells the node why it has no place.
   int join(pb::Join node);
   void leave(int rank) { silent_ticks_.at(rank).reset(); }
-  /// Once all have joined, assigns the final ranks, and returns the provisional rank of each.
+  /// Assigns the final ranks to the nodes that have joined, and returns the provisional rank of
+  /// each. The job has no other ranks from then on.
   std::vector<int> finalize_ranks();
 
   int size() const { return static_cast<int>(nodes_.size()); }

@@ -1,6 +1,7 @@
 #include "runtime/rank/rank_assignment.h"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <numeric>
 #include <tuple>
@@ -104,6 +105,26 @@ pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threa
   plan.set_threads(threads > 0 ? threads : default_threads(nodes, ranks, rank));
   plan.set_spin(may_spin(cpu_pools(nodes, ranks, node), plan.threads()));
   return plan;
+}
+
+RankShare least_share(const std::vector<pb::Join>& nodes, int threads) {
+  std::vector<int> ranks(nodes.size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  RankShare least{.threads = std::numeric_limits<int>::max(),
+                  .ranks_per_host = static_cast<int>(nodes.size()),
+                  .memory_bytes = std::numeric_limits<uint64_t>::max()};
+  for (const int rank : ranks) {
+    const pb::Join& node = nodes[rank];
+    const int own = threads > 0 ? threads : default_threads(nodes, ranks, rank);
+    const auto on_host = static_cast<int>(std::ranges::count_if(
+        nodes, [&](const pb::Join& other) { return shares_memory(node, other); }));
+    least.threads = std::min(least.threads, own);
+    for (const auto& [cpus, sharers] : cpu_pools(nodes, ranks, node))
+      least.oversubscription = std::max(least.oversubscription, sharers * own / cpus);
+    least.ranks_per_host = std::min(least.ranks_per_host, on_host);
+    least.memory_bytes = std::min(least.memory_bytes, node.memory_bytes() / on_host);
+  }
+  return least;
 }
 
 void assign_gpus(std::vector<pb::Connect>& plans, std::optional<int> first) {

@@ -23,6 +23,18 @@ int default_threads(const std::vector<pb::Join>& nodes, const std::vector<int>& 
 /// With `threads` of 0, it has the default for one worker on each rank.
 pb::Connect connect_plan(const std::vector<pb::Join>& nodes, int rank, int threads);
 
+/// What a rank has of its host.
+struct RankShare {
+  int threads = 1;
+  /// How many threads of the job take turns on each of its cores.
+  double oversubscription = 1;
+  int ranks_per_host = 1;
+  uint64_t memory_bytes = 0;
+};
+
+/// Returns the worst of each figure among the ranks. `threads` is as for `connect_plan`.
+RankShare least_share(const std::vector<pb::Join>& nodes, int threads);
+
 /// A rank whose caller has chosen a GPU keeps it. Otherwise, if there is a `first`, each machine's
 /// ranks take consecutive GPUs from that one on. Throws a CONFIG error unless all ranks have one,
 /// or none.

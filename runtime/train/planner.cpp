@@ -105,7 +105,8 @@ void Planner::install(int id, const std::vector<pb::RankProgram>& parts,
   }
 }
 
-Planner::Planned Planner::add_program(pb::Program program, RankCommands& commands) {
+Planner::Planned Planner::add_program(pb::Program program, RankCommands& commands,
+                                      std::optional<int> id) {
   const std::vector<std::string> names(program.fetch_names().begin(), program.fetch_names().end());
   const bool counts =
       has_count(names) && std::ranges::count(program.ops(), pb::BACKWARD, &pb::Op::role) > 0;
@@ -134,7 +135,7 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
   placement_.shard_rows(
       first, [&](const std::string& name) { return owners_.contains(name) ? rank_of(name) : -1; });
 
-  Planned planned{++last_id_, {}, {}};
+  Planned planned{id ? *id : ++last_id_, {}, {}};
   const StepRequirements& requirements = splits[0].requirements;
   for (const pb::Variable& variable : first.variables()) {
     const std::string& name = variable.name();
@@ -180,16 +181,12 @@ void Planner::set_optimizer(pb::Optimizer optimizer) {
   forget_step();
 }
 
-void Planner::use_one_rank() {
-  options_.set_ranks(1);
-  options_.set_micro_batches(1);
-  layout_.reset();
-  owners_.clear();
-  placement_ = StatePlacement(options_);
-  placement_.set_optimizer(optimizer_);
-  programs_.clear();
-  latest_ = {};
-  forget_step();
+void Planner::lay_out(const pb::PipelineOptions& options) {
+  Planner next(options);
+  next.set_seed(seed());
+  next.set_optimizer(std::move(optimizer_));
+  next.last_id_ = last_id_;
+  *this = std::move(next);
 }
 
 int Planner::rank_of(const std::string& name) const {

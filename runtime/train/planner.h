@@ -45,14 +45,14 @@ class Planner {
   };
 
   /// Optimises and partitions a captured program, and returns in `commands` the commands that
-  /// install it.
-  Planned add_program(pb::Program program, RankCommands& commands);
+  /// install it. It gets a new id, unless it is given the one that it had before `lay_out`.
+  Planned add_program(pb::Program program, RankCommands& commands, std::optional<int> id = {});
   RankCommands drop_program(int id);
   void set_optimizer(pb::Optimizer optimizer);
   uint64_t seed() const { return options_.seed(); }
   void set_seed(uint64_t seed) { options_.set_seed(seed); }
-  /// Forgets all programs and owners, and plans for a single rank from now on.
-  void use_one_rank();
+  /// Forgets all programs and owners, and plans under those options, but with the same seed.
+  void lay_out(const pb::PipelineOptions& options);
 
   /// Returns commands that give each rank its part of those tensors. Optimiser state goes with its
   /// parameter. `shared` is as in `pb::StateNames`.

@@ -29,24 +29,25 @@ void add_cores(pb::Join& node) {
   }
 }
 
-bool lists_cpu_controller(const std::string& list) {
-  return cat(",", list, ",").find(",cpu,") != std::string::npos;
+bool lists_controller(const std::string& list, const std::string& controller) {
+  return cat(",", list, ",").find(cat(",", controller, ",")) != std::string::npos;
 }
 
-struct CpuCgroup {
+struct Cgroup {
+  std::string controller;
   CgroupPath path;
   bool is_v1 = false;
 };
 
-/// Each line is "id:controllers:path". The CPU controller is in v2 unless a v1 hierarchy has it.
-std::optional<CpuCgroup> own_cpu_cgroup(const CgroupPath& root) {
-  std::optional<CpuCgroup> found;
+/// Each line is "id:controllers:path". A controller is in v2 unless a v1 hierarchy has it.
+std::optional<Cgroup> own_cgroup(const std::string& controller, const CgroupPath& root) {
+  std::optional<Cgroup> found;
   std::ifstream file(root / "proc/self/cgroup");
   for (std::string id, controllers, path; std::getline(file, id, ':') &&
                                           std::getline(file, controllers, ':') &&
                                           std::getline(file, path);) {
-    if (lists_cpu_controller(controllers)) return CpuCgroup{path, true};
-    if (id == "0") found = CpuCgroup{path, false};
+    if (lists_controller(controllers, controller)) return Cgroup{controller, path, true};
+    if (id == "0") found = Cgroup{controller, path, false};
   }
   return found;
 }
@@ -62,7 +63,7 @@ CgroupPath mount_path(std::string text) {
 }
 
 /// The folders of the cgroup and of those above it, as far up as any mount shows them.
-std::vector<CgroupPath> folders_of(const CpuCgroup& cgroup, const CgroupPath& root) {
+std::vector<CgroupPath> folders_of(const Cgroup& cgroup, const CgroupPath& root) {
   std::vector<CgroupPath> folders;
   std::ifstream file(root / "proc/self/mountinfo");
   for (std::string line; std::getline(file, line);) {
@@ -71,11 +72,12 @@ std::vector<CgroupPath> folders_of(const CpuCgroup& cgroup, const CgroupPath& ro
     const std::vector<std::string> words{std::istream_iterator<std::string>(text), {}};
     const auto dash = std::ranges::find(words, "-");
     if (dash - words.begin() < 6 || words.end() - dash < 3) continue;
-    const bool has_cpu = cgroup.is_v1 ? dash[1] == "cgroup" && lists_cpu_controller(words.back())
-                                      : dash[1] == "cgroup2";
+    const bool has_controller =
+        cgroup.is_v1 ? dash[1] == "cgroup" && lists_controller(words.back(), cgroup.controller)
+                     : dash[1] == "cgroup2";
     // A container's mount may have its own cgroup at the top.
     const CgroupPath below = cgroup.path.lexically_relative(mount_path(words[3]));
-    if (!has_cpu || below.empty() || *below.begin() == "..") continue;
+    if (!has_controller || below.empty() || *below.begin() == "..") continue;
     folders.push_back(root / mount_path(words[4]).relative_path());
     for (const CgroupPath& name : below) folders.push_back(folders.back() / name);
   }
@@ -96,7 +98,7 @@ std::optional<double> quota_in(const CgroupPath& folder, bool is_v1) {
 }
 
 void add_quotas(pb::Join& node, const CgroupPath& root) {
-  const std::optional<CpuCgroup> cgroup = own_cpu_cgroup(root);
+  const std::optional<Cgroup> cgroup = own_cgroup("cpu", root);
   if (!cgroup) return;
   for (const CgroupPath& folder : folders_of(*cgroup, root)) {
     const std::optional<double> cpus = quota_in(folder, cgroup->is_v1);
@@ -119,6 +121,16 @@ void add_thread_limit(pb::Join& node) {
 }
 
 }  // namespace
+
+uint64_t limited_memory(uint64_t bytes, const std::filesystem::path& root) {
+  const std::optional<Cgroup> cgroup = own_cgroup("memory", root);
+  if (!cgroup) return bytes;
+  for (const CgroupPath& folder : folders_of(*cgroup, root)) {
+    std::ifstream file(folder / (cgroup->is_v1 ? "memory.limit_in_bytes" : "memory.max"));
+    if (uint64_t limit = 0; file >> limit) bytes = std::min(bytes, limit);
+  }
+  return bytes;
+}
 
 void add_cpu_limits(pb::Join& node, const std::filesystem::path& root) {
   add_cores(node);

@@ -10,4 +10,7 @@ namespace tugline {
 /// of those above it, and OMP_NUM_THREADS. /proc and the cgroups' mounts are looked for in `root`.
 void add_cpu_limits(pb::Join& node, const std::filesystem::path& root = "/");
 
+/// Returns the least of `bytes` and the memory limits of this process's cgroup and those above it.
+uint64_t limited_memory(uint64_t bytes, const std::filesystem::path& root = "/");
+
 }  // namespace tugline

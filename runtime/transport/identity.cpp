@@ -40,7 +40,8 @@ pb::Join this_node(const std::string& torch_version) {
       cat(node.host(), " ",
           std::filesystem::read_symlink("/proc/thread-self/ns/net", no_proc).string()));
   add_cpu_limits(node);
-  node.set_memory_bytes(static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_size());
+  node.set_memory_bytes(
+      limited_memory(static_cast<uint64_t>(sysconf(_SC_PHYS_PAGES)) * page_size()));
   add_devices(node);
   // Builds of one release, such as "+cpu" and "+cu130", have the same operators.
   node.set_torch_version(torch_version.empty() ? TORCH_VERSION

@@ -35,6 +35,8 @@ class CpuLimits : public testing::Test {
     return found;
   }
 
+  uint64_t memory_of(uint64_t host) const { return limited_memory(host, root_); }
+
  private:
   std::filesystem::path root_ = cat(testing::TempDir(), "tugline-cgroups-", getpid());
 };
@@ -49,6 +51,16 @@ TEST_F(CpuLimits, VersionTwoHasAQuotaAtAnyLevel) {
   put("c g/pods/pod:1/box/cpu.max", "125000 50000");
   put("c g/pods/other/cpu.max", "100000 100000");
   EXPECT_THAT(quotas(), testing::UnorderedElementsAre(6, 2.5));
+}
+
+TEST_F(CpuLimits, MemoryIsTheLeastOfTheHostsAndEachCgroups) {
+  EXPECT_EQ(memory_of(900), 900);
+  put("proc/self/cgroup", "0::/pod/box");
+  put("proc/self/mountinfo", "30 20 0:26 / /cg rw - cgroup2 cgroup2 rw");
+  put("cg/pod/memory.max", "500");
+  put("cg/pod/box/memory.max", "max");
+  EXPECT_EQ(memory_of(900), 500);
+  EXPECT_EQ(memory_of(400), 400);
 }
 
 TEST_F(CpuLimits, ACgroupNamespaceShowsItsOwnAtTheTop) {

@@ -32,6 +32,15 @@ TEST(Membership, GivesPlacesUntilItIsFullAndAgainOnceOneIsLeft) {
   EXPECT_EQ(membership.join({}), 1);
 }
 
+TEST(Membership, ClosesUpOverThePlacesThatNobodyHasTaken) {
+  Membership membership(4, std::chrono::seconds(1));
+  for (const char* host : {"a", "b", "c"}) membership.join(node_on(host));
+  membership.leave(1);
+  EXPECT_THAT(membership.finalize_ranks(), ElementsAre(0, 2));
+  EXPECT_EQ(membership.missing(), 0);
+  EXPECT_EQ(membership.nodes().back().host(), "c");
+}
+
 TEST(Membership, NamesTheNodeThatIsSilentForTheTimeout) {
   Membership membership(3, 8 * kHeartbeatInterval);
   for (int rank = 0; rank < 3; ++rank) membership.join(node_on("barge"));

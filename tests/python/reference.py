@@ -42,6 +42,8 @@ def plain_step(model, loss_fn, optimizer, batch, micro_batches):
 
 def pipeline(model, loss_fn, optimizer, **keywords):
     defaults = {"micro_batches": 4, "numerics": "exact", "threads": torch.get_num_threads()}
+    if not keywords.keys() & {"ranks", "split", "tensor_parallel", "replicas"}:
+        defaults["stages"] = 2
     return tugline.Pipeline(model, loss_fn, optimizer, **defaults | keywords)
 
 

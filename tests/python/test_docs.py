@@ -44,7 +44,7 @@ def command(*words):
     from tugline._cli.commands import app
     assert CliRunner().invoke(app, words).exit_code == 0
 """
-OPEN = "pipe = tugline.Pipeline(model, loss_fn, optimizer); pipe.step(batch)"
+OPEN = "pipe = tugline.Pipeline(model, loss_fn, optimizer, stages=2); pipe.step(batch)"
 STEPPED = "assert pipe.steps_done == 3"
 HUB = "from transformers import AutoConfig, AutoModelForCausalLM"
 IDS = "ids = torch.tensor([[4, 5, 6]]); array = ids.numpy()"
@@ -158,6 +158,7 @@ AROUND = {
             "assert [len(each.state) for each in optimizers] == [4, 4]",
         ),
     ],
+    "planner.md": [("", "assert len(pipe.plan.memory_mb) == 2")],
     "programs.md": [
         (
             "from models import class_loss as loss_fn, images\n"

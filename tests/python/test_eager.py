@@ -76,7 +76,7 @@ def compare(build, loss_fn=mse, data=None, accumulates=False, **keywords):
 
     seed_all()
     model = build()
-    keywords = {"stages": 1, "threads": 1} | keywords
+    keywords = {"stages": 1, "threads": 1, "micro_batches": 8} | keywords
     with tugline.Pipeline(model, loss_fn, adamw(model.parameters()), **keywords) as pipe:
         found = [pipe.step(micro_batches=x) if accumulates else pipe.step(x) for x in data]
     assert found == pytest.approx(expected, rel=1e-4), pipe.plan

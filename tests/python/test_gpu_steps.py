@@ -96,7 +96,12 @@ def test_dropout_ends_no_graph_and_draws_as_without_one(simulated_gpu, monkeypat
 
 @pytest.mark.parametrize(
     ("gpus", "keywords", "ranks"),
-    [(1, {}, 1), (2, {}, 2), (2, {"replicas": 2}, 2), (1, {"stages": 2}, 2)],
+    [
+        (1, {"replicas": 1}, 1),
+        (2, {"replicas": 1}, 2),
+        (2, {"replicas": 2}, 2),
+        (1, {"stages": 2}, 2),
+    ],
 )
 def test_by_default_no_two_processes_share_a_gpu(simulated_gpu, gpus, keywords, ranks):
     simulated_gpu.set_count(gpus)

@@ -47,7 +47,13 @@ def whole_step():
     feeds = [[dict(zip(step.feeds, batch))] for batch in batches]
     return {"programs": {"step": step}, "feeds": feeds, "scope": scope, "finish": finish}
 """
-PIPELINE = {"kind": "pipeline", "entry": "entry.py:train", "micro_batches": 4, "threads": 1}
+PIPELINE = {
+    "kind": "pipeline",
+    "stages": 2,
+    "entry": "entry.py:train",
+    "micro_batches": 4,
+    "threads": 1,
+}
 GRAPH = """
 kind = "graph"
 micro_batches = 4
@@ -278,7 +284,7 @@ def build(out):
 
 def test_a_tied_model_runs_from_a_graph_with_its_share_task_or_without(cli):
     Path("tied.py").write_text(TIED_ENTRY)
-    job = {"kind": "pipeline", "entry": "tied.py:build", "schedule": "zero_bubble"}
+    job = {"kind": "pipeline", "entry": "tied.py:build", "stages": 2, "schedule": "zero_bubble"}
     cli("run", job, "--arg", "out=job.pt")
     cli("plan", job, "--graph", "graph.toml", "--arg", "out=graph.pt")
     graph = tomllib.loads(Path("graph.toml").read_text())

@@ -131,7 +131,7 @@ def test_a_branch_may_skip_a_module_that_the_split_names():
 def test_a_branch_on_a_random_number_is_taken_at_its_rate():
     model = Wired(lambda m, x: m.c(m.a(x) if torch.rand([]) < 0.25 else m.b(x)))
     optimizer = torch.optim.Adam(model.parameters())
-    with tugline.Pipeline(model, regression_loss, optimizer, seed=0) as pipe:
+    with tugline.Pipeline(model, regression_loss, optimizer, stages=2, seed=0) as pipe:
         for batch in MLP.batches(200):
             pipe.step(batch)
     steps = [optimizer.state[layer.weight]["step"] for layer in (model.a, model.b)]

@@ -53,6 +53,7 @@ def test_a_language_model_trains_and_evaluates_as_with_transformers(tmp_path):
             compute_metrics=accuracy,
             preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
             callbacks=[traces] if kind is tugline.hf.Trainer else [],
+            **{"pipeline": {"stages": 2}} if kind is tugline.hf.Trainer else {},
         )
 
     traces = Traces()

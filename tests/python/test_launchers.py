@@ -27,7 +27,7 @@ from reference import assert_trains_like_the_plain_loop
 
 torch.set_num_threads(1)
 for index in range(2):
-    twins = assert_trains_like_the_plain_loop(models.regression(models.mlp))
+    twins = assert_trains_like_the_plain_loop(models.regression(models.mlp), stages=None)
     print("trained on", [node.pid for node in twins.pipe.nodes], sys.argv[1:])
     if index == 0 and "RANK" in os.environ:
         # The child runs to the script's end, and must neither dismiss the nodes nor report.

@@ -250,8 +250,8 @@ import atexit, sys, torch, tugline
 model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 4))
 atexit.register(lambda: torch.save(model.state_dict(), sys.argv[1] + "/late.pt"))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-recovery = tugline.Recovery(sys.argv[1] + "/saved")
-pipe = tugline.Pipeline(model, lambda m, x: m(x).square().mean(), optimizer, recovery=recovery)
+keywords = {"stages": 2, "recovery": tugline.Recovery(sys.argv[1] + "/saved")}
+pipe = tugline.Pipeline(model, lambda m, x: m(x).square().mean(), optimizer, **keywords)
 pipe.step(torch.ones(8, 4))
 torch.save(pipe.state_dict(), sys.argv[1] + "/wanted.pt")
 """

@@ -43,7 +43,7 @@ def test_tensors_that_it_keeps_for_the_user(keywords):
 
     case = Case(lambda: Wired(wiring), models.vectors, loss_fn)
     model = case.model()
-    with tugline.Pipeline(model, loss_fn, plain_sgd(model), **keywords) as pipe:
+    with tugline.Pipeline(model, loss_fn, plain_sgd(model), **{"stages": 2} | keywords) as pipe:
         for x, y in case.batches(4):
             hidden = model.a(x).detach()
             pipe.step((x, y))
@@ -99,7 +99,7 @@ def test_no_fake_tensor_is_left_in_a_list_or_a_cache():
         return (out * ramp(16)).square().mean()
 
     model = MLP.model()
-    with tugline.Pipeline(model, loss_fn, plain_sgd(model)) as pipe:
+    with tugline.Pipeline(model, loss_fn, plain_sgd(model), micro_batches=8) as pipe:
         pipe.step(MLP.batches(1)[0])
         assert pipe.plan.micro_batches == 8
     assert (kept, type(ramp(16))) == ([], torch.Tensor)

@@ -203,6 +203,7 @@ JOB = """
 kind = "pipeline"
 entry = "entry.py:build"
 steps = 30
+stages = 2
 seed = 1
 numerics = "exact"
 micro_batches = 2

@@ -156,7 +156,7 @@ def test_a_pipeline_pushes_once_for_each_step_that_commits(pooling, optimizer, l
     with SparseTable(4, optimizer=optimizer, initial_range=1) as table:
         model = Model(SparseEmbedding(table, pooling))
         dense = torch.optim.SGD(model.parameters(), lr=0.1)
-        with Pipeline(model, loss_fn, dense, micro_batches=3, **keywords) as pipe:
+        with Pipeline(model, loss_fn, dense, micro_batches=3, **{"stages": 2} | keywords) as pipe:
             losses = [pipe.step(batch_of(step)) for step in range(2)]
             rows, bad = len(table), batch_of(9)
             bad[2][-1] = 7

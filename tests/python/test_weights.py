@@ -386,6 +386,7 @@ kind = "pipeline"
 entry = "meta_entry.py:build"
 numerics = "exact"
 micro_batches = 4
+stages = 2
 threads = 1
 weights = "weights.safetensors"
 output = "{}"

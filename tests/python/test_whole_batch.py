@@ -200,7 +200,7 @@ def test_evaluation(name):
         out = model(batch[0])
         return {"out": out, "turned": out.T, "pairs": out @ out.T, "top": out.max(), "n": len(out)}
 
-    with tugline.Pipeline(model, case.loss_fn, plain_sgd(model)) as pipe, torch.no_grad():
+    with tugline.Pipeline(model, case.loss_fn, plain_sgd(model), stages=2) as pipe, torch.no_grad():
         wanted = case.loss_fn(model, batch)
         wanted = wanted if isinstance(wanted, dict) else {"loss": wanted}
         assert pipe.evaluate(batch) == pytest.approx(wanted.pop("loss").item(), rel=1e-5)
@@ -246,7 +246,7 @@ def test_layers_that_seem_to_mix_rows(layer, how):
 
 
 def test_by_default_batch_norm_sees_the_whole_batch_on_one_stage():
-    pipe = assert_gives_the_whole_batchs_step(RESNET, tolerance=1e-3)
+    pipe = assert_gives_the_whole_batchs_step(RESNET, tolerance=1e-3, stages=None)
     assert (pipe.plan.stages, pipe.plan.micro_batches, len(pipe.nodes)) == (1, 1, 1)
     assert "in module '1'" in str(pipe.plan)
 
@@ -296,7 +296,9 @@ def test_both_passes_draw_the_same_dropout():
 
     model = nn.Sequential(nn.Linear(16, 16, bias=False), nn.Dropout())
     before = model[0].weight.detach().clone()
-    with tugline.Pipeline(model, loss_fn, torch.optim.SGD(model.parameters(), lr=1)) as pipe:
+    with tugline.Pipeline(
+        model, loss_fn, torch.optim.SGD(model.parameters(), lr=1), micro_batches=8
+    ) as pipe:
         loss = pipe.step(vectors(12))
     # The loss is homogeneous in the weight, so it equals the weight times its gradient.
     assert (before * (before - model[0].weight)).sum().item() == pytest.approx(loss, rel=1e-4)
@@ -309,7 +311,7 @@ def test_a_draw_with_no_batch_axis_is_made_once_a_step():
         )
 
     model, batch = MLP.model(), MLP.batches(1)[0]
-    with tugline.Pipeline(model, regression_loss, plain_sgd(model)) as pipe:
+    with tugline.Pipeline(model, regression_loss, plain_sgd(model), micro_batches=8) as pipe:
         shared, own = pipe.evaluate(batch, outputs)
         assert (shared.unique().numel(), own.unique().numel()) == (1, 12)
         pipe.step(batch)

@@ -28,7 +28,9 @@ def own_step(model, loss_fn, optimizer, batch):
 
 
 def assert_gives_the_whole_batchs_step(case, batches=None, tolerance=1e-4, **keywords):
-    """Returns the closed pipeline."""
+    """Returns the closed pipeline. By default it has two stages, so that the batch is cut."""
+    if not keywords.keys() & {"ranks", "split", "tensor_parallel", "replicas"}:
+        keywords = {"stages": 2} | keywords
     model, plain = case.model(), case.model()
     start, optimizer = flat(plain), plain_sgd(plain)
     with tugline.Pipeline(model, case.loss_fn, plain_sgd(model), **keywords) as pipe:

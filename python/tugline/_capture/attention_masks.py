@@ -15,6 +15,8 @@ from tugline._capture import patches
 from tugline._capture.recorder import Recorder
 
 MASK_CHANGED = "this attention mask hides more than it did when it was captured"
+# A CPU takes seconds for a larger mask, which may not even fit in its memory.
+_MAX_ELEMENTS_READ_FOR_A_PLAN = 1 << 24
 
 
 def intercept(recorder: Recorder) -> None:
@@ -46,16 +48,18 @@ def intercept(recorder: Recorder) -> None:
 
 def _causality(recorder: Recorder, mask: Tensor, queries: int, keys: int) -> bool | None:
     """Returns True for a causal mask, False for one that hides nothing, and otherwise None."""
+    # The cost of attention is the same for either answer, and such a program never runs.
+    is_assumed = recorder.target.lacks_gpus and mask.numel() > _MAX_ELEMENTS_READ_FOR_A_PLAN
     if mask.dim() >= 2 and tuple(mask.shape[-2:]) == (queries, keys):
         causal = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
-        if _holds(recorder, (mask == causal).all()):
+        if _holds(recorder, (mask == causal).all(), is_assumed):
             return True
-    return False if _holds(recorder, mask.all()) else None
+    return False if _holds(recorder, mask.all(), is_assumed) else None
 
 
-def _holds(recorder: Recorder, condition: Tensor) -> bool:
+def _holds(recorder: Recorder, condition: Tensor, is_assumed: bool) -> bool:
     run = recorder.examples.run
-    if not recorder.read("mask", lambda: run(lambda values: bool(values[0]), [condition])):
+    if not recorder.read("mask", lambda: is_assumed or run(lambda x: bool(x[0]), [condition])):
         return False
     if recorder.table.sizes or recorder.table.variable(condition) in recorder.reading_inputs():
         recorder.append_guard(condition, b"\1", MASK_CHANGED, recorder.place())

@@ -26,6 +26,8 @@ class Target:
     script: str = "cpu"
     # The forward pass runs under autocast to this dtype.
     precision: torch.dtype | None = None
+    # The job is for GPUs that this host lacks, so it can only be planned.
+    lacks_gpus: bool = False
 
     @property
     def is_cuda(self) -> bool:

@@ -269,7 +269,7 @@ def plan(
             ctr_job.show_plan(_console(), job, set_up(job))
             return
         folder = Path.cwd()
-        estimate, task_graph = _plan(job)
+        estimate, task_graph = _plan(job, needs_weights=False, is_for_a_graph=graph is not None)
         show_plan(_console(), estimate)
         if graph is not None:
             way_back = os.path.relpath(folder, graph.parent.resolve())
@@ -354,8 +354,12 @@ def _has_own_programs(job: Job) -> TypeGuard[GraphJob]:
     return isinstance(job, GraphJob) and job.pipeline is None
 
 
-def _plan(job: Job) -> tuple[Message, Message]:
-    return graph_job.plan(job) if _has_own_programs(job) else pipeline_job.plan(job)
+def _plan(
+    job: Job, needs_weights: bool = True, is_for_a_graph: bool = False
+) -> tuple[Message, Message]:
+    if _has_own_programs(job):
+        return graph_job.plan(job)
+    return pipeline_job.plan(job, needs_weights, is_for_a_graph)
 
 
 def _console(stderr: bool = False) -> Console:

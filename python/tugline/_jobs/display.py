@@ -12,6 +12,7 @@ from tugline._capture.blocks import Message
 from tugline._cluster.handles import Node
 from tugline._jobs.files.graph_files import task_name
 from tugline._jobs.files.graph_tables import without_ends
+from tugline._train.layouts.resources import MEBIBYTE
 from tugline._train.options import SCHEDULES
 
 _MAX_SHOWN_VALUES = 8
@@ -22,7 +23,7 @@ def show_nodes(console: Console, estimate: Message, nodes: Sequence[Node]) -> No
     table = _table(["rank", "pid", "runs"], ["ops", "parameters", "work", "sends"])
     for node in nodes:
         # The estimate is of one replica.
-        index = node.rank % len(estimate["ranks"])
+        index = node.rank // max(estimate["tensor_parallel"], 1) % len(estimate["ranks"])
         rank = estimate["ranks"][index]
         sent = sum(c["bytes"] for c in estimate["crossings"] if c["source_rank"] == index)
         table.add_row(
@@ -60,10 +61,17 @@ def show_plan(console: Console, estimate: Message) -> None:
 
     names = {value: name for name, value in SCHEDULES.items()}
     console.print(f"schedule: {names.get(estimate['schedule'], 'as the graph has it')}")
-    if (replicas := estimate["replicas"]) > 1:
-        in_all = replicas * len(estimate["ranks"])
+    replicas, width = max(estimate["replicas"], 1), max(estimate["tensor_parallel"], 1)
+    if replicas > 1:
+        in_all = replicas * width * len(estimate["ranks"])
         console.print(f"replicas: {replicas}, on {in_all} ranks; these figures are the first one's")
-    console.print(f"micro-batches: {estimate['graph']['micro_steps']}")
+        console.print(f"shard_weights: {str(estimate['shard_weights']).lower()}")
+    if width > 1:
+        console.print(f"tensor_parallel: {width}; each row above stands for so many ranks")
+    count = estimate.get("micro_batches", estimate["graph"]["micro_steps"])
+    console.print(f"micro-batches: {count}")
+    peaks = ", ".join(f"{rank['peak_bytes'] / MEBIBYTE:,.0f}" for rank in estimate["ranks"])
+    console.print(f"peak memory of each row, in MiB: {peaks}", soft_wrap=True)
     console.print(f"expected bubble: {estimate['bubble']:.1%}")
     for reason in estimate.get("reasons", ()):
         console.print(reason, markup=False, soft_wrap=True)

@@ -2,6 +2,7 @@
 
 import inspect
 from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from tugline._jobs.sigterm import Sigterm
 from tugline._jobs.training_loop import Training, TrainingLoop
 from tugline._storage.files import obstacle_to_writing
 from tugline._storage.weights.merging import UnmergeableError
+from tugline._storage.weights.shapes_only import ShapesOnly
 from tugline._storage.weights.weights import Weights
 from tugline._train.checkpoints.history import History
 from tugline._train.optimizers import for_stages
@@ -29,14 +31,28 @@ from tugline._train.recovery import Recovery
 from tugline._train.state import StateMirror
 
 
-def plan(job: Job) -> tuple[Message, Message]:
+def plan(
+    job: Job, needs_weights: bool = True, is_for_a_graph: bool = False
+) -> tuple[Message, Message]:
     """The `CostEstimate` of the first step, and the graph of a step with all micro-batches."""
     training, settings = _prepare(job)
+    if is_for_a_graph:
+        # A graph file has only stages.
+        given = settings.degrees
+        settings.degrees = replace(
+            given, replicas=given.replicas or 1, tensor_parallel=given.tensor_parallel or 1
+        )
+        if given.ranks and not settings.degrees.meshes(given.ranks, False):
+            raise ConfigError("a graph file has only stages; for --graph, make ranks equal stages")
     planner = core.Planner(settings.planner)
     optimizer = for_stages(
         training.optimizer, training.model, settings.may_divide, settings.has_masters
     )
-    weights = Weights(training.model, settings.weights, optimizer.param_groups)
+    weights = (
+        Weights(training.model, settings.weights, optimizer.param_groups)
+        if needs_weights or settings.weights
+        else ShapesOnly(training.model)
+    )
     if (output := _output(job)) is not None:
         _check_output(output, weights)
     state = StateMirror(None, optimizer, weights, settings)
@@ -52,7 +68,11 @@ def plan(job: Job) -> tuple[Message, Message]:
     [found] = programs.for_step([next(each_step("batches", training.batches, job.steps))], False)
     first_step = planner.estimate(min(len(found.micro_batches), MAX_PLANNED_MICRO_BATCHES))
     reasons = programs.reasons(found.captured)
-    return first_step | {"reasons": reasons}, planner.estimate(None)["graph"]
+    extras = {"reasons": reasons, "micro_batches": len(found.micro_batches)}
+    count = min(settings.micro_batches, MAX_PLANNED_MICRO_BATCHES)
+    is_uncut = settings.is_auto and found.captured.step.is_prevented
+    is_whole = is_uncut or count == len(found.micro_batches)
+    return first_step | extras, (first_step if is_whole else planner.estimate(count))["graph"]
 
 
 def run(job: Job, console: Console, metrics: Metrics, trace: Path | None) -> dict[str, Any]:

@@ -23,6 +23,19 @@ class Mesh(NamedTuple):
     def ranks(self) -> int:
         return math.prod(self)
 
+    @property
+    def fewest_micro_batches(self) -> int:
+        """With fewer, a replica would be idle, or its stages would only take turns."""
+        return self.replicas * min(self.stages, 2)
+
+    def options(self) -> dict[str, int]:
+        """Returns its fields of `pb.PipelineOptions`."""
+        return {
+            "ranks": self.stages,
+            "replicas": self.replicas,
+            "tensor_parallel": self.tensor_parallel,
+        }
+
 
 @dataclass(frozen=True)
 class Degrees:

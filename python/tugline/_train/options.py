@@ -16,7 +16,7 @@ from tugline._base.native import core
 from tugline._capture.side_effects import seed_from_torch
 from tugline._capture.target import CPU, Target, first_gpu
 from tugline._cluster.ranks import MAX_STAGES, job_options, launched_size
-from tugline._train.degrees import Degrees, given_degrees, with_defaults
+from tugline._train.degrees import Degrees, Mesh, given_degrees, with_defaults
 from tugline._train.recovery import Recovery
 
 # Interleaving gives a rank several parts of the model.
@@ -24,7 +24,8 @@ MAX_CUTS = 1024
 # Planning simulates a step, and learns nothing more from a longer one.
 MAX_PLANNED_MICRO_BATCHES = 4096
 MAX_SEED = 2**64 - 1
-_DEFAULT_MICRO_BATCHES = 8
+# Under "exact" this is what "auto" means, since another number would give other bits.
+USUAL_MICRO_BATCHES = 8
 SCHEDULES = {
     "auto": "AUTO",
     "1f1b": "ONE_F_ONE_B",
@@ -38,16 +39,36 @@ PRECISIONS = {"bfloat16": torch.bfloat16}
 
 @dataclass
 class Settings:
+    """The planner changes `micro_batches`, `planner` and `job` when it chooses a layout."""
+
     micro_batches: int
     is_auto: bool
-    # The user has left the layout open, and no other host or GPU is waiting for work.
-    may_use_one_rank: bool
-    # The `PipelineOptions` of messages/pipeline.proto, and the `JobOptions` of actors/job/job.h.
+    # The `PipelineOptions` of messages/pipeline.proto, and the `JobOptions` of actors/system/.
     planner: dict[str, Any]
-    job: dict[str, object]
+    job: dict[str, Any]
     weights: Path | None
     recovery: Recovery | None
     target: Target
+    # This is what the keywords say. None, or "AUTO", leaves it to the planner.
+    degrees: Degrees
+    shard_weights: bool | None
+    recompute: bool | None
+    schedule: str
+    memory_mb: float | None
+    # The job goes on without the nodes that are lost and not replaced.
+    may_shrink: bool
+    # The GPUs that this process sees, if the job is for GPUs.
+    gpus: int
+    # What the caller's model takes of a GPU.
+    bytes_on_gpu: int
+
+    @property
+    def chooses_micro_batches(self) -> bool:
+        return self.is_auto and self.planner["fast"]
+
+    def use_mesh(self, mesh: Mesh) -> None:
+        self.planner.update(mesh.options())
+        self.job["ranks"] = mesh.ranks
 
     @property
     def trains_in_place(self) -> bool:
@@ -63,9 +84,9 @@ class Settings:
 
     @property
     def may_divide(self) -> bool:
-        """Whether the model may be cut into more than one stage."""
-        planner = self.planner
-        return planner["ranks"] > 1 or planner["schedule"] == "INTERLEAVED" or "edited" in planner
+        """Whether the keywords ask for the model to be cut into more than one stage."""
+        has_stages = (self.degrees.stages or 1) > 1
+        return has_stages or self.schedule == "INTERLEAVED" or "edited" in self.planner
 
 
 def pipeline_settings(
@@ -96,7 +117,7 @@ def pipeline_settings(
     if not isinstance(model, nn.Module):
         raise ConfigError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
     is_auto = isinstance(micro_batches, str) and micro_batches == "auto"
-    count = _DEFAULT_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
+    count = USUAL_MICRO_BATCHES if is_auto else whole_number("micro_batches", micro_batches, 1)
     model_device = first_gpu(itertools.chain(model.parameters(), model.buffers()))
     device = (model_device or CPU) if device is None else device
     gpus, target = _gpus_and_target(gpu_index("device", device), model_device)
@@ -107,27 +128,22 @@ def pipeline_settings(
     is_fast = one_of("numerics", numerics, NUMERICS) == "fast"
     given = given_degrees(ranks, stages, replicas, tensor_parallel)
     if paths is not None and given.stages is None:
-        given = replace(given, stages=whole_number("stages", len(paths) + 1, 1, MAX_STAGES))
-    is_open = given == Degrees() and (threads, cluster, edited, launched_size()) == (None,) * 4
+        given = replace(given, stages=_stages_for(paths, given, schedule == "interleaved"))
     degrees = with_defaults(given, cluster is not None, gpus, is_fast)
-    mesh = degrees.meshes(degrees.ranks or (1 if gpus == 1 else 2), is_fast)[0]
-    if is_auto and gpus and is_fast and mesh.stages == 1:
-        # There is no pipeline to fill, and a GPU is fastest on large micro-batches.
-        count = mesh.replicas
-    budget = math.inf if memory_mb is None else positive("memory_mb", memory_mb, " of MiB")
-    planner = {
-        "ranks": mesh.stages,
-        "replicas": mesh.replicas,
-        "tensor_parallel": mesh.tensor_parallel,
-        "shard_weights": shard_weights is not None and flag("shard_weights", shard_weights),
-        "memory_bytes": int(budget * 2**20) if recompute is None and budget < 2**40 else 0,
+    # The job opens with the first, and the first capture decides.
+    mesh, *other_meshes = degrees.meshes(degrees.ranks or 1, is_fast)
+    shards = None if shard_weights is None else flag("shard_weights", shard_weights)
+    recomputes = None if recompute is None else flag("recompute", recompute)
+    budget = None if memory_mb is None else positive("memory_mb", memory_mb, " of MiB")
+    planner: dict[str, Any] = {
+        **mesh.options(),
         "split": paths or [],
         "schedule": SCHEDULES[schedule],
         "micro_batches": min(count, MAX_PLANNED_MICRO_BATCHES),
         "fast": is_fast,
         "seed": whole_number("seed", seed_from_torch() if seed is None else seed, 0, MAX_SEED),
         "clip_norm": 0.0 if clip_grad_norm is None else positive("clip_grad_norm", clip_grad_norm),
-        "recompute": recompute is not None and flag("recompute", recompute),
+        "recompute": bool(recomputes),
     }
     if edited is not None:
         planner["edited"] = edited | {"micro_steps": count}
@@ -138,8 +154,26 @@ def pipeline_settings(
         raise ConfigError(f"recovery must be a tugline.Recovery, not {recovery!r:.60}")
     job = job_options(mesh.ranks, threads, timeout, cluster, device=device)
     planner["on_gpus"] = job["gpu"] is not None
-    may_use_one_rank = is_open and schedule == "auto" and job["gpu"] is None
-    return Settings(count, is_auto, may_use_one_rank, planner, job, files, recovery, target)
+    may_shrink = recovery is not None and given.are_open and bool(job["address"])
+    job["links_late"] = bool(other_meshes)
+    job["equal_threads"] = may_shrink and not is_fast
+    return Settings(
+        count,
+        is_auto,
+        planner,
+        job,
+        files,
+        recovery,
+        target,
+        degrees,
+        shards,
+        recomputes,
+        SCHEDULES[schedule],
+        budget,
+        may_shrink,
+        gpus,
+        sum(parameter.nbytes for parameter in model.parameters() if parameter.is_cuda),
+    )
 
 
 def _gpus_and_target(first: int | None, model_device: torch.device | None) -> tuple[int, Target]:
@@ -150,9 +184,15 @@ def _gpus_and_target(first: int | None, model_device: torch.device | None) -> tu
     except ConfigError:
         # A job may be planned without its GPUs. Running it reports what is missing.
         gpus, kind = 0, "cpu"
-    return gpus, Target(
-        model_device or torch.device(kind, first or 0) if kind == "cuda" else CPU, script
-    )
+    device = model_device or torch.device(kind, first or 0) if kind == "cuda" else CPU
+    return gpus, Target(device, script, lacks_gpus=first is not None and gpus == 0)
+
+
+def _stages_for(paths: list[str], given: Degrees, interleaves: bool) -> int:
+    chunks, ranks = len(paths) + 1, given.ranks or launched_size()
+    if interleaves and ranks:
+        return math.gcd(chunks, ranks // ((given.replicas or 1) * (given.tensor_parallel or 1)))
+    return whole_number("stages", chunks, 1, MAX_STAGES)
 
 
 def _split_paths(model: nn.Module, split: object) -> list[str] | None:

@@ -34,6 +34,7 @@ from tugline._train.checkpoints.manager import CheckpointManager
 from tugline._train.evaluation import Evaluation
 from tugline._train.grad_property import sources_hidden
 from tugline._train.gradients import StepGradients
+from tugline._train.layouts.chooser import LayoutChooser
 from tugline._train.meta_weights import MetaWeights
 from tugline._train.optimizers import Optimizers, for_stages
 from tugline._train.plan import Plan
@@ -50,7 +51,7 @@ _MAX_SKIPPED_IN_A_ROW = 10
 
 
 class Pipeline:
-    """Trains an unmodified model with one process for each stage. The caller runs the first.
+    """Trains an unmodified model on one or more processes, of which the caller is the first.
 
     A step gives the loss and the gradients of the whole batch. Between steps, `model` and
     `optimizer` may be read and written as in plain PyTorch, and `.grad` may be read.
@@ -61,11 +62,14 @@ class Pipeline:
             with "loss", or "loss_sum" and "count", and any scalars for `metrics`.
         optimizer: One of any kind, or a list of them over separate parameters. SGD, Adam and AdamW
             run in C++. Each step reads the hyperparameters.
-        stages: The processes of each replica. By default a launcher's ranks over `replicas`, or as
-            many as `split` makes, or 2, or 1 if two would share a GPU or the batch cannot be cut.
-        micro_batches: How many micro-batches each batch is cut into. "auto" is 8, but one for each
-            replica if a single stage runs on a GPU under "fast", and 1 for a model that writes a
-            buffer. With a number, layers such as BatchNorm see each micro-batch separately.
+        ranks: The processes in all, by default a launcher's. The planner chooses whichever of
+            `stages`, `replicas` and `tensor_parallel` is not given. Without it, `stages`, `split`
+            or `tensor_parallel` makes the other degrees 1, and `replicas` or `cluster` alone has 2
+            stages. With none of them, the planner takes what is fastest on this host.
+        stages: The processes along each replica's pipeline.
+        micro_batches: How many micro-batches each batch is cut into. "auto" is the planner's
+            choice, but 8 under "exact", and 1 for a model that writes a buffer. With a number,
+            layers such as BatchNorm see each micro-batch separately.
         split: "auto", or the paths of the modules that begin stages 1, 2, ...
         schedule: "1f1b" keeps few micro-batches in flight; "gpipe" may keep all; "zero_bubble" is
             "1f1b" with weight gradients computed in the bubbles; "interleaved" gives each process
@@ -75,8 +79,13 @@ class Pipeline:
             sum their gradients. Buffers that a step writes get the first replica's values.
         precision: "bfloat16" computes under autocast, with float32 master weights, gradient sums
             and optimiser state. The model's tensors keep their dtypes.
+        tensor_parallel: The ranks that share each stage's large weights.
+        shard_weights: Replicas also divide the weights, and gather them for use.
+        memory_mb: The most MiB that a rank may hold, above an idle rank's. By default it is the
+            rank's share of its host, cgroup or GPU. The first step refuses a job that needs more.
         clip_grad_norm: Clips the norm of all gradients, over all stages, to this value.
-        recompute: Activation checkpointing: keep few activations, and recompute the rest.
+        recompute: Activation checkpointing: keep few activations, and recompute the rest. By
+            default, stages do so as far as `memory_mb` calls for.
         seed: Seeds dropout and other random ops. By default it follows `torch.manual_seed`.
         threads: The intra-op threads of each stage. By default the ranks divide the cores.
         device: "cuda" gives each process a GPU, counting from 0, and "cuda:2" counts from 2. By
@@ -194,6 +203,7 @@ class Pipeline:
             if recovery is None
             else JournaledStages(settings.planner, settings.job, recovery.restarts)
         )
+        chooser = LayoutChooser(self._core, settings)
         self._job_lock = JobLock()
         self._state = StateMirror(
             self._core, self._optimizer, self._weights, settings, self._job_lock
@@ -208,6 +218,7 @@ class Pipeline:
                 recovery, history, experiment, self._checkpoints, self._core
             )
             self._state.journal = self._core
+            self._core.plan_again = chooser.plan_again if settings.may_shrink else None
         self._gradients = StepGradients(self._core, self._state, self._optimizer)
         self._meta = MetaWeights(self._weights.empty_tensors(), self._state)
         self._shutdown = Shutdown(
@@ -224,17 +235,19 @@ class Pipeline:
 
         def programs_for(function: LossFn, purpose: Purpose) -> Programs:
             parts = self._optimizer, self._state, settings, purpose, self._steps.lookups
-            return Programs(self._core, model, function, *parts)
+            return Programs(self._core, model, function, *parts, chooser)
 
         self._programs = programs_for(loss_fn, training_purpose(settings))
         self._evaluation = Evaluation(model, loss_fn, programs_for)
-        use_one_rank = weakref.WeakMethod(self._use_one_rank)
-        self._programs.use_one_rank = lambda: use_one_rank()()  # type: ignore[misc]
+        reset, note_nodes = map(weakref.WeakMethod, (self._reset, self._note_nodes))
+        chooser.reset = lambda: reset()()  # type: ignore[misc]
+        chooser.on_layout = lambda: note_nodes()()  # type: ignore[misc]
 
-    def _use_one_rank(self) -> None:
+    def _reset(self) -> None:
         self._evaluation.drop_all()
         self._state.reset()
-        self._core.use_one_rank()
+
+    def _note_nodes(self) -> None:
         self._nodes = self._core.nodes()
 
     def _abandon(self) -> None:
@@ -283,7 +296,8 @@ class Pipeline:
         A step that is not finite is skipped with a warning, and returns NaN.
 
         Raises:
-            ConfigError: The batch, or a change to the model or the optimizer, cannot be used.
+            ConfigError: The batch, or a change to the model or the optimizer, cannot be used, or no
+                layout fits in memory.
             CaptureError: The model or the loss cannot be recorded.
             OpError: A kernel failed, or this is the tenth step in a row that is not finite. The
                 step is undone, as it is after Ctrl-C.

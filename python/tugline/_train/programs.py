@@ -26,16 +26,16 @@ from tugline._capture.step import LossFn, Subject
 from tugline._graphs.master_weights import mark_parameters
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.captured import Captured, Constants, Key, Match
+from tugline._train.layouts.chooser import LayoutChooser
 from tugline._train.options import Settings
 from tugline._train.retries import Retries
-from tugline._train.shapes import ShapePolicy
+from tugline._train.shapes import ShapePolicy, ShapeRecord
 from tugline._train.state import StateMirror
 
 _MAX_STEPS = 64
 # These are the values of `Captured.preference`, the best first.
 _PREFERENCES = list(itertools.product((False, True), repeat=2))
 _SLOW_STEPS_BEFORE_WARNING = 10
-_ONE_STAGE = "Stages would only take turns, so there is one, with all threads."
 
 
 class Purpose(enum.Enum):
@@ -69,6 +69,7 @@ class Programs:
         settings: Settings,
         purpose: Purpose,
         lookups: dict[int, Lookups] | None = None,
+        chooser: LayoutChooser | None = None,
     ) -> None:
         """This keeps `lookups`, which maps a program to its table lookups, up to date."""
         self._lookups = {} if lookups is None else lookups
@@ -80,15 +81,13 @@ class Programs:
         self._state = state
         self._settings = settings
         self._model_device = settings.target.device if settings.target.is_cuda_script else "cpu"
-        # The first training step calls this if it cannot be cut and the layout is open.
-        self.use_one_rank: Callable[[], None] = pipeline.use_one_rank
-        self._is_layout_open = settings.may_use_one_rank and purpose.trains
-        self._layout_reasons: list[str] = []
+        self._chooser = chooser or LayoutChooser(pipeline, settings)
         # These are the steps that the latest call ran.
         self.latest: list[tuple[Captured, list[tuple[Part, int]]]] = []
         self._tracker = DependencyTracker(model, loss_fn)
         self._groups: list[list[str]] = []
         self._clipped: list[str] = []
+        self._optimizer_fields: dict[str, Any] = {}
         # The least recently used comes first.
         self._programs: OrderedDict[Captured, None] = OrderedDict()
         self._retries = Retries(bool(settings.planner["on_gpus"]))
@@ -105,7 +104,7 @@ class Programs:
 
     def reasons(self, captured: Captured) -> list[str]:
         """Why that step is cut and laid out as it is."""
-        return captured.remarks + self._layout_reasons
+        return captured.remarks + self._chooser.reasons
 
     def run(
         self, trees: list[Any], is_presplit: bool, stages: Stages, kind: core.StepKind
@@ -175,13 +174,14 @@ class Programs:
 
     def _find_all(self, trees: list[Any], is_presplit: bool, may_be_dynamic: bool) -> list[Match]:
         found: list[Match] = []
+        items = len(trees) if is_presplit else None
         # A scan walks the whole model, so batches with the same other leaves share one.
         scans: dict[Hashable, Dependencies] = {}
         for tree in trees:
             if found and found[-1].captured.apply_changes():
                 scans.clear()
             known = self._captures
-            found.append(self._find_for(tree, is_presplit, may_be_dynamic, scans))
+            found.append(self._find_for(tree, items, may_be_dynamic, scans))
             if self._captures > known:
                 scans.clear()
         return found
@@ -198,15 +198,16 @@ class Programs:
                     self._pipeline.drop_program(program)
 
     def _find_for(
-        self, tree: Any, is_presplit: bool, may_be_dynamic: bool, scans: dict[Any, Dependencies]
+        self, tree: Any, items: int | None, may_be_dynamic: bool, scans: dict[Any, Dependencies]
     ) -> Match:
+        """`items` counts the user's own micro-batches, if `tree` is one."""
         read = self._read_by_python
         while True:
             batch = Batch(tree, read, self._retries.unsized)
             batch.check_not_empty()
             if (leaves := leaves_key(batch.other_leaves)) not in scans:
                 scans[leaves] = self._scan(batch)
-            structure = batch.structure, is_presplit
+            structure = batch.structure, items is not None
             wanted = Key(structure, self._constants(scans[leaves]), batch.shape)
             if (found := self._cached(batch, wanted, may_be_dynamic)) is not None:
                 return found
@@ -218,7 +219,7 @@ class Programs:
                     collector_paused(),
                     self._retries.sites.after_capture,
                 ):
-                    captured = self._capture(batch, wanted, is_presplit, may_be_dynamic, newly_read)
+                    captured = self._capture(batch, wanted, items, may_be_dynamic, newly_read)
             except (CaptureError, _ArraysAreReadError) as error:
                 needs_python = isinstance(error.__cause__, NeedsPythonError) and not newly_read
                 if not batch.arrays or needs_python:
@@ -291,29 +292,41 @@ class Programs:
             listed = [{"names": group} for group in groups]
             trained = {id(parameter) for group in self._optimizer.groups() for parameter in group}
             frozen = names([each for each in self._model.parameters() if id(each) not in trained])
-            self._pipeline.set_optimizer(
-                self._optimizer.fields() | {"groups": listed, "clipped": clipped, "frozen": frozen}
-            )
+            named = {"groups": listed, "clipped": clipped, "frozen": frozen}
+            self._optimizer_fields = self._optimizer.fields() | named
+            self._pipeline.set_optimizer(self._optimizer_fields)
             self._optimizer.is_sent = True
             self._groups, self._clipped = groups, clipped
 
     def _capture(
-        self, batch: Batch, key: Key, is_presplit: bool, may_be_dynamic: bool, read: set[str]
+        self, batch: Batch, key: Key, items: int | None, may_be_dynamic: bool, read: set[str]
     ) -> Captured:
         trees: list[OutputTree] = []
         subject = self._subject(batch, trees, read)
-        subject.is_presplit = is_presplit
-        count = 1 if is_presplit else self._settings.micro_batches
+        subject.is_presplit = items is not None
         current = (x for x in self._programs if x not in self._retries.attempts.outdated)
         similar = [x.record for x in current if may_be_dynamic and x.key[:2] == key[:2]]
-        with self._state.capturing():
-            result, record = self._shapes.capture(subject, count, key.structure, similar)
-            if read:
-                raise _ArraysAreReadError
-        is_layout_open, self._is_layout_open = self._is_layout_open, False
-        if is_layout_open and result.step.is_prevented:
-            self.use_one_rank()
-            self._layout_reasons = [_ONE_STAGE]
+        made: dict[int, tuple[CapturedStep, ShapeRecord, ShapePolicy]] = {}
+
+        def capture(count: int) -> CapturedStep:
+            # Whichever capture is kept must count as the first of its kind.
+            failures = self._retries.dynamic_failures
+            shapes = ShapePolicy(self._settings, failures) if made else self._shapes
+            with self._state.capturing():
+                result, record = shapes.capture(subject, count, key.structure, similar)
+                if read:
+                    raise _ArraysAreReadError
+            self._complete(result)
+            made[count] = result, record, shapes
+            return result
+
+        if self._chooser.is_open(self._purpose.trains):
+            count = 1 if items else self._chooser.first_count(self._model)
+            optimizer, trains = self._optimizer_fields, self._purpose.trains
+            count = self._chooser.choose(capture, count, batch, items, optimizer, trains)
+        else:
+            capture(count := 1 if items else self._settings.micro_batches)
+        result, record, self._shapes = made[count]
         self._add(result)
         # The capture may have revealed code that only the dispatcher can reach.
         self._last_captured = self._tracker.scan(batch.other_leaves)
@@ -355,13 +368,16 @@ class Programs:
             answers=self._retries.attempts.branches.answers,
         )
 
-    def _add(self, result: CapturedStep) -> None:
-        step = result.step
-        for part, captured in zip(step.parts, result.parts, strict=True):
+    def _complete(self, result: CapturedStep) -> None:
+        for captured in result.parts:
             self._optimizer.check_gradients(variables := captured.program["variables"])
             mark_parameters(variables, self._settings.planner["fast"], self._settings.has_masters)
             if result.whole.guards or (result.whole.eager and result.whole.eager.calls):
                 add_skipped_calls(captured.program, self._settings.planner["split"])
+
+    def _add(self, result: CapturedStep) -> None:
+        step = result.step
+        for part, captured in zip(step.parts, result.parts, strict=True):
             planned = self._pipeline.add_program(captured.program)
             self._state.adopt(planned, captured.state)
             part.program = planned.id

@@ -200,32 +200,46 @@ double bytes_touched(const pb::Op& op, const Variables& variables, Processor pro
   return static_cast<double>(bytes) * (has_trait(op, ir::kConvolution) ? kConvolutionPasses : 1);
 }
 
-/// A GPU moves bytes while it computes.
-double gpu_seconds(const pb::Op& op, const Variables& variables) {
+OpTime gpu_time(const pb::Op& op, const Variables& variables) {
   const double bytes = bytes_touched(op, variables, Processor::kGpu);
-  if (bytes == 0) return 0;
+  if (bytes == 0) return {};
   const std::vector<int> inputs = inputs_of(op);
   const bool is_half = !inputs.empty() && variables[inputs[0]].dtype().ends_with("float16");
   const double float_rate =
       has_trait(op, ir::kCudnn) ? kGpuTf32MultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
   const double rate = is_half ? kGpuHalfMultiplyAddsPerSecond : float_rate;
-  return kGpuKernelSeconds +
-         std::max(multiply_adds(op, variables) / rate, bytes / kGpuBytesPerSecond);
+  return {kGpuKernelSeconds, multiply_adds(op, variables) / rate, bytes / kGpuBytesPerSecond};
 }
 
 }  // namespace
 
-double op_seconds(const pb::Op& op, const Variables& variables, Processor processor) {
+double OpTime::total(Processor processor) const {
+  // A GPU moves bytes while it computes.
+  return serial +
+         (processor == Processor::kGpu ? std::max(arithmetic, memory) : arithmetic + memory);
+}
+
+OpTime op_time(const pb::Op& op, const Variables& variables, Processor processor) {
   if (!op.blocks().empty()) {
     double slowest = 0;
     for (const pb::Block& block : op.blocks()) {
       slowest = std::max(slowest, ops_seconds(block.ops(), variables, processor));
     }
-    return slowest;
+    return {.arithmetic = slowest};
   }
-  if (processor == Processor::kGpu) return gpu_seconds(op, variables);
-  return kDispatchSeconds + multiply_adds(op, variables) / kMultiplyAddsPerSecond +
-         bytes_touched(op, variables, processor) / kBytesPerSecond + element_seconds(op, variables);
+  if (processor == Processor::kGpu) return gpu_time(op, variables);
+  return {kDispatchSeconds,
+          multiply_adds(op, variables) / kMultiplyAddsPerSecond + element_seconds(op, variables),
+          bytes_touched(op, variables, processor) / kBytesPerSecond};
+}
+
+double op_seconds(const pb::Op& op, const Variables& variables, Processor processor) {
+  return op_time(op, variables, processor).total(processor);
+}
+
+int collective_passes(const pb::Op& op) {
+  if (op.type().starts_with(ir::kAllReduceOp)) return 2;
+  return op.type() == ir::kAllGatherOp || op.type() == ir::kJoinShardsOp ? 1 : 0;
 }
 
 double ops_seconds(const Ops& ops, const Variables& variables, Processor processor) {

@@ -33,9 +33,10 @@ def graph_file(job: Job, graph: Message, folder: str) -> str:
 
 
 def _as_graph_job(table: dict[str, Any], graph: Message) -> dict[str, Any]:
-    if table.get("replicas", 1) > 1:
-        raise ConfigError("a graph file cannot have replicas; for --graph, take that key out")
-    if table.get("micro_batches", 0) > graph["micro_steps"]:
+    for key in ("replicas", "tensor_parallel"):
+        if table.get(key, 1) > 1:
+            raise ConfigError(f"a graph file cannot have {key}; for --graph, take that key out")
+    if isinstance(count := table.get("micro_batches"), int) and count > graph["micro_steps"]:
         raise ConfigError(f"--graph writes out at most {graph['micro_steps']} micro_batches")
     ranks = 1 + max(task["rank"] for task in graph["tasks"])
     return (

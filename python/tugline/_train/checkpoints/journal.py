@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from tugline._base.errors import CheckpointError, NodeError, with_remark
+from tugline._base.errors import CheckpointError, ConfigError, NodeError, with_remark
 from tugline._base.native import core
 from tugline._train.access_hooks import no_access_hooks
 from tugline._train.checkpoints.checkpoint import Refill
@@ -45,9 +45,15 @@ class JournaledStages(core.Pipeline):
     def __init__(self, options: dict[str, Any], job: dict[str, Any], restarts: int) -> None:
         super().__init__(options, job | {"restarts": restarts > 0})
         self.manager: _Manager
+        # If it is set, the job goes on without nodes that are not replaced. It is given the number
+        # of ranks that are left, changes `options` in place, and describes the new layout.
+        self.plan_again: Callable[[int], str] | None = None
+        self._options = options
+        self._has_programs = False
         self.writers: list[threading.Thread] = []
         self.latest_nodes = self.nodes()
-        self._restarts = self._restarts_left = restarts
+        self._restarts_left = restarts
+        self._last_remark = f"all {restarts} restarts are used up"
         self._failure: NodeError | None = None
         self._steps_at_failure = 0
         self._optimizer: dict[str, Any] | None = None
@@ -90,6 +96,7 @@ class JournaledStages(core.Pipeline):
 
     def add_program(self, program: dict[str, Any], /) -> core.Planned:
         planned = self._attempt(partial(super().add_program, program))
+        self._has_programs = True
         self._changing.update(planned.changing)
         if planned.changing:
             self._writers.add(planned.id)
@@ -133,11 +140,12 @@ class JournaledStages(core.Pipeline):
             _, kept, index = self._first_values.pop(name)
             kept[index] = _copy(kept[index])
 
-    def use_one_rank(self) -> None:
-        self.manager.wait()
-        self.forget_all()
-        self._droppable.clear()
-        super().use_one_rank()
+    def lay_out(self, options: dict[str, Any], /, keeps_programs: bool = False) -> None:
+        if self._has_programs:
+            self.manager.wait()
+            self.forget_all()
+            self._droppable.clear()
+        self._attempt(partial(super().lay_out, options, keeps_programs))
         self.latest_nodes = self.nodes()
 
     def fetch(self, names: list[str], /, replica: int = 0) -> list[Tensor | None]:
@@ -204,14 +212,16 @@ class JournaledStages(core.Pipeline):
         """Restarts and replays. If this is interrupted, the next call starts it again."""
         self.manager.wait()
         if self._restarts_left == 0:
-            raise _GivenUpError(failure, f"all {self._restarts} restarts are used up")
+            raise _GivenUpError(failure, self._last_remark)
         for name, (_, synced) in self._borrowed.items():
             if not synced.matches(synced.tensor):
                 raise _GivenUpError(failure, f"no replay is possible, because {name} has changed")
         self._restarts_left -= 1
         message = with_remark(failure, f"restarting from step {self._base.steps_done}")
         logging.getLogger("tugline").warning("tugline: %s", message)
-        self.restart(self._restarts_left > 0)
+        self.restart(self._restarts_left > 0, self.plan_again is not None)
+        if len(self.nodes()) < len(self.latest_nodes):
+            self._shrink(failure)
         self.latest_nodes = self.nodes()
         super().resume(self._base.steps_done, self._base.seed)
         if self._base.optimizer is not None:
@@ -224,6 +234,20 @@ class JournaledStages(core.Pipeline):
         for call in self._calls:
             call()
         self._failure = None
+
+    def _shrink(self, failure: NodeError) -> None:
+        assert self.plan_again is not None
+        left = len(self.nodes())
+        remark = f"only {left} of {len(self.latest_nodes)} ranks came back"
+        try:
+            layout = self.plan_again(left)
+        except ConfigError as error:
+            self._restarts_left = 0
+            self._last_remark = f"{remark}, and {error}"
+            super().close()
+            raise _GivenUpError(failure, self._last_remark) from None
+        logging.getLogger("tugline").warning("tugline: %s; going on with %s", remark, layout)
+        super().lay_out(self._options, keeps_programs=True)
 
 
 class _GivenUpError(Exception):

@@ -1,0 +1,1 @@
+"""Chooses how a pipeline lays its step out over ranks and micro-batches."""

@@ -1,5 +1,7 @@
 """Replicas divide gradients, optimiser state and weights, and a step still means the same."""
 
+from pathlib import Path
+
 import pytest
 import torch
 import transformers
@@ -125,8 +127,8 @@ def test_each_replica_holds_a_share(shard_weights):
 
 
 def resident_mb(pid, field):
-    with open(f"/proc/{pid}/status") as status:
-        return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
+    status = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in status if line.startswith(field)) / 1024
 
 
 class Reused(nn.Module):

@@ -22,7 +22,7 @@ from two_ranks import two_ranks
 ROUNDS = 15
 # A token's activations, a bucket of gradients and a large gradient: elements, and calls in a turn.
 SIZES = {"3 KB": (768, 500), "4 MiB": (2**20, 30), "64 MiB": (2**24, 3)}
-# The ranks of a stage spin while they wait, and a reducer of gradients sleeps.
+# The ranks of a stage spin while they wait, and the replicas' thread sleeps.
 OURS = [
     (path, waiting) for path in ("shared memory", "TCP", "TLS") for waiting in ("spins", "sleeps")
 ]

@@ -224,6 +224,35 @@ TEST_P(Group, AllToAllDeliversUnevenSplits) {
   });
 }
 
+TEST_P(Group, ReduceScatterAddsInRankOrderAndRoundsAfterEachRank) {
+  on_three_ranks([](Communicator& group) {
+    // In bfloat16, 256 + 1 is 256, so another order or a single rounding would give 258.
+    const auto options = at::dtype(at::kBFloat16);
+    auto term = [&](int64_t size) {
+      return at::full({size}, group.rank() == 0 ? 256 : 1, options);
+    };
+    const Communicator::Shards terms{{term(3), term(200'000)}, {}, {term(1)}};
+    std::vector<at::Tensor> sums;
+    for (const at::Tensor& own : terms[group.rank()]) sums.push_back(at::zeros_like(own));
+    group.reduce_scatter(terms, sums);
+    for (const at::Tensor& sum : sums) EXPECT_TRUE(sum.eq(256).all().item<bool>());
+  });
+}
+
+TEST_P(Group, AllGatherInPlaceFillsEvenAndUnevenShards) {
+  on_three_ranks([](Communicator& group) {
+    for (const int64_t large : {4, 600'000}) {
+      auto of = [&](int rank, int64_t size) {
+        return at::full({size}, rank == group.rank() ? rank : -1);
+      };
+      const Communicator::Shards shards{{of(0, 1), of(0, large)}, {of(1, 4)}, {of(2, 5)}};
+      group.all_gather_in_place(shards);
+      for (int rank = 0; rank < 3; ++rank)
+        EXPECT_TRUE(at::cat(shards[rank]).eq(rank).all().item<bool>());
+    }
+  });
+}
+
 TEST_P(Group, BroadcastGivesAllTheRootsValues) {
   on_three_ranks([](Communicator& group) {
     const at::Tensor values = at::full({4}, group.rank());

@@ -124,6 +124,16 @@ def test_replicas_that_clip_reduce_by_nccl_only_with_a_gpu_each(simulated_gpu, g
     assert (counts.nccl_sends > 0, counts.nccl_collectives > 0) == (gpus == 4, gpus == 4)
 
 
+@pytest.mark.parametrize("shard_weights", [False, True])
+@pytest.mark.parametrize("numerics", ["fast", "exact"])
+def test_replicas_divide_their_state(gpu, numerics, shard_weights):
+    def wide():
+        return nn.Sequential(nn.Linear(16, 131), nn.Tanh(), nn.Linear(131, 131), nn.Linear(131, 16))
+
+    keywords = {"stages": 1, "replicas": 2, "numerics": numerics, "shard_weights": shard_weights}
+    train_both(regression(wide), **keywords)
+
+
 def test_dropout_draws_the_same_under_every_layout(gpu):
     case = Case(lambda: models.Transformer(dropout=0.3), sentences, class_loss)
     losses = []

@@ -26,6 +26,12 @@ USUAL = QUIET | {
 _TIMES = ("runtime", "per_second", "preparation_time")
 
 
+@pytest.fixture(autouse=True)
+def two_stages_by_default(monkeypatch):
+    """The planner would give these small models one rank and one micro-batch."""
+    monkeypatch.setattr("tugline.hf.Trainer._tugline_keywords", {"stages": 2})
+
+
 def language_model(family="llama", **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | changes)

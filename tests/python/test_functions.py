@@ -251,7 +251,7 @@ MIXING_ROWS = [
 
 @pytest.mark.parametrize("name", MIXING_ROWS)
 def test_a_function_that_mixes_rows_sees_the_whole_batch(name):
-    pipe = assert_gives_the_whole_batchs_step(around(WIRINGS[name]))
+    pipe = assert_gives_the_whole_batchs_step(around(WIRINGS[name]), stages=1)
     assert how_it_ran(pipe) == "uncut"
 
 

@@ -212,7 +212,8 @@ def test_cuts_follow_a_gpus_costs(simulated_gpu, monkeypatch):
     monkeypatch.setattr(pipeline_job, "call_entry", lambda *_: training)
     layers = {}
     for device in ("cpu", "cuda"):
-        job = PipelineJob(kind="pipeline", entry="unused", schedule="1f1b", device=device)
+        keys = {"stages": 2, "micro_batches": 8, "schedule": "1f1b", "device": device}
+        job = PipelineJob(kind="pipeline", entry="unused", **keys)
         (modules,) = pipeline_job.plan(job)[0]["ranks"][0]["modules"]
         layers[device] = int(modules.split()[-1]) + 1
     assert layers["cpu"] <= 3

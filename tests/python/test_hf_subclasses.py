@@ -24,6 +24,7 @@ from hf_trainers import (
     logs,
     points,
     sentences,
+    two_stages_by_default,  # noqa: F401  (a fixture)
 )
 
 

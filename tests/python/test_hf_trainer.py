@@ -23,6 +23,7 @@ from hf_trainers import (
     padding,
     points,
     sentences,
+    two_stages_by_default,  # noqa: F401  (a fixture)
 )
 from nodes import ending, free_port
 
@@ -53,7 +54,6 @@ def test_a_language_model_trains_and_evaluates_as_with_transformers(tmp_path):
             compute_metrics=accuracy,
             preprocess_logits_for_metrics=lambda logits, labels: logits.argmax(-1),
             callbacks=[traces] if kind is tugline.hf.Trainer else [],
-            **{"pipeline": {"stages": 2}} if kind is tugline.hf.Trainer else {},
         )
 
     traces = Traces()
@@ -320,14 +320,14 @@ from tugline.hf import Trainer
 from hf_trainers import Regressor, arguments, points
 
 trainer = Trainer(Regressor(), arguments("out"), train_dataset=points())
-print("steps:", trainer.train().global_step, "stages:", trainer.pipeline.plan.stages)
+print("steps:", trainer.train().global_step, "ranks:", len(trainer.pipeline.nodes))
 """
 
 
 @pytest.mark.first(0)
 @pytest.mark.parametrize(
     ("command", "expected"),
-    [(["-m", "tugline", "run"], "steps: 4 stages: 2"), ([], "has started 2 copies of the script")],
+    [(["-m", "tugline", "run"], "steps: 4 ranks: 2"), ([], "has started 2 copies of the script")],
 )
 def test_torchrun_gives_its_ranks_to_one_script(processes, tmp_path, command, expected):
     (tmp_path / "script.py").write_text(LAUNCHED)

@@ -32,6 +32,10 @@ def assert_gives_the_whole_batchs_step(case, batches=None, tolerance=1e-4, **key
     if not keywords.keys() & {"ranks", "split", "tensor_parallel", "replicas"}:
         keywords = {"stages": 2} | keywords
     model, plain = case.model(), case.model()
+    if keywords.get("stages") == 1 and keywords.get("micro_batches", "auto") == "auto":
+        # The planner would not even try to cut it. A number changes what batch norm sees.
+        has_statistics = any(hasattr(module, "running_mean") for module in model.modules())
+        keywords["micro_batches"] = "auto" if has_statistics else 8
     start, optimizer = flat(plain), plain_sgd(plain)
     with tugline.Pipeline(model, case.loss_fn, plain_sgd(model), **keywords) as pipe:
         for batch in batches or case.batches(2):

@@ -30,8 +30,8 @@ def for_choice(best: Candidate, ranked: list[Candidate], settings: Settings) -> 
     if best.recomputes and not settings.recompute:
         lines.append(f"Stages recompute as much of the forward pass as it takes to keep {budget}.")
     place = ranked.index(best)
-    if too_large := [each for each in ranked[:place] if each.layout[:3] != best.layout[:3]]:
-        first = too_large[0]
+    fitting = {each.layout[:3] for each in ranked[place:] if each.load <= 1} | {best.layout[:3]}
+    if first := next((each for each in ranked[:place] if each.layout[:3] not in fitting), None):
         lines.append(f"With {first.layout} it would take {_duration(first.seconds)}, but not fit.")
     seen = {best.layout[:2]}
     for rival in ranked[place:]:

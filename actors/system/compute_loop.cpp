@@ -70,7 +70,8 @@ void ComputeLoop::run() {
       take_messages();
     } else if (links_need_service()) {
       caf::anon_send(bus_, PollAtom::value);
-    } else if (!waiting_for_turn_.empty()) {
+    } else if (!waiting_for_turn_.empty() && !has_backlog()) {
+      // A task may wait in a collective for a rank that is waiting for the backlog.
       give_turn();
     } else if (stopping_) {
       return;
@@ -108,6 +109,12 @@ bool ComputeLoop::links_need_service() const {
   if (sequencer_ != nullptr && sequencer_->needs_service()) return true;
   return links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
            return link && link->needs_service();
+         });
+}
+
+bool ComputeLoop::has_backlog() const {
+  return links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
+           return link && link->must_be_polled();
          });
 }
 
@@ -149,13 +156,10 @@ bool ComputeLoop::spin() {
 
 void ComputeLoop::wait_for_work() {
   if (spin_ && spin()) return set_link_state(Link::CallerState::kBusy);
-  const bool has_backlog = links_ != nullptr && std::ranges::any_of(*links_, [](const auto& link) {
-                             return link && link->must_be_polled();
-                           });
   const bool is_copying = sequencer_ != nullptr && sequencer_->must_be_polled();
   set_link_state(Link::CallerState::kAsleep);
   doorbell_.sleep_unless([this] { return has_work(); },
-                         has_backlog || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
+                         has_backlog() || is_copying ? std::optional(kBacklogRetry) : std::nullopt);
   set_link_state(Link::CallerState::kBusy);
 }
 

@@ -46,6 +46,7 @@ class ComputeLoop final : public caf::execution_unit {
   void run_actors();
   void take_messages();
   bool links_need_service() const;
+  bool has_backlog() const;
   bool poll_links() const;
   void set_link_state(Link::CallerState state) const;
   bool has_work() const;

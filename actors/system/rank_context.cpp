@@ -39,7 +39,10 @@ void RankContext::end(const pb::Failure& cause) {
 
 void RankContext::report(std::string_view actor, uint64_t failed_round, pb::Failure failure) {
   log::line(log::Level::kInfo, rank, actor, "failed: ", failure.message());
+  // The rank that failed first reports the cause, and this symptom must not overtake it.
+  const bool is_symptom = state && state->was_left_by_a_peer() && !failure.fatal();
   if (state) state->halt();
+  if (is_symptom) return;
   // Such a failure names the node that is lost.
   if (failure.kind() != pb::Failure::NODE || !failure.fatal()) failure.set_rank(rank);
   if (failure.kind() == pb::Failure::OP || failure.kind() == pb::Failure::INTERNAL) {

@@ -50,12 +50,13 @@ std::function<std::unique_ptr<Communicator>()> JobGroups::world_group_factory() 
 
 std::unique_ptr<Communicator> JobGroups::replicas() {
   // On the CPU the collectives' thread waits, and it must not spin on the compute threads' cores.
-  return join(kReplicas, group_ranks(plan_, DeviceMesh::Axis::kReplica),
+  std::unique_ptr<Communicator> on_host;
+  return join(kReplicas, group_ranks(plan_, DeviceMesh::Axis::kReplica), on_host,
               /*spins=*/gpu_ && plan_.spin());
 }
 
-std::unique_ptr<Communicator> JobGroups::stage() {
-  return join(kStage, group_ranks(plan_, DeviceMesh::Axis::kTensor), plan_.spin());
+std::unique_ptr<Communicator> JobGroups::stage(std::unique_ptr<Communicator>& on_host) {
+  return join(kStage, group_ranks(plan_, DeviceMesh::Axis::kTensor), on_host, plan_.spin());
 }
 
 std::vector<Link*> JobGroups::links_to(const std::vector<int>& ranks) const {
@@ -67,9 +68,9 @@ std::vector<Link*> JobGroups::links_to(const std::vector<int>& ranks) const {
 }
 
 std::unique_ptr<Communicator> JobGroups::join(GroupId group_id, const std::vector<int>& ranks,
-                                              bool spins) {
-  std::unique_ptr<Communicator> on_host = make_channel_group(transport_, ranks, spins);
-  if (!gpu_) return on_host;
+                                              std::unique_ptr<Communicator>& on_host, bool spins) {
+  on_host = make_channel_group(transport_, ranks, spins);
+  if (!gpu_) return std::move(on_host);
   if (!uses_nccl(ranks)) return for_any_device(std::move(on_host), c10::kCPU);
   LinkRendezvous rendezvous(links_to(ranks), store_, stop_);
   return for_any_device(connect_nccl(rendezvous, group_id, on_host->rank(), on_host->size(), *gpu_),

@@ -33,13 +33,15 @@ class JobGroups {
   std::function<std::unique_ptr<Communicator>()> world_group_factory();
   /// The data-parallel group: this rank and its counterparts in the other replicas.
   std::unique_ptr<Communicator> replicas();
-  /// The tensor-parallel group: the ranks that share this rank's stage.
-  std::unique_ptr<Communicator> stage();
+  /// The tensor-parallel group: the ranks that share this rank's stage. If it uses NCCL, `on_host`
+  /// gets a group of the same ranks over the job's channels.
+  std::unique_ptr<Communicator> stage(std::unique_ptr<Communicator>& on_host);
 
  private:
   bool uses_nccl(const std::vector<int>& ranks) const;
   std::vector<Link*> links_to(const std::vector<int>& ranks) const;
-  std::unique_ptr<Communicator> join(GroupId group_id, const std::vector<int>& ranks, bool spins);
+  std::unique_ptr<Communicator> join(GroupId group_id, const std::vector<int>& ranks,
+                                     std::unique_ptr<Communicator>& on_host, bool spins);
 
   CollectiveTransport& transport_;
   const pb::Connect& plan_;

@@ -309,8 +309,9 @@ void OpSequence::rejoin_aliases(const pb::Op& op, Frame& frame) const {
 }
 
 void OpSequence::explain(const pb::Op& op, Frame& frame, const std::exception& error) const {
-  // A guard's own message is already complete.
-  if (const pb::Failure failure = to_failure(error); failure.kind() == pb::Failure::CAPTURE) {
+  // A guard's own message is already complete, and so is that of a collective that has lost a peer.
+  if (const pb::Failure failure = to_failure(error);
+      failure.kind() == pb::Failure::CAPTURE || failure.fatal()) {
     throw Error(failure);
   }
   for (const int input : inputs_of(op)) {

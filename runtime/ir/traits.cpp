@@ -46,6 +46,12 @@ const std::vector<TraitRow>& trait_table() {
        "randn_like random reciprocal relu remainder round rsqrt rsub sigmoid sign silu sin "
        "softplus softshrink sqrt sub tanh threshold uniform where xlogy zero zeros_like",
        kVariants},
+      {kElementwiseBackward,
+       "elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward "
+       "hardtanh_backward leaky_relu_backward mish_backward native_dropout_backward "
+       "_prelu_kernel_backward sgn sigmoid_backward silu_backward softplus_backward "
+       "softshrink_backward tanh_backward threshold_backward",
+       kVariants},
       {kSearch, "isin bucketize", kVariants},
       {kAlongOneDim, "_softmax _safe_softmax _log_softmax cumsum cumprod", kVariants},
       {kAlongLastTwoDims,

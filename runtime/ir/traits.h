@@ -79,6 +79,8 @@ enum Trait : uint8_t {
   kTakesSizes,
   /// Each element of its result depends on the same element of its broadcast inputs.
   kElementwise,
+  /// The same, for the ops that only a backward pass has.
+  kElementwiseBackward,
   /// It reads all of its second tensor for each element of its first.
   kSearch,
   /// It works along the dimension that its second argument names, as softmax does.

@@ -33,4 +33,14 @@ at::Tensor all_reduce(const at::Tensor& shard);
 /// Returns the ranks' tensors concatenated on `dim`, in which they have `sizes`.
 at::Tensor all_gather(const at::Tensor& shard, int64_t dim, c10::IntArrayRef sizes);
 
+/// Returns the ranks' tensors, which have equal sizes, stacked on a new dim 0.
+at::Tensor stack_of_ranks(const at::Tensor& own);
+
+/// Gives the tensors, which are dense, the values that they have on the group's first rank.
+void broadcast_from_first(at::TensorList tensors);
+
+/// Undoes `take_shard`. `bounds` has those of each rank in turn, and `order` is as for `pad_shard`.
+at::Tensor join_shards(const at::Tensor& shard, int64_t dim, int64_t period,
+                       c10::IntArrayRef bounds, c10::IntArrayRef order);
+
 }  // namespace tugline

@@ -10,6 +10,7 @@
 #include "runtime/kernels/optimizers.h"
 #include "runtime/kernels/portable.h"
 #include "runtime/kernels/replica_ops.h"
+#include "runtime/kernels/sharded_losses.h"
 #include "runtime/kernels/shards.h"
 
 namespace tugline {
@@ -27,6 +28,7 @@ void register_kernels() {
     });
     ops->def("all_reduce(Tensor share) -> Tensor", &all_reduce);
     ops->def("all_gather(Tensor share, int dim, int[] sizes) -> Tensor", &all_gather);
+    ops->def("broadcast_(Tensor(a!)[] tensors) -> ()", &broadcast_from_first);
     ops->def("reduce_scatter_(Tensor(a!) sum, Tensor gradient, str name) -> ()", &reduce_scatter);
     ops->def("gather_(Tensor(a!) whole, Tensor shard, str name) -> ()", &gather_weight);
     ops->def("release_(Tensor(a!) whole) -> ()", &release_weight);
@@ -34,6 +36,11 @@ void register_kernels() {
     ops->def("local_ids(Tensor ids, int begin, int end, int count) -> (Tensor, Tensor)",
              &local_ids);
     ops->def("take_shard(Tensor whole, int dim, int period, int[] bounds) -> Tensor", &take_shard);
+    ops->def("pad_shard(Tensor shard, int dim, int period, int[] bounds, int[] order) -> Tensor",
+             &pad_shard);
+    ops->def("join_shards(Tensor shard, int dim, int period, int[] bounds, int[] order) -> Tensor",
+             &join_shards);
+    define_sharded_losses(*ops);
     define_fast_kernels(*ops);
     ops->def("cast_(Tensor(a!) copy, Tensor weight) -> ()", &cast_into);
     ops->def("zero_gradient_(Tensor(a!) gradient, Tensor parameter) -> ()", &zero_gradient);

@@ -75,6 +75,12 @@ GpuRank::GpuRank(int gpu, const pb::Connect& plan, const Links& links, JobGroups
   sequencer_ = make_sequencer(std::move(context));
 }
 
+void GpuRank::between_transfers(const std::function<void()>& calls) const {
+  gpu_.order(gpu_.transfer_stream(), gpu_.compute_stream());
+  calls();
+  gpu_.order(gpu_.compute_stream(), gpu_.transfer_stream());
+}
+
 void GpuRank::synchronize() const {
   try {
     gpu_.wait(stop_);

@@ -29,6 +29,9 @@ class GpuRank {
   /// It is null without replicas.
   BucketQueue* buckets() const { return buckets_.get(); }
 
+  /// Launches NCCL calls of the compute stream after all transfers so far, and before later ones.
+  void between_transfers(const std::function<void()>& calls) const;
+
   /// Waits until all that was launched has taken effect, and throws if some of it has failed.
   void synchronize() const;
 

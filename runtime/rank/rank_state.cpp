@@ -8,6 +8,7 @@
 #include "runtime/base/error.h"
 #include "runtime/collective/collective_thread.h"
 #include "runtime/collective/job_groups.h"
+#include "runtime/collective/voting_group.h"
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
 #include "runtime/exec/kernel_settings.h"
@@ -59,7 +60,7 @@ struct OpenScope {
 class RunScopes final : public Scopes {
  public:
   RunScopes(std::vector<OpenScope>& scopes, BucketQueue* const& buckets,
-            Communicator* const& tensor_group, const std::atomic<bool>& stop)
+            VotingGroup* const& tensor_group, const std::atomic<bool>& stop)
       : scopes_(scopes), buckets_(buckets), tensor_group_(tensor_group), stop_(stop) {}
 
   void receive(int64_t task, int64_t peer, int scope, const TensorBundle& bundle) override {
@@ -98,7 +99,7 @@ class RunScopes final : public Scopes {
  private:
   std::vector<OpenScope>& scopes_;
   BucketQueue* const& buckets_;
-  Communicator* const& tensor_group_;
+  VotingGroup* const& tensor_group_;
   const std::atomic<bool>& stop_;
 };
 
@@ -113,6 +114,7 @@ struct RankState::Contents {
   /// Waits for the GPU, if there is one.
   BundlePtr on_host(std::vector<at::Tensor> tensors) const {
     if (on_gpu) on_gpu->synchronize();
+    if (on_gpu && tensor_group != nullptr) tensor_group->wait();
     for (at::Tensor& tensor : tensors) tensor = moved_to(c10::kCPU, tensor);
     return make_bundle(std::move(tensors));
   }
@@ -175,7 +177,8 @@ struct RankState::Contents {
   std::unique_ptr<Communicator> replicas;
   std::optional<BucketQueue> cpu_buckets;
   BucketQueue* buckets = nullptr;
-  Communicator* tensor_group = nullptr;
+  /// It is null without tensor parallelism, and in a served model, which has its `StageGroup`.
+  VotingGroup* tensor_group = nullptr;
   RunScopes run_scopes;
   std::unique_ptr<Scopes> stage;
 };
@@ -199,9 +202,17 @@ void RankState::connect(CollectiveTransport& transport, const Links& links,
                                                      replica_failure(plan));
     contents_->buckets = &contents_->cpu_buckets.emplace(replicas, std::move(thread), c10::kCPU);
   }
-  if (plan.group_size() > 1) group.join(plan, groups.stage());
+  if (plan.group_size() > 1) {
+    std::unique_ptr<Communicator> on_host;
+    group.join(plan, groups.stage(on_host));
+    VotingGroup::Launcher launch;
+    if (on_host) launch = std::bind_front(&GpuRank::between_transfers, &*contents_->on_gpu);
+    auto voting = std::make_unique<VotingGroup>(*group.communicator(), std::move(on_host),
+                                                std::move(launch), plan, stop_);
+    contents_->tensor_group = voting.get();
+    rings.add(JobGroups::kStage, std::move(voting));
+  }
   contents_->rank = plan.rank();
-  contents_->tensor_group = group.communicator();
 }
 
 void RankState::install(const pb::Install& install) {
@@ -291,6 +302,7 @@ void RankState::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& 
   }
   if (contents.on_gpu && !contents.has_updated) contents.pause_graphs_for_the_first_update();
   contents.fired = 0;
+  if (contents.tensor_group != nullptr) contents.tensor_group->begin(attempt);
   if (contents.buckets != nullptr) contents.buckets->begin(attempt);
   attempt_ = attempt;
   if (scheduler) scheduler->start();
@@ -344,8 +356,17 @@ void RankState::check_finite(int64_t task, bool has_run) {
               " is not finite");
 }
 
+void RankState::halt() {
+  const uint64_t failed = std::exchange(attempt_, 0);
+  if (failed != 0 && contents_->tensor_group != nullptr) contents_->tensor_group->leave(failed);
+}
+
+bool RankState::was_left_by_a_peer() const {
+  return contents_->tensor_group != nullptr && contents_->tensor_group->was_left_in(attempt_);
+}
+
 BundlePtr RankState::finish() {
-  halt();
+  attempt_ = 0;
   if (contents_->is_dry) contents_->roll_back();
   contents_->saved.clear();
   contents_->rejoin_shared_state();
@@ -365,6 +386,8 @@ BundlePtr RankState::finish() {
 
 void RankState::abort(const pb::Abort& failed) {
   halt();
+  if (contents_->tensor_group != nullptr && failed.of_run())
+    contents_->tensor_group->leave(failed.attempt());
   if (contents_->buckets != nullptr && failed.of_run()) {
     contents_->buckets->abandon(failed.attempt());
     // A GPU's sequencer skips them one by one, between its transfers.
@@ -386,6 +409,7 @@ void RankState::load_stage(const pb::StagePlan& plan, const TensorBundle& given,
   const Gpu* gpu = contents_->on_gpu ? &contents_->on_gpu->gpu() : nullptr;
   // An earlier stage is freed first, so that two sets of weights are never held.
   contents_->stage.reset();
+  contents_->tensor_group = nullptr;
   contents_->stage = make_stage(plan, given, {rank, group, contents_->pool, stop_, scheduler, gpu});
 }
 

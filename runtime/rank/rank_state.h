@@ -50,8 +50,10 @@ class RankState {
   void begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds);
   /// Returns what the run fetched, scope by scope.
   BundlePtr finish();
-  /// No further task of this attempt runs.
-  void halt() { attempt_ = 0; }
+  /// The run has failed. No further task of it runs, and the rank's tensor-parallel group is told.
+  void halt();
+  /// Whether the run has failed here only because it has on another rank of that group.
+  bool was_left_by_a_peer() const;
   /// Halts, drops the scopes and puts the saved state back. It does nothing between runs.
   /// With replicas, it first completes the failed run's collectives.
   void abort(const pb::Abort& failed);

@@ -266,6 +266,8 @@ pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
   expected.set_replicas(mesh().replicas);
   expected.set_tensor_parallel(mesh().tensor);
+  for (const auto& [name, weight] : placement_.whole_weights())
+    *expected.add_whole_weights() = weight;
   expected.set_shard_weights(mesh().replicas > 1 && options_.shard_weights());
   return expected;
 }

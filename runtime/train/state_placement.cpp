@@ -72,7 +72,12 @@ std::vector<pb::Program> StatePlacement::shard_tensors(pb::Program program) {
     placed_.try_emplace(variable.name(),
                         Placed{{variable.sizes().begin(), variable.sizes().end()}});
   }
-  if (mesh_.tensor > 1) return shard_for_training(program, mesh_.tensor, slices_);
+  if (mesh_.tensor > 1) {
+    std::vector<pb::CostEstimate::WholeWeight> whole;
+    std::vector<pb::Program> shards = shard_for_training(program, mesh_.tensor, slices_, &whole);
+    for (const auto& weight : whole) whole_weights_.try_emplace(weight.name(), weight);
+    return shards;
+  }
   std::vector<pb::Program> programs;
   programs.push_back(std::move(program));
   return programs;

@@ -47,6 +47,8 @@ class StatePlacement {
   const RowSharding* rows_of(const std::string& parameter) const;
   bool divides_weights(const std::string& parameter) const;
   bool is_sliced(const std::string& parameter) const;
+  /// By name, the matrices that tensor parallelism leaves whole, with the first program's reasons.
+  const auto& whole_weights() const { return whole_weights_; }
 
   /// `name` is that of a parameter or buffer, or of its gradient or optimiser state, and `stage`
   /// is its rank in a pipeline. The first returns every rank's part, and the second leaves out
@@ -74,6 +76,7 @@ class StatePlacement {
   std::map<std::string, Grain> grains_;
   std::map<std::string, Placed> placed_;
   StateSlices slices_;
+  std::map<std::string, pb::CostEstimate::WholeWeight> whole_weights_;
   /// By a pipeline's rank, the bytes of the whole parameters that each replica owns.
   std::map<int, std::vector<int64_t>> loads_;
 };

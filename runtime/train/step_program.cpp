@@ -67,6 +67,7 @@ class StepWriter {
                   std::move(channel));
       requirements_.dependencies.channels.insert(ends);
     }
+    if (mesh().tensor > 1 && has_checks) broadcast_replicated_gradients();
     if (has_checks) add_checks();
     const std::vector<std::vector<int>> copies = exchange_before_commit();
     std::vector<pb::RankProgram> programs(layout_.ranks, common_);
@@ -246,16 +247,40 @@ class StepWriter {
     return buffers;
   }
 
+  pb::Body& reduce_body(int rank) {
+    auto& placed = bodies_[reduce_task(rank)];
+    placed.first = rank;
+    placed.second.set_task(reduce_task(rank));
+    return placed.second;
+  }
+
+  /// Each rank of a tensor-parallel group has computed these. Their parameters would drift apart if
+  /// a kernel were not deterministic, or rounded otherwise on another host.
+  void broadcast_replicated_gradients() {
+    std::map<int, pb::Value> by_rank;
+    auto add = [&](int stage, ir::Var gradient) {
+      *by_rank[layout_.rank_of[stage]].mutable_list()->add_items() = gradient;
+    };
+    for (const auto& [name, parameter] : requirements_.trained) {
+      if (placement_.is_sliced(name) || parameter.has_sparse_gradient()) continue;
+      if (has_rows(parameter)) add(owners_.at(name), add_gradient(builder_, own_rows(parameter)));
+      if (!requirements_.partial_sums.contains(name)) continue;
+      for (const int stage : requirements_.partial_sums.at(name))
+        add(stage, add_sum_of_stage(builder_, parameter, stage));
+    }
+    for (const auto& [rank, gradients] : by_rank) {
+      pb::Op& op = into(reduce_body(rank)).call("tugline::broadcast_", {gradients});
+      for (const int gradient : inputs_of(op)) op.add_writes(gradient);
+    }
+  }
+
   /// Has the ranks check, before the commit, that the gradients are finite and the count is not 0.
   void add_checks() {
     // A check goes into the last task that changes the stage's gradients.
     auto body_for = [&](int stage) -> pb::Body& {
       if (mesh().replicas == 1)
         return body(stage, layout_.deferring.contains(stage) ? Phase::kWeights : Phase::kBackward);
-      auto& [rank, made] = bodies_[reduce_task(layout_.rank_of[stage])];
-      rank = layout_.rank_of[stage];
-      made.set_task(reduce_task(rank));
-      return made;
+      return reduce_body(layout_.rank_of[stage]);
     };
     for (const auto& [name, parameter] : requirements_.trained) {
       if (has_rows(parameter))

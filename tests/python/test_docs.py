@@ -184,6 +184,7 @@ AROUND = {
         ("rank = 0; other = as_rank_1()", "executor.close(); assert other.wait(60) == 0"),
     ],
     "tensor-parallelism.md": [
+        ("", "assert len(pipe.nodes) == 2"),
         (
             f"model = language_model(); {IDS}\n"
             "tugline.export(model, {'input_ids': ids}, 'model_dir')",

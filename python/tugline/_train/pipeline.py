@@ -43,6 +43,7 @@ from tugline._train.recovery import Recovery
 from tugline._train.shutdown import Shutdown
 from tugline._train.state import StateMirror
 from tugline._train.table_steps import TableSteps
+from tugline._train.whole_weights import describe_whole_weights
 
 # `tugline run` adds a hook here, which is called for each pipeline that a script opens.
 open_hooks: list[Callable[[core.Pipeline], None]] = []
@@ -281,6 +282,7 @@ class Pipeline:
         count = sum(len(parts) for _, parts in latest)
         reasons = self._programs.reasons(latest[0][0])
         estimate = self._core.estimate(min(count, options.MAX_PLANNED_MICRO_BATCHES))
+        reasons = [*reasons, *describe_whole_weights(estimate)]
         return Plan.of(estimate, count, reasons, self._optimizer.count_moments())
 
     @property

@@ -155,6 +155,7 @@ class Recomputation {
     };
     // A callback may have effects, or draw numbers, that we cannot see.
     return op.blocks().empty() && !has_trait(op, ir::kPython) &&
+           !has_trait(op, ir::kTensorCollective) &&
            std::ranges::all_of(inputs_of(op), is_unchanged);
   }
 

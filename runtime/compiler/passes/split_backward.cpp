@@ -2,6 +2,7 @@
 #include <set>
 
 #include "runtime/compiler/passes/stage_passes.h"
+#include "runtime/ir/traits.h"
 
 namespace tugline {
 namespace {
@@ -55,7 +56,8 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
     auto is_observed = [&](int index) {
       return variables[index].kind() != pb::Variable::GRADIENT || read_storages.contains(index);
     };
-    return (outputs.empty() && op.writes().empty()) || std::ranges::any_of(outputs, is_needed) ||
+    return (outputs.empty() && op.writes().empty()) || has_trait(op, ir::kTensorCollective) ||
+           std::ranges::any_of(outputs, is_needed) ||
            std::ranges::any_of(inputs_of(op), is_changed) ||
            std::ranges::any_of(op.writes(), is_observed);
   };

@@ -4,17 +4,29 @@
 
 #include "runtime/base/text.h"
 #include "runtime/compiler/sharding/shape_inference.h"
+#include "runtime/tensor/dtype.h"
 
 namespace tugline::sharding {
+namespace {
 
-Analysis::Analysis(const pb::Program& program, int cache_size)
+/// How many numbers `poisson` draws for an element depends on its value.
+bool can_shard_draw(const pb::Op& op) {
+  return has_trait(op, ir::kGpuAttention) ||
+         (has_trait(op, ir::kElementwise) && ir::base_name(op.type()) != "poisson");
+}
+
+}  // namespace
+
+Analysis::Analysis(const pb::Program& program, int cache_size, Purpose purpose)
     : program(program), cache_size(cache_size), graph(program) {
   for (const pb::Op& op : graph.ops()) {
-    std::optional<Axes>& rule = axes.emplace_back(axes_of(op, graph.variables()));
+    const bool trains = purpose == Purpose::kTraining;
+    std::optional<Axes>& rule =
+        axes.emplace_back((trains ? training_axes_of : axes_of)(op, graph.variables()));
     // All ranks must draw the same numbers, and `rewrite` can scale only a view's size arguments.
     const bool has_sizes =
         rule && (rule->kind == Axes::Kind::kBatched || rule->kind == Axes::Kind::kRepeat);
-    if (ir::is_random(op) || has_sizes) rule.reset();
+    if ((ir::is_random(op) && !(trains && can_shard_draw(op))) || has_sizes) rule.reset();
   }
   infer_shapes(graph, axes);
 }
@@ -23,7 +35,11 @@ std::optional<ShardSource> Analysis::source_of(int variable, ir::Placement place
   const auto cache_end = program.feeds().end();
   ShardSource source{variable, std::move(placement)};
   while (true) {
-    if (graph.is_written(source.root)) return {};
+    // A batch norm keeps the statistics of each channel apart.
+    const int writer = graph.last_write(source.root);
+    const bool is_statistic = writer >= 0 && is_weight(variable) && axes[writer] &&
+                              has_trait(graph.op(writer), ir::kBatchNorm);
+    if ((writer >= 0 && !is_statistic) || whole_weights.contains(source.root)) return {};
     if (is_weight(source.root) || std::count(cache_end - cache_size, cache_end, source.root) > 0)
       break;
     const int producer = graph.producer(source.root);
@@ -70,6 +86,13 @@ std::optional<ShardSource> Analysis::source_of(int variable, ir::Placement place
 int64_t Analysis::width(int op, int label) const {
   const Operand& weight = axes[op]->inputs[axes[op]->kind == Axes::Kind::kEmbedding ? 0 : 1];
   return graph[weight.variable].sizes(weight.dim_of(label));
+}
+
+int64_t Analysis::alignment(int op) const {
+  constexpr int64_t kRowBytes = 16;
+  if (graph.op(op).type() != "aten::_grouped_mm") return 1;
+  const std::string& dtype = graph[graph.op(op).arguments(0)].dtype();
+  return kRowBytes / static_cast<int64_t>(c10::elementSize(parse_dtype(dtype)));
 }
 
 std::string Analysis::describe(int op) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -25,9 +26,11 @@ struct ShardSource {
   std::vector<Link> links = {};
 };
 
-/// A forward pass with symbolic shapes and each op's sharding rule. The program must outlive it.
+/// A program with symbolic shapes and each op's sharding rule. The program must outlive it.
 struct Analysis {
-  Analysis(const pb::Program& program, int cache_size);
+  enum class Purpose : uint8_t { kServing, kTraining };
+
+  Analysis(const pb::Program& program, int cache_size, Purpose purpose = Purpose::kServing);
 
   bool is_weight(int variable) const { return graph[variable].kind() == pb::Variable::STATE; }
 
@@ -36,6 +39,9 @@ struct Analysis {
 
   /// Returns the size of the dimension with that label in the weight of a matmul or embedding.
   int64_t width(int op, int label) const;
+
+  /// Returns the number of elements that each shard of the op's features must be a multiple of.
+  int64_t alignment(int op) const;
 
   /// Returns a text such as "layer_norm in 'blocks.0.norm'".
   std::string describe(int op) const;
@@ -46,6 +52,8 @@ struct Analysis {
   ir::Graph graph;
   /// An op that tensor parallelism cannot shard has none.
   std::vector<std::optional<Axes>> axes;
+  /// These weights are the source of no shard.
+  std::set<int> whole_weights;
 };
 
 }  // namespace tugline::sharding

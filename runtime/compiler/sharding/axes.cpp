@@ -38,6 +38,13 @@ class Labeller {
     return rule != nullptr && is_met(rule->requirement) ? rule->apply(*this) : std::nullopt;
   }
 
+  std::optional<Axes> label_for_training() {
+    const bool is_known = op_.type().starts_with("aten::") && !results_.empty();
+    const Rule* rule = is_known ? find_training_rule() : nullptr;
+    if (rule == nullptr) return label();
+    return is_met(rule->requirement) ? rule->apply(*this) : std::nullopt;
+  }
+
  private:
   using Kind = Axes::Kind;
   using Reduction = ir::ReduceOp;
@@ -103,11 +110,47 @@ class Labeller {
         {"aten::unsqueeze",          RULE(kFirstHasDims, new_dim(wrap(op.integer(1), op.rank() + 1)))},
         {"aten::view_as_real",       RULE(kFirstHasDims, new_dim(op.rank()))},
         {"aten::view_as_complex",    RULE(kFirstHasDims, map(op.last_whole(1), counting(op.rank() - 1)))}};
-#undef RULE
     // clang-format on
     for (const std::string_view key : {std::string_view(op_.type()), name()}) {
       if (const auto found = by_name->find(key); found != by_name->end()) return &found->second;
     }
+    for (const auto& [trait, rule] : *by_trait) {
+      if (has_trait(op_, trait)) return &rule;
+    }
+    return nullptr;
+  }
+
+  const Rule* find_training_rule() const {
+    // clang-format off
+    static const auto* const by_name = new std::map<std::string_view, Rule>{
+        {"_grouped_mm",                   RULE(kFirstHasDims, grouped_matmul())},
+        {"_fused_rms_norm",               RULE(kFirstHasDims, along_last(op.list_size(1)))},
+        {"_fused_rms_norm_backward",      RULE(kFirstHasDims, norm_backward({0, 1, 3}))},
+        {"native_layer_norm_backward",    RULE(kFirstHasDims, norm_backward({0, 1, 3, 4}))},
+        {"native_batch_norm",             RULE(kNothing, by_channels())},
+        {"native_batch_norm_backward",    RULE(kNothing, led_by(1, op.by_channels()))},
+        {"cudnn_batch_norm",              RULE(kNothing, by_channels())},
+        {"cudnn_batch_norm_backward",     RULE(kNothing, led_by(5, op.by_channels()))},
+        {"_softmax_backward_data",        RULE(kFirstHasDims, all_alike(op.whole_at({op.dim(2)})))},
+        {"_log_softmax_backward_data",    RULE(kFirstHasDims, all_alike(op.whole_at({op.dim(2)})))},
+        {"max_pool2d_with_indices_backward", RULE(kFirstHasDims, all_alike(op.last_whole(2)))},
+        {"adaptive_max_pool2d_backward",  RULE(kFirstHasDims, all_alike(op.last_whole(2)))},
+        {"avg_pool2d_backward",           RULE(kFirstHasDims, all_alike(op.last_whole(2)))},
+        {"_adaptive_avg_pool2d_backward", RULE(kFirstHasDims, all_alike(op.last_whole(2)))},
+        {"convolution_backward",          RULE(kFirstHasDims, convolution_backward())},
+        {"embedding_dense_backward",      RULE(kFirstHasDims, embedding_backward())},
+        {"slice_backward",                RULE(kFirstHasDims, same(op.whole_at({op.dim(2)}), Kind::kExpand))},
+        {"select_backward",               RULE(kFirstHasDims, select_backward())},
+        {"_scaled_dot_product_flash_attention_for_cpu_backward", RULE(kNothing, by_heads())},
+        {"_scaled_dot_product_flash_attention_backward",     RULE(kNothing, led_by(5, op.by_heads()))},
+        {"_scaled_dot_product_cudnn_attention_backward",     RULE(kNothing, led_by(5, op.by_heads()))},
+        {"_scaled_dot_product_efficient_attention_backward", RULE(kNothing, led_by(6, op.by_heads()))}};
+    static const auto* const by_trait = new std::map<ir::Trait, Rule>{
+        {ir::kGpuAttention,               RULE(kNothing, by_heads())},
+        {ir::kElementwiseBackward,        RULE(kOutOfPlace, pointwise())}};
+#undef RULE
+    // clang-format on
+    if (const auto found = by_name->find(name()); found != by_name->end()) return &found->second;
     for (const auto& [trait, rule] : *by_trait) {
       if (has_trait(op_, trait)) return &rule;
     }
@@ -430,6 +473,110 @@ class Labeller {
     return make(made, Kind::kEmbedding);
   }
 
+  /// The third argument divides the rows among the groups, or with two matrices what is summed.
+  std::optional<Axes> grouped_matmul() {
+    if (rank() != 2 || op_.arguments(3).has_variable()) return {};
+    if (tensor(1).sizes_size() == 2) {
+      read(0, {1, kWhole});
+      read(1, {kWhole, kOutputFeatures});
+      return make({kWhole, 1, kOutputFeatures});
+    }
+    read(0, {kWhole, kContracted});
+    read(1, {kWhole, kContracted, kOutputFeatures});
+    return make({kWhole, kOutputFeatures}, Kind::kMatmul);
+  }
+
+  /// Labels each tensor that has the first one's number of dimensions.
+  Axes all_alike(const Labels& labels) {
+    for (int i = 0; i < op_.arguments_size(); ++i) {
+      if (op_.arguments(i).has_variable() && tensor(i).sizes_size() == rank()) read(i, labels);
+    }
+    return make(labels);
+  }
+
+  /// Labels each input and result for which `labels_of` returns any labels.
+  template <class LabelsOf>
+  Axes by_shape(const LabelsOf& labels_of) {
+    for (int i = 0; i < op_.arguments_size(); ++i) {
+      if (!op_.arguments(i).has_variable()) continue;
+      if (const Labels labels = labels_of(tensor(i)); !labels.empty()) read(i, labels);
+    }
+    for (const int variable : results_) {
+      if (const Labels labels = labels_of(variables_[variable]); !labels.empty())
+        axes_.outputs.push_back({variable, labels});
+    }
+    return axes_;
+  }
+
+  Axes by_channels() {
+    return by_shape([&](const pb::Variable& variable) {
+      Labels labels(variable.sizes_size(), kWhole);
+      // The statistics are empty in evaluation, and cuDNN's workspace has bytes.
+      if (element_count(variable) == 0 || variable.dtype() == "uint8") labels.clear();
+      if (!labels.empty()) labels[labels.size() > 1 ? 1 : 0] = 1;
+      return labels;
+    });
+  }
+
+  Axes by_heads() {
+    by_shape([](const pb::Variable& variable) {
+      if (variable.sizes_size() < 3) return Labels();
+      Labels labels(variable.sizes_size(), kWhole);
+      for (const int d : {0, 1}) labels[d] = variable.sizes(d) == 1 ? kBroadcast : d;
+      return labels;
+    });
+    // The gradient of keys, values or a bias that all heads share is a sum over the heads.
+    for (Operand& output : axes_.outputs) output.sums = {0, 1};
+    return axes_;
+  }
+
+  static Axes led_by(int argument, Axes axes) {
+    for (Operand& input : axes.inputs) input.leads = input.argument == argument;
+    return axes;
+  }
+
+  void write(int result, const Labels& labels, const Labels& sums = {}) {
+    if (result < op_.results_size() && op_.results(result).has_variable())
+      axes_.outputs.push_back({op_.results(result).variable(), labels, 0, -1, sums});
+  }
+
+  /// `rows` are the arguments that have a value for each row.
+  Axes norm_backward(const std::vector<int>& rows) {
+    const int count = list_size(2);
+    for (const int argument : rows) read(argument, last_whole(count));
+    write(0, last_whole(count));
+    for (const int result : {1, 2}) write(result, Labels(count, kWhole), counting(rank() - count));
+    return axes_;
+  }
+
+  /// The gradient of the bias has no rule for the input channels, on which it does not depend.
+  std::optional<Axes> convolution_backward() {
+    if (op_.arguments(7).boolean() || !is_contiguous(tensor(2)) || integer(9) != 1) return {};
+    const auto with_pixels = [&](Labels labels) {
+      labels.resize(rank(), kWhole);
+      return labels;
+    };
+    read(0, with_pixels({0, kOutputFeatures}));
+    read(1, with_pixels({0, kContracted}));
+    read(2, with_pixels({kOutputFeatures, kContracted}));
+    write(0, with_pixels({0, kContracted}), {kOutputFeatures});
+    write(1, with_pixels({kOutputFeatures, kContracted}), {0});
+    write(2, {kOutputFeatures}, {0});
+    return axes_;
+  }
+
+  Axes embedding_backward() {
+    Labels gradient(rank(), kWhole);
+    gradient.back() = kOutputFeatures;
+    return map(gradient, {kWhole, kOutputFeatures});
+  }
+
+  Axes select_backward() {
+    Axes axes = new_dim(wrap(integer(2), rank() + 1));
+    axes.kind = Kind::kExpand;
+    return axes;
+  }
+
   Axes same(const Labels& labels, Kind kind = Kind::kPlain) { return map(labels, labels, kind); }
 
   Axes map(const Labels& first, const Labels& made, Kind kind = Kind::kPlain) {
@@ -517,6 +664,10 @@ std::optional<Axes> axes_of(const pb::Op& op, const Variables& variables) {
   return Labeller(op, variables).label();
 }
 
+std::optional<Axes> training_axes_of(const pb::Op& op, const Variables& variables) {
+  return Labeller(op, variables).label_for_training();
+}
+
 std::vector<ir::Range> ranges_taken(const pb::Op& op, const Axes& axes,
                                     const Variables& variables) {
   if (inputs_of(op).size() != 1) return {};
@@ -524,9 +675,7 @@ std::vector<ir::Range> ranges_taken(const pb::Op& op, const Axes& axes,
   int64_t begin = 0;
   if (ir::base_name(op.type()) == "slice") {
     if (op.arguments(4).integer() != 1) return {};
-    const int64_t size = variables[axes.inputs[0].variable].sizes(dim);
-    begin = op.arguments(2).integer();
-    begin = std::clamp<int64_t>(begin < 0 ? begin + size : begin, 0, size);
+    begin = first_index(op.arguments(2).integer(), variables[axes.inputs[0].variable].sizes(dim));
   }
   std::vector<ir::Range> ranges;
   for (const Operand& output : axes.outputs) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -25,6 +26,10 @@ struct Operand {
   /// An input's index among the arguments, and in the list if that argument is one.
   int argument = 0;
   int item = -1;
+  /// A result of a backward op is the sum over the dimensions with these labels.
+  std::vector<int> sums = {};
+  /// A backward op must be sharded as this input is, which its forward op has saved.
+  bool leads = false;
 
   /// Returns -1 if no dimension has that label.
   int dim_of(int label) const;
@@ -66,6 +71,15 @@ struct Axes {
 /// Returns nothing for an op that has no rule. The shards of a random op draw other numbers than
 /// the whole op would, from the same distribution.
 std::optional<Axes> axes_of(const pb::Op& op, const Variables& variables);
+
+/// The same, with the rules that only a sharded training step needs: those of the backward ops, and
+/// those that label the heads of a GPU's attention, a batch norm's channels and experts' features.
+std::optional<Axes> training_axes_of(const pb::Op& op, const Variables& variables);
+
+/// Returns the index at which a slice of a dimension begins, whose `start` may count from the end.
+inline int64_t first_index(int64_t start, int64_t size) {
+  return std::clamp<int64_t>(start < 0 ? start + size : start, 0, size);
+}
 
 /// Returns the range that each result of a `kSlice` op takes from a static dimension. The list is
 /// empty if the ranges are dynamic or strided.

@@ -63,10 +63,15 @@ class PlanChecker {
               int degree)
       : analysis_(analysis), payoffs_(payoffs), candidate_(candidate), degree_(degree) {}
 
-  std::optional<Rejection> first_rejection() {
+  std::optional<Rejection> first_rejected_region() const {
     for (const Region& region : candidate_.regions) {
       if (auto rejection = check_region(region)) return rejection;
     }
+    return {};
+  }
+
+  std::optional<Rejection> first_rejection() {
+    if (auto rejection = first_rejected_region()) return rejection;
     // Which variables are read whole is known only once all regions have passed.
     find_whole_readers();
     for (const auto& [op, planned] : ops_) {
@@ -206,6 +211,21 @@ Plan make_plan(const Analysis& analysis, int degree) {
   std::map<int, Strategy> strategies;
   std::map<int, std::string> reasons;
   // Regions are dropped one at a time, because the matmul that ended one may then begin another.
+  // Most are decided by the ops near them, which keeps the time linear in the number of layers.
+  for (int begin = 0; begin < analysis.graph.size();) {
+    const Candidate window = propagate_window(analysis, strategies, begin);
+    if (window.has_new_boundaries) continue;
+    const PlanChecker checker(analysis, payoffs, window, degree);
+    const std::optional<Rejection> rejection = checker.first_rejected_region();
+    if (!rejection) {
+      begin = window.end;
+      continue;
+    }
+    // Whether an output head is tied shows only in the whole program.
+    if (!payoffs.feeds_matmul[analysis.axes[rejection->origin]->outputs[0].variable]) break;
+    strategies[rejection->origin] = {Strategy::Kind::kReplicate};
+    reasons.try_emplace(checker.weight_of(rejection->origin), rejection->reason);
+  }
   while (true) {
     Candidate candidate = propagate(analysis, strategies);
     if (candidate.has_new_boundaries) continue;

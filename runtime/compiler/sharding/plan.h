@@ -57,6 +57,8 @@ struct Region {
   int64_t units = 0;
   /// Why the region cannot be sharded, or empty.
   std::string obstacle = {};
+  /// The last op that reads one of its shards.
+  int last_use = 0;
 };
 
 /// A plan that has not been checked yet.
@@ -66,10 +68,17 @@ struct Candidate {
   std::vector<Region> regions = {};
   /// The propagation has added boundaries to a strategy, and must run again.
   bool has_new_boundaries = false;
+  /// The first op that the propagation has not visited.
+  int end = 0;
 };
 
 /// Shards each matmul and embedding that its strategy allows, and propagates the placements.
 Candidate propagate(const Analysis& analysis, std::map<int, Strategy>& strategies);
+
+/// The same from the op `begin` on, which no shard may cross. It stops as soon as its regions have
+/// all ended, or one has an obstacle and those before it have ended.
+Candidate propagate_window(const Analysis& analysis, std::map<int, Strategy>& strategies,
+                           int begin);
 
 /// Drops shardings until all that remain are correct, and worth their collectives.
 Plan make_plan(const Analysis& analysis, int degree);

@@ -17,8 +17,9 @@ class Propagation {
     placements_.resize(graph_.variables().size());
   }
 
-  Candidate run() {
-    for (op_ = 0; op_ < graph_.size(); ++op_) visit();
+  Candidate run(int begin, bool stops_early) {
+    for (op_ = begin; op_ < graph_.size() && !(stops_early && is_decided()); ++op_) visit();
+    candidate_.end = op_;
     const auto& fetches = analysis_.program.fetches();
     for (int i = 0; i < fetches.size() - analysis_.cache_size; ++i) {
       if (is_sharded(fetches[i]))
@@ -35,6 +36,14 @@ class Propagation {
 
  private:
   using Kind = Axes::Kind;
+
+  bool is_decided() const {
+    for (const auto& [first, region] : regions_) {
+      if (!region.obstacle.empty()) return true;
+      if (region.last_use >= op_) return false;
+    }
+    return !regions_.empty();
+  }
 
   void visit() {
     const std::vector<int> inputs = inputs_of(graph_.op(op_));
@@ -150,7 +159,11 @@ class Propagation {
       planned.collective = ShardedOp::Collective::kAllReduce;
     } else {
       for (const int written : graph_.op(op_).writes()) {
-        if (!is_sharded(written)) return false;
+        const auto is_its_source = [&](const ShardedInput& sharded) {
+          return sharded.source && sharded.source->root == written;
+        };
+        if (!is_sharded(written) && std::ranges::none_of(planned.inputs, is_its_source))
+          return false;
       }
       if (!std::ranges::all_of(axes.outputs,
                                [&](auto& o) { return placement_for(o).has_value(); })) {
@@ -164,6 +177,7 @@ class Propagation {
     for (const Operand& input : axes.inputs) {
       if (is_sharded(input.variable)) unite(placement.origin, placements_[input.variable].origin);
     }
+    divide(placement, analysis_.alignment(op_));
     for (const ShardedInput& sharded : planned.inputs) {
       divide(sharded.placement);
       if (!sharded.source) continue;
@@ -217,11 +231,14 @@ class Propagation {
   void set(int variable, const ir::Placement& placement) {
     divide(placement);
     placements_[variable] = placement;
+    int& last_use = region_of(placement.origin).last_use;
+    last_use = std::max(last_use, graph_.last_use(variable));
   }
 
-  void divide(const ir::Placement& placement) {
+  void divide(const ir::Placement& placement, int64_t alignment = 1) {
     int64_t& units = region_of(placement.origin).units;
-    for (const int64_t block : placement.blocks) units = std::gcd(units, block);
+    for (const int64_t block : placement.blocks)
+      units = std::gcd(units, block % alignment == 0 ? block / alignment : 1);
   }
 
   void unite(int one, int other) {
@@ -235,6 +252,7 @@ class Propagation {
       region.origins.push_back(origin);
     }
     region.units = std::gcd(region.units, merged.units);
+    region.last_use = std::max(region.last_use, merged.last_use);
     if (region.obstacle.empty()) region.obstacle = merged.obstacle;
   }
 
@@ -268,7 +286,12 @@ class Propagation {
 }  // namespace
 
 Candidate propagate(const Analysis& analysis, std::map<int, Strategy>& strategies) {
-  return Propagation(analysis, strategies).run();
+  return Propagation(analysis, strategies).run(0, /*stops_early=*/false);
+}
+
+Candidate propagate_window(const Analysis& analysis, std::map<int, Strategy>& strategies,
+                           int begin) {
+  return Propagation(analysis, strategies).run(begin, /*stops_early=*/true);
 }
 
 }  // namespace tugline::sharding

@@ -3,40 +3,10 @@
 #include <algorithm>
 
 #include "runtime/base/text.h"
+#include "runtime/compiler/sharding/rank_shard.h"
 
 namespace tugline::sharding {
 namespace {
-
-/// A rank's units, from `begin` up to `end`, out of all `units`.
-struct Shard {
-  int64_t begin;
-  int64_t end;
-  int64_t units;
-
-  static Shard of(int64_t units, int degree, int rank) {
-    const auto [begin, end] = ir::even_shard(units, degree, rank);
-    return {begin, end, units};
-  }
-
-  int64_t scale(int64_t size) const { return size / units * (end - begin); }
-
-  std::vector<ir::Range> ranges(const ir::Placement& placement, int64_t repeats,
-                                int64_t offset) const {
-    std::vector<ir::Range> all;
-    for (int64_t i = 0; i < repeats; ++i) {
-      for (const int64_t block : placement.blocks) {
-        all.emplace_back(offset + block / units * begin, offset + block / units * end);
-        offset += block;
-      }
-    }
-    return all;
-  }
-};
-
-pb::Value& place_of(const Operand& input, pb::Op& op) {
-  pb::Value& argument = *op.mutable_arguments(input.argument);
-  return input.item < 0 ? argument : *argument.mutable_list()->mutable_items(input.item);
-}
 
 class Rewriter {
  public:
@@ -53,7 +23,7 @@ class Rewriter {
       current_ = &graph_.op(i);
       builder_.into(*program_.mutable_ops(), *current_);
       if (const auto planned = plan_.ops.find(i); planned != plan_.ops.end()) {
-        shard_ = Shard::of(plan_.units.at(planned->second.origin), degree_, rank_);
+        shard_ = RankShard::of(plan_.units.at(planned->second.origin), degree_, rank_);
         rewrite_op(*analysis_.axes[i], planned->second);
       } else {
         *program_.add_ops() = *current_;
@@ -73,7 +43,8 @@ class Rewriter {
     }
     if (planned.collective == ShardedOp::Collective::kNone) {
       const Operand& first = axes.outputs[0];
-      scale_arguments(op, axes, first.labels, plan_.placements[first.variable].dim);
+      shard_.scale_arguments(builder_, op, axes, graph_.variables(),
+                             plan_.placements[first.variable].dim);
       for (const Operand& output : axes.outputs) {
         if (op.writes().empty()) shrink(output.variable, plan_.placements[output.variable].dim);
       }
@@ -89,7 +60,7 @@ class Rewriter {
       shrink(own, dim);
       std::vector<int64_t> sizes(degree_);
       for (int r = 0; r < degree_; ++r) {
-        sizes[r] = Shard::of(shard_.units, degree_, r).scale(graph_[whole].sizes(dim));
+        sizes[r] = RankShard::of(shard_.units, degree_, r).scale(graph_[whole].sizes(dim));
       }
       append(std::move(op));
       builder_.call(ir::kAllGatherOp, {own, integer_value(dim), integers_value(sizes)}, {whole});
@@ -108,14 +79,7 @@ class Rewriter {
   void look_up(pb::Op op, const Axes& axes, ir::Var rows) {
     const ir::Var ids = axes.inputs[1].variable;
     const int64_t count = graph_[axes.inputs[0].variable].sizes(0);
-    const auto [begin, end] = shard_.ranges({.blocks = {count}}, 1, 0).front();
-    const ir::Var local_ids = add_like(ids);
-    const ir::Var is_foreign = add_like(ids);
-    builder_.variable(is_foreign).set_dtype("bool");
-    builder_.variable(is_foreign).add_sizes(1);
-    builder_.call(ir::kLocalIdsOp,
-                  {ids, integer_value(begin), integer_value(end), integer_value(count)},
-                  {local_ids, is_foreign});
+    const auto [local_ids, is_foreign] = shard_.local_ids(builder_, ids, count);
     op.mutable_arguments(1)->set_variable(local_ids);
     op.mutable_arguments(2)->set_integer(-1);
     append(std::move(op));
@@ -139,56 +103,10 @@ class Rewriter {
     }
   }
 
-  /// Scales the size arguments of an op whose result has those labels, and is sharded on `dim`.
-  void scale_arguments(pb::Op& op, const Axes& axes, const std::vector<int>& labels, int dim) {
-    if (axes.kind == Axes::Kind::kView || axes.kind == Axes::Kind::kExpand) {
-      scale(*op.mutable_arguments(1)->mutable_list()->mutable_items(dim));
-    }
-    if (axes.kind != Axes::Kind::kSlice || labels[dim] != kWhole) return;
-    const std::vector<ir::Range> ranges = ranges_taken(op, axes, graph_.variables());
-    std::vector<int64_t> sizes(ranges.size());
-    std::ranges::transform(ranges, sizes.begin(), [&](ir::Range range) {
-      return shard_.scale(range.second - range.first);
-    });
-    if (ir::base_name(op.type()) == "slice") {
-      *op.mutable_arguments(2) = integer_value(shard_.scale(ranges[0].first));
-      *op.mutable_arguments(3) = integer_value(shard_.scale(ranges[0].second));
-    } else {
-      op.set_type("aten::split_with_sizes");
-      *op.mutable_arguments(1) = integers_value(sizes);
-    }
-  }
-
-  void scale(pb::Value& size) {
-    if (size.has_integer()) {
-      if (size.integer() != -1) size.set_integer(shard_.scale(size.integer()));
-      return;
-    }
-    const ir::Var unit = add_like(size.variable());
-    const ir::Var own = add_like(size.variable());
-    builder_.call("aten::floor_divide.Scalar", {size, integer_value(shard_.units)}, {unit});
-    builder_.call("aten::mul.Scalar", {unit, integer_value(shard_.end - shard_.begin)}, {own});
-    size.set_variable(own);
-  }
-
   int take_shard(ir::Var whole, const ir::Placement& placement) {
     const ir::Var own = add_like(whole);
     shrink(own, placement.dim);
-    std::vector<int64_t> bounds;
-    for (const auto& [begin, end] : shard_.ranges(placement, 1, 0)) {
-      bounds.insert(bounds.end(), {begin, end});
-    }
-    const pb::Value dim = integer_value(placement.dim);
-    if (placement.repeats == ir::SymSize{1} && placement.blocks.size() == 1) {
-      builder_.variable(own).set_storage(builder_.variable(whole).storage());
-      builder_.call(
-          "aten::slice.Tensor",
-          {whole, dim, integer_value(bounds[0]), integer_value(bounds[1]), integer_value(1)},
-          {own});
-    } else {
-      builder_.call(ir::kTakeShardOp,
-                    {whole, dim, integer_value(placement.period()), integers_value(bounds)}, {own});
-    }
+    shard_.take(builder_, whole, placement, own);
     return own;
   }
 
@@ -209,7 +127,7 @@ class Rewriter {
       if (graph_[link.result].storage() == graph_[input].storage()) {
         builder_.variable(made).set_storage(builder_.variable(own).storage());
       }
-      scale_arguments(op, axes, axes.outputs[0].labels, link.placement.dim);
+      shard_.scale_arguments(builder_, op, axes, graph_.variables(), link.placement.dim);
       place_of(axes.inputs[0], op).set_variable(own);
       const auto keep_only_ours = [&](pb::Value& value) {
         if (value.has_variable()) {
@@ -281,7 +199,7 @@ class Rewriter {
   ir::Builder builder_{program_};
   /// The op that is being rewritten, and this rank's shard of it.
   const pb::Op* current_ = nullptr;
-  Shard shard_{};
+  RankShard shard_{};
   std::map<std::string, int> slices_;
   std::set<int> cache_shards_;
 };

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "runtime/base/text.h"
+#include "runtime/compiler/passes/layouts.h"
 
 namespace tugline::sharding {
 namespace {
@@ -18,9 +19,16 @@ class ShapeInference {
   explicit ShapeInference(const Variables& variables) : variables_(variables) {
     for (const pb::Variable& variable : variables) {
       ir::SymShape& shape = shapes.emplace_back();
-      // A capture specialises a size of 1.
-      for (const int64_t size : variable.sizes()) {
-        shape.push_back(has_static_sizes(variable) || size == 1 ? ir::SymSize{size} : new_symbol());
+      for (int dim = 0; dim < variable.sizes_size(); ++dim) {
+        const int64_t size = variable.sizes(dim);
+        // A capture specialises a size of 1. A stored export has no symbolic sizes.
+        const bool is_named = dim < variable.symbolic_sizes_size();
+        if (has_static_sizes(variable) || size == 1 ||
+            (is_named && !has_dynamic_size(variable, dim))) {
+          shape.push_back({size});
+        } else {
+          shape.push_back(is_named ? symbol_for(variable.symbolic_sizes(dim)) : new_symbol());
+        }
       }
     }
   }
@@ -61,7 +69,7 @@ class ShapeInference {
         formula += cat(",", size.factor);
         for (const int index : size.symbols) formula += cat("*", index);
       }
-      numbers_[result] = formulas_.try_emplace(formula, new_symbol()).first->second;
+      numbers_[result] = symbol_for(formula);
     }
   }
 
@@ -111,6 +119,10 @@ class ShapeInference {
     if (value.has_integer()) return {value.integer()};
     if (!value.has_variable()) return new_symbol();
     return numbers_.try_emplace(value.variable(), new_symbol()).first->second;
+  }
+
+  ir::SymSize symbol_for(const std::string& formula) {
+    return formulas_.try_emplace(formula, new_symbol()).first->second;
   }
 
   ir::SymSize new_symbol() { return {1, {symbol_count_++}}; }

@@ -37,7 +37,7 @@ using StateSlices = std::map<std::string, std::vector<pb::Slice>>;
 /// Returns one program for each rank of the group. It keeps to `slices`, and adds the state that it
 /// meets first. State and gradients keep their names, and have their shard's sizes. Ops keep their
 /// positions. The programs have the same ops and variables, and differ only in sizes and offsets.
-/// `whole` gets the matrices that this program is the first to leave whole.
+/// `whole` gets the matrices of the program that stay whole.
 std::vector<pb::Program> shard_for_training(
     const pb::Program& program, int degree, StateSlices& slices,
     std::vector<pb::CostEstimate::WholeWeight>* whole = nullptr);

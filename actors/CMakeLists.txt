@@ -7,3 +7,5 @@ compile_together(tugline_actors "(api/|job/call_results)=api" ".=actors")
 
 add_executable(tugline-node job/node_main.cpp)
 target_link_libraries(tugline-node PRIVATE tugline_actors)
+# GCC 12 warns of std::stop_source's own constructor, whenever it chooses not to inline that.
+target_compile_options(tugline_actors PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)

@@ -3,6 +3,8 @@
 #include "runtime/base/flight_recorder.h"
 #include "runtime/collective/group_ranks.h"
 #include "runtime/exec/kernel_settings.h"
+#include "runtime/rank/kept_feeds.h"
+#include "runtime/rpc/relay.h"
 #include "runtime/schedule/topology.h"
 
 namespace tugline {
@@ -41,6 +43,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
     context_.loop.watch(nullptr, nullptr, {}, false);
     context_.state.reset();
     context_.staged_feeds.reset();
+    kept_ = {};
   }
 
  private:
@@ -87,8 +90,11 @@ class CarrierActor final : public ComputeActor<Carrier> {
       case pb::Command::kFetch:
         return reply_over_bus(state().fetch(command.fetch()));
       case pb::Command::kRun:
+        if (command.run().has_kept_feeds()) return start(command.run(), kept_.fill(*bundle));
         return start(command.run(),
                      bundle ? bundle : std::exchange(context_.staged_feeds, nullptr));
+      case pb::Command::kLoadFeeds:
+        return reply_over_bus(bundle ? kept_.load(command.load_feeds(), *bundle) : nullptr);
       case pb::Command::kFinish:
         return reply_over_bus(state().finish());
       case pb::Command::kCallResult:
@@ -103,7 +109,6 @@ class CarrierActor final : public ComputeActor<Carrier> {
         if (state().attempt() != command.round_id() || state().has_committed(command.round_id()))
           return;
         throw Error(pb::Failure::CANCELLED, "cancelled");
-      case pb::Command::kLoadFeeds:
       case pb::Command::ACTION_NOT_SET:
         throw Error(pb::Failure::INTERNAL, "received a command that this version does not know");
     }
@@ -143,8 +148,22 @@ class CarrierActor final : public ComputeActor<Carrier> {
       if (task.type() == pb::Task::SOURCE) sources_.push_back(task.id());
       if (task.type() == pb::Task::SINK) ++sinks_;
     }
+    // The callers of a served model send requests from every rank.
+    if (!is_persistent_) context_.loop.attend_to(peers_in_a_run(local));
     log::line(log::Level::kDebug, context_.rank, "carrier", "installed ", local.tasks_size(),
               " tasks");
+  }
+
+  std::set<int> peers_in_a_run(const pb::TaskGraph& local) const {
+    const auto neighbours =
+        neighbours_in_tree(context_.rank, static_cast<int>(context_.nodes.size()));
+    std::set<int> peers(neighbours.begin(), neighbours.end());
+    for (const pb::Edge& edge : local.edges()) {
+      for (const int64_t end : {edge.source(), edge.target()}) {
+        if (end >= 0) peers.insert(context_.tasks.at(end).rank);
+      }
+    }
+    return peers;
   }
 
   void stop_interceptors() {
@@ -212,6 +231,7 @@ class CarrierActor final : public ComputeActor<Carrier> {
   }
 
   RankContext& context_;
+  KeptFeeds kept_;
   std::vector<int64_t> sources_;
   int sinks_ = 0;
   int busy_sinks_ = 0;

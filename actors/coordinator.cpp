@@ -8,6 +8,7 @@
 #include "runtime/base/log.h"
 #include "runtime/base/tracer.h"
 #include "runtime/rank/membership.h"
+#include "runtime/rpc/relay.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
@@ -175,6 +176,7 @@ class CoordinatorActor final : public Coordinator::base {
     if (round_->gathers) return gather();
     ++round_id_;
     bundles_.assign(peers_.size(), nullptr);
+    if (is_relayed(round_->commands, membership_.size())) return relay();
     // Rank 0 comes last: once it computes, the others' commands would have to wait.
     for (auto addressed = round_->commands.rbegin(); addressed != round_->commands.rend();
          ++addressed) {
@@ -182,6 +184,17 @@ class CoordinatorActor final : public Coordinator::base {
       dispatch(std::move(*addressed));
     }
     if (awaited_.empty()) end_round(std::nullopt);
+  }
+
+  /// Rank 0's bus is the root of the tree, and replies once for all ranks.
+  void relay() {
+    pb::Envelope envelope;
+    if (round_->commands[0].command.has_run())
+      envelope.set_profiling(round_->is_traced ? pb::Envelope::ON : pb::Envelope::OFF);
+    RelayMessage message = relay_of(std::move(round_->commands), membership_.size(), round_id_);
+    *envelope.mutable_relay() = std::move(message.relay);
+    awaited_ = {0};
+    send(bus_, int32_t{0}, std::move(envelope), std::move(message.bundle));
   }
 
   void gather() {
@@ -205,14 +218,10 @@ class CoordinatorActor final : public Coordinator::base {
 
   void dispatch(RankCommand addressed) {
     addressed.command.set_round_id(round_id_);
-    const bool is_of_a_run = addressed.command.has_run() || addressed.command.has_cancel() ||
-                             addressed.command.has_finish();
-    if (!addressed.bundle && !is_of_a_run) {
+    if (!addressed.bundle && !addressed.command.has_cancel()) {
       return send(peers_.at(addressed.rank).carrier, std::move(addressed.command));
     }
     pb::Envelope envelope;
-    if (addressed.command.has_run())
-      envelope.set_profiling(round_->is_traced ? pb::Envelope::ON : pb::Envelope::OFF);
     *envelope.mutable_command() = std::move(addressed.command);
     send(bus_, int32_t{addressed.rank}, std::move(envelope), std::move(addressed.bundle));
   }
@@ -229,8 +238,10 @@ class CoordinatorActor final : public Coordinator::base {
     if (result.failure().fatal()) return fail(result.failure());
     if (result.round_id() != round_id_ || awaited_.empty()) return;
     if (result.has_failure()) return end_round(result.failure());
-    if (!result.events().empty()) traced_.push_back(result);
-    bundles_.at(result.rank()) = std::move(bundle);
+    for (RankResult& each : unmerge({result, std::move(bundle)})) {
+      bundles_.at(each.result.rank()) = std::move(each.bundle);
+      if (!each.result.events().empty()) traced_.push_back(std::move(each.result));
+    }
     awaited_.erase(result.rank());
     if (awaited_.empty()) end_round(std::nullopt);
   }
@@ -268,9 +279,11 @@ class CoordinatorActor final : public Coordinator::base {
   void end_round(std::optional<pb::Failure> failure, std::vector<pb::Request> requests = {}) {
     barrier_ticks_ = 0;
     awaited_.clear();
+    std::vector<pb::Join> nodes;
+    if (round_id_ <= 1) nodes = membership_.nodes();
     std::exchange(round_, nullptr)
         ->result.set_value({std::move(failure), round_id_, std::move(bundles_),
-                            std::exchange(traced_, {}), membership_.nodes(), std::move(requests)});
+                            std::exchange(traced_, {}), std::move(nodes), std::move(requests)});
   }
 
   Membership membership_;

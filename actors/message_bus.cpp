@@ -1,5 +1,6 @@
 #include "actors/system/rank_context.h"
 #include "runtime/base/error.h"
+#include "runtime/rpc/relay.h"
 #include "runtime/transport/identity.h"
 
 namespace tugline {
@@ -7,11 +8,17 @@ namespace {
 
 uint64_t round_of(const pb::Envelope& envelope) {
   if (envelope.has_task()) return envelope.task().attempt();
+  if (envelope.has_relay()) return envelope.relay().round_id();
   return envelope.has_command() ? envelope.command().round_id()
                                 : envelope.command_result().round_id();
 }
 
 bool is_rpc(const pb::Envelope& envelope) { return envelope.has_request() || envelope.has_reply(); }
+
+/// A dataset comes with the Python that it needs, and only once.
+bool brings_dataset(const pb::Relay& relay) {
+  return !relay.commands().empty() && relay.commands(0).command().load_feeds().has_extensions();
+}
 
 /// Carries every message on a step's critical path, and all tensors, to and from other ranks.
 class MessageBusActor final : public ComputeActor<MessageBus> {
@@ -26,7 +33,8 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
           const bool has_no_round = is_rpc(envelope);
           envelope.set_sender(context_.rank);
           try {
-            if (rank == context_.rank) return deliver(envelope, std::move(bundle));
+            if (rank == context_.rank || is_for_merger(envelope))
+              return deliver(envelope, std::move(bundle));
             if (!is_for_sequencer(envelope)) return transmit(rank, envelope, bundle.get());
             context_.sequencer()->send({rank, std::move(envelope), std::move(bundle)});
           } catch (const std::exception& error) {
@@ -53,12 +61,64 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   void on_exit() override {
     context_.loop.watch(nullptr, nullptr, {}, false);
     early_.clear();
+    merger_.reset();
+    own_.reset();
   }
 
  private:
   bool is_for_sequencer(const pb::Envelope& envelope) const {
     return context_.sequencer() != nullptr && envelope.has_task() &&
            envelope.task().signal() != pb::DATA_IS_USELESS;
+  }
+
+  bool is_for_merger(const pb::Envelope& envelope) const {
+    return merger_ && envelope.has_command_result() && round_of(envelope) == merger_->round_id();
+  }
+
+  /// The children come first: once this rank computes, their commands would have to wait.
+  void relay(pb::Envelope& envelope, BundlePtr bundle) {
+    const uint64_t round_id = round_of(envelope);
+    RelayParts parts =
+        split_relay({context_.rank, std::move(*envelope.mutable_relay()), std::move(bundle)});
+    merger_.emplace(round_id, parts);
+    parent_ = envelope.sender();
+    envelope.set_sender(context_.rank);
+    for (RelayMessage& child : parts.children) {
+      *envelope.mutable_relay() = std::move(child.relay);
+      transmit(child.rank, envelope, child.bundle.get());
+    }
+    own_ = std::move(parts.own);
+    if (!has_backlog()) hand_over_own();
+  }
+
+  /// A task may block in a collective with a child, which must therefore have all of its command.
+  bool has_backlog() const {
+    return std::ranges::any_of(merger_->awaited(), [&](int rank) {
+      return rank != context_.rank && context_.links.at(rank)->must_be_polled();
+    });
+  }
+
+  void hand_over_own() {
+    if (auto own = std::exchange(own_, std::nullopt))
+      send(context_.carrier, std::move(own->command), std::move(own->bundle));
+  }
+
+  /// Failures take no part in this: they go straight to the coordinator.
+  void take_result(pb::Envelope& envelope, BundlePtr bundle) {
+    const bool is_merged = is_for_merger(envelope);
+    std::optional<RankResult> done{
+        {std::move(*envelope.mutable_command_result()), std::move(bundle)}};
+    if (is_merged) done = merger_->add(*std::move(done));
+    if (!done) return;
+    if (is_merged) merger_.reset();
+    if (context_.rank == 0) {
+      send(caf::actor_cast<Coordinator>(context_.coordinator), std::move(done->result),
+           std::move(done->bundle));
+    } else if (is_merged) {
+      envelope.set_sender(context_.rank);
+      *envelope.mutable_command_result() = std::move(done->result);
+      transmit(parent_, envelope, done->bundle.get());
+    }
   }
 
   void advance(GpuSequencer& sequencer) {
@@ -73,7 +133,9 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
 
   void transmit(int rank, pb::Envelope& envelope, const TensorBundle* bundle) {
     const bool is_one_off = envelope.has_command_result() || envelope.command().has_store() ||
-                            envelope.attachment().one_off();
+                            brings_dataset(envelope.relay()) ||
+                            (is_rpc(envelope) && envelope.attachment().one_off());
+    log::line(log::Level::kTrace, context_.rank, "bus", "sends a message to rank ", rank);
     envelope.clear_attachment();
     const bool is_traced = context_.tracer.is_on() && bundle != nullptr && envelope.has_task();
     const int64_t begin = is_traced ? Tracer::now_ns() : 0;
@@ -99,12 +161,15 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     for (int peer = 0; peer < std::ssize(context_.links); ++peer) {
       Link* const link = context_.links[peer].get();
       try {
-        while (link != nullptr && link->receive(envelope, bundle))
+        while (link != nullptr && link->receive(envelope, bundle)) {
+          log::line(log::Level::kTrace, context_.rank, "bus", "has a message from rank ", peer);
           deliver(envelope, std::move(bundle));
+        }
       } catch (const Link::Lost& loss) {
         context_.report("bus", context_.round_id, loss_of(peer, loss));
       }
     }
+    if (own_ && !has_backlog()) hand_over_own();
     if (context_.sequencer() != nullptr) advance(*context_.sequencer());
   }
 
@@ -121,10 +186,12 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     if (envelope.profiling() != pb::Envelope::UNCHANGED)
       context_.tracer.set_enabled(envelope.profiling() == pb::Envelope::ON);
     if (envelope.has_command()) {
+      hand_over_own();
       send(context_.carrier, std::move(*envelope.mutable_command()), std::move(bundle));
+    } else if (envelope.has_relay()) {
+      relay(envelope, std::move(bundle));
     } else if (envelope.has_command_result()) {
-      send(caf::actor_cast<Coordinator>(context_.coordinator),
-           std::move(*envelope.mutable_command_result()), std::move(bundle));
+      take_result(envelope, std::move(bundle));
     } else if (envelope.task().attempt() > context_.round_id) {
       early_.emplace_back(std::move(envelope), std::move(bundle));
     } else if (is_for_sequencer(envelope)) {
@@ -146,6 +213,11 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   RankContext& context_;
   /// Edge messages from ranks that began a run before this one heard of it.
   std::vector<std::pair<pb::Envelope, BundlePtr>> early_;
+  /// For the latest round that was relayed, until its results have gone to `parent_`.
+  std::optional<ResultMerger> merger_;
+  int parent_ = 0;
+  /// This rank's command of that round, while its children's are still being sent.
+  std::optional<RankCommand> own_;
 };
 
 }  // namespace

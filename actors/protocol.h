@@ -42,6 +42,7 @@ struct RoundResult {
   std::vector<BundlePtr> bundles;
   /// The results that have trace events.
   std::vector<pb::CommandResult> traced;
+  /// Only the first round has them.
   std::vector<pb::Join> nodes;
   /// The callers' requests by rank, if the round gathers them.
   std::vector<pb::Request> requests;
@@ -151,7 +152,8 @@ using PrefetcherActor = caf::typed_actor<Serves<pb::PrefetchPass>>;
 
 using RendezvousStoreActor = caf::typed_actor<Serves<pb::RendezvousSet>, Serves<pb::RendezvousGet>>;
 
-using SnapshotStoreActor = caf::typed_actor<Serves<pb::TakeSnapshot>, Serves<pb::ReadSnapshot>>;
+using SnapshotStoreActor = caf::typed_actor<Serves<pb::TakeSnapshot>, Serves<pb::ReadSnapshot>,
+                                            Serves<pb::WriteSnapshot>, Serves<pb::InspectFiles>>;
 
 using SchedulerActor = caf::typed_actor<Serves<pb::SubmitRequest>, Serves<pb::AwaitProgress>,
                                         Serves<pb::CancelRequest>, Serves<pb::LeaveServing>,

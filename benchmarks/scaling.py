@@ -1,6 +1,7 @@
 """Times a step at ten times the layers, micro-batches and rows, and simulates large jobs."""
 
 import argparse
+import math
 import statistics
 import time
 from dataclasses import dataclass, replace
@@ -19,6 +20,8 @@ WORDS, LENGTH, WIDTH = 1024, 64, 256
 ROWS_IN_A_MICRO_BATCH = 2
 LAYERS_IN_A_STAGE = 2
 BYTES_OF_A_LAYER = 4 * 12 * WIDTH**2
+# As in runtime/rpc/relay.h.
+FAN_OUT = 4
 # Stages, replicas, and the micro-batches of each replica.
 LAYOUTS = [(2, 1, 8), (8, 1, 32), (64, 1, 256), (64, 4, 256), (64, 16, 256)]
 
@@ -98,6 +101,12 @@ def pipeline_seconds(stages: int, micro_batches: int, work: float, hop: float) -
     return clocks[0]
 
 
+def tree_messages(ranks: int) -> int:
+    """The messages that follow each other between a tree's root and its farthest rank."""
+    children = min(ranks - 1, FAN_OUT)
+    return children and children + tree_messages(math.ceil((ranks - 1) / children))
+
+
 def projection(network: Network) -> Table:
     micro_batches = 8
     without, with_layers = (
@@ -106,7 +115,7 @@ def projection(network: Network) -> Table:
     )
     work = (with_layers - without) / micro_batches
     hop = network.seconds(4 * ROWS_IN_A_MICRO_BATCH * LENGTH * WIDTH)
-    table = Table("stages", "nodes", "micro-batches", "passes, ms", "reduce, ms", "rank 0, ms")
+    table = Table("stages", "nodes", "micro-batches", "passes, ms", "reduce, ms", "control, ms")
     table.add_column("busy")
     table.title = f"Simulated: {work * 1e3:.1f} ms of work for each stage and micro-batch"
     for stages, replicas, micro_batches in LAYOUTS:
@@ -114,8 +123,10 @@ def projection(network: Network) -> Table:
         # A ring, none of which is hidden behind the passes.
         share = LAYERS_IN_A_STAGE * BYTES_OF_A_LAYER / replicas
         reduce = 2 * (replicas - 1) * network.seconds(share)
-        # One after another: each node's start, its reduction, its commit and its answer.
-        control = 4 * (stages * replicas - 1) * network.message_seconds
+        # The start, the votes and the answers take the tree of ranks. The decision takes that of
+        # replicas, and each one's commit then tells its stages one after another.
+        hops = 3 * tree_messages(stages * replicas) + tree_messages(replicas) + stages - 1
+        control = hops * network.message_seconds
         table.add_row(
             *map(str, (stages, stages * replicas, micro_batches)),
             *(f"{seconds * 1e3:.0f}" for seconds in (passes, reduce, control)),

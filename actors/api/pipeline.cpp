@@ -3,7 +3,6 @@
 #include <limits>
 
 #include "runtime/exec/optimizer_ops.h"
-#include "runtime/rpc/router.h"
 #include "runtime/tensor/bundle.h"
 
 namespace tugline {
@@ -27,6 +26,12 @@ Pipeline::Pipeline(const pb::PipelineOptions& options, JobOptions job_options)
 Job& Pipeline::job() const {
   if (!job_) throw Error(pb::Failure::NODE, "the pipeline has no nodes any more");
   return *job_;
+}
+
+RpcRouter& Pipeline::rpc() const {
+  // That runs a command that does nothing, and the first command links the ranks.
+  if (job().threads() == 0) job().throw_first_cause();
+  return job().rpc();
 }
 
 void Pipeline::resume(uint64_t steps_done, uint64_t seed) {
@@ -114,47 +119,60 @@ void Pipeline::store(const std::vector<std::string>& names, const std::vector<at
   execute(planner_.store(names, tensors, shared));
 }
 
-void Pipeline::load(const pb::Load& load) { execute(planner_.load(load)); }
+void Pipeline::load(const pb::Load& load, bool skips_rank_0) {
+  RankCommands commands = planner_.load(load);
+  std::erase_if(commands, [&](const RankCommand& each) { return skips_rank_0 && each.rank == 0; });
+  execute(std::move(commands));
+}
+
+void Pipeline::share_with_rank_0(const std::vector<std::string>& names,
+                                 const std::vector<at::Tensor>& tensors) {
+  RankCommands commands = planner_.store(names, tensors, /*shared=*/true);
+  std::erase_if(commands, [](const RankCommand& each) { return each.rank != 0; });
+  execute(std::move(commands));
+}
 
 std::vector<at::Tensor> Pipeline::fetch(const std::vector<std::string>& names, int replica) {
   const std::vector<TiledState> tiles = planner_.tiles_of(names, replica);
   return join_parts(tiles, execute(fetch_parts(tiles)));
 }
 
-template <class Request>
-std::vector<BundlePtr> Pipeline::call_snapshot_stores(const RankCommands& fetches) {
-  std::vector<ReplyFuture<Request>> pending;
-  for (const RankCommand& each : fetches) {
-    Request request;
-    *request.mutable_state() = each.command.fetch();
-    pending.push_back(
-        job().rpc().call(actor_address(pb::ActorAddress::SNAPSHOT_STORE, each.rank), request));
-  }
-  // Even after a failure, the state must not change while another rank still copies it.
-  for (const auto& reply : pending) reply.wait();
-  std::vector<BundlePtr> bundles(job().nodes().size());
-  for (size_t i = 0; i < fetches.size(); ++i) bundles[fetches[i].rank] = pending[i].get().tensors;
-  return bundles;
+std::vector<int> Pipeline::readers_of(const pb::Load& load) const {
+  std::vector<int> ranks;
+  for (const RankCommand& each : planner_.load(load)) ranks.push_back(each.rank);
+  return ranks;
 }
 
 void Pipeline::take_snapshot(const std::vector<std::string>& names) {
-  const std::vector<TiledState> tiles = planner_.tiles_of(names);
-  const RankCommands fetches = fetch_parts(tiles);
-  snapshot_tiles_.clear();
-  for (const TiledState& each : tiles) snapshot_tiles_[each.name] = each;
+  std::map<int, pb::TakeSnapshot> requests;
+  for (const RankCommand& each : fetch_parts(planner_.tiles_of(names)))
+    *requests[each.rank].mutable_state() = each.command.fetch();
   try {
-    call_snapshot_stores<pb::TakeSnapshot>(fetches);
+    call_snapshot_stores<pb::TakeSnapshot>({requests.begin(), requests.end()});
   } catch (const Error& error) {
-    if (error.failure().fatal()) job().throw_first_cause();
+    if (error.failure().fatal()) throw_first_cause();
     throw;
   }
 }
 
-std::vector<at::Tensor> Pipeline::read_snapshot(const std::vector<std::string>& names) {
-  std::vector<TiledState> tiles;
-  tiles.reserve(names.size());
-  for (const std::string& name : names) tiles.push_back(snapshot_tiles_.at(name));
-  return join_parts(tiles, call_snapshot_stores<pb::ReadSnapshot>(fetch_parts(tiles)));
+std::vector<std::vector<at::Tensor>> Pipeline::load_feeds(
+    const pb::LoadFeeds& load, const std::vector<std::vector<at::Tensor>>& arguments) {
+  pb::Command command;
+  *command.mutable_load_feeds() = load;
+  RankCommands commands;
+  for (int replica = 0; replica < std::ssize(arguments); ++replica) {
+    const BundlePtr given = arguments[replica].empty() ? nullptr : make_bundle(arguments[replica]);
+    planner_.address_replica(replica, command, given, nullptr, commands);
+  }
+  const std::vector<BundlePtr> results = execute(commands);
+  std::vector<std::vector<at::Tensor>> replies;
+  for (const RankCommand& each : commands) {
+    for (int rank = each.rank; each.bundle && rank < each.rank + each.count; ++rank) {
+      if (rank == each.rank) replies.emplace_back();
+      replies.back().push_back(results[rank] ? results[rank]->tensors.at(0) : at::Tensor());
+    }
+  }
+  return replies;
 }
 
 StepResult Pipeline::run(const std::vector<MicroBatch>& micro_batches, RankCommands commands) {

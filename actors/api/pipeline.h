@@ -8,6 +8,7 @@
 
 #include "actors/job/job.h"
 #include "runtime/rank/rank_assignment.h"
+#include "runtime/rpc/router.h"
 #include "runtime/train/planner.h"
 
 namespace tugline {
@@ -73,15 +74,44 @@ class Pipeline {
   void store(const std::vector<std::string>& names, const std::vector<at::Tensor>& tensors,
              bool shared = false);
   /// The owners read these from their files.
-  void load(const pb::Load& load);
+  void load(const pb::Load& load, bool skips_rank_0 = false);
+  /// Has rank 0 work on those tensors, whose values the other ranks have already.
+  void share_with_rank_0(const std::vector<std::string>& names,
+                         const std::vector<at::Tensor>& tensors);
   /// The tensors are valid until the next call. State that was never set is undefined or empty.
   std::vector<at::Tensor> fetch(const std::vector<std::string>& names, int replica);
 
-  /// Has the owners copy that state. It waits only for that.
+  std::vector<StatePart> parts_of(const std::string& name) const { return planner_.parts_of(name); }
+  /// The ranks that would read for that `load`.
+  std::vector<int> readers_of(const pb::Load& load) const;
+
+  /// Has the ranks copy their parts of that state. It waits only for that.
   void take_snapshot(const std::vector<std::string>& names);
-  /// As `fetch`, from the copy. Another thread may call this during all but `take_snapshot`,
-  /// `restart` and `close`, and its tensors are valid until one of those.
-  std::vector<at::Tensor> read_snapshot(const std::vector<std::string>& names);
+  /// Sends each request to its rank's snapshot store, and waits for all. Another thread may call
+  /// this during all but `take_snapshot`, `restart` and `close`, unless a request is for the live
+  /// state. Tensors are valid until one of those, or until the next call if they are live.
+  template <class Request>
+  std::vector<Reply<ReplyOf<Request>>> call_snapshot_stores(
+      const std::vector<std::pair<int, Request>>& requests) {
+    std::vector<ReplyFuture<Request>> pending;
+    for (const auto& [rank, request] : requests)
+      pending.push_back(rpc().call(actor_address(pb::ActorAddress::SNAPSHOT_STORE, rank), request));
+    // Even after a failure, the state must not change while another rank still reads it.
+    for (const auto& reply : pending) reply.wait();
+    std::vector<Reply<ReplyOf<Request>>> replies;
+    for (auto& reply : pending) replies.push_back(reply.get());
+    return replies;
+  }
+  /// Call it when such a call has lost a node. It throws the job's fuller explanation, if any.
+  void throw_first_cause() { job().throw_first_cause(); }
+
+  Planner::Shares shares_of(const std::vector<MicroBatch>& micro_batches) const {
+    return planner_.shares_of(micro_batches);
+  }
+  /// Has the first stage of each replica that has `arguments` call Python, as `pb::LoadFeeds` says.
+  /// Returns the results of each such stage's ranks. One is undefined if its rank has no Python.
+  std::vector<std::vector<at::Tensor>> load_feeds(
+      const pb::LoadFeeds& load, const std::vector<std::vector<at::Tensor>>& arguments);
 
   /// `hyperparameters` has a tensor for each optimiser. A step that is not finite is rolled back,
   /// but still counted.
@@ -97,9 +127,8 @@ class Pipeline {
 
   Job& job() const;
   StepResult run(const std::vector<MicroBatch>& micro_batches, RankCommands commands);
-  /// Sends each rank a `Request` for the names that its command fetches.
-  template <class Request>
-  std::vector<BundlePtr> call_snapshot_stores(const RankCommands& fetches);
+  /// Requests need links, so the ranks link now if they have not.
+  RpcRouter& rpc() const;
 
   Planner planner_;
   JobOptions job_options_;
@@ -110,8 +139,6 @@ class Pipeline {
   /// install it.
   std::map<int, pb::Program> captured_;
   std::map<int, RankCommands> installs_;
-  /// By name.
-  std::map<std::string, TiledState> snapshot_tiles_;
   std::shared_ptr<const StepRequirements> last_training_step_;
   uint64_t steps_done_ = 0;
   std::optional<std::string> trace_path_;

@@ -55,6 +55,19 @@ void ComputeLoop::watch(const Links* links, const GpuSequencer* sequencer, Messa
   sequencer_ = sequencer;
   bus_ = std::move(bus);
   spin_ = spin;
+  attended_.clear();
+  for (size_t peer = 0; links_ != nullptr && peer < links_->size(); ++peer) {
+    if (Link* link = (*links_)[peer].get()) attended_.push_back(link);
+  }
+}
+
+void ComputeLoop::attend_to(const std::set<int>& peers) {
+  if (links_ == nullptr) return;
+  set_link_state(Link::CallerState::kAsleep);
+  attended_.clear();
+  for (const int peer : peers) {
+    if (Link* link = links_->at(peer).get()) attended_.push_back(link);
+  }
 }
 
 void ComputeLoop::request_turn(PriorityKey key, Interceptor interceptor) {
@@ -119,16 +132,11 @@ bool ComputeLoop::has_backlog() const {
 }
 
 bool ComputeLoop::poll_links() const {
-  return links_ != nullptr && std::ranges::count_if(*links_, [](const auto& link) {
-                                return link && link->poll_io();
-                              }) > 0;
+  return std::ranges::count_if(attended_, &Link::poll_io) > 0;
 }
 
 void ComputeLoop::set_link_state(Link::CallerState state) const {
-  if (links_ == nullptr) return;
-  for (const auto& link : *links_) {
-    if (link) link->set_caller_state(state);
-  }
+  for (Link* link : attended_) link->set_caller_state(state);
 }
 
 void ComputeLoop::give_turn() {

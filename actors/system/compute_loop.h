@@ -3,6 +3,7 @@
 #include <atomic>
 #include <deque>
 #include <mutex>
+#include <set>
 #include <thread>
 #include <vector>
 
@@ -39,6 +40,9 @@ class ComputeLoop final : public caf::execution_unit {
 
   /// Sends `PollAtom` to the bus when a link or the GPU sequencer needs it. Null links stop that.
   void watch(const Links* links, const GpuSequencer* sequencer, MessageBus bus, bool spin);
+  /// This thread does the I/O of the links to those ranks only, since each costs it system calls.
+  /// The other links ring its doorbell.
+  void attend_to(const std::set<int>& peers);
   void request_turn(PriorityKey key, Interceptor interceptor);
 
  private:
@@ -59,6 +63,7 @@ class ComputeLoop final : public caf::execution_unit {
   std::deque<caf::resumable*> ready_;
   std::vector<std::pair<PriorityKey, Interceptor>> waiting_for_turn_;
   const Links* links_ = nullptr;
+  std::vector<Link*> attended_;
   const GpuSequencer* sequencer_ = nullptr;
   MessageBus bus_;
   bool spin_ = false;

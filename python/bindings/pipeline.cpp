@@ -32,6 +32,52 @@ StepResult step(Pipeline& pipeline, const std::vector<std::tuple<int, int64_t, s
   return without_gil([&] { return pipeline.step(micro_batches, batches, feeds, kind); });
 }
 
+/// Returns each reply's tensors, or else its message.
+template <class Request>
+py::list call_snapshot_stores(Pipeline& pipeline,
+                              const std::vector<std::pair<int, py::dict>>& fields) {
+  std::vector<std::pair<int, Request>> requests;
+  requests.reserve(fields.size());
+  for (const auto& [rank, each] : fields) requests.emplace_back(rank, to_message<Request>(each));
+  py::list replies;
+  for (const auto& reply : without_gil([&] { return pipeline.call_snapshot_stores(requests); })) {
+    reply.tensors ? replies.append(to_list(reply.tensors->tensors))
+                  : replies.append(to_dict(reply.message));
+  }
+  return replies;
+}
+
+/// Returns each part's rank, and the fields of its `StoredShard` that say which elements it has.
+py::list parts_of(const Pipeline& pipeline, const std::string& name) {
+  py::list parts;
+  for (const auto& [rank, slice, rows] : pipeline.parts_of(name)) {
+    py::dict placement;
+    if (slice) placement["slice"] = to_dict(*slice);
+    if (rows)
+      placement["rows"] = py::dict(py::arg("begin") = rows->first, py::arg("end") = rows->second);
+    parts.append(py::make_tuple(rank, placement));
+  }
+  return parts;
+}
+
+py::list load_feeds(Pipeline& pipeline, const py::dict& fields,
+                    const std::vector<py::list>& objects) {
+  const auto load = to_message<pb::LoadFeeds>(fields);
+  std::vector<std::vector<at::Tensor>> arguments(objects.size());
+  std::ranges::transform(objects, arguments.begin(), to_tensors);
+  py::list replies;
+  for (const auto& each : without_gil([&] { return pipeline.load_feeds(load, arguments); }))
+    replies.append(to_list(each));
+  return replies;
+}
+
+Planner::Shares shares_of(const Pipeline& pipeline, const std::vector<int>& programs) {
+  std::vector<MicroBatch> micro_batches;
+  micro_batches.reserve(programs.size());
+  for (const int program : programs) micro_batches.push_back({program, 1});
+  return pipeline.shares_of(micro_batches);
+}
+
 void bind_steps(py::module_& module) {
   py::enum_<StepKind>(module, "StepKind")
       .value("EVALUATE", StepKind::kEvaluate)
@@ -114,10 +160,15 @@ void bind_pipeline(py::module_& module) {
       .def("rank_share", &Pipeline::share)
       .def("is_whole_on_rank_0", &Pipeline::is_whole_on_rank_0)
       .def("take_snapshot", &Pipeline::take_snapshot, ReleasesGil())
-      .def("read_snapshot",
-           [](Pipeline& self, const Names& names) {
-             return to_list(without_gil([&] { return self.read_snapshot(names); }));
+      .def("parts_of", &parts_of)
+      .def("readers_of",
+           [](const Pipeline& self, const py::dict& fields) {
+             return self.readers_of(to_message<pb::Load>(fields));
            })
+      .def("read_snapshots", &call_snapshot_stores<pb::ReadSnapshot>)
+      .def("write_snapshots", &call_snapshot_stores<pb::WriteSnapshot>)
+      .def("inspect_files", &call_snapshot_stores<pb::InspectFiles>)
+      .def("throw_first_cause", &Pipeline::throw_first_cause, ReleasesGil())
       .def("nodes", [](const Pipeline& self) { return to_list(self.nodes()); })
       .def(
           "estimate",
@@ -154,17 +205,26 @@ void bind_pipeline(py::module_& module) {
             self.store(names, std::vector<at::Tensor>(names.size()));
           },
           ReleasesGil())
-      .def("load",
-           [](Pipeline& self, const py::dict& fields) {
-             const auto load = to_message<pb::Load>(fields);
-             without_gil([&] { self.load(load); });
+      .def("share_with_rank_0",
+           [](Pipeline& self, const Names& names, const py::list& objects) {
+             const std::vector<at::Tensor> tensors = to_tensors(objects);
+             without_gil([&] { self.share_with_rank_0(names, tensors); });
            })
+      .def(
+          "load",
+          [](Pipeline& self, const py::dict& fields, bool skips_rank_0) {
+            const auto load = to_message<pb::Load>(fields);
+            without_gil([&] { self.load(load, skips_rank_0); });
+          },
+          py::arg("load"), py::arg("skips_rank_0") = false)
       .def(
           "fetch",
           [](Pipeline& self, const Names& names, int replica) {
             return to_list(without_gil([&] { return self.fetch(names, replica); }));
           },
           py::arg("names"), py::arg("replica") = 0)
+      .def("shares_of", &shares_of)
+      .def("load_feeds", &load_feeds)
       .def("step", &step)
       .def("gradient_names", &Pipeline::gradient_names);
 }

@@ -26,6 +26,7 @@ from tugline._serve.export.export import export
 from tugline._serve.tensors import DistModelDataBuf, DistModelDataType, DistModelTensor
 from tugline._sparse.embedding import SparseEmbedding
 from tugline._sparse.table import SparseTable
+from tugline._train.loading.loader import DataLoader
 from tugline._train.pipeline import Pipeline
 from tugline._train.recovery import Recovery
 
@@ -35,6 +36,7 @@ __all__ = [
     "Cluster",
     "ConfigError",
     "DataError",
+    "DataLoader",
     "DistModel",
     "DistModelConfig",
     "DistModelDataBuf",

@@ -1,6 +1,7 @@
 #include "runtime/rank/rank_state.h"
 
 #include <ATen/ops/linalg_vector_norm.h>
+#include <malloc.h>
 
 #include <map>
 #include <span>
@@ -144,6 +145,14 @@ struct RankState::Contents {
     if (GraphCache* graphs = on_gpu->gpu().graphs()) graphs->pause(is_updating);
   }
 
+  /// State that is dropped may be about to take memory elsewhere in this process.
+  void return_memory() {
+    // A trim frees only what has been idle since the one before.
+    pool.trim();
+    pool.trim();
+    malloc_trim(0);
+  }
+
   void roll_back() {
     for (auto& [written, before] : saved) *written = std::move(before);
   }
@@ -246,6 +255,7 @@ void RankState::store(const pb::StateNames& names, const TensorBundle& bundle) {
       entry = entry.is_sparse() ? no_rows(entry.options()) : entry.new_empty({0});
     }
   }
+  if (std::ranges::none_of(bundle.tensors, &at::Tensor::defined)) contents_->return_memory();
   // The caller may change what it has on a GPU as soon as this returns.
   if (contents_->on_gpu) contents_->on_gpu->synchronize();
 }
@@ -253,8 +263,12 @@ void RankState::store(const pb::StateNames& names, const TensorBundle& bundle) {
 void RankState::load(const pb::Load& load) {
   for (const pb::StoredTensor& stored : load.tensors()) {
     if (stop_) throw Error(pb::Failure::CANCELLED, "cancelled");
-    contents_->state[stored.name()] = moved_to(contents_->device(), read_stored(stored));
+    at::Tensor& entry = contents_->state[stored.name()];
+    if (contents_->shared.erase(&entry) > 0) entry = entry.new_empty({0});
+    const at::Tensor value = read_stored(stored);
+    contents_->on_gpu ? assign_copy(entry, value, contents_->device()) : void(entry = value);
   }
+  if (contents_->on_gpu) contents_->on_gpu->synchronize();
 }
 
 void RankState::adopt(const pb::StateNames& names, const TensorBundle& bundle) {
@@ -274,7 +288,9 @@ BundlePtr RankState::fetch(const pb::StateNames& names) const {
                           ? norm_of(find(name.substr(0, name.size() - kNormSuffix.size())))
                           : find(name));
   }
-  return contents_->on_host(std::move(tensors));
+  if (!names.shared()) return contents_->on_host(std::move(tensors));
+  if (contents_->on_gpu) contents_->on_gpu->synchronize();
+  return make_bundle(std::move(tensors));
 }
 
 void RankState::begin(uint64_t attempt, const pb::Run& run, const TensorBundle& feeds) {

@@ -7,13 +7,23 @@
 
 namespace tugline {
 
-/// A copy of a rank's state, from which a checkpoint is written as steps go on. Its actor
-/// owns it.
+/// Writes and reads a rank's state for a checkpoint: the live state, or a copy of it, so that steps
+/// can go on. Its actor owns it.
 class SnapshotStore {
  public:
+  /// Returns the state that a request needs.
+  static pb::StateNames names_in(const pb::WriteSnapshot& request);
+
   /// `live` has a tensor for each name.
   void take(const pb::StateNames& names, const TensorBundle& live);
-  Reply<pb::StateTensors> read(const pb::ReadSnapshot& request);
+  /// Returns the copies of that state.
+  BundlePtr copies_of(const pb::StateNames& names) const;
+
+  /// In these two, `state` has a tensor for each name of the request, on any device.
+  static Reply<pb::StateTensors> read(const pb::ReadSnapshot& request, const TensorBundle& state);
+  static Reply<pb::WrittenFile> write(const pb::WriteSnapshot& request, const TensorBundle& state);
+
+  pb::InspectedFiles inspect(const pb::InspectFiles& request);
 
  private:
   /// The index of each name's tensor in `copies_`.

@@ -12,6 +12,8 @@ struct RankCommand {
   int rank = 0;
   pb::Command command;
   BundlePtr bundle;
+  /// In a round that is relayed, so many ranks from `rank` on get the same.
+  int count = 1;
 };
 
 /// A round of commands, at most one for each rank.

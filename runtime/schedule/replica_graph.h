@@ -13,7 +13,8 @@ int64_t task_in_copy(int64_t task, const DeviceMesh& mesh, DeviceMesh::Coordinat
 /// Copies a `pipeline_graph` for each replica and tensor rank, so that all commit together.
 ///
 /// When a copy's passes are over, its `passed` task fires, and then a `reduce` task on each of its
-/// ranks. All of those lead to the one `agree` task on rank 0, which lets every `commit` fire.
+/// ranks. Those lead up a tree of `agree` tasks to rank 0's, whose decision goes down a tree of the
+/// copies' `commit` tasks.
 pb::TaskGraph replica_graph(const pb::TaskGraph& pipeline, const DeviceMesh& mesh);
 
 /// Returns the pipeline's task that fires on `rank` once its gradients are summed over replicas.

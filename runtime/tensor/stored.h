@@ -6,8 +6,8 @@
 
 namespace tugline {
 
-/// Reads a row-major tensor from its file, and gives it the dtype and strides that are asked for.
-/// Throws a CONFIG error that names the file if it cannot be read or is too short.
+/// Reads a tensor, or a part of it, from its file or its shards, and gives it the dtype and strides
+/// that are asked for. Throws a CONFIG error that names a file that cannot be read or is too short.
 at::Tensor read_stored(const pb::StoredTensor& stored);
 
 /// Returns a contiguous copy of that slice of `whole`.

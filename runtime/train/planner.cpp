@@ -340,12 +340,8 @@ RankCommands Planner::step(const std::vector<MicroBatch>& micro_batches, const B
   }
 
   const Shares shares = shares_of(micro_batches);
-  RankCommands commands = to_all();
-  for (RankCommand& each : commands) {
-    *each.command.mutable_run() =
-        run_of(micro_batches, shares, mesh().coordinate(each.rank).replica, steps_done);
-    each.bundle = make_bundle({});
-  }
+  std::vector<std::vector<at::Tensor>> feeds(mesh().replicas);
+  bool has_kept_feeds = false;
 
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
   const std::vector<int> replicas = replicas_of(shares);
@@ -359,21 +355,43 @@ RankCommands Planner::step(const std::vector<MicroBatch>& micro_batches, const B
                                  programs_.at(program).weight_dtype);
     }
     int64_t& first_row = rows_taken.at(batch);
-    for (int tensor_rank = 0; tensor_rank < mesh().tensor; ++tensor_rank) {
-      const int rank = mesh().rank({replicas[i], layout_->rank_of[0], tensor_rank});
-      std::vector<at::Tensor>& feeds = commands[rank].bundle->tensors;
-      for (const at::Tensor& tensor : batches[batch]) {
-        const bool is_whole = tensor.dim() == 0 || uses[batch] == 1;
-        feeds.push_back(is_whole ? tensor : tensor.slice(0, first_row, first_row + rows));
-        if (rank != 0) feeds.back() = on_host(feeds.back());
-      }
-      feeds.push_back(weight);
+    std::vector<at::Tensor>& own = feeds[replicas[i]];
+    const bool stays_here = replicas[i] == 0 && layout_->rank_of[0] == 0 && mesh().tensor == 1;
+    for (const at::Tensor& tensor : batches[batch]) {
+      at::Tensor& feed = own.emplace_back();
+      has_kept_feeds |= tensor.is_meta();
+      if (tensor.is_meta()) continue;
+      const bool is_whole = tensor.dim() == 0 || uses[batch] == 1;
+      feed = is_whole ? tensor : tensor.slice(0, first_row, first_row + rows);
+      if (!stays_here) feed = on_host(feed);
     }
+    own.push_back(weight);
     first_row += rows;
   }
-  for (RankCommand& each : commands)
-    std::ranges::copy(hyperparameters, std::back_inserter(each.bundle->tensors));
+
+  RankCommands commands;
+  const BundlePtr for_others = make_bundle(hyperparameters.vec());
+  for (int replica = 0; replica < mesh().replicas; ++replica) {
+    pb::Command command;
+    *command.mutable_run() = run_of(micro_batches, shares, replica, steps_done);
+    command.mutable_run()->set_has_kept_feeds(has_kept_feeds);
+    std::ranges::copy(hyperparameters, std::back_inserter(feeds[replica]));
+    address_replica(replica, command, make_bundle(std::move(feeds[replica])), for_others, commands);
+  }
   return commands;
+}
+
+void Planner::address_replica(int replica, const pb::Command& command, const BundlePtr& feeds,
+                              const BundlePtr& for_others, RankCommands& commands) const {
+  auto add = [&](int first_stage, int end_stage, const BundlePtr& bundle) {
+    const int count = (end_stage - first_stage) * mesh().tensor;
+    if (count > 0)
+      commands.push_back({mesh().rank({replica, first_stage}), command, bundle, count});
+  };
+  const int fed = layout_->rank_of[0];
+  add(0, fed, for_others);
+  add(fed, fed + 1, feeds);
+  add(fed + 1, mesh().stages, for_others);
 }
 
 StepResult Planner::result(const std::vector<MicroBatch>& micro_batches,

@@ -28,7 +28,7 @@ struct MicroBatch {
 };
 
 /// The tensors of each batch. If several micro-batches share one, its tensors are split on dim 0,
-/// but not scalars.
+/// but not scalars. A tensor on the meta device stands for one that the replica has loaded itself.
 using Batches = std::vector<std::vector<at::Tensor>>;
 
 /// Turns what a pipeline is asked to do into commands for its ranks. It remembers who owns which
@@ -79,6 +79,13 @@ class Planner {
   /// `micro_batches`, or else as many as the options say.
   pb::CostEstimate estimate(std::optional<int> micro_batches = std::nullopt) const;
 
+  /// For each replica, the indices of the micro-batches that it runs. The first has the most.
+  using Shares = std::vector<std::vector<size_t>>;
+  Shares shares_of(const std::vector<MicroBatch>& micro_batches) const;
+  /// Adds the command for all ranks of a replica. Those of its first stage get `feeds`.
+  void address_replica(int replica, const pb::Command& command, const BundlePtr& feeds,
+                       const BundlePtr& for_others, RankCommands& commands) const;
+
   /// `hyperparameters` has a tensor for each optimiser.
   RankCommands step(const std::vector<MicroBatch>& micro_batches, const Batches& batches,
                     at::TensorList hyperparameters, uint64_t steps_done) const;
@@ -100,8 +107,6 @@ class Planner {
   };
   /// The programs of a step, and the number of micro-batches of its first replica.
   using StepShape = std::pair<std::set<int>, int>;
-  /// For each replica, the indices of the micro-batches that it runs. The first has the most.
-  using Shares = std::vector<std::vector<size_t>>;
 
   RankCommands to_all() const;
   /// Returns the rank of a name's owner within a pipeline.
@@ -109,7 +114,6 @@ class Planner {
   /// Has the ranks of one copy of the pipeline install their parts.
   void install(int id, const std::vector<pb::RankProgram>& parts, DeviceMesh::Coordinate copy,
                RankCommands& commands) const;
-  Shares shares_of(const std::vector<MicroBatch>& micro_batches) const;
   int most_in_a_replica(size_t micro_batches) const;
   pb::Run run_of(const std::vector<MicroBatch>& micro_batches, const Shares& shares, int replica,
                  uint64_t steps_done) const;

@@ -29,7 +29,7 @@ using ErrorCode = boost::system::error_code;
 // The greeting is the magic, a byte each for the protocol's version, the TLS request and the job's
 // status, and the nonce. Every version has 40 bytes, so that each can name the other.
 constexpr std::string_view kMagic = "tugline";
-constexpr char kProtocolVersion = 4;
+constexpr char kProtocolVersion = 5;
 constexpr size_t kTlsAt = kMagic.size() + 1;
 constexpr size_t kJobStatusAt = kMagic.size() + 2;
 constexpr size_t kNonceBytes = 30;

@@ -111,8 +111,9 @@ class BlockingRun {
 
   bool advance(int rank, std::deque<Launch>& launches) {
     const Launch head = launches.front();
-    if (head.kind == Kind::kFire && head.runs_ops &&
-        !tasks_.at(head.task)->name().starts_with("agree"))
+    const std::string& name = tasks_.at(head.task)->name();
+    const bool is_in_a_tree = name.starts_with("agree") || name.starts_with("commit");
+    if (head.kind == Kind::kFire && head.runs_ops && !is_in_a_tree)
       return fire_in_all_replicas(rank, head);
     if (head.kind == Kind::kReceive) return false;
     if (!(head.kind == Kind::kFire ? fire(rank, head) : transfer(rank, head))) return false;

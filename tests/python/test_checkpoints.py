@@ -330,8 +330,8 @@ def test_format_version_1_still_opens_and_a_later_one_is_refused(tmp_path):
         assert pipe.load(folder) == {"epoch": 3, "scale": torch.tensor(2.0)}
         pipe.step(x)
         manifest = json.loads((folder / MANIFEST).read_text())
-        (folder / MANIFEST).write_text(json.dumps(manifest | {"version": 3}))
-        with pytest.raises(CheckpointError, match=r"format version 3.*upgrade"):
+        (folder / MANIFEST).write_text(json.dumps(manifest | {"version": 4}))
+        with pytest.raises(CheckpointError, match=r"format version 4.*upgrade"):
             pipe.load(folder)
         os.truncate(folder / MANIFEST, 1 << 40)
         with pytest.raises(CheckpointError, match="over the limit of 64 MiB"):

@@ -100,6 +100,9 @@ AROUND = {
             "assert not torch.equal(model[0].weight, MLP.model()[0].weight)",
         ),
     ],
+    "loading.md": [
+        ("dataset = torch.utils.data.TensorDataset(*batch)", "assert pipe.steps_done == 4")
+    ],
     "click-through.md": [
         (
             "",

@@ -23,6 +23,7 @@ from tugline._storage.weights.merging import UnmergeableError
 from tugline._storage.weights.shapes_only import ShapesOnly
 from tugline._storage.weights.weights import Weights
 from tugline._train.checkpoints.history import History
+from tugline._train.loading.loader import loaded
 from tugline._train.optimizers import for_stages
 from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
 from tugline._train.pipeline import Pipeline
@@ -65,7 +66,8 @@ def plan(
         settings,
         training_purpose(settings),
     )
-    [found] = programs.for_step([next(each_step("batches", training.batches, job.steps))], False)
+    first = loaded(next(each_step("batches", training.batches, job.steps)))
+    [found] = programs.for_step([first], False)
     first_step = planner.estimate(min(len(found.micro_batches), MAX_PLANNED_MICRO_BATCHES))
     reasons = programs.reasons(found.captured)
     extras = {"reasons": reasons, "micro_batches": len(found.micro_batches)}

@@ -21,6 +21,7 @@ from tugline._jobs.fingerprints import check_unchanged, fingerprints_of, name_of
 from tugline._train.checkpoints.checkpoint import open_checkpoint, tree_in
 from tugline._train.checkpoints.history import History
 from tugline._train.checkpoints.plain_values import is_plain
+from tugline._train.loading.loader import LazyBatch
 
 _MAX_FILES = 1000
 _NOT_DATA = (".py", ".pyc", ".so", ".toml", ".log", ".lock")
@@ -132,6 +133,8 @@ class DataPosition:
 
 
 def _digest(batch: Any) -> bytes:
+    if isinstance(batch, LazyBatch):
+        return xxhash.xxh3_64_digest(repr((batch.key, batch.indices)).encode())
     return xxhash.xxh3_64_digest(b"".join(map(bytes_of, Batch(batch).tensors.values())))
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tugline._base.errors import CheckpointError, Error
-from tugline._storage.files import Chunks, File, stamp_at, sync
+from tugline._storage.files import Chunks, File, stamp_at, stamp_of, sync
 from tugline._storage.locks import writing
 
 # The temporary name of a file that will replace an existing one.
@@ -54,6 +54,19 @@ class FolderTransaction:
         """Adds a file of an earlier save. One that is already in this folder keeps its name."""
         is_here = file.path.parent.samefile(self.folder)
         self._files.append(file if is_here else file.shared_as(self._new(name)))
+        return self._files[-1]
+
+    def reserve(self, name: str) -> Path:
+        """Returns the path of a file that another process may write. `adopt` must follow that."""
+        return self._new(name)
+
+    def adopt(self, path: Path, size: int, checksum: str) -> File:
+        """Raises an OSError unless this process can read all that the other has written."""
+        with path.open("rb") as opened:
+            status = os.fstat(opened.fileno())
+        if status.st_size != size:
+            raise OSError(f"{path} has {status.st_size} bytes, and should have {size}")
+        self._files.append(File(path, size, checksum, stamp_of(status)))
         return self._files[-1]
 
     def make_folder(self, name: str) -> Path:

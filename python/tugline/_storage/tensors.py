@@ -1,14 +1,17 @@
 """Tensors as the bytes of a safetensors file."""
 
 import json
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from tugline._base.errors import ConfigError
 from tugline._storage.files import CHUNK_BYTES
+
+# A message takes memory in both processes, beside the tensors themselves.
+_BYTES_IN_A_MESSAGE = 8 << 20
 
 # The dtypes that tugline computes with.
 DTYPES = {
@@ -33,15 +36,57 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()} | {
 }
 
 
+class Sized(Protocol):
+    """A tensor, or what describes one."""
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+    @property
+    def shape(self) -> torch.Size: ...
+
+
+def count_bytes(tensor: Sized) -> int:
+    return tensor.shape.numel() * tensor.dtype.itemsize
+
+
+Item = TypeVar("Item", bound=Sized)
+
+
+def in_groups(
+    tensors: Iterable[tuple[str, Item]], most_bytes: int = _BYTES_IN_A_MESSAGE
+) -> Iterator[dict[str, Item]]:
+    """Ends a group with the tensor that takes it to `most_bytes`."""
+    group: dict[str, Item] = {}
+    size = 0
+    for name, tensor in tensors:
+        group[name] = tensor
+        size += 0 if isinstance(tensor, Tensor) and tensor.is_sparse else count_bytes(tensor)
+        if size >= most_bytes:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
 def safetensors_chunks(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memoryview]:
     """Serialises without the safetensors library, which copies all tensors and holds the GIL."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].itemsize)
+    header, keys = safetensors_header(tensors)
+    yield header
+    for key in keys:
+        data = _row_major_bytes(tensors[key])
+        for start in range(0, len(data), CHUNK_BYTES):
+            yield data[start : start + CHUNK_BYTES]
+
+
+def safetensors_header(tensors: Mapping[str, Sized]) -> tuple[bytes, list[str]]:
+    """Also returns the keys in the order in which their bytes must follow."""
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
     for key, tensor in ordered:
         if tensor.dtype not in DTYPE_NAMES:
             raise ConfigError(f"a safetensors file cannot hold the dtype {tensor.dtype} of {key}")
-        begin, end = end, end + tensor.nbytes
+        begin, end = end, end + count_bytes(tensor)
         header[key] = {
             "dtype": DTYPE_NAMES[tensor.dtype],
             "shape": list(tensor.shape),
@@ -49,11 +94,7 @@ def safetensors_chunks(tensors: Mapping[str, Tensor]) -> Iterator[bytes | memory
         }
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    yield len(text).to_bytes(8, "little") + text
-    for _, tensor in ordered:
-        data = _row_major_bytes(tensor)
-        for start in range(0, len(data), CHUNK_BYTES):
-            yield data[start : start + CHUNK_BYTES]
+    return len(text).to_bytes(8, "little") + text, [key for key, _ in ordered]
 
 
 def _row_major_bytes(tensor: Tensor) -> memoryview:

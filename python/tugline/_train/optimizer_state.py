@@ -6,9 +6,13 @@ from typing import Protocol
 
 from torch import Tensor
 
-from tugline._graphs.optimizer import OptimizerAdapter, StageOptimizer
+from tugline._base.torch_private import tree_map_only
+from tugline._graphs.optimizer import OptimizerAdapter, ParameterState, StageOptimizer
+from tugline._storage.shards import SavedTensor
+from tugline._storage.tensors import in_groups
 from tugline._train.access_hooks import HookedState
 from tugline._train.fingerprint import digest_of
+from tugline._train.restoring import saved_for_stages
 
 
 class Owners(Protocol):
@@ -18,7 +22,7 @@ class Owners(Protocol):
     changing: dict[str, Tensor]
 
     def fetch(self, names: list[str]) -> list[Tensor | None]: ...
-    def store(self, tensors: dict[str, Tensor], forgotten: list[str]) -> None: ...
+    def store(self, tensors: Mapping[str, Tensor | SavedTensor], forgotten: list[str]) -> None: ...
     def accessing(self) -> AbstractContextManager[None]: ...
 
 
@@ -43,9 +47,27 @@ class OptimizerMirror:
                 stack.enter_context(mirror.no_access_hooks())
             yield
 
-    def pull(self) -> None:
+    def pull(self, moves: bool = False) -> None:
+        """If it `moves` the state, the stages drop theirs as it arrives, and no step may follow."""
         for mirror in self._mirrors:
-            mirror.pull()
+            mirror.pull(moves)
+
+    def is_behind(self) -> bool:
+        """Whether `pull` has anything to do."""
+        return any(mirror.is_behind() for mirror in self._mirrors)
+
+    def reset(self) -> None:
+        """Takes the stages' state, before they restart."""
+        for mirror in self._mirrors:
+            mirror.reset()
+
+    def defer(self, held: Mapping[Tensor, ParameterState]) -> None:
+        """Leaves a checkpoint's state in its files, until a stage or the caller needs it."""
+        for mirror in self._mirrors:
+            mirror.defer(held)
+
+    def deferred(self, parameter: Tensor) -> ParameterState | None:
+        return next((x.saved[parameter] for x in self._mirrors if parameter in x.saved), None)
 
     def send_if_changed(self) -> None:
         for mirror in self._mirrors:
@@ -65,6 +87,8 @@ class _MemberMirror:
         self._state: HookedState | None = None
         # This is the digest of the state when the caller accessed it.
         self._digest: bytes | None = None
+        # This is state with saved tensors in it. The caller's optimiser does not have it yet.
+        self.saved: dict[Tensor, ParameterState] = {}
 
     def add_hook(self) -> None:
         source = self._optimizer.source
@@ -89,18 +113,42 @@ class _MemberMirror:
         finally:
             state.hook = hook
 
-    def pull(self) -> None:
+    def pull(self, moves: bool = False) -> None:
         if self._state is None or self._state.hook is None:
             return
         if not self._is_replaced():
             with self.no_access_hooks():
-                self._optimizer.write_back(self._owners.fetch, self._real())
+                self._fetch(moves)
+                for parameter in [each for each in self.saved if not each.is_meta]:
+                    state = tree_map_only(
+                        SavedTensor, SavedTensor.read, self.saved[parameter].state
+                    )
+                    self._optimizer.source.state[parameter] = state
+                    del self.saved[parameter]
         self._state.hook = None
+
+    def is_behind(self) -> bool:
+        if self._state is None or self._state.hook is None or self._is_replaced():
+            return False
+        return any(not each.is_meta for each in (*self._real().values(), *self.saved))
+
+    def reset(self) -> None:
+        saved, self.saved = self.saved, {}
+        self.pull()
+        self.remove_hooks()
+        if saved:
+            self.defer(saved)
+
+    def defer(self, held: Mapping[Tensor, ParameterState]) -> None:
+        own = (p for p, each in held.items() if each.state)
+        self.saved = {p: held[p] for p in own if self._whole.member_of(p) is self._optimizer}
+        self.add_hook()
 
     def send_if_changed(self) -> None:
         if self._state is None:
             return
         if self._is_replaced():
+            self.saved = {}
             self.send(self._owners.changing)
         elif self._state.hook is None and self._digest != self._current_digest():
             self.send(self._real())
@@ -108,8 +156,23 @@ class _MemberMirror:
     def send(self, parameters: Mapping[str, Tensor]) -> None:
         own = self._own(parameters)
         names = [entry for name in own for entry in self._optimizer.state_names(name)]
-        self._owners.store(self._tensors_of(own), names)
+        tensors: dict[str, Tensor | SavedTensor] = {
+            **self._tensors_of({name: p for name, p in own.items() if p not in self.saved})
+        }
+        saved = {name: p for name, p in own.items() if p in self.saved}
+        for name, parameter in saved.items():
+            tensors |= saved_for_stages(self._optimizer, name, self.saved[parameter])
+        self._owners.store(tensors, names)
+        # The state of a parameter on the meta device cannot come back before the stages restart.
+        for parameter in (each for each in saved.values() if not each.is_meta):
+            del self.saved[parameter]
         self.add_hook()
+
+    def _fetch(self, moves: bool) -> None:
+        for group in in_groups(self._real().items()):
+            self._optimizer.write_back(self._owners.fetch, group)
+            if moves:
+                self._owners.store({}, [n for x in group for n in self._optimizer.state_names(x)])
 
     def _is_replaced(self) -> bool:
         """`load_state_dict` gives the optimiser a new `state` object."""

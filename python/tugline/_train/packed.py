@@ -6,63 +6,106 @@ tensors are views of those, so what changes them in place needs no copy.
 
 import io
 import pickle
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import cloudpickle
 import torch
 from torch import Tensor
 
-_LENGTH_BYTES = 8
+from tugline._storage.shards import SavedTensor, Shard
+from tugline._storage.tensors import count_bytes
+
+LENGTH_BYTES = 8
 _ALIGNMENT = 64
 # The pickle may grow this far before the tensors must move.
 _HEAD_STEP = 1024
+
+# Gives what stands for a tensor, from its first byte, dtype, shape and strides.
+View = Callable[[int, torch.dtype, tuple[int, ...], tuple[int, ...]], Any]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         # This maps each tensor's id to the tensor and its offset.
-        self.tensors: dict[int, tuple[Tensor, int]] = {}
+        self.tensors: dict[int, tuple[Any, int]] = {}
         self.end = 0
 
     def persistent_id(self, value: object) -> Any:
         if isinstance(value, torch.nn.Parameter | torch.optim.Optimizer):
             raise TypeError(f"it holds a {type(value).__name__}, of which a copy would be no use")
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor | SavedTensor):
             return None
         if id(value) not in self.tensors:
             self.tensors[id(value)] = value, self.end
-            self.end += _rounded_up(value.nbytes, _ALIGNMENT)
-        return self.tensors[id(value)][1], *_layout_of(value)
+            self.end += _rounded_up(count_bytes(value), _ALIGNMENT)
+        tensor = value if isinstance(value, Tensor) else value.on_meta()
+        return self.tensors[id(value)][1], *_layout_of(tensor)
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, payload: Tensor) -> None:
+    def __init__(self, data: bytes, view: View) -> None:
         super().__init__(io.BytesIO(data))
-        self._payload = payload
-        self._tensors: dict[Any, Tensor] = {}
+        self._view, self._start = view, _rounded_up(LENGTH_BYTES + len(data), _HEAD_STEP)
+        self._tensors: dict[Any, Any] = {}
 
-    def persistent_load(self, place: Any) -> Tensor:
-        return self._tensors.setdefault(place, _view(self._payload, *place))
+    def persistent_load(self, place: Any) -> Any:
+        return self._tensors.setdefault(place, self._view(self._start + place[0], *place[1:]))
 
 
-def unpack(packed: Tensor) -> Any:
-    """Returns the packed object, or None for an empty tensor."""
+def head_length(packed: Tensor) -> int:
+    """Returns the bytes that precede the tensors. It needs only the first `LENGTH_BYTES`."""
+    return LENGTH_BYTES + int.from_bytes(packed.numpy()[:LENGTH_BYTES].tobytes(), "little")
+
+
+def unpack(packed: Tensor, view: View | None = None) -> Any:
+    """Returns the packed object, or None for an empty tensor. With `view`, the head is enough."""
     if packed.numel() == 0:
         return None
-    data = packed.numpy()
-    end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES].tobytes(), "little")
-    return _Unpickler(
-        data[_LENGTH_BYTES:end].tobytes(), packed[_rounded_up(end, _HEAD_STEP) :]
-    ).load()
+    data = packed.numpy()[LENGTH_BYTES : head_length(packed)].tobytes()
+    return _Unpickler(data, view or partial(_view, packed)).load()
+
+
+def _pickled(value: object) -> tuple[bytes, _Pickler]:
+    file = io.BytesIO()
+    pickler = _Pickler(file)
+    pickler.dump(value)
+    return file.tell().to_bytes(LENGTH_BYTES, "little") + file.getvalue(), pickler
+
+
+def pack_saved(value: object) -> SavedTensor:
+    """As `pack`, but leaves its saved tensors in their files, if they are there as they are."""
+    head, pickler = _pickled(value)
+    start = _rounded_up(len(head), _HEAD_STEP)
+    shards = [_shard_at(0, torch.frombuffer(bytearray(head), dtype=torch.uint8))]
+    shards += [_shard_at(start + at, x) for x, at in pickler.tensors.values() if count_bytes(x)]
+    return SavedTensor(torch.uint8, torch.Size([start + pickler.end]), tuple(shards))
+
+
+def _shard_at(at: int, tensor: Tensor | SavedTensor) -> Shard:
+    placement = {"rows": {"begin": at, "end": at + count_bytes(tensor)}}
+    if isinstance(tensor, SavedTensor):
+        shard = tensor.shards[0]
+        if not shard.placement and tensor.on_meta().is_contiguous():
+            return replace(shard, placement=placement, visit=lambda: map(_bytes, shard.visit()))
+
+    def values() -> Tensor:
+        value = tensor.read() if isinstance(tensor, SavedTensor) else tensor
+        return _bytes(torch.empty_like(value, device="cpu").copy_(value))
+
+    return Shard(None, (), 0, lambda: iter([values()]), placement)
+
+
+def _bytes(dense: Tensor) -> Tensor:
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8)
 
 
 def pack(value: object, earlier: Tensor | None = None) -> Tensor:
     """Reuses `earlier` if all of the object's tensors are still in their places in it."""
-    file = io.BytesIO()
-    pickler = _Pickler(file)
-    pickler.dump(value)
-    head = file.tell().to_bytes(_LENGTH_BYTES, "little") + file.getvalue()
+    head, pickler = _pickled(value)
     start = _rounded_up(len(head), _HEAD_STEP)
 
     def places(packed: Tensor) -> list[tuple[Tensor, Tensor]]:

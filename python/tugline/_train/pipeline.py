@@ -25,7 +25,13 @@ from tugline._storage.weights.save import save_weights
 from tugline._storage.weights.weights import Weights
 from tugline._train import options
 from tugline._train.access_hooks import no_access_hooks
-from tugline._train.checkpoints.checkpoint import Checkpoints, PendingSave, open_checkpoint, tree_in
+from tugline._train.checkpoints.checkpoint import (
+    Checkpoints,
+    PendingSave,
+    explaining_losses,
+    open_checkpoint,
+    tree_in,
+)
 from tugline._train.checkpoints.experiment import Experiment
 from tugline._train.checkpoints.folder import MANIFEST
 from tugline._train.checkpoints.history import History, newest_in
@@ -35,6 +41,8 @@ from tugline._train.evaluation import Evaluation
 from tugline._train.grad_property import sources_hidden
 from tugline._train.gradients import StepGradients
 from tugline._train.layouts.chooser import LayoutChooser
+from tugline._train.loading.dealer import Dealer
+from tugline._train.loading.loader import LazyBatch, loaded
 from tugline._train.meta_weights import MetaWeights
 from tugline._train.optimizers import Optimizers, for_stages
 from tugline._train.plan import Plan
@@ -239,6 +247,7 @@ class Pipeline:
             return Programs(self._core, model, function, *parts, chooser)
 
         self._programs = programs_for(loss_fn, training_purpose(settings))
+        self._dealer = Dealer(self._core, self._programs, self._steps, settings)
         self._evaluation = Evaluation(model, loss_fn, programs_for)
         reset, note_nodes = map(weakref.WeakMethod, (self._reset, self._note_nodes))
         chooser.reset = lambda: reset()()  # type: ignore[misc]
@@ -293,9 +302,10 @@ class Pipeline:
     def step(self, batch: Any = None, *, micro_batches: Iterable[Any] | None = None) -> float:
         """Trains on one batch and returns its loss. Waits with the GIL released.
 
-        `batch` is a pytree of tuples, lists, dicts and dataclasses. A new kind of batch is captured
-        first. Or give `micro_batches`, whose gradients are accumulated, weighted by their rows.
-        A step that is not finite is skipped with a warning, and returns NaN.
+        `batch` is a pytree of tuples, lists, dicts and dataclasses, or comes from a `DataLoader` of
+        tugline's. A new kind of batch is captured first. Or give `micro_batches`, whose gradients
+        are accumulated, weighted by their rows. A step that is not finite is skipped with a
+        warning, and returns NaN.
 
         Raises:
             ConfigError: The batch, or a change to the model or the optimizer, cannot be used, or no
@@ -314,7 +324,11 @@ class Pipeline:
             is_last_chance = self._skipped_in_a_row + 1 >= _MAX_SKIPPED_IN_A_ROW
             kind = core.StepKind.TRAIN_AND_EXPLAIN if is_last_chance else core.StepKind.TRAIN
             self._gradients.before_step()
-            output = self._programs.run(trees, micro_batches is not None, self._steps, kind)
+            if isinstance(batch, LazyBatch):
+                output = self._dealer.run(batch, kind)
+            else:
+                trees = [*map(loaded, trees)]
+                output = self._programs.run(trees, micro_batches is not None, self._steps, kind)
             self._gradients.after_step(is_skipped=bool(output.not_finite))
             self._metrics = output.metrics
             self._optimizer.mark_stepped()
@@ -350,6 +364,7 @@ class Pipeline:
         if fn is not None and not callable(fn):
             raise ConfigError(f"fn must be callable, not a {type(fn).__name__}")
         with self._call():
+            batch = loaded(batch)
             if fn is not None:
                 return self._evaluation.outputs(batch, fn, self._steps, self._model_device)
             output = self._evaluation.loss(batch, self._steps)
@@ -403,12 +418,13 @@ class Pipeline:
             return state
 
     def save(self, dir: StrPath, extra: Any = None) -> None:
-        """Writes a checkpoint that opens under any layout, a few tensors at a time.
+        """Writes a checkpoint that opens under any layout. Each rank writes its own part.
 
         It replaces a checkpoint in that folder atomically, and leaves other files alone.
 
         Args:
-            dir: The folder, on this host. It is made if need be.
+            dir: The folder, on this host. It is made if need be. Rank 0 writes for the ranks of
+                hosts that do not share it.
             extra: A pytree of plain values and tensors, such as a scheduler's state.
 
         Raises:
@@ -420,9 +436,10 @@ class Pipeline:
             if self._steps.trains_other_tables():
                 warn("a SparseEmbedding outside the model is left out; save its table too")
             if self._manager is None:
-                PendingSave(self._checkpoints, extra, snapshots=False).write(folder)
+                with explaining_losses(self._core):
+                    PendingSave(self._checkpoints, extra, snapshots=False).write(folder)
             else:
-                self._manager.saving(extra, snapshots=False).write(folder)
+                self._manager.save(folder, extra)
 
     def load(self, dir: StrPath) -> Any:
         """Resumes from a checkpoint, or from the newest of a `Recovery`, and returns its `extra`.
@@ -438,6 +455,8 @@ class Pipeline:
                 folder = newest_in(folder) or folder
             saved = open_checkpoint(folder)
             if self._manager is None:
+                with explaining_losses(self._core):
+                    self._checkpoints.verify(saved)
                 self._checkpoints.load(saved, tree_in(saved, "groups"))
             else:
                 self._manager.load(saved)

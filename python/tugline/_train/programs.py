@@ -16,7 +16,7 @@ from tugline._capture import progress
 from tugline._capture.batch import Batch
 from tugline._capture.batching.cutting import CapturedStep
 from tugline._capture.batching.micro_batch import forward_only
-from tugline._capture.batching.steps import CutStep, Part, Stages, StepOutput
+from tugline._capture.batching.steps import CutStep, Part, Stages, Step, StepOutput
 from tugline._capture.branches import add_skipped_calls
 from tugline._capture.dependencies import Dependencies, DependencyTracker, leaves_key
 from tugline._capture.garbage import collector_paused
@@ -124,6 +124,24 @@ class Programs:
                     if (useless := self._retries.after_run(error, found, self._programs)) is None:
                         raise
                     self._drop(useless)
+
+    def has(self, step: Step) -> bool:
+        return any(each.step is step for each in self._programs)
+
+    def run_if_captured(
+        self, tree: Any, stages: Stages, kind: core.StepKind, fits: Callable[[Match], bool]
+    ) -> StepOutput | None:
+        """Makes one attempt with a cached step that `fits`. Only the step may read the tensors."""
+        retries = self._retries
+        batch = Batch(tree, self._read_by_python, retries.unsized)
+        if retries.sites.is_stateful or batch.arrays:
+            return None
+        with retries.step(self._programs, self._drop):
+            wanted = Key((batch.structure, False), self._constants(self._scan(batch)), batch.shape)
+            if (found := self._cached(batch, wanted, True)) is None or not fits(found):
+                return None
+            self._slow_steps = 0
+            return self._run([found], False, stages, kind)
 
     def _run(
         self, found: list[Match], is_presplit: bool, stages: Stages, kind: core.StepKind

@@ -5,6 +5,7 @@ import warnings
 from tugline._base.errors import CheckpointError, Error
 from tugline._base.native import core
 from tugline._base.torch_private import DisableTorchFunction, disable_dispatch_modes
+from tugline._cluster.handles import deferring_interrupt
 from tugline._graphs.optimizer import StageOptimizer
 from tugline._train.checkpoints.manager import CheckpointManager
 from tugline._train.gradients import StepGradients
@@ -26,13 +27,15 @@ class Shutdown:
         self._optimizer, self._meta, self._manager = optimizer, meta, manager
         # A run that has diverged saves no last checkpoint.
         self.saves_last = True
+        self._has_weights = False
         self._warnings: list[str] = []
 
     def write_back(self) -> None:
-        self._warnings = []
+        self._warnings, self._has_weights = [], False
         try:
             self._save_last()
             self._state.write_back()
+            self._has_weights = True
         except Error as error:
             self._warnings = [
                 "nothing was written back to the model, so its weights of other ranks than 0 may "
@@ -40,6 +43,26 @@ class Shutdown:
             ]
 
     def end(self) -> None:
+        try:
+            with deferring_interrupt():
+                self._take_optimizer_state()
+        finally:
+            self._end()
+
+    def _take_optimizer_state(self) -> None:
+        """Rank 0's stage frees what it holds meanwhile, so that nothing is here twice."""
+        if not (self._has_weights and self._state.optimizer.is_behind()):
+            return
+        try:
+            self._state.store({}, [x.values for x in self._stages.gradient_names().values()])
+            self._state.optimizer.pull(moves=True)
+        except Error as error:
+            self._warnings.append(
+                "nothing was written back to some or all of the optimizer's state, so that may be "
+                f"of an earlier step: {error}"
+            )
+
+    def _end(self) -> None:
         self._gradients.close()
         self._meta.unguard()
         self._state.remove_hooks()

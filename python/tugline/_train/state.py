@@ -1,6 +1,6 @@
 """Keeps the caller's tensors in sync with the stages' copies."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Protocol
 
@@ -20,6 +20,8 @@ from tugline._capture.placeholders import off_target, placeholders_on
 from tugline._capture.variables import laid_out, refuse_shared_memory
 from tugline._cluster.handles import JobLock
 from tugline._graphs.optimizer import StageOptimizer
+from tugline._storage.shards import SavedTensor
+from tugline._storage.tensors import in_groups
 from tugline._storage.weights.weights import Weights
 from tugline._train.access_hooks import (
     access_hooks_removed,
@@ -31,8 +33,7 @@ from tugline._train.access_hooks import (
 from tugline._train.fingerprint import Fingerprint, is_compared
 from tugline._train.optimizer_state import OptimizerMirror
 from tugline._train.options import Settings
-
-_BYTES_IN_A_MESSAGE = 256 << 20
+from tugline._train.restoring import restore
 
 
 class Journal(Protocol):
@@ -43,6 +44,9 @@ class Journal(Protocol):
 
     def stop_borrowing(self, names: list[str]) -> None:
         """The caller's tensors of those names are about to get newer values."""
+
+    def restore(self, tensors: Mapping[str, SavedTensor]) -> None:
+        """Has the stages read that state."""
 
 
 class StateMirror:
@@ -82,6 +86,8 @@ class StateMirror:
         optimizer.name_of = self.name_of
         # A checkpoint's values for tensors that no capture has met yet.
         self.pending: dict[str, Tensor] = {}
+        # By id, tensors that a checkpoint has filled. While one is unchanged, stages read it too.
+        self._saved: dict[int, tuple[Fingerprint, SavedTensor]] = {}
         # These are the tensors that ops use and no scan finds, by id.
         self._unlisted: dict[int, tuple[str, Tensor]] = {}
         self._names: dict[int, str] = {}
@@ -152,6 +158,10 @@ class StateMirror:
     def initial_value(self, tensor: Tensor) -> Tensor:
         return self._weights.initial_value(self._originals.get(id(tensor), tensor))
 
+    def saved_value(self, tensor: Tensor) -> SavedTensor | None:
+        """The `initial_value` of a tensor on the meta device, if it is in files."""
+        return self._weights.saved_value(tensor) if tensor.is_meta else None
+
     def current_value(self, tensor: Tensor) -> Tensor:
         """The result is valid until the next call to the stages."""
         name = self._names.get(id(tensor), "")
@@ -190,13 +200,34 @@ class StateMirror:
     def synced_tensors(self) -> dict[str, Tensor]:
         return {name: synced.tensor for name, synced in self._synced.items()}
 
-    def reload(self, values: list[tuple[Tensor, Tensor]], pending: dict[str, Tensor]) -> None:
+    def reload(self, values: list[tuple[Tensor, SavedTensor]], pending: dict[str, Tensor]) -> None:
         """Gives the caller's tensors those values, and the stages all of the caller's state."""
+        self._saved = {}
         for tensor, value in values:
-            self._overwrite(tensor, value)
+            self._fill(tensor, value.like(tensor))
         self.pending = pending
         self._send(self.synced_tensors())
         self.optimizer.send(self.changing)
+
+    def _fill(self, tensor: Tensor, value: SavedTensor) -> None:
+        if tensor.is_meta:
+            self._weights.refill(tensor, value)
+        elif value.is_expanded():
+            self._overwrite(tensor, value.read())
+        else:
+            with no_access_hooks(), torch.inference_mode(tensor.is_inference()):
+                value.copy_to(tensor.detach())
+            if tensor.is_cpu and len(self._stages.nodes() if self._stages else ()) > 1:
+                self._saved[id(tensor)] = Fingerprint.of(tensor, compares=True), value
+
+    def _value_to_send(self, tensor: Tensor) -> Tensor | SavedTensor:
+        if tensor.is_meta:
+            saved = self._weights.saved_value(tensor)
+            return (
+                saved.like(tensor) if saved else like(tensor, self._weights.initial_value(tensor))
+            )
+        filled, saved = self._saved.pop(id(tensor), (None, None))
+        return saved if filled and saved and filled.matches(tensor) else tensor
 
     def _overwrite(self, tensor: Tensor, value: Tensor) -> None:
         with no_access_hooks():
@@ -254,8 +285,8 @@ class StateMirror:
                 self._unhooked.remove(name)
 
     def write_back(self) -> None:
+        """Updates the caller's weights and buffers."""
         self._pull(list(self.changing))
-        self.optimizer.pull()
 
     def remove_hooks(self) -> None:
         for synced in self._synced.values():
@@ -265,7 +296,9 @@ class StateMirror:
     def reset(self) -> None:
         """Forgets everything, before the stages restart. They must not have trained yet."""
         self.write_back()
-        self.remove_hooks()
+        for synced in self._synced.values():
+            remove_access_hook(synced.tensor, self._on_access)
+        self.optimizer.reset()
         self._synced, self.changing, self._shared, self._unhooked = {}, {}, set(), set()
         self._changed_in_place = None
 
@@ -327,13 +360,15 @@ class StateMirror:
         assert value is not None
         return value
 
-    def store(self, tensors: dict[str, Tensor], forgotten: list[str]) -> None:
+    def store(self, tensors: Mapping[str, Tensor | SavedTensor], forgotten: list[str]) -> None:
         """The stages first drop what they hold under the names in `forgotten`."""
         if self._stages is None:
             return
         if forgotten:
             self._stages.forget(forgotten)
-        for group in in_groups(tensors.items()):
+        if saved := {name: x for name, x in tensors.items() if isinstance(x, SavedTensor)}:
+            self.journal.restore(saved) if self.journal else restore(self._stages, saved)
+        for group in in_groups((n, x) for n, x in tensors.items() if isinstance(x, Tensor)):
             wait_for(group.values())
             self._stages.store(list(group), list(group.values()))
 
@@ -352,6 +387,16 @@ class StateMirror:
             and self._stages.is_whole_on_rank_0(name)
         )
 
+    def _share(self, stages: core.Pipeline, tensors: dict[str, Tensor]) -> None:
+        wait_for(tensors.values())
+        values = {name: self._value_to_send(tensor) for name, tensor in tensors.items()}
+        saved = {name: x for name, x in values.items() if isinstance(x, SavedTensor)}
+        if saved:
+            restore(stages, saved, skips_rank_0=True)
+            stages.share_with_rank_0(list(saved), [tensors[name] for name in saved])
+        for group in in_groups(each for each in tensors.items() if each[0] not in saved):
+            stages.share(list(group), list(group.values()))
+
     def _send(self, tensors: dict[str, Tensor]) -> None:
         weights = self._weights
         with no_access_hooks():
@@ -363,19 +408,20 @@ class StateMirror:
             self._shared = (self._shared - tensors.keys()) | shared.keys()
             self._changed_in_place = None
             at_hand = {n: t for n, t in tensors.items() if not weights.is_in_a_file(t)}
+            saved: dict[str, SavedTensor] = {}
             # This goes group by group, because values for meta tensors may have to be computed.
             for group in in_groups((n, t) for n, t in at_hand.items() if n not in shared):
-                empty = {name: t for name, t in group.items() if t.is_meta}
-                values = {name: like(t, weights.initial_value(t)) for name, t in empty.items()}
-                self.store(group | values, [])
+                values = {name: self._value_to_send(t) for name, t in group.items()}
+                saved |= {name: x for name, x in values.items() if isinstance(x, SavedTensor)}
+                self.store({name: x for name, x in values.items() if name not in saved}, [])
+            self.store(saved, [])
             stored = [
                 weights.describe(name, t) for name, t in tensors.items() if name not in at_hand
             ]
             if self._stages is not None and stored:
                 self._stages.load({"tensors": stored})
             if self._stages is not None and shared:
-                wait_for(shared.values())
-                self._stages.share(list(shared), list(shared.values()))
+                self._share(self._stages, shared)
         planner = self._settings.planner
         for name, tensor in tensors.items():
             is_only_copy = name in shared and planner["replicas"] == planner["tensor_parallel"] == 1
@@ -393,21 +439,6 @@ def wait_for(tensors: Iterable[Tensor]) -> None:
     """A stage has its own stream, which would not wait for the caller's kernels."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(device).synchronize()
-
-
-def in_groups(
-    tensors: Iterable[tuple[str, Tensor]], most_bytes: int = _BYTES_IN_A_MESSAGE
-) -> Iterator[dict[str, Tensor]]:
-    group: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        group[name] = tensor
-        size += 0 if tensor.is_sparse else tensor.nbytes
-        if size >= most_bytes:
-            yield group
-            group, size = {}, 0
-    if group:
-        yield group
 
 
 def like(tensor: Tensor, value: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from tugline._base.errors import ConfigError, suggestion
 from tugline._base.source import printable, warn
 from tugline._base.torch_private import GRADIENT_PROPERTIES, is_persistent
+from tugline._storage.shards import SavedTensor, Shard
 from tugline._storage.weights.adapters import stored_adapters
 from tugline._storage.weights.buffers import (
     changed_buffers,
@@ -48,7 +49,7 @@ class Weights:
         self.origin: Path | None = None
         self._folders: set[Path] = set()
         # Values that were made or loaded from a checkpoint, and that override the files'.
-        self._loaded: dict[int, tuple[Tensor, Tensor]] = {}
+        self._loaded: dict[int, tuple[Tensor, Tensor | SavedTensor]] = {}
         first_empty = next((k for k, t in _tensors_by_key(model).items() if t.is_meta), None)
         if path is None:
             if first_empty is not None:
@@ -145,14 +146,14 @@ class Weights:
                 tensor.detach().copy_(source.mapped())
                 del self._sources[id(tensor)]
         for tensor, value in list(self._loaded.values()):
-            if _materialise(tensor, value):
+            if isinstance(value, Tensor) and _materialise(tensor, value):
                 del self._loaded[id(tensor)]
                 self._sources.pop(id(tensor), None)
 
     def fills(self, tensor: Tensor) -> bool:
         return id(tensor) in self._sources or id(tensor) in self._loaded
 
-    def refill(self, tensor: Tensor, value: Tensor) -> None:
+    def refill(self, tensor: Tensor, value: Tensor | SavedTensor) -> None:
         self._loaded[id(tensor)] = tensor, value
 
     def is_in_a_file(self, tensor: Tensor) -> bool:
@@ -173,8 +174,17 @@ class Weights:
         if not self.fills(tensor):
             return tensor
         if id(tensor) in self._loaded:
-            return self._loaded[id(tensor)][1]
+            value = self._loaded[id(tensor)][1]
+            return value.read() if isinstance(value, SavedTensor) else value
         return self._sources[id(tensor)][1].mapped().to(tensor.dtype)
+
+    def saved_value(self, tensor: Tensor) -> SavedTensor | None:
+        """The `initial_value`, if any process can read it from files."""
+        _, value = self._loaded.get(id(tensor)) or self._sources.get(id(tensor)) or (None, None)
+        if not isinstance(value, Stored):
+            return value if isinstance(value, SavedTensor) else None
+        shard = Shard(value.path, value.stamp, value.offset, lambda: iter([value.mapped()]))
+        return SavedTensor(tensor.dtype, tensor.shape, (shard,), stored_dtype=value.dtype)
 
     def describe(self, name: str, tensor: Tensor) -> dict[str, Any]:
         """The `StoredTensor` of messages/cluster.proto."""

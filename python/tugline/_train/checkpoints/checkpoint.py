@@ -2,36 +2,43 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from tugline._base.errors import CheckpointError, suggestion
+from tugline._base.errors import CheckpointError, NodeError, suggestion
 from tugline._base.native import core
 from tugline._base.torch_private import tree_map_only
 from tugline._cluster.handles import deferring_interrupt
 from tugline._graphs.optimizer import Entries, ParameterState, StageOptimizer, entries_of
 from tugline._sparse.embedding import rows_are_loaded, tables_in
 from tugline._storage.files import File
+from tugline._storage.shards import SavedTensor
+from tugline._storage.tensors import Sized, in_groups
 from tugline._train.access_hooks import no_access_hooks
 from tugline._train.checkpoints.folder import (
+    SHARDS,
     Checkpoint,
     CheckpointTransaction,
     checkpoint_transaction,
 )
 from tugline._train.checkpoints.plain_values import NotPlainError, decode, encode, is_plain
+from tugline._train.checkpoints.rank_writers import RankWriters, Value, state_on_ranks
 from tugline._train.checkpoints.tables import loading_tables, write_tables
 from tugline._train.fingerprint import Fingerprint
-from tugline._train.state import StateMirror, in_groups, like
+from tugline._train.python_optimizer import PythonOptimizer
+from tugline._train.restoring import restore, saved_for_stages, verified_by_ranks
+from tugline._train.state import StateMirror, like
 
 _KIND = "pipeline"
-# One fetch gets this many bytes of parameters, with their optimiser state.
-_FETCHED_BYTES = 32 << 20
+# The ranks verify these parts together.
+_LARGE = "weights", "frozen", "optimizer", "others", SHARDS
 
-Fetch = Callable[[list[str]], list[Tensor | None]]
 Refill = Callable[[core.Pipeline], None]
 
 
@@ -87,19 +94,22 @@ class Checkpoints:
     def inventory(self) -> _Inventory:
         return _Inventory(self.model, self.optimizer, self.state)
 
+    def verify(self, saved: Checkpoint) -> None:
+        saved.verify(partial(verified_by_ranks, self.stages))
+
     def load(
         self,
         saved: Checkpoint,
         hyperparameters: list[Entries] | None,
         begin: Callable[[], None] = lambda: None,
     ) -> None:
-        """Checks everything, calls `begin`, and only then changes the state."""
+        """Checks a verified checkpoint, calls `begin`, and only then changes the state."""
         folder, inventory = saved.folder, self.inventory()
         self.state.pull_from_other_pipelines(inventory.own.values())
-        contents, weights = saved.contents, saved.tensors("weights") | saved.tensors("frozen")
+        contents, weights = saved.contents, saved.saved("weights") | saved.saved("frozen")
         _check_fit(folder, inventory.own, weights, contents["computed_keys"], inventory.computed)
         self._check_optimizer(folder, contents, inventory)
-        others = dict(saved.tensors("others"))
+        others = dict(saved.saved("others"))
         known = inventory.trained | {k: t for k, t in inventory.written.items() if k in others}
         _check_fit(folder, known, {key: others[key] for key in known if key in others})
         values = [(tensor, weights[key]) for key, tensor in inventory.own.items()]
@@ -116,11 +126,13 @@ class Checkpoints:
                 with no_access_hooks(), rows_are_loaded():
                     self.model.load_state_dict(computed, strict=False)
             with self.state.optimizer.no_access_hooks():
-                self.optimizer.replace_state(held, hyperparameters or [])
+                entries = {p: ParameterState({}, x.group, x.attributes) for p, x in held.items()}
+                self.optimizer.replace_state(entries, hyperparameters or [])
+            self.state.optimizer.defer(held)
             self.skipped_steps = contents.get("skipped_steps", 0)
             self.stages.resume(contents["steps_done"], contents["seed"])
-            self.state.reload(values, others)
-        frozen = {key: Fingerprint.of(inventory.own[key]) for key in saved.tensors("frozen")}
+            self.state.reload(values, {key: each.read() for key, each in others.items()})
+        frozen = {key: Fingerprint.of(inventory.own[key]) for key in saved.saved("frozen")}
         self.frozen = _Frozen(frozen, saved.files.get("frozen", []))
 
     def _check_optimizer(self, folder: Path, contents: Any, inventory: _Inventory) -> None:
@@ -199,10 +211,16 @@ class PendingSave:
             for k, t in self._tensors.items()
             if id(t) not in self._names and k not in self._frozen
         ]
-        self._values = {id(tensor): kept(state.initial_value(tensor)) for tensor in own}
+        self._values = {id(t): state.saved_value(t) or kept(state.initial_value(t)) for t in own}
         self._held = {
-            id(t): ParameterState(kept(optimizer.member_of(t).callers_state(t))) for t in own
+            id(t): ParameterState(
+                saved.state
+                if (saved := state.optimizer.deferred(t))
+                else kept(optimizer.member_of(t).callers_state(t))
+            )
+            for t in own
         }
+        self._saved_frozen = {key: state.saved_value(tensor) for key, tensor in frozen.items()}
         self._pending = dict(state.pending)
         self._tree_tensors: list[tuple[str, Tensor]] = []
         entries = map(entries_of, optimizer.param_groups)
@@ -212,17 +230,21 @@ class PendingSave:
         trees = trees | {"computed": inventory.computed, "groups": groups}
         self._trees = {"dict": [[name, self._encode(tree, name)] for name, tree in trees.items()]}
 
-        self._fetch: Fetch = owner.stages.fetch
+        changing = [t for t in self._tensors.values() if id(t) in self._names]
+        names, self._is_live = (
+            [name for t in changing for name in self._names_for(t)],
+            not snapshots,
+        )
         if snapshots:
-            changing = [t for t in self._tensors.values() if id(t) in self._names]
-            owner.stages.take_snapshot([name for t in changing for name in self._names_for(t)])
-            self._fetch = owner.stages.read_snapshot
+            owner.stages.take_snapshot(names)
             self._synced = state.synced_tensors()
             self._unsaved = {
                 name: state.initial_value(tensor) if tensor.is_meta else kept(tensor)
                 for name, tensor in self._synced.items()
                 if id(tensor) not in inventory.key_of
             }
+        # A recovery during the snapshot may have changed the layout.
+        self._parts = {name: owner.stages.parts_of(name) for name in names}
 
     def write(self, folder: Path, written: int | None = None) -> None:
         owner, inventory = self._owner, self._inventory
@@ -236,13 +258,15 @@ class PendingSave:
         with no_access_hooks(), checkpoint_transaction(folder) as transaction:
             write_tables(transaction, self._tables)
             self.tables_are_free.set()
-            frozen = self._write_frozen(transaction)
+            writers = RankWriters(owner.stages, transaction, self._is_live)
+            frozen = self._write_frozen(transaction, writers)
             states = {}
-            for key, value, held in self._states():
+            for key, value, held in self._states(writers):
                 for place in keys[id(self._tensors[key])]:
-                    transaction.add(*place, value)
+                    writers.add(*place, value)
                 if held is not None and (fields := {n: v for n, v in vars(held).items() if v}):
-                    states[key] = encoded(fields, key, partial(transaction.add, "optimizer"))
+                    states[key] = encoded(fields, key, partial(writers.add, "optimizer"))
+            writers.flush()
             for key, tensor in self._pending.items():
                 transaction.add("others", key, tensor)
             for key, tensor in self._tree_tensors:
@@ -270,17 +294,17 @@ class PendingSave:
             saved = open_checkpoint(folder)
             if saved.written != written:
                 raise CheckpointError(f"{folder} is no longer the checkpoint that this job wrote")
-            values = saved.tensors("weights") | saved.tensors("frozen") | saved.tensors("others")
-
-            def entries() -> Iterator[tuple[str, Tensor]]:
-                for name, tensor in synced.items():
-                    key = key_of.get(id(tensor), "")
-                    yield name, like(tensor, values[key] if key else unsaved[name])
-                    if name in changing:
-                        held = _state_in(saved, key, tensor, copies=False)
-                        yield from optimizer.member_of(tensor).for_stages(name, held).items()
-
-            for group in in_groups(entries()):
+            saved.verify(partial(verified_by_ranks, stages))
+            values = saved.saved("weights") | saved.saved("frozen") | saved.saved("others")
+            state: dict[str, Tensor | SavedTensor] = {}
+            for name, tensor in synced.items():
+                key = key_of.get(id(tensor), "")
+                state[name] = values[key].like(tensor) if key else like(tensor, unsaved[name])
+                if name in changing:
+                    held = _state_in(saved, key, tensor)
+                    state |= saved_for_stages(optimizer.member_of(tensor), name, held)
+            restore(stages, {name: x for name, x in state.items() if isinstance(x, SavedTensor)})
+            for group in in_groups((n, x) for n, x in state.items() if isinstance(x, Tensor)):
                 core.Pipeline.store(stages, list(group), list(group.values()))
 
         return refill
@@ -299,26 +323,33 @@ class PendingSave:
         member = self._owner.optimizer.member_of(tensor)
         return [name, *(member.state_names(name) if is_trained else ())]
 
-    def _states(self) -> Iterator[tuple[str, Tensor, ParameterState | None]]:
+    def _states(self, writers: RankWriters) -> Iterator[tuple[str, Value, ParameterState | None]]:
         """Yields the value and optimiser state of each tensor that is not frozen."""
         for key, tensor in self._tensors.items():
             if id(tensor) in self._values:
                 yield key, self._values[id(tensor)], self._held[id(tensor)]
-        changing = ((key, t) for key, t in self._tensors.items() if id(t) in self._names)
-        for group in in_groups(changing, _FETCHED_BYTES):
-            fetched = iter(self._fetch([n for t in group.values() for n in self._names_for(t)]))
-            for key, tensor in group.items():
-                value, *entries = (next(fetched) for _ in self._names_for(tensor))
-                assert value is not None
-                member = self._owner.optimizer.member_of(tensor)
-                yield key, value, member.state_in(entries) if entries else None
+        member_of, described = self._owner.optimizer.member_of, writers.describe(self._parts)
+        changing = {key: t for key, t in self._tensors.items() if id(t) in self._names}
+        packed = [t for t in changing.values() if isinstance(member_of(t), PythonOptimizer)]
+        unpacked = writers.unpack(described[n] for t in packed for n in self._names_for(t)[1:])
+        for key, tensor in changing.items():
+            name, *entries = self._names_for(tensor)
+            if isinstance(member := member_of(tensor), PythonOptimizer):
+                held = unpacked.get(entries[0]) if entries else None
+            else:
+                held = state_on_ranks(member, [described[x] for x in entries]) if entries else None
+            if (value := described[name]) is None:
+                assert tensor.numel() == 0, name
+                value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            yield key, value, held
 
-    def _write_frozen(self, transaction: CheckpointTransaction) -> _Frozen:
+    def _write_frozen(self, transaction: CheckpointTransaction, writers: RankWriters) -> _Frozen:
         for file in self._frozen_files:
             transaction.reuse("frozen", file)
         for key, synced in ({} if self._frozen_files else self._frozen).items():
-            transaction.add("frozen", key, self._owner.state.initial_value(synced.tensor))
-        transaction.flush()
+            value = self._saved_frozen[key] or self._owner.state.initial_value(synced.tensor)
+            writers.add("frozen", key, value)
+        writers.flush()
         for key, synced in self._live_frozen.items():
             if not synced.matches(synced.tensor):
                 raise CheckpointError(f"{key} was changed while a checkpoint was being written")
@@ -326,40 +357,59 @@ class PendingSave:
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
-    return Checkpoint(folder, _KIND)
+    """`tree_in` can read it at once. All else must wait for `Checkpoints.verify`."""
+    return Checkpoint(folder, _KIND, _LARGE)
+
+
+@contextmanager
+def explaining_losses(stages: core.Pipeline) -> Iterator[None]:
+    """Wraps requests to the ranks, whose failure says less of a lost node than the job can."""
+    try:
+        yield
+    except NodeError:
+        stages.throw_first_cause()
+        raise
 
 
 def tree_in(saved: Checkpoint, name: str) -> Any:
     """Decodes the pytree "extra", "computed", "groups" or "state". Returns None if it is absent."""
     tree = dict(saved.contents["nests"]["dict"]).get(name)
-    return decode(tree, lambda key: saved.tensors("nests")[key].clone())
+    return decode(tree, lambda key: saved.saved("nests")[key].read())
 
 
-def encoded(tree: Any, path: str, keep: Callable[[str, Tensor], str]) -> Any:
+def encoded(tree: Any, path: str, keep: Callable[[str, Any], str]) -> Any:
     try:
         return encode(tree, path, keep)
     except NotPlainError as error:
         raise CheckpointError(str(error)) from None
 
 
-def _state_in(
-    saved: Checkpoint, key: str, parameter: Tensor, copies: bool = True
-) -> ParameterState:
-    def tensor_at(name: str) -> Tensor:
-        value = saved.tensors("optimizer")[name]
-        # A meta model's state may not fit in this process, so it stays memory-mapped.
-        value = value.clone() if copies and not parameter.is_meta else value
-        return like(parameter, value) if value.shape == parameter.shape else value
+def _state_in(saved: Checkpoint, key: str, parameter: Tensor) -> ParameterState:
+    """The tensors of its `state`, except scalars, stay in their files."""
 
+    def saved_at(name: str) -> Tensor | SavedTensor:
+        value = saved.saved("optimizer")[name]
+        if not value.shape:
+            return value.read()
+        return value.like(parameter) if value.shape == parameter.shape else value
+
+    fields = dict(saved.contents["optimizer_state"].get(key, {"dict": []})["dict"])
     return ParameterState(
-        **decode(saved.contents["optimizer_state"].get(key, {"dict": []}), tensor_at)
+        **{
+            name: decode(
+                each,
+                lambda at: saved.saved("optimizer")[at].read(),
+                saved_at if name == "state" else None,
+            )
+            for name, each in fields.items()
+        }
     )
 
 
 def _check_fit(
     folder: Path,
     own: Mapping[str, Tensor],
-    saved: Mapping[str, Tensor],
+    saved: Mapping[str, Sized],
     saved_computed: Any = (),
     computed: Any = (),
 ) -> None:

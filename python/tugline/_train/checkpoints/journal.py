@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -12,9 +12,12 @@ from torch import Tensor
 
 from tugline._base.errors import CheckpointError, ConfigError, NodeError, with_remark
 from tugline._base.native import core
+from tugline._storage.shards import SavedTensor
 from tugline._train.access_hooks import no_access_hooks
-from tugline._train.checkpoints.checkpoint import Refill
+from tugline._train.checkpoints.checkpoint import Refill, explaining_losses
 from tugline._train.fingerprint import MAX_COMPARED_ELEMENTS, Fingerprint
+from tugline._train.kept_batches import KeptBatches
+from tugline._train.restoring import restore
 
 Result = TypeVar("Result")
 
@@ -113,8 +116,21 @@ class JournaledStages(core.Pipeline):
         self._record(partial(super().resume, steps_done, seed))
         self._base = replace(self._base, steps_done=steps_done)
 
-    def load(self, load: dict[str, Any], /) -> None:
-        self._record(partial(super().load, load))
+    def load(self, load: dict[str, Any], /, skips_rank_0: bool = False) -> None:
+        self._record(partial(super().load, load, skips_rank_0))
+
+    def restore(self, tensors: Mapping[str, SavedTensor]) -> None:
+        self._record(partial(restore, self, tensors))
+        self._stored.update(tensors)
+
+    def retrying(self, call: Callable[[], Result]) -> Result:
+        """For a call that changes no state, and that only sends requests to the ranks."""
+
+        def attempt() -> Result:
+            with explaining_losses(self):
+                return call()
+
+        return self._attempt(attempt)
 
     def forget(self, names: list[str], /) -> None:
         self._record(partial(super().forget, names))
@@ -165,11 +181,12 @@ class JournaledStages(core.Pipeline):
         while self._droppable:
             self._attempt(partial(super().drop_program, self._droppable.pop()))
         step, before = super().step, self.steps_done
-        copies = [[_copy(tensor) for tensor in batch] for batch in batches]
+        load = batches.load if isinstance(batches, KeptBatches) else None
+        copies = [] if load else [[_copy(tensor) for tensor in batch] for batch in batches]
 
         def again() -> core.StepResult:
             # Ops may write to a batch.
-            fresh = [[*map(_copy, batch)] for batch in copies]
+            fresh = load() if load else [[*map(_copy, batch)] for batch in copies]
             return step(micro_batches, fresh, hyperparameters, kind)
 
         attempts = iter([partial(step, micro_batches, batches, hyperparameters, kind)])

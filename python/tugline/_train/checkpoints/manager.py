@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from tugline._base.errors import NodeError
@@ -58,6 +59,7 @@ class CheckpointManager:
 
     def resume(self, saved: Checkpoint) -> str:
         """Returns a message for the user."""
+        self.stages.retrying(lambda: self._checkpoints.verify(saved))
         remarks = self._experiment.resume(saved)
         self._saved_step = self.stages.steps_done
         return "; ".join([f"resuming after step {self._saved_step}, from {saved.folder}", *remarks])
@@ -65,6 +67,7 @@ class CheckpointManager:
     def load(self, saved: Checkpoint) -> None:
         """Loads a checkpoint. No checkpoint is saved or removed unless a step follows."""
         self.wait()
+        self.stages.retrying(lambda: self._checkpoints.verify(saved))
         self._experiment.load(saved, begin=self.stages.forget_all)
         self._is_overdue = self._is_due = self._may_begin = self._has_stepped = False
         self._saved_step = self.stages.steps_done
@@ -97,6 +100,9 @@ class CheckpointManager:
         return PendingSave(
             self._checkpoints, extra, snapshots, experiment.record(), experiment.loop.states()
         )
+
+    def save(self, folder: Path, extra: Any) -> None:
+        self.stages.retrying(lambda: self.saving(extra, snapshots=False).write(folder))
 
     def save_now(self) -> None:
         # This saves on the calling thread, since Python starts no thread at exit.

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from tugline._storage.shards import SavedTensor
+
 MAX_DEPTH = 64
 
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter, "dict": dict}
@@ -27,8 +29,12 @@ class NotPlainError(Exception):
     """A value cannot be saved. The message gives its path in the pytree."""
 
 
-def encode(value: Any, path: str, keep: Callable[[str, Tensor], str], depth: int = 0) -> Any:
-    """`keep(path, tensor)` stores a dense tensor, and returns its key."""
+class Elsewhere:
+    """The base of what stands for a dense tensor that another process holds."""
+
+
+def encode(value: Any, path: str, keep: Callable[[str, Any], str], depth: int = 0) -> Any:
+    """`keep(path, tensor)` stores a dense tensor, or what stands for one, and returns its key."""
     if depth > MAX_DEPTH:
         raise NotPlainError(f"{path:.60}... is nested more than {MAX_DEPTH} deep, or holds itself")
 
@@ -47,7 +53,8 @@ def encode(value: Any, path: str, keep: Callable[[str, Tensor], str], depth: int
         indices, values = torch.ops.aten._indices(value), torch.ops.aten._values(value)
         parts = indices, values, list(value.shape), value.is_coalesced()
         return {"sparse": [inner(part, index) for index, part in enumerate(parts)]}
-    if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta:
+    is_dense = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_meta
+    if is_dense or isinstance(value, SavedTensor | Elsewhere):
         return {"tensor": keep(path, value)}
     if isinstance(value, Mapping):
         kind = next((name for name, t in _MAPPINGS.items() if isinstance(value, t)), "dict")
@@ -71,18 +78,21 @@ def encode(value: Any, path: str, keep: Callable[[str, Tensor], str], depth: int
     )
 
 
-def decode(encoded: Any, tensor_at: Callable[[str], Tensor]) -> Any:
+def decode(
+    encoded: Any, tensor_at: Callable[[str], Tensor], dense_at: Callable[[str], Any] | None = None
+) -> Any:
+    """`dense_at` gives what stands for each dense tensor, in place of `tensor_at`."""
     if isinstance(encoded, list):
-        return [decode(item, tensor_at) for item in encoded]
+        return [decode(item, tensor_at, dense_at) for item in encoded]
     if not isinstance(encoded, dict):
         return encoded
     ((kind, contents),) = encoded.items()
-    contents = decode(contents, tensor_at)
+    contents = decode(contents, tensor_at, None if kind == "sparse" else dense_at)
     if kind in _MAPPINGS:
         return _MAPPINGS[kind](dict(contents))
     constructors: dict[str, Callable[[Any], Any]] = {
         **_SEQUENCES,
-        "tensor": tensor_at,
+        "tensor": dense_at or tensor_at,
         "array": lambda key: tensor_at(key).numpy(),
         "scalar": lambda key: tensor_at(key).numpy()[()],
         "sparse": lambda parts: torch.sparse_coo_tensor(

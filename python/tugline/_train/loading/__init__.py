@@ -1,0 +1,1 @@
+"""`tugline.DataLoader`, and how each replica loads its own share of a batch."""

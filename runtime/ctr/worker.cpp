@@ -160,7 +160,7 @@ class DeviceWorker final : public CtrWorker {
   std::vector<at::Tensor> run_on_host(const pb::RunPass& pass, const WorkerPassView& part) {
     const TableClient table(rpc_, setup_.table());
     HostCache cache(part, table, *group_, pass.trains());
-    const BufferPool pool;
+    const BufferPool pool(/*uses_arena=*/false);
     std::vector<at::Tensor> outputs = run_steps(pass, part, cache);
     if (pass.trains()) cache.write_back();
     return outputs;

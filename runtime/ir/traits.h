@@ -49,6 +49,12 @@ inline constexpr const char* kMatmulReluOp = "tugline::matmul_relu";
 struct MatmulArgument {
   enum : uint8_t { kAddend, kLeft, kRight, kTransposesLeft, kTransposesRight, kKernel };
 };
+/// A linear head and its cross-entropy, with their gradients. See kernels/head_loss.h.
+inline constexpr const char* kHeadLossOp = "tugline::head_loss";
+struct HeadLossArgument {
+  enum : uint8_t { kHidden, kWeight, kTarget = 3, kCap = 6, kWeightSum = 13, kKernel = 15 };
+};
+inline constexpr const char* kRowIndicesOp = "tugline::row_indices";
 inline constexpr const char* kPackedMatmulOp = "tugline::packed_matmul";
 inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
 

@@ -4,6 +4,7 @@
 
 #include "runtime/kernels/batch_norm.h"
 #include "runtime/kernels/elementwise.h"
+#include "runtime/kernels/head_loss.h"
 #include "runtime/kernels/im2col.h"
 #include "runtime/kernels/losses.h"
 #include "runtime/kernels/matmul.h"
@@ -44,6 +45,13 @@ void define_fast_kernels(torch::Library& library) {
       "cross_entropy_backward(Tensor gradient, Tensor logits, Tensor target, int reduction, "
       "int ignored, Tensor count, Tensor scales) -> Tensor",
       &cross_entropy_backward);
+  library.def(
+      "head_loss(Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? rows, "
+      "float scale, float cap, int reduction, int ignored, ScalarType dtype, Tensor? gradient, "
+      "Tensor? count, bool[3] wanted, Tensor(a!)? weight_sum, bool transposes_sum, int kernel) "
+      "-> (Tensor, Tensor, Tensor, Tensor)",
+      &head_loss);
+  library.def("row_indices(Tensor matrix) -> Tensor", &row_indices);
   library.def("mean_squared_error(Tensor x, Tensor target) -> Tensor", &mean_squared_error);
   library.def("mean_squared_error_backward(Tensor gradient, Tensor x, Tensor target) -> Tensor",
               &mean_squared_error_backward);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <set>
 #include <utility>
 #include <vector>
@@ -50,7 +51,11 @@ struct Layout {
   /// Each stage but the last may hold one more micro-batch, to stay busy until a gradient returns.
   bool runs_ahead = false;
   bool clips = false;
+  /// Every stage recomputes all that it can.
   bool recomputes = false;
+  /// Otherwise these stages do, but only until they save no more bytes than this for a micro-batch.
+  std::map<int, int64_t> saved_bytes_budget = {};
+  bool on_gpus = false;
 };
 
 /// What a step's programs require of its task graph.

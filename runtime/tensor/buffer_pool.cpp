@@ -59,6 +59,8 @@ class PoolingAllocator final : public c10::Allocator {
   static void release(void* buffer) {
     if (this_threads_pool != nullptr && buffer != nullptr) {
       this_threads_pool->give(buffer);
+    } else if (Arena::shared().contains(buffer)) {
+      Arena::shared().give(buffer);
     } else {
       original->raw_deleter()(buffer);
     }
@@ -69,18 +71,23 @@ class PoolingAllocator final : public c10::Allocator {
 
 }  // namespace
 
-BufferPool::BufferPool() {
+BufferPool::BufferPool(bool uses_arena) : uses_arena_(uses_arena) {
   TUGLINE_CHECK(this_threads_pool == nullptr, "this thread already has a buffer pool");
   PoolingAllocator::install();
   this_threads_pool = this;
+  if (uses_arena_) arena_.add_user();
 }
 
 BufferPool::~BufferPool() {
   this_threads_pool = nullptr;
+  if (uses_arena_) arena_.remove_user();
   for (SizeClass& size_class : classes_) std::ranges::for_each(size_class.idle, c10::free_cpu);
 }
 
 void* BufferPool::take(size_t bytes) {
+  if (uses_arena_ && bytes >= kSmallestArenaBytes) {
+    if (void* block = arena_.take(bytes)) return block;
+  }
   const size_t index = largest_class_within(bytes - 1) + 1;
   SizeClass& size_class = classes_[index];
   if (size_class.idle.empty()) return c10::alloc_cpu(std::max(bytes, class_bytes(index)));
@@ -91,10 +98,12 @@ void* BufferPool::take(size_t bytes) {
 }
 
 void BufferPool::give(void* buffer) {
+  if (arena_.contains(buffer)) return arena_.give(buffer);
   classes_[largest_class_within(malloc_usable_size(buffer))].idle.push_back(buffer);
 }
 
 void BufferPool::trim() {
+  if (uses_arena_) arena_.trim();
   for (auto& [idle, untouched] : classes_) {
     const auto end = idle.begin() + static_cast<std::ptrdiff_t>(untouched);
     std::for_each(idle.begin(), end, c10::free_cpu);

@@ -262,7 +262,7 @@ pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
                 requirements.dependencies),
       options_.ranks());
   pb::CostEstimate expected =
-      estimate_cost(graph, options_.ranks(), programs, processor_of(options_));
+      estimate_cost(graph, options_.ranks(), programs, processor_of(options_), optimizer_);
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
   expected.set_replicas(mesh().replicas);
   expected.set_tensor_parallel(mesh().tensor);

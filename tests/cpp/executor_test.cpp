@@ -33,7 +33,7 @@ class ExecutorTest : public testing::Test, protected ProgramBuilder {
 };
 
 TEST_F(ExecutorTest, FreesEachValueAfterItsLastUse) {
-  constexpr int64_t kElements = 1 << 18;
+  constexpr int64_t kElements = 1 << 21;
   pb::Value value = variable(pb::Variable::FEED, {kElements});
   for (int i = 0; i < 10; ++i)
     value = op("aten::mul.Tensor", {value, integer_value(2)}, {kElements});
@@ -41,9 +41,10 @@ TEST_F(ExecutorTest, FreesEachValueAfterItsLastUse) {
   const at::Tensor feed = at::ones({kElements});
 
   const BufferPool pool;
+  const size_t resident_before = Arena::shared().resident_bytes();
   EXPECT_EQ(run(feed).at(0)[0].item<float>(), 1024);
-  // Ten results took turns in two buffers, and the last is still in one.
-  EXPECT_EQ(pool.idle_bytes() / feed.nbytes(), 1);
+  // Ten results took turns in two buffers.
+  EXPECT_EQ((Arena::shared().resident_bytes() - resident_before) / feed.nbytes(), 2);
   EXPECT_EQ(std::ranges::count_if(frame_, &at::Tensor::defined), 1);
 }
 

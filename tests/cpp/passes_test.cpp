@@ -425,9 +425,9 @@ TEST_F(Passes, TheBackwardBodyRecomputesWhatTheForwardBodyDrops) {
   program.clear_ops();
   add_to(gradient({4}), saved);
   pb::Body backward = as_one_body(program).bodies(0);
-  recompute(forward, backward, program.variables(), {saved.variable()}, {});
+  recompute(forward, backward, program.variables(), {.pinned = {saved.variable()}});
   EXPECT_THAT(types_of(backward.ops()), ElementsAre("aten::add_.Tensor"));
-  recompute(forward, backward, program.variables(), {}, {});
+  recompute(forward, backward, program.variables(), {});
   EXPECT_THAT(types_of(backward.ops()), ElementsAre("aten::sin", "aten::add_.Tensor"));
   EXPECT_THAT(forward.frees(), ElementsAre(saved.variable()));
 }

@@ -60,13 +60,6 @@ class OptimizerAdapter(ABC):
             raise ConfigError("the optimizer has step hooks, and the stages cannot call them")
         return self._hyperparameters()
 
-    def count_moments(self) -> int:
-        """Estimates how many parameter-sized tensors the optimiser keeps for each parameter."""
-        group = self.source.param_groups[0]
-        if self.family == "SGD":
-            return int(group["momentum"] != 0)
-        return 2 + bool(group.get("amsgrad"))
-
     def update_groups(self, groups: list[Entries]) -> None:
         for group, entries in zip(self.source.param_groups, groups, strict=False):
             group.update(entries)
@@ -140,6 +133,10 @@ class OptimizerAdapter(ABC):
         """Whether the torch optimiser would step this parameter with a sparse gradient."""
 
     @abstractmethod
+    def moments(self) -> list[float]:
+        """For each group, the elements of state that it keeps for each element of a parameter."""
+
+    @abstractmethod
     def fields(self) -> dict[str, Any]:
         """Returns the fields of an `Optimizer` message, except its parameters."""
 
@@ -205,15 +202,13 @@ class StageOptimizer:
         for member in self.members:
             own = member.fields()
             entry = {key: own.pop(key) for key in ("kind", "is_indivisible") if key in own}
-            fields["members"].append(entry | {"group_count": len(member.groups())})
+            groups = {"group_count": len(member.groups()), "moments": member.moments()}
+            fields["members"].append(entry | groups)
             fields |= own
         return fields
 
     def hyperparameters(self) -> list[Tensor]:
         return [member.hyperparameters() for member in self.members]
-
-    def count_moments(self) -> int:
-        return max(member.count_moments() for member in self.members)
 
     def takes_sparse(self, parameter: Tensor) -> bool:
         return self.member_of(parameter).takes_sparse(parameter)
@@ -272,6 +267,12 @@ class NativeOptimizer(OptimizerAdapter):
             for group in self.source.param_groups
             if any(member is parameter for member in group["params"])
         )
+
+    def moments(self) -> list[float]:
+        return [
+            float(group["momentum"] != 0) if self._kind == "SGD" else 2.0 + bool(group["amsgrad"])
+            for group in self.source.param_groups
+        ]
 
     def fields(self) -> dict[str, Any]:
         return {"kind": self._kind}

@@ -78,7 +78,8 @@ def step(
         # It is a master weight, or `step` did `p.data = p.data - update`.
         if not handle.is_set_to(parameter):
             parameter.data.copy_(handle.data)
-        held = ParameterState(optimizer.state.get(handle, {}), own_entries[group], own_attributes)
+        # State that has been copied into its packed form is freed before the next is.
+        held = ParameterState(optimizer.state.pop(handle, {}), own_entries[group], own_attributes)
         if given.has_masters and is_half(parameter):
             held.state[MASTER] = handle.data
         if (repacked := pack(held, packed)) is not packed:

@@ -291,8 +291,7 @@ class Pipeline:
         count = sum(len(parts) for _, parts in latest)
         reasons = self._programs.reasons(latest[0][0])
         estimate = self._core.estimate(min(count, options.MAX_PLANNED_MICRO_BATCHES))
-        reasons = [*reasons, *describe_whole_weights(estimate)]
-        return Plan.of(estimate, count, reasons, self._optimizer.count_moments())
+        return Plan.of(estimate, count, [*reasons, *describe_whole_weights(estimate)])
 
     @property
     def metrics(self) -> dict[str, float]:

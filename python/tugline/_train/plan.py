@@ -20,14 +20,8 @@ class Plan:
     reasons: list[str]
 
     @classmethod
-    def of(cls, estimate: Message, micro_batches: int, reasons: list[str], moments: int) -> "Plan":
-        """`moments` counts the gradient-sized tensors that the optimiser keeps for a parameter."""
-        sizes = [
-            rank["parameter_bytes"]
-            + (1 + moments) * rank["gradient_bytes"]
-            + rank["activation_bytes"]
-            for rank in estimate["ranks"]
-        ]
+    def of(cls, estimate: Message, micro_batches: int, reasons: list[str]) -> "Plan":
+        sizes = [rank["peak_bytes"] for rank in estimate["ranks"]]
         memory = [size / _BYTES_IN_A_MEBIBYTE for size in sizes] * estimate["replicas"]
         names = {value: name for name, value in SCHEDULES.items()}
         schedule = names.get(estimate["schedule"], "as the graph has it")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tugline._base.errors import ConfigError
-from tugline._base.torch_private import optimizer_attributes
+from tugline._base.torch_private import optimizer_attributes, tree_leaves
 from tugline._capture.callback import OP_TYPE
 from tugline._capture.custom_ops import extensions_for
 from tugline._capture.pickling import FunctionPickler
@@ -29,6 +29,7 @@ class PythonOptimizer(OptimizerAdapter):
         self._has_masters = has_masters
         kind, pickler = type(optimizer), FunctionPickler()
         self.family, self._entries = kind.__name__, [_ENTRY]
+        self._moments: dict[int, float] = {}
         try:
             # LBFGS, for one, needs a closure.
             inspect.signature(kind.step).bind(optimizer)
@@ -52,6 +53,11 @@ class PythonOptimizer(OptimizerAdapter):
 
     def takes_sparse(self, parameter: Tensor) -> bool:
         return self._takes_sparse
+
+    def moments(self) -> list[float]:
+        # A group that was added since the dry run is taken to be like the others.
+        most = max(self._moments.values(), default=0.0)
+        return [self._moments.get(group, most) for group in range(len(self.groups()))]
 
     def fields(self) -> dict[str, Any]:
         extensions = extensions_for({OP_TYPE})
@@ -105,4 +111,14 @@ class PythonOptimizer(OptimizerAdapter):
                 tensors = parameters[own], gradients[own], presences[own], states[own]
                 with torch.random.fork_rng([]):
                     step(*tensors, groups[own], pack(spec))
+        # The tensors of the most dimensions hold nearly all of a model's elements.
+        for i in sorted(range(len(kinds)), key=lambda i: parameters[i].dim()):
+            self._moments[groups[i]] = _count_moments(states[i], parameters[i])
         return [pickle.dumps(parameter.tolist()) for parameter in parameters]
+
+
+def _count_moments(packed: Tensor, parameter: Tensor) -> float:
+    """Smaller tensors, such as Adafactor's sums of rows, are negligible beside a real parameter."""
+    leaves = tree_leaves((unpack(packed) or ParameterState()).state)
+    large = (x for x in leaves if isinstance(x, Tensor) and x.numel() >= parameter.numel())
+    return sum(tensor.nbytes for tensor in large) / parameter.nbytes

@@ -85,8 +85,13 @@ class StageAssembler {
       state = graph_[index];
       for (const int reader : readers) stages.insert(stage_of(reader));
     }
-    for (int stage = 0; layout_.recomputes && stage < layout_.stages(); ++stage)
-      checkpoint_activations(stage);
+    for (int stage = 0; stage < layout_.stages(); ++stage) {
+      pb::Body& backward = bodies_[backward_of(stage)];
+      accumulate_in_head(backward, program_.variables());
+      if (layout_.recomputes || layout_.saved_bytes_budget.contains(stage))
+        checkpoint_activations(stage);
+      result_.saved_bytes.push_back(saved_bytes(bodies_[stage], backward, program_.variables()));
+    }
     assemble();
   }
 
@@ -146,7 +151,10 @@ class StageAssembler {
     }
     for (const auto& transfer : splitter_.transfers)
       pinned.insert(graph_[transfer.variable].storage());
-    recompute(bodies_[stage], bodies_[backward_of(stage)], program_.variables(), pinned, changing);
+    RecomputeOptions options{std::move(pinned), std::move(changing)};
+    if (!layout_.recomputes) options.budget_bytes = layout_.saved_bytes_budget.at(stage);
+    if (layout_.on_gpus) options.processor = Processor::kGpu;
+    recompute(bodies_[stage], bodies_[backward_of(stage)], program_.variables(), options);
   }
 
   void assemble() {

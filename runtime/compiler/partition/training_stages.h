@@ -41,6 +41,8 @@ struct TrainingStages {
   StepRequirements requirements;
   /// The rank that has each of the program's fetches.
   std::vector<int> fetch_ranks;
+  /// For each stage, what its forward pass saves for its backward pass.
+  std::vector<int64_t> saved_bytes = {};
 };
 
 /// Gives each op to the stage of its position, and makes a channel for whatever crosses a cut,

@@ -7,7 +7,6 @@
 #include <filesystem>
 #include <fstream>
 #include <iomanip>
-#include <thread>
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/passes/passes.h"
@@ -133,14 +132,7 @@ std::multiset<std::string> Module::weights_read() {
 
 void Module::release_unread_weights() {
   const std::multiset<std::string> read = weights_read();
-  std::vector<at::Tensor> unread;
-  for (auto entry = weights_->begin(); entry != weights_->end();) {
-    const bool is_read = read.contains(entry->first);
-    if (!is_read) unread.push_back(std::move(entry->second));
-    entry = is_read ? std::next(entry) : weights_->erase(entry);
-  }
-  // On this thread, a `BufferPool` would keep their memory.
-  if (!unread.empty()) std::thread([&] { unread.clear(); }).join();
+  std::erase_if(*weights_, [&](const auto& entry) { return !read.contains(entry.first); });
 }
 
 }  // namespace tugline

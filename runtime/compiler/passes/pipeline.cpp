@@ -18,6 +18,7 @@ bool on_cpu(Module& module) { return module.options().device.is_cpu(); }
 bool on_gpu(Module& module) { return !on_cpu(module); }
 bool with_simd(Module& module) { return on_cpu(module) && cpu::are_fast(); }
 bool one_task(Module& module) { return !module.options().spans_tasks; }
+bool many_tasks(Module& module) { return !one_task(module); }
 bool partial_sums(Module& module) { return module.options().partial_gradient_sums; }
 bool frozen(Module& module) { return module.has_constant_weights(); }
 /// These passes assume weights that change. Packing and epilogues take their place for the others.
@@ -76,6 +77,7 @@ constexpr Pass kPasses[] = {
   {"convolution_to_matmul", kOptimize, when<fast, trainable, on_cpu>,       on_each_graph<convolution_to_matmul>},
   {"split_gradient_sums",   kOptimize, when<fast, partial_sums>,            on_each_graph<split_gradient_sums>},
   {"fuse_accumulation",     kOptimize, when<fast, trainable>,               on_each_graph<fuse_accumulation>},
+  {"chunk_head_loss",       kOptimize, when<fast, many_tasks>,              chunk_head_loss},
   {"fold_transposes",       kOptimize, when<fast, trainable, on_cpu>,       on_each_graph<fold_transposes>},
   {"widen_half_ops",        kOptimize, when<fast, trainable, with_simd, has_halves>, on_each_graph<widen_half_ops>},
   {"pad_matmuls",           kOptimize, when<fast, trainable, on_gpu>,       on_each_graph<pad_matmuls>},

@@ -11,31 +11,50 @@ namespace {
 
 constexpr int kMostSegments = 64;
 
-/// Splits a forward pass into segments. The backward pass recomputes each segment
-/// just before it first needs it, from the values that cross between segments.
+/// Returns the temporary storages that both bodies use.
+std::set<int> saved_storages(const pb::Body& forward, const pb::Body& backward,
+                             const Variables& variables) {
+  std::set<int> used;
+  for (const pb::Op& op : forward.ops()) {
+    for (const int index : variables_of(op)) used.insert(variables[index].storage());
+  }
+  std::set<int> saved;
+  for (const pb::Op& op : backward.ops()) {
+    for (const int index : inputs_of(op)) {
+      const int storage = variables[index].storage();
+      if (variables[storage].kind() == pb::Variable::TEMPORARY && used.contains(storage))
+        saved.insert(storage);
+    }
+  }
+  return saved;
+}
+
+/// Splits a forward pass into segments, and keeps the values that cross between them. The backward
+/// pass recomputes each dropped value just before it first needs it.
 class Recomputation {
  public:
   Recomputation(pb::Body& forward, pb::Body& backward, const Variables& variables,
-                const std::set<int>& pinned, const std::set<int>& changing)
+                const RecomputeOptions& options)
       : forward_(forward),
         backward_(backward),
         graph_(forward, variables),
         backward_graph_(backward, variables),
-        changing_(changing) {
+        changing_(options.changing) {
     for (const pb::Op& op : forward.ops()) {
       repeatable_.push_back(without_statistics(op));
       for (const int output : outputs_of(op)) {
-        if (storage(output) == output && !pinned.contains(output)) dropped_.insert(output);
+        if (storage(output) == output && !options.pinned.contains(output)) dropped_.insert(output);
       }
     }
     divide();
     keep_what_crosses();
     while (keep_what_cannot_be_recomputed()) {
     }
+    if (options.budget_bytes) drop_only_enough(*options.budget_bytes, options.processor);
   }
 
   void apply() {
-    std::map<int, Ops> repeats;
+    std::vector<int> repeated;
     std::set<int> needed = dropped_;
     std::erase_if(needed, [&](int memory) { return !backward_graph_.is_read(memory); });
     for (int i = forward_.ops_size() - 1; i >= 0; --i) {
@@ -44,17 +63,21 @@ class Recomputation {
       for (const int input : inputs_of(repeatable_[i])) {
         if (is_dropped(input)) needed.insert(storage(input));
       }
-      *repeats[segment_of_[i]].Add() = as_recomputed(repeatable_[i]);
+      repeated.push_back(i);
     }
+    const std::map<int, int> group_of = group_storages(repeated);
+    std::map<int, Ops> repeats;
+    for (const int i : repeated)
+      *repeats[group_of.at(dropped_by(i)[0])].Add() = as_recomputed(repeatable_[i]);
 
     Ops ops;
     std::set<int> frees;
     for (pb::Op& op : *backward_.mutable_ops()) {
       for (const int input : inputs_of(op)) {
         if (!is_dropped(input)) continue;
-        auto segment = repeats.extract(segment_of_storage(input));
-        if (!segment) continue;
-        for (auto repeat = segment.mapped().rbegin(); repeat != segment.mapped().rend(); ++repeat) {
+        auto group = repeats.extract(group_of.at(storage(input)));
+        if (!group) continue;
+        for (auto repeat = group.mapped().rbegin(); repeat != group.mapped().rend(); ++repeat) {
           for (const int made : outputs_of(*repeat)) frees.insert(made);
           *ops.Add() = std::move(*repeat);
         }
@@ -66,6 +89,25 @@ class Recomputation {
   }
 
  private:
+  /// What it takes to drop one more saved value.
+  struct Drop {
+    std::set<int> storages;
+    std::set<int> ops;
+    /// The storages that those ops read, and that must be kept for them.
+    std::set<int> newly_saved;
+    int64_t freed_bytes = 0;
+    double seconds = 0;
+  };
+  /// The choices of `drop_only_enough` so far.
+  struct Selection {
+    /// For each storage that can be dropped, the ops that touch it.
+    std::map<int, std::vector<int>> makers;
+    std::vector<double> op_seconds;
+    std::set<int> saved;
+    std::set<int> dropped;
+    std::set<int> repeated;
+  };
+
   int storage(int variable) const { return graph_[variable].storage(); }
   int segment_of_storage(int variable) const {
     return segment_of_[graph_.producer(storage(variable))];
@@ -89,6 +131,30 @@ class Recomputation {
     std::ranges::copy(repeatable_[op].writes(), std::back_inserter(memory));
     for (int& each : memory) each = storage(each);
     return memory;
+  }
+
+  std::vector<int> dropped_by(int op) const {
+    std::vector<int> memory = variables_of(repeatable_[op]);
+    for (int& each : memory) each = storage(each);
+    std::erase_if(memory, [&](int each) { return !dropped_.contains(each); });
+    return memory;
+  }
+
+  /// Numbers the dropped storages alike if one of those ops joins them. A group is recomputed in the
+  /// order of the forward pass, which keeps its reads and writes in theirs.
+  std::map<int, int> group_storages(const std::vector<int>& ops) const {
+    std::map<int, int> groups;
+    for (const int memory : dropped_) groups[memory] = memory;
+    auto root_of = [&](int memory) {
+      while (groups[memory] != memory) memory = groups[memory] = groups[groups[memory]];
+      return memory;
+    };
+    for (const int op : ops) {
+      const std::vector<int> joined = dropped_by(op);
+      for (const int memory : joined) groups[root_of(memory)] = root_of(joined[0]);
+    }
+    for (const int memory : dropped_) groups[memory] = root_of(memory);
+    return groups;
   }
 
   /// Entry i is the bytes that a cut before op i would keep.
@@ -168,6 +234,90 @@ class Recomputation {
     return dropped_.size() < before;
   }
 
+  Drop plan_drop(int memory, const Selection& chosen) const {
+    Drop drop;
+    drop.storages = {memory};
+    for (std::vector<int> pending{memory}; !pending.empty();) {
+      const int next = pending.back();
+      pending.pop_back();
+      if (chosen.saved.contains(next)) drop.freed_bytes += byte_count(graph_[next]);
+      for (const int op : chosen.makers.at(next)) {
+        if (!drop.ops.insert(op).second) continue;
+        if (!chosen.repeated.contains(op)) drop.seconds += chosen.op_seconds[op];
+        for (const int input : inputs_of(repeatable_[op])) {
+          const int read = storage(input);
+          const bool is_saved = chosen.saved.contains(read);
+          if (chosen.dropped.contains(read) || (is_saved && graph_.is_unchanged_from(op, input)))
+            continue;
+          if (dropped_.contains(read)) {
+            if (drop.storages.insert(read).second) pending.push_back(read);
+          } else if (graph_[read].kind() == pb::Variable::TEMPORARY &&
+                     drop.newly_saved.insert(read).second) {
+            drop.freed_bytes -= byte_count(graph_[read]);
+          }
+        }
+      }
+    }
+    return drop;
+  }
+
+  std::vector<Drop> plan_drops(int segment, const Selection& chosen) const {
+    std::vector<Drop> drops;
+    for (int op = segment; op < forward_.ops_size() && segment_of_[op] == segment; ++op) {
+      for (const int output : outputs_of(repeatable_[op])) {
+        if (dropped_.contains(output) && chosen.saved.contains(output))
+          drops.push_back(plan_drop(output, chosen));
+      }
+    }
+    return drops;
+  }
+
+  /// Of all that could be dropped, it takes one value after another, each time the one that frees
+  /// the most bytes for its time. Results of norms and activations go first, and matmuls' last.
+  void drop_only_enough(int64_t budget_bytes, Processor processor) {
+    Selection chosen;
+    for (int i = 0; i < forward_.ops_size(); ++i) {
+      chosen.op_seconds.push_back(op_seconds(repeatable_[i], graph_.variables(), processor));
+      for (const int memory : touched(i)) chosen.makers[memory].push_back(i);
+    }
+    chosen.saved = saved_storages(forward_, backward_, graph_.variables());
+    std::map<int, std::vector<Drop>> by_segment;
+    for (const int segment : segment_of_) {
+      if (!by_segment.contains(segment)) by_segment[segment] = plan_drops(segment, chosen);
+    }
+
+    int64_t excess = saved_bytes(forward_, backward_, graph_.variables()) - budget_bytes;
+    // A value that frees nothing yet may let the next one free more.
+    auto price = [&](const Drop& drop) {
+      const auto useful = static_cast<double>(std::min(drop.freed_bytes, excess));
+      return useful > 0 ? std::pair(0, drop.seconds / useful) : std::pair(1, -useful);
+    };
+    std::vector<int> order;
+    std::pair<int64_t, size_t> best{excess, 0};
+    while (excess > 0) {
+      const Drop* next = nullptr;
+      for (const auto& [segment, drops] : by_segment) {
+        for (const Drop& drop : drops) {
+          if (next == nullptr || price(drop) < price(*next)) next = &drop;
+        }
+      }
+      if (next == nullptr) break;
+      for (const int memory : next->storages) {
+        chosen.saved.erase(memory);
+        chosen.dropped.insert(memory);
+        order.push_back(memory);
+      }
+      chosen.saved.insert(next->newly_saved.begin(), next->newly_saved.end());
+      chosen.repeated.insert(next->ops.begin(), next->ops.end());
+      excess -= next->freed_bytes;
+      best = std::min(best, {excess, order.size()});
+      const int segment = segment_of_storage(order.back());
+      by_segment[segment] = plan_drops(segment, chosen);
+    }
+    order.resize(best.second);
+    dropped_ = {order.begin(), order.end()};
+  }
+
   void discard_if_kept(pb::Value& result) const {
     if (result.has_variable() && !is_dropped(result.variable())) result.Clear();
     if (!result.has_list()) return;
@@ -196,9 +346,16 @@ class Recomputation {
 
 }  // namespace
 
+int64_t saved_bytes(const pb::Body& forward, const pb::Body& backward, const Variables& variables) {
+  int64_t bytes = 0;
+  for (const int storage : saved_storages(forward, backward, variables))
+    bytes += byte_count(variables[storage]);
+  return bytes;
+}
+
 void recompute(pb::Body& forward, pb::Body& backward, const Variables& variables,
-               const std::set<int>& pinned, const std::set<int>& changing) {
-  Recomputation(forward, backward, variables, pinned, changing).apply();
+               const RecomputeOptions& options) {
+  Recomputation(forward, backward, variables, options).apply();
 }
 
 }  // namespace tugline

@@ -45,6 +45,7 @@ Ops take_weight_gradients(pb::Body& backward, const Variables& variables,
     }
   };
   need(read_later);
+  need(backward.finite());
   for (const pb::Channel& channel : backward.sends()) need(channel.variables());
 
   auto must_stay = [&](const pb::Op& op) {

@@ -18,6 +18,7 @@ constexpr double kWorthwhileGain = 0.02;
 Layout with_options(Layout layout, const pb::PipelineOptions& options) {
   layout.clips = options.clip_norm() > 0;
   layout.recomputes = options.recompute();
+  layout.on_gpus = options.on_gpus();
   return layout;
 }
 

@@ -73,6 +73,11 @@ std::vector<pb::TraceEvent> BucketQueue::end_firing() {
     wait_up_to(i + 1);
     calls_[i].values.clear();
   }
+  // A large gradient would lie beside all that the next pass allocates.
+  if (end > ended_ && calls_[end - 1].bucket->takes_gradients() &&
+      calls_[end - 1].bucket->bytes() > kMostGradientBytesInFlight) {
+    wait_up_to(end);
+  }
   ++firing_;
   return std::exchange(spans_, {});
 }

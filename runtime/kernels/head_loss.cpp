@@ -121,7 +121,8 @@ struct ChunkedHead {
       places.defined() ? hidden_gradient.index_copy_(0, places, part)
                        : hidden_gradient.slice(0, begin, end).copy_(part);
     }
-    if (bias_gradient.defined()) bias_gradient.add_(logits.sum(0, false, rows.losses.scalar_type()));
+    if (bias_gradient.defined())
+      bias_gradient.add_(logits.sum(0, false, rows.losses.scalar_type()));
     if (!weight_gradient.defined()) return;
     accumulate_matmul(weight_gradient, transposes_sum ? inputs : logits,
                       transposes_sum ? logits : inputs, true, false, kernel);
@@ -163,8 +164,9 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> head_loss(
 
   if (wanted[0]) head.hidden_gradient = hidden.new_zeros(hidden.sizes());
   if (wanted[1]) {
-    head.weight_gradient =
-        weight_sum ? *weight_sum : at::zeros((transposes_sum ? weight.t() : weight).sizes(), precise);
+    head.weight_gradient = weight_sum
+                               ? *weight_sum
+                               : at::zeros((transposes_sum ? weight.t() : weight).sizes(), precise);
   }
   if (wanted[2]) head.bias_gradient = at::zeros({weight.size(0)}, precise);
   const int64_t step = head_chunk_rows(length, !hidden.is_cpu());

@@ -16,7 +16,8 @@ namespace tugline {
 /// - `reduction` and `ignored` are those of `aten::nll_loss_forward`, and `dtype` is the loss's.
 /// - `gradient` is that of the loss, and is divided by `count` if there is one.
 /// - `wanted` asks for the gradients of `hidden`, `weight` and `bias`, which follow the loss.
-/// - The weight's gradient is added to `weight_sum` if there is one. Otherwise it is returned, in at
+/// - The weight's gradient is added to `weight_sum` if there is one. Otherwise it is returned, in
+/// at
 ///   least single precision. With `transposes_sum` it has a column for each class, and not a row.
 /// - `kernel` is a `MatmulKernel`.
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> head_loss(

@@ -7,9 +7,9 @@
 
 namespace tugline {
 
-/// One range of addresses for the large tensors of a process. A block goes into the lowest hole that
-/// fits, and a freed block merges with its neighbours. So the memory that a backward pass frees
-/// serves tensors of any size, and a repeated step touches no new page.
+/// One range of addresses for the large tensors of a process. A block goes into the lowest hole
+/// that fits, and a freed block merges with its neighbours. So the memory that a backward pass
+/// frees serves tensors of any size, and a repeated step touches no new page.
 ///
 /// If the holes would raise the resident memory much above the most that was live at once, their
 /// pages go back to the system. Any thread may call it.

@@ -10,8 +10,8 @@ namespace tugline {
 
 /// A caching allocator for one thread. While it exists, the buffers that the thread frees are
 /// reused for its next tensors: malloc would return large ones to the system and fault them in
-/// again for every micro-batch. Large buffers come from the process's `Arena`. Small ones are malloc
-/// memory, kept by size class.
+/// again for every micro-batch. Large buffers come from the process's `Arena`. Small ones are
+/// malloc memory, kept by size class.
 ///
 /// It hooks libtorch's CPU allocator, and leaves all other threads as they were. A tensor may
 /// outlive the pool or be freed by any thread.

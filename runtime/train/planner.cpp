@@ -5,6 +5,7 @@
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/cost/estimate.h"
+#include "runtime/compiler/cost/memory.h"
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/compiler/planner/choose_layout.h"
 #include "runtime/exec/kernel_settings.h"
@@ -124,16 +125,27 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
                 .partial_gradient_sums = allows_partial_sums(options_)});
   }
   const pb::Program& first = shards[0];
-  const Layout layout = layout_ ? *layout_ : choose_layout(first, options_);
+  Layout layout = layout_ ? *layout_ : choose_layout(first, options_);
   const Cuts cuts = cuts_for(first, options_, layout, owners_);
-  std::vector<TrainingStages> splits;
-  splits.reserve(shards.size());
-  for (const pb::Program& shard : shards)
-    splits.emplace_back(split_for_training(shard, cuts, layout, owners_)).requirements.counts =
-        counts;
+  std::vector<TrainingStages> splits(shards.size());
+  auto split = [&](const Layout& trial, size_t tensor) {
+    splits[tensor] = split_for_training(shards[tensor], cuts, trial, owners_);
+    splits[tensor].requirements.counts = counts;
+  };
+  for (size_t tensor = 0; tensor < shards.size(); ++tensor) split(layout, tensor);
   layout_ = layout;
   placement_.shard_rows(
       first, [&](const std::string& name) { return owners_.contains(name) ? rank_of(name) : -1; });
+  if (may_need_recomputation(first)) {
+    bool has_tried = false;
+    layout = fit_recomputation(layout, memory_of(splits[0]), options_.memory_bytes(),
+                               [&](const Layout& trial) {
+                                 has_tried = true;
+                                 split(trial, 0);
+                                 return memory_of(splits[0]);
+                               });
+    for (size_t tensor = 0; has_tried && tensor < shards.size(); ++tensor) split(layout, tensor);
+  }
 
   Planned planned{id ? *id : ++last_id_, {}, {}};
   const StepRequirements& requirements = splits[0].requirements;
@@ -150,13 +162,7 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
   commands = to_all();
   for (int tensor = 0; tensor < mesh().tensor; ++tensor) {
     TrainingStages& stages = splits[tensor];
-    Needs& needs = installed.needs.emplace_back(Needs{stages.requirements, {}});
-    for (int rank = 0; rank < mesh().stages && mesh().replicas > 1; ++rank) {
-      auto is_own = [&](const std::string& name) {
-        return owners_.contains(name) && rank_of(name) == rank;
-      };
-      shard_over_replicas(stages.programs[rank], placement_, !options_.fast(), is_own, needs.uses);
-    }
+    installed.needs.push_back({stages.requirements, shard_among_replicas(stages)});
     for (int replica = 0; replica < mesh().replicas; ++replica)
       install(planned.id, stages.programs, {.replica = replica, .tensor = tensor}, commands);
   }
@@ -166,6 +172,31 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
   }
   programs_[planned.id] = std::move(installed);
   return planned;
+}
+
+ReplicaUses Planner::shard_among_replicas(TrainingStages& stages) const {
+  ReplicaUses uses;
+  for (int rank = 0; rank < mesh().stages && mesh().replicas > 1; ++rank) {
+    auto is_own = [&](const std::string& name) {
+      return owners_.contains(name) && rank_of(name) == rank;
+    };
+    shard_over_replicas(stages.programs[rank], placement_, !options_.fast(), is_own, uses);
+  }
+  return uses;
+}
+
+bool Planner::may_need_recomputation(const pb::Program& program) const {
+  return options_.memory_bytes() > 0 && !options_.recompute() && !options_.has_edited() &&
+         std::ranges::count(program.ops(), pb::BACKWARD, &pb::Op::role) > 0 &&
+         peak_bound(program, options_.micro_batches()) > options_.memory_bytes();
+}
+
+CompiledMemory Planner::memory_of(TrainingStages stages) const {
+  const ReplicaUses uses = shard_among_replicas(stages);
+  const pb::CostEstimate expected = estimate(stages, uses, options_.micro_batches());
+  CompiledMemory memory{stages.saved_bytes, {}};
+  for (const auto& rank : expected.ranks()) memory.peak_bytes.push_back(rank.peak_bytes());
+  return memory;
 }
 
 RankCommands Planner::drop_program(int id) {
@@ -253,16 +284,34 @@ pb::TaskGraph Planner::graph_for(int micro_batches, const Dependencies& dependen
 
 pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
   TUGLINE_CHECK(layout_.has_value(), "there is no program to estimate");
-  StepRequirements requirements = latest_.requirements;
-  std::vector<pb::RankProgram> programs =
-      step_programs(requirements, latest_uses_, context(), 0, /*has_checks=*/false);
-  programs.insert(programs.end(), latest_.programs.begin(), latest_.programs.end());
-  const pb::TaskGraph graph = checked_graph(
-      graph_for(micro_batches ? most_in_a_replica(*micro_batches) : options_.micro_batches(),
-                requirements.dependencies),
-      options_.ranks());
-  pb::CostEstimate expected =
-      estimate_cost(graph, options_.ranks(), programs, processor_of(options_), optimizer_);
+  return estimate(latest_, latest_uses_,
+                  micro_batches ? most_in_a_replica(*micro_batches) : options_.micro_batches());
+}
+
+pb::CostEstimate Planner::estimate(const TrainingStages& stages, const ReplicaUses& uses,
+                                   int micro_batches) const {
+  auto of_replica = [&](int replica) {
+    StepRequirements requirements = stages.requirements;
+    std::vector<pb::RankProgram> programs =
+        step_programs(requirements, uses, context(), replica, /*has_checks=*/false);
+    programs.insert(programs.end(), stages.programs.begin(), stages.programs.end());
+    const pb::TaskGraph graph =
+        checked_graph(graph_for(micro_batches, requirements.dependencies), options_.ranks());
+    return estimate_cost(graph, options_.ranks(), programs, processor_of(options_), optimizer_);
+  };
+  pb::CostEstimate expected = of_replica(0);
+  // Replicas that own whole parameters differ, and the fullest must fit.
+  const bool has_owners = std::ranges::any_of(stages.requirements.trained, [&](const auto& entry) {
+    const RowSharding* rows = placement_.rows_of(entry.first);
+    return rows != nullptr && rows->owner.has_value();
+  });
+  for (int replica = 1; has_owners && replica < mesh().replicas; ++replica) {
+    const pb::CostEstimate other = of_replica(replica);
+    for (int rank = 0; rank < expected.ranks_size(); ++rank) {
+      if (other.ranks(rank).peak_bytes() > expected.ranks(rank).peak_bytes())
+        *expected.mutable_ranks(rank) = other.ranks(rank);
+    }
+  }
   if (!options_.has_edited()) expected.set_schedule(pb::Schedule_Name(layout_->schedule));
   expected.set_replicas(mesh().replicas);
   expected.set_tensor_parallel(mesh().tensor);

@@ -13,6 +13,7 @@
 #include "messages/pipeline.pb.h"
 #include "runtime/collective/device_mesh.h"
 #include "runtime/compiler/partition/training_stages.h"
+#include "runtime/compiler/planner/fit_recomputation.h"
 #include "runtime/ir/placement.h"
 #include "runtime/rpc/rank_command.h"
 #include "runtime/train/step_program.h"
@@ -119,6 +120,12 @@ class Planner {
                  uint64_t steps_done) const;
   const DeviceMesh& mesh() const { return placement_.mesh(); }
   StepContext context() const { return {options_, optimizer_, owners_, *layout_, placement_}; }
+  ReplicaUses shard_among_replicas(TrainingStages& stages) const;
+  bool may_need_recomputation(const pb::Program& program) const;
+  CompiledMemory memory_of(TrainingStages stages) const;
+  /// `micro_batches` counts those of one replica.
+  pb::CostEstimate estimate(const TrainingStages& stages, const ReplicaUses& uses,
+                            int micro_batches) const;
   pb::TaskGraph graph_for(int micro_batches, const Dependencies& dependencies) const;
 
   pb::PipelineOptions options_;

@@ -309,8 +309,12 @@ class StepWriter {
       const bool is_gathered = placement_.divides_weights(name);
       const ir::Var state =
           builder_.named(is_gathered ? gathered_name(name) : name, pb::Variable::STATE, use.first);
-      for (const int reader : use.second)
+      for (const int reader : use.second) {
         send(state, owner, Phase::kPrepare, reader, Phase::kPrepare);
+        // The copy lies in the link's memory, which the next step's copy can then use again.
+        if (layout_.rank_of[reader] != layout_.rank_of[owner] && !options_.on_gpus())
+          into(body(reader, Phase::kUpdate)).call_in_place("aten::set_", {state});
+      }
       if (!is_gathered) continue;
       pb::Body& prepare = body(owner, Phase::kPrepare);
       uses_.of_tasks[prepare.task()].push_back(

@@ -75,7 +75,8 @@ class Estimator {
       if (first.empty()) first = last;
       for (const int input : inputs_of(op)) {
         const pb::Variable& state = variables[input];
-        if (state.kind() != pb::Variable::STATE || !counted_.emplace(rank, state.name()).second) continue;
+        if (state.kind() != pb::Variable::STATE || !counted_.emplace(rank, state.name()).second)
+          continue;
         entry.set_parameters(entry.parameters() + element_count(state));
         entry.set_parameter_bytes(entry.parameter_bytes() + byte_count(state));
       }

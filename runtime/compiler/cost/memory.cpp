@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <deque>
+#include <numeric>
 #include <unordered_map>
 #include <unordered_set>
 
+#include "runtime/collective/bucket_queue.h"
 #include "runtime/ir/traits.h"
 #include "runtime/kernels/size_limits.h"
 
@@ -35,6 +38,53 @@ int64_t total_bytes(const std::vector<int>& indices, const Variables& variables)
   return bytes;
 }
 
+/// Follows what a body's collectives with its replicas hold beside its ops: the weights that are
+/// gathered ahead of their use, and the gradients that have not been reduced yet.
+class CollectiveMemory {
+ public:
+  CollectiveMemory(const pb::Body& body, const Variables& variables) : variables_(variables) {
+    for (const pb::Op& op : body.ops()) {
+      if (op.type() == ir::kGatherWeightOp) ungathered_.push_back(argument_bytes(op, 0));
+    }
+  }
+
+  int64_t bytes() const { return ahead_ + std::reduce(gradients_.begin(), gradients_.end()); }
+
+  void before(const pb::Op& op) {
+    if (op.type() != ir::kGatherWeightOp) return;
+    ungathered_.pop_front();
+    ahead_ = 0;
+    for (const int64_t weight : ungathered_) {
+      if (ahead_ > 0 && ahead_ + weight > kBucketBytes) break;
+      ahead_ += weight;
+    }
+    // This gather began with the one before, and collectives end in the order in which they begin.
+    gradients_.erase(gradients_.begin(),
+                     gradients_.end() - std::min(std::ssize(gradients_), since_gather_));
+    since_gather_ = 0;
+  }
+
+  void after(const pb::Op& op) {
+    if (op.type() != ir::kReduceScatterOp) return;
+    int64_t older = std::reduce(gradients_.begin(), gradients_.end());
+    const int64_t latest = argument_bytes(op, 1);
+    for (; older > kMostGradientBytesInFlight; gradients_.pop_front()) older -= gradients_.front();
+    gradients_.push_back(latest);
+    ++since_gather_;
+  }
+
+ private:
+  int64_t argument_bytes(const pb::Op& op, int index) const {
+    return byte_count(variables_[op.arguments(index).variable()]);
+  }
+
+  const Variables& variables_;
+  std::deque<int64_t> ungathered_;
+  std::deque<int64_t> gradients_;
+  int64_t ahead_ = 0;
+  ptrdiff_t since_gather_ = 0;
+};
+
 /// Follows the memory of one frame through its bodies, in their order.
 class FrameMemory {
  public:
@@ -59,11 +109,15 @@ class FrameMemory {
     for (const pb::Channel& channel : body.receives()) {
       for (const int variable : channel.variables()) hold(variable, /*is_received=*/true);
     }
+    CollectiveMemory collectives(body, variables_);
     for (int i = 0; i < body.ops_size(); ++i) {
       const pb::Op& op = body.ops(i);
       for (const int variable : outputs_of(op)) hold(variable, /*is_received=*/false);
-      allocated.peak =
-          std::max(allocated.peak, allocated.kept + scratch_bytes(op, variables_, processor_));
+      follow_gathered_weight(op);
+      collectives.before(op);
+      allocated.peak = std::max(allocated.peak, allocated.kept + collectives.bytes() +
+                                                    scratch_bytes(op, variables_, processor_));
+      collectives.after(op);
       for (const int variable : frees_after[i]) drop(variable);
     }
     for (const int variable : body.frees()) drop(variable);
@@ -75,12 +129,24 @@ class FrameMemory {
   Footprint allocated;
   /// For each storage that has been freed, the task that did so.
   std::map<int, int64_t> last_holders;
+  /// The caller lists the weights that are whole only from a gather to a release.
+  std::set<int> released;
 
  private:
   struct Storage {
     std::unordered_set<int> views;
     bool is_allocated = false;
   };
+
+  void follow_gathered_weight(const pb::Op& op) {
+    const bool gathers = op.type() == ir::kGatherWeightOp;
+    if (!gathers && op.type() != ir::kReleaseWeightOp) return;
+    const int whole = op.arguments(0).variable();
+    if (!released.contains(whole) || gathers == gathered_.contains(whole)) return;
+    gathers ? static_cast<void>(gathered_.insert(whole))
+            : static_cast<void>(gathered_.erase(whole));
+    allocated.kept += (gathers ? 1 : -1) * byte_count(variables_[whole]);
+  }
 
   void hold(int variable, bool is_received) {
     const int index = variables_[variable].storage();
@@ -112,6 +178,7 @@ class FrameMemory {
   Processor processor_;
   int64_t task_ = 0;
   std::unordered_map<int, Storage> storages_;
+  std::set<int> gathered_;
 };
 
 int64_t block_scratch_bytes(const pb::Op& op, const Variables& variables, Processor processor) {
@@ -171,6 +238,19 @@ int64_t scratch_bytes(const pb::Op& op, const Variables& variables, Processor pr
   return 0;
 }
 
+int64_t peak_bound(const pb::Program& program, int micro_batches) {
+  // These cover an optimiser's state, and copies in messages and collectives.
+  constexpr int64_t kCopiesOfState = 8;
+  constexpr int64_t kCopiesOfTemporaries = 4;
+  int64_t bytes =
+      program.ops_size() * (kCodeBytesOfAnOpType + kProgramBytesOfAnOp + kCaptureBytesOfAnOp);
+  for (const pb::Variable& variable : program.variables()) {
+    bytes += byte_count(variable) *
+             (is_persistent(variable) ? kCopiesOfState : kCopiesOfTemporaries * micro_batches);
+  }
+  return bytes;
+}
+
 int64_t message_bytes(const pb::Channel& channel, const Variables& variables) {
   std::map<int, int64_t> by_storage;
   for (const int index : channel.variables()) {
@@ -205,6 +285,21 @@ void MemoryModel::add(const pb::RankProgram& program, int micro_batches) {
   if (program.bodies().empty()) return;
   const Variables& variables = program.variables();
   FrameMemory frame(variables, processor_);
+  Rank& first = ranks_[topology_.task(topology_.index_of(program.bodies(0).task())).rank()];
+  for (const pb::Body& body : program.bodies()) {
+    for (const pb::Op& op : body.ops()) {
+      if (op.type() != ir::kReleaseWeightOp && op.type() != ir::kReduceScatterOp) continue;
+      const int index = op.arguments(0).variable();
+      const std::string& name = variables[index].name();
+      first.state.try_emplace(name, 0);
+      if (op.type() == ir::kReleaseWeightOp) {
+        frame.released.insert(index);
+      } else if (const std::string parameter = name.substr(0, name.rfind('@'));
+                 !first.state.contains(parameter)) {
+        first.updated_elsewhere.insert(parameter);
+      }
+    }
+  }
   std::set<std::pair<int, int>> inputs;
   for (const pb::Body& body : program.bodies()) {
     const int task = topology_.index_of(body.task());
@@ -229,7 +324,6 @@ void MemoryModel::add(const pb::RankProgram& program, int micro_batches) {
   }
   for (const auto& [rank, constant] : inputs)
     ranks_[rank].fixed_bytes += byte_count(variables[constant]);
-  Rank& first = ranks_[topology_.task(topology_.index_of(program.bodies(0).task())).rank()];
   first.fixed_bytes +=
       micro_batches * total_bytes({program.feeds().begin(), program.feeds().end()}, variables) +
       total_bytes({program.written_state().begin(), program.written_state().end()}, variables);
@@ -243,6 +337,9 @@ void MemoryModel::add_state(const pb::Op& op, const Variables& variables, Rank& 
     }
     if (!op.blocks().empty()) return;
   }
+  // A pass has the first replica's shards, and this one may have none of a parameter.
+  if (op.type() == ir::kGatherWeightOp && rank.updated_elsewhere.contains(op.arguments(2).text()))
+    rank.state.try_emplace(op.arguments(2).text(), 0);
   const bool is_python = op.type() == kPythonStepOp;
   if (is_python || op.type() == "tugline::adam_" || op.type() == "tugline::sgd_") {
     const auto& entries = op.arguments(is_python ? 3 : 2).list().items();
@@ -297,8 +394,8 @@ void MemoryModel::add_messages(const pb::RankProgram& program,
         const pb::Variable& variable = program.variables(index);
         if (is_persistent(variable)) ranks_[rank].received.insert(variable.name());
         const auto holder = last_holders.find(variable.storage());
-        last = std::max(last, holder != last_holders.end() ? order.at(holder->second)
-                                                           : program.bodies_size());
+        last = std::max(
+            last, holder != last_holders.end() ? order.at(holder->second) : program.bodies_size());
       }
       if (last < program.bodies_size())
         tasks_[topology_.index_of(program.bodies(last).task())].frees.push_back(&buffers);

@@ -23,6 +23,9 @@ struct Footprint {
 /// Returns the memory that a kernel takes while it runs, beyond its arguments and results.
 int64_t scratch_bytes(const pb::Op& op, const Variables& variables, Processor processor);
 
+/// Returns a number that no rank's predicted peak exceeds under any layout, without a simulation.
+int64_t peak_bound(const pb::Program& program, int micro_batches);
+
 /// Predicts each rank's peak memory above an idle rank's, from its programs and the order in which
 /// its tasks fire. It takes time linear in the ops and the firings.
 class MemoryModel {
@@ -31,7 +34,8 @@ class MemoryModel {
   MemoryModel(const Topology& topology, int ranks, Processor processor,
               const pb::Optimizer& optimizer);
 
-  /// Call for every program before the first firing.
+  /// Call for every program before the first firing. Those of the whole step come first, since
+  /// they know which part of the state a replica has.
   void add(const pb::RankProgram& program, int micro_batches);
   /// Call once for each scope in which a task runs its ops, in the order of the run.
   void fire(int task);
@@ -51,6 +55,8 @@ class MemoryModel {
     std::map<std::string, int64_t> state;
     /// The state that other ranks send, which stays in their messages.
     std::set<std::string> received;
+    /// The trained parameters that only other replicas update.
+    std::set<std::string> updated_elsewhere;
     std::set<std::string> op_types;
     int64_t optimizer_bytes = 0;
     /// The batch, constants, the programs themselves, and what an abort needs.

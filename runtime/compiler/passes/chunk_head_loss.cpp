@@ -92,7 +92,9 @@ class HeadRewriter {
           late.insert(storage);
         }
       }
-      auto can_wait = [&](int input) { return is_late(input) || graph_.is_unchanged_from(i, input); };
+      auto can_wait = [&](int input) {
+        return is_late(input) || graph_.is_unchanged_from(i, input);
+      };
       if (!op.blocks().empty() || has_trait(op, ir::kPython) ||
           has_trait(op, ir::kTensorCollective) || !std::ranges::all_of(inputs_of(op), can_wait)) {
         return false;
@@ -126,9 +128,9 @@ class HeadRewriter {
       graph_.variable(indices).set_sizes(class_dim, 1);
       return indices;
     };
-    ir::Var rows = graph_.insert_before(head_.row_steps[0].op)
-                       .compute(ir::kRowIndicesOp, {ir::Var(head_.hidden)},
-                                indices_like(head_.hidden, 1));
+    ir::Var rows =
+        graph_.insert_before(head_.row_steps[0].op)
+            .compute(ir::kRowIndicesOp, {ir::Var(head_.hidden)}, indices_like(head_.hidden, 1));
     for (const HeadPattern::RowStep& step : head_.row_steps) {
       const pb::Op& original = graph_.op(step.op);
       const ir::Var result = indices_like(original.results(0).variable(), step.class_dim);
@@ -161,25 +163,35 @@ class HeadRewriter {
       *wanted.mutable_list()->add_items() = boolean_value(op >= 0);
       if (op >= 0 && op != head_.bias_gradient) ++matmuls;
     }
-    const ir::Var hidden_gradient =
-        head_.hidden_gradient >= 0 ? ir::Var(graph_.op(head_.hidden_gradient).results(0)) : ir::Var(-1);
-    const ir::Var weight_gradient =
-        head_.transposes_weight_gradient
-            ? precise_result(head_.weight_gradient, {width, classes()})
-            : precise_result(head_.weight_gradient, {classes(), width});
+    const ir::Var hidden_gradient = head_.hidden_gradient >= 0
+                                        ? ir::Var(graph_.op(head_.hidden_gradient).results(0))
+                                        : ir::Var(-1);
+    const ir::Var weight_gradient = head_.transposes_weight_gradient
+                                        ? precise_result(head_.weight_gradient, {width, classes()})
+                                        : precise_result(head_.weight_gradient, {classes(), width});
     const ir::Var bias_gradient = precise_result(head_.bias_gradient, {classes()});
-    const bool is_odd = on_gpu_ && graph_[weight].dtype().ends_with("16") &&
-                        classes() % kMatmulAlignment != 0;
+    const bool is_odd =
+        on_gpu_ && graph_[weight].dtype().ends_with("16") && classes() % kMatmulAlignment != 0;
     const MatmulKernel kernel = is_odd ? MatmulKernel::kPadded : MatmulKernel::kBlas;
 
-    pb::Op& op = builder.call(
-        ir::kHeadLossOp,
-        {ir::Var(head_.hidden), weight, value_or_none(head_.bias), loss_.arguments(1),
-         value_or_none(rows), real_value(head_.scale), real_value(head_.cap), loss_.arguments(3),
-         loss_.arguments(4), dtype_value(graph_[loss_.arguments(0)].dtype()), gradient, count,
-         wanted, {}, boolean_value(head_.transposes_weight_gradient),
-         integer_value(static_cast<int>(kernel))},
-        {loss_.results(0), hidden_gradient, weight_gradient, bias_gradient});
+    pb::Op& op = builder.call(ir::kHeadLossOp,
+                              {ir::Var(head_.hidden),
+                               weight,
+                               value_or_none(head_.bias),
+                               loss_.arguments(1),
+                               value_or_none(rows),
+                               real_value(head_.scale),
+                               real_value(head_.cap),
+                               loss_.arguments(3),
+                               loss_.arguments(4),
+                               dtype_value(graph_[loss_.arguments(0)].dtype()),
+                               gradient,
+                               count,
+                               wanted,
+                               {},
+                               boolean_value(head_.transposes_weight_gradient),
+                               integer_value(static_cast<int>(kernel))},
+                              {loss_.results(0), hidden_gradient, weight_gradient, bias_gradient});
     op.set_module(graph_.op(*head_.ops.begin()).module());
     op.set_flops(int64_t{2} * matmuls * element_count(graph_[loss_.arguments(0)]) * width);
     if (weight_gradient.index >= 0) deliver(head_.weight_gradient, weight_gradient);
@@ -212,10 +224,12 @@ class HeadRewriter {
     }
     // It copies only if the dtype differs.
     const pb::Value no = boolean_value(false);
-    builder.compute("aten::to.dtype", {value, dtype_value(graph_[given].dtype()), no, no, {}}, given);
+    builder.compute("aten::to.dtype", {value, dtype_value(graph_[given].dtype()), no, no, {}},
+                    given);
     if (graph_[given].dtype() != graph_[value].dtype()) return;
     for (int i = 0; i < graph_.variables().size(); ++i) {
-      if (graph_[i].storage() == given.index) graph_.variable(i).set_storage(graph_[value].storage());
+      if (graph_[i].storage() == given.index)
+        graph_.variable(i).set_storage(graph_[value].storage());
     }
   }
 

@@ -53,7 +53,8 @@ int class_dim_after(const pb::Op& op, const ir::Graph& graph, int dim) {
     return static_cast<int>(std::ranges::find_if(order, is_it) - order.begin());
   }
   const bool selects = op.type() == "aten::select.int";
-  if (!selects && op.type() != "aten::slice.Tensor" && op.type() != "aten::transpose.int") return -1;
+  if (!selects && op.type() != "aten::slice.Tensor" && op.type() != "aten::transpose.int")
+    return -1;
   const int first = normalised_dim(op.arguments(1), input);
   if (op.type() == "aten::transpose.int") {
     const int second = normalised_dim(op.arguments(2), input);
@@ -204,7 +205,8 @@ class HeadMatcher {
     to_undo_.pop_back();
     const std::string name = "aten::" + std::string(ir::base_name(forward.type()));
     return op.position() == forward.position() &&
-           op.type() == (has_trait(forward, ir::kTranspose) ? forward.type() : name + "_backward") &&
+           op.type() ==
+               (has_trait(forward, ir::kTranspose) ? forward.type() : name + "_backward") &&
            std::ranges::equal(graph_[op.results(0)].sizes(), graph_[forward.arguments(0)].sizes());
   }
 
@@ -257,8 +259,8 @@ class HeadMatcher {
   bool is_same(const MatrixOperand& one, const MatrixOperand& other) const {
     auto source = [&](int variable) {
       const pb::Op* cast = graph_.produced_by(variable, "aten::_to_copy");
-      const bool is_repeatable = cast != nullptr && !graph_.is_written(variable) &&
-                                 !graph_.is_written(cast->arguments(0));
+      const bool is_repeatable =
+          cast != nullptr && !graph_.is_written(variable) && !graph_.is_written(cast->arguments(0));
       return is_repeatable ? cast->arguments(0).variable() : variable;
     };
     return one.is_transposed == other.is_transposed &&

@@ -66,8 +66,8 @@ void split_gradient_sums(ir::MutableGraph& graph);
 /// size, and two passes over it.
 void fuse_accumulation(ir::MutableGraph& graph);
 
-/// Computes a linear head and its cross-entropy a chunk of rows at a time. In training, the loss and
-/// what is computed from it move to the backward pass, so that no logit is computed twice.
+/// Computes a linear head and its cross-entropy a chunk of rows at a time. In training, the loss
+/// and what is computed from it move to the backward pass, so that no logit is computed twice.
 void chunk_head_loss(Module& module);
 
 /// Accumulates a bias's sum over rows directly, and the few rows that an embedding has looked up.

@@ -140,8 +140,8 @@ class Recomputation {
     return memory;
   }
 
-  /// Numbers the dropped storages alike if one of those ops joins them. A group is recomputed in the
-  /// order of the forward pass, which keeps its reads and writes in theirs.
+  /// Numbers the dropped storages alike if one of those ops joins them. A group is recomputed in
+  /// the order of the forward pass, which keeps its reads and writes in theirs.
   std::map<int, int> group_storages(const std::vector<int>& ops) const {
     std::map<int, int> groups;
     for (const int memory : dropped_) groups[memory] = memory;

@@ -180,6 +180,13 @@ def test_other_dtypes(dtype, tolerance):
     assert assert_trains_like_the_script(LanguageModel().to(dtype), plain, tolerance=tolerance)
 
 
+@pytest.mark.first(2)
+@pytest.mark.parametrize("name", CHUNKED)
+def test_on_a_gpu(gpu, name):
+    model = LanguageModel(tied=True)
+    assert assert_trains_like_the_script(model, CHUNKED[name], tolerance=1e-4, device="cuda")
+
+
 def test_autocast():
     def loss_fn(model, batch):
         with torch.autocast("cpu", torch.bfloat16):

@@ -55,6 +55,8 @@ struct Layout {
   bool recomputes = false;
   /// Otherwise these stages do, but only until they save no more bytes than this for a micro-batch.
   std::map<int, int64_t> saved_bytes_budget = {};
+  /// As in `CutOptions`.
+  double weight_of_state = 0;
   bool on_gpus = false;
 };
 

@@ -125,27 +125,8 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
                 .partial_gradient_sums = allows_partial_sums(options_)});
   }
   const pb::Program& first = shards[0];
-  Layout layout = layout_ ? *layout_ : choose_layout(first, options_);
-  const Cuts cuts = cuts_for(first, options_, layout, owners_);
-  std::vector<TrainingStages> splits(shards.size());
-  auto split = [&](const Layout& trial, size_t tensor) {
-    splits[tensor] = split_for_training(shards[tensor], cuts, trial, owners_);
-    splits[tensor].requirements.counts = counts;
-  };
-  for (size_t tensor = 0; tensor < shards.size(); ++tensor) split(layout, tensor);
-  layout_ = layout;
-  placement_.shard_rows(
-      first, [&](const std::string& name) { return owners_.contains(name) ? rank_of(name) : -1; });
-  if (may_need_recomputation(first)) {
-    bool has_tried = false;
-    layout = fit_recomputation(layout, memory_of(splits[0]), options_.memory_bytes(),
-                               [&](const Layout& trial) {
-                                 has_tried = true;
-                                 split(trial, 0);
-                                 return memory_of(splits[0]);
-                               });
-    for (size_t tensor = 0; has_tried && tensor < shards.size(); ++tensor) split(layout, tensor);
-  }
+  std::vector<TrainingStages> splits =
+      layout_ ? split(shards, *layout_, counts) : split_first(shards, counts);
 
   Planned planned{id ? *id : ++last_id_, {}, {}};
   const StepRequirements& requirements = splits[0].requirements;
@@ -174,6 +155,54 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
   return planned;
 }
 
+std::vector<TrainingStages> Planner::split(const std::vector<pb::Program>& shards, Layout layout,
+                                           bool counts) {
+  const pb::Program& first = shards[0];
+  const Cuts cuts = cuts_for(first, options_, layout, owners_);
+  std::vector<TrainingStages> splits(shards.size());
+  auto split_one = [&](const Layout& trial, size_t tensor) {
+    splits[tensor] = split_for_training(shards[tensor], cuts, trial, owners_);
+    splits[tensor].requirements.counts = counts;
+  };
+  for (size_t tensor = 0; tensor < shards.size(); ++tensor) split_one(layout, tensor);
+  layout_ = layout;
+  placement_.shard_rows(
+      first, [&](const std::string& name) { return owners_.contains(name) ? rank_of(name) : -1; });
+  if (options_.recompute() || !may_exceed_memory(first)) return splits;
+
+  bool has_tried = false;
+  layout = fit_recomputation(layout, memory_of(splits[0]), options_.memory_bytes(),
+                             [&](const Layout& trial) {
+                               has_tried = true;
+                               split_one(trial, 0);
+                               return memory_of(splits[0]);
+                             });
+  for (size_t tensor = 0; has_tried && tensor < shards.size(); ++tensor) split_one(layout, tensor);
+  return splits;
+}
+
+std::vector<TrainingStages> Planner::split_first(const std::vector<pb::Program>& shards,
+                                                 bool counts) {
+  Layout layout = choose_layout(shards[0], options_);
+  if (mesh().stages == 1 || !options_.split().empty() || !may_exceed_memory(shards[0]))
+    return split(shards, layout, counts);
+  auto attempt = [&, unplaced = placement_](double weight_of_state) {
+    owners_.clear();
+    placement_ = unplaced;
+    layout.weight_of_state = weight_of_state;
+    return split(shards, layout, counts);
+  };
+  // An embedding takes much memory and little time, so the fastest cuts may not fit.
+  std::map<int64_t, double> by_peak;
+  for (const double weight_of_state : {0.0, 0.5, 0.75, 1.0}) {
+    std::vector<TrainingStages> splits = attempt(weight_of_state);
+    const int64_t peak = std::ranges::max(memory_of(splits[0]).peak_bytes);
+    if (peak <= options_.memory_bytes()) return splits;
+    by_peak.emplace(peak, weight_of_state);
+  }
+  return attempt(by_peak.begin()->second);
+}
+
 ReplicaUses Planner::shard_among_replicas(TrainingStages& stages) const {
   ReplicaUses uses;
   for (int rank = 0; rank < mesh().stages && mesh().replicas > 1; ++rank) {
@@ -185,8 +214,8 @@ ReplicaUses Planner::shard_among_replicas(TrainingStages& stages) const {
   return uses;
 }
 
-bool Planner::may_need_recomputation(const pb::Program& program) const {
-  return options_.memory_bytes() > 0 && !options_.recompute() && !options_.has_edited() &&
+bool Planner::may_exceed_memory(const pb::Program& program) const {
+  return options_.memory_bytes() > 0 && !options_.has_edited() &&
          std::ranges::count(program.ops(), pb::BACKWARD, &pb::Op::role) > 0 &&
          peak_bound(program, options_.micro_batches()) > options_.memory_bytes();
 }

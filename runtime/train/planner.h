@@ -121,7 +121,12 @@ class Planner {
   const DeviceMesh& mesh() const { return placement_.mesh(); }
   StepContext context() const { return {options_, optimizer_, owners_, *layout_, placement_}; }
   ReplicaUses shard_among_replicas(TrainingStages& stages) const;
-  bool may_need_recomputation(const pb::Program& program) const;
+  /// Splits each tensor rank's program, with as little recomputation as fits the memory.
+  std::vector<TrainingStages> split(const std::vector<pb::Program>& shards, Layout layout,
+                                    bool counts);
+  /// The same for the first program, which also chooses the layout, and may move the cuts to fit.
+  std::vector<TrainingStages> split_first(const std::vector<pb::Program>& shards, bool counts);
+  bool may_exceed_memory(const pb::Program& program) const;
   CompiledMemory memory_of(TrainingStages stages) const;
   /// `micro_batches` counts those of one replica.
   pb::CostEstimate estimate(const TrainingStages& stages, const ReplicaUses& uses,

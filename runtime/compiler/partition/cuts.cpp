@@ -1,6 +1,7 @@
 #include "runtime/compiler/partition/cuts.h"
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 #include <numeric>
 
@@ -37,6 +38,22 @@ std::vector<Bounds> bounds_from_owners(const pb::Program& program, const ir::Gra
   return bounds;
 }
 
+/// Entry p is the bytes of the state that is first used before position p.
+std::vector<double> cumulative_state(const pb::Program& program, const ir::Graph& graph) {
+  // A gradient stands for Adam's two moments too.
+  constexpr double kCopiesOfGradient = 3;
+  std::vector<double> bytes(position_count(program) + 1);
+  for (int i = 0; i < program.variables_size(); ++i) {
+    const bool is_gradient = graph[i].kind() == pb::Variable::GRADIENT;
+    const auto [first, last] = graph.positions(is_gradient ? graph[i].parameter() : i);
+    if (!is_persistent(graph[i]) || last < 0 || graph.positions(i).last < 0) continue;
+    bytes[first + 1] +=
+        static_cast<double>(byte_count(graph[i])) * (is_gradient ? kCopiesOfGradient : 1);
+  }
+  std::partial_sum(bytes.begin(), bytes.end(), bytes.begin());
+  return bytes;
+}
+
 /// Entry p is the time of all ops before position p, for one micro-batch. A parameter's first user
 /// owns it, and so accumulates its gradient and updates it.
 std::vector<double> cumulative_work(const pb::Program& program, const ir::Graph& graph,
@@ -59,6 +76,11 @@ std::vector<double> cumulative_work(const pb::Program& program, const ir::Graph&
     work[position + 1] += op_seconds(op, program.variables(), options.processor);
   }
   std::partial_sum(work.begin(), work.end(), work.begin());
+  if (options.weight_of_state == 0) return work;
+  const std::vector<double> state = cumulative_state(program, graph);
+  const double seconds_for_a_byte = work.back() / std::max(state.back(), 1.0);
+  for (size_t p = 0; p < work.size(); ++p)
+    work[p] = std::lerp(work[p], seconds_for_a_byte * state[p], options.weight_of_state);
   return work;
 }
 

@@ -29,6 +29,8 @@ struct CutOptions {
   /// This many of the last feeds and fetches are a KV cache. No cut separates the readers of one of
   /// its tensors from the op that produces its successor.
   int cache_size = 0;
+  /// With 0 the stages are balanced by time, and with 1 by the bytes of their state.
+  double weight_of_state = 0;
 };
 
 /// State that has an owner is first used on that stage or, if the program's order rules that out,

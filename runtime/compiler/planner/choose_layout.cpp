@@ -48,7 +48,8 @@ Cuts cuts_for(const pb::Program& program, const pb::PipelineOptions& options, co
                      {.stages = layout.stages(),
                       .modules = {options.split().begin(), options.split().end()},
                       .micro_batches = options.micro_batches(),
-                      .processor = processor_of(options)},
+                      .processor = processor_of(options),
+                      .weight_of_state = layout.weight_of_state},
                      owners);
 }
 

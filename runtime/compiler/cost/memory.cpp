@@ -22,6 +22,9 @@ constexpr int64_t kPythonUpdateTemporaries = 2;
 constexpr int64_t kCodeBytesOfAnOpType = 200 << 10;
 constexpr int64_t kProgramBytesOfAnOp = 3 << 10;
 constexpr int64_t kCaptureBytesOfAnOp = 10 << 10;
+// Even the smallest job has those, so beyond this share of the tensors they count as an idle
+// rank's.
+constexpr int64_t kProgramShareDivisor = 12;
 
 /// Returns the bytes of those variables that have a storage of their own.
 int64_t own_bytes(const std::vector<int>& indices, const Variables& variables) {
@@ -314,8 +317,8 @@ void MemoryModel::add(const pb::RankProgram& program, int micro_batches) {
       add_state(op, variables, ranks_[rank]);
       if (processor_ == Processor::kCpu) {
         const bool is_new = ranks_[rank].op_types.insert(op.type()).second;
-        ranks_[rank].fixed_bytes += kProgramBytesOfAnOp + (is_new ? kCodeBytesOfAnOpType : 0);
-        ranks_[0].fixed_bytes += kCaptureBytesOfAnOp;
+        ranks_[rank].program_bytes += kProgramBytesOfAnOp + (is_new ? kCodeBytesOfAnOpType : 0);
+        ranks_[0].program_bytes += kCaptureBytesOfAnOp;
       }
       for (const int input : inputs_of(op)) {
         if (variables[input].kind() == pb::Variable::CONSTANT) inputs.emplace(rank, input);
@@ -428,7 +431,7 @@ void MemoryModel::fill(pb::CostEstimate& estimate) const {
     pb::CostEstimate::Rank& entry = *estimate.mutable_ranks(index);
     entry.set_activation_bytes(rank.activations.peak);
     entry.set_optimizer_bytes(rank.optimizer_bytes);
-    entry.set_peak_bytes(bytes);
+    entry.set_peak_bytes(bytes + std::min(rank.program_bytes, bytes / kProgramShareDivisor));
   }
 }
 

@@ -59,8 +59,9 @@ class MemoryModel {
     std::set<std::string> updated_elsewhere;
     std::set<std::string> op_types;
     int64_t optimizer_bytes = 0;
-    /// The batch, constants, the programs themselves, and what an abort needs.
+    /// The batch, constants, and what an abort needs.
     int64_t fixed_bytes = 0;
+    int64_t program_bytes = 0;
     /// The temporaries of all scopes, and what the allocator holds for them and for kernels.
     Level activations;
     Level allocated;

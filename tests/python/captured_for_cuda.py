@@ -1,6 +1,11 @@
 """Prints, as JSON, what each script's capture records for CUDA. It needs a GPU, or mock_cuda.c."""
 
 import json
+import os
+import re
+import tempfile
+from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -35,7 +40,7 @@ class Planner(core.Planner):
         return super().add_program(program)
 
 
-def ops_of(case, home, autocast=None):
+def ops_of(case, home, autocast=None, **layout):
     def loss_fn(model, batch):
         with torch.autocast(autocast or "cuda", torch.bfloat16, enabled=autocast is not None):
             return case.loss_fn(model, batch)
@@ -44,9 +49,8 @@ def ops_of(case, home, autocast=None):
     with torch.backends.cudnn.flags(enabled=False):
         model = case.model().to(home)
     batch = tree_map_only(torch.Tensor, lambda t: t.contiguous().to(home), case.batches(1)[0])
-    settings = pipeline_settings(
-        model, None, "auto", "auto", "auto", "fast", 0, None, 30, None, False, device="cuda"
-    )
+    options = None, "auto", "auto", "auto", "fast", 0, None, 30, None, False
+    settings = pipeline_settings(model, *options, device="cuda", **layout)
     planner = Planner(settings.planner)
     optimizer = for_stages(torch.optim.AdamW(model.parameters()), model, False)
     state = StateMirror(None, optimizer, Weights(model, None), settings)
@@ -54,6 +58,15 @@ def ops_of(case, home, autocast=None):
     programs.for_step([batch], False)
     assert {parameter.device.type for parameter in model.parameters()} == {home}
     return planner.ops
+
+
+def sharded_ops_of(case, autocast):
+    """Returns the names of the ops of a tensor-parallel rank."""
+    with tempfile.TemporaryDirectory() as folder:
+        with mock.patch.dict(os.environ, TUGLINE_DUMP_PASSES=folder):
+            ops_of(case, "cuda", autocast, tensor_parallel=2)
+        listing = max(Path(folder).glob("*-bypass_identities.txt")).read_text()
+    return re.findall(r"::(\w+)[\w.]*\(", listing)
 
 
 class Attending(nn.Module):
@@ -91,4 +104,6 @@ if __name__ == "__main__":
         for name, case in CASES.items()
         for home, autocast in ways
     }
+    for autocast in (None, "cuda"):
+        found[f"gpt2, sharded, autocast {autocast}"] = sharded_ops_of(CASES["gpt2"], autocast)
     print(json.dumps(found))

@@ -91,3 +91,10 @@ def test_a_program_names_no_gpu_since_each_rank_has_its_own(captured):
     assert {device for ops in captured.values() for op in ops for device in op["devices"]} == {
         "cpu"
     }
+
+
+@pytest.mark.parametrize(("autocast", "kernel"), [(None, "efficient"), ("cuda", "flash")])
+def test_tensor_parallelism_shards_fused_attention_by_heads(captured, autocast, kernel):
+    ops = captured[f"gpt2, sharded, autocast {autocast}"]
+    assert f"_scaled_dot_product_{kernel}_attention_backward" in ops
+    assert (ops.count("all_reduce"), ops.count("join_shards")) == (6, 0)

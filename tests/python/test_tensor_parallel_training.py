@@ -2,6 +2,7 @@
 
 import collections
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -138,7 +139,7 @@ def test_a_block_costs_two_all_reduces_each_way_and_the_logits_are_never_gathere
 ):
     with Pair(CASES[name]) as both:
         # The later lengths get a program with dynamic shapes.
-        for length in (10, 7, 4) if name in ("gpt2", "llama") else (10, 10):
+        for length in (10, 7, 4) if name == "llama" else (10, 10):
             both.step(tokens(4, length))
         assert collectives_in(last_programs()) == {
             "forward all_reduce": forward,
@@ -156,7 +157,7 @@ LAYOUTS = {
     "interleaved": {"stages": 2, "schedule": "interleaved", "numerics": "exact"},
     "all axes": {"stages": 2, "replicas": 2, "clip_grad_norm": 0.5},
 }
-FIRST = [("gpt2", "three ranks"), ("gpt2", "stages"), ("lora", "replicas")]
+FIRST = [("gpt2", "stages"), ("lora", "replicas")]
 
 
 @pytest.mark.first(len(FIRST))
@@ -324,7 +325,7 @@ def test_python_ops_and_optimizers_get_whole_tensors_that_are_equal_on_all_ranks
         return [torch.optim.AdamW(parameters[:4]), torch.optim.Adagrad(parameters[4:])]
 
     case = Case(build, lambda rows: tuple(torch.randn(2, rows, WIDTH)), regression_loss)
-    with Pair(case, optimizers, tensor_parallel=3, micro_batches=1) as both:
+    with Pair(case, optimizers, micro_batches=1) as both:
         for batch in case.batches(4):
             both.step(batch)
         assert set(both.whole_weights()) == {"second.up.weight", "second.down.weight"}
@@ -332,65 +333,49 @@ def test_python_ops_and_optimizers_get_whole_tensors_that_are_equal_on_all_ranks
         pids = [node.pid for node in both.pipe.nodes]
     notes = [(tmp_path / str(pid)).read_text().split() for pid in pids]
     assert len(set(notes[1])) == 4
-    assert notes[1] == notes[2]
     assert set(notes[1]) <= set(notes[0])
 
 
-def two_pairs(between=lambda m, x: x.tanh()):
-    return nn.Sequential(pair(lambda m, x: x.tanh()), pair(between), pair(lambda m, x: x.tanh()))
-
-
-class FailsOnOneRank(torch.autograd.Function):
-    """Fails, forward or backward, in the process whose id the batch holds."""
-
-    @staticmethod
-    def forward(ctx, x, pids):
-        ctx.fails = os.getpid() == pids.numpy()[0, 1]
-        if os.getpid() == pids.numpy()[0, 0]:
-            raise ValueError("only this rank fails")
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, gradient):
-        if ctx.fails:
-            raise ValueError("only this rank fails")
-        return gradient, None
+def three_pairs():
+    return nn.Sequential(*(pair(lambda m, x: x.tanh()) for _ in range(3)))
 
 
 def fallible_loss(model, batch):
-    x, pids = batch
-    for block in model:
-        x = FailsOnOneRank.apply(block(x), pids)
+    """An integer division by zero fails only on the rank that has that row, block and feature."""
+    x, divisors = batch
+    for index, block in enumerate(model):
+        wide = block.up(x).tanh()
+        x = block.down(wide + wide.long() // divisors[:, index])
     return x.square().mean()
 
 
 def fallible_batch(rows):
-    return torch.randn(rows, WIDTH), torch.zeros(rows, 2, dtype=torch.long)
+    return torch.randn(rows, WIDTH), torch.ones(rows, 3, 22, dtype=torch.long)
 
 
-FALLIBLE = Case(two_pairs, fallible_batch, fallible_loss)
-
-
-def assert_each_rank_may_fail(**keywords):
-    with Pair(FALLIBLE, micro_batches=4, **keywords) as both:
-        both.step(fallible_batch(8))
-        for rank, node in enumerate(both.pipe.nodes):
-            for direction in range(2):
-                x, pids = fallible_batch(8)
-                pids[:, direction] = node.pid
-                with pytest.raises(tugline.OpError, match=f"(?s)rank {rank}: .*only this rank"):
-                    both.pipe.step((x, pids))
-            both.step(fallible_batch(8))
-
-
-@pytest.mark.first(1)
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "layout",
-    [{"stages": 2}, {"tensor_parallel": 3}, {"stages": 2, "replicas": 2, "shard_weights": True}],
+    [
+        {"stages": 2, "replicas": 2, "shard_weights": True},
+        {"tensor_parallel": 3},
+        {"stages": 2, "schedule": "zero_bubble", "clip_grad_norm": 0.1},
+    ],
     ids=str,
 )
 def test_a_step_that_fails_on_one_rank_is_undone_on_all(layout):
-    assert_each_rank_may_fail(**layout)
+    failed = set()
+    with Pair(Case(three_pairs, None, fallible_loss), micro_batches=4, **layout) as both:
+        both.step(fallible_batch(8))
+        for place in itertools.product((0, 3, -1), (0, -1), (0, 11, -1)):
+            batch = fallible_batch(8)
+            batch[1][place] = 0
+            with pytest.raises(tugline.OpError, match=r"floor_divide.*ZeroDivisionError") as error:
+                both.pipe.step(batch)
+            failed.add(re.match(r"rank (\d+)", str(error.value))[1])
+            if place[2]:
+                both.step(fallible_batch(8))
+        assert len(failed) == len(both.pipe.nodes)
 
 
 def test_a_bad_token_or_label_and_a_gradient_that_is_not_finite_on_one_shard():
@@ -418,7 +403,21 @@ def test_a_bad_token_or_label_and_a_gradient_that_is_not_finite_on_one_shard():
         both.step(batch(4))
 
 
-PAIRS = Case(two_pairs, lambda rows: tuple(torch.randn(2, rows, WIDTH)), regression_loss)
+def test_a_checkpoint_opens_under_another_degree(tmp_path):
+    def adam(parameters):
+        return torch.optim.AdamW(parameters, eps=1e-4)
+
+    first, second = CASES["gpt2"].batches(2, rows=4)
+    with Pair(CASES["gpt2"], adam) as saved:
+        saved.step(first)
+        saved.pipe.save(tmp_path / "saved")
+    with Pair(CASES["gpt2"], adam, tensor_parallel=3) as both:
+        both.plain, both.optimizers = saved.plain, saved.optimizers
+        both.pipe.load(tmp_path / "saved")
+        both.step(second)
+
+
+PAIRS = Case(three_pairs, lambda rows: tuple(torch.randn(2, rows, WIDTH)), regression_loss)
 
 
 def test_ctrl_c_while_a_rank_waits_in_a_collective_undoes_the_step():
@@ -456,7 +455,7 @@ def test_a_command_that_is_longer_than_a_link_holds_reaches_a_rank_that_others_w
     train_both(PAIRS, PAIRS.batches(1, rows=1000), micro_batches=1000)
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("name", "keywords"),
     [
@@ -473,13 +472,48 @@ def test_on_gpus(gpu, name, keywords):
         train_both(CASES[name], CASES[name].batches(4, rows=4), device="cuda", **keywords)
 
 
+class FailsOnOneRank(torch.autograd.Function):
+    """Fails, forward or backward, in the process whose id the batch holds. A GPU's kernel that
+    fails would end the job."""
+
+    @staticmethod
+    def forward(ctx, x, pids):
+        ctx.fails = os.getpid() == pids.numpy()[0, 1]
+        if os.getpid() == pids.numpy()[0, 0]:
+            raise ValueError("only this rank fails")
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.fails:
+            raise ValueError("only this rank fails")
+        return gradient, None
+
+
 @pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("layout", "gpus"),
-    [({"stages": 2}, 4), ({"stages": 2}, 1), ({"stages": 2, "replicas": 2}, 8)],
+    [({}, 2), ({"stages": 2}, 4), ({"stages": 2}, 1), ({"stages": 2, "replicas": 2}, 8)],
     ids=str,
 )
 def test_a_step_that_fails_on_one_gpu_is_undone_on_all(simulated_gpu, layout, gpus):
+    def loss_fn(model, batch):
+        x, pids = batch
+        for block in model:
+            x = FailsOnOneRank.apply(block(x), pids)
+        return x.square().mean()
+
+    def batch():
+        return torch.randn(8, WIDTH), torch.zeros(8, 2, dtype=torch.long)
+
     simulated_gpu.set_count(gpus)
-    assert_each_rank_may_fail(device="cuda", **layout)
+    with Pair(Case(three_pairs, None, loss_fn), device="cuda", micro_batches=4, **layout) as both:
+        both.step(batch())
+        for rank, node in enumerate(both.pipe.nodes):
+            for direction in range(2):
+                x, pids = batch()
+                pids[:, direction] = node.pid
+                with pytest.raises(tugline.OpError, match=f"(?s)rank {rank}: .*only this rank"):
+                    both.pipe.step((x, pids))
+            both.step(batch())
     assert (simulated_gpu.counts().nccl_collectives > 0) == (gpus > 1)

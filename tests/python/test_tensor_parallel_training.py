@@ -451,6 +451,32 @@ def test_a_node_that_is_killed_while_its_group_waits_for_it_is_named():
         pipe.close()
 
 
+@pytest.mark.first(0)
+@pytest.mark.parametrize("tls", [False, True])
+def test_a_group_on_three_hosts_undoes_a_step_and_names_a_partition(network, processes, tls):
+    address = f"{network.hosts[0].ip}:7600"
+    for host in network.hosts[1:]:
+        host.call(lambda: processes.node(address))
+    cluster = tugline.Cluster(address, 60, tls=tls)
+
+    def train():
+        case = Case(three_pairs, None, fallible_loss)
+        both = Pair(case, tensor_parallel=3, cluster=cluster, timeout=3)
+        bad = fallible_batch(8)
+        bad[1][-1, -1, -1] = 0
+        with pytest.raises(tugline.OpError, match="rank 2"):
+            both.pipe.step(bad)
+        both.step(fallible_batch(8))
+        for host in network.hosts[:2]:
+            network.cut(host, network.hosts[2])
+        with pytest.raises(tugline.NodeError, match="rank 2"):
+            both.pipe.step(fallible_batch(8))
+        with pytest.warns(UserWarning, match="nothing was written back"):
+            both.pipe.close()
+
+    network.hosts[0].call(train)
+
+
 def test_a_command_that_is_longer_than_a_link_holds_reaches_a_rank_that_others_wait_for():
     train_both(PAIRS, PAIRS.batches(1, rows=1000), micro_batches=1000)
 

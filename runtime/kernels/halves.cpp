@@ -1,9 +1,12 @@
 #include "runtime/kernels/halves.h"
 
+#include <ATen/Context.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/empty_like.h>
+#include <strings.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "runtime/kernels/floats.h"
 #include "runtime/kernels/parallel.h"
@@ -21,6 +24,12 @@ bool onednn_says(const char* question) {
 }
 
 bool has_avx512_bfloat16() {
+  for (const char* name : {"ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA"}) {
+    const char* limit = std::getenv(name);
+    for (const char* without : {"AVX512_CORE", "AVX512_CORE_VNNI"}) {
+      if (limit != nullptr && strcasecmp(limit, without) == 0) return false;
+    }
+  }
 #ifdef __x86_64__
   return __builtin_cpu_supports("avx512bf16");
 #else
@@ -36,7 +45,7 @@ bool has_half_instructions(c10::ScalarType dtype) {
   static const bool bfloat16 =
       is_wide && has_avx512_bfloat16() && onednn_says("mkldnn::_is_mkldnn_bf16_supported");
   static const bool float16 = is_wide && onednn_says("mkldnn::_is_mkldnn_fp16_supported");
-  return dtype == at::kHalf ? float16 : bfloat16;
+  return at::globalContext().userEnabledMkldnn() && (dtype == at::kHalf ? float16 : bfloat16);
 }
 
 at::Tensor widened(const at::Tensor& tensor) {

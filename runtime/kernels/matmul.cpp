@@ -13,7 +13,10 @@
 namespace tugline {
 namespace {
 
-constexpr int64_t kShortestHalfSide = 64;
+// libtorch copies both factors for a CPU's 16-bit instructions, which pays only if no side is
+// shorter than this. The depth must also pay for a pass over the product, to add it to a sum.
+constexpr int64_t kShortestHalfSide = 24;
+constexpr int64_t kShortestHalfDepth = 40;
 
 const std::optional<c10::OperatorHandle>& onednn_linear() {
   static const auto handle =
@@ -98,10 +101,10 @@ struct StridedMatmul {
 
   bool has_halves() const { return is_half(left.given); }
 
-  /// libtorch copies both factors for those instructions, which pays only if no side is short.
   bool gains_from_half_instructions() const {
     return has_halves() && has_half_instructions(left.given.scalar_type()) &&
-           std::min({left.rows(), left.columns(), right.columns()}) >= kShortestHalfSide;
+           std::min(left.rows(), right.columns()) >= kShortestHalfSide &&
+           left.columns() >= kShortestHalfDepth;
   }
 
   cpu::HalfMatmul half_matmul() const {

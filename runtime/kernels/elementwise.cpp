@@ -25,7 +25,8 @@ struct ValueBuffer {
   float* at(int64_t first) const { return is_whole ? data + first : data; }
 
   void bind(const at::Tensor& tensor) {
-    is_whole = !is_half(tensor);
+    dtype = tensor.scalar_type();
+    is_whole = !is_half(dtype);
     if (is_whole) data = tensor.data_ptr<float>();
     if (!is_whole) halves = halves_of(tensor);
   }

@@ -94,7 +94,7 @@ struct StridedMatmul {
   /// libtorch takes the other calls: it reports sizes that do not match, and handles empty ones.
   bool suits_own_kernel(const std::optional<at::Tensor>& bias) const {
     return kernel == MatmulKernel::kOwn && left.is_plain() && right.is_plain() &&
-           left.columns() == right.rows() && !gains_from_half_instructions() &&
+           left.columns() == right.rows() && left.given.dtype() == right.given.dtype() && !gains_from_half_instructions() &&
            (!bias ||
             (bias->numel() == right.columns() && bias->is_contiguous() && !bias->is_neg()));
   }
@@ -118,7 +118,7 @@ struct StridedMatmul {
     at::Tensor result =
         at::detail::empty_cpu({left.rows(), right.columns()}, left.given.scalar_type());
     const at::Tensor wide_bias = bias ? widened(*bias) : at::Tensor();
-    const at::Tensor dense_mask = mask ? mask->contiguous() : at::Tensor();
+    const at::Tensor dense_mask = mask ? mask->to(result.dtype()).contiguous() : at::Tensor();
     cpu::HalfMatmul m = half_matmul();
     m.result = {halves_of(result), m.columns, 1};
     m.bias = bias ? floats_of(wide_bias) : nullptr;

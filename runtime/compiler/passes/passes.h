@@ -76,8 +76,8 @@ void fuse_row_accumulation(ir::MutableGraph& graph);
 /// Turns float32 and 16-bit matmuls into `ir::kMatmulOp`, which reads transposed factors in place.
 void fold_transposes(ir::MutableGraph& graph);
 
-/// Runs 16-bit convolutions, batched matmuls and attention in float32, between casts, where that is
-/// faster. The values that the backward pass needs stay 16 bits wide.
+/// Runs 16-bit convolutions, batched matmuls, LSTMs and attention in float32, between casts, where
+/// that is faster. The values that the backward pass needs stay 16 bits wide.
 void widen_half_ops(ir::MutableGraph& graph);
 
 /// Pads the factors of a large 16-bit matmul if its sizes keep it off a GPU's fast kernels, as an

@@ -6,6 +6,7 @@
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/parallel.h"
 
 namespace tugline {
@@ -26,8 +27,10 @@ void for_each_channel(const at::Tensor& images,
 class PerChannel {
  public:
   explicit PerChannel(const std::optional<at::Tensor>& tensor, float otherwise = 0)
-      : data_(tensor ? tensor->data_ptr<float>() : nullptr),
-        stride_(tensor ? tensor->stride(0) : 0),
+      : given_(tensor.value_or(at::Tensor())),
+        floats_(tensor && is_half(*tensor) ? widened(*tensor) : given_),
+        data_(tensor ? floats_.data_ptr<float>() : nullptr),
+        stride_(tensor ? floats_.stride(0) : 0),
         otherwise_(otherwise) {}
 
   float operator[](int64_t channel) const {
@@ -38,7 +41,14 @@ class PerChannel {
     if (data_ != nullptr) data_[channel * stride_] = static_cast<float>(value);
   }
 
+  /// A 16-bit tensor gets the values that were set only by this.
+  void write_back() const {
+    if (!floats_.is_same(given_)) given_.copy_(floats_);
+  }
+
  private:
+  at::Tensor given_;
+  at::Tensor floats_;
   float* data_;
   int64_t stride_;
   float otherwise_;
@@ -50,7 +60,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
     const at::Tensor& images, const std::optional<at::Tensor>& weight,
     const std::optional<at::Tensor>& bias, const std::optional<at::Tensor>& running_mean,
     const std::optional<at::Tensor>& running_variance, double momentum, double epsilon) {
-  const at::Tensor dense = images.contiguous();
+  const at::Tensor dense = widened(images);
   at::Tensor result = new_floats(dense.sizes());
   at::Tensor means = new_floats({dense.size(1)});
   at::Tensor inverse_deviations = new_floats({dense.size(1)});
@@ -81,14 +91,19 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
                     .offset = biases[channel]},
                    normalized);
   });
-  return {result, means, inverse_deviations};
+  std::ranges::for_each(running, &PerChannel::write_back);
+  // As in libtorch, the statistics have the dtype of the parameters.
+  const c10::ScalarType dtype =
+      weight.value_or(bias.value_or(running_mean.value_or(images))).scalar_type();
+  return {narrowed(result, images.scalar_type()), narrowed(means, dtype),
+          narrowed(inverse_deviations, dtype)};
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch_backward(
     const at::Tensor& gradient, const at::Tensor& images, const std::optional<at::Tensor>& weight,
     const at::Tensor& mean, const at::Tensor& inverse_deviation) {
-  const at::Tensor dense = images.contiguous();
-  const at::Tensor output_grad = gradient.contiguous();
+  const at::Tensor dense = widened(images);
+  const at::Tensor output_grad = widened(gradient);
   at::Tensor input_grad = new_floats(dense.sizes());
   at::Tensor weight_grad = new_floats({dense.size(1)});
   at::Tensor bias_grad = new_floats({dense.size(1)});
@@ -117,7 +132,8 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch_backward(
                     .offset = static_cast<float>(-sum / count * factor)},
                    dx);
   });
-  return {input_grad, weight_grad, bias_grad};
+  return {narrowed(input_grad, images.scalar_type()), narrowed(weight_grad, mean.scalar_type()),
+          narrowed(bias_grad, mean.scalar_type())};
 }
 
 }  // namespace tugline

@@ -7,7 +7,7 @@
 
 namespace tugline {
 
-/// `aten::native_batch_norm` in training, of float32 images in row-major order.
+/// `aten::native_batch_norm` in training, of float32 or 16-bit images in row-major order.
 std::tuple<at::Tensor, at::Tensor, at::Tensor> normalize_batch(
     const at::Tensor& images, const std::optional<at::Tensor>& weight,
     const std::optional<at::Tensor>& bias, const std::optional<at::Tensor>& running_mean,

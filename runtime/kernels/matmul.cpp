@@ -94,7 +94,8 @@ struct StridedMatmul {
   /// libtorch takes the other calls: it reports sizes that do not match, and handles empty ones.
   bool suits_own_kernel(const std::optional<at::Tensor>& bias) const {
     return kernel == MatmulKernel::kOwn && left.is_plain() && right.is_plain() &&
-           left.columns() == right.rows() && left.given.dtype() == right.given.dtype() && !gains_from_half_instructions() &&
+           left.columns() == right.rows() && left.given.dtype() == right.given.dtype() &&
+           !gains_from_half_instructions() &&
            (!bias ||
             (bias->numel() == right.columns() && bias->is_contiguous() && !bias->is_neg()));
   }

@@ -7,13 +7,14 @@
 
 #include "runtime/kernels/cpu/kernels.h"
 #include "runtime/kernels/floats.h"
+#include "runtime/kernels/halves.h"
 #include "runtime/kernels/parallel.h"
 #include "runtime/kernels/window.h"
 
 namespace tugline {
 
 std::tuple<at::Tensor, at::Tensor> max_pool(const at::Tensor& images, c10::IntArrayRef window) {
-  const at::Tensor dense = images.contiguous();
+  const at::Tensor dense = widened(images);
   const WindowAxis y(dense.sizes(), window, 0);
   const WindowAxis x(dense.sizes(), window, 1);
   const std::array sizes{dense.size(0), dense.size(1), y.outputs, x.outputs};
@@ -56,7 +57,7 @@ std::tuple<at::Tensor, at::Tensor> max_pool(const at::Tensor& images, c10::IntAr
       }
     }
   });
-  return {maxima, indices};
+  return {narrowed(maxima, images.scalar_type()), indices};
 }
 
 }  // namespace tugline

@@ -90,6 +90,7 @@ def assert_trains_like_the_script(
     assert losses == pytest.approx(expected, rel=2e-2)
     truth = {name: master.cpu() for name, master in script.masters.items()}
     assert distance(masters_of(model, optimizer), truth) < tolerance * distance(start, truth)
+    return model
 
 
 def twice(model, x):

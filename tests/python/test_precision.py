@@ -133,6 +133,19 @@ def assert_gradients_are_those_of_float32(case, dtype):
     assert distance(found, truth) < 8 * torch.finfo(dtype).eps * size
 
 
+@pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
+def test_batch_norm_and_max_pooling_keep_their_statistics_and_dtypes(dtype):
+    def build():
+        layers = nn.Conv2d(3, 4, 3, bias=False), nn.BatchNorm2d(4), nn.MaxPool2d(2), nn.Flatten()
+        return nn.Sequential(*layers, nn.Linear(196, 5))
+
+    case = in_dtype(Case(build, RESNET.batch, class_loss), dtype)
+    script = Script(case, pieces=1)
+    model = assert_trains_like_the_script(case, script=script, stages=1, micro_batches=1)
+    actual, expected = (dict(each.named_buffers()) for each in (model, script.model))
+    torch.testing.assert_close(actual, expected, rtol=2e-2, atol=1e-3)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for an AVX2 CPU")
 def test_a_cpu_without_16_bit_instructions_multiplies_in_float32(tmp_path):
     variables = os.environ | WITHOUT_BFLOAT16 | {"TUGLINE_DUMP_PASSES": str(tmp_path)}
@@ -312,3 +325,6 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     for name, dtype in ("tied", BFLOAT16), ("convolutions", FLOAT16), ("relu", FLOAT16):
         assert_gradients_are_those_of_float32(CASES[name], dtype)
+    # Here torch's own LSTM fails under autocast, so the script does without it.
+    script = Script(lstm := library_models.CASES["lstm"], pieces=1, autocast=None)
+    assert_trains_like_the_script(lstm, script=script, stages=1)

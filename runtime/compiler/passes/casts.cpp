@@ -33,6 +33,10 @@ bool is_float_or_half(const ir::Graph& graph, ir::Var variable) {
          (variable.index >= 0 && is_half(graph[variable]) && !graph[variable].sparse());
 }
 
+bool is_row_major_float_or_half(const ir::Graph& graph, ir::Var variable) {
+  return is_float_or_half(graph, variable) && is_row_major(graph[variable]);
+}
+
 bool is_cast(const ir::Graph& graph, const pb::Op& op) {
   if (op.type() != kCastOp || op.arguments_size() <= kCastMemoryFormat) return false;
   const ir::Var source = op.arguments(0);

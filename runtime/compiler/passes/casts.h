@@ -13,6 +13,8 @@ inline bool is_half(const pb::Variable& variable) {
 
 /// Whether the variable is dense, and has one of the dtypes that our CPU kernels take.
 bool is_float_or_half(const ir::Graph& graph, ir::Var variable);
+/// Whether it is also in row-major order.
+bool is_row_major_float_or_half(const ir::Graph& graph, ir::Var variable);
 
 /// Whether the op changes nothing but the dtype, from one of those to another.
 bool is_cast(const ir::Graph& graph, const pb::Op& op);

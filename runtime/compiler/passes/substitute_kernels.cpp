@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include "runtime/base/text.h"
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/layouts.h"
 #include "runtime/compiler/passes/own_ops.h"
 #include "runtime/compiler/passes/passes.h"
@@ -43,10 +44,12 @@ void substitute_attention(pb::Op& op, const ir::Graph& graph, int first, int opt
 
 void substitute_batch_norm(pb::Op& op, const ir::Graph& graph) {
   const auto a = op.arguments();
-  auto is_usable = [&](const pb::Value& value) { return is_absent_or_float(graph, value); };
+  auto is_usable = [&](const pb::Value& value) {
+    return !value.has_variable() || is_float_or_half(graph, value);
+  };
   const bool trains = a[5].boolean();
-  if (trains && is_row_major_float(graph, a[0]) && graph[a[0]].sizes_size() > 2 &&
-      is_row_major_float(graph, op.results(0)) &&
+  if (trains && is_row_major_float_or_half(graph, a[0]) && graph[a[0]].sizes_size() > 2 &&
+      is_row_major_float_or_half(graph, op.results(0)) &&
       std::all_of(a.begin() + 1, a.begin() + 5, is_usable)) {
     ir::Builder::replace(op, ir::kBatchNormOp, {a[0], a[1], a[2], a[3], a[4], a[6], a[7]});
   }
@@ -55,7 +58,7 @@ void substitute_batch_norm(pb::Op& op, const ir::Graph& graph) {
 void substitute_batch_norm_backward(pb::Op& op, const ir::Graph& graph) {
   const auto a = op.arguments();
   const bool has_contiguous_result =
-      !op.results(0).has_variable() || is_row_major_float(graph, op.results(0));
+      !op.results(0).has_variable() || is_row_major_float_or_half(graph, op.results(0));
   if (graph.produced_by(a[5], ir::kBatchNormOp) != nullptr && has_contiguous_result)
     ir::Builder::replace(op, cat(ir::kBatchNormOp, "_backward"), {a[0], a[1], a[2], a[5], a[6]});
 }
@@ -67,8 +70,8 @@ void substitute_max_pool(pb::Op& op, const ir::Graph& graph) {
   const pb::Value window = window_value({a[1], stride, a[3], a[4]});
   const auto& numbers = window.list().items();
   const bool rounds_up = a[5].boolean();
-  if (is_row_major_float(graph, a[0]) && graph[a[0]].sizes_size() == 4 && !rounds_up &&
-      is_row_major_float(graph, op.results(0)) && is_literal(numbers[6], 1) &&
+  if (is_row_major_float_or_half(graph, a[0]) && graph[a[0]].sizes_size() == 4 && !rounds_up &&
+      is_row_major_float_or_half(graph, op.results(0)) && is_literal(numbers[6], 1) &&
       is_literal(numbers[7], 1)) {
     ir::Builder::replace(op, ir::kMaxPoolOp, {a[0], window});
   }

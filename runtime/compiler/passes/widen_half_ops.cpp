@@ -15,7 +15,8 @@ namespace {
 bool gains_from_float32(const ir::Graph& graph, const pb::Op& op) {
   const bool is_attention =
       op.type().starts_with("aten::_scaled_dot_product_flash_attention_for_cpu");
-  const bool multiplies = has_trait(op, ir::kConvolution) ||  op.type().starts_with("aten::mkldnn_rnn_layer") ||
+  const bool multiplies = has_trait(op, ir::kConvolution) ||
+                          op.type().starts_with("aten::mkldnn_rnn_layer") ||
                           (has_trait(op, ir::kMatmul) && !has_trait(op, ir::kOwnMatmul));
   if (!(is_attention || multiplies) || !op.writes().empty()) return false;
   // Each of these ops has a factor here, and attention has its key or its query.

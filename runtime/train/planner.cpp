@@ -17,6 +17,7 @@
 #include "runtime/tensor/copies.h"
 #include "runtime/tensor/dtype.h"
 #include "runtime/train/buckets.h"
+#include "runtime/train/weight_casts.h"
 
 namespace tugline {
 namespace {
@@ -143,7 +144,8 @@ Planner::Planned Planner::add_program(pb::Program program, RankCommands& command
   commands = to_all();
   for (int tensor = 0; tensor < mesh().tensor; ++tensor) {
     TrainingStages& stages = splits[tensor];
-    installed.needs.push_back({stages.requirements, shard_among_replicas(stages)});
+    ReplicaUses uses = place_weights(stages);
+    installed.needs.push_back({stages.requirements, std::move(uses)});
     for (int replica = 0; replica < mesh().replicas; ++replica)
       install(planned.id, stages.programs, {.replica = replica, .tensor = tensor}, commands);
   }
@@ -203,7 +205,9 @@ std::vector<TrainingStages> Planner::split_first(const std::vector<pb::Program>&
   return attempt(by_peak.begin()->second);
 }
 
-ReplicaUses Planner::shard_among_replicas(TrainingStages& stages) const {
+ReplicaUses Planner::place_weights(TrainingStages& stages) const {
+  // A whole copy would take more memory than dividing the weights saves.
+  if (mesh().replicas == 1 || !options_.shard_weights()) hoist_weight_casts(stages);
   ReplicaUses uses;
   for (int rank = 0; rank < mesh().stages && mesh().replicas > 1; ++rank) {
     auto is_own = [&](const std::string& name) {
@@ -221,7 +225,7 @@ bool Planner::may_exceed_memory(const pb::Program& program) const {
 }
 
 CompiledMemory Planner::memory_of(TrainingStages stages) const {
-  const ReplicaUses uses = shard_among_replicas(stages);
+  const ReplicaUses uses = place_weights(stages);
   const pb::CostEstimate expected = estimate(stages, uses, options_.micro_batches());
   CompiledMemory memory{stages.saved_bytes, {}};
   for (const auto& rank : expected.ranks()) memory.peak_bytes.push_back(rank.peak_bytes());

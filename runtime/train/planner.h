@@ -120,7 +120,8 @@ class Planner {
                  uint64_t steps_done) const;
   const DeviceMesh& mesh() const { return placement_.mesh(); }
   StepContext context() const { return {options_, optimizer_, owners_, *layout_, placement_}; }
-  ReplicaUses shard_among_replicas(TrainingStages& stages) const;
+  /// Hoists the casts of weights, and divides the stages' state among the replicas.
+  ReplicaUses place_weights(TrainingStages& stages) const;
   /// Splits each tensor rank's program, with as little recomputation as fits the memory.
   std::vector<TrainingStages> split(const std::vector<pb::Program>& shards, Layout layout,
                                     bool counts);

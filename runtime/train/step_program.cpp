@@ -46,6 +46,7 @@ class StepWriter {
   std::vector<pb::RankProgram> write(bool has_checks) && {
     *common_.mutable_extensions() = optimizer_.extensions();
     broadcast_shared_state();
+    cast_weights();
     add_up_partial_sums();
     if (requirements_.counts) divide_by_count();
     for (const std::string& name : requirements_.recorded)
@@ -325,6 +326,20 @@ class StepWriter {
       channel.set_stable(!uses_.of_tasks.contains(ends.first));
   }
 
+  void cast_weights() {
+    for (const auto& [name, cast] : requirements_.casts) {
+      if (requirements_.written.contains(cast.weight.name())) {
+        throw Error(pb::Failure::CONFIG, "autocast casts '", cast.weight.name(),
+                    "' once a step, and only some of this step's micro-batches write it; write it "
+                    "in all of them or in none");
+      }
+      const ir::Var copy = builder_.named(name, pb::Variable::STATE, cast.copy);
+      const ir::Var weight = builder_.named(cast.weight.name(), pb::Variable::STATE, cast.weight);
+      builder_.into(*body(cast.stage, Phase::kPrepare).mutable_ops(), pb::LR)
+          .call_in_place("tugline::cast_", {copy, weight});
+    }
+  }
+
   void add_up_partial_sums() {
     const Phase phase = layout_.clips ? Phase::kMeasure : Phase::kUpdate;
     for (const auto& [name, stages] : requirements_.partial_sums) {
@@ -339,7 +354,7 @@ class StepWriter {
         into(prepare).call_in_place("aten::zero_", {sum});
         // The owner would keep state that it is sent, and with it the link's memory.
         const ir::Var sent =
-            builder_.named(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, parameter);
+            builder_.named(cat(name, "@SENT", stage), pb::Variable::TEMPORARY, builder_[sum]);
         builder_.variable(sent).set_storage(sum);
         into(body(stage, Phase::kShare)).call("aten::alias", {sum}, {sent});
         send(sent, stage, Phase::kShare, owner, phase);

@@ -1,5 +1,9 @@
-"""A script that keeps its own master weights, and comparisons with it."""
+"""A script that keeps its own master weights, and comparisons with it.
 
+Run by itself, it checks the kernels that its environment chooses.
+"""
+
+import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -9,7 +13,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, RMSprop
 from torch.utils._pytree import tree_map_only
 
-from models import Case
+from models import RESNET, TIED, Case, Wired, class_loss, regression, sentences
 from reference import distance, pieces_of, pipeline, rows_of, sgd
 
 BFLOAT16, FLOAT16, FLOAT32 = torch.bfloat16, torch.float16, torch.float32
@@ -95,3 +99,57 @@ def assert_trains_like_the_script(
 
 def twice(model, x):
     return model.a(model.c(model.b(model.a(x).relu()).sigmoid()))
+
+
+def relu_mlp():
+    return nn.Sequential(
+        nn.Linear(16, 80), nn.ReLU(), nn.Linear(80, 80), nn.GELU(), nn.Linear(80, 16)
+    )
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(50, 16), nn.LSTM(16, 50, batch_first=True)
+
+    def forward(self, ids):
+        return self.lstm(self.embed(ids))[0]
+
+
+OWN_CASES = {
+    "tied": TIED,
+    "relu": regression(relu_mlp),
+    "shared": regression(lambda: Wired(twice)),
+    "convolutions": Case(
+        lambda: nn.Sequential(
+            *(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.AvgPool2d(4), nn.Conv2d(8, 32, 3)),
+            *(nn.Flatten(), nn.Linear(32, 5)),
+        ),
+        RESNET.batch,
+        class_loss,
+    ),
+}
+
+
+def assert_gradients_are_those_of_float32(case, dtype):
+    half = in_dtype(case, dtype)
+    model, [batch] = half.model(), half.batches(1)
+    wide = copy.deepcopy(model).float()
+    loss = case.loss_fn(wide, [t.float() if t.is_floating_point() else t for t in batch])
+    loss.backward()
+    truth = {name: p.grad for name, p in wide.named_parameters()}
+    with pipeline(model, case.loss_fn, sgd(model.parameters()), stages=1, numerics="fast") as pipe:
+        assert pipe.step(batch) == pytest.approx(loss.item(), rel=2e-2)
+        found = {name: p.grad for name, p in model.named_parameters()}
+    assert {gradient.dtype for gradient in found.values()} == {dtype}
+    size = torch.cat([gradient.flatten() for gradient in truth.values()]).norm()
+    assert distance(found, truth) < 8 * torch.finfo(dtype).eps * size
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    for name, dtype in ("tied", BFLOAT16), ("convolutions", FLOAT16), ("relu", FLOAT16):
+        assert_gradients_are_those_of_float32(OWN_CASES[name], dtype)
+    # Here torch's own LSTM fails under autocast, so the script does without it.
+    script = Script(lstm := Case(Recurrent, sentences, class_loss), pieces=1, autocast=None)
+    assert_trains_like_the_script(lstm, script=script, stages=1)

@@ -7,18 +7,16 @@ import re
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from safetensors.torch import save_file
 from torch import nn
 from torch.optim import SGD, AdamW
-from torch.utils._pytree import tree_map_only
 
 import hf_trainers
 import library_models
+import mixed_precision
 import tugline
 import tugline.hf
 from mixed_precision import (
@@ -28,14 +26,15 @@ from mixed_precision import (
     MASTER,
     MIXED,
     OPTIMIZERS,
+    OWN_CASES,
     Script,
     assert_trains_like_the_script,
     in_dtype,
     masters_of,
+    relu_mlp,
     train,
-    twice,
 )
-from models import MLP, RESNET, TIED, Case, Wired, class_loss, regression, sentences
+from models import MLP, RESNET, TIED, Case, class_loss, sentences
 from reference import assert_same_bits, distance, pipeline, sgd
 
 WITHOUT_BFLOAT16 = {
@@ -46,8 +45,8 @@ WITHOUT_BFLOAT16 = {
 
 
 @pytest.mark.covering
-@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16])
-@pytest.mark.parametrize("optimizer", ["adamw", "sgd", "python"])
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("optimizer", ["adamw", "python", "sgd"])
 @pytest.mark.parametrize(
     "keywords",
     [{"stages": 2}, {"stages": 1, "recompute": True}, {"stages": 2, "clip_grad_norm": 0.1}],
@@ -64,6 +63,45 @@ def test_exact_numerics_give_the_bits_of_the_script(dtype, optimizer, keywords):
     assert {
         v.dtype for state in ours.state.values() for v in state.values() if torch.is_tensor(v)
     } == {FLOAT32}
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("shard_weights", [False, True])
+@pytest.mark.parametrize("optimizer", ["adamw", "python"])
+def test_replicas_give_the_same_bits(dtype, shard_weights, optimizer):
+    case, make = in_dtype(CASES["shared"], dtype), OPTIMIZERS[optimizer]
+    script = Script(case, make)
+    for batch in case.batches(3):
+        script.step(batch)
+    model, ours, _ = train(case, make, stages=1, replicas=2, shard_weights=shard_weights)
+    assert_same_bits(model.state_dict(), script.model.state_dict())
+    assert_same_bits(masters_of(model, ours), script.masters)
+
+
+@pytest.mark.covering
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"stages": 2, "replicas": 2, "shard_weights": True},
+        {"stages": 1, "replicas": 3, "shard_weights": False},
+        {"stages": 2, "tensor_parallel": 2, "schedule": "zero_bubble"},
+    ],
+    ids=["sharded", "replicas", "tensor"],
+)
+def test_other_layouts_train_like_the_script(dtype, layout):
+    assert_trains_like_the_script(in_dtype(TIED, dtype), clip_grad_norm=1.0, **layout)
+
+
+def test_a_weight_is_cast_once_a_step(tmp_path, monkeypatch):
+    monkeypatch.setenv("TUGLINE_DUMP_PASSES", str(tmp_path))
+    train(CASES["shared"], steps=1, split=["c"], numerics="fast")
+    listings = "".join(path.read_text() for path in tmp_path.glob("*-choose_matmul.txt"))
+    # Both stages use the layer `a`.
+    layers = re.findall(r"tugline::cast_\(\S+, (\w)\.weight\)", listings)
+    assert sorted(layers) == ["a", "a", "b", "c"]
+    assert not re.search(r"_to_copy\(\w\.(weight|bias),", listings)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
@@ -83,24 +121,7 @@ def test_the_fast_update_is_the_optimizers_own(optimizer):
     assert torch.equal(model.weight, ours.state[model.weight][MASTER].to(BFLOAT16))
 
 
-def relu_mlp():
-    return nn.Sequential(
-        nn.Linear(16, 80), nn.ReLU(), nn.Linear(80, 80), nn.GELU(), nn.Linear(80, 16)
-    )
-
-
-CASES = {
-    "tied": TIED,
-    "relu": regression(relu_mlp),
-    "shared": regression(lambda: Wired(twice)),
-    "convolutions": Case(
-        lambda: nn.Sequential(
-            *(nn.Conv2d(3, 8, 3), nn.Tanh(), nn.AvgPool2d(4), nn.Conv2d(8, 32, 3)),
-            *(nn.Flatten(), nn.Linear(32, 5)),
-        ),
-        RESNET.batch,
-        class_loss,
-    ),
+CASES = OWN_CASES | {
     "llama": library_models.language_model(
         library_models.llama, lambda rows: dict(library_models.tokens(rows))
     ),
@@ -116,21 +137,6 @@ CASES = {
 )
 def test_fast_numerics_train_like_the_script(name, dtype):
     assert_trains_like_the_script(in_dtype(CASES[name], dtype), stages=2, clip_grad_norm=1.0)
-
-
-def assert_gradients_are_those_of_float32(case, dtype):
-    half = in_dtype(case, dtype)
-    model, [batch] = half.model(), half.batches(1)
-    wide = copy.deepcopy(model).float()
-    loss = case.loss_fn(wide, [t.float() if t.is_floating_point() else t for t in batch])
-    loss.backward()
-    truth = {name: p.grad for name, p in wide.named_parameters()}
-    with pipeline(model, case.loss_fn, sgd(model.parameters()), stages=1, numerics="fast") as pipe:
-        assert pipe.step(batch) == pytest.approx(loss.item(), rel=2e-2)
-        found = {name: p.grad for name, p in model.named_parameters()}
-    assert {gradient.dtype for gradient in found.values()} == {dtype}
-    size = torch.cat([gradient.flatten() for gradient in truth.values()]).norm()
-    assert distance(found, truth) < 8 * torch.finfo(dtype).eps * size
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FLOAT32], ids=str)
@@ -149,7 +155,9 @@ def test_batch_norm_and_max_pooling_keep_their_statistics_and_dtypes(dtype):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for an AVX2 CPU")
 def test_a_cpu_without_16_bit_instructions_multiplies_in_float32(tmp_path):
     variables = os.environ | WITHOUT_BFLOAT16 | {"TUGLINE_DUMP_PASSES": str(tmp_path)}
-    subprocess.run([sys.executable, __file__], env=variables, check=True, timeout=300)
+    subprocess.run(
+        [sys.executable, mixed_precision.__file__], env=variables, check=True, timeout=300
+    )
     listings = "".join(path.read_text() for path in tmp_path.glob("*-widen_half_ops.txt"))
     results = re.findall(r"(\w+)\[[^][]*\] = aten::(?:convolution|mm|addmm|_scaled_dot)", listings)
     assert set(results) == {"float32"}
@@ -319,12 +327,3 @@ def test_another_precision_is_refused(precision):
     model = MLP.model()
     with pytest.raises(tugline.ConfigError, match="precision must be one of 'bfloat16', not"):
         tugline.Pipeline(model, MLP.loss_fn, sgd(model.parameters()), precision=precision)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    for name, dtype in ("tied", BFLOAT16), ("convolutions", FLOAT16), ("relu", FLOAT16):
-        assert_gradients_are_those_of_float32(CASES[name], dtype)
-    # Here torch's own LSTM fails under autocast, so the script does without it.
-    script = Script(lstm := library_models.CASES["lstm"], pieces=1, autocast=None)
-    assert_trains_like_the_script(lstm, script=script, stages=1)

@@ -239,6 +239,7 @@ void StepRequirements::merge(const StepRequirements& other) {
   }
   for (const auto& [name, stages] : other.partial_sums)
     partial_sums[name].insert(stages.begin(), stages.end());
+  casts.insert(other.casts.begin(), other.casts.end());
   written.insert(other.written.begin(), other.written.end());
   for (const auto& [name, use] : other.shared) {
     auto& [state, readers] = shared[name];

@@ -27,6 +27,14 @@ struct StepRequirements {
   std::set<std::string> written;
   /// The read-only state that other stages than its owner read, with those stages.
   std::map<std::string, std::pair<pb::Variable, std::set<int>>> shared;
+  /// A 16-bit copy of a weight, which a stage makes before its passes.
+  struct Cast {
+    int stage;
+    pb::Variable weight;
+    pb::Variable copy;
+  };
+  /// They are by the name of the copy.
+  std::map<std::string, Cast> casts;
 
   /// Whether the gradients are divided by the micro-batches' total count.
   bool counts = false;

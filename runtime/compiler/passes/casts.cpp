@@ -9,7 +9,6 @@
 namespace tugline {
 namespace {
 
-constexpr const char* kCastOp = "aten::_to_copy";
 constexpr int kCastMemoryFormat = 6;
 
 /// Whether the example fills its memory without gaps or overlaps, so that a copy keeps its strides.

@@ -7,6 +7,8 @@
 /// Casts between float32 and the 16-bit dtypes, as several passes find and add them.
 namespace tugline {
 
+inline constexpr const char* kCastOp = "aten::_to_copy";
+
 inline bool is_half(const pb::Variable& variable) {
   return variable.dtype() == "bfloat16" || variable.dtype() == "float16";
 }

@@ -204,7 +204,10 @@ OpTime gpu_time(const pb::Op& op, const Variables& variables) {
   const double bytes = bytes_touched(op, variables, Processor::kGpu);
   if (bytes == 0) return {};
   const std::vector<int> inputs = inputs_of(op);
-  const bool is_half = !inputs.empty() && variables[inputs[0]].dtype().ends_with("float16");
+  // The first input of a matmul may be a float32 sum.
+  const bool is_half =
+      !inputs.empty() &&
+      variables[inputs[has_trait(op, ir::kMatmul) ? 1 : 0]].dtype().ends_with("float16");
   const double float_rate =
       has_trait(op, ir::kCudnn) ? kGpuTf32MultiplyAddsPerSecond : kGpuMultiplyAddsPerSecond;
   const double rate = is_half ? kGpuHalfMultiplyAddsPerSecond : float_rate;

@@ -25,6 +25,7 @@ struct StageLoad {
   double backward_seconds = 0;
   double weights = 0;
   double trained_weights = 0;
+  double casts = 0;
   double gradients = 0;
   double optimizer_state = 0;
   double largest_weight = 0;
@@ -119,6 +120,7 @@ class Forecaster {
       StageLoad& last_user = stages_[stage_at(cuts_, state.last_position)];
       if (&last_user != &owner) last_user.borrowed += bytes + gradient;
       owner.weights += bytes;
+      owner.casts += static_cast<double>(state.cast_bytes);
       owner.largest_weight = std::max(owner.largest_weight, bytes);
       if (gradient == 0) continue;
       const bool has_master = state.variable->has_master_weight();
@@ -221,7 +223,7 @@ class Forecaster {
                    (stage.gradients + stage.optimizer_state) / replicas + stage.borrowed;
     // A micro-batch's gradient and a gathered weight are whole for a moment.
     if (replicas > 1) bytes += stage.largest_gradient;
-    if (replicas > 1 && trial_.shard_weights) bytes += stage.largest_weight;
+    bytes += replicas > 1 && trial_.shard_weights ? stage.largest_weight : stage.casts;
     return bytes;
   }
 

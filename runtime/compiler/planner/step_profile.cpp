@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/ir/graph.h"
 #include "runtime/ir/traits.h"
 
@@ -120,10 +121,15 @@ StepProfile::StepProfile(const pb::Program& program, Processor processor)
   for (const pb::Variable& variable : program.variables()) {
     if (variable.kind() == pb::Variable::GRADIENT) gradients[variable.parameter()] = &variable;
   }
+  std::map<int, int64_t> cast_bytes;
+  for (const pb::Op& op : graph.ops()) {
+    if (is_weight_cast(graph, op))
+      cast_bytes[op.arguments(0).variable()] = byte_count(graph[op.results(0)]);
+  }
   for (int i = 0; i < program.variables_size(); ++i) {
     const auto [first, last] = graph.positions(i);
     if (graph[i].kind() == pb::Variable::STATE && last >= 0)
-      state.push_back({&graph[i], gradients[i], first, last});
+      state.push_back({&graph[i], gradients[i], first, last, cast_bytes[i]});
   }
 }
 

@@ -42,6 +42,8 @@ struct StepProfile {
     const pb::Variable* gradient = nullptr;
     int first_position = 0;
     int last_position = 0;
+    /// The size of its 16-bit copy, if autocast makes one.
+    int64_t cast_bytes = 0;
   };
 
   std::vector<Op> ops;

@@ -17,6 +17,8 @@ namespace {
 // shorter than this. The depth must also pay for a pass over the product, to add it to a sum.
 constexpr int64_t kShortestHalfSide = 24;
 constexpr int64_t kShortestHalfDepth = 40;
+// A weight of this many elements comes from memory, and we would copy it to twice its size.
+constexpr int64_t kLargeHalfWeight = int64_t{1} << 20;
 
 const std::optional<c10::OperatorHandle>& onednn_linear() {
   static const auto handle =
@@ -103,9 +105,11 @@ struct StridedMatmul {
   bool has_halves() const { return is_half(left.given); }
 
   bool gains_from_half_instructions() const {
-    return has_halves() && has_half_instructions(left.given.scalar_type()) &&
-           std::min(left.rows(), right.columns()) >= kShortestHalfSide &&
-           left.columns() >= kShortestHalfDepth;
+    if (!has_halves() || !has_half_instructions(left.given.scalar_type())) return false;
+    const int64_t side = std::min(left.rows(), right.columns());
+    // Up to 12 rows, our kernel reads a weight in place. libtorch does so for one.
+    const bool gains_anyway = right.given.numel() >= kLargeHalfWeight && (side == 1 || side > 12);
+    return left.columns() >= kShortestHalfDepth && (side >= kShortestHalfSide || gains_anyway);
   }
 
   cpu::HalfMatmul half_matmul() const {

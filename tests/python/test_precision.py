@@ -94,6 +94,19 @@ def test_other_layouts_train_like_the_script(dtype, layout):
     assert_trains_like_the_script(in_dtype(TIED, dtype), clip_grad_norm=1.0, **layout)
 
 
+@pytest.mark.first(1)
+@pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
+@pytest.mark.parametrize("layout", [{"stages": 2}, {"stages": 1, "replicas": 2}], ids=str)
+def test_a_large_tied_head_trains_like_the_script(dtype, layout):
+    def build():
+        model = nn.Sequential(nn.Embedding(2048, 16), nn.Linear(16, 16), nn.Linear(16, 2048))
+        model[2].weight = model[0].weight
+        return model.to(dtype)
+
+    case = Case(build, lambda rows: torch.randint(2048, (2, rows, 48)).unbind(), class_loss)
+    assert_trains_like_the_script(case, **layout)
+
+
 def test_a_weight_is_cast_once_a_step(tmp_path, monkeypatch):
     monkeypatch.setenv("TUGLINE_DUMP_PASSES", str(tmp_path))
     train(CASES["shared"], steps=1, split=["c"], numerics="fast")

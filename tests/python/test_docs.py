@@ -139,6 +139,7 @@ AROUND = {
     "hosts.md": [
         ("nodes = [processes.node(address) for _ in range(2)]", "assert len(pipe.nodes) == 3")
     ],
+    "precision.md": [("", "assert 'tugline_master' in optimizer.state[model[0].weight]")],
     "pipelines.md": [
         ("", STEPPED),
         (

@@ -16,7 +16,7 @@ class LayoutModel {
  public:
   LayoutModel(pb::Program program, pb::PipelineOptions options, const pb::Optimizer& optimizer);
 
-  /// Returns nothing if the program cannot be sharded among so many ranks.
+  /// Returns nothing if no weight of the program can be sharded among so many ranks.
   std::optional<Forecast> forecast(const LayoutTrial& trial);
 
  private:

@@ -321,6 +321,25 @@ pb::CostEstimate Planner::estimate(std::optional<int> micro_batches) const {
                   micro_batches ? most_in_a_replica(*micro_batches) : options_.micro_batches());
 }
 
+std::set<int> Planner::fuller_replicas(const StepRequirements& requirements,
+                                       const pb::CostEstimate& first) const {
+  // An estimate takes long for a large model, so a difference below this share is ignored.
+  constexpr double kNegligible = 1e-4;
+  std::vector owned(mesh().stages, std::vector<int64_t>(mesh().replicas));
+  for (const auto& [name, parameter] : requirements.trained) {
+    const RowSharding* rows = placement_.rows_of(name);
+    if (rows != nullptr && rows->owner) owned[rank_of(name)][*rows->owner] += byte_count(parameter);
+  }
+  std::set<int> replicas;
+  for (int rank = 0; rank < mesh().stages; ++rank) {
+    const auto most = std::ranges::max_element(owned[rank]);
+    if (static_cast<double>(*most - owned[rank][0]) >
+        kNegligible * static_cast<double>(first.ranks(rank).peak_bytes()))
+      replicas.insert(static_cast<int>(most - owned[rank].begin()));
+  }
+  return replicas;
+}
+
 pb::CostEstimate Planner::estimate(const TrainingStages& stages, const ReplicaUses& uses,
                                    int micro_batches) const {
   auto of_replica = [&](int replica) {
@@ -334,11 +353,7 @@ pb::CostEstimate Planner::estimate(const TrainingStages& stages, const ReplicaUs
   };
   pb::CostEstimate expected = of_replica(0);
   // Replicas that own whole parameters differ, and the fullest must fit.
-  const bool has_owners = std::ranges::any_of(stages.requirements.trained, [&](const auto& entry) {
-    const RowSharding* rows = placement_.rows_of(entry.first);
-    return rows != nullptr && rows->owner.has_value();
-  });
-  for (int replica = 1; has_owners && replica < mesh().replicas; ++replica) {
+  for (const int replica : fuller_replicas(stages.requirements, expected)) {
     const pb::CostEstimate other = of_replica(replica);
     for (int rank = 0; rank < expected.ranks_size(); ++rank) {
       if (other.ranks(rank).peak_bytes() > expected.ranks(rank).peak_bytes())

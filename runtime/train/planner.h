@@ -82,6 +82,9 @@ class Planner {
 
   /// For each replica, the indices of the micro-batches that it runs. The first has the most.
   using Shares = std::vector<std::vector<size_t>>;
+  /// Returns the replicas that own the most on some rank, if that is more than the `first` does.
+  std::set<int> fuller_replicas(const StepRequirements& requirements,
+                                const pb::CostEstimate& first) const;
   Shares shares_of(const std::vector<MicroBatch>& micro_batches) const;
   /// Adds the command for all ranks of a replica. Those of its first stage get `feeds`.
   void address_replica(int replica, const pb::Command& command, const BundlePtr& feeds,

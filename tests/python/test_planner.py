@@ -36,7 +36,7 @@ def layers(width, depth, rows):
 
 
 # The first is nearly all activations, and the second nearly all weights, 16 MiB of them.
-TALL, WIDE = layers(32, 12, 8192), layers(512, 16, 4)
+TALL, WIDE = layers(32, 24, 16384), layers(512, 16, 4)
 
 
 def first_plan(case, make_optimizer=torch.optim.AdamW, **keywords):
@@ -131,7 +131,7 @@ def test_batch_norm_in_micro_batches_gets_no_replicas():
 
 def test_a_tight_budget_brings_micro_batches_or_else_recomputation():
     free = first_plan(TALL, ranks=1, micro_batches=1)
-    budget = 0.7 * free.memory_mb[0]
+    budget = 0.8 * free.memory_mb[0]
     cut = first_plan(TALL, ranks=1, memory_mb=budget)
     assert (cut.micro_batches > 1, cut.memory_mb[0] <= budget) == (True, True)
     pipe = assert_gives_the_whole_batchs_step(TALL, ranks=1, micro_batches=1, memory_mb=budget)

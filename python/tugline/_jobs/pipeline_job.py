@@ -9,7 +9,6 @@ from typing import Any
 from rich.console import Console
 
 from tugline._base.errors import ConfigError
-from tugline._base.native import core
 from tugline._capture.blocks import Message
 from tugline._jobs.entry import call_entry, each_step
 from tugline._jobs.files.graph_tables import graph_of, rank_count
@@ -23,6 +22,7 @@ from tugline._storage.weights.merging import UnmergeableError
 from tugline._storage.weights.shapes_only import ShapesOnly
 from tugline._storage.weights.weights import Weights
 from tugline._train.checkpoints.history import History
+from tugline._train.layouts.dry_planner import DryPlanner
 from tugline._train.loading.loader import loaded
 from tugline._train.optimizers import for_stages
 from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, Settings, pipeline_settings
@@ -45,7 +45,7 @@ def plan(
         )
         if given.ranks and not settings.degrees.meshes(given.ranks, False):
             raise ConfigError("a graph file has only stages; for --graph, make ranks equal stages")
-    planner = core.Planner(settings.planner)
+    planner = DryPlanner(settings.planner)
     optimizer = for_stages(
         training.optimizer, training.model, settings.may_divide, settings.has_masters
     )

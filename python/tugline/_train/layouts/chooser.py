@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ from tugline._capture.batching.cutting import CapturedStep
 from tugline._capture.batching.steps import CutStep
 from tugline._train.degrees import Degrees
 from tugline._train.layouts import reasons
+from tugline._train.layouts.dry_planner import DryPlanner
 from tugline._train.layouts.resources import resources_of
 from tugline._train.layouts.search import Candidate, Layout, Search, StepFacts
 from tugline._train.options import MAX_PLANNED_MICRO_BATCHES, USUAL_MICRO_BATCHES, Settings
@@ -26,6 +28,11 @@ _SURELY_FITS = 0.4
 # Up to this share it may fit all the same.
 _MAY_FIT = 1.1
 _MAX_COMPILED_LAYOUTS = 4
+# The forecast leaves out kernels' code and the programs themselves, which a small job notices.
+_FIXED_BYTES = 16 << 20
+# Before a refusal, other kinds of layout are tried if their forecast is near the smallest one's.
+_MORE_KINDS_TO_TRY = 2
+_NEAR = 1.5
 
 
 @dataclass
@@ -156,42 +163,62 @@ class LayoutChooser:
 
     def _best(self, step: _Step) -> tuple[Candidate, bool]:
         """Returns the best candidate that fits, and whether it had to be compiled to know that."""
-        peaks: dict[Layout, float] = {}
-        # It corrects the forecasts by what the compiled layouts have shown.
-        correction = 1 / _MAY_FIT
+        # These have been compiled, and do not fit.
+        peaks: dict[Candidate, float] = {}
         ranked = self._ranked(step)
-        while True:
-            hopeful = (x for x in ranked if x.layout not in peaks and x.load * correction <= 1)
-            smallest = min(ranked, key=lambda each: each.load)
-            best = next(hopeful, smallest) if len(peaks) < _MAX_COMPILED_LAYOUTS else smallest
+        while (best := _next_to_try(ranked, peaks)) is not None:
             count, budget = best.layout.micro_batches, best.resources.budget_bytes
             if count not in step.programs:
                 assert step.capture is not None
                 if not step.capture(count):
                     ranked = self._ranked(step)
                     continue
-            if best.layout in peaks:
-                raise ConfigError(reasons.refusal(best, peaks[best.layout], self._settings))
             # The forecast takes stages to be balanced, which the user's own need not be.
-            is_balanced = not (
-                self._settings.planner["split"] or "edited" in self._settings.planner
-            )
-            bound = best.peak_bytes * (1 if is_balanced else best.layout.mesh.stages)
-            is_tight = bound > _SURELY_FITS * budget
+            is_given = self._settings.planner["split"] or "edited" in self._settings.planner
+            bound = best.peak_bytes * (best.layout.mesh.stages if is_given else 1)
+            is_tight = bound + _FIXED_BYTES > _SURELY_FITS * budget
             if not is_tight or (peak := self._compiled_peak(step, best)) <= budget:
                 self.reasons = reasons.for_choice(best, ranked, self._settings)
                 return best, is_tight
-            peaks[best.layout] = peak
-            correction = max(correction, peak / best.least_bytes)
+            peaks[best] = peak
+        closest = min(_smallest(ranked), key=lambda x: peaks[x] / x.resources.budget_bytes)
+        raise ConfigError(reasons.refusal(closest, peaks[closest], self._settings))
 
     def _ranked(self, step: _Step) -> list[Candidate]:
         return step.search.ranked(self._degrees, step.programs)
 
     def _compiled_peak(self, step: _Step, candidate: Candidate) -> float:
-        planner = core.Planner(self._options_for(candidate))
+        options = self._options_for(candidate)
+        planner = self._stages if isinstance(self._stages, DryPlanner) else DryPlanner(options)
+        planner.lay_out(options)
         planner.set_optimizer(step.optimizer)
         planner.add_program(step.programs[candidate.layout.micro_batches])
         return float(max(rank["peak_bytes"] for rank in planner.estimate(None)["ranks"]))
+
+
+def _next_to_try(ranked: list[Candidate], peaks: dict[Candidate, float]) -> Candidate | None:
+    """Returns the best that may fit, in view of the `peaks` of those that do not, or else one of
+    the smallest.
+    """
+
+    def may_fit(candidate: Candidate) -> bool:
+        alike = (each for each in peaks if each.layout.kind == candidate.layout.kind)
+        error = max((peaks[each] / max(each.least_bytes, 1) for each in alike), default=0)
+        return candidate.load * max(error, 1 / _MAY_FIT) <= 1
+
+    hopeful = filter(may_fit, ranked if len(peaks) < _MAX_COMPILED_LAYOUTS else ())
+    return next((x for x in chain(hopeful, _smallest(ranked)) if x not in peaks), None)
+
+
+def _smallest(ranked: list[Candidate]) -> list[Candidate]:
+    """All these are compiled before a refusal. They do not depend on `memory_mb`, so the need that
+    a refusal names is enough.
+    """
+    by_kind: dict[tuple[bool, ...], Candidate] = {}
+    for each in sorted(ranked, key=lambda each: (each.load, each.layout)):
+        by_kind.setdefault(each.layout.kind, each)
+    first, *others = by_kind.values()
+    return [first, *(x for x in others[:_MORE_KINDS_TO_TRY] if x.load <= _NEAR * first.load)]
 
 
 def _count_of(result: CapturedStep, batch: Batch) -> int:

@@ -28,6 +28,11 @@ class Layout(NamedTuple):
     # As in `pb.Schedule`.
     schedule: str
 
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Which ways to divide a step it uses. The forecast errs alike for layouts of one kind."""
+        return *(degree > 1 for degree in self.mesh), self.shard_weights
+
     def __str__(self) -> str:
         stages, replicas, width = self.mesh
         parts = [_counted(stages, "stage")] if stages > 1 else []
@@ -106,7 +111,7 @@ class Search:
             whole = [(x, x.mesh._replace(tensor_parallel=1)) for x in layouts]
             found = [*filter(None, (self._forecast(*each, resources) for each in whole))]
         if self.facts.writes_buffers:
-            # Replicas would take turns under "exact", and otherwise each begin from the same values.
+            # Replicas would have to take turns, or each begin from the same values.
             alone = [x for x in found if 1 in (x.layout.mesh.replicas, x.layout.micro_batches)]
             found = alone or found
 

@@ -132,7 +132,7 @@ def test_batch_norm_in_micro_batches_gets_no_replicas():
 def test_a_tight_budget_brings_micro_batches_or_else_recomputation():
     free = first_plan(TALL, ranks=1, micro_batches=1)
     budget = 0.8 * free.memory_mb[0]
-    cut = first_plan(TALL, ranks=1, memory_mb=budget)
+    cut = first_plan(TALL, ranks=1, memory_mb=budget, recompute=False)
     assert (cut.micro_batches > 1, cut.memory_mb[0] <= budget) == (True, True)
     pipe = assert_gives_the_whole_batchs_step(TALL, ranks=1, micro_batches=1, memory_mb=budget)
     assert (pipe.plan.memory_mb[0] <= budget, "recompute" in str(pipe.plan)) == (True, True)

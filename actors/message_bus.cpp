@@ -62,7 +62,6 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     context_.loop.watch(nullptr, nullptr, {}, false);
     early_.clear();
     merger_.reset();
-    own_.reset();
   }
 
  private:
@@ -87,20 +86,7 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
       *envelope.mutable_relay() = std::move(child.relay);
       transmit(child.rank, envelope, child.bundle.get());
     }
-    own_ = std::move(parts.own);
-    if (!has_backlog()) hand_over_own();
-  }
-
-  /// A task may block in a collective with a child, which must therefore have all of its command.
-  bool has_backlog() const {
-    return std::ranges::any_of(merger_->awaited(), [&](int rank) {
-      return rank != context_.rank && context_.links.at(rank)->must_be_polled();
-    });
-  }
-
-  void hand_over_own() {
-    if (auto own = std::exchange(own_, std::nullopt))
-      send(context_.carrier, std::move(own->command), std::move(own->bundle));
+    send(context_.carrier, std::move(parts.own.command), std::move(parts.own.bundle));
   }
 
   /// Failures take no part in this: they go straight to the coordinator.
@@ -169,7 +155,6 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
         context_.report("bus", context_.round_id, loss_of(peer, loss));
       }
     }
-    if (own_ && !has_backlog()) hand_over_own();
     if (context_.sequencer() != nullptr) advance(*context_.sequencer());
   }
 
@@ -186,7 +171,6 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
     if (envelope.profiling() != pb::Envelope::UNCHANGED)
       context_.tracer.set_enabled(envelope.profiling() == pb::Envelope::ON);
     if (envelope.has_command()) {
-      hand_over_own();
       send(context_.carrier, std::move(*envelope.mutable_command()), std::move(bundle));
     } else if (envelope.has_relay()) {
       relay(envelope, std::move(bundle));
@@ -216,8 +200,6 @@ class MessageBusActor final : public ComputeActor<MessageBus> {
   /// For the latest round that was relayed, until its results have gone to `parent_`.
   std::optional<ResultMerger> merger_;
   int parent_ = 0;
-  /// This rank's command of that round, while its children's are still being sent.
-  std::optional<RankCommand> own_;
 };
 
 }  // namespace

@@ -50,8 +50,6 @@ class ResultMerger {
   ResultMerger(uint64_t round_id, const RelayParts& parts);
 
   uint64_t round_id() const { return merged_.result.round_id(); }
-  /// The ranks whose results have yet to come.
-  const std::vector<int>& awaited() const { return awaited_; }
 
   /// Returns the subtree's result once the last has come.
   std::optional<RankResult> add(RankResult own_or_merged);

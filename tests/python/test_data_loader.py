@@ -22,6 +22,7 @@ class Sentences:
 
     def __init__(self, log, count=46, broken=None):
         self.log, self.count, self.broken = log, count, broken
+        self.draw = random.random
 
     def __len__(self):
         return self.count
@@ -32,7 +33,7 @@ class Sentences:
         if index == self.broken:
             raise FileNotFoundError(f"no sentence {index}")
         length = 3 + index * 7 % 11 // 5
-        noise = torch.randn(length, 8) + np.random.rand() + random.random()
+        noise = torch.randn(length, 8) + np.random.rand() + self.draw()
         return {"ids": (torch.arange(length) + index) % 19, "noise": noise}
 
 
@@ -128,14 +129,9 @@ def test_unusable_arguments_are_refused():
         {"stages": 1, "replicas": 2},
         {"stages": 2, "replicas": 3},
         {"stages": 1, "replicas": 2, "tensor_parallel": 2, "numerics": "fast"},
-        {"stages": 1, "replicas": 2, "device": "cuda", "numerics": "fast"},
     ],
 )
-def test_each_replica_reads_its_own_rows_of_the_batch_that_a_script_would_make(
-    tmp_path, layout, request
-):
-    if "device" in layout:
-        request.getfixturevalue("simulated_gpu")
+def test_each_replica_reads_its_own_rows_of_the_batch_that_a_script_would_make(tmp_path, layout):
     log, model = tmp_path / "log", tagger()
     loader, batches = sentences(log), []
     with pipeline(model, tagging_loss, sgd(model.parameters()), **layout) as pipe:
@@ -194,13 +190,14 @@ class Pairs:
         return torch.randn(16), torch.randn(16)
 
 
-@pytest.mark.first(3)
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("dataset", "collate_fn", "cause"),
     [
         (Pairs(), mixed, "collate_fn draws random numbers"),
         (Pairs(), centred, "collate_fn makes other rows of a part of a batch"),
         (Pairs(threading.Lock()), None, "the dataset cannot be pickled"),
+        (Pairs(np.random.default_rng()), None, "has a random generator of its own"),
         (Pairs("local"), None, "(?s)a replica cannot load its rows: .*lacks the files"),
         (Pairs(np.empty(1 << 29, np.uint8)), None, "over 256 MiB in memory"),
     ],

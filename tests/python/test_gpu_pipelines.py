@@ -134,6 +134,25 @@ def test_replicas_divide_their_state(gpu, numerics, shard_weights):
     train_both(regression(wide), **keywords)
 
 
+def test_replicas_load_their_own_rows_and_their_own_part_of_a_checkpoint(gpu, tmp_path):
+    case = regression(
+        lambda: nn.Sequential(nn.Linear(16, 400), nn.Linear(400, 400), nn.Linear(400, 16))
+    )
+    model, plain = case.model(), case.model()
+    optimizer = sgd(plain.parameters())
+    dataset = torch.utils.data.TensorDataset(*case.batches(1, 32)[0])
+    keywords = {"stages": 1, "replicas": 2, "shard_weights": True, "numerics": "fast"}
+    with pipeline(model, case.loss_fn, sgd(model.parameters()), device="cuda", **keywords) as pipe:
+        for batch in tugline.DataLoader(dataset, 8, shuffle=True):
+            pipe.save(tmp_path)
+            pipe.step(batch)
+            pipe.load(tmp_path)
+            expected = plain_step(plain, case.loss_fn, optimizer, batch.load(), 1)
+            assert_close(pipe.step(batch), expected)
+    assert len(list(tmp_path.glob("shards-*"))) == 2
+    assert_close(model.state_dict(), plain.state_dict())
+
+
 def test_dropout_draws_the_same_under_every_layout(gpu):
     case = Case(lambda: models.Transformer(dropout=0.3), sentences, class_loss)
     losses = []

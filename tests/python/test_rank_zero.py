@@ -79,7 +79,7 @@ def test_rank_0_holds_nothing_twice(tmp_path, layout):
         pipe.step(LARGE.batches(1, 2)[0])
         assert growth_during(pipe.state_dict) < 1.2 * LARGE_MIB
         # It gives up half of the gradients, and gains the other half of two moments.
-        assert growth_during(pipe.close) < 1.2 * LARGE_MIB
+        assert growth_during(pipe.close) < LARGE_MIB
     assert sum(each["exp_avg"].nbytes for each in optimizer.state.values()) >> 20 == LARGE_MIB
 
 
@@ -107,6 +107,10 @@ def test_each_rank_writes_and_reads_its_own_part_of_a_meta_model(tmp_path, make_
         assert growth_during(lambda: pipe.load(tmp_path / "saved")) < 0.3 * LARGE_MIB
         assert [pipe.step(batch) for _ in range(2)] == expected
 
+    # The planner has yet to lay the ranks out, and they verify the files all the same.
+    with opened(LARGE, make_optimizer, weights, ranks=2) as (pipe, _):
+        assert growth_during(lambda: pipe.load(tmp_path / "saved")) < 0.3 * LARGE_MIB
+        assert [pipe.step(batch) for _ in range(2)] == pytest.approx(expected, rel=1e-4)
         damaged = max((tmp_path / "saved").iterdir(), key=lambda file: file.stat().st_size)
         with damaged.open("r+b") as file:
             file.seek(-9, os.SEEK_END)

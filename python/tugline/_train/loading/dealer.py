@@ -23,7 +23,7 @@ from tugline._train.captured import Match
 from tugline._train.fingerprint import digest_of
 from tugline._train.kept_batches import KeptBatches
 from tugline._train.loading import shares
-from tugline._train.loading.loader import LazyBatch
+from tugline._train.loading.loader import DataLoader, LazyBatch
 from tugline._train.loading.shares import Axis, Reading, Request, Share, Summary, kind_of
 from tugline._train.loading.source import Source, UnshareableError, as_tensor
 from tugline._train.options import Settings
@@ -48,6 +48,17 @@ class _Pattern:
     program: int
 
 
+@dataclass
+class _Known:
+    """What the batches so far have shown of one loader."""
+
+    # Each epoch has a new one, whose digest is computed when a replica first needs it.
+    source: Source
+    digest: str = ""
+    pattern: _Pattern | None = None
+    is_refused: bool = False
+
+
 class Dealer:
     """Rank 0 loads the first batch itself, and any for which the replicas' shares will not do."""
 
@@ -56,18 +67,13 @@ class Dealer:
     ) -> None:
         self._settings = settings
         self._stages, self._programs, self._steps = stages, programs, steps
-        self._pattern: _Pattern | None = None
-        # These are of the latest batch. Each epoch has a new source.
-        self._source: Source | None = None
-        self._digest = ""
-        self._is_refused = False
+        self._known: weakref.WeakKeyDictionary[DataLoader, _Known] = weakref.WeakKeyDictionary()
         weakref.finalize(self, shares.latest_shares.pop, id(self), None)
 
     def run(self, lazy: LazyBatch, kind: core.StepKind) -> StepOutput:
-        self._turn_to(lazy.source)
-        obstacle = None
+        known, obstacle = self._known_of(lazy), None
         try:
-            if self._pattern and (output := self._run_in_shares(lazy, self._pattern, kind)):
+            if known.pattern and (output := self._run_in_shares(lazy, known.pattern, kind)):
                 return output
         except UnshareableError as error:
             obstacle = error
@@ -76,25 +82,22 @@ class Dealer:
         tree = lazy.collate(examples)
         output = self._programs.run([tree], False, self._steps, kind)
         try:
-            if obstacle is None and not self._is_refused:
-                self._pattern = self._pattern_in(tree, lazy.source, examples)
+            if obstacle is None and not known.is_refused:
+                known.pattern = self._pattern_in(tree, lazy.source, examples)
         except UnshareableError as error:
             obstacle = error
         if obstacle is not None:
-            self._pattern, self._is_refused = None, True
+            known.pattern, known.is_refused = None, True
             warn(f"rank 0 loads all of each batch from now on, because {obstacle}")
         return output
 
-    def _turn_to(self, source: Source) -> None:
-        last, self._source = self._source, source
-        if last is not source:
-            self._digest = ""
-        if (
-            last is None
-            or last.dataset is not source.dataset
-            or last.collate_fn != source.collate_fn
-        ):
-            self._pattern, self._is_refused = None, False
+    def _known_of(self, lazy: LazyBatch) -> _Known:
+        known = self._known.get(lazy.loader)
+        if known is None or known.source.dataset is not lazy.source.dataset:
+            known = self._known[lazy.loader] = _Known(lazy.source)
+        elif known.source is not lazy.source:
+            known.source, known.digest = lazy.source, ""
+        return known
 
     def _latest_cut(self, batch: Batch) -> tuple[CutStep, int] | None:
         """Returns the step that has just run and a program of it, if several replicas had rows."""
@@ -185,10 +188,11 @@ class Dealer:
             return None
         tree = _whole(pattern.batch, rows, sizes, values)
         output = self._programs.run([tree], False, self._steps, kind)
+        known = self._known_of(lazy)
         with suppress(UnshareableError):
-            self._pattern = None
+            known.pattern = None
             cut = self._latest_cut(Batch(tree)) or (pattern.step, pattern.program)
-            self._pattern = _Pattern(pattern.batch, pattern.kind, *cut)
+            known.pattern = _Pattern(pattern.batch, pattern.kind, *cut)
         return output
 
     def _ask(
@@ -199,15 +203,15 @@ class Dealer:
         given: Mapping[int, tuple[Any, ...]],
     ) -> dict[int, Any]:
         """An `Ask` of the ranks. The first one has them read their examples."""
-        if not self._digest:
-            self._digest = lazy.source.dump()[0]
-            shares.own_sources[self._digest] = lazy.source
+        if not (known := self._known_of(lazy)).digest:
+            known.digest = lazy.source.dump()[0]
+            shares.own_sources[known.digest] = lazy.source
         requests = {}
         for replica, arguments in given.items():
             request = requests[replica] = Request(id(self), method, arguments)
             if own := unread.pop(replica, None):
                 indices = [lazy.indices[row] for row in _rows_in(own)]
-                request.reading = Reading(self._digest, indices, lazy.key, own)
+                request.reading = Reading(known.digest, indices, lazy.key, own)
         replies = self._send(requests, {}, [])
         if lacking := {
             r: requests[r] for r, each in replies.items() if any(x is None for x in each)

@@ -19,6 +19,7 @@ class LazyBatch:
     """A batch of a `DataLoader` that nobody has read yet. `indices` are those of its examples."""
 
     indices: list[int]
+    loader: "DataLoader" = field(repr=False)
     source: Source = field(repr=False)
     # The loader's seed and epoch.
     key: tuple[int, int] = field(repr=False)
@@ -141,4 +142,4 @@ class DataLoader:
             self._has_begun = last < end
             self._epoch, self._position = (key[1], last) if last < end else (key[1] + 1, 0)
             indices = [*range(first, last)] if order is None else order[first:last].tolist()
-            yield LazyBatch(indices, source, key)
+            yield LazyBatch(indices, self, source, key)

@@ -3,6 +3,7 @@
 import io
 import mmap
 import pickle
+import pkgutil
 import random
 import secrets
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,10 @@ from tugline._capture.pickling import CodePickler
 
 # A larger dataset is in rank 0's memory already, and each replica would get a copy of all of it.
 MAX_SENT_BYTES = 256 << 20
+
+# Each replica's copy of one would draw the same numbers, for other examples.
+_GENERATORS = random.Random, np.random.RandomState, np.random.Generator, torch.Generator
+_SEEDED_GENERATORS = "random:seed.__self__", "numpy.random:rand.__self__", "torch:default_generator"
 
 
 class UnshareableError(Exception):
@@ -165,6 +170,11 @@ class _SourcePickler(CodePickler):
         if isinstance(value, np.memmap) and isinstance(value.base, mmap.mmap) and value.mode != "c":
             order = "C" if value.flags.c_contiguous else "F"
             return np.memmap, (value.filename, value.dtype, "c", value.offset, value.shape, order)
+        if isinstance(value, _GENERATORS):
+            for name in _SEEDED_GENERATORS:
+                if value is pkgutil.resolve_name(name):
+                    return pkgutil.resolve_name, (name,)
+            raise UnshareableError("the dataset has a random generator of its own")
         if isinstance(value, np.ndarray):
             # NumPy may copy the whole array before it writes any of it.
             self._file.check(value.nbytes)

@@ -63,7 +63,7 @@ def eager_step(job: Job) -> Step:
 
     def step() -> None:
         optimizer.zero_grad()
-        job.loss_of(model, batch).backward()  # type: ignore[no-untyped-call]
+        job.loss_of(model, batch).backward()
         optimizer.step()
 
     return step
@@ -82,7 +82,7 @@ def least_seconds(step: Step, budget: float) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=["mlp", "gpt-mini", "resnet18", "distilgpt2"])
-    parser.add_argument("--avx2", action="store_true", help="stand in for an older CPU")
+    parser.add_argument("--avx2", action="store_true", help="use the kernels of an older CPU")
     parser.add_argument("--micro-batches", type=int, help="by default, the job's own number")
     parser.add_argument("--eager", action="store_true", help="also time PyTorch in bfloat16")
     parser.add_argument("--seconds", type=float, default=2, help="the CPU time for each figure")

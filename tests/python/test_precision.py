@@ -165,7 +165,7 @@ def test_batch_norm_and_max_pooling_keep_their_statistics_and_dtypes(dtype):
     torch.testing.assert_close(actual, expected, rtol=2e-2, atol=1e-3)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="it stands in for an AVX2 CPU")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it limits the CPU to AVX2")
 def test_a_cpu_without_16_bit_instructions_multiplies_in_float32(tmp_path):
     variables = os.environ | WITHOUT_BFLOAT16 | {"TUGLINE_DUMP_PASSES": str(tmp_path)}
     subprocess.run(

@@ -169,7 +169,7 @@ std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> head_loss(
                                : at::zeros((transposes_sum ? weight.t() : weight).sizes(), precise);
   }
   if (wanted[2]) head.bias_gradient = at::zeros({weight.size(0)}, precise);
-  const int64_t step = head_chunk_rows(length, !hidden.is_cpu());
+  const int64_t step = head_chunk_rows(length, hidden.size(1), !hidden.is_cpu());
   try {
     for (int64_t begin = 0; begin < length; begin += step)
       head.run(labels, begin, std::min(begin + step, length));

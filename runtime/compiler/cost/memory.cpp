@@ -19,12 +19,13 @@ constexpr std::string_view kPythonStepOp = "tugline_python::step";
 constexpr int64_t kPythonUpdateTemporaries = 2;
 // What a CPU's process holds besides tensors: the code of each kind of op, each op of its programs,
 // and on rank 0 what is left of the capture of each op of any rank.
-constexpr int64_t kCodeBytesOfAnOpType = 200 << 10;
+constexpr int64_t kCodeBytesOfAnOpType = 300 << 10;
+constexpr int64_t kCodeBytesOfConvolution = 8 << 20;
 constexpr int64_t kProgramBytesOfAnOp = 3 << 10;
-constexpr int64_t kCaptureBytesOfAnOp = 10 << 10;
+constexpr int64_t kCaptureBytesOfAnOp = 16 << 10;
 // Even the smallest job has those, so beyond this share of the tensors they count as an idle
 // rank's.
-constexpr int64_t kProgramShareDivisor = 12;
+constexpr int64_t kProgramShareDivisor = 8;
 
 /// Returns the bytes of those variables that have a storage of their own.
 int64_t own_bytes(const std::vector<int>& indices, const Variables& variables) {
@@ -224,9 +225,9 @@ int64_t scratch_bytes(const pb::Op& op, const Variables& variables, Processor pr
     const bool is_capped = !is_literal(op.arguments(ir::HeadLossArgument::kCap), 0);
     // Beside the logits lies their softmax, unless a CPU can compute it in place.
     const int64_t softmax = on_gpu || element != 4 ? std::max<int64_t>(element, 4) : 0;
-    const int64_t logits =
-        head_chunk_rows(element_count(argument(ir::HeadLossArgument::kTarget)), on_gpu) *
-        weight.sizes(0);
+    const int64_t logits = head_chunk_rows(element_count(argument(ir::HeadLossArgument::kTarget)),
+                                           weight.sizes(1), on_gpu) *
+                           weight.sizes(0);
     const int64_t product = element < 4 && op.role() == pb::BACKWARD ? byte_count(weight) : 0;
     return logits * (is_capped ? 2 : 1) * element + std::max(logits * softmax, product);
   }
@@ -245,13 +246,12 @@ int64_t peak_bound(const pb::Program& program, int micro_batches) {
   // These cover an optimiser's state, and copies in messages and collectives.
   constexpr int64_t kCopiesOfState = 8;
   constexpr int64_t kCopiesOfTemporaries = 4;
-  int64_t bytes =
-      program.ops_size() * (kCodeBytesOfAnOpType + kProgramBytesOfAnOp + kCaptureBytesOfAnOp);
+  int64_t bytes = 0;
   for (const pb::Variable& variable : program.variables()) {
     bytes += byte_count(variable) *
              (is_persistent(variable) ? kCopiesOfState : kCopiesOfTemporaries * micro_batches);
   }
-  return bytes;
+  return bytes + bytes / kProgramShareDivisor;
 }
 
 int64_t message_bytes(const pb::Channel& channel, const Variables& variables) {
@@ -317,7 +317,9 @@ void MemoryModel::add(const pb::RankProgram& program, int micro_batches) {
       add_state(op, variables, ranks_[rank]);
       if (processor_ == Processor::kCpu) {
         const bool is_new = ranks_[rank].op_types.insert(op.type()).second;
-        ranks_[rank].program_bytes += kProgramBytesOfAnOp + (is_new ? kCodeBytesOfAnOpType : 0);
+        const int64_t code =
+            has_trait(op, ir::kConvolution) ? kCodeBytesOfConvolution : kCodeBytesOfAnOpType;
+        ranks_[rank].program_bytes += kProgramBytesOfAnOp + (is_new ? code : 0);
         ranks_[0].program_bytes += kCaptureBytesOfAnOp;
       }
       for (const int input : inputs_of(op)) {

@@ -132,8 +132,10 @@ class Trainer:
         self.loss = self._ask(WARM_UP_STEPS)["loss"]
         self.turns: list[dict[str, Any]] = []
 
-    def take_turn(self) -> None:
-        self.turns.append(self._ask(1))
+    def take_turn(self, peer: "Trainer") -> None:
+        theirs, ours = peer._ask(1), self._ask(1)
+        peer.turns.append(theirs | {"speed": 1.0})
+        self.turns.append(ours | {"speed": theirs["seconds"] / ours["seconds"]})
 
     def _ask(self, steps: int) -> dict[str, Any]:
         for process in self._processes:
@@ -178,8 +180,7 @@ def report(trainers: dict[str, Trainer]) -> None:
     leanest = max(trainers[LEANEST].turns[-1]["peaks"])
     for name, trainer in trainers.items():
         last = trainer.turns[-1]
-        pairs = zip(trainers[FASTEST].turns, trainer.turns, strict=True)
-        speed = statistics.median(theirs["seconds"] / ours["seconds"] for theirs, ours in pairs)
+        speed = statistics.median(turn["speed"] for turn in trainer.turns)
         seconds = statistics.median(turn["seconds"] for turn in trainer.turns)
         print(
             f"{name:<46} {listed(last['peaks']):>12} {listed(last.get('predicted', [])):>12} "
@@ -204,15 +205,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
         folder = Path(scratch)
         LlamaForCausalLM(CONFIG).save_pretrained(folder)
-        trainers = {
-            name: stack.enter_context(start(folder, *peer, RANKS)) for name, peer in PEERS.items()
-        }
+        fastest = stack.enter_context(start(folder, *PEERS[FASTEST], RANKS))
+        trainers = {FASTEST: fastest}
+        others = {LEANEST: (*PEERS[LEANEST], RANKS)}
         for settings in map(LAYOUTS.__getitem__, arguments.layouts):
-            name = ", ".join(f"{key}={value}" for key, value in settings.items())
-            trainers[name] = stack.enter_context(start(folder, settings, {}, 1))
-        for _ in range(arguments.rounds):
-            for trainer in trainers.values():
-                trainer.take_turn()
+            others[", ".join(f"{key}={value}" for key, value in settings.items())] = settings, {}, 1
+        # All at once would take 20 GB, so each takes turns with the fastest peer alone.
+        for name, how in others.items():
+            with start(folder, *how) as trainer:
+                for _ in range(arguments.rounds):
+                    trainer.take_turn(fastest)
+            trainers[name] = trainer
         report(trainers)
 
 

@@ -1,4 +1,4 @@
-"""The predicted peak is the measured one, and a budget is kept by recomputing no more than needed."""
+"""The predicted peak is the measured one, and a budget is kept with little recomputation."""
 
 from collections import Counter
 from pathlib import Path
@@ -6,10 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils._pytree import tree_map
 
 import tugline
 import tugline_hooks
-from reference import assert_same_bits, sgd
+from models import RandomGraph, regression
+from reference import assert_same_bits, pipeline, sgd
 from resident import peak_mebibytes
 
 OPTIMIZERS = {
@@ -130,6 +132,37 @@ def test_each_rank_of_a_pipeline_keeps_a_budget(schedule):
     same, peaks, _ = trained(memory_mb=budget, **keywords)
     assert max(peaks) <= budget
     assert_same_bits(same, weights)
+
+
+@pytest.mark.first(2)
+@pytest.mark.parametrize("seed", range(16))
+def test_graphs_with_views_and_writes_keep_their_bits_within_a_budget(seed):
+    case = regression(lambda: RandomGraph(seed))
+    [small] = case.batches(1)
+    batch = tree_map(lambda rows: torch.cat([rows] * 64), small)
+
+    def step(**keywords):
+        model = case.model()
+        with pipeline(model, case.loss_fn, sgd(model.parameters()), stages=1, **keywords) as pipe:
+            pipe.step(batch)
+            return model.state_dict(), pipe.plan.memory_mb[0]
+
+    weights, most = step(recompute=False)
+    least = min(most, step(recompute=True)[1])
+    assert_same_bits(step(memory_mb=(least + most) / 2)[0], weights)
+
+
+def test_the_cuts_move_if_the_fastest_do_not_fit():
+    def peaks(**keywords):
+        model = nn.Sequential(nn.Embedding(1024, 256), *(nn.Linear(256, 256) for _ in range(8)))
+        keywords |= {"stages": 2, "micro_batches": 8, "schedule": "1f1b"}
+        with tugline.Pipeline(model, mean_square, sgd(model.parameters()), **keywords) as pipe:
+            pipe.step(torch.randint(1024, (512,)))
+            return pipe.plan.memory_mb
+
+    first, second = peaks()
+    assert max(peaks(memory_mb=0.9 * first)) <= 0.9 * first
+    assert second < 0.7 * first
 
 
 def test_the_prediction_for_a_simulated_gpu_which_never_holds_all_logits(simulated_gpu):

@@ -45,7 +45,7 @@ PEERS: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     FASTEST: ({"reshards": False, "fused": True}, TUNED_FOR_PYTORCH),
 }
 LAYOUTS: dict[str, dict[str, Any]] = {
-    "budget": {"ranks": RANKS, "memory_mb": 950},
+    "budget": {"ranks": RANKS, "memory_mb": 900},
     "stages": {"stages": RANKS},
     "replicas": {"stages": 1, "replicas": RANKS, "shard_weights": True},
     "tensors": {"tensor_parallel": RANKS},

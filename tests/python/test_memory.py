@@ -47,7 +47,7 @@ def many_rows():
     ("make", "optimizer", "keywords"),
     [
         (wide_layers, "adam", {"stages": 2}),
-        (many_rows, "sgd", {"stages": 2, "schedule": "gpipe"}),
+        (many_rows, "sgd", {"stages": 2, "schedule": "1f1b"}),
         (wide_layers, "adam", {"stages": 1, "replicas": 2, "shard_weights": True}),
         (wide_layers, "momentum", {"stages": 1, "replicas": 2, "shard_weights": False}),
         (wide_layers, "adam", {"stages": 1, "replicas": 2, "numerics": "exact"}),

@@ -50,7 +50,7 @@ class Recomputation {
     keep_what_crosses();
     while (keep_what_cannot_be_recomputed()) {
     }
-    if (options.budget_bytes) drop_only_enough(*options.budget_bytes, options.processor);
+    if (options.budget_bytes > 0) drop_only_enough(options.budget_bytes, options.processor);
   }
 
   void apply() {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <set>
 
 #include "messages/task.pb.h"
@@ -28,8 +27,8 @@ struct RecomputeOptions {
   /// Other bodies use the storages in `pinned`, and write those in `changing`.
   std::set<int> pinned = {};
   std::set<int> changing = {};
-  /// If set, only what brings `saved_bytes` down to this in the least time is recomputed.
-  std::optional<int64_t> budget_bytes = {};
+  /// Unless it is 0, only what brings `saved_bytes` down to this in the least time is recomputed.
+  int64_t budget_bytes = 0;
   Processor processor = Processor::kCpu;
 };
 

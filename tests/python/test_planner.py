@@ -227,7 +227,7 @@ def test_a_job_goes_on_without_lost_nodes_and_ends_with_the_same_bits(
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"ranks": 3, "memory_mb": 28}, "only 2 of 3 ranks came back, and the job does not fit"),
+        ({"ranks": 3, "memory_mb": 31}, "only 2 of 3 ranks came back, and the job does not fit"),
         ({"stages": 3}, "not all nodes joined"),
     ],
 )

@@ -17,6 +17,7 @@ _UNDOCUMENTED = {
 }
 # These belong to Python and to transformers.
 _NOT_TORCHS = {
+    "_asdict",
     "_auto_class",
     "_exit",
     "_fields",

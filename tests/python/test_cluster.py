@@ -144,7 +144,7 @@ def test_a_refused_node_exits_with_1(processes, address, capfd, flags, environme
     [
         (b"GET / HTTP/1.1\r\nHost: localhost\r\nAccept: */*\r\n\r\n", "does not speak"),
         (b"\x01\x01\0\0\xff\xff\xff\xff" * 10_000, "does not speak"),
-        (b"tugline\x01" + bytes(32), "protocol version 1, and this one has 4"),
+        (b"tugline\x01" + bytes(32), "protocol version 1, and this one has 5"),
         (b"", "did not answer in time"),
     ],
     ids=["http", "oversized header", "another version", "silent"],

@@ -103,7 +103,7 @@ def test_gradients_cross_the_network_in_the_clear_only_without_tls(network, proc
     network.heard = []
     address = f"{here.ip}:{PORT}"
     there.call(lambda: processes.node(address))
-    # Small whole numbers, so that the sum has plain PyTorch's bits.
+    # Small whole numbers, so that the gradient has plain PyTorch's bits.
     batch = torch.randint(1000, (4, 50_000), generator=torch.Generator().manual_seed(0)).float()
 
     def loss_fn(model, rows):
@@ -117,7 +117,8 @@ def test_gradients_cross_the_network_in_the_clear_only_without_tls(network, proc
 
     here.call(train)
     plain = nn.Linear(batch.shape[1], 1, bias=False)
-    loss_fn(plain, batch).backward()
+    # The second replica sends the gradient of each of its micro-batches.
+    (loss_fn(plain, batch[1:2]) / 4).backward()
     heard = b"".join(network.heard)
     samples = [part[:16].numpy().tobytes() for part in plain.weight.grad[0].chunk(20)]
     # A packet may end within a sample.

@@ -188,7 +188,7 @@ def test_a_script_without_a_launcher(processes, folder):
     status, output = ending(processes.start(TUGLINE, "run", "script.py", *flags, cwd=folder))
     assert status == 0, output
     assert json.loads((folder / "report.json").read_text())["train"]["steps"] > 0
-    assert "forward.1" in str(json.loads((folder / "trace.json").read_text()))
+    assert "forward.0" in str(json.loads((folder / "trace.json").read_text()))
 
 
 def test_a_scripts_error_shows_its_own_lines(processes, folder):

@@ -200,7 +200,8 @@ def test_evaluation(name):
         out = model(batch[0])
         return {"out": out, "turned": out.T, "pairs": out @ out.T, "top": out.max(), "n": len(out)}
 
-    with tugline.Pipeline(model, case.loss_fn, plain_sgd(model), stages=2) as pipe, torch.no_grad():
+    pipe = tugline.Pipeline(model, case.loss_fn, plain_sgd(model), stages=2, micro_batches=8)
+    with pipe, torch.no_grad():
         wanted = case.loss_fn(model, batch)
         wanted = wanted if isinstance(wanted, dict) else {"loss": wanted}
         assert pipe.evaluate(batch) == pytest.approx(wanted.pop("loss").item(), rel=1e-5)

@@ -92,6 +92,7 @@ class Nccl final : public DeviceCommunicator {
     at::Tensor received = at::empty(sizes, tensor.options());
     submit("NCCL's all_to_all", tensor, received,
            collective(Peers::kAllToAll, cut(tensor, rows_to), cut(received, rows_from)));
+    last_reduction = submitted_;
     return received;
   }
 

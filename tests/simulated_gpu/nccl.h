@@ -6,7 +6,8 @@ namespace tugline::simulated {
 
 struct StreamQueue;
 
-/// Whether what is put on that stream now need not wait for this thread's last all-reduce.
+/// Whether what is put on that stream now need not wait for this thread's last all-reduce, or
+/// for the all-to-all of a reduce-scatter.
 bool is_beside_a_reduction(const StreamQueue& queue);
 
 std::string new_nccl_id();

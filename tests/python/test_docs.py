@@ -193,7 +193,7 @@ AROUND = {
             f"model = language_model(); {IDS}\n"
             "tugline.export(model, {'input_ids': ids}, 'model_dir')",
             "assert np.allclose(outputs[0].as_ndarray(), model(ids).logits.detach(), atol=1e-5)",
-        )
+        ),
     ],
     "weights.md": [
         (

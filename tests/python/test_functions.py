@@ -255,6 +255,11 @@ def test_a_function_that_mixes_rows_sees_the_whole_batch(name):
     assert how_it_ran(pipe) == "uncut"
 
 
+def test_no_cut_parts_a_context_from_its_backward_callback():
+    # The best cut would lie between the callbacks of `forward` and `setup_context`.
+    assert_gives_the_whole_batchs_step(around(WIRINGS["recomputed"]), stages=2)
+
+
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
     forward, kept_before = vars(UsesTheScript)["forward"], set(callback._retained)

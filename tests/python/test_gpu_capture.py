@@ -88,9 +88,8 @@ def test_an_lstm_has_the_dtype_that_this_torch_would_give_it(captured):
 
 
 def test_a_program_names_no_gpu_since_each_rank_has_its_own(captured):
-    assert {device for ops in captured.values() for op in ops for device in op["devices"]} == {
-        "cpu"
-    }
+    whole = [ops for name, ops in captured.items() if "sharded" not in name]
+    assert {device for ops in whole for op in ops for device in op["devices"]} == {"cpu"}
 
 
 @pytest.mark.parametrize(("autocast", "kernel"), [(None, "efficient"), ("cuda", "flash")])

@@ -62,6 +62,8 @@ class Method:
         def call_back() -> Any:
             result, handle = self._call(_fill, ctx.needs_input_grad, args, kwargs)
             ctx._tugline_handle = handle
+            # The context lives in one process, so no cut may part it from the backward callback.
+            self._recorder.keep_on_one_stage(ctx)
             self._tell_autograd(ctx, handle, tree_leaves((args, kwargs, result)))
             return result
 

@@ -376,15 +376,27 @@ class Recorder(TorchDispatchMode):
         ops = self._enclosing[0] if self._enclosing else self.ops
         return int(ops[-1]["position"]) + 1 if ops else 0
 
+    def keep_on_one_stage(self, node: Any) -> None:
+        """Gives the forward ops of an autograd node the one position of its backward ops."""
+        if self.in_backward:
+            return
+        ops = [each.op for each in self.forward_ops[self._after(node) :]]
+        for each in ops + self.calls:
+            each["position"] = min(each["position"], ops[0]["position"])
+
+    def _after(self, node: Any) -> int:
+        """The index of the first forward op after the autograd node was made."""
+        return bisect.bisect_right(
+            self.forward_ops, sequence_number_of(node), key=lambda op: op.number
+        )
+
     def _backward_origin(self) -> Message:
         """Returns the first forward op after the running autograd node was made. The position never
         rises, so accumulation and activation checkpointing stay with the preceding op.
         """
         if (node := current_autograd_node()) is None:
             return self._origin
-        number = sequence_number_of(node)
-        index = bisect.bisect_right(self.forward_ops, number, key=lambda op: op.number)
-        if index == len(self.forward_ops):
+        if (index := self._after(node)) == len(self.forward_ops):
             return self._origin
         return min(self.forward_ops[index].op, self._origin, key=lambda op: op["position"])
 

@@ -2,7 +2,7 @@ set(generated_dir ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated_dir})
 
 add_library(tugline_messages SHARED)
-foreach(name cluster ctr envelope fleet pipeline program rpc serving table task tensor)
+foreach(name batch cluster ctr envelope export fleet pipeline program rpc serving table task tensor)
   set(outputs ${generated_dir}/messages/${name}.pb.cc ${generated_dir}/messages/${name}.pb.h)
   add_custom_command(
     OUTPUT ${outputs}

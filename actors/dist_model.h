@@ -29,6 +29,10 @@ class PendingCall {
   BundlePtr await_outputs();
   /// Returns none at the sequence's end, or once it is cancelled. One thread calls it at a time.
   std::optional<int64_t> next_token();
+  /// Those of the token that `next_token` has last returned, if the generation asked for them.
+  const std::optional<pb::TokenLogprobs>& logprobs() const { return last_logprobs_; }
+  /// How many of the prompt's tokens came from the prefix cache. It is known with the first token.
+  int64_t cached_tokens() const { return cached_tokens_; }
   /// From any thread.
   void cancel();
 
@@ -45,6 +49,9 @@ class PendingCall {
   std::function<void()> check_interrupt_;
   bool is_accepted_ = false;
   std::deque<int64_t> tokens_;
+  std::deque<pb::TokenLogprobs> logprobs_;
+  std::optional<pb::TokenLogprobs> last_logprobs_;
+  std::atomic<int64_t> cached_tokens_ = 0;
   BundlePtr outputs_;
 };
 
@@ -67,7 +74,13 @@ class DistModel {
   std::vector<DistModelTensor> run(const std::vector<DistModelTensor>& inputs,
                                    TimeLimit limit = {});
   /// Returns once the sequence has a slot in the queue. The limit covers the whole generation.
-  std::unique_ptr<PendingCall> generate(const pb::Generation& generation, TimeLimit limit = {});
+  /// `inputs` are for the encoder, or else the model's inputs besides the tokens.
+  std::unique_ptr<PendingCall> generate(const pb::Generation& generation, TimeLimit limit = {},
+                                        const std::vector<DistModelTensor>& inputs = {});
+
+  /// Only rank 0 has these two.
+  pb::ServingStats stats() const { return rank()->queue()->stats(); }
+  std::vector<int64_t> end_tokens() const { return rank()->queue()->end_tokens(); }
 
   /// Runs in flight get their answers, and all other calls fail.
   void close();

@@ -85,7 +85,7 @@ using PollAtom = caf::atom_constant<caf::atom("poll")>;
 /// A Sink has received the last edge message of a run.
 using FinishedAtom = caf::atom_constant<caf::atom("finished")>;
 
-/// In a persistent run, the scheduler has assigned a request to the scope with this number.
+/// In a persistent run, the scheduler has a batch for the scope with this number.
 using AdmitAtom = caf::atom_constant<caf::atom("admit")>;
 
 /// Goes to a node's heartbeat client, with the job's `restarts` and `saves_on_sigterm`.

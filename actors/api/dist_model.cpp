@@ -72,6 +72,9 @@ void PendingCall::wait_until(const std::function<bool()>& holds) {
     is_accepted_ |= progress.message.is_accepted();
     tokens_.insert(tokens_.end(), progress.message.tokens().begin(),
                    progress.message.tokens().end());
+    logprobs_.insert(logprobs_.end(), progress.message.logprobs().begin(),
+                     progress.message.logprobs().end());
+    cached_tokens_ = std::max<int64_t>(cached_tokens_, progress.message.cached_tokens());
     outputs_ = progress.tensors;
     if (progress.message.is_done() || is_cancelled_) return;
     if (left.count() <= 0) {
@@ -102,6 +105,10 @@ std::optional<int64_t> PendingCall::next_token() {
   if (tokens_.empty() || is_cancelled_) return std::nullopt;
   const int64_t token = tokens_.front();
   tokens_.pop_front();
+  if (!logprobs_.empty()) {
+    last_logprobs_ = std::move(logprobs_.front());
+    logprobs_.pop_front();
+  }
   return token;
 }
 
@@ -167,8 +174,9 @@ std::vector<DistModelTensor> DistModel::run(const std::vector<DistModelTensor>& 
   return outputs;
 }
 
-std::unique_ptr<PendingCall> DistModel::generate(const pb::Generation& generation,
-                                                 TimeLimit limit) {
+std::unique_ptr<PendingCall> DistModel::generate(const pb::Generation& generation, TimeLimit limit,
+                                                 const std::vector<DistModelTensor>& inputs) {
+  const c10::InferenceMode ordinary_tensors(false);
   pb::ServingRequest request;
   *request.mutable_generate() = generation;
   pb::Sampling& sampling = *request.mutable_generate()->mutable_sampling();
@@ -179,7 +187,7 @@ std::unique_ptr<PendingCall> DistModel::generate(const pb::Generation& generatio
         pb::Failure::CONFIG,
         "top_p must be from 0 to 1, and temperature and max_new_tokens must not be negative");
   }
-  auto call = begin(std::move(request), nullptr, limit);
+  auto call = begin(std::move(request), inputs.empty() ? nullptr : copy_in(inputs), limit);
   call->await_acceptance();
   return call;
 }

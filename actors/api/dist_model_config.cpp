@@ -33,6 +33,8 @@ void check_numbers(const DistModelConfig& config) {
   check_range("local_rank", config.local_rank.value_or(0), 0, ranks - 1);
   check_range("max_in_flight", config.max_in_flight, 1, kMaxCalls);
   check_range("max_queue", config.max_queue, 0, kMaxCalls);
+  check_range("kv_cache_mb", config.kv_cache_mb, 0, INT32_MAX);
+  check_range("max_batch_tokens", config.max_batch_tokens, 0, INT32_MAX);
   check_range("mp_ring_id", config.mp_ring_id, -1, INT32_MAX);
   check_range("pp_upstream_ring_id", config.pp_upstream_ring_id, -1, INT32_MAX);
   check_range("pp_downstream_ring_id", config.pp_downstream_ring_id, -1, INT32_MAX);
@@ -98,6 +100,24 @@ DistModelConfig completed(DistModelConfig config) {
   config.job.address = config.trainer_endpoints[0];
   config.job.ranks_are_callers = true;
   return config;
+}
+
+BatchLimits limits_of(const DistModelConfig& config, const pb::ServingEstimate& estimate,
+                      int64_t host_bytes) {
+  // More tokens would hold up the decode steps for longer, and be no faster.
+  const int default_tokens = config.place == "GPU" ? 2048 : 256;
+  BatchLimits limits{
+      .max_running = config.max_in_flight,
+      .max_waiting = config.max_queue,
+      .stages = config.pp_degree,
+      .max_batch_tokens = config.max_batch_tokens > 0 ? config.max_batch_tokens : default_tokens,
+      .fills_cache = config.kv_cache_mb > 0};
+  const int64_t memory = config.gpu_bytes > 0 ? config.gpu_bytes : host_bytes;
+  int64_t weights = 0;
+  for (const auto& stage : estimate.stages()) weights = std::max(weights, stage.weight_bytes());
+  limits.size_cache(estimate, config.kv_cache_mb > 0 ? int64_t{config.kv_cache_mb} << 20
+                                                     : std::max(memory - weights, memory / 8) / 2);
+  return limits;
 }
 
 pb::ServingRankConfig rank_config_of(const DistModelConfig& config) {

@@ -9,6 +9,7 @@
 #include "actors/job/job.h"
 #include "messages/serving.pb.h"
 #include "runtime/program/program.h"
+#include "runtime/serving/batch_limits.h"
 #include "runtime/serving/graph.h"
 
 namespace tugline {
@@ -32,18 +33,25 @@ struct DistModelConfig {
   bool enable_timer = false;
   int max_in_flight = 16;
   int max_queue = 64;
+  /// 0 is derived, for both.
+  int kv_cache_mb = 0;
+  int max_batch_tokens = 0;
+  /// The memory of a rank's GPU, from which `kv_cache_mb` is derived. With 0, the host's counts.
+  int64_t gpu_bytes = 0;
   /// For the operators that libtorch lacks, since an exported model names no libraries.
   pb::Extensions extensions = {};
   /// Its ranks, and with endpoints its address, are derived.
   JobOptions job = {};
 
-  ServingLayout layout() const {
-    return {pp_degree, mp_degree, max_in_flight, max_queue, place == "GPU"};
-  }
+  ServingLayout layout() const { return {pp_degree, mp_degree, place == "GPU"}; }
 };
 
 /// Fills in `local_rank` and `job`. Throws a CONFIG error if fields conflict.
 DistModelConfig completed(DistModelConfig config);
+
+/// `host_bytes` is the least memory that a rank has of its host.
+BatchLimits limits_of(const DistModelConfig& config, const pb::ServingEstimate& estimate,
+                      int64_t host_bytes);
 
 /// Returns the fields on which the ranks must agree.
 pb::ServingRankConfig rank_config_of(const DistModelConfig& config);

@@ -5,6 +5,7 @@
 #include "actors/job/call_results.h"
 #include "actors/job/job_client.h"
 #include "runtime/exec/kernel_settings.h"
+#include "runtime/rank/rank_assignment.h"
 #include "runtime/serving/export_file.h"
 #include "runtime/serving/model_source.h"
 #include "runtime/serving/plan.h"
@@ -93,10 +94,7 @@ class LeaderRank final : public ServingRank {
     weight_files_.assign(model.weight_files().begin(), model.weight_files().end());
     plan_ = plan_serving(model, config_.layout());
     for (pb::Program* program : programs_of(model)) program->Clear();
-    scheduler_ =
-        std::make_shared<Scheduler>(std::move(model), config_.max_in_flight + config_.max_queue,
-                                    config_.job.ranks_are_callers ? config_.job.ranks : 1,
-                                    [this](int scope) { job_->admit(scope); });
+    model_ = std::move(model);
   }
 
   void install(const std::vector<pb::Request>& requests) {
@@ -131,11 +129,17 @@ class LeaderRank final : public ServingRank {
   /// `configs` has each rank's configuration, or only rank 0's if that is the only caller.
   void load_stages(const std::vector<pb::ServingRankConfig>& configs) {
     const std::vector<int> rings = agree_on_rings(configs);
+    const auto host_bytes = static_cast<int64_t>(least_share(job_->nodes(), 0).memory_bytes);
+    const BatchLimits limits = limits_of(config_, plan_.estimate, host_bytes);
+    scheduler_ = std::make_shared<Scheduler>(model_, limits,
+                                             config_.job.ranks_are_callers ? config_.job.ranks : 1,
+                                             [this](int scope) { job_->admit(scope); });
     job_->set_scheduler(scheduler_);
     RankCommands commands;
     for (pb::StagePlan& plan : std::exchange(plan_.ranks, {})) {
       const auto rank = static_cast<int>(commands.size());
       plan.set_ring_id(rings[config_.layout().mesh().coordinate(rank).stage]);
+      plan.set_kv_blocks(limits.kv_blocks);
       plan.set_folder(configs[configs.size() == 1 ? 0 : rank].folder());
       RankCommand& each = commands.emplace_back(RankCommand{rank, {}, make_bundle({})});
       for (int i = 0; i < plan.weights_size() && config_.program_desc; ++i)
@@ -164,6 +168,8 @@ class LeaderRank final : public ServingRank {
   }
 
   DistModelConfig config_;
+  /// It has no programs.
+  pb::ExportedModel model_;
   ServingPlan plan_;
   /// The weight files of the export that the plan was made from.
   std::vector<std::string> weight_files_;

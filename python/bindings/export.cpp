@@ -3,9 +3,34 @@
 #include "python/bindings/tensors.h"
 #include "runtime/compiler/passes/pipeline.h"
 #include "runtime/exec/executor.h"
+#include "runtime/kernels/kv_cache.h"
+#include "runtime/kernels/library.h"
 #include "runtime/serving/export_file.h"
 
 namespace tugline {
+namespace {
+
+/// The `past`, `count` and `blocks` of each chunk of a paged decoder's batch.
+using Chunks = std::vector<std::tuple<int64_t, int64_t, std::vector<int32_t>>>;
+
+py::list run_forward(const py::dict& fields, const py::dict& weights, const py::list& feeds,
+                     const Chunks& chunks) {
+  auto program = to_message<pb::Program>(fields);
+  run_passes(PassPhase::kCleanUp, program);
+  const auto named = to_named_tensors(weights);
+  State state(named.begin(), named.end());
+  const std::vector<at::Tensor> tensors = to_tensors(feeds);
+  std::vector<PagedChunk> paged;
+  for (const auto& [past, count, blocks] : chunks) paged.push_back({past, count, blocks});
+  return to_list(without_gil([&] {
+    const std::atomic<bool> never = false;
+    KvCache cache(INT32_MAX);
+    const PagedBatch batch(cache, std::move(paged));
+    return make_executor(as_one_body(program), state)->run_once(tensors, {}, never);
+  }));
+}
+
+}  // namespace
 
 void bind_export(py::module_& module) {
   module.attr("EXPORT_FILE_NAME") = kExportFileName;
@@ -16,18 +41,9 @@ void bind_export(py::module_& module) {
   });
   module.def("from_export_file",
              [](const std::string& bytes) { return to_dict(from_export_file(bytes)); });
-  module.def("run_forward",
-             [](const py::dict& fields, const py::dict& weights, const py::list& feeds) {
-               auto program = to_message<pb::Program>(fields);
-               run_passes(PassPhase::kCleanUp, program);
-               const auto named = to_named_tensors(weights);
-               State state(named.begin(), named.end());
-               const std::vector<at::Tensor> tensors = to_tensors(feeds);
-               return to_list(without_gil([&] {
-                 const std::atomic<bool> never = false;
-                 return make_executor(as_one_body(program), state)->run_once(tensors, {}, never);
-               }));
-             });
+  module.def("register_kernels", &register_kernels);
+  module.def("run_forward", &run_forward, py::arg("program"), py::arg("state"), py::arg("feeds"),
+             py::arg("chunks") = Chunks());
 }
 
 }  // namespace tugline

@@ -28,6 +28,9 @@ DistModelConfig to_config(const py::dict& fields) {
           .enable_timer = fields["enable_timer"].cast<bool>(),
           .max_in_flight = number("max_in_flight"),
           .max_queue = number("max_queue"),
+          .kv_cache_mb = number("kv_cache_mb"),
+          .max_batch_tokens = number("max_batch_tokens"),
+          .gpu_bytes = fields["gpu_bytes"].cast<int64_t>(),
           .extensions = to_message<pb::Extensions>(fields["extensions"]),
           .job = to_job_options(fields["job"])};
 }
@@ -36,13 +39,18 @@ TimeLimit to_limit(std::optional<double> seconds) {
   return seconds ? TimeLimit(*seconds) : std::nullopt;
 }
 
-py::list run_model(DistModel& model, const py::list& objects, std::optional<double> seconds) {
+std::vector<DistModelTensor> to_inputs(const py::list& objects) {
   std::vector<DistModelTensor> inputs;
   for (const py::handle object : objects) {
     auto [name, data, lod] =
         object.cast<std::tuple<std::string, py::object, decltype(DistModelTensor::lod)>>();
     inputs.push_back({std::move(name), from_python(data), std::move(lod)});
   }
+  return inputs;
+}
+
+py::list run_model(DistModel& model, const py::list& objects, std::optional<double> seconds) {
+  const std::vector<DistModelTensor> inputs = to_inputs(objects);
   py::list outputs;
   for (const auto& [name, data, lod] :
        without_gil([&] { return model.run(inputs, to_limit(seconds)); }))
@@ -60,6 +68,12 @@ void bind_serving(py::module_& module) {
   using CallPtr = std::unique_ptr<PendingCall, DeleteWithoutGil>;
   py::class_<PendingCall, CallPtr>(module, "PendingCall")
       .def("next_token", &PendingCall::next_token, ReleasesGil())
+      .def("logprobs",
+           [](const PendingCall& self) -> py::object {
+             const auto& logprobs = self.logprobs();
+             return logprobs ? py::object(to_dict(*logprobs)) : py::none();
+           })
+      .def("cached_tokens", &PendingCall::cached_tokens)
       .def("cancel", &PendingCall::cancel, ReleasesGil());
 
   using ModelPtr = std::unique_ptr<DistModel, DeleteWithoutGil>;
@@ -70,11 +84,16 @@ void bind_serving(py::module_& module) {
       .def("nodes", [](const DistModel& self) { return to_list(self.nodes()); })
       .def("run", &run_model)
       .def("generate",
-           [](DistModel& self, const py::dict& fields, std::optional<double> seconds) {
+           [](DistModel& self, const py::dict& fields, const py::list& objects,
+              std::optional<double> seconds) {
              const auto generation = to_message<pb::Generation>(fields);
+             const std::vector<DistModelTensor> inputs = to_inputs(objects);
              return CallPtr(without_gil(
-                 [&] { return self.generate(generation, to_limit(seconds)).release(); }));
+                 [&] { return self.generate(generation, to_limit(seconds), inputs).release(); }));
            })
+      .def("stats",
+           [](const DistModel& self) { return to_dict(without_gil([&] { return self.stats(); })); })
+      .def("end_tokens", &DistModel::end_tokens)
       .def("close", &DistModel::close, ReleasesGil());
 }
 

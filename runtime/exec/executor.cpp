@@ -218,6 +218,20 @@ std::vector<at::Tensor> Executor::run_once(std::span<const at::Tensor> feeds, Ra
   return fetched;
 }
 
+std::vector<at::Tensor> Executor::run_together(std::span<const at::Tensor> feeds, size_t runs,
+                                               RandomStream random, const std::atomic<bool>& stop) {
+  if (runs == 1) return run_once(feeds, std::move(random), stop);
+  std::vector<Frame> frames(runs);
+  for (Frame& frame : frames) open(frame, feeds);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  std::optional<QuietRnnWarning> quiet;
+  if (!device_.is_cpu()) quiet.emplace();
+  bodies_.at(0).calls.run_together(frames, random, stop);
+  std::vector<at::Tensor> fetched;
+  for (Frame& frame : frames) fetch(frame, fetched);
+  return fetched;
+}
+
 void Executor::fetch(Frame& frame, std::vector<at::Tensor>& fetched) const {
   for (const int variable : program_.fetches()) {
     fetched.push_back(bindings_.slots[variable].in(frame));

@@ -68,6 +68,11 @@ class Executor {
   std::vector<at::Tensor> run_once(std::span<const at::Tensor> feeds, RandomStream random,
                                    const std::atomic<bool>& stop);
 
+  /// The same for several runs in lockstep, whose matmuls read each weight once. `feeds` and the
+  /// result have those of each run in turn. On a CPU, each gets the bits that it would get alone.
+  std::vector<at::Tensor> run_together(std::span<const at::Tensor> feeds, size_t runs,
+                                       RandomStream random, const std::atomic<bool>& stop);
+
   /// The entries of the state that must be restored if a run fails.
   const std::vector<at::Tensor*>& written_state() const { return written_state_; }
 

@@ -14,6 +14,7 @@
 #include "runtime/exec/constants.h"
 #include "runtime/exec/cuda_graphs.h"
 #include "runtime/exec/operators.h"
+#include "runtime/exec/rows.h"
 #include "runtime/ir/traits.h"
 #include "runtime/tensor/layout.h"
 
@@ -200,6 +201,34 @@ void OpSequence::run(Frame& frame, RandomStream& random, const std::atomic<bool>
   }
 }
 
+void OpSequence::run_together(std::span<Frame> frames, RandomStream& random,
+                              const std::atomic<bool>& stop) {
+  for (Call& call : calls_) {
+    if (call.handle && can_call_together(*call.handle, bindings_.device) &&
+        invoke_together(call, frames)) {
+      continue;
+    }
+    for (Frame& frame : frames) run_one(call, frame, random, stop);
+  }
+}
+
+bool OpSequence::invoke_together(const Call& call, std::span<Frame> frames) {
+  std::vector<Stack> stacks(frames.size());
+  try {
+    for (size_t i = 0; i < frames.size(); ++i) {
+      for (const Operand& operand : call.operands) stacks[i].push_back(operand.load(frames[i]));
+    }
+    if (!call_together(*call.handle, stacks)) return false;
+  } catch (const std::exception& error) {
+    explain(*call.op, frames[0], error);
+  }
+  for (size_t i = 0; i < frames.size(); ++i) {
+    store(call.op->results(0), std::move(stacks[i].at(0)), bindings_.slots, frames[i]);
+    for (const int variable : call.releases) frames[i][variable].reset();
+  }
+  return true;
+}
+
 bool OpSequence::replay(std::span<Call> segment, Frame& frame, RandomStream& random,
                         const std::atomic<bool>& stop) {
   RandomStream after = random;
@@ -275,6 +304,7 @@ void OpSequence::invoke(const Call& call, Frame& frame, RandomStream& random) {
 }
 
 void OpSequence::call_kernel(const Call& call, Frame& frame) {
+  if (call.op->by_rows()) return call_by_rows(*call.handle, stack_);
   if (!call.runs_on_host) return call.handle->callBoxed(stack_);
   std::vector<at::Tensor> written;
   for (const int index : call.op->writes()) written.push_back(bindings_.slots[index].in(frame));

@@ -47,6 +47,10 @@ class OpSequence {
   void run(Frame& frame, RandomStream& random, const std::atomic<bool>& stop,
            const OpListener& listener = {});
 
+  /// Runs each op for all frames before the next, and a matmul with a weight once on all their
+  /// rows.
+  void run_together(std::span<Frame> frames, RandomStream& random, const std::atomic<bool>& stop);
+
  private:
   struct Call;
 
@@ -55,6 +59,7 @@ class OpSequence {
   bool replay(std::span<Call> segment, Frame& frame, RandomStream& random,
               const std::atomic<bool>& stop);
   void run_one(Call& call, Frame& frame, RandomStream& random, const std::atomic<bool>& stop);
+  bool invoke_together(const Call& call, std::span<Frame> frames);
   void restore_strides(const pb::Op& op, Frame& frame) const;
   void invoke(const Call& call, Frame& frame, RandomStream& random);
   void call_kernel(const Call& call, Frame& frame);

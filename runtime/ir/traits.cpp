@@ -52,6 +52,8 @@ const std::vector<TraitRow>& trait_table() {
        "_prelu_kernel_backward sgn sigmoid_backward silu_backward softplus_backward "
        "softshrink_backward tanh_backward threshold_backward",
        kVariants},
+      {kHasScalarTail, "celu elu gelu hardsigmoid hardswish mish pow sigmoid silu softplus",
+       kVariants},
       {kSearch, "isin bucketize", kVariants},
       {kAlongOneDim, "_softmax _safe_softmax _log_softmax cumsum cumprod", kVariants},
       {kAlongLastTwoDims,

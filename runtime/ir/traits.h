@@ -57,6 +57,10 @@ struct HeadLossArgument {
 inline constexpr const char* kRowIndicesOp = "tugline::row_indices";
 inline constexpr const char* kPackedMatmulOp = "tugline::packed_matmul";
 inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
+/// See kernels/paged_attention.h and kernels/transformer.h.
+inline constexpr const char* kPagedAttentionOp = "tugline::paged_attention";
+inline constexpr const char* kRmsNormOp = "tugline::rms_norm";
+inline constexpr const char* kRotaryOp = "tugline::rotary";
 
 inline constexpr const char* kAddAllRowsOp = "tugline::add_all_rows_";
 inline constexpr const char* kAddToRowsOp = "tugline::add_to_rows_";
@@ -87,6 +91,8 @@ enum Trait : uint8_t {
   kElementwise,
   /// The same, for the ops that only a backward pass has.
   kElementwiseBackward,
+  /// An elementwise op whose CPU kernel rounds the elements after the last whole vector otherwise.
+  kHasScalarTail,
   /// It reads all of its second tensor for each element of its first.
   kSearch,
   /// It works along the dimension that its second argument names, as softmax does.

@@ -8,10 +8,12 @@
 #include "runtime/kernels/guard.h"
 #include "runtime/kernels/halves.h"
 #include "runtime/kernels/optimizers.h"
+#include "runtime/kernels/paged_attention.h"
 #include "runtime/kernels/portable.h"
 #include "runtime/kernels/replica_ops.h"
 #include "runtime/kernels/sharded_losses.h"
 #include "runtime/kernels/shards.h"
+#include "runtime/kernels/transformer.h"
 
 namespace tugline {
 
@@ -40,6 +42,13 @@ void register_kernels() {
              &pad_shard);
     ops->def("join_shards(Tensor shard, int dim, int period, int[] bounds, int[] order) -> Tensor",
              &join_shards);
+    // It is not composite, so that a capture records it as one op.
+    ops->def(
+        "paged_attention(Tensor query, Tensor key, Tensor value, int layer, float scale, "
+        "int window, float softcap, Tensor? sinks) -> Tensor",
+        torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, &paged_attention));
+    ops->def("rms_norm(Tensor x, Tensor? weight, float epsilon) -> Tensor", &rms_normalize);
+    ops->def("rotary(Tensor x, Tensor cos, Tensor sin) -> Tensor", &rotary);
     define_sharded_losses(*ops);
     define_fast_kernels(*ops);
     ops->def("cast_(Tensor(a!) copy, Tensor weight) -> ()", &cast_into);

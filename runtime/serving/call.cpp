@@ -3,8 +3,6 @@
 #include <ATen/ops/ones_like.h>
 #include <ATen/ops/tensor.h>
 
-#include <span>
-
 #include "runtime/base/error.h"
 #include "runtime/serving/signature.h"
 #include "runtime/tensor/dtype.h"
@@ -12,18 +10,32 @@
 namespace tugline {
 namespace {
 
+/// Each token id counts as a row, and so do about a thousand numbers of any other input.
+int64_t rows_of(const std::vector<at::Tensor>& feeds) {
+  int64_t rows = 1;
+  for (const at::Tensor& feed : feeds) {
+    const int64_t numbers_in_a_row = feed.is_floating_point() ? 1024 : 1;
+    rows = std::max({rows, feed.dim() > 0 ? feed.size(0) : 1, feed.numel() / numbers_in_a_row});
+  }
+  return rows;
+}
+
+std::vector<at::Tensor> copies_of(std::vector<at::Tensor> tensors) {
+  for (at::Tensor& tensor : tensors) tensor = tensor.clone();
+  return tensors;
+}
+
 class PlainCall final : public Call {
  public:
-  explicit PlainCall(BoundInputs bound) : bound_(std::move(bound)) {}
+  explicit PlainCall(BoundInputs bound) : bound_(std::move(bound)), rows_(rows_of(bound_.feeds)) {}
 
-  std::optional<Iteration> next_iteration() override {
-    if (answer.is_done) return std::nullopt;
-    Iteration iteration{{}, std::move(bound_.feeds)};
-    iteration.header.set_part(bound_.variant);
-    return iteration;
+  NextStep step() const override { return {.part = bound_.variant, .rows = rows_}; }
+
+  std::vector<at::Tensor> describe(pb::BatchMember& /*member*/, bool may_repeat) override {
+    return may_repeat ? copies_of(bound_.feeds) : std::move(bound_.feeds);
   }
 
-  void take(std::vector<at::Tensor> results) override {
+  void take(const pb::BatchMember& /*member*/, std::vector<at::Tensor> results) override {
     answer.outputs = make_bundle(std::move(results));
     answer.outputs->metas = std::move(bound_.output_labels);
     answer.is_done = true;
@@ -31,123 +43,192 @@ class PlainCall final : public Call {
 
  private:
   BoundInputs bound_;
+  int64_t rows_;
 };
 
 at::Tensor as_row(std::span<const int64_t> tokens) {
   return at::tensor(c10::IntArrayRef(tokens.data(), tokens.size()), at::kLong).unsqueeze(0);
 }
 
+bool takes_token_ids(const pb::ExportedModel& model) {
+  const pb::TensorSpec& ids = model.inputs(0);
+  return ids.sizes_size() == 2 && ids.sizes(1).has_free() && ids.dtype().starts_with("int");
+}
+
 /// The output of a model without a decoder that holds its logits.
 int logits_output(const pb::ExportedModel& model) {
   const auto named = std::ranges::find(model.outputs(), "logits", &pb::TensorSpec::name);
   const auto output = named != model.outputs().end() ? named : model.outputs().begin();
-  const pb::TensorSpec& ids = model.inputs(0);
-  auto is_a_mask = [](const pb::TensorSpec& input) { return input.name() == "attention_mask"; };
-  if (ids.sizes_size() != 2 || !ids.sizes(1).has_free() || !ids.dtype().starts_with("int") ||
-      !std::all_of(model.inputs().begin() + 1, model.inputs().end(), is_a_mask) ||
-      output->sizes_size() < 2) {
-    throw Error(pb::Failure::CONFIG,
-                "generate needs a model from token ids [batch, sequence], with no other input but "
-                "attention_mask, to logits. This one has ",
-                model.inputs_size(), " inputs, of which '", ids.name(), "' is ", describe(ids),
-                ", and gives ", describe(*output));
+  if (!takes_token_ids(model) || output->sizes_size() < 2) {
+    throw Error(
+        pb::Failure::CONFIG,
+        "generate needs a model from token ids [batch, sequence] to logits. The first input "
+        "of this one, '",
+        model.inputs(0).name(), "', is ", describe(model.inputs(0)), ", and it gives ",
+        describe(*output));
   }
   return static_cast<int>(output - model.outputs().begin());
 }
 
-/// The most tokens that the model can read, or 0.
+/// An input without a name is the model's first. So are `ids`, unless they are empty, and a missing
+/// attention mask then has ones.
+BoundInputs bind_with_ids(const pb::ExportedModel& model, TensorBundle inputs,
+                          std::span<const int64_t> ids) {
+  const pb::TensorSpec& first = model.inputs(0);
+  for (pb::TensorMeta& label : inputs.metas) {
+    if (label.name().empty()) label.set_name(first.name());
+  }
+  for (const pb::TensorSpec& input : model.inputs()) {
+    const bool is_mask = input.name() == "attention_mask" &&
+                         std::ranges::count(inputs.metas, input.name(), &pb::TensorMeta::name) == 0;
+    if (ids.empty() || (&input != &first && !is_mask)) continue;
+    const at::Tensor row = as_row(ids);
+    inputs.tensors.push_back((is_mask ? at::ones_like(row) : row).to(parse_dtype(input.dtype())));
+    inputs.metas.emplace_back().set_name(input.name());
+  }
+  return bind_inputs(model, inputs);
+}
+
+/// An encoder runs first, if there is one. A decoder then computes the prompt, and each new token.
+/// Without a decoder, each step is a forward pass over the whole sequence.
+class Sequence final : public Call {
+ public:
+  Sequence(const pb::ExportedModel& model, pb::Generation generation, TensorBundle inputs,
+           int64_t cache_tokens)
+      : model_(model),
+        generation_(std::move(generation)),
+        tokens_(generation_.prompt().begin(), generation_.prompt().end()) {
+    if (model.has_encoder()) bind_encoder(inputs);
+    if (tokens_.empty()) throw Error(pb::Failure::CONFIG, "the prompt must have a token");
+    prompt_length_ = std::ssize(tokens_);
+    // A model that cannot generate is refused before its lengths are looked at.
+    const bool has_other_inputs = !model.has_encoder() && !inputs.tensors.empty();
+    if (model.decoders().empty() || has_other_inputs) {
+      logits_ = logits_output(model);
+      other_inputs_ = std::move(inputs);
+    }
+    settle_length(other_inputs_ ? 0 : cache_tokens);
+    if (generation_.end_tokens().empty()) *generation_.mutable_end_tokens() = model.end_tokens();
+    if (generation_.ignores_end_tokens()) generation_.clear_end_tokens();
+    for (const int64_t token : generation_.generated()) append(token);
+    if (other_inputs_ && !answer.is_done) pass_ = bind_with_ids(model_, *other_inputs_, tokens_);
+    const int64_t vocabulary = other_inputs_ ? 0 : model.decoders(0).vocabulary();
+    runs_alone = vocabulary > 0 &&
+                 (std::ranges::min(tokens_) < 0 || std::ranges::max(tokens_) >= vocabulary);
+  }
+
+  NextStep step() const override {
+    const int first_decoder = model_.variants_size();
+    if (pass_) {
+      const int first = other_inputs_ ? 0 : first_decoder + model_.decoders_size();
+      return {.part = first + pass_->variant, .rows = rows_of(pass_->feeds)};
+    }
+    const auto decoder = std::ranges::find_if(model_.decoders(), [&](const pb::Decoder& each) {
+      return each.max_length() == 0 || std::ssize(tokens_) <= each.max_length();
+    });
+    return {first_decoder + static_cast<int>(decoder - model_.decoders().begin()), &*decoder,
+            tokens_, prompt_length_};
+  }
+
+  std::vector<at::Tensor> describe(pb::BatchMember& member, bool /*may_repeat*/) override {
+    if (other_inputs_ || member.past() + member.count() == std::ssize(tokens_)) {
+      const pb::Sampling& sampling = *member.mutable_sampling() = generation_.sampling();
+      member.set_index(tokens_.size() - prompt_length_);
+      member.set_logits(logits_);
+      if (sampling.presence_penalty() != 0 || sampling.frequency_penalty() != 0 ||
+          sampling.repetition_penalty() != 0) {
+        member.mutable_history()->Assign(tokens_.begin(), tokens_.end());
+      }
+    }
+    if (pass_) return pass_->feeds;
+    if (step().decoder->is_paged()) return {};
+    const std::span all(tokens_);
+    std::vector feeds{as_row(all.first(member.past())),
+                      as_row(all.subspan(member.past(), member.count()))};
+    feeds.insert(feeds.end(), encoded_.begin(), encoded_.end());
+    return feeds;
+  }
+
+  void take(const pb::BatchMember& member, std::vector<at::Tensor> results) override {
+    pass_.reset();
+    if (!member.has_sampling()) {
+      encoded_ = copies_of(std::move(results));
+      return;
+    }
+    answer.tokens.push_back(member.token());
+    if (member.has_logprobs()) answer.logprobs.push_back(member.logprobs());
+    append(member.token());
+    if (other_inputs_ && !answer.is_done) pass_ = bind_with_ids(model_, *other_inputs_, tokens_);
+  }
+
+ private:
+  void bind_encoder(const TensorBundle& inputs) {
+    const pb::ExportedModel& encoder = model_.encoder();
+    const std::vector<int64_t> ids =
+        inputs.tensors.empty() ? std::exchange(tokens_, {}) : std::vector<int64_t>();
+    if (inputs.tensors.empty() && ids.empty()) return;
+    pass_ = bind_with_ids(encoder, inputs, ids);
+    // As in transformers, a decoder's prompt gets the start tokens unless it has them.
+    const auto& start = model_.start_tokens();
+    if (tokens_.empty() || (!start.empty() && tokens_[0] != start[0]))
+      tokens_.insert(tokens_.begin(), start.begin(), start.end());
+  }
+
+  void settle_length(int64_t cache_tokens) {
+    const int64_t most = max_length_of(model_);
+    const int64_t wanted = generation_.max_new_tokens();
+    if (most == 0 && wanted == 0)
+      throw Error(pb::Failure::CONFIG, "the model has no limit of its own, so give max_new_tokens");
+    auto room_within = [&](int64_t limit, const char* what, const char* advice) {
+      const int64_t room = limit > 0 ? limit - prompt_length_ : INT64_MAX;
+      if (std::max<int64_t>(wanted, 1) <= room) return room;
+      throw Error(pb::Failure::CONFIG, what, " at most ", limit, " tokens, so a prompt of ",
+                  prompt_length_, " leaves room for ", std::max<int64_t>(room, 0), " new ones",
+                  wanted > 0 ? cat(", not ", wanted) : "", advice);
+    };
+    const int64_t room = room_within(most, "the model takes", "");
+    const int64_t cache_room =
+        room_within(cache_tokens, "the KV cache holds", "; raise kv_cache_mb");
+    if (wanted == 0) generation_.set_max_new_tokens(std::min(room, cache_room));
+  }
+
+  void append(int64_t token) {
+    tokens_.push_back(token);
+    answer.is_done |= std::ssize(tokens_) - prompt_length_ >= generation_.max_new_tokens() ||
+                      std::ranges::count(generation_.end_tokens(), token) > 0;
+  }
+
+  const pb::ExportedModel& model_;
+  pb::Generation generation_;
+  /// The prompt and the generated tokens.
+  std::vector<int64_t> tokens_;
+  int64_t prompt_length_ = 0;
+  /// It is set if no decoder is used.
+  std::optional<TensorBundle> other_inputs_;
+  int logits_ = 0;
+  /// The forward pass that is due: the encoder's, or one over the whole sequence.
+  std::optional<BoundInputs> pass_;
+  std::vector<at::Tensor> encoded_;
+};
+
+}  // namespace
+
 int64_t max_length_of(const pb::ExportedModel& model) {
-  if (model.has_decoder()) return model.decoder().max_length();
+  if (!model.decoders().empty()) return model.decoders().rbegin()->max_length();
+  if (!takes_token_ids(model)) return 0;
   const auto& ranges = model.variants().rbegin()->ranges();
   const auto range =
       std::ranges::find(ranges, model.inputs(0).sizes(1).free(), &pb::SizeRange::free);
   return range == ranges.end() ? 0 : range->most();
 }
 
-/// With a decoder, the first iteration is the prefill, and each later one decodes a token with the
-/// stages' KV caches. Without one, each iteration recomputes the whole sequence.
-class Sequence final : public Call {
- public:
-  Sequence(const pb::ExportedModel& model, pb::Generation generation)
-      : model_(model),
-        generation_(std::move(generation)),
-        logits_(model.has_decoder() ? 0 : logits_output(model)),
-        tokens_(generation_.prompt().begin(), generation_.prompt().end()) {
-    if (tokens_.empty()) throw Error(pb::Failure::CONFIG, "the prompt must have a token");
-    const int64_t most = max_length_of(model);
-    const int64_t wanted = generation_.max_new_tokens();
-    if (most == 0 && wanted == 0)
-      throw Error(pb::Failure::CONFIG, "the model has no limit of its own, so give max_new_tokens");
-    const int64_t room = most - std::ssize(tokens_);
-    if (most > 0 && std::max<int64_t>(wanted, 1) > room) {
-      throw Error(pb::Failure::CONFIG, "the model takes at most ", most, " tokens, so a prompt of ",
-                  tokens_.size(), " leaves room for ", std::max<int64_t>(room, 0), " new ones",
-                  wanted > 0 ? cat(", not ", wanted) : "");
-    }
-    if (wanted == 0) generation_.set_max_new_tokens(room);
-    if (generation_.end_tokens().empty()) *generation_.mutable_end_tokens() = model.end_tokens();
-    if (generation_.ignores_end_tokens()) generation_.clear_end_tokens();
-  }
-
-  std::optional<Iteration> next_iteration() override {
-    Iteration iteration;
-    if (answer.is_done) {
-      iteration.header.set_ends_sequence(true);
-      return std::exchange(cached_, 0) > 0 ? std::optional(iteration) : std::nullopt;
-    }
-    *iteration.header.mutable_sampling() = generation_.sampling();
-    iteration.header.set_index(answer.tokens.size());
-    iteration.header.set_logits(logits_);
-    model_.has_decoder() ? feed_decoder(iteration) : feed_all(iteration);
-    return iteration;
-  }
-
-  void take(std::vector<at::Tensor> results) override {
-    const auto token = results.at(0).item<int64_t>();
-    tokens_.push_back(token);
-    answer.tokens.push_back(token);
-    answer.is_done = std::ssize(answer.tokens) == generation_.max_new_tokens() ||
-                     std::ranges::count(generation_.end_tokens(), token) > 0;
-  }
-
- private:
-  void feed_decoder(Iteration& iteration) {
-    iteration.header.set_part(model_.variants_size());
-    iteration.tensors = {as_row(std::span(tokens_).first(cached_)),
-                         as_row(std::span(tokens_).subspan(cached_))};
-    cached_ = tokens_.size();
-  }
-
-  void feed_all(Iteration& iteration) const {
-    TensorBundle inputs;
-    const at::Tensor ids = as_row(tokens_);
-    for (const pb::TensorSpec& input : model_.inputs()) {
-      const at::Tensor values = inputs.tensors.empty() ? ids : at::ones_like(ids);
-      inputs.tensors.push_back(values.to(parse_dtype(input.dtype())));
-      inputs.metas.emplace_back().set_name(input.name());
-    }
-    BoundInputs bound = bind_inputs(model_, inputs);
-    iteration.header.set_part(bound.variant);
-    iteration.tensors = std::move(bound.feeds);
-  }
-
-  const pb::ExportedModel& model_;
-  pb::Generation generation_;
-  int logits_;
-  /// The prompt and the generated tokens.
-  std::vector<int64_t> tokens_;
-  /// How many of them the KV cache covers.
-  size_t cached_ = 0;
-};
-
-}  // namespace
-
 std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs) {
   return std::make_unique<PlainCall>(bind_inputs(model, inputs));
 }
 
-std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation) {
-  return std::make_unique<Sequence>(model, std::move(generation));
+std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation,
+                                    const TensorBundle& inputs, int64_t cache_tokens) {
+  return std::make_unique<Sequence>(model, std::move(generation), inputs, cache_tokens);
 }
 
 }  // namespace tugline

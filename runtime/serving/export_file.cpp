@@ -11,15 +11,28 @@ namespace tugline {
 namespace {
 
 constexpr std::string_view kExportFormat = "tugline exported model";
-constexpr uint32_t kExportVersion = 2;
+constexpr uint32_t kExportVersion = 3;
 
-bool is_consistent(const pb::Decoder& decoder) {
+bool has_fitting_variants(const pb::ExportedModel& model) {
+  for (const pb::TensorSpec& input : model.inputs()) parse_dtype(input.dtype());
+  return !model.inputs().empty() && !model.outputs().empty() && !model.variants().empty() &&
+         std::ranges::all_of(model.variants(), [&](const pb::Variant& variant) {
+           return variant.program().feeds_size() == model.inputs_size() &&
+                  variant.program().fetches_size() == model.outputs_size();
+         });
+}
+
+bool is_consistent(const pb::Decoder& decoder, int encoded) {
   const pb::Program& program = decoder.program();
   const int cached = decoder.growing_dims_size();
-  if (program.feeds_size() != 2 + cached || program.fetches_size() != 1 + cached) return false;
+  const int given = decoder.is_paged() ? 3 : 2 + encoded;
+  if (program.feeds_size() != given + cached || program.fetches_size() != 1 + cached ||
+      (decoder.is_paged() && cached + encoded > 0) || decoder.max_step() < 0) {
+    return false;
+  }
   for (int i = 0; i < cached; ++i) {
     const int dim = decoder.growing_dims(i);
-    if (dim < 0 || dim >= program.variables(program.feeds(2 + i)).sizes_size()) return false;
+    if (dim < -1 || dim >= program.variables(program.feeds(given + i)).sizes_size()) return false;
   }
   return true;
 }
@@ -29,7 +42,7 @@ bool is_intact(pb::ExportFile& file, size_t file_bytes) {
   file.DiscardUnknownFields();
   if (file.ByteSizeLong() != file_bytes || file.model().empty()) return false;
   if (file.version() == 1) return file.has_crc32() && file.crc32() == crc32_of(file.model());
-  return file.version() == kExportVersion && file.xxh3() == checksum_of(file.model());
+  return file.version() > 1 && file.xxh3() == checksum_of(file.model());
 }
 
 void check_model(pb::ExportedModel& model, uint32_t version) {
@@ -38,16 +51,15 @@ void check_model(pb::ExportedModel& model, uint32_t version) {
     ir::check_stored(*program, ir::Inputs::kDeclared);
     program->clear_extensions();
   }
-  for (const pb::TensorSpec& input : model.inputs()) parse_dtype(input.dtype());
-  auto fits = [&](const pb::Variant& variant) {
-    return variant.program().feeds_size() == model.inputs_size() &&
-           variant.program().fetches_size() == model.outputs_size();
+  auto fits = [&](const pb::Decoder& decoder) {
+    return is_consistent(decoder, model.encoder().outputs_size());
   };
   auto is_inside = [](const std::filesystem::path& path) {
     return path.is_relative() && std::ranges::count(path, "..") == 0;
   };
-  if (model.variants().empty() || !std::ranges::all_of(model.variants(), fits) ||
-      (model.has_decoder() && !is_consistent(model.decoder())) ||
+  if (!has_fitting_variants(model) || !std::ranges::all_of(model.decoders(), fits) ||
+      (model.has_encoder() &&
+       (model.decoders().empty() || !has_fitting_variants(model.encoder()))) ||
       !std::ranges::all_of(model.weight_files(), is_inside) ||
       model.weight_checksums_size() != (version == 1 ? 0 : model.weight_files_size())) {
     throw Error(pb::Failure::CONFIG, "its contents are not a valid model");
@@ -60,7 +72,10 @@ std::vector<pb::Program*> programs_of(pb::ExportedModel& model) {
   std::vector<pb::Program*> programs;
   for (pb::Variant& variant : *model.mutable_variants())
     programs.push_back(variant.mutable_program());
-  if (model.has_decoder()) programs.push_back(model.mutable_decoder()->mutable_program());
+  for (pb::Decoder& decoder : *model.mutable_decoders())
+    programs.push_back(decoder.mutable_program());
+  for (int i = 0; i < model.encoder().variants_size(); ++i)
+    programs.push_back(model.mutable_encoder()->mutable_variants(i)->mutable_program());
   return programs;
 }
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "messages/serving.pb.h"
+#include "messages/export.pb.h"
 
 /// The file program.pb of an exported folder. Both throw CONFIG errors.
 namespace tugline {
@@ -13,7 +13,7 @@ inline constexpr const char* kExportFileName = "program.pb";
 std::string to_export_file(pb::ExportedModel model);
 pb::ExportedModel from_export_file(const std::string& bytes);
 
-/// All of its programs: the variants', and then the decoder's.
+/// All of its programs: the variants', the decoders', and then the encoder's.
 std::vector<pb::Program*> programs_of(pb::ExportedModel& model);
 
 }  // namespace tugline

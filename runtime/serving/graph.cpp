@@ -10,7 +10,7 @@ pb::TaskGraph serving_graph(const ServingLayout& layout) {
   constexpr int kNoLimit = -1;
   pb::TaskGraph graph;
   graph.set_is_persistent(true);
-  graph.set_micro_steps(layout.max_in_flight + layout.max_queue);
+  graph.set_micro_steps(layout.pp_degree);
   auto add_task = [&](int64_t id, const std::string& name, pb::Task::Type type) {
     pb::Task& task = *graph.add_tasks();
     task.set_id(id);
@@ -33,7 +33,7 @@ pb::TaskGraph serving_graph(const ServingLayout& layout) {
   add_task(kServingTail, "tail", pb::Task::COMPUTE);
   add_task(kServingSink, "sink", pb::Task::SINK);
   add_edge(kServingSource, kServingStart, kNoLimit);
-  add_edge(kServingStart, kServingCond, layout.max_in_flight);
+  add_edge(kServingStart, kServingCond, layout.pp_degree);
   add_edge(kServingTail, kServingCond, kNoLimit, pb::Edge::LOOP);
   add_edge(kServingCond, kServingSink, kNoLimit, pb::Edge::STOP_LOOP);
   const DeviceMesh mesh = layout.mesh();

@@ -22,18 +22,15 @@ struct ServingLayout {
 
   int pp_degree = 1;
   int mp_degree = 1;
-  /// How many requests may be in the stages at once, and how many more may be queued.
-  int max_in_flight = 1;
-  int max_queue = 0;
   bool on_gpus = false;
 };
 
-/// The persistent graph that serves all requests. A forward pass takes one iteration of its loop,
-/// and a sequence one for the prefill and one for each decode step.
+/// The persistent graph that serves all requests. It has a scope for each stage. A scope goes round
+/// its loop with one batch after another, for as long as the scheduler has any.
 ///
 ///     source -> start -> cond -> stage 0 -> ... -> last stage -> tail -> cond -> sink
 ///
-/// Rank j of a stage feeds rank j of the next. All run the iterations in the Cond's order, so the
+/// Rank j of a stage feeds rank j of the next. All run the batches in the Cond's order, so the
 /// ranks of a stage reach the same collectives.
 pb::TaskGraph serving_graph(const ServingLayout& layout);
 

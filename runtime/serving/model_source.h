@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "messages/serving.pb.h"
+#include "messages/export.pb.h"
 #include "runtime/program/program.h"
 
 /// Where a served model and its weights come from. All throw CONFIG errors.

@@ -31,6 +31,27 @@ void check_dtype(const pb::TensorSpec& spec) {
               ", which a DistModelTensor cannot hold; cast it in the model, or in export's fn");
 }
 
+/// Raises the estimate to the cache that one rank's part keeps.
+void count_cache(const pb::StagePlan::Part& part, pb::ServingEstimate& estimate) {
+  const pb::RankProgram& program = part.program();
+  int64_t per_token = 0, per_sequence = 0;
+  for (const pb::Op& op : program.bodies(0).ops()) {
+    for (int argument = 1; argument <= 2 && op.type() == ir::kPagedAttentionOp; ++argument) {
+      const pb::Variable& heads = program.variables(op.arguments(argument).variable());
+      per_token += byte_count(heads) / heads.sizes().at(2);
+    }
+  }
+  int feed = program.feeds_size() - part.growing_dims_size();
+  for (const int dim : part.growing_dims()) {
+    const pb::Variable& cache = program.variables(program.feeds(feed++));
+    (dim < 0 ? per_sequence : per_token) +=
+        byte_count(cache) / (dim < 0 ? 1 : std::max<int64_t>(cache.sizes(dim), 1));
+  }
+  estimate.set_cache_bytes_per_token(std::max(estimate.cache_bytes_per_token(), per_token));
+  estimate.set_cache_bytes_per_sequence(
+      std::max(estimate.cache_bytes_per_sequence(), per_sequence));
+}
+
 class ServingPlanner {
  public:
   ServingPlanner(const ServingLayout& layout, int programs)
@@ -47,7 +68,8 @@ class ServingPlanner {
   }
 
   /// The first program decides where the weights are, and is the one that the estimate shows.
-  void add(int index, const pb::Program& program, const GrowingDims& growing_dims) {
+  void add(int index, const pb::Program& program, const pb::Decoder& decoder = {}) {
+    const GrowingDims& growing_dims = decoder.growing_dims();
     const CutOptions options{
         .stages = mesh_.stages, .processor = processor_, .cache_size = growing_dims.size()};
     Cuts cuts;
@@ -62,6 +84,8 @@ class ServingPlanner {
       for (int stage = 0; stage < mesh_.stages; ++stage) {
         const int rank = mesh_.rank({.stage = stage, .tensor = tensor});
         want_weights(rank, parts[stage].program(), sharded, program);
+        parts[stage].set_is_paged(decoder.is_paged());
+        count_cache(parts[stage], plan_.estimate);
         *plan_.ranks[rank].mutable_parts(index) = std::move(parts[stage]);
       }
     }
@@ -131,13 +155,16 @@ ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout) {
   }
   ServingPlanner planner(layout, static_cast<int>(programs.size()));
   // The last variant is the most general.
-  for (int i = model.variants_size() - 1; i >= 0; --i) planner.add(i, *programs[i], {});
-  if (model.has_decoder())
-    planner.add(model.variants_size(), *programs.back(), model.decoder().growing_dims());
+  for (int i = model.variants_size() - 1; i >= 0; --i) planner.add(i, *programs[i]);
+  int index = model.variants_size();
+  for (const pb::Decoder& decoder : model.decoders())
+    planner.add(index++, decoder.program(), decoder);
+  for (; index < std::ssize(programs); ++index) planner.add(index, *programs[index]);
   ServingPlan plan = std::move(planner).take();
   for (pb::StagePlan& rank : plan.ranks)
     *rank.mutable_weight_checksums() = model.weight_checksums();
-  plan.estimate.set_has_decoder(model.has_decoder());
+  plan.estimate.set_has_decoder(!model.decoders().empty());
+  plan.estimate.set_is_paged(std::ranges::any_of(model.decoders(), &pb::Decoder::is_paged));
   for (int stage = 0; stage < layout.pp_degree && layout.pp_degree > 1; ++stage) {
     if (plan.estimate.stages(stage).ops() > 0) continue;
     throw Error(pb::Failure::CONFIG, "pp_degree is ", layout.pp_degree,

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "messages/serving.pb.h"
+#include "messages/export.pb.h"
 #include "runtime/serving/graph.h"
 
 namespace tugline {

@@ -55,6 +55,14 @@ std::unique_ptr<RequestHandle> RemoteRequestQueue::submit(const pb::ServingReque
   return std::make_unique<RemoteHandle>(rpc_, submit, std::move(inputs));
 }
 
+pb::ServingStats RemoteRequestQueue::stats() {
+  throw Error(pb::Failure::CONFIG, "only rank 0 has the stats");
+}
+
+std::vector<int64_t> RemoteRequestQueue::end_tokens() {
+  throw Error(pb::Failure::CONFIG, "only rank 0 has the end tokens");
+}
+
 void RemoteRequestQueue::leave() { rpc_.call(scheduler_address(), pb::LeaveServing()); }
 
 void RemoteRequests::submit(const pb::SubmitRequest& request, const BundlePtr& inputs,

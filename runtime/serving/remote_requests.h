@@ -18,6 +18,9 @@ class RemoteRequestQueue final : public RequestQueue {
 
   std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request,
                                         BundlePtr inputs) override;
+  pb::ServingStats stats() override;
+  std::vector<int64_t> end_tokens() override;
+
   /// Tells the scheduler that no more requests will come.
   void leave();
 

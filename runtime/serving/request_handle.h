@@ -3,6 +3,7 @@
 #include <chrono>
 #include <memory>
 #include <optional>
+#include <vector>
 
 #include "runtime/rpc/operations.h"
 
@@ -34,6 +35,10 @@ class RequestQueue {
   /// It does not wait for a slot in the queue. The request owns `inputs`.
   virtual std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request,
                                                 BundlePtr inputs) = 0;
+
+  /// Only rank 0 has these two. The first throws the failure that has ended the job, if any.
+  virtual pb::ServingStats stats() = 0;
+  virtual std::vector<int64_t> end_tokens() = 0;
 };
 
 }  // namespace tugline

@@ -1,13 +1,13 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <span>
 
-#include "messages/serving.pb.h"
+#include "messages/batch.pb.h"
 
 namespace tugline {
 
-/// Samples from the last row of `logits`. Otherwise the result depends only on `sampling` and on
-/// `index`, the token's place in its sequence.
-int64_t choose_token(const at::Tensor& logits, const pb::Sampling& sampling, uint64_t index);
+/// Sets the member's token, and its log-probabilities if it wants them. They depend only on the
+/// logits and on the member's `sampling`, `history` and `index`. Throws if they cannot be chosen.
+void choose_token(std::span<const float> logits, pb::BatchMember& member);
 
 }  // namespace tugline

@@ -29,7 +29,7 @@ uint64_t digest_of(const pb::ServingRequest& request, const TensorBundle* inputs
 
 struct Scheduler::Entry {
   void fail(const pb::Failure& cause) {
-    if (!std::exchange(call->answer.is_done, true)) call->answer.failure = cause;
+    call->answer.fail(cause);
     notify();
   }
 
@@ -40,11 +40,10 @@ struct Scheduler::Entry {
     }
   }
 
-  std::unique_ptr<Call> call;
+  std::shared_ptr<Call> call;
   std::condition_variable changed;
   bool is_run = false;
   bool is_accepted = false;
-  bool has_begun = false;
   /// The `on_progress` of each live handle, which may be null.
   std::list<std::function<void()>> handles;
   /// How many handles it has ever had.
@@ -68,6 +67,10 @@ class Scheduler::LocalHandle final : public RequestHandle {
     entry_->fail(Error(pb::Failure::CANCELLED, "cancelled").failure());
     std::erase(scheduler_.waiting_, entry_);
     std::erase_if(scheduler_.recent_, [&](const auto& each) { return each.second == entry_; });
+    scheduler_.open_.erase(entry_->call.get());
+    scheduler_.batches_.sweep();
+    scheduler_.has_news_ = true;
+    scheduler_.admit_waiting();
   }
 
   std::optional<Progress> wait_for(std::chrono::milliseconds timeout) override {
@@ -87,6 +90,11 @@ class Scheduler::LocalHandle final : public RequestHandle {
     progress.message.set_is_done(answer.is_done && !answer.failure);
     progress.message.mutable_tokens()->Assign(answer.tokens.begin() + tokens_reported_,
                                               answer.tokens.end());
+    if (!answer.logprobs.empty()) {
+      progress.message.mutable_logprobs()->Assign(answer.logprobs.begin() + tokens_reported_,
+                                                  answer.logprobs.end());
+    }
+    progress.message.set_cached_tokens(answer.cached_tokens);
     tokens_reported_ = std::ssize(answer.tokens);
     return progress;
   }
@@ -99,10 +107,14 @@ class Scheduler::LocalHandle final : public RequestHandle {
   int64_t tokens_reported_ = 0;
 };
 
-Scheduler::Scheduler(pb::ExportedModel model, int scopes, int callers,
+Scheduler::Scheduler(pb::ExportedModel model, const BatchLimits& limits, int callers,
                      std::function<void(int)> admit)
-    : model_(std::move(model)), callers_(callers), admit_(std::move(admit)), by_scope_(scopes) {
-  for (int scope = scopes - 1; scope >= 0; --scope) free_scopes_.push_back(scope);
+    : model_(std::move(model)),
+      limits_(limits),
+      callers_(callers),
+      admit_(std::move(admit)),
+      batches_(limits) {
+  for (int scope = limits.stages - 1; scope >= 0; --scope) free_scopes_.push_back(scope);
 }
 
 void Scheduler::start() {
@@ -123,8 +135,10 @@ std::unique_ptr<RequestHandle> Scheduler::submit(const pb::ServingRequest& reque
   const Key key{request.number(), callers_ > 1 ? digest_of(request, inputs.get()) : 0};
   const auto fresh = std::make_shared<Entry>();
   fresh->is_run = request.has_run();
-  fresh->call = fresh->is_run ? make_run(model_, inputs ? *inputs : TensorBundle())
-                              : make_sequence(model_, request.generate());
+  const TensorBundle given = inputs ? *inputs : TensorBundle();
+  fresh->call = fresh->is_run
+                    ? make_run(model_, given)
+                    : make_sequence(model_, request.generate(), given, limits_.cache_tokens());
   const std::scoped_lock lock(mutex_);
   if (refusal_) throw Error(*refusal_);
   const EntryPtr entry = callers_ > 1 ? deduplicate(key, fresh) : fresh;
@@ -141,39 +155,57 @@ Scheduler::EntryPtr Scheduler::deduplicate(const Key& key, EntryPtr entry) {
 }
 
 void Scheduler::admit_waiting() {
-  for (; has_started_ && !waiting_.empty() && !free_scopes_.empty();
-       waiting_.pop_front(), free_scopes_.pop_back()) {
-    Entry& entry = *(by_scope_[free_scopes_.back()] = waiting_.front());
-    entry.is_accepted = true;
+  if (!has_started_ || has_ended_) return;
+  for (; !waiting_.empty() && batches_.size() < limits_.max_running + limits_.max_waiting;
+       waiting_.pop_front()) {
+    const EntryPtr& entry = waiting_.front();
+    if (!entry->call->answer.is_done) open_[entry->call.get()] = entry;
+    batches_.add(entry->call);
+    has_news_ = entry->is_accepted = true;
     // A thread that waits for a forward pass is not woken just for its admission.
-    entry.notify(/*wakes_threads=*/!entry.is_run);
-    admit_(free_scopes_.back());
+    entry->notify(/*wakes_threads=*/!entry->is_run);
   }
+  if (!has_news_ || starting_scope_ || free_scopes_.empty() || !batches_.may_have_batch()) return;
+  starting_scope_ = free_scopes_.back();
+  free_scopes_.pop_back();
+  admit_(*starting_scope_);
 }
 
-std::optional<Iteration> Scheduler::next_iteration(int scope, std::optional<Iteration> finished) {
+std::optional<Batch> Scheduler::next_batch(int scope, std::optional<Batch> finished) {
   const std::scoped_lock lock(mutex_);
-  Entry& entry = *by_scope_.at(scope);
-  entry.has_begun = true;
-  if (finished && !entry.call->answer.is_done) {
-    finished->header.has_failure() ? entry.fail(finished->header.failure())
-                                   : entry.call->take(std::move(finished->tensors));
-    entry.notify();
+  if (finished) {
+    for (const auto& call : batches_.finish(std::move(*finished))) {
+      const auto entry = open_.find(call.get());
+      if (entry == open_.end()) continue;
+      entry->second->notify();
+      if (call->answer.is_done) open_.erase(entry);
+    }
   }
-  try {
-    return entry.call->next_iteration();
-  } catch (const Error& error) {
-    entry.fail(error.failure());
-    return entry.call->next_iteration();
-  }
+  // No other scope is admitted for the batch that this one is about to take.
+  const std::optional<int> other = std::exchange(starting_scope_, scope);
+  admit_waiting();
+  starting_scope_ = other == scope ? std::nullopt : other;
+  std::optional<Batch> batch = batches_.next_batch();
+  has_news_ = batch.has_value();
+  admit_waiting();
+  return batch;
 }
 
 void Scheduler::release_scope(int scope) {
   const std::scoped_lock lock(mutex_);
-  by_scope_.at(scope).reset();
   free_scopes_.push_back(scope);
   admit_waiting();
   changed_.notify_all();
+}
+
+pb::ServingStats Scheduler::stats() {
+  const std::scoped_lock lock(mutex_);
+  if (refusal_) throw Error(*refusal_);
+  pb::ServingStats stats = batches_.stats();
+  stats.set_waiting(stats.waiting() + std::ssize(waiting_));
+  const int64_t own = max_length_of(model_), cache = limits_.cache_tokens();
+  stats.set_max_length(own > 0 && cache > 0 ? std::min(own, cache) : std::max(own, cache));
+  return stats;
 }
 
 void Scheduler::remove_caller() {
@@ -192,9 +224,13 @@ void Scheduler::fail_all(const pb::Failure& cause, bool spares_runs) {
   refusal_ = refusal_.value_or(cause);
   recent_.clear();
   for (const EntryPtr& entry : std::exchange(waiting_, {})) entry->fail(cause);
-  for (const EntryPtr& entry : by_scope_) {
-    if (entry && !(spares_runs && entry->is_run && entry->has_begun)) entry->fail(cause);
-  }
+  std::erase_if(open_, [&](const auto& each) {
+    Entry& entry = *each.second;
+    if (spares_runs && entry.is_run && batches_.is_in_a_batch(*entry.call)) return false;
+    entry.fail(cause);
+    return true;
+  });
+  batches_.sweep();
 }
 
 void Scheduler::close(const pb::Failure& cause) {
@@ -204,8 +240,8 @@ void Scheduler::close(const pb::Failure& cause) {
 
 bool Scheduler::await_idle(std::chrono::milliseconds timeout) {
   std::unique_lock lock(mutex_);
-  return changed_.wait_for(lock, timeout,
-                           [&] { return has_ended_ || free_scopes_.size() == by_scope_.size(); });
+  return changed_.wait_for(
+      lock, timeout, [&] { return has_ended_ || std::ssize(free_scopes_) == limits_.stages; });
 }
 
 void Scheduler::end(const pb::Failure& cause) {

@@ -7,20 +7,21 @@
 #include <map>
 #include <mutex>
 
-#include "runtime/serving/call.h"
+#include "runtime/serving/batch_scheduler.h"
 #include "runtime/serving/request_handle.h"
 
 namespace tugline {
 
-/// Feeds requests to the serving graph, on rank 0. Each request that is queued or in flight has a
-/// scope. Callers' threads, the compute thread and the scheduler actor all use it.
+/// Joins a `BatchScheduler` to its callers and to the serving graph, on rank 0. Callers' threads,
+/// the compute thread and the scheduler actor all use it.
 ///
 /// Where every rank has a caller, those usually make the same calls. A request that equals another
 /// rank's with the same number is computed once.
 class Scheduler final : public RequestQueue {
  public:
-  /// `admit` tells the graph's Source that a scope has a request.
-  Scheduler(pb::ExportedModel model, int scopes, int callers, std::function<void(int)> admit);
+  /// `admit` tells the graph's Source that there is a batch for a free scope.
+  Scheduler(pb::ExportedModel model, const BatchLimits& limits, int callers,
+            std::function<void(int)> admit);
 
   /// The graph has begun to run. Requests wait until then.
   void start();
@@ -35,9 +36,14 @@ class Scheduler final : public RequestQueue {
   std::unique_ptr<RequestHandle> submit(const pb::ServingRequest& request, const BundlePtr& inputs,
                                         std::function<void()> on_progress);
 
-  /// The graph's Cond calls these two. `finished` is the scope's last iteration, if it has had one.
-  std::optional<Iteration> next_iteration(int scope, std::optional<Iteration> finished);
+  /// The graph's Cond calls these two. `finished` is the scope's last batch, if it has had one.
+  std::optional<Batch> next_batch(int scope, std::optional<Batch> finished);
   void release_scope(int scope);
+
+  pb::ServingStats stats() override;
+  std::vector<int64_t> end_tokens() override {
+    return {model_.end_tokens().begin(), model_.end_tokens().end()};
+  }
 
   /// The caller of another rank will submit no more requests.
   void remove_caller();
@@ -63,13 +69,20 @@ class Scheduler final : public RequestQueue {
   void fail_all(const pb::Failure& cause, bool spares_runs);
 
   const pb::ExportedModel model_;
+  const BatchLimits limits_;
   const int callers_;
   std::mutex mutex_;
   std::condition_variable changed_;
   const std::function<void(int)> admit_;
-  std::vector<EntryPtr> by_scope_;
+  BatchScheduler batches_;
+  /// The accepted requests that are not done.
+  std::map<const Call*, EntryPtr> open_;
   std::vector<int> free_scopes_;
-  /// These requests wait for a free scope.
+  /// A scope that has been admitted, and has yet to ask for its first batch.
+  std::optional<int> starting_scope_;
+  /// Something has changed since a scope last found no batch.
+  bool has_news_ = false;
+  /// These requests wait for a place in the queue.
   std::deque<EntryPtr> waiting_;
   std::map<Key, EntryPtr> recent_;
   int callers_left_ = 0;

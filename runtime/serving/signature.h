@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "messages/serving.pb.h"
+#include "messages/export.pb.h"
 #include "runtime/tensor/bundle.h"
 
 namespace tugline {

@@ -26,7 +26,7 @@ struct StageContext {
 };
 
 /// A rank's tasks of the serving graph, with its weights. A kernel that fails ends only its own
-/// call: the later stages pass the failure on in place of tensors.
+/// batch: the later stages pass the failure on in place of tensors.
 ///
 /// `given` has the plan's weights if they are not in a folder.
 std::unique_ptr<Scopes> make_stage(const pb::StagePlan& plan, const TensorBundle& given,

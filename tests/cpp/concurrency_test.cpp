@@ -212,13 +212,14 @@ TEST(Concurrently, ASchedulerGivesEachCallerItsOwnResultWhileOthersCancel) {
   model.add_outputs()->set_name("y");
   model.add_variants();
   HandOver<int> admitted;
-  Scheduler scheduler(model, 2, 1, [&](int scope) { admitted.put(scope); });
+  Scheduler scheduler(model, {.max_running = 3, .stages = 2, .max_batch_tokens = 8}, 1,
+                      [&](int scope) { admitted.put(scope); });
   scheduler.start();
   // The graph gives back what it is fed.
   const std::jthread graph([&] {
     for (int scope = admitted.take(); scope >= 0; scope = admitted.take()) {
-      for (auto iteration = scheduler.next_iteration(scope, std::nullopt); iteration;)
-        iteration = scheduler.next_iteration(scope, iteration);
+      for (auto batch = scheduler.next_batch(scope, std::nullopt); batch;)
+        batch = scheduler.next_batch(scope, batch);
       scheduler.release_scope(scope);
     }
   });

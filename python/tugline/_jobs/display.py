@@ -105,6 +105,9 @@ def show_serving_plan(console: Console, estimate: Message, mp_degree: int) -> No
             weights.add_row(name, placement, str(len(sizes)), filesize.decimal(sum(sizes)))
         console.print(weights, "")
     console.print(f"KV cache for generate: {'yes' if estimate['has_decoder'] else 'no'}")
+    if per_token := estimate["cache_bytes_per_token"]:
+        kind = "It is paged" if estimate["is_paged"] else "Each sequence has its own"
+        console.print(f"{kind}, and a token takes {filesize.decimal(per_token)} on a rank.")
 
 
 def show_fetched(console: Console, fetched: Mapping[str, Sequence[Tensor | None]]) -> None:

@@ -1,7 +1,10 @@
 """`tugline.DistModelConfig`."""
 
 import os
+from contextlib import suppress
 from typing import Any
+
+import torch
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError, suggestion
@@ -47,6 +50,8 @@ class DistModelConfig:
     timeout: float = 30.0
     max_in_flight: int = 16
     max_queue: int = 64
+    kv_cache_mb: int | None = None
+    max_batch_tokens: int | None = None
 
     def __init__(self, **fields: Any) -> None:
         self.trainer_endpoints = []
@@ -70,6 +75,10 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
         name: checks.int32(name, getattr(config, name)) if name in vars(config) else None
         for name in ("nranks", "local_rank")
     }
+    for name in ("kv_cache_mb", "max_batch_tokens"):
+        value = getattr(config, name)
+        numbers[name] = 0 if value is None else checks.whole_number(name, value, 1, 2**31 - 1)
+    place = checks.text("place", config.place).upper() or "CPU"
     endpoints = checks.names("trainer_endpoints", config.trainer_endpoints)
     program = None if config.program_desc is None else native_program(config.program_desc)
     has_folder = program is None and config.model_dir not in ("", None)
@@ -82,7 +91,8 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
         "model_dir": os.fsencode(folder),
         "program_desc": program,
         "scope": native_scope("scope", config.scope) if has_scope else None,
-        "place": checks.text("place", config.place).upper() or "CPU",
+        "place": place,
+        "gpu_bytes": _gpu_bytes(numbers["device_id"]) if place == "GPU" else 0,
         "trainer_endpoints": endpoints,
         "current_endpoint": checks.text("current_endpoint", config.current_endpoint),
         "enable_timer": checks.flag("enable_timer", config.enable_timer),
@@ -91,3 +101,10 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
             ranks, config.threads, config.timeout, config.cluster, alone=bool(endpoints)
         ),
     }
+
+
+def _gpu_bytes(index: int) -> int:
+    """Returns 0 if torch does not see that GPU. The runtime then says what is missing."""
+    with suppress(RuntimeError, AssertionError):
+        return int(torch.cuda.get_device_properties(index).total_memory)
+    return 0

@@ -1,17 +1,19 @@
 """`tugline.DistModel`."""
 
 import copy
-import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, Self
+
+import numpy as np
+from torch import Tensor
 
 from tugline._base import checks
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
 from tugline._cluster.handles import JobLock, Node, closer_of
 from tugline._serve.config import DistModelConfig, native_config
+from tugline._serve.generation import MAX_LOGPROBS, count, penalties, randomness
 from tugline._serve.tensors import Array, DistModelTensor, from_native, to_native, token_ids
-from tugline._train.options import MAX_SEED
 
 
 class Tokens(Iterator[int]):
@@ -21,12 +23,22 @@ class Tokens(Iterator[int]):
         # This keeps the model open while its tokens are being read.
         self._model = model
         self._job_lock, self._call = model._job_lock, call
+        # For each token so far, its log-probability, and the likeliest tokens with theirs.
+        self.logprobs: list[tuple[float, list[tuple[int, float]]]] = []
 
     def __next__(self) -> int:
         self._job_lock.check_process("model")
         if (token := self._call.next_token()) is None:
             raise StopIteration
+        if found := self._call.logprobs():
+            likeliest = zip(found["top_tokens"], found["top_logprobs"], strict=True)
+            self.logprobs.append((found["logprob"], list(likeliest)))
         return token
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache, once a token has come."""
+        return self._call.cached_tokens()
 
     def close(self) -> None:
         """Cancels the generation. Any thread may call this."""
@@ -37,7 +49,7 @@ class Tokens(Iterator[int]):
 class DistModel:
     """Serves an exported model in `pp_degree` stages, each of `mp_degree` tensor-parallel ranks.
 
-    Any number of threads may call it at once. Their calls overlap, and wait with the GIL released.
+    Any number of threads may call it at once. Their calls are batched, and wait without the GIL.
     """
 
     __module__ = "tugline"
@@ -91,11 +103,18 @@ class DistModel:
         prompt: Sequence[int] | Array | DistModelTensor,
         max_new_tokens: int | None = None,
         *,
+        inputs: Iterable[DistModelTensor] | None = None,
         end_token: int | Sequence[int] | None = None,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int | None = None,
+        presence_penalty: float | None = None,
+        frequency_penalty: float | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
+        generated: Sequence[int] = (),
         timeout: float | None = None,
     ) -> Tokens:
         """Starts one sequence, and streams its new tokens. It raises as `run` does.
@@ -104,22 +123,50 @@ class DistModel:
         given. Then it samples, and equal seeds give equal tokens.
 
         Args:
-            prompt: Token ids: a list, or an array with one row.
+            prompt: Token ids: a list, or an array with one row. For an encoder-decoder model it
+                is the encoder's first input, unless `inputs` are given.
             max_new_tokens: By default, as many as the model has room for.
+            inputs: The encoder's inputs, or those that the model takes besides its tokens.
             end_token: One or several. The sequence ends with it. By default they are the model's
                 own, and with `[]` it never ends early.
+            logit_bias: What is added to the logit of each of those tokens.
+            logprobs: Fills `Tokens.logprobs`, each with so many of the likeliest tokens.
+            generated: The new tokens of an earlier call, after which this one goes on.
             timeout: In seconds, for the whole sequence.
         """
-        most = 0 if max_new_tokens is None else _count("max_new_tokens", max_new_tokens)
+        if not isinstance(inputs, Iterable | None):
+            raise ConfigError(f"inputs must be a list of DistModelTensors, not {inputs!r:.60}")
+        tensors = list(inputs or ())
+        if _is_features(prompt):
+            is_labelled = isinstance(prompt, DistModelTensor)
+            tensors.append(prompt if is_labelled else DistModelTensor(prompt, copy=False))  # type: ignore[arg-type]
+            prompt = []
+        most = 0 if max_new_tokens is None else count("max_new_tokens", max_new_tokens)
         end_tokens = None if end_token is None else token_ids("end_token", end_token)
+        sampling = randomness(temperature, top_k, top_p, seed)
+        sampling |= penalties(presence_penalty, frequency_penalty, repetition_penalty, logit_bias)
+        if logprobs is not None:
+            sampling["logprobs"] = checks.whole_number("logprobs", logprobs, 0, MAX_LOGPROBS)
         generation = {
             "prompt": token_ids("the prompt", prompt),
             "max_new_tokens": most,
             "end_tokens": end_tokens or [],
             "ignores_end_tokens": end_tokens == [],
-            "sampling": _sampling(temperature, top_k, top_p, seed),
+            "sampling": sampling,
+            "generated": token_ids("generated", generated),
         }
-        return Tokens(self, self._opened().generate(generation, _limit(timeout)))
+        native = [to_native(each) for each in tensors]
+        return Tokens(self, self._opened().generate(generation, native, _limit(timeout)))
+
+    @property
+    def stats(self) -> dict[str, int]:
+        """The scheduler's counts and limits, on rank 0. Raises NodeError once a rank is lost."""
+        return self._opened().stats()
+
+    @property
+    def end_tokens(self) -> list[int]:
+        """The tokens with which the model ends a sequence. Only rank 0 has them."""
+        return self._opened().end_tokens()
 
     def close(self) -> None:
         """Stops the ranks. Runs in flight complete, and all other calls fail.
@@ -148,17 +195,7 @@ def _limit(timeout: object) -> float | None:
     return None if timeout is None else checks.seconds("timeout", timeout)
 
 
-def _count(keyword: str, value: object) -> int:
-    return checks.whole_number(keyword, value, 1, 2**62)
-
-
-def _sampling(temperature: object, top_k: object, top_p: object, seed: object) -> dict[str, Any]:
-    if temperature == 0 or all(each is None for each in (temperature, top_k, top_p, seed)):
-        return {"temperature": 0.0}
-    seed = secrets.randbits(64) if seed is None else seed
-    return {
-        "temperature": 1.0 if temperature is None else checks.positive("temperature", temperature),
-        "top_k": 0 if top_k is None else _count("top_k", top_k),
-        "top_p": 1.0 if top_p is None else checks.positive("top_p", top_p),
-        "seed": checks.whole_number("seed", seed, 0, MAX_SEED),
-    }
+def _is_features(prompt: object) -> bool:
+    if isinstance(prompt, np.ndarray | Tensor) and prompt.ndim > 1:
+        prompt = DistModelTensor(prompt, copy=False)
+    return isinstance(prompt, DistModelTensor) and prompt.as_tensor().is_floating_point()

@@ -55,6 +55,9 @@ void pack_weights(Module& module);
 /// Fuses the activation, reshape and residual sum that follow a packed matmul into it.
 void fuse_epilogues(ir::MutableGraph& graph);
 
+/// Replaces an RMS norm, and the rotary embedding before a paged attention, with one op each.
+void fuse_transformer_ops(Module& module);
+
 /// Lowers a convolution to im2col and matmuls if it has many weights and few pixels, as deep layers
 /// do in a small micro-batch.
 void convolution_to_matmul(ir::MutableGraph& graph);
@@ -104,6 +107,9 @@ void fuse_elementwise(ir::MutableGraph& graph);
 MatmulKernel matmul_for_this_cpu();
 /// Makes the float32 matmuls use that kernel, and the 16-bit ones that are already our op.
 void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel);
+
+/// Has the executor call an op once for each row, if a row's bits would depend on the others.
+void keep_rows_apart(ir::MutableGraph& graph);
 
 /// Fits the programs to the rank's GPU: factory ops create their tensors there, and portable ops
 /// replace those that only the CPU has. Variables that only the host reads get the device `HOST`.

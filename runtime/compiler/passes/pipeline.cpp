@@ -20,6 +20,7 @@ bool with_simd(Module& module) { return on_cpu(module) && cpu::are_fast(); }
 bool one_task(Module& module) { return !module.options().spans_tasks; }
 bool many_tasks(Module& module) { return !one_task(module); }
 bool partial_sums(Module& module) { return module.options().partial_gradient_sums; }
+bool batch_invariant(Module& module) { return module.options().batch_invariant; }
 bool frozen(Module& module) { return module.has_constant_weights(); }
 /// These passes assume weights that change. Packing and epilogues take their place for the others.
 bool trainable(Module& module) { return !frozen(module); }
@@ -73,6 +74,7 @@ constexpr Pass kPasses[] = {
   {"fold_batch_norm",       kOptimize, when<fast, frozen>,                  fold_batch_norm},
   {"pack_weights",          kOptimize, when<fast, frozen, on_cpu>,          pack_weights},
   {"fuse_epilogues",        kOptimize, when<fast, frozen, on_cpu>,          on_each_graph<fuse_epilogues>},
+  {"fuse_transformer_ops",  kOptimize, when<fast, frozen, on_cpu>,          fuse_transformer_ops},
   {"forget_erased_weights", kOptimize, frozen,                              forget_erased_weights},
   {"convolution_to_matmul", kOptimize, when<fast, trainable, on_cpu>,       on_each_graph<convolution_to_matmul>},
   {"split_gradient_sums",   kOptimize, when<fast, partial_sums>,            on_each_graph<split_gradient_sums>},
@@ -88,6 +90,7 @@ constexpr Pass kPasses[] = {
   {"fuse_elementwise",      kOptimize, when<fast, trainable, can_fuse_elementwise>, on_each_graph<fuse_elementwise>},
 
   {"choose_matmul",         kLower,    when<fast, on_cpu>,                  choose_matmul_for_this_cpu},
+  {"keep_rows_apart",       kLower,    when<batch_invariant, on_cpu>,       on_each_graph<keep_rows_apart>},
   {"retarget",              kLower,    on_gpu,                              retarget},
   {"fuse_optimizer_ops",    kLower,    on_gpu,                              fuse_optimizer_ops},
   {"plan_cuda_graphs",      kLower,    on_gpu,                              plan_cuda_graphs},

@@ -38,6 +38,8 @@ struct PassOptions {
   bool spans_tasks = false;
   /// Stages may accumulate a shared weight's gradient separately, and add the parts once a step.
   bool partial_gradient_sums = false;
+  /// The rows are the tokens of several requests, whose bits must not depend on one another.
+  bool batch_invariant = false;
 };
 
 void run_passes(PassPhase phase, pb::Program& program, const PassOptions& options = {});

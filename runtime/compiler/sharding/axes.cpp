@@ -33,6 +33,7 @@ class Labeller {
 
   std::optional<Axes> label() {
     if (op_.type() == ir::kSizeOp) return map(whole_at({dim(1)}), {});
+    if (op_.type() == ir::kPagedAttentionOp) return paged_attention();
     if (!op_.type().starts_with("aten::") || results_.empty() || op_.arguments().empty()) return {};
     const Rule* rule = find_rule();
     return rule != nullptr && is_met(rule->requirement) ? rule->apply(*this) : std::nullopt;
@@ -461,6 +462,15 @@ class Labeller {
     axes_.outputs.push_back({results_.at(0), queries});
     axes_.outputs.push_back({results_.at(1), {0, 1, kSequence}});
     return axes_;
+  }
+
+  /// Each rank then caches only its own heads.
+  Axes paged_attention() {
+    read(0, {kWhole, 1, kSequence, kHeadDim});
+    for (const int i : {1, 2})
+      read(i, {kWhole, tensor(i).sizes(1) == 1 ? kBroadcast : 1, kSequence, kHeadDim});
+    if (op_.arguments(7).has_variable()) read(7, {1});
+    return make({kWhole, kSequence, 1, kHeadDim});
   }
 
   Axes embedding() {

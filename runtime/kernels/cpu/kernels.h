@@ -189,6 +189,36 @@ struct HeadGradients {
   MutableMatrix value;
 };
 
+inline constexpr int64_t kKvBlockTokens = 16;
+inline constexpr int64_t kPagedTileRows = 6;
+
+/// One head's query for one token. It attends to the keys at those positions, both included.
+struct PagedQuery {
+  int64_t first_key;
+  int64_t last_key;
+  /// A score that joins the softmax and has no value.
+  float sink;
+  float* output;
+};
+
+/// Up to `kPagedTileRows` queries of one sequence, by rising position, that share a head of keys.
+struct PagedTile {
+  std::span<const PagedQuery> rows;
+  /// It has no gaps.
+  Matrix queries;
+  /// The head within block 0. It has its keys as [width, token], and then its values as [columns /
+  /// kKvBlockTokens, token, kKvBlockTokens].
+  const float* cache;
+  int64_t block_stride;
+  /// The sequence's block table.
+  const int32_t* blocks;
+  int64_t value_width;
+  float scale;
+  float softcap;
+  /// Scratch memory. A row has room for the keys of all rows, and for two blocks more.
+  MutableMatrix scores;
+};
+
 /// An elementwise op with one or two operands. A gradient op takes the output's gradient, and then
 /// the input of the forward function.
 enum class Operation : uint8_t {
@@ -262,6 +292,13 @@ struct Kernels {
   /// Rounds as libtorch does.
   void (*narrow)(Half format, const float* source, uint16_t* target, int64_t count);
   void (*update)(const HalfUpdate& update, int64_t begin, int64_t end);
+  void (*attend_paged)(const PagedTile& tile);
+  /// The weight may be null.
+  void (*rms_normalize)(const float* x, const float* weight, float epsilon, float* result,
+                        int64_t count);
+  /// Rotary position embedding of a row of two halves.
+  void (*rotate_halves)(const float* x, const float* cos, const float* sin, float* result,
+                        int64_t half);
 };
 
 inline constexpr int64_t kMaxSimdWidth = 16;

@@ -565,7 +565,7 @@ TEST_F(WorkerTest, ItsPrefetcherRefusesAnUploadWithoutData) {
               HasSubstr("without its tensors"));
 }
 
-/// Rank 1's caller, and a scheduler with one scope. The test plays the graph.
+/// Rank 1's caller, and a scheduler with one place. The test plays the graph.
 class SchedulerTest : public ActorTest {
  protected:
   void SetUp() override {
@@ -575,8 +575,9 @@ class SchedulerTest : public ActorTest {
     model.mutable_inputs(0)->add_sizes()->set_fixed(1);
     model.add_outputs()->set_name("y");
     model.add_variants();
-    model.mutable_decoder();
-    scheduler = std::make_shared<Scheduler>(model, 1, 2, [this](int) { ++admitted; });
+    model.add_decoders()->set_is_paged(true);
+    scheduler = std::make_shared<Scheduler>(model, BatchLimits{.kv_blocks = 1}, 2,
+                                            [this](int) { ++admitted; });
     scheduler->start();
     rank_0.set_scheduler(scheduler);
   }
@@ -604,7 +605,10 @@ class SchedulerTest : public ActorTest {
   }
 
   void finish_iteration(int64_t result) {
-    scheduler->next_iteration(0, Iteration{{}, {longs({result})}});
+    Batch done = batch ? *batch : scheduler->next_batch(0, std::nullopt).value();
+    done.header.mutable_members(0)->set_token(result);
+    done.tensors = {longs({result})};
+    batch = scheduler->next_batch(0, done);
     run();
   }
 
@@ -620,6 +624,7 @@ class SchedulerTest : public ActorTest {
 
   std::shared_ptr<Scheduler> scheduler;
   RemoteRequestQueue queue{rank_1.rpc(), 1, 2};
+  std::optional<Batch> batch;
   int admitted = 0;
   int requests = 0;
 };
@@ -647,7 +652,7 @@ TEST_F(SchedulerTest, StreamsEachTokenOnceAndInOrder) {
   EXPECT_TRUE(rest.message.is_done());
 }
 
-TEST_F(SchedulerTest, AcceptsAQueuedRequestWhenACancelledOneFreesItsScope) {
+TEST_F(SchedulerTest, AcceptsAQueuedRequestWhenACancelledOneFreesItsPlace) {
   auto first = generate(9);
   const auto second = generate(9);
   progress_of(*first);
@@ -655,11 +660,8 @@ TEST_F(SchedulerTest, AcceptsAQueuedRequestWhenACancelledOneFreesItsScope) {
   expect_to_wait(*second);
   first.reset();
   run();
-  EXPECT_FALSE(scheduler->next_iteration(0, std::nullopt));
-  scheduler->release_scope(0);
-  run();
   EXPECT_TRUE(progress_of(*second).value().message.is_accepted());
-  EXPECT_EQ(admitted, 2);
+  EXPECT_EQ(admitted, 1);
 }
 
 TEST_F(SchedulerTest, RefusesInputsThatDoNotFit) {

@@ -1,6 +1,6 @@
 """Runs a captured program, and compares what it gives with what PyTorch gives."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -19,8 +19,13 @@ _TOLERANCES = {"bfloat16": 8e-2, "float16": 1e-2}
 _TOLERANCE = 2e-4
 
 
-def run_trace(trace: Trace, weights: Weights, feeds: list[Tensor]) -> list[Tensor]:
-    """Raises tugline.Error if an op fails."""
+def run_trace(
+    trace: Trace,
+    weights: Weights,
+    feeds: list[Tensor],
+    chunks: Sequence[tuple[int, int, list[int]]] = (),
+) -> list[Tensor]:
+    """Raises tugline.Error if an op fails. `chunks` describe the batch of a paged decoder."""
     program = trace.program
     variables = program["variables"]
     state = {i: trace.state[v["name"]] for i, v in enumerate(variables) if v.get("kind") == "STATE"}
@@ -37,7 +42,8 @@ def run_trace(trace: Trace, weights: Weights, feeds: list[Tensor]) -> list[Tenso
         kinds |= dict.fromkeys(fed, "FEED")
         declared = [v | {"kind": kinds[i]} if i in kinds else v for i, v in enumerate(variables)]
         part = {"variables": declared, "ops": ops, "feeds": fed, "fetches": fetched}
-        live.update(zip(fetched, core.run_forward(part, own, [live[i] for i in fed]), strict=True))
+        results = core.run_forward(part, own, [live[i] for i in fed], chunks)
+        live.update(zip(fetched, results, strict=True))
         live = {index: tensor for index, tensor in live.items() if index in later}
     return [live[index] for index in program["fetches"]]
 

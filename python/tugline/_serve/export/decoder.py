@@ -28,7 +28,7 @@ _MAX_DEPTH = 8
 
 
 def decoder_of(forward: Forward, exported: Message) -> tuple[Message, Trace] | None:
-    """Returns the `Decoder` of messages/serving.proto, or warns why the cache cannot be used."""
+    """Returns the `Decoder` of messages/export.proto, or warns why the cache cannot be used."""
     names = [name for name in forward.example if name not in _LEFT_OUT]
     parameters = inspect.signature(forward.model.forward).parameters
     cache_name = next((name for name in _CACHE_NAMES if name in parameters), None)

@@ -41,7 +41,7 @@ def export(
         CheckpointError: The folder cannot be written. What it held is whole.
     """
     # These imports are late because they load sympy.
-    from tugline._serve.export.decoder import decoder_of
+    from tugline._serve.export.generation import generation_of
     from tugline._serve.export.variants import variants_of
 
     _check_arguments(model, inputs, fn)
@@ -50,9 +50,9 @@ def export(
     with progress.reporting("the export"), prepared(model, stored) as target:
         forward = Forward(model, inputs, fn, stored, target)
         exported, traces = variants_of(forward)
-        if fn is None and (found := decoder_of(forward, exported)):
-            exported["decoder"] = found[0]
-            traces.append(found[1])
+        if fn is None:
+            fields, more = generation_of(forward, exported)
+            exported, traces = exported | fields, traces + more
         exported["end_tokens"] = end_tokens_of(model, stored.origin)
         # Warn before the folder changes, because the caller may have turned warnings into errors.
         for message in dict.fromkeys(forward.warnings):

@@ -51,7 +51,7 @@ class Constraints:
         return f"{named.lhs} {named.rel_op} {named.rhs}" if named.is_Relational else str(named)
 
     def size_of(self, size: int | SymInt) -> Message:
-        """Returns the `Size` of messages/serving.proto."""
+        """Returns the `Size` of messages/export.proto."""
         env = self._dims.sizes.shape_env
         expression = (
             env.simplify(expression_of(size)) if isinstance(size, SymInt) else sympy.S(size)

@@ -22,6 +22,7 @@ from tugline._capture.blocks import Message
 from tugline._cli import starters
 from tugline._cli.endings import exit_status, format_warning
 from tugline._cli.outputs import can_write, checked_outputs, write_text
+from tugline._cli.serve import serve
 from tugline._cluster import launched
 from tugline._cluster.cluster import Cluster
 from tugline._cluster.launchers import find_launch
@@ -80,6 +81,7 @@ def tugline(
       tugline init pipeline demo     write a job that works
       tugline init clicks.csv demo   or propose one for your click log
       tugline run demo/job.toml
+      tugline serve MODEL            serve a language model over HTTP
 
     Exit status: 0 done, 1 the job failed, 2 a bad job file, flag or data file,
     143 stopped by SIGTERM after a checkpoint.
@@ -320,6 +322,9 @@ def predict(
         given, console = _notation(decimal, date_order), _console(stderr=True)
         rows = ctr_predict.predict_files(model_dir, data, output, keep or [], given, console)
     typer.echo(f"wrote {rows:,} prediction{'s' * (rows != 1)} to {output}", err=True)
+
+
+app.command()(serve)
 
 
 @app.command()

@@ -1,0 +1,1 @@
+"""Turns a Hugging Face name or folder into an export."""

@@ -52,6 +52,7 @@ class DistModelConfig:
     max_queue: int = 64
     kv_cache_mb: int | None = None
     max_batch_tokens: int | None = None
+    restarts: bool = False
 
     def __init__(self, **fields: Any) -> None:
         self.trainer_endpoints = []
@@ -78,6 +79,7 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
     for name in ("kv_cache_mb", "max_batch_tokens"):
         value = getattr(config, name)
         numbers[name] = 0 if value is None else checks.whole_number(name, value, 1, 2**31 - 1)
+    restarts = checks.flag("restarts", config.restarts)
     place = checks.text("place", config.place).upper() or "CPU"
     endpoints = checks.names("trainer_endpoints", config.trainer_endpoints)
     program = None if config.program_desc is None else native_program(config.program_desc)
@@ -99,7 +101,8 @@ def native_config(config: DistModelConfig) -> dict[str, Any]:
         "extensions": {"libraries": loaded_op_libraries()},
         "job": job_options(
             ranks, config.threads, config.timeout, config.cluster, alone=bool(endpoints)
-        ),
+        )
+        | {"restarts": restarts, "saves_on_sigterm": restarts},
     }
 
 

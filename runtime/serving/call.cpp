@@ -1,7 +1,11 @@
 #include "runtime/serving/call.h"
 
-#include <ATen/ops/ones_like.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
+
+#include <deque>
 
 #include "runtime/base/error.h"
 #include "runtime/serving/signature.h"
@@ -9,6 +13,8 @@
 
 namespace tugline {
 namespace {
+
+constexpr std::string_view kMask = "attention_mask";
 
 /// Each token id counts as a row, and so do about a thousand numbers of any other input.
 int64_t rows_of(const std::vector<at::Tensor>& feeds) {
@@ -50,6 +56,13 @@ at::Tensor as_row(std::span<const int64_t> tokens) {
   return at::tensor(c10::IntArrayRef(tokens.data(), tokens.size()), at::kLong).unsqueeze(0);
 }
 
+/// The cached and the new tokens, with which the feeds of a decoder that is not paged begin.
+std::vector<at::Tensor> decoder_feeds(std::span<const int64_t> tokens,
+                                      const pb::BatchMember& member) {
+  return {as_row(tokens.first(member.past())),
+          as_row(tokens.subspan(member.past(), member.count()))};
+}
+
 bool takes_token_ids(const pb::ExportedModel& model) {
   const pb::TensorSpec& ids = model.inputs(0);
   return ids.sizes_size() == 2 && ids.sizes(1).has_free() && ids.dtype().starts_with("int");
@@ -70,24 +83,112 @@ int logits_output(const pb::ExportedModel& model) {
   return static_cast<int>(output - model.outputs().begin());
 }
 
-/// An input without a name is the model's first. So are `ids`, unless they are empty, and a missing
-/// attention mask then has ones.
+/// A mask that hides nothing of `first`, the model's first input.
+at::Tensor full_mask(const pb::ExportedModel& model, const pb::TensorSpec& mask,
+                     const at::Tensor& first) {
+  const auto& known = model.inputs(0).sizes();
+  std::vector<int64_t> sizes;
+  for (const pb::Size& size : mask.sizes()) {
+    const auto dim = std::ranges::find(known, size.free(), &pb::Size::free) - known.begin();
+    sizes.push_back(size.has_free() && dim < first.dim() ? first.size(dim) : size.fixed());
+  }
+  return at::ones(sizes, parse_dtype(mask.dtype()));
+}
+
+/// An input without a name is the model's first, and so are `ids` unless they are empty. A missing
+/// attention mask has ones.
 BoundInputs bind_with_ids(const pb::ExportedModel& model, TensorBundle inputs,
                           std::span<const int64_t> ids) {
   const pb::TensorSpec& first = model.inputs(0);
+  if (!ids.empty()) {
+    inputs.tensors.push_back(as_row(ids).to(parse_dtype(first.dtype())));
+    inputs.metas.emplace_back();
+  }
   for (pb::TensorMeta& label : inputs.metas) {
     if (label.name().empty()) label.set_name(first.name());
   }
-  for (const pb::TensorSpec& input : model.inputs()) {
-    const bool is_mask = input.name() == "attention_mask" &&
-                         std::ranges::count(inputs.metas, input.name(), &pb::TensorMeta::name) == 0;
-    if (ids.empty() || (&input != &first && !is_mask)) continue;
-    const at::Tensor row = as_row(ids);
-    inputs.tensors.push_back((is_mask ? at::ones_like(row) : row).to(parse_dtype(input.dtype())));
-    inputs.metas.emplace_back().set_name(input.name());
+  const auto mask = std::ranges::find(model.inputs(), kMask, &pb::TensorSpec::name);
+  const auto given = std::ranges::find(inputs.metas, first.name(), &pb::TensorMeta::name);
+  if (mask != model.inputs().end() && given != inputs.metas.end() &&
+      std::ranges::count(inputs.metas, kMask, &pb::TensorMeta::name) == 0) {
+    inputs.tensors.push_back(full_mask(model, *mask, inputs.tensors[given - inputs.metas.begin()]));
+    inputs.metas.emplace_back().set_name(mask->name());
   }
   return bind_inputs(model, inputs);
 }
+
+/// Returns the inputs' rows with that index.
+TensorBundle item_of(const TensorBundle& inputs, int64_t index) {
+  TensorBundle item;
+  for (size_t i = 0; i < inputs.tensors.size(); ++i) {
+    item.tensors.push_back(inputs.tensors[i].narrow(0, index, 1).clone());
+    item.metas.emplace_back().set_name(inputs.metas[i].name());
+  }
+  return item;
+}
+
+/// Computes a forward pass for sizes that no variant admits, one row and one token at a time.
+class RunByDecoder final : public Call {
+ public:
+  RunByDecoder(const pb::ExportedModel& model, const TensorBundle& inputs, int64_t cache_tokens)
+      : model_(model) {
+    pb::ExportedModel signature;
+    *signature.mutable_inputs() = model.inputs();
+    *signature.mutable_outputs() = model.outputs();
+    signature.add_variants();
+    BoundInputs bound = bind_inputs(signature, inputs);
+    ids_ = bound.feeds[0].to(at::kLong).contiguous();
+    labels_ = std::move(bound.output_labels);
+    if (bound.feeds.size() > 1 && !bound.feeds[1].all().item<bool>()) {
+      throw Error(pb::Failure::CONFIG, "at a length other than its example's, this recurrent model",
+                  " takes no padding, and '", kMask, "' has zeros; run each row by itself");
+    }
+    for (const auto& [most, what] : {std::pair(max_length_of(model), "the model takes"),
+                                     std::pair(cache_tokens, "the KV cache holds")}) {
+      if (most > 0 && ids_.size(1) > most)
+        throw Error(pb::Failure::CONFIG, what, " at most ", most, " tokens, not ", ids_.size(1));
+    }
+  }
+
+  NextStep step() const override {
+    const std::span row(ids_.const_data_ptr<int64_t>() + row_ * ids_.size(1), ids_.size(1));
+    return {model_.variants_size(), &model_.decoders(0), row, ids_.size(1)};
+  }
+
+  std::vector<at::Tensor> describe(pb::BatchMember& member, bool /*may_repeat*/) override {
+    // The scheduler counts on from row to row, and begins again if it has dropped the cache.
+    if (member.past() == 0) position_ = 0;
+    member.set_past(position_);
+    std::vector feeds = decoder_feeds(step().tokens, member);
+    // The logits then come back as a forward pass's outputs do.
+    member.clear_count();
+    return feeds;
+  }
+
+  void take(const pb::BatchMember& /*member*/, std::vector<at::Tensor> results) override {
+    const at::Tensor logits = results.at(0).flatten();
+    if (!logits_.defined())
+      logits_ = at::empty({ids_.size(0), ids_.size(1), logits.numel()}, logits.scalar_type());
+    logits_[row_][position_].copy_(logits);
+    if (++position_ < ids_.size(1)) return;
+    position_ = 0;
+    if (row_ + 1 < ids_.size(0)) {
+      ++row_;
+      return;
+    }
+    answer.outputs = make_bundle({logits_});
+    answer.outputs->metas = std::move(labels_);
+    answer.is_done = true;
+  }
+
+ private:
+  const pb::ExportedModel& model_;
+  at::Tensor ids_;
+  std::vector<pb::TensorMeta> labels_;
+  int64_t row_ = 0;
+  int64_t position_ = 0;
+  at::Tensor logits_;
+};
 
 /// An encoder runs first, if there is one. A decoder then computes the prompt, and each new token.
 /// Without a decoder, each step is a forward pass over the whole sequence.
@@ -98,7 +199,8 @@ class Sequence final : public Call {
       : model_(model),
         generation_(std::move(generation)),
         tokens_(generation_.prompt().begin(), generation_.prompt().end()) {
-    if (model.has_encoder()) bind_encoder(inputs);
+    if (model.has_encoder())
+      model.has_placeholder_token() ? bind_items(inputs) : bind_encoder(inputs);
     if (tokens_.empty()) throw Error(pb::Failure::CONFIG, "the prompt must have a token");
     prompt_length_ = std::ssize(tokens_);
     // A model that cannot generate is refused before its lengths are looked at.
@@ -111,7 +213,8 @@ class Sequence final : public Call {
     if (generation_.end_tokens().empty()) *generation_.mutable_end_tokens() = model.end_tokens();
     if (generation_.ignores_end_tokens()) generation_.clear_end_tokens();
     for (const int64_t token : generation_.generated()) append(token);
-    if (other_inputs_ && !answer.is_done) pass_ = bind_with_ids(model_, *other_inputs_, tokens_);
+    if (other_inputs_ && !answer.is_done)
+      passes_.push_back(bind_with_ids(model_, *other_inputs_, tokens_));
     const int64_t vocabulary = other_inputs_ ? 0 : model.decoders(0).vocabulary();
     runs_alone = vocabulary > 0 &&
                  (std::ranges::min(tokens_) < 0 || std::ranges::max(tokens_) >= vocabulary);
@@ -119,9 +222,9 @@ class Sequence final : public Call {
 
   NextStep step() const override {
     const int first_decoder = model_.variants_size();
-    if (pass_) {
+    if (!passes_.empty()) {
       const int first = other_inputs_ ? 0 : first_decoder + model_.decoders_size();
-      return {.part = first + pass_->variant, .rows = rows_of(pass_->feeds)};
+      return {.part = first + passes_.front().variant, .rows = rows_of(passes_.front().feeds)};
     }
     const auto decoder = std::ranges::find_if(model_.decoders(), [&](const pb::Decoder& each) {
       return each.max_length() == 0 || std::ssize(tokens_) <= each.max_length();
@@ -140,25 +243,25 @@ class Sequence final : public Call {
         member.mutable_history()->Assign(tokens_.begin(), tokens_.end());
       }
     }
-    if (pass_) return pass_->feeds;
+    if (!passes_.empty()) return passes_.front().feeds;
     if (step().decoder->is_paged()) return {};
-    const std::span all(tokens_);
-    std::vector feeds{as_row(all.first(member.past())),
-                      as_row(all.subspan(member.past(), member.count()))};
+    std::vector feeds = decoder_feeds(tokens_, member);
     feeds.insert(feeds.end(), encoded_.begin(), encoded_.end());
     return feeds;
   }
 
   void take(const pb::BatchMember& member, std::vector<at::Tensor> results) override {
-    pass_.reset();
+    if (!passes_.empty()) passes_.pop_front();
     if (!member.has_sampling()) {
-      encoded_ = copies_of(std::move(results));
+      encoded_ = model_.has_placeholder_token() ? std::vector{at::cat({encoded_[0], results.at(0)})}
+                                                : copies_of(std::move(results));
       return;
     }
     answer.tokens.push_back(member.token());
     if (member.has_logprobs()) answer.logprobs.push_back(member.logprobs());
     append(member.token());
-    if (other_inputs_ && !answer.is_done) pass_ = bind_with_ids(model_, *other_inputs_, tokens_);
+    if (other_inputs_ && !answer.is_done)
+      passes_.push_back(bind_with_ids(model_, *other_inputs_, tokens_));
   }
 
  private:
@@ -167,11 +270,36 @@ class Sequence final : public Call {
     const std::vector<int64_t> ids =
         inputs.tensors.empty() ? std::exchange(tokens_, {}) : std::vector<int64_t>();
     if (inputs.tensors.empty() && ids.empty()) return;
-    pass_ = bind_with_ids(encoder, inputs, ids);
+    passes_.push_back(bind_with_ids(encoder, inputs, ids));
     // As in transformers, a decoder's prompt gets the start tokens unless it has them.
     const auto& start = model_.start_tokens();
     if (tokens_.empty() || (!start.empty() && tokens_[0] != start[0]))
       tokens_.insert(tokens_.begin(), start.begin(), start.end());
+  }
+
+  /// Each row of the inputs is an item, such as an image, for some placeholders in the prompt.
+  void bind_items(const TensorBundle& inputs) {
+    const auto& outputs = model_.encoder().outputs();
+    if (outputs.size() != 1 || outputs[0].sizes_size() != 2)
+      throw Error(pb::Failure::CONFIG, "the export's encoder does not give embeddings");
+    const pb::TensorSpec& embeddings = outputs[0];
+    encoded_ = {at::empty({0, embeddings.sizes(1).fixed()}, parse_dtype(embeddings.dtype()))};
+    if (inputs.tensors.empty()) return;
+    const auto rows = [](const at::Tensor& tensor) {
+      return tensor.dim() > 0 ? tensor.size(0) : 0;
+    };
+    const int64_t items = rows(inputs.tensors[0]), each = embeddings.sizes(0).fixed();
+    if (std::ranges::count(inputs.tensors, items, rows) != std::ssize(inputs.tensors))
+      throw Error(pb::Failure::CONFIG,
+                  "all inputs must have a row for each item, such as an image");
+    const int64_t found = std::ranges::count(tokens_, model_.placeholder_token());
+    if (found != items * each) {
+      throw Error(pb::Failure::CONFIG, "the prompt has ", found, " placeholders (token ",
+                  model_.placeholder_token(), "), and the inputs have ", items,
+                  " rows, each of which needs ", each);
+    }
+    for (int64_t i = 0; i < items; ++i)
+      passes_.push_back(bind_with_ids(model_.encoder(), item_of(inputs, i), {}));
   }
 
   void settle_length(int64_t cache_tokens) {
@@ -206,8 +334,8 @@ class Sequence final : public Call {
   /// It is set if no decoder is used.
   std::optional<TensorBundle> other_inputs_;
   int logits_ = 0;
-  /// The forward pass that is due: the encoder's, or one over the whole sequence.
-  std::optional<BoundInputs> pass_;
+  /// The forward passes that are due: the encoder's, or one over the whole sequence.
+  std::deque<BoundInputs> passes_;
   std::vector<at::Tensor> encoded_;
 };
 
@@ -216,14 +344,25 @@ class Sequence final : public Call {
 int64_t max_length_of(const pb::ExportedModel& model) {
   if (!model.decoders().empty()) return model.decoders().rbegin()->max_length();
   if (!takes_token_ids(model)) return 0;
-  const auto& ranges = model.variants().rbegin()->ranges();
-  const auto range =
-      std::ranges::find(ranges, model.inputs(0).sizes(1).free(), &pb::SizeRange::free);
-  return range == ranges.end() ? 0 : range->most();
+  int64_t most = 0;
+  for (const pb::Variant& variant : model.variants()) {
+    const auto& ranges = variant.ranges();
+    const auto range =
+        std::ranges::find(ranges, model.inputs(0).sizes(1).free(), &pb::SizeRange::free);
+    if (range == ranges.end() || !range->has_most()) return 0;
+    most = std::max(most, range->most());
+  }
+  return most;
 }
 
-std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs) {
-  return std::make_unique<PlainCall>(bind_inputs(model, inputs));
+std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs,
+                               int64_t cache_tokens) {
+  try {
+    return std::make_unique<PlainCall>(bind_inputs(model, inputs));
+  } catch (const Error&) {
+    if (!model.runs_by_decoder() || model.decoders().empty()) throw;
+  }
+  return std::make_unique<RunByDecoder>(model, inputs, cache_tokens);
 }
 
 std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation,

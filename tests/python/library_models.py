@@ -152,3 +152,100 @@ CASES = {
     "unet": Case(UNet, pictures, lambda model, batch: F.mse_loss(model(batch[0]), batch[0])),
     "lstm": Case(Recurrent, sentences, class_loss),
 }
+
+
+# The rest are for serving. Their weights are large, so that a wrong mask or position shows.
+SERVED = BERT_LIKE | {"num_hidden_layers": 2, "initializer_range": 0.3}
+GROUPED = SERVED | {"num_key_value_heads": 2, "head_dim": 8}
+SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+IMAGE_TOKEN = WORDS - 1
+TOKENS_PER_IMAGE = 4
+
+
+def causal(kind, **options):
+    config = transformers.AutoConfig.for_model(kind, **SPECIAL_TOKENS | options)
+    return transformers.AutoModelForCausalLM.from_config(config)
+
+
+def mistral(window=8):
+    return causal("mistral", sliding_window=window, **GROUPED)
+
+
+def gemma3(window=8):
+    kinds = ["full_attention", "sliding_attention"]
+    return causal("gemma3_text", sliding_window=window, layer_types=kinds, **GROUPED)
+
+
+def mixtral():
+    return causal("mixtral", num_local_experts=4, **GROUPED)
+
+
+def qwen3_moe():
+    experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    return causal("qwen3_moe", **experts, **GROUPED)
+
+
+def longrope():
+    """Its frequencies change after 12 tokens."""
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0} | factors
+    lengths = {"original_max_position_embeddings": 12, "max_position_embeddings": 48}
+    return causal("phi3", rope_parameters=rope, **lengths, **GROUPED)
+
+
+def dynamic_rope():
+    rope = {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 2.0}
+    return causal("llama", rope_parameters=rope, max_position_embeddings=32, **GROUPED)
+
+
+def mamba():
+    return causal("mamba", state_size=4, tie_word_embeddings=False, **SERVED)
+
+
+def mamba2():
+    sizes = {"num_heads": 4, "head_dim": 16, "n_groups": 1, "state_size": 4, "chunk_size": 8}
+    return causal("mamba2", **sizes, **SERVED)
+
+
+def jamba():
+    """A layer of Mamba, and one of attention with a mixture of experts."""
+    layers = {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}
+    return causal("jamba", mamba_d_state=4, use_mamba_kernels=False, **layers, **GROUPED)
+
+
+def lfm2():
+    """A layer of convolution, and one of attention."""
+    return causal("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=16, **GROUPED)
+
+
+def _encoder_decoder_sizes():
+    sizes = {"layers": 2, "attention_heads": 4, "ffn_dim": 48}
+    both = {f"{side}_{key}": size for side in ("encoder", "decoder") for key, size in sizes.items()}
+    others = {"vocab_size": WORDS, "d_model": 32, "init_std": 0.3, "decoder_start_token_id": 1}
+    return both | others | SPECIAL_TOKENS
+
+
+def bart():
+    config = transformers.BartConfig(
+        max_position_embeddings=32, forced_eos_token_id=None, **_encoder_decoder_sizes()
+    )
+    return transformers.BartForConditionalGeneration(config)
+
+
+def whisper():
+    """It takes features of [batch, 8, 20]."""
+    sizes = {"num_mel_bins": 8, "max_source_positions": 10, "max_target_positions": 32}
+    config = transformers.WhisperConfig(
+        begin_suppress_tokens=None, **sizes, **_encoder_decoder_sizes()
+    )
+    return transformers.WhisperForConditionalGeneration(config)
+
+
+def llava():
+    """It takes images of [3, 8, 8]."""
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=8, patch_size=4, **SERVED),
+        text_config=transformers.LlamaConfig(**GROUPED),
+        image_token_id=IMAGE_TOKEN,
+    )
+    return transformers.LlavaForConditionalGeneration(config)

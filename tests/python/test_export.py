@@ -14,6 +14,7 @@ from torch import nn
 import tugline
 from tugline._base.native import core
 from tugline._serve.export import check as export_check
+from tugline._serve.export import generation
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -112,10 +113,8 @@ def test_a_transformer_serves_other_sizes_and_padding(build, shape, most, tmp_pa
         expected = {k: v for k, v in model(**inputs).items() if torch.is_tensor(v)}
         torch.testing.assert_close(folder.run(**inputs), expected, rtol=1e-4, atol=1e-4)
 
-    assert ("decoder" in folder.model) == (build is not bert)
-    if decoder := folder.model.get("decoder"):
-        assert decoder["max_length"] == (most or 0)
-        check_decoder(decoder, folder.weights, model)
+    decoders = [(d["is_paged"], d["max_length"]) for d in folder.model["decoders"]]
+    assert decoders == [(True, most or 0)] * (build is not bert)
 
 
 def check_decoder(decoder, weights, model):
@@ -134,20 +133,28 @@ def check_decoder(decoder, weights, model):
     assert [each["variable"] for each in measured] == program["feeds"][:2]
 
 
-def test_a_sliding_window_gets_no_decoder_that_ends_early(tmp_path):
-    config = transformers.MistralConfig(num_key_value_heads=2, sliding_window=12, **TINY)
-    model = transformers.MistralForCausalLM(config).eval()
-    with pytest.warns(UserWarning, match="without a key-value cache.*window"):
-        folder = exported(model, {"input_ids": torch.randint(50, (2, 4))}, tmp_path)
+class Forgetful(nn.Module):
+    """Its cache drops the earlier tokens."""
 
-    assert "decoder" not in folder.model
-    ids = torch.randint(50, (1, 30))
-    actual = folder.run(input_ids=ids)["logits"]
-    torch.testing.assert_close(actual, model(ids).logits, rtol=1e-4, atol=1e-4)
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(50, 50)
+
+    def forward(self, ids, cache=None):
+        sums = self.words(ids).cumsum(1)
+        return sums, sums[:, -1]
+
+
+def test_a_cache_that_gives_other_logits_is_not_used(tmp_path):
+    with pytest.warns(UserWarning, match="without a key-value cache.*not the model's"):
+        folder = exported(Forgetful(), {"ids": torch.randint(50, (2, 4))}, tmp_path)
+
+    assert not folder.model.get("decoders")
 
 
 def test_a_meta_model_is_read_from_its_files_in_parts(tmp_path, monkeypatch):
     monkeypatch.setattr(export_check, "_PART_BYTES", 2000)
+    monkeypatch.setattr(generation, "paged_decoder_of", lambda *_: None)
     model = gpt2().eval()
     state = {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
     save_file(state, tmp_path / "model.safetensors")
@@ -160,7 +167,7 @@ def test_a_meta_model_is_read_from_its_files_in_parts(tmp_path, monkeypatch):
     ids = torch.randint(50, (1, 11))
     actual = folder.run(input_ids=ids)["logits"]
     torch.testing.assert_close(actual, model(ids).logits, rtol=1e-4, atol=1e-4)
-    check_decoder(folder.model["decoder"], folder.weights, model)
+    check_decoder(folder.model["decoders"][0], folder.weights, model)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -325,6 +332,27 @@ def test_a_model_that_changes_state_is_refused_and_left_as_it_was(rebinds, tmp_p
 
     assert model.calls == 0
     assert not (tmp_path / "model").exists()
+
+
+class Scratch(nn.Module):
+    def __init__(self, reads_first):
+        super().__init__()
+        self.reads_first = reads_first
+        self.register_buffer("last", torch.zeros(2))
+
+    def forward(self, x):
+        self.last.copy_(x.sum(0) + self.last if self.reads_first else x.sum(0))
+        return x * self.last
+
+
+def test_a_buffer_may_be_overwritten_only_before_it_is_read(tmp_path):
+    model, x = Scratch(reads_first=False), torch.randn(5, 2)
+    folder = exported(model, {"x": torch.ones(3, 2)}, tmp_path)
+
+    assert not model.last.any()
+    torch.testing.assert_close(folder.run(x=x)["output"], x * x.sum(0))
+    with pytest.raises(tugline.CaptureError, match="changes last in eval"):
+        tugline.export(Scratch(reads_first=True), {"x": x}, tmp_path)
 
 
 class ThroughNumpy(torch.autograd.Function):

@@ -403,6 +403,13 @@ def test_recurrent_modules_look_their_function_up(monkeypatch, kind, name):
         kind(1, 1)(torch.ones(1, 1, 1))
 
 
+def test_checks_of_tensors(monkeypatch):
+    seen = []
+    monkeypatch.setattr(torch, private.TENSOR_CHECK, lambda *arguments: seen.append(arguments))
+    torch._check_tensor_all(condition := torch.tensor(False), print)
+    assert seen == [(RuntimeError, condition, print)]
+
+
 @pytest.mark.parametrize("register", ["register_step_pre_hook", "register_step_post_hook"])
 def test_step_hooks(register):
     optimizer = sgd()

@@ -58,6 +58,12 @@ def inner_ops(op: Message) -> list[Message]:
     return [inner for block in op.get("blocks", ()) for inner in block["ops"]]
 
 
+def with_inner_ops(ops: list[Message]) -> Iterator[Message]:
+    for op in ops:
+        yield op
+        yield from with_inner_ops(inner_ops(op))
+
+
 def summarise(op: Message, variables: list[Message]) -> None:
     """Fills in the op's last argument, its writes and its results from the ops of its blocks."""
     ops = inner_ops(op)

@@ -129,11 +129,17 @@ def record_rebinding(recorder: Recorder, state: Tensor, new: Tensor) -> None:
     )
 
 
-def refuse_carried_tensors(recorder: Recorder, forward: Callable[[], object], where: str) -> None:
+def refuse_carried_tensors(
+    recorder: Recorder, forward: Callable[[], object], where: str, shares_sizes: bool
+) -> None:
     """Reruns a forward pass that stored tensors, and raises if it reads one that came from the
     batch or the weights. A cache of constants or a side output is harmless.
+
+    With `shares_sizes`, the second pass may read the dynamic dimensions that the first measured.
     """
     carried = {i for i in recorder.varying() if "kind" not in recorder.variables[i]}
+    if shares_sizes and recorder.table.sizes:
+        carried -= recorder.table.sizes.of_dynamic_dims.keys()
 
     first_pass = len(recorder.ops)
     logged, calls = len(recorder.forward_ops), len(recorder.calls)

@@ -262,7 +262,9 @@ class Recording:
         with patches.suspended():
             leaked_fakes = self.subject.scan().leaked_fakes
         if leaked_fakes:
-            side_effects.refuse_carried_tensors(self.recorder, self._call, leaked_fakes[0])
+            side_effects.refuse_carried_tensors(
+                self.recorder, self._call, leaked_fakes[0], shares_sizes=self.subject.is_function
+            )
 
     def so_far(self) -> Capture:
         """Returns what is captured so far, without a program."""

@@ -47,6 +47,8 @@ MODULE_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "
 GRADIENT_PROPERTIES = ("_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
 # The owner and the name of the namespace in which nn.LSTM and its siblings look up their op.
 RNN_FUNCTIONS = (nn.modules.rnn, "_VF")
+# The function of `torch` through which a library checks that all of a tensor is true.
+TENSOR_CHECK = "_check_tensor_all_with"
 
 _COND_CALLS_COMPILE = torch.__version__ < "2.12"
 _CONTROL_FLOW = f"{_control_flow.__package__}."

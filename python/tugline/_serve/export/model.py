@@ -1,5 +1,6 @@
 """The forward pass that is exported, and its runs in plain PyTorch."""
 
+import copy
 import dataclasses
 import inspect
 import threading
@@ -14,16 +15,17 @@ from torch.backends import mha
 
 from tugline._base.errors import CaptureError, ConfigError, Error, UnsupportedError
 from tugline._base.source import printable
-from tugline._base.torch_private import TorchDispatchMode, storage_id, tree_map_only, version_of
+from tugline._base.torch_private import TorchDispatchMode, storage_id, version_of
 from tugline._capture import cond, patches
 from tugline._capture.dependencies import Dependencies, DependencyTracker
 from tugline._capture.placeholders import copied_to_host, placeholders_on
 from tugline._capture.python_randomness import python_randomness_put_back
 from tugline._capture.python_state import PythonState
-from tugline._capture.schemas import bind, written_by
+from tugline._capture.schemas import bind, map_only, written_by
 from tugline._capture.step import explain
 from tugline._capture.target import CPU, Target
 from tugline._graphs.program_capture import Names
+from tugline._serve.export.media import media_of
 from tugline._storage.weights.weights import Weights
 
 Tensors = dict[str, Tensor]
@@ -72,7 +74,10 @@ class Forward:
         self.weights = weights
         self.example = {k: v.detach().cpu() for k, v in inputs.items() if isinstance(v, Tensor)}
         self.baked = {k: v for k, v in inputs.items() if k not in self.example}
+        self.media = media_of(model, self.example)
         self.warnings: list[str] = []
+        # If it is set, only the outputs with these names are kept.
+        self.kept_outputs: set[str] | None = None
         # The inputs that the model changes in place.
         self.overwritten: set[str] = set()
         # Where an error points if it has no better place.
@@ -83,6 +88,18 @@ class Forward:
         self._context = self.look()
         found = {path.removeprefix("loss_fn."): t for path, t in self._context.tensors.items()}
         self.names = Names(model, found)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is the model's own forward pass, and no function of the model."""
+        return self._fn is None
+
+    def part(self, example: Tensors, function: Callable[[Tensors], Tensors]) -> "Forward":
+        """Returns the pass that `function` makes through a part of the model."""
+        part = copy.copy(self)
+        part.example, part.baked, part.overwritten, part.kept_outputs = example, {}, set(), None
+        part._fn, part._takes_dict = lambda _, inputs: function(inputs), True
+        return part
 
     def look(self) -> Dependencies:
         return self._watcher.scan({})
@@ -105,7 +122,7 @@ class Forward:
                 f"the model returns a {type(result).__name__} with no tensor in it; pass an fn "
                 "that returns a tensor, or a dict or tuple of them"
             )
-        return outputs
+        return {name: t for name, t in outputs.items() if name in (self.kept_outputs or outputs)}
 
     def eagerly(self, function: Callable[[], Result]) -> Result:
         """Leaves the model and the random numbers as they were. Raises CaptureError."""
@@ -145,20 +162,31 @@ class Forward:
 
 
 class _ReadOnlyWeights(TorchDispatchMode):
-    """Refuses writes to the model's tensors, and loads those in files for one op at a time."""
+    """Refuses writes to the model's tensors, and loads those in files for one op at a time.
+
+    A buffer that is overwritten before it is read holds no state. Such a write goes to a copy.
+    """
 
     def __init__(self, state: Tensors, weights: Weights) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._weights = weights
         dense = {name: t for name, t in state.items() if t.layout == torch.strided}
         self._names = {_memory(tensor): name for name, tensor in dense.items()}
+        self._unread = {id(t) for t in dense.values() if not isinstance(t, nn.Parameter)}
+        self._copies: dict[int, Tensor] = {}
+
+    def _value(self, tensor: Tensor) -> Tensor:
+        self._unread.discard(id(tensor))
+        return self._weights.initial_value(self._copies.get(id(tensor), tensor))
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.aten.copy_.default and id(args[0]) in self._unread:
+            self._copies[id(args[0])] = self._value(args[0]).clone()
         for tensor in written_by(op, bind(op, args, kwargs)):
-            if name := self._names.get(_memory(tensor)):
+            if id(tensor) not in self._copies and (name := self._names.get(_memory(tensor))):
                 raise UnsupportedError(CHANGES_STATE.format(name))
-        args, kwargs = tree_map_only(Tensor, self._weights.initial_value, (args, kwargs))
+        args, kwargs = map_only(Tensor, self._value, (args, kwargs))
         return op(*args, **kwargs)
 
 

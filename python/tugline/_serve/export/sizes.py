@@ -1,6 +1,7 @@
 """Finds which input dimensions can be dynamic, and which must be equal, by running the model."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -17,7 +18,8 @@ _MAX_SUBSETS = 32
 
 
 class InputSizes:
-    def __init__(self, forward: Forward) -> None:
+    def __init__(self, forward: Forward, is_batched: bool = True) -> None:
+        """Unless it `is_batched`, dimension 0 of each input is static."""
         self._forward = forward
         self._example = forward.example
         self._values_of = _ragged_pairs(self._example)
@@ -29,9 +31,14 @@ class InputSizes:
         self.other: Point = {}
         # Later runs use the small sizes that earlier runs have found to work.
         self._small: dict[Dim, int] = {}
-        groups = [group for dims in self._candidates() for group in self._groups(dims)]
+        self._media = forward.media if is_batched else None
+        groups = self._groups_around_media()
+        parts = [(group, group) for group in groups]
+        if not groups:
+            candidates = self._candidates(is_batched)
+            groups = [group for dims in candidates for group in self._groups(dims)]
+            parts = [(part, group) for group in groups for part in self._parts(group)]
         order = list(self._example)
-        parts = [(part, group) for group in groups for part in self._parts(group)]
         for part, group in sorted(parts, key=lambda p: (p[0][0][1], order.index(p[0][0][0]))):
             name = self._name(part)
             self.dims[name] = part
@@ -42,13 +49,30 @@ class InputSizes:
         # Offsets that have one entry more than another size, with the name of that size.
         self.follows: dict[str, str] = {}
         self._find_offsets_with_an_end()
+        # The name of the number of images, or of other such items.
+        self.items = f"{self._media.inputs[0]}.0" if self._media else None
+        self.base = self.linked(self.base)
 
     def linked(self, point: Point) -> Point:
+        """Changes the sizes that depend on others, so that the model can accept them."""
+        if self._media and self.items and "sequence" in point:
+            sizes = self.given | point
+            placeholders = self._media.tokens_per_item * sizes[self.items]
+            least = placeholders // sizes["batch"] + 2
+            return point | {"sequence": max(point["sequence"], least)}
         return point | {k: point[v] + 1 for k, v in self.follows.items() if {k, v} <= point.keys()}
 
     def inputs(self, point: Point) -> Tensors:
         """Truncates or repeats the example. Dimensions that `point` does not name are kept."""
         return self._resized({dim: size for name, size in point.items() for dim in self.dims[name]})
+
+    def elements(self, point: Point) -> int:
+        """Counts the elements of `inputs(point)`."""
+        sizes = {dim: size for name, size in point.items() for dim in self.dims[name]}
+        return sum(
+            math.prod(sizes.get((name, dim), size) for dim, size in enumerate(tensor.shape))
+            for name, tensor in self._example.items()
+        )
 
     def names(self, dynamic: Iterable[str]) -> dict[Dim, str]:
         return {dim: name for name in dynamic for dim in self.dims[name]}
@@ -69,10 +93,23 @@ class InputSizes:
     def _size(self, dim: Dim) -> int:
         return self._example[dim[0]].shape[dim[1]]
 
-    def _candidates(self) -> list[list[Dim]]:
+    def _groups_around_media(self) -> list[list[Dim]]:
+        """A text must have room for its placeholders, which a search would not find by chance."""
+        if media := self._media:
+            rows, lengths = ([(name, dim) for name in media.text] for dim in (0, 1))
+            items = [(name, 0) for name in media.inputs]
+            sizes = dict.fromkeys(rows, 3) | dict.fromkeys(items, 2)
+            sizes |= dict.fromkeys(lengths, media.tokens_per_item + 4)
+            if self._accepts(sizes):
+                self._small = sizes
+                return [rows, items, lengths]
+        self._media = None
+        return []
+
+    def _candidates(self, is_batched: bool) -> list[list[Dim]]:
         """Groups the candidates by their example size. An image's height and width are static."""
         ranks = {name: tensor.dim() for name, tensor in self._example.items()}
-        dims = [(name, dim) for name, rank in ranks.items() for dim in range(rank)]
+        dims = [(name, dim) for name, rank in ranks.items() for dim in range(not is_batched, rank)]
         lengths = {self._size(d) for d in dims if d[1] > 0 and ranks[d[0]] <= 3}
         by_size: dict[int, list[Dim]] = {}
         for dim in sorted(dims, key=lambda dim: dim[1]):
@@ -137,6 +174,7 @@ class InputSizes:
         name, dim = part[0]
         is_ragged = any(key in self._values_of.values() for key, _ in part)
         is_ragged &= not any(key in self._values_of for key, _ in part)
+        is_ragged |= bool(self._media and name in self._media.inputs)
         usual = {0: None if is_ragged else "batch", 1: "sequence"}.get(dim)
         return usual if usual and usual not in self.dims else f"{name}.{dim}"
 
@@ -152,6 +190,8 @@ class InputSizes:
                 tensors[name] = old[torch.arange(count) * len(old) // count].clamp(max=rows)
                 if count > 1 and old[-1] == len(self._example[values]):
                     tensors[name][-1] = rows
+        if self._media and any(size != self._size(dim) for dim, size in sizes.items()):
+            tensors |= self._media.text_for(tensors)
         return tensors
 
 

@@ -1,7 +1,7 @@
 """Captures one program for export, and leaves in it only what a server needs."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -10,14 +10,17 @@ from torch import Tensor, nn
 
 from tugline._base.errors import CaptureError
 from tugline._base.source import quote
+from tugline._base.torch_private import version_of
 from tugline._capture import blocks
 from tugline._capture.batch import Axis, Batch
 from tugline._capture.blocks import Message
 from tugline._capture.callback import OP_TYPE
 from tugline._capture.step import Recording, Subject
+from tugline._serve.export import assertions
 from tugline._serve.export.model import CHANGES_STATE, Forward, Tensors
 from tugline._serve.export.sizes import Dim
 from tugline._serve.export.symbols import SIZES_REFUSED, Constraints
+from tugline._serve.export.writes import make_functional
 
 VALUES_REFUSED = "the model was exported for other values"
 
@@ -53,13 +56,13 @@ def trace(
     def call(_: nn.Module, feeds: Tensors) -> list[Tensor]:
         dims = recording.dynamic_dims
         assert dims is not None
-        # A decoder learns of a sliding window from the guard on its length.
-        dims.sizes.window_symbols.clear()
+        assertions.intercept(hides_values=forward.media is not None)
         with torch.no_grad():
             own = {k: t.clone() if k in forward.overwritten else t for k, t in feeds.items()}
             results = function(own)
-            # Each output is a tensor of its own, which an op has made.
-            seen = {id(feed) for feed in feeds.values()}
+            # Each output is a tensor of its own, which an op has made. A feed that was changed
+            # in place becomes one later.
+            seen = {id(feed) for feed in feeds.values() if not version_of(feed)}
             for name, result in results.items():
                 is_made = id(result) not in seen and hasattr(result, "fake_mode")
                 results[name] = result if is_made else result.clone()
@@ -93,6 +96,7 @@ def trace(
         program["variables"][feed]["name"] = f"input {key}"
     # The program begins with one op for each name, which measures that dimension.
     _hoist_guards(program, guards, len(set(names.values())))
+    make_functional(program)
     _drop_dead_code(program)
     _refuse_what_cannot_be_served(program)
     reads = _reads_of_values(program)
@@ -106,12 +110,6 @@ def spec(name: str, tensor: Tensor, sizes: list[Message]) -> Message:
     return {"name": name, "dtype": str(tensor.dtype).removeprefix("torch."), "sizes": sizes}
 
 
-def _all(ops: list[Message]) -> Iterator[Message]:
-    for op in ops:
-        yield op
-        yield from _all(blocks.inner_ops(op))
-
-
 def _hoist_guards(program: Message, moved: range, start: int) -> None:
     """Moves the guards to index `start`, so that bad sizes are refused before an op fails."""
     ops = program["ops"]
@@ -119,16 +117,23 @@ def _hoist_guards(program: Message, moved: range, start: int) -> None:
     for call in program["calls"]:
         call["position"] += len(moved)
     for position, op in enumerate(ops):
-        for each in _all([op]):
+        for each in blocks.with_inner_ops([op]):
             each["position"] = position
 
 
 def _drop_dead_code(program: Message) -> None:
-    ops, fetches = program["ops"], program["fetches"]
-    has_effects = {id(op) for op in ops if op["writes"] or not blocks.defined_by([op])}
-    program["ops"] = blocks.backward_slice(ops, program["variables"], fetches, roots=has_effects)
+    ops, variables, fetches = program["ops"], program["variables"], program["fetches"]
+
+    def has_effects(op: Message) -> bool:
+        if not op["writes"]:
+            return not blocks.defined_by([op])
+        written = blocks.written_storages([op], variables)
+        return "blocks" in op or any("kind" in variables[storage] for storage in written)
+
+    roots = {id(op) for op in ops if has_effects(op)}
+    program["ops"] = blocks.backward_slice(ops, variables, fetches, roots=roots)
     needed = blocks.read_by(program["ops"]).union(fetches)
-    for index, variable in enumerate(program["variables"]):
+    for index, variable in enumerate(variables):
         if index not in needed and variable.get("kind") in ("STATE", "CONSTANT"):
             for field in ("kind", "name", "data"):
                 variable.pop(field, None)
@@ -136,7 +141,7 @@ def _drop_dead_code(program: Message) -> None:
 
 def _refuse_what_cannot_be_served(program: Message) -> None:
     variables = program["variables"]
-    for op in _all(program["ops"]):
+    for op in blocks.with_inner_ops(program["ops"]):
         owners = [variables[variables[index]["storage"]] for index in op["writes"]]
         if changed := [owner["name"] for owner in owners if owner.get("kind") == "STATE"]:
             reason = CHANGES_STATE.format(changed[0])
@@ -155,22 +160,27 @@ def _refuse_what_cannot_be_served(program: Message) -> None:
         raise CaptureError(f"cannot export {place or 'the model'}: {reason}{quote(place)}")
 
 
+def _guards_a_read(op: Message) -> bool:
+    own = SIZES_REFUSED, assertions.INPUTS_REFUSED
+    return op["type"] == _GUARD and not op["arguments"][2]["text"].startswith(own)
+
+
 def _reads_of_values(program: Message) -> list[str]:
     varying, places = set(program["feeds"]), []
     for op in program["ops"]:
         if op["type"] != "tugline::size" and varying & blocks.read_by([op]):
             varying.update(blocks.defined_by([op]), op["writes"])
-            if op["type"] == _GUARD:
+            if _guards_a_read(op):
                 places.append(op["source"])
     return places
 
 
 def _strip_local_paths(program: Message) -> None:
     """Removes this machine's folders, and the source lines that guards quote."""
-    for op in _all(program["ops"]):
+    for op in blocks.with_inner_ops(program["ops"]):
         op["source"] = PurePath(op["source"]).name
-        text = op["arguments"][2]["text"] if op["type"] == _GUARD else ""
-        if text and not text.startswith(SIZES_REFUSED):
+        if _guards_a_read(op):
+            text = op["arguments"][2]["text"]
             place = (
                 PurePath(found[1]).name if (found := _GUARD_MESSAGE.match(text)) else op["source"]
             )

@@ -11,7 +11,9 @@ import torch
 
 from tugline._base.errors import CaptureError, Error
 from tugline._capture.blocks import Message
+from tugline._serve.export import rope
 from tugline._serve.export.check import agree, run_trace
+from tugline._serve.export.language_model import is_recurrent
 from tugline._serve.export.model import Forward, Tensors
 from tugline._serve.export.sizes import InputSizes, Point
 from tugline._serve.export.symbols import SIZES_REFUSED
@@ -20,8 +22,13 @@ from tugline._serve.export.trace import VALUES_REFUSED, Trace, spec, trace
 _MAX_VARIANTS = 12
 # With up to this many dynamic dimensions, every subset of them is tested at size 1.
 _MAX_MIXED = 4
-# Sizes beyond a bound are not tried where that would take long.
+# A program for greater sizes is traced but not run, which would take long.
 _MAX_TRIED_SIZE = 1025
+# The inputs of such a trace have at most this many elements.
+_MAX_TRACED_ELEMENTS = 1 << 24
+# A model that loops over its images gets a program for each number of them up to this.
+_MAX_ITEMS = 4
+_LOOKUPS = ("aten::embedding", "aten::index.Tensor")
 
 
 @dataclass(eq=False)
@@ -60,12 +67,19 @@ def _without_hints(traced: Trace) -> object:
     return traced.program | {"variables": fixed}, traced.outputs
 
 
-def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
+def variants_of(forward: Forward, is_batched: bool = True) -> tuple[Message, list[Trace]]:
     """Returns an `ExportedModel` without decoder and files, and the traces of its variants."""
-    expected = forward.run(forward.example)
-    sizes = InputSizes(forward)
-    search = _Search(forward, sizes, expected)
-    general = search.find_general()
+    limit = rope.dynamic_limit(forward.model)
+    with rope.within_dynamic_limit(forward):
+        expected = forward.run(forward.example)
+        sizes = InputSizes(forward, is_batched)
+        if sizes.items:
+            # An output of its own for each further image would not be there in every call.
+            one = sizes.linked(sizes.other | {"batch": 1, sizes.items: 1})
+            forward.kept_outputs = set(forward.run(sizes.inputs(one)))
+            expected = {k: v for k, v in expected.items() if k in forward.kept_outputs}
+        search = _Search(forward, sizes, expected, limit)
+        general = search.find_general()
     variants = search.variants
 
     names = sizes.names(search.dynamic)
@@ -74,7 +88,7 @@ def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
         dims = [(names.get((key, dim)), size) for dim, size in enumerate(tensor.shape)]
         inputs.append(spec(key, tensor, [{"free": f} if f else {"fixed": n} for f, n in dims]))
         inputs[-1]["offsets"] = sizes.kind_of_offsets(key)
-    if "batch" not in sizes.dims and any(tensor.dim() for tensor in forward.example.values()):
+    if is_batched and "batch" not in sizes.dims and any(t.dim() for t in forward.example.values()):
         forward.warnings.append(
             "the batch size stays as in the example: the model failed on others"
         )
@@ -98,8 +112,10 @@ def variants_of(forward: Forward) -> tuple[Message, list[Trace]]:
 
 
 class _Search:
-    def __init__(self, forward: Forward, sizes: InputSizes, expected: Tensors) -> None:
+    def __init__(self, forward: Forward, sizes: InputSizes, expected: Tensors, limit: int) -> None:
         self._forward = forward
+        # The longest sequence that may be served, or 0.
+        self._limit = limit
         self._sizes = sizes
         self._example_outputs = expected
         self.dynamic = list(sizes.dims)
@@ -150,6 +166,8 @@ class _Search:
 
     def _serve(self, point: Point, general: _Variant) -> bool:
         """Tests a point, and adds or narrows a variant if needed. Returns whether one serves it."""
+        if self._is_too_large_to_run(point):
+            return self._serve_untested(point, general)
         serving, expected = self._variant_for(point), self._expected(point)
         ones = [name for name in self.dynamic if point[name] == 1]
         if expected is not None:
@@ -174,13 +192,35 @@ class _Search:
                 self.variants.remove(serving)
         return self._variant_for(point) not in (None, serving)
 
+    def _is_too_large_to_run(self, point: Point) -> bool:
+        sizes = self._sizes
+        known = {n: max(p[n] for p in (sizes.given, sizes.base, sizes.other)) for n in point}
+        return any(size > max(_MAX_TRIED_SIZE, known[name]) for name, size in point.items())
+
+    def _serve_untested(self, point: Point, general: _Variant) -> bool:
+        """A trace is right within its guards, except at a size of 1 that no test has had."""
+        if serving := self._variant_for(point):
+            ones = [n for n in self.dynamic if point[n] == 1 and serving.ranges[n][1] != 1]
+            if not ones or any(all(each[n] == 1 for n in ones) for each in serving.checked):
+                serving.checked.append(point)
+                return True
+            serving.ranges |= {name: (2, serving.ranges[name][1]) for name in ones}
+        is_small = self._sizes.elements(point) <= _MAX_TRACED_ELEMENTS
+        return is_small and self._add(point, None, general)
+
     def _capture_general(self) -> _Variant:
         general = self._capture(self._at(self._sizes.base), may_merge=True)
         constraints = general.trace.constraints
-        if constraints.specialised:
-            for name in sorted(constraints.specialised):
-                self._warn_static(name, "it is taken as a plain number, as len() takes it")
-            self.dynamic = [name for name in self.dynamic if name not in constraints.specialised]
+        static = constraints.specialised - {self._sizes.items}
+        reason = "it is taken as a plain number, as len() takes it"
+        conditions = " ".join(map(constraints.text, constraints.conditions))
+        if not static and "sequence" in conditions and is_recurrent(self._forward):
+            # Its decoder serves the other lengths, which no range could tell from these.
+            static, reason = {"sequence"}, "the model's scan depends on the number of its chunks"
+        if static:
+            for name in sorted(static):
+                self._warn_static(name, reason)
+            self.dynamic = [name for name in self.dynamic if name not in static]
             return self._capture_general()
         for name, first in constraints.same_as.items():
             self._sizes.merge(name, first)
@@ -191,9 +231,13 @@ class _Search:
 
     def _bound_by_positions(self, variant: _Variant) -> None:
         """Bounds the sequence, for a clearer error than a lookup past the position embeddings."""
-        most = _max_positions(self._forward, variant.trace)
+        most = max_positions(self._forward, variant.trace.program)
         least, bound = variant.ranges.get("sequence", (1, 1))
-        if most and bound is None:
+        limit = self._limit
+        if limit and "sequence" in variant.ranges and least <= limit <= (bound or limit):
+            variant.ranges["sequence"] = least, limit
+            variant.is_at_limit = True
+        elif most and bound is None:
             inputs = self._sizes.inputs(self._at(self._sizes.other) | {"sequence": most + 1})
             if "position_ids" in inputs:
                 given = inputs["position_ids"]
@@ -212,7 +256,7 @@ class _Search:
                 ranges[name] = 1 if least <= 2 else least, most
         return _Variant(traced, ranges)
 
-    def _add(self, point: Point, expected: Tensors, general: _Variant) -> bool:
+    def _add(self, point: Point, expected: Tensors | None, general: _Variant) -> bool:
         if len(self.variants) >= _MAX_VARIANTS:
             return False
         try:
@@ -222,7 +266,7 @@ class _Search:
         self._bound_by_positions(variant)
         kinds = [[(o["name"], o["dtype"]) for o in v.trace.outputs] for v in (variant, general)]
         fits = kinds[0] == kinds[1] and variant.admits(point)
-        if not fits or self._mismatch(variant, point, expected):
+        if not fits or (expected is not None and self._mismatch(variant, point, expected)):
             return False
         if not self._variant_for(point) and any(each.absorb(variant) for each in self.variants):
             return True
@@ -254,7 +298,9 @@ class _Search:
         for name, (least, most) in variant.ranges.items():
             is_last = most in (None, 1) or (name == "sequence" and variant.is_at_limit)
             outside = [least - 1] + ([] if is_last else [(most or 0) + 1])
-            points += [small | {name: size} for size in outside if 1 < size <= _MAX_TRIED_SIZE]
+            if name == self._sizes.items:
+                outside = [size for size in outside if size <= _MAX_ITEMS]
+            points += [small | {name: size} for size in outside if size > 1]
         return points
 
     def _variant_for(self, point: Point) -> _Variant | None:
@@ -287,12 +333,18 @@ class _Search:
         return ""
 
 
-def _max_positions(forward: Forward, traced: Trace) -> int:
-    """Returns the config's maximum length if an embedding has that many rows, and else 0."""
-    most = getattr(getattr(forward.model, "config", None), "max_position_embeddings", None)
-    variables = traced.program["variables"]
-    tables = [op["arguments"][0] for op in traced.program["ops"] if op["type"] == "aten::embedding"]
-    rows = [variables[table["variable"]]["sizes"][0] for table in tables]
+def max_positions(forward: Forward, program: Message) -> int:
+    """Returns the config's maximum length if a table has that many rows, and else 0."""
+    config = getattr(forward.model, "config", None)
+    most = getattr(config, "max_target_positions", None)
+    most = most or getattr(config, "max_position_embeddings", None)
+    variables = program["variables"]
+    lookups = (op for op in program["ops"] if op["type"] in _LOOKUPS)
+    tables = (variables[index] for index in {op["arguments"][0]["variable"] for op in lookups})
+    rows = [table["sizes"][0] for table in tables if table.get("kind") == "STATE"]
+    # The vocabulary may have that size by chance.
+    if (vocabulary := getattr(config, "vocab_size", None)) in rows:
+        rows.remove(vocabulary)
     # Some models keep two rows for padding.
     return most if isinstance(most, int) and any(most <= n <= most + 2 for n in rows) else 0
 

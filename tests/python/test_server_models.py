@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 import tugline
 from http_servers import TEXT, Server, make_llama, make_tokenizer, until
-from nodes import SECRET, free_port
+from nodes import SECRET, free_port, stop
 from tugline._cli.commands import app
 from tugline._server import options
 from tugline._server.language.pooling import Pooling
@@ -243,3 +243,18 @@ def test_it_gives_up_when_the_ranks_cannot_start_again(tmp_path, llama):
             server.complete("a")
         assert server.process.wait(60) == 1
         assert "giving up after 5 failures" in server.log
+
+
+@only_long
+def test_requests_that_outlast_the_drain_get_503(tmp_path, llama):
+    tugline.export(llama[0], {"input_ids": torch.tensor([[3, 4, 5]])}, tmp_path / "llama")
+    with Server(tmp_path, tmp_path / "llama", "--pp", 2, "--drain-timeout", 0.1) as server:
+        (rank,) = server.children()
+        stop(rank.pid)
+        with closing(server.send("/v1/completions", {"prompt": "a"})) as waiting:
+            until(server.open_sequences)
+            server.process.terminate()
+            assert waiting.getresponse().status == 503
+        rank.resume()
+        assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log

@@ -108,5 +108,6 @@ def _model_config(options: Options) -> DistModelConfig:
         "kv_cache_mb": options.kv_cache_mb,
         "max_batch_tokens": options.max_batch_tokens,
         "cluster": None if options.cluster is None else Cluster(options.cluster, tls=options.tls),
+        "restarts": True,
     }
     return DistModelConfig(**{name: value for name, value in fields.items() if value is not None})

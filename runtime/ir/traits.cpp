@@ -91,7 +91,7 @@ const std::vector<TraitRow>& trait_table() {
       {kPython, "tugline_python::*"},
       {kHostOnly, cat("tugline_python::* ", kLocalIdsOp)},
       // Our other ops read numbers on the host, or talk to other ranks.
-      {kCapturable, cat("* ", own_matmuls, " ", kCudaElementwiseOp)},
+      {kCapturable, cat("* ", own_matmuls, " ", kCudaElementwiseOp, " ", kDequantizeOp)},
       {kSyncsWithHost,
        "*ctc_loss* *_linalg_* *linalg_eig* *linalg_matrix_exp* *histc* *bincount* "
        "*masked_scatter* *_embedding_bag* *embedding_renorm* *masked_fill*.Tensor"},

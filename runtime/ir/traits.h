@@ -56,11 +56,30 @@ struct HeadLossArgument {
 };
 inline constexpr const char* kRowIndicesOp = "tugline::row_indices";
 inline constexpr const char* kPackedMatmulOp = "tugline::packed_matmul";
+struct PackedMatmulArgument {
+  enum : uint8_t {
+    kRows,
+    kPanels,
+    kLayout,
+    kBias,
+    kActivation,
+    kSizes,
+    kAddend,
+    kAddendIsFirst,
+    kFactorPanels
+  };
+};
+inline constexpr const char* kPackedGroupedMatmulOp = "tugline::packed_grouped_matmul";
 inline constexpr const char* kPackedLookupOp = "tugline::packed_lookup";
 /// See kernels/paged_attention.h and kernels/transformer.h.
 inline constexpr const char* kPagedAttentionOp = "tugline::paged_attention";
 inline constexpr const char* kRmsNormOp = "tugline::rms_norm";
 inline constexpr const char* kRotaryOp = "tugline::rotary";
+/// See kernels/encoded_matrix.h.
+inline constexpr const char* kDequantizeOp = "tugline::dequantize";
+struct DequantizeArgument {
+  enum : uint8_t { kValues, kScales, kDepth, kGroupDepth, kDtype, kIndices };
+};
 
 inline constexpr const char* kAddAllRowsOp = "tugline::add_all_rows_";
 inline constexpr const char* kAddToRowsOp = "tugline::add_to_rows_";

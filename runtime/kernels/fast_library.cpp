@@ -4,6 +4,7 @@
 
 #include "runtime/kernels/batch_norm.h"
 #include "runtime/kernels/elementwise.h"
+#include "runtime/kernels/encoded_matrix.h"
 #include "runtime/kernels/head_loss.h"
 #include "runtime/kernels/im2col.h"
 #include "runtime/kernels/losses.h"
@@ -74,11 +75,18 @@ void define_fast_kernels(torch::Library& library) {
       &normalize_batch_backward);
   library.def("max_pool(Tensor images, int[8] window) -> (Tensor, Tensor)", &max_pool);
   library.def(
-      "packed_matmul(Tensor rows, Tensor panels, int columns, Tensor? bias, int activation, "
-      "int[]? sizes, Tensor? addend, bool addend_is_first) -> Tensor",
+      "packed_matmul(Tensor rows, Tensor panels, int[4] layout, Tensor? bias, int activation, "
+      "int[]? sizes, Tensor? addend, bool addend_is_first, Tensor? factor_panels) -> Tensor",
       &packed_matmul);
-  library.def("packed_lookup(Tensor panels, int columns, Tensor indices) -> Tensor",
+  library.def(
+      "packed_grouped_matmul(Tensor rows, Tensor panels, int[4] layout, Tensor ends) -> Tensor",
+      &packed_grouped_matmul);
+  library.def("packed_lookup(Tensor panels, int[4] layout, Tensor indices) -> Tensor",
               &packed_lookup);
+  library.def(
+      "dequantize(Tensor values, Tensor? scales, int depth, int group_depth, ScalarType dtype, "
+      "Tensor? indices) -> Tensor",
+      &dequantize);
 }
 
 }  // namespace tugline

@@ -2,31 +2,60 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <memory>
 #include <optional>
+#include <vector>
 
-#include "runtime/kernels/cpu/kernels.h"
+#include "runtime/kernels/encoded_matrix.h"
 
-/// Matmuls with a constant float32 weight that is packed once, as a tensor of sizes [panel, row,
-/// column within the panel]. A BLAS would repack the whole weight in every call, and its own packed
-/// formats are opaque, so a tied embedding could not read them.
+/// Matmuls in float32 with a constant weight that is packed once, in its own encoding. A BLAS would
+/// repack the whole weight in every call, and would round a row differently in each batch.
+///
+/// `panels` has the bytes of `cpu::Panels`, as [..., panel, byte]. A `layout` is the depth, the
+/// columns, the encoding and the depth of a group.
 namespace tugline {
 
 using cpu::Activation;
 
-/// False for all matrices on a CPU without AVX2, and under `TUGLINE_MATMUL=blas`.
-bool is_worth_packing(const at::Tensor& matrix);
+class Pages;
 
-/// Returns the panels. The last one is padded with zeros.
-at::Tensor pack_matrix(const at::Tensor& matrix);
+/// False if `TUGLINE_MATMUL` names a library, which then multiplies the float32 matrices.
+bool packs_float32();
+
+std::vector<int64_t> packed_layout(const EncodedMatrix& matrix);
+
+/// Packs matrices next to each other, so that small ones get huge pages too. The tensors that it
+/// returns keep all of that memory alive.
+class MatrixPacker {
+ public:
+  /// `capacity` is the sum of `bytes_for` over the matrices that it will pack.
+  explicit MatrixPacker(int64_t capacity, int64_t width = cpu::kernels().panel_width);
+  static int64_t bytes_for(const EncodedMatrix& matrix, int64_t width = cpu::kernels().panel_width);
+
+  /// Returns the panels.
+  at::Tensor pack(const EncodedMatrix& matrix);
+
+ private:
+  std::shared_ptr<Pages> pages_;
+  int64_t width_;
+  int64_t used_ = 0;
+};
 
 /// `activation(rows @ matrix + bias).view(sizes) + addend`. `addend_is_first` swaps the operands of
-/// that sum, whose order decides the result's strides.
-at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, int64_t columns,
+/// that sum, whose order decides the result's strides. With `factor_panels`, which have the same
+/// layout, the activation's result is first multiplied by `rows @` that matrix. The leading
+/// dimensions of `rows` count as one.
+at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, at::IntArrayRef layout,
                          const std::optional<at::Tensor>& bias, int64_t activation,
                          at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
-                         bool addend_is_first);
+                         bool addend_is_first, const std::optional<at::Tensor>& factor_panels);
+
+/// `_grouped_mm`: each matrix of the stack multiplies the next rows, up to its entry in `ends`.
+at::Tensor packed_grouped_matmul(const at::Tensor& rows, const at::Tensor& panels,
+                                 at::IntArrayRef layout, const at::Tensor& ends);
 
 /// `embedding(matrix.t(), indices)`, for an embedding that is tied to a packed weight.
-at::Tensor packed_lookup(const at::Tensor& panels, int64_t columns, const at::Tensor& indices);
+at::Tensor packed_lookup(const at::Tensor& panels, at::IntArrayRef layout,
+                         const at::Tensor& indices);
 
 }  // namespace tugline

@@ -2,12 +2,32 @@
 
 #include <ATen/Parallel.h>
 #include <ATen/TensorIterator.h>
-#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 
 #include <algorithm>
 #include <atomic>
+#include <map>
 
 namespace tugline {
+namespace {
+
+/// `at::parallel_for` is a template, so our build would have to link the same OpenMP as libtorch.
+/// An iterator reaches the same threads. It is kept, since making one costs as much as a small op.
+at::TensorIterator& one_item_each(int64_t threads) {
+  thread_local std::map<int64_t, at::TensorIterator> iterators;
+  auto found = iterators.find(threads);
+  if (found == iterators.end()) {
+    // Nothing reads the items, and the allocator of this thread may not live as long as they do.
+    static std::byte unread;
+    const at::Tensor items = at::from_blob(&unread, {1}, at::kByte).expand({threads});
+    found =
+        iterators.emplace(threads, at::TensorIteratorConfig().add_owned_const_input(items).build())
+            .first;
+  }
+  return found->second;
+}
+
+}  // namespace
 
 void parallel_for(int64_t count, c10::function_ref<void(int64_t)> work) {
   if (count == 1) return work(0);
@@ -17,9 +37,7 @@ void parallel_for(int64_t count, c10::function_ref<void(int64_t)> work) {
   };
   const int64_t threads = std::min<int64_t>(at::get_num_threads(), count);
   if (threads <= 1) return worker(nullptr, nullptr, 0, 0);
-  // `at::parallel_for` is a template, so our build would have to link the same OpenMP as libtorch.
-  const at::Tensor one_each = at::empty({threads}, at::kByte);
-  at::TensorIterator::borrowing_nullary_op(one_each).for_each(worker, 1);
+  one_item_each(threads).for_each(worker, 1);
 }
 
 int64_t useful_threads(int64_t count, int64_t cost) {

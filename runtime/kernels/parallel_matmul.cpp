@@ -1,8 +1,7 @@
 #include "runtime/kernels/parallel_matmul.h"
 
-#include <ATen/native/CPUBlas.h>
-
 #include <algorithm>
+#include <concepts>
 #include <variant>
 
 #include "runtime/kernels/parallel.h"
@@ -31,13 +30,14 @@ struct GridOf {
   AxisSplit columns;
   void (*kernel)(const Matmul&);
 
-  void run(const Matmul& matmul) const {
+  /// Each block is computed for all the matmuls, in order.
+  void run(const std::same_as<Matmul> auto&... matmuls) const {
     const int64_t blocks = rows.parts * columns.parts;
-    if (blocks == 1) return kernel(matmul);
+    if (blocks == 1) return (kernel(matmuls), ...);
     parallel_for(blocks, [&](int64_t index) {
       const int64_t i = index % rows.parts;
       const int64_t j = index / rows.parts;
-      kernel(matmul.part(rows.begin(i), rows.size(i), columns.begin(j), columns.size(j)));
+      (kernel(matmuls.part(rows.begin(i), rows.size(i), columns.begin(j), columns.size(j))), ...);
     });
   }
 };
@@ -59,39 +59,36 @@ MatmulGrid grid_for(const cpu::Matmul& m, cpu::Matrix /*weight*/) {
   return strided_grid(m, cpu::kernels().matmul);
 }
 
-/// Multiplies panels of another width than our micro-kernels take, with oneDNN's.
-void matmul_by_brgemm(const cpu::Matmul& m) {
-  if (m.rows == 1) return cpu::kernels().matmul(m);
-  const auto& weight = std::get<cpu::Panels>(m.right);
-  for (int64_t done = 0; done < m.depth; done += cpu::kPackedBlockDepth) {
-    for (int64_t column = 0; column < m.columns; column += weight.width) {
-      at::native::cpublas::brgemm(m.rows, std::min(weight.width, m.columns - column),
-                                  std::min(cpu::kPackedBlockDepth, m.depth - done),
-                                  m.left.row_stride, weight.width, m.result.row_stride,
-                                  done > 0 || m.epilogue.accumulates, m.left.data + done,
-                                  weight.from(done, column).data, m.result.data + column, false);
-    }
-  }
-  cpu::kernels().apply_epilogue(m.epilogue, m.result, m.rows, m.columns);
-}
-
-/// A packed weight needs no copy, so the blocks are small, which balances the threads.
+/// The threads get equally many blocks. Each is small enough for its result to stay in the cache,
+/// and for a thread that is held up to delay the others little.
 MatmulGrid grid_for(const cpu::Matmul& m, cpu::Panels weight) {
-  constexpr int64_t kRegisterRows = 6;
-  constexpr int64_t kColumns = 384;
-  const bool is_ours = weight.width == cpu::kernels().panel_width;
-  // oneDNN does not prefetch the next panel, and needs more rows to make up for the wait.
-  const int64_t max_rows = is_ours ? 72 : 528;
-  const AxisSplit rows = split_every(cpu::even_part(m.rows, max_rows, kRegisterRows), m.rows);
-  // The blocks are narrower where there would be too few of them.
-  return {rows, split_every(rows.parts > 2 ? kColumns : kColumns / 2, m.columns),
-          is_ours ? cpu::kernels().matmul : matmul_by_brgemm};
+  constexpr int64_t kRegisterRows = 12;
+  constexpr int64_t kMostRows = 264;
+  constexpr int64_t kResultFloats = int64_t{96} << 10;
+  constexpr int64_t kWeightBytes = int64_t{2} << 20;
+  AxisSplit rows = split_every(cpu::even_part(m.rows, kMostRows, kRegisterRows), m.rows);
+  AxisSplit columns = split_every(weight.width, m.columns);
+  const int64_t panel_cost = m.depth * weight.width;
+  const int64_t threads = useful_threads(columns.units * m.rows, panel_cost);
+  const int64_t parts =
+      std::max(cpu::ceil_div(std::min(m.rows, rows.unit) * m.columns, kResultFloats),
+               cpu::ceil_div(columns.units * weight.panel_bytes(), kWeightBytes));
+  columns.parts = std::min(columns.units, cpu::ceil_div(parts, threads) * threads);
+  if (rows.parts * columns.parts < threads) {
+    const int64_t height = cpu::ceil_div(m.rows, cpu::ceil_div(threads, columns.parts));
+    rows = split_every(cpu::even_part(m.rows, height, kRegisterRows), m.rows);
+  }
+  return {rows, columns, cpu::kernels().matmul};
 }
 
 }  // namespace
 
 void parallel_matmul(const cpu::Matmul& matmul) {
   std::visit([&](const auto& weight) { grid_for(matmul, weight).run(matmul); }, matmul.right);
+}
+
+void parallel_matmul(const cpu::Matmul& first, const cpu::Matmul& second) {
+  std::visit([&](const auto& weight) { grid_for(first, weight).run(first, second); }, first.right);
 }
 
 void parallel_matmul(const cpu::HalfMatmul& matmul) {

@@ -1,9 +1,11 @@
 #include "runtime/serving/export_file.h"
 
 #include <filesystem>
+#include <map>
 
 #include "runtime/base/checksum.h"
 #include "runtime/base/error.h"
+#include "runtime/ir/traits.h"
 #include "runtime/ir/verifier.h"
 #include "runtime/tensor/dtype.h"
 
@@ -45,12 +47,47 @@ bool is_intact(pb::ExportFile& file, size_t file_bytes) {
   return file.version() > 1 && file.xxh3() == checksum_of(file.model());
 }
 
+/// A rank's passes emit these ops, and trust their arguments.
+bool is_frozen_op(const pb::Op& op) {
+  return op.type() == ir::kDequantizeOp || op.type() == ir::kPackedMatmulOp;
+}
+
+void check_quantized_weights(pb::ExportedModel& model) {
+  std::map<std::string_view, const pb::QuantizedWeight*> listed;
+  auto require = [](bool holds, std::string_view name, const char* complaint) {
+    if (!holds) throw Error(pb::Failure::CONFIG, "the quantised weight '", name, "' ", complaint);
+  };
+  for (const pb::QuantizedWeight& weight : model.quantized_weights()) {
+    require(listed.emplace(weight.name(), &weight).second, weight.name(), "is listed twice");
+    require(weight.format() != pb::QuantizedWeight::UNKNOWN &&
+                pb::QuantizedWeight::Format_IsValid(weight.format()),
+            weight.name(), "has an unknown format");
+  }
+  auto unread = listed;
+  for (const pb::Program* program : programs_of(model)) {
+    for (const pb::Variable& variable : program->variables()) {
+      if (!is_persistent(variable) || !listed.contains(variable.name())) continue;
+      const at::ScalarType dtype = parse_dtype(variable.dtype());
+      require((dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) &&
+                  (variable.sizes_size() == 2 || variable.sizes_size() == 3) &&
+                  std::ranges::count(variable.sizes(), 0) == 0,
+              variable.name(), "is not a matrix of floats");
+      unread.erase(variable.name());
+    }
+  }
+  for (const auto& [name, weight] : unread)
+    require(false, name, "is not one of the model's weights");
+}
+
 void check_model(pb::ExportedModel& model, uint32_t version) {
   for (pb::Program* program : programs_of(model)) {
     ir::refuse_python(program->ops());
     ir::check_stored(*program, ir::Inputs::kDeclared);
     program->clear_extensions();
+    if (std::ranges::any_of(program->ops(), is_frozen_op))
+      throw Error(pb::Failure::CONFIG, "it has ops that no export has");
   }
+  check_quantized_weights(model);
   auto fits = [&](const pb::Decoder& decoder) {
     return is_consistent(decoder, model.encoder().outputs_size());
   };

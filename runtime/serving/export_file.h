@@ -8,6 +8,8 @@
 namespace tugline {
 
 inline constexpr const char* kExportFileName = "program.pb";
+/// A quantised weight's scales are in the file of its values, under its name and this.
+inline constexpr const char* kScalesSuffix = "@scales";
 
 /// It refuses Python ops, and names no libraries, so that opening a model loads no code.
 std::string to_export_file(pb::ExportedModel model);

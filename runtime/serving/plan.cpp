@@ -4,10 +4,13 @@
 
 #include "runtime/base/error.h"
 #include "runtime/compiler/partition/serving_stages.h"
+#include "runtime/compiler/passes/casts.h"
 #include "runtime/compiler/passes/pipeline.h"
+#include "runtime/compiler/passes/widen_program.h"
 #include "runtime/compiler/sharding/shard.h"
 #include "runtime/ir/traits.h"
 #include "runtime/serving/export_file.h"
+#include "runtime/serving/export_weights.h"
 
 namespace tugline {
 namespace {
@@ -52,10 +55,34 @@ void count_cache(const pb::StagePlan::Part& part, pb::ServingEstimate& estimate)
       std::max(estimate.cache_bytes_per_sequence(), per_sequence));
 }
 
+/// CPUs compute in float32. A decoder's cache and logits never leave the job, and so stay wide.
+void widen_half_model(pb::ExportedModel& model) {
+  const std::vector<pb::Program*> programs = programs_of(model);
+  auto has_half_weights = [](const pb::Program* program) {
+    return std::ranges::any_of(program->variables(), [](const pb::Variable& variable) {
+      return is_persistent(variable) && is_half(variable);
+    });
+  };
+  auto needs_halves = [](const pb::Program* program) { return reinterprets_halves(*program); };
+  if (std::ranges::none_of(programs, has_half_weights) ||
+      std::ranges::any_of(programs, needs_halves))
+    return;
+  for (int i = 0; i < std::ssize(programs); ++i) {
+    pb::Program& program = *programs[i];
+    const int decoder = i - model.variants_size();
+    if (decoder < 0 || decoder >= model.decoders_size()) {
+      widen_program(program, program.feeds_size(), program.fetches_size());
+    } else {
+      widen_program(program, program.feeds_size() - model.decoders(decoder).growing_dims_size(), 0);
+    }
+  }
+}
+
 class ServingPlanner {
  public:
-  ServingPlanner(const ServingLayout& layout, int programs)
-      : mesh_(layout.mesh()),
+  ServingPlanner(const ServingLayout& layout, int programs, StoredForms forms)
+      : forms_(std::move(forms)),
+        mesh_(layout.mesh()),
         processor_(layout.on_gpus ? Processor::kGpu : Processor::kCpu),
         held_(mesh_.ranks()) {
     for (int rank = 0; rank < mesh_.ranks(); ++rank) {
@@ -112,7 +139,11 @@ class ServingPlanner {
         *wanted.mutable_whole() =
             *std::ranges::find(unsharded.variables(), sliced->second.source, &pb::Variable::name);
       }
-      held_[rank].bytes += byte_count(variable);
+      const auto form = forms_.find(wanted.whole().name());
+      const bool stays_narrow =
+          form != forms_.end() && variable.sizes_size() > 1 && variable.sizes_size() < 4;
+      held_[rank].bytes +=
+          stays_narrow ? form->second.bytes_of(element_count(variable)) : byte_count(variable);
     }
     auto& stage = *plan_.estimate.mutable_stages(mesh_.coordinate(rank).stage);
     stage.set_weight_bytes(std::max(stage.weight_bytes(), held_[rank].bytes));
@@ -134,6 +165,7 @@ class ServingPlanner {
     }
   }
 
+  StoredForms forms_;
   DeviceMesh mesh_;
   Processor processor_;
   ServingPlan plan_;
@@ -153,7 +185,9 @@ ServingPlan plan_serving(pb::ExportedModel model, const ServingLayout& layout) {
     run_passes(PassPhase::kCleanUp, *program);
     refuse_changes_of_state(*program);
   }
-  ServingPlanner planner(layout, static_cast<int>(programs.size()));
+  ServingPlanner planner(layout, static_cast<int>(programs.size()), stored_forms_of(model));
+  // A scope's weights are not in files, and keep their dtypes.
+  if (!layout.on_gpus && !model.weight_files().empty()) widen_half_model(model);
   // The last variant is the most general.
   for (int i = model.variants_size() - 1; i >= 0; --i) planner.add(i, *programs[i]);
   int index = model.variants_size();

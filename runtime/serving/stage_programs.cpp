@@ -33,7 +33,7 @@ RandomStream random_of(const Batch& batch) { return {0, batch.header.number(), 0
 StagePrograms::StagePrograms(pb::StagePlan plan, const TensorBundle& given, const Gpu* gpu)
     : paged_cache_(plan.kv_blocks()) {
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  if (!plan.folder().empty()) read_weights(plan, state_);
+  NarrowWeights narrow = plan.folder().empty() ? NarrowWeights() : read_weights(plan, state_);
   for (int i = 0; i < std::ssize(given.tensors); ++i)
     state_[plan.weights(i).name()] = copy_with_layout(given.tensors[i]);
   std::vector<pb::RankProgram> programs;
@@ -41,6 +41,7 @@ StagePrograms::StagePrograms(pb::StagePlan plan, const TensorBundle& given, cons
     parts_.push_back({nullptr, empty_cache_of(part), part.sends_whole_storages(), part.is_paged()});
     programs.push_back(std::move(*part.mutable_program()));
   }
+  add_narrow_weights(std::move(narrow), programs, state_);
   PassOptions options{.fast = true, .device = gpu != nullptr ? gpu->device() : c10::kCPU};
   run_passes(PassPhase::kOptimize, programs, options, &state_);
   for (auto& [name, weight] : state_) weight = moved_to(options.device, weight);

@@ -89,11 +89,11 @@ TEST_F(CpuKernels, MultiplyAnySizesFormatsAndEpiloguesAndWriteNothingElse) {
     corner(truth).copy_(y);
 
     for (const Kernels* kernels : widths) {
-      // One row may also read wider panels.
-      const int64_t width = kernels->panel_width * (rows == 1 ? up_to(2) : 1);
+      const int64_t width = kernels->panel_width;
       const at::Tensor panels = is_packed ? pack(right, width) : right;
+      const auto* bytes = static_cast<const std::byte*>(panels.const_data_ptr());
       const Weight weight =
-          is_packed ? Weight(Panels{panels.data_ptr<float>(), width, depth * width}) : in(right);
+          is_packed ? Weight(Panels{bytes, Encoding::kFloat32, width, depth}) : in(right);
       const at::Tensor result = before.clone();
       kernels->matmul({rows, depth, columns, in(left), weight, out(result), epilogue});
       // Sums of up to 1,120 terms of size 1.

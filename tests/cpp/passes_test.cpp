@@ -241,15 +241,16 @@ TEST_F(Passes, AWeightIsPackedOnlyIfThatReplacesIt) {
   fetch(op("aten::mm", {feed({2, 256}), weight("own", {256, 256})}, {2, 256}));
   fetch(op("aten::mm", {feed({2, 256}), shared}, {2, 256}));
   fetch(shared);
-  if (!is_worth_packing(state["own"])) GTEST_SKIP() << "this CPU packs nothing";
+  if (!packs_float32()) GTEST_SKIP() << "TUGLINE_MATMUL is set";
   EXPECT_THAT(after(pack_weights), ElementsAre(ir::kPackedMatmulOp, "aten::mm"));
   EXPECT_FALSE(state.contains("own"));
 }
 
 TEST_F(Passes, APackedMatmulTakesOneActivationAndASum) {
-  const pb::Value packed = op(
-      ir::kPackedMatmulOp,
-      {feed(), feed(), integer_value(4), {}, integer_value(0), {}, {}, boolean_value(false)}, {4});
+  const pb::Value packed =
+      op(ir::kPackedMatmulOp,
+         {feed(), feed(), integer_value(4), {}, integer_value(0), {}, {}, boolean_value(false), {}},
+         {4});
   const pb::Value sum = op("aten::add.Tensor", {op("aten::relu", {packed}, {4}), feed(), one}, {4});
   fetch(op("aten::relu", {sum}, {4}));
   EXPECT_THAT(after<fuse_epilogues>(), ElementsAre(ir::kPackedMatmulOp, "aten::relu"));

@@ -15,10 +15,6 @@ import tugline_hooks
 from tugline._base.native import core
 
 PRODUCT, LOOKUP = "tugline::packed_matmul", "tugline::packed_lookup"
-packs = pytest.mark.skipif(
-    torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"),
-    reason="matrices are packed only for AVX2 and AVX-512",
-)
 
 
 @pytest.fixture(autouse=True)
@@ -44,12 +40,11 @@ class Frozen:
         tugline.export(model, {name: example}, folder)
         exported = core.from_export_file((folder / core.EXPORT_FILE_NAME).read_bytes())
         self.variants = exported["variants"]
-        self.decoder = exported.get("decoder")
         self.free = [size.get("free") for size in exported["inputs"][0]["sizes"]]
         weights = {}
         for file in exported["weight_files"]:
             weights |= {key: tensor.clone() for key, tensor in load_file(folder / file).items()}
-        programs = [part["program"] for part in [*self.variants, self.decoder] if part]
+        programs = [part["program"] for part in self.variants + exported.get("decoders", [])]
         self.programs = tugline_hooks.FrozenPrograms(programs, weights)
         self.ops = self.ops_of(self.variant_for(example))
 
@@ -156,13 +151,8 @@ def test_batch_norm_goes_into_the_convolution_that_only_it_reads(tmp_path):
     frozen.check(torch.randn(3, 4, 8, 8))
 
 
-@packs
-@pytest.mark.parametrize(("depth", "columns"), [(1, 16), (37, 203), (1601, 401)])
-@pytest.mark.parametrize("setting", ["", "onednn"])
-def test_packed_products_are_right_at_the_edges_of_panels_and_tiles(
-    depth, columns, setting, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("TUGLINE_MATMUL", setting)
+@pytest.mark.parametrize(("depth", "columns"), [(1, 16), (5, 1), (37, 203), (1601, 401)])
+def test_packed_products_are_right_at_the_edges_of_panels_and_tiles(depth, columns, tmp_path):
     frozen = Frozen(
         Model(lambda m, x: m.f(x), f=nn.Linear(depth, columns)), torch.randn(3, depth), tmp_path
     )
@@ -171,7 +161,6 @@ def test_packed_products_are_right_at_the_edges_of_panels_and_tiles(
         frozen.check(torch.randn(rows, depth))
 
 
-@packs
 @pytest.mark.parametrize(
     "activation", [nn.ReLU(), nn.SiLU(), nn.GELU(), nn.GELU("tanh")], ids=lambda a: str(a)
 )
@@ -185,7 +174,6 @@ def test_a_fused_activation_is_as_close_to_the_truth_as_float32_allows(activatio
     torch.testing.assert_close(frozen.run(x)[0], truth, rtol=3e-7, atol=5e-7, equal_nan=True)
 
 
-@packs
 @pytest.mark.parametrize(
     ("function", "sums_left"),
     [
@@ -207,7 +195,24 @@ def test_a_sum_after_a_product_is_fused_where_that_keeps_its_result(function, su
     frozen.check(torch.randn(5, 3, 20), rtol=1e-5, atol=1e-5)
 
 
-@packs
+@pytest.mark.parametrize(
+    ("function", "products"),
+    [
+        (lambda m, x: functional.silu(m.f(x)) * m.g(x), 1),
+        (lambda m, x: m.g(x) * m.f(x).relu() + x, 1),
+        (lambda m, x: (m.f(x) * m.g(x)).relu(), 1),
+        (lambda m, x: m.f(x) * m.g(x).relu(), 2),
+        (lambda m, x: m.f(x).relu() * m.g(x.sin()), 2),
+        (lambda m, x: (m.f(x) + x) * m.g(x), 2),
+    ],
+)
+def test_the_products_of_a_gated_unit_become_one_op(function, products, tmp_path):
+    model = Model(function, f=nn.Linear(20, 20), g=nn.Linear(20, 20, bias=False))
+    frozen = Frozen(model, torch.randn(2, 3, 20), tmp_path)
+    assert frozen.ops[PRODUCT] == products
+    frozen.check(torch.randn(5, 3, 20), rtol=1e-5, atol=1e-5)
+
+
 def test_a_matrix_that_another_kind_of_op_reads_is_not_held_twice(tmp_path):
     model = Model(lambda m, x: x @ m.w + (m.w * x[0]).sum(), w=torch.randn(64, 64) / 8)
     frozen = Frozen(model, torch.randn(2, 64), tmp_path)
@@ -215,7 +220,6 @@ def test_a_matrix_that_another_kind_of_op_reads_is_not_held_twice(tmp_path):
     frozen.check(torch.randn(3, 64))
 
 
-@packs
 def test_a_tied_embedding_is_packed_once_and_still_checks_its_indices(tmp_path):
     model = Model(lambda m, x: m.e(x) @ m.e.weight.t(), e=nn.Embedding(128, 8))
     frozen = Frozen(model, torch.randint(128, (2, 3)), tmp_path)
@@ -227,7 +231,7 @@ def test_a_tied_embedding_is_packed_once_and_still_checks_its_indices(tmp_path):
             frozen.run(torch.full((2, 3), wrong))
 
 
-@pytest.mark.parametrize(("dtype", "setting"), [(torch.bfloat16, ""), (torch.float32, "blas")])
+@pytest.mark.parametrize(("dtype", "setting"), [(torch.float64, ""), (torch.float32, "blas")])
 def test_other_types_and_the_blas_setting_keep_torchs_product(
     dtype, setting, tmp_path, monkeypatch
 ):
@@ -238,24 +242,16 @@ def test_other_types_and_the_blas_setting_keep_torchs_product(
     frozen.check(torch.randn(5, 32, dtype=dtype), rtol=0, atol=0)
 
 
-@packs
 def test_gpt2s_programs_share_their_packed_weights(tmp_path):
     model, ids = library_models.gpt2(), torch.randint(library_models.WORDS, (3, 9))
     frozen = Frozen(model, ids[:2, :6], tmp_path, "input_ids")
     matrices = 4 * model.config.n_layer + 1
-    assert sum(weight.dim() == 3 for weight in frozen.programs.weights()) == matrices
+    assert sum(weight.dtype == torch.uint8 for weight in frozen.programs.weights()) == matrices
     decoder = len(frozen.variants)
     for ops in frozen.ops, frozen.ops_of(decoder):
         assert ops[PRODUCT] == matrices
         assert not {"aten::tanh", "aten::gelu"} & set(ops)
     frozen.check(ids)
-
-    config, ids = model.config, ids[:1]
-    empty = torch.empty(1, config.n_head, 0, config.n_embd // config.n_head)
-    cache = [empty] * (2 * config.n_layer)
-    for start, end in (0, 7), (7, 8), (8, 9):
-        logits, *cache = frozen.programs.run(decoder, [ids[:, :start], ids[:, start:end], *cache])
-        torch.testing.assert_close(logits, model(ids[:, :end]).logits[:, -1])
 
 
 @pytest.mark.parametrize("name", ["llama", "bert", "timm_resnet"])

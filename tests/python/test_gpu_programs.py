@@ -7,6 +7,7 @@ import library_models
 import tugline
 from graphs import accumulate_plainly, chain, connect, one_f_one_b, stage_by_layer, task
 from models import MLP, TIED
+from quantized import with_stored_weights
 from reference import sgd
 from served import ask, assert_close, serve
 
@@ -80,3 +81,23 @@ def test_a_served_model_answers_and_generates(gpu, exported, pp, mp):
             assert token == model(input_ids=torch.tensor([tokens])).logits[0, -1].argmax()
             tokens.append(token)
         assert len(tokens) == 8
+
+
+@pytest.mark.first(1)
+@pytest.mark.parametrize(("quantize", "mp"), [("int4", 2), ("int8", 1), ("bfloat16", 1)])
+def test_a_quantised_model_is_decoded_on_the_gpu(gpu, exported, quantize, mp, tmp_path):
+    ids = torch.randint(3, 50, (2, 6))
+    tugline.export(exported[0], {"input_ids": ids}, tmp_path, quantize=quantize)
+    expected = with_stored_weights(exported[0], tmp_path)(input_ids=ids).logits
+    with serve(tmp_path, mp=mp, place="GPU") as served:
+        for _ in range(4):
+            assert_close(ask(served, input_ids=ids)["logits"], expected)
+
+
+def test_a_quantised_model_fits_a_gpu_that_its_float32_weights_do_not(simulated_gpu, tmp_path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(256, 256) for _ in range(32)))
+    x = torch.randn(2, 256)
+    tugline.export(model, {"input": x}, tmp_path, quantize="int4")
+    simulated_gpu.limit_bytes(sum(weight.nbytes for weight in model.parameters()) // 2)
+    with serve(tmp_path, place="GPU") as served:
+        assert_close(ask(served, input=x)["output"], with_stored_weights(model, tmp_path)(x))

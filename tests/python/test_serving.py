@@ -271,7 +271,7 @@ def test_a_file_that_is_cut_short_is_named(deep, tmp_path, pattern):
         serve(folder, 2).init()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_each_format_is_served(version):
     folder = Path(__file__).parent / "data" / f"export_v{version}"
     case = json.loads((folder / "expected.json").read_text())

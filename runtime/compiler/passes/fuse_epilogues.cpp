@@ -7,8 +7,7 @@
 namespace tugline {
 namespace {
 
-// The arguments of `ir::kPackedMatmulOp`.
-constexpr int kRows = 0, kActivation = 4, kSizes = 5, kAddend = 6, kAddendIsFirst = 7;
+using Packed = ir::PackedMatmulArgument;
 
 std::optional<Activation> activation_of(const pb::Op& op) {
   if (op.type() == "aten::relu") return Activation::kRelu;
@@ -21,8 +20,8 @@ std::optional<Activation> activation_of(const pb::Op& op) {
 /// that reader's place.
 pb::Op* fusible_matmul(ir::MutableGraph& graph, const pb::Value& value) {
   pb::Op* matmul = graph.solely_produced_by(value, ir::kPackedMatmulOp);
-  const bool is_fusible = matmul != nullptr && !matmul->arguments(kAddend).has_variable() &&
-                          graph.is_immutable(matmul->arguments(kRows));
+  const bool is_fusible = matmul != nullptr && !matmul->arguments(Packed::kAddend).has_variable() &&
+                          graph.is_immutable(matmul->arguments(Packed::kRows));
   return is_fusible ? matmul : nullptr;
 }
 
@@ -44,19 +43,58 @@ void fuse_sum(ir::MutableGraph& graph, pb::Op& op) {
   for (const int side : {1, 0}) {
     pb::Op* matmul = fusible_matmul(graph, op.arguments(side));
     if (matmul == nullptr || !op.arguments(1 - side).has_variable()) continue;
-    *matmul->mutable_arguments(kAddendIsFirst) = boolean_value(side == 1);
-    return absorb(graph, op, side, kAddend, op.arguments(1 - side));
+    *matmul->mutable_arguments(Packed::kAddendIsFirst) = boolean_value(side == 1);
+    return absorb(graph, op, side, Packed::kAddend, op.arguments(1 - side));
   }
 }
 
+bool are_equal(const pb::Value& a, const pb::Value& b) {
+  return a.SerializeAsString() == b.SerializeAsString();
+}
+
+bool has_factor(const pb::Op& matmul) {
+  return matmul.arguments(Packed::kFactorPanels).has_variable();
+}
+
+/// Fuses `activation(x @ gate) * (x @ up)`.
+void fuse_gate(ir::MutableGraph& graph, pb::Op& op) {
+  for (const int side : {0, 1}) {
+    const pb::Op* gate = fusible_matmul(graph, op.arguments(side));
+    const pb::Op* up = fusible_matmul(graph, op.arguments(1 - side));
+    if (gate == nullptr || up == nullptr || has_factor(*gate) || has_factor(*up)) return;
+    auto agree = [&](int index) { return are_equal(gate->arguments(index), up->arguments(index)); };
+    if (!agree(Packed::kRows) || !agree(Packed::kLayout) || !agree(Packed::kSizes)) return;
+    if (up->arguments(Packed::kBias).has_variable() ||
+        !is_literal(up->arguments(Packed::kActivation), 0))
+      continue;
+    return absorb(graph, op, side, Packed::kFactorPanels, up->arguments(Packed::kPanels));
+  }
+}
+
+/// The matmul takes rows of any number of dimensions, so it needs no view that flattens them.
+void bypass_flattening(const ir::Graph& graph, pb::Op& matmul) {
+  pb::Value& rows = *matmul.mutable_arguments(Packed::kRows);
+  if (graph.producer(rows) < 0 || !graph.is_immutable(rows)) return;
+  const pb::Op& view = graph.op(graph.producer(rows));
+  if (!has_trait(view, ir::kReshape)) return;
+  const pb::Variable& whole = graph[view.arguments(0)];
+  const int64_t depth = graph[rows].sizes(1);
+  const bool keeps_rows =
+      whole.sizes_size() > 1 && *whole.sizes().rbegin() == depth &&
+      (whole.symbolic_sizes().empty() || *whole.symbolic_sizes().rbegin() == std::to_string(depth));
+  if (keeps_rows) rows = view.arguments(0);
+}
+
 void fuse_epilogue(ir::MutableGraph& graph, pb::Op& op) {
+  if (op.type() == ir::kPackedMatmulOp) return bypass_flattening(graph, op);
   if (op.type() == "aten::add.Tensor" && is_literal(op.arguments(2), 1)) return fuse_sum(graph, op);
+  if (op.type() == "aten::mul.Tensor") return fuse_gate(graph, op);
   const pb::Op* matmul = op.arguments().empty() ? nullptr : fusible_matmul(graph, op.arguments(0));
   if (matmul == nullptr) return;
-  if (has_trait(op, ir::kReshape)) return absorb(graph, op, 0, kSizes, op.arguments(1));
+  if (has_trait(op, ir::kReshape)) return absorb(graph, op, 0, Packed::kSizes, op.arguments(1));
   const std::optional<Activation> activation = activation_of(op);
-  if (activation && is_literal(matmul->arguments(kActivation), 0))
-    absorb(graph, op, 0, kActivation, integer_value(static_cast<int64_t>(*activation)));
+  if (activation && !has_factor(*matmul) && is_literal(matmul->arguments(Packed::kActivation), 0))
+    absorb(graph, op, 0, Packed::kActivation, integer_value(static_cast<int64_t>(*activation)));
 }
 
 }  // namespace

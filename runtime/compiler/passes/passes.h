@@ -49,10 +49,12 @@ void recognise_gelu(ir::MutableGraph& graph);
 /// Folds an inference batch norm into the weights of the convolution before it.
 void fold_batch_norm(Module& module);
 
-/// Packs the float32 matrices that only matmuls and lookups read into the matmul kernel's layout.
+/// Packs the matrices that only matmuls and lookups read into the matmul kernel's layout. They are
+/// float32, or come from `ir::kDequantizeOp`, and keep their width.
 void pack_weights(Module& module);
 
-/// Fuses the activation, reshape and residual sum that follow a packed matmul into it.
+/// Fuses the reshapes, activation and residual sum around a packed matmul into it, and the two
+/// matmuls of a gated linear unit into one.
 void fuse_epilogues(ir::MutableGraph& graph);
 
 /// Replaces an RMS norm, and the rotary embedding before a paged attention, with one op each.

@@ -21,6 +21,8 @@ bool one_task(Module& module) { return !module.options().spans_tasks; }
 bool many_tasks(Module& module) { return !one_task(module); }
 bool partial_sums(Module& module) { return module.options().partial_gradient_sums; }
 bool batch_invariant(Module& module) { return module.options().batch_invariant; }
+/// Our strided matmul, too, sums in an order that depends on the number of rows.
+bool any_order(Module& module) { return !batch_invariant(module); }
 bool frozen(Module& module) { return module.has_constant_weights(); }
 /// These passes assume weights that change. Packing and epilogues take their place for the others.
 bool trainable(Module& module) { return !frozen(module); }
@@ -89,7 +91,7 @@ constexpr Pass kPasses[] = {
   {"fuse_relu",             kOptimize, when<fast, trainable, with_simd>,    on_each_graph<fuse_relu>},
   {"fuse_elementwise",      kOptimize, when<fast, trainable, can_fuse_elementwise>, on_each_graph<fuse_elementwise>},
 
-  {"choose_matmul",         kLower,    when<fast, on_cpu>,                  choose_matmul_for_this_cpu},
+  {"choose_matmul",         kLower,    when<fast, on_cpu, any_order>,       choose_matmul_for_this_cpu},
   {"keep_rows_apart",       kLower,    when<batch_invariant, on_cpu>,       on_each_graph<keep_rows_apart>},
   {"retarget",              kLower,    on_gpu,                              retarget},
   {"fuse_optimizer_ops",    kLower,    on_gpu,                              fuse_optimizer_ops},

@@ -11,10 +11,10 @@
 
 namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE {
 
-inline constexpr Kernels kKernels{kSimdWidth, kPanelWidth,      &matmul,        &apply_epilogue,
-                                  &attend,    &attend_backward, &apply,         &add_rows,
-                                  &maximum,   &exponentiate,    &moments,       &affine,
-                                  &max_pool,  &half_matmul,     &widen_all,     &narrow_all,
-                                  &update,    &attend_paged,    &rms_normalize, &rotate_halves};
+inline constexpr Kernels kKernels{
+    kSimdWidth,       kPanelWidth,    &matmul,       &apply_epilogue, &read_column,  &attend,
+    &attend_backward, &apply,         &add_rows,     &maximum,        &exponentiate, &moments,
+    &affine,          &max_pool,      &half_matmul,  &widen_all,      &narrow_all,   &update,
+    &attend_paged,    &rms_normalize, &rotate_halves};
 
 }  // namespace tugline::cpu::TUGLINE_SIMD_NAMESPACE

@@ -16,7 +16,7 @@ inline void apply_epilogue(const Epilogue& e, MutableMatrix result, int64_t rows
   static constexpr std::array kActivations{&map<evaluate<kRelu>>, &map<silu>, &map<evaluate<kGelu>>,
                                            &map<evaluate<kTanhGelu>>};
   const auto activation = static_cast<size_t>(e.activation);
-  if (!e.bias && activation == 0 && !e.relu_mask && !e.addend) return;
+  if (!e.bias && activation == 0 && !e.relu_mask && !e.factor && !e.addend) return;
   // One long row is faster than many short ones.
   if (!e.bias && result.row_stride == columns) columns *= std::exchange(rows, 1);
   for (int64_t offset = 0; rows > 0; --rows, offset += result.row_stride) {
@@ -25,6 +25,7 @@ inline void apply_epilogue(const Epilogue& e, MutableMatrix result, int64_t rows
     if (activation != 0) kActivations.at(activation - 1)(row, row, row, columns);
     if (e.relu_mask) map<evaluate<kReluGradient>>(row, e.relu_mask + offset, row, columns);
     if (e.addend) map<evaluate<kAdd>>(row, e.addend + offset, row, columns);
+    if (e.factor) map<evaluate<kMultiply>>(row, e.factor + offset, row, columns);
   }
 }
 

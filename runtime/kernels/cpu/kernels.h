@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 #include <span>
 #include <variant>
@@ -36,27 +37,53 @@ using Matrix = MatrixOf<const float>;
 /// An output. Its column stride is 1.
 using MutableMatrix = MatrixOf<float>;
 
-/// A matrix stored as panels of `width` columns: [panel, row, column within the panel]. The last
-/// panel is padded to the full width.
-struct Panels {
-  const float* data;
-  int64_t width;
-  int64_t panel_stride;
+/// How a packed weight holds its numbers. Each has a header that says how they are decoded.
+enum class Encoding : uint8_t { kFloat32, kBfloat16, kFloat16, kInt8, kInt4 };
 
+/// At most this many consecutive rows of a column share a scale. Smaller groups divide it.
+inline constexpr int64_t kGroupDepth = 32;
+
+/// The low bits of an int4 group's scale are also its zero point, in steps of a quarter. That goes
+/// only to the middle of the values, and a negative scale serves for the other half.
+inline constexpr uint16_t kZeroPointMask = 31;
+inline constexpr float kZeroPointStep = 0.25F;
+
+constexpr bool has_scales(Encoding encoding) { return encoding >= Encoding::kInt8; }
+constexpr int64_t bits_of(Encoding encoding) {
+  constexpr std::array<int64_t, 5> kBits{32, 16, 16, 8, 4};
+  return kBits[static_cast<size_t>(encoding)];
+}
+
+/// A matrix stored as panels of `width` columns, the last of which is padded. A panel holds its
+/// rows in order. For integers, a row of 16-bit scales comes before each group of rows.
+struct Panels {
+  const std::byte* data;
+  Encoding encoding;
+  int64_t width;
+  int64_t depth;
+  int64_t group_depth = kGroupDepth;
+
+  /// The bytes of a panel's first rows, with their scales.
+  int64_t bytes_of(int64_t rows) const {
+    const int64_t groups = has_scales(encoding) ? ceil_div(rows, group_depth) : 0;
+    return (rows * bits_of(encoding) + groups * 16) * width / 8;
+  }
+  int64_t panel_bytes() const { return bytes_of(depth); }
+  /// `row` must be the first of a group, and `column` the first of a panel.
   Panels from(int64_t row, int64_t column) const {
-    return {data + column / width * panel_stride + row * width + column % width, width,
-            panel_stride};
+    return {data + column / width * panel_bytes() + bytes_of(row), encoding, width, depth,
+            group_depth};
   }
 };
 
-/// The right operand of a matmul, in one of the weight formats. A new format is one more
-/// alternative here, with a header like packed_format.h and a grid in parallel_matmul.cpp.
+/// The right operand of a matmul. With panels, the bits of a row of the result depend neither on
+/// the other rows nor on how the matmul is cut into parts.
 using Weight = std::variant<Matrix, Panels>;
 
 enum class Activation : uint8_t { kNone, kRelu, kSilu, kGelu, kTanhGelu };
 
 /// What a matmul also does to each thread's block of the result, in this order. Null operands are
-/// skipped. The mask and the addend have the result's strides.
+/// skipped. The mask, the factor and the addend have the result's strides.
 struct Epilogue {
   /// Adds the result's old contents.
   bool accumulates = false;
@@ -67,6 +94,8 @@ struct Epilogue {
   /// result itself, which gives ReLU.
   const float* relu_mask = nullptr;
   const float* addend = nullptr;
+  /// Multiplies the result, as the gate of a GLU does.
+  const float* factor = nullptr;
 };
 
 /// `pointer + offset`, unless the pointer is null.
@@ -97,7 +126,8 @@ struct Matmul {
             std::visit([&](const auto& weight) { return Weight(weight.from(0, column)); }, right),
             result.from(row, column),
             {epilogue.accumulates, offset_by(epilogue.bias, column), epilogue.activation,
-             offset_by(epilogue.relu_mask, offset), offset_by(epilogue.addend, offset)}};
+             offset_by(epilogue.relu_mask, offset), offset_by(epilogue.addend, offset),
+             offset_by(epilogue.factor, offset)}};
   }
 };
 
@@ -161,9 +191,6 @@ struct HalfUpdate {
   float sign, weight_decay;
   std::variant<SgdRule, AdamRule> rule;
 };
-
-/// Several rows are multiplied with a packed weight in blocks of this depth.
-inline constexpr int64_t kPackedBlockDepth = 768;
 
 /// One head of scaled dot-product attention. All rows are contiguous, and no size is 0.
 struct Head {
@@ -262,12 +289,14 @@ struct Affine {
 /// The kernels of one SIMD width.
 struct Kernels {
   int64_t simd_width;
-  /// The width of the panels that `matmul` takes. For one row, any multiple of it will do.
+  /// The width of the panels that `matmul` takes.
   int64_t panel_width;
   void (*matmul)(const Matmul& matmul);
   /// Applies an epilogue, less its accumulation, to a result that another library has computed.
   void (*apply_epilogue)(const Epilogue& epilogue, MutableMatrix result, int64_t rows,
                          int64_t columns);
+  /// Decodes one column of a packed weight.
+  void (*read_column)(const Panels& weight, int64_t column, float* target);
   void (*attend)(const Head& head);
   void (*attend_backward)(const Head& head, const HeadGradients& gradients);
   void (*apply)(Operation operation, const float* a, const float* b, float* result, int64_t count);

@@ -32,8 +32,6 @@ struct Block {
   MutableMatrix result;
   /// What the sums are added to: the result, a bias with a row stride of 0, or nothing if null.
   Matrix start;
-  /// The epilogue's addend, for prefetching, or null.
-  const float* addend;
 };
 
 /// Starts a block at `column` of the result, which already holds the sums over `done` of the depth.
@@ -143,33 +141,6 @@ void multiply_block(Block b, int64_t rows, Reader reader) {
     b.left += height * reader.left_stride();
     b.result.data = b.result.row(height);
     b.start.data = offset_by(b.start.data, height * b.start.row_stride);
-    b.addend = offset_by(b.addend, height * b.result.row_stride);
-  }
-}
-
-/// Multiplies one row with a whole packed weight. That is bound by memory, which is faster when
-/// several panels are read at once.
-TUGLINE_SIMD inline void multiply_one_row(const Matmul& m, const Panels& weight) {
-  constexpr int64_t kTiles = 6;
-  Block b = block_at(m, nullptr, 0, 0);
-  b.columns = m.columns;
-  for (int64_t first = 0; first < b.columns; first += kTiles * kPanelWidth) {
-    std::array<const float*, kTiles> panels{};
-    for (int64_t i = 0; i < kTiles; ++i) {
-      const int64_t column = first + i * kPanelWidth;
-      panels[i] = weight.from(0, column < b.columns ? column : first).data;
-    }
-    std::array<Tile<1>, kTiles> sums{};
-    for (int64_t k = 0; k < m.depth; ++k) {
-#pragma GCC unroll 6
-      for (int64_t i = 0; i < kTiles; ++i)
-        add_outer_product<1>(sums[i], m.left.data + k, 0, panels[i] + k * weight.width);
-    }
-#pragma GCC unroll 6
-    for (int64_t i = 0; i < kTiles; ++i) {
-      if (const int64_t column = first + i * kPanelWidth; column < b.columns)
-        store_tile<1>(b, sums[i], column);
-    }
   }
 }
 

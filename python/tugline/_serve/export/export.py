@@ -14,6 +14,7 @@ from tugline._capture import progress
 from tugline._capture.batch import Batch, check_dense
 from tugline._serve.export.folder import write_folder
 from tugline._serve.export.model import Forward, prepared
+from tugline._serve.export.quantize import Quantizer, check_format
 from tugline._storage.weights.configuration import end_tokens_of
 from tugline._storage.weights.weights import Weights
 
@@ -25,6 +26,7 @@ def export(
     *,
     fn: Callable[..., Any] | None = None,
     weights: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
 ) -> None:
     """Save ``model(**inputs)``, or ``fn(model, **inputs)``, in eval mode, to run without Python.
 
@@ -34,6 +36,7 @@ def export(
 
     Args:
         weights: A safetensors file or folder, for a model on the meta device.
+        quantize: "int8", "int4" or "bfloat16", to store and serve the matrices in that format.
 
     Raises:
         ConfigError: An argument cannot be used.
@@ -45,6 +48,7 @@ def export(
     from tugline._serve.export.variants import variants_of
 
     _check_arguments(model, inputs, fn)
+    check_format(quantize)
     folder = absolute_path("model_dir", model_dir)
     stored = Weights(model, None if weights is None else absolute_path("weights", weights), [])
     with progress.reporting("the export"), prepared(model, stored) as target:
@@ -54,11 +58,13 @@ def export(
             fields, more = generation_of(forward, exported)
             exported, traces = exported | fields, traces + more
         exported["end_tokens"] = end_tokens_of(model, stored.origin)
+        state = {name: tensor for trace in traces for name, tensor in trace.state.items()}
+        quantizer = Quantizer(quantize, exported, state)
+        forward.warnings += quantizer.warnings
         # Warn before the folder changes, because the caller may have turned warnings into errors.
         for message in dict.fromkeys(forward.warnings):
             warnings.warn(message, stacklevel=2)
-        state = {name: tensor for trace in traces for name, tensor in trace.state.items()}
-        write_folder(folder, exported, state, stored.initial_value)
+        write_folder(folder, exported, state, stored.initial_value, quantizer)
 
 
 def _check_arguments(model: object, inputs: object, fn: object) -> None:

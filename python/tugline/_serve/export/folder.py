@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tugline._base.native import core
 from tugline._capture.blocks import Message
+from tugline._serve.export.quantize import Quantizer
 from tugline._storage.folder import Layout, folder_transaction
 from tugline._storage.tensors import safetensors_chunks
 from tugline._storage.weights.folder import shards_of
@@ -27,7 +28,11 @@ _LAYOUT = Layout(
 
 
 def write_folder(
-    folder: Path, model: Message, state: dict[str, Tensor], value_of: Callable[[Tensor], Tensor]
+    folder: Path,
+    model: Message,
+    state: dict[str, Tensor],
+    value_of: Callable[[Tensor], Tensor],
+    quantizer: Quantizer,
 ) -> None:
     """At every moment the folder holds its old model or the new one. Its other files stay."""
     sizes = {name: tensor.numel() * tensor.itemsize for name, tensor in state.items()}
@@ -35,11 +40,12 @@ def write_folder(
         files = [
             transaction.write(
                 f"export-{transaction.id}-{name}",
-                safetensors_chunks({key: value_of(state[key]) for key in keys}),
+                safetensors_chunks(quantizer.encode((key, value_of(state[key])) for key in keys)),
             )
             for name, keys in shards_of(sizes).items()
         ]
         listed = {
+            "quantized_weights": quantizer.quantized,
             "weight_files": [file.path.name for file in files],
             "weight_checksums": [{"bytes": f.size, "xxh3": int(f.checksum, 16)} for f in files],
         }

@@ -27,7 +27,12 @@ def ids(rows, length):
 
 def built(name, *arguments):
     torch.manual_seed(0)
-    return getattr(library_models, name)(*arguments).eval().requires_grad_(False)
+    model = getattr(library_models, name)(*arguments).eval().requires_grad_(False)
+    if name == "t5":
+        # As it is initialised, it only repeats its last token.
+        for matrix in (weight for weight in model.parameters() if weight.dim() == 2):
+            matrix.normal_(std=0.3)
+    return model
 
 
 def export(model, example, folder, **options):
@@ -124,10 +129,13 @@ def test_an_encoder_runs_once_and_its_decoder_follows(exported, name, layout):
     assert "EncDecAttention.k" not in weights
     assert decoder["max_length"] == (0 if name == "t5" else 32)
     with serve(folder, *layout) as served:
+        answers = set()
         for length in (1, 6, 23):
             inputs = encoder_inputs(name, 1, length)
-            actual = served.generate(next(iter(inputs.values())), 12, end_token=[])
-            assert list(actual) == greedy(model, 12, **inputs)
+            actual = list(served.generate(next(iter(inputs.values())), 12, end_token=[]))
+            assert actual == greedy(model, 12, **inputs)
+            answers.add(tuple(actual))
+        assert len(answers) == 3
 
         # The decoder has a prompt too, and the encoder's is padded.
         if "attention_mask" in inputs:

@@ -18,23 +18,37 @@ from tugline._serve.export.variants import max_positions
 def generation_of(forward: Forward, exported: Message) -> tuple[Message, list[Trace]]:
     """Returns further fields of the `ExportedModel`, or warns why the cache cannot be used."""
     try:
-        if (model := language_model_of(forward)) and (vocabulary := _vocabulary(model)):
-            return _generation(model, exported, vocabulary)
+        if model := language_model_of(forward):
+            longest = _longest_sequence(model, exported)
+            ranges = rope.length_ranges(forward.model, longest)
+            return _paged(forward, ranges) or _for_each_sequence(model, exported, ranges)
     except Error as error:
         forward.warnings.append(f"the export will generate without a key-value cache: {error}")
     return {}, []
 
 
-def _generation(
-    model: LanguageModel, exported: Message, vocabulary: int
+def _paged(forward: Forward, ranges: list[range]) -> tuple[Message, list[Trace]] | None:
+    decoders, traces = [], []
+    for lengths in ranges:
+        with rope.frequencies_for(forward, lengths.start):
+            if not (found := paged_decoder_of(forward, lengths[-1] % NO_LIMIT)):
+                return None
+        decoders.append(found[0])
+        traces.append(found[1])
+    return {"decoders": decoders}, traces
+
+
+def _for_each_sequence(
+    model: LanguageModel, exported: Message, ranges: list[range]
 ) -> tuple[Message, list[Trace]]:
+    if not (vocabulary := _vocabulary(model)):
+        return {}, []
     encoder = encoder_of(model)
     fields, traces = (encoder.fields, encoder.traces) if encoder else ({}, [])
     decoders = []
-    for lengths in rope.length_ranges(model.forward.model, _longest_sequence(model, exported)):
+    for lengths in ranges:
         with rope.frequencies_for(model.forward, lengths.start):
-            paged = paged_decoder_of(model.forward, lengths[-1] % NO_LIMIT)
-            decoder, traced = paged or decoder_of(model, encoder, vocabulary, lengths[-1])
+            decoder, traced = decoder_of(model, encoder, vocabulary, lengths[-1])
         decoders.append(decoder)
         traces.append(traced)
     if [decoder.get("max_step") for decoder in decoders] == [1] and not encoder:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import deque
 from collections.abc import Iterable, Iterator
 
 import torch
@@ -31,6 +32,8 @@ class InputSizes:
         self.other: Point = {}
         # Later runs use the small sizes that earlier runs have found to work.
         self._small: dict[Dim, int] = {}
+        # The inputs' shapes and the outputs of the last runs, often those of `base` and `other`.
+        self._recent: deque[tuple[list[torch.Size], Tensors]] = deque(maxlen=2)
         self._media = forward.media if is_batched else None
         groups = self._groups_around_media()
         parts = [(group, group) for group in groups]
@@ -65,6 +68,12 @@ class InputSizes:
     def inputs(self, point: Point) -> Tensors:
         """Truncates or repeats the example. Dimensions that `point` does not name are kept."""
         return self._resized({dim: size for name, size in point.items() for dim in self.dims[name]})
+
+    def outputs(self, point: Point) -> Tensors | None:
+        """Returns PyTorch's outputs for `inputs(point)`, or None if the model rejects those."""
+        tensors = self.inputs(point)
+        known = (outputs for shapes, outputs in self._recent if shapes == _shapes(tensors))
+        return next(known, None) or self._forward.attempt(tensors)
 
     def elements(self, point: Point) -> int:
         """Counts the elements of `inputs(point)`."""
@@ -102,6 +111,7 @@ class InputSizes:
             sizes |= dict.fromkeys(lengths, media.tokens_per_item + 4)
             if self._accepts(sizes):
                 self._small = sizes
+                self._recent.clear()  # Some of its outputs may be left out later.
                 return [rows, items, lengths]
         self._media = None
         return []
@@ -164,8 +174,9 @@ class InputSizes:
 
     def _accepts(self, sizes: dict[Dim, int]) -> bool:
         tensors = self._resized(self._small | sizes)
-        if self._forward.attempt(tensors) is None:
+        if (outputs := self._forward.attempt(tensors)) is None:
             return False
+        self._recent.append((_shapes(tensors), outputs))
         # A model may not even look at a mask that hides nothing.
         masks = {name: _with_a_gap(t) for name, t in tensors.items() if "mask" in name}
         return not masks or self._forward.attempt(tensors | masks) is not None
@@ -193,6 +204,10 @@ class InputSizes:
         if self._media and any(size != self._size(dim) for dim, size in sizes.items()):
             tensors |= self._media.text_for(tensors)
         return tensors
+
+
+def _shapes(tensors: Tensors) -> list[torch.Size]:
+    return [tensor.shape for tensor in tensors.values()]
 
 
 def _subsets(dims: list[Dim]) -> list[list[Dim]]:

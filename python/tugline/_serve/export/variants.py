@@ -22,8 +22,10 @@ from tugline._serve.export.trace import VALUES_REFUSED, Trace, spec, trace
 _MAX_VARIANTS = 12
 # With up to this many dynamic dimensions, every subset of them is tested at size 1.
 _MAX_MIXED = 4
-# A program for greater sizes is traced but not run, which would take long.
+# A program for greater sizes, or for inputs with more elements, is traced but not run, which would
+# take long.
 _MAX_TRIED_SIZE = 1025
+_MAX_TRIED_ELEMENTS = 1 << 20
 # The inputs of such a trace have at most this many elements.
 _MAX_TRACED_ELEMENTS = 1 << 24
 # A model that loops over its images gets a program for each number of them up to this.
@@ -195,6 +197,8 @@ class _Search:
     def _is_too_large_to_run(self, point: Point) -> bool:
         sizes = self._sizes
         known = {n: max(p[n] for p in (sizes.given, sizes.base, sizes.other)) for n in point}
+        if sizes.elements(point) > max(_MAX_TRIED_ELEMENTS, sizes.elements(known)):
+            return True
         return any(size > max(_MAX_TRIED_SIZE, known[name]) for name, size in point.items())
 
     def _serve_untested(self, point: Point, general: _Variant) -> bool:
@@ -313,7 +317,7 @@ class _Search:
     def _expected(self, point: Point) -> Tensors | None:
         if point == self._at(self._sizes.given):
             return self._example_outputs
-        return self._forward.attempt(self._sizes.inputs(point))
+        return self._sizes.outputs(point)
 
     def _mismatch(self, variant: _Variant, point: Point, expected: Tensors) -> str:
         has_branches = any("blocks" in op for op in variant.trace.program["ops"])

@@ -51,12 +51,15 @@ bool BatchScheduler::may_have_batch() const {
 }
 
 std::optional<Batch> BatchScheduler::next_batch() {
-  // The programs take turns, by how long their calls have waited.
+  // The programs take turns, and so does each call that runs alone.
   std::vector<Running*> ready;
   for (Running& running : running_) {
     if (is_ready(running)) ready.push_back(&running);
   }
-  std::ranges::stable_sort(ready, {}, &Running::last_batch);
+  std::ranges::stable_sort(ready, {}, [&](const Running* running) {
+    const Call& call = *running->call;
+    return call.runs_alone ? running->last_batch : last_batch_by_part_[call.step().part];
+  });
   std::vector<Pick> picks;
   std::set<int> tried;
   for (auto first = ready.begin(); first != ready.end() && picks.empty(); ++first) {
@@ -194,6 +197,7 @@ void BatchScheduler::describe(std::span<const Pick> picks, Batch& batch) {
                       std::back_inserter(batch.tensors));
     ++running->batches_in_flight;
     running->last_batch = batch.header.number();
+    if (!running->call->runs_alone) last_batch_by_part_[step.part] = batch.header.number();
     running->scheduled += count;
     counts_.set_computed_tokens(counts_.computed_tokens() + count);
     if (!running->is_paged) continue;

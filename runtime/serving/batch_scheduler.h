@@ -79,6 +79,7 @@ class BatchScheduler {
   std::list<Running> running_;
   std::deque<CallPtr> waiting_;
   std::map<uint64_t, InFlight> in_flight_;
+  std::map<int, uint64_t> last_batch_by_part_;
   /// The ids whose caches the stages have yet to free.
   std::vector<uint64_t> ended_;
   uint64_t last_id_ = 0;

@@ -64,7 +64,7 @@ int64_t max_length_of(const pb::ExportedModel& model);
 /// Both throw CONFIG errors, and `model` must outlive them. Ops may change `inputs`. The cache has
 /// room for a sequence of `cache_tokens`, or with 0 for any.
 std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs,
-                               int64_t cache_tokens = 0);
+                               int64_t cache_tokens);
 std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation,
                                     const TensorBundle& inputs, int64_t cache_tokens);
 

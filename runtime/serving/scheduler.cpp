@@ -137,7 +137,7 @@ std::unique_ptr<RequestHandle> Scheduler::submit(const pb::ServingRequest& reque
   fresh->is_run = request.has_run();
   const TensorBundle given = inputs ? *inputs : TensorBundle();
   fresh->call = fresh->is_run
-                    ? make_run(model_, given)
+                    ? make_run(model_, given, limits_.cache_tokens())
                     : make_sequence(model_, request.generate(), given, limits_.cache_tokens());
   const std::scoped_lock lock(mutex_);
   if (refusal_) throw Error(*refusal_);

@@ -25,6 +25,7 @@ def pytest_configure(config):
         "parameter or, with a strength of 2, each pair of values",
     )
     config.addinivalue_line("markers", "first(count): without --long, only so many cases run")
+    config.addinivalue_line("markers", "long: it runs only with --long")
     startup = Path(__file__).with_name("startup")
     folders = [str(startup), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
@@ -40,11 +41,13 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         by_test[item.function].append(item)
     for cases in by_test.values():
-        if marker := cases[0].get_closest_marker("covering"):
+        kept = [] if cases[0].get_closest_marker("long") else cases
+        if kept and (marker := cases[0].get_closest_marker("covering")):
             chosen = covering_cases([case.callspec.params for case in cases], *marker.args)
-            dropped |= {case for index, case in enumerate(cases) if index not in chosen}
-        elif marker := cases[0].get_closest_marker("first"):
-            dropped.update(cases[marker.args[0] :])
+            kept = [cases[index] for index in chosen]
+        if marker := cases[0].get_closest_marker("first"):
+            kept = kept[: marker.args[0]]
+        dropped |= set(cases) - set(kept)
     config.hook.pytest_deselected(items=[item for item in items if item in dropped])
     items[:] = [item for item in items if item not in dropped]
 

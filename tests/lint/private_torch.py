@@ -18,6 +18,7 @@ _UNDOCUMENTED = {
 # These belong to Python and to transformers.
 _NOT_TORCHS = {
     "_asdict",
+    "_attn_implementation",
     "_auto_class",
     "_exit",
     "_fields",

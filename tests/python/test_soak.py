@@ -1,16 +1,12 @@
 """Nothing grows with time. `./dev soak` runs these at full length, and prints the figures."""
 
-import ctypes
-import gc
 import os
-from pathlib import Path
-from typing import NamedTuple
 
-import psutil
 import pytest
 import torch
 
 import tugline
+from footprints import footprint
 from models import MLP
 from nodes import free_port
 from reference import pipeline, sgd
@@ -23,27 +19,6 @@ SLACK_KIB = 1024
 BATCHES = [MLP.batches(1, rows)[0] for rows in (4, 6)]
 
 pytestmark = pytest.mark.timeout(3600 if IS_FULL else 180)
-
-
-class Footprint(NamedTuple):
-    kibibytes: int
-    descriptors: int
-    threads: int
-    shared_mappings: int
-
-
-def footprint(pid):
-    if pid == os.getpid():
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    status = dict(line.split(":", 1) for line in lines)
-    return Footprint(
-        sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")),
-        psutil.Process(pid).num_fds(),
-        int(status["Threads"]),
-        Path(f"/proc/{pid}/maps").read_text().count("memfd:tugline"),
-    )
 
 
 def assert_no_growth(what, work, times, pids, spare_mappings=0):

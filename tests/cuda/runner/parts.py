@@ -51,7 +51,8 @@ def all_parts(root: Path, python: Path, workers: int) -> list[Part]:
             "models",
             "the Python tests on real GPUs",
             LONGEST_SECONDS,
-            [*pytest, "-m", "cuda"],
+            # A test's first cases are the simulated ones, and only --long keeps the rest.
+            [*pytest, "--long", "-m", "cuda"],
             some_passed,
         ),
         Part(

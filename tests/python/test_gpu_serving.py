@@ -102,7 +102,7 @@ def test_sequences_share_batches_and_prefixes_and_outgrow_the_cache(gpu, exporte
         assert served.stats["running"] == served.stats["kv_cache_tokens_used"] == 0
 
 
-@pytest.mark.first(0)
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["soft cap", "sinks", "recurrent"])
 def test_other_kinds_of_attention_and_state(gpu, exported, name):
     model, folder = exported(name)
@@ -110,7 +110,7 @@ def test_other_kinds_of_attention_and_state(gpu, exported, name):
         generate_together(served, model, prompts_of(3, 20, 20, 7), 14)
 
 
-@pytest.mark.first(0)
+@pytest.mark.long
 @LAYOUTS
 def test_an_encoder_decoder(gpu, tmp_path, pp, mp):
     torch.manual_seed(0)

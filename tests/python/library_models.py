@@ -176,6 +176,13 @@ def gemma3(window=8):
     return causal("gemma3_text", sliding_window=window, layer_types=kinds, **GROUPED)
 
 
+def gpt_neo():
+    """It slices its masks from a table, and does not use the attention interface."""
+    sizes = {"num_layers": 2, "num_heads": 4, "window_size": 8, "max_position_embeddings": 32}
+    layers = {"attention_types": [[["global", "local"], 1]], "initializer_range": 0.3}
+    return causal("gpt_neo", vocab_size=WORDS, hidden_size=32, **sizes, **layers)
+
+
 def mixtral():
     return causal("mixtral", num_local_experts=4, **GROUPED)
 

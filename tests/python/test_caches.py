@@ -219,8 +219,8 @@ def test_longrope_changes_its_frequencies_with_the_length(is_paged, tmp_path, re
 
 
 @pytest.mark.first(0)
-@pytest.mark.parametrize("name", ["dynamic_rope"])
-def test_dynamic_rope_is_served_within_its_original_length(name, tmp_path):
+@pytest.mark.parametrize("name", ["dynamic_rope", "gpt_neo"])
+def test_a_model_is_served_up_to_its_limit(name, tmp_path):
     model = built(name)
     export(model, {"input_ids": ids(1, 4)}, tmp_path)
     with serve(tmp_path) as served:

@@ -24,7 +24,8 @@ def intercept(hides_values: bool) -> None:
     """With `hides_values`, a number that is formatted for a message is shown as "?". To read it
     would tie the program to the example's.
     """
-    check, format_tensor = getattr(torch, TENSOR_CHECK), Tensor.__format__
+    check = getattr(torch, TENSOR_CHECK)
+    format_tensor: Callable[[Tensor, str], str] = Tensor.__format__
 
     def guard(kind: Any, condition: Tensor, message: Callable[[], str] | None = None) -> None:
         recorder = Recorder.current()

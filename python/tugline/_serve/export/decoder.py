@@ -81,7 +81,7 @@ class _Step:
         self._check_lengths(traced)
         for example in self._encoder.examples if self._encoder else [{}]:
             self._check_logits(traced, example, max_step)
-        decoder = {"program": traced.program, "growing_dims": list(dims.values())}
+        decoder: Message = {"program": traced.program, "growing_dims": list(dims.values())}
         decoder |= {"max_length": self._longest % NO_LIMIT, "vocabulary": self._vocabulary}
         return decoder | {"max_step": max_step}, traced
 
@@ -89,11 +89,12 @@ class _Step:
         """A cache must not make generation end earlier than it would without one."""
         bounds, longest = traced.constraints.bounds, self._longest
         others = {name: least for name, (least, _) in bounds.items()}
-        sizes = (2, 3, 64, 256, longest - 2)
+        # The last token of the longest sequence is generated, and never fed.
+        sizes = (2, 3, 64, 256, longest - 3)
         for past, new in itertools.product(sizes, sizes if "new" in bounds else [1]):
             point = others | {"past": past, "new": new}
             is_within = all(point[k] <= (most or point[k]) for k, (_, most) in bounds.items())
-            if past + new <= longest and not (is_within and traced.constraints.allow(point)):
+            if past + new < longest and not (is_within and traced.constraints.allow(point)):
                 raise CaptureError(f"it works in another way for {new} tokens after {past}")
 
     def _check_logits(self, traced: Trace, example: Tensors, max_step: int) -> None:

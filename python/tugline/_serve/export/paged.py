@@ -99,7 +99,7 @@ class _Attention:
 def _define_op() -> None:
     core.register_kernels()
 
-    @torch.library.register_fake("tugline::paged_attention")
+    @torch.library.register_fake("tugline::paged_attention")  # type: ignore[untyped-decorator]
     def _(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Tensor:
         return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
@@ -125,7 +125,7 @@ def _attending_with(model: Any, attention: _Attention, rows: Tensor) -> Iterator
 
 def _capture(forward: Forward, max_length: int) -> tuple[Message, Trace]:
     _define_op()
-    model = forward.model
+    model: Any = forward.model
 
     def step(feeds: Tensors) -> Tensors:
         attention = _Attention(max_length or _PROBED_LENGTH)

@@ -28,6 +28,11 @@ class Constraints:
         self.bounds: dict[str, tuple[int, int | None]] = {}
         for name, symbol in symbols.items():
             lower, upper = ranges[symbol].lower, ranges[symbol].upper
+            # A slice of a table is contiguous only if it takes all of it. That size needs a
+            # program of its own, which the search adds beyond a bound.
+            if {sympy.Ne(symbol, upper), sympy.Ne(upper, symbol)} & set(domain.conditions):
+                upper -= 1
+                ranges[symbol] = type(ranges[symbol])(lower, upper)
             if name not in self.same_as:
                 self.bounds[name] = int(lower), int(upper) if upper < 2**31 else None
         merged = {symbols[name]: symbols[first] for name, first in self.same_as.items()}

@@ -340,6 +340,8 @@ class _Search:
 def max_positions(forward: Forward, program: Message) -> int:
     """Returns the config's maximum length if a table has that many rows, and else 0."""
     config = getattr(forward.model, "config", None)
+    # A model of several parts has a config for each.
+    config = getattr(config, "decoder", None) or getattr(config, "text_config", None) or config
     most = getattr(config, "max_target_positions", None)
     most = most or getattr(config, "max_position_embeddings", None)
     variables = program["variables"]

@@ -52,7 +52,7 @@ class LanguageModel:
 
         file = "generation_config.json"
         listed = read_json(folder_with(file) / file).get("eos_token_id")
-        ends = [*exported["end_tokens"], tokenizer.end_token]
+        ends: list[Any] = [*exported["end_tokens"], tokenizer.end_token]
         ends += listed if isinstance(listed, list) else [listed]
         self.end_tokens = sorted({each for each in ends if each in range(self.vocabulary_size)})
 

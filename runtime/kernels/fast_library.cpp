@@ -81,6 +81,10 @@ void define_fast_kernels(torch::Library& library) {
   library.def(
       "packed_grouped_matmul(Tensor rows, Tensor panels, int[4] layout, Tensor ends) -> Tensor",
       &packed_grouped_matmul);
+  library.def(
+      "packed_matmuls(Tensor rows, Tensor[] panels, int[] layouts, Tensor?[] biases, int[] sizes) "
+      "-> Tensor[]",
+      &packed_matmuls);
   library.def("packed_lookup(Tensor panels, int[4] layout, Tensor indices) -> Tensor",
               &packed_lookup);
   library.def(

@@ -171,6 +171,32 @@ at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, at::I
   return addend_is_first ? addend->add(result) : result.add(*addend);
 }
 
+std::vector<at::Tensor> packed_matmuls(const at::Tensor& rows, at::TensorList panels,
+                                       at::IntArrayRef layouts,
+                                       const c10::List<std::optional<at::Tensor>>& biases,
+                                       at::IntArrayRef sizes) {
+  const at::Tensor dense_rows = rows.contiguous();
+  std::vector<at::Tensor> results, dense_biases;
+  results.reserve(panels.size());
+  c10::SmallVector<cpu::Matmul, 3> matmuls;
+  for (size_t i = 0; i < panels.size(); ++i) {
+    auto share_of = [&](at::IntArrayRef all) {
+      const size_t each = all.size() / panels.size();
+      return all.slice(i * each, each);
+    };
+    const PackedWeight weight = packed_weight(panels[i], share_of(layouts));
+    const int64_t count = rows.numel() / weight.panels.depth * weight.columns;
+    results.push_back(new_floats(at::infer_size_dv(share_of(sizes), count)));
+    matmuls.push_back(matmul_of(dense_rows, weight, results.back()));
+    if (const std::optional<at::Tensor> bias = biases.get(i); bias && bias->defined()) {
+      TORCH_CHECK(bias->numel() == weight.columns, "the bias does not fit the matrix");
+      matmuls.back().epilogue.bias = floats_of(dense_biases.emplace_back(bias->contiguous()));
+    }
+  }
+  if (rows.numel() > 0) parallel_matmuls({matmuls.data(), matmuls.size()});
+  return results;
+}
+
 at::Tensor packed_grouped_matmul(const at::Tensor& rows, const at::Tensor& panels,
                                  at::IntArrayRef layout, const at::Tensor& ends) {
   PackedWeight weight = packed_weight(panels, layout, 3);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ATen/core/List.h>
 #include <ATen/core/Tensor.h>
 
 #include <memory>
@@ -49,6 +50,13 @@ at::Tensor packed_matmul(const at::Tensor& rows, const at::Tensor& panels, at::I
                          const std::optional<at::Tensor>& bias, int64_t activation,
                          at::OptionalIntArrayRef sizes, const std::optional<at::Tensor>& addend,
                          bool addend_is_first, const std::optional<at::Tensor>& factor_panels);
+
+/// `(rows @ matrix + bias).view(sizes)` for several matrices. Their layouts follow one another, and
+/// so do their sizes, which are equally many for each.
+std::vector<at::Tensor> packed_matmuls(const at::Tensor& rows, at::TensorList panels,
+                                       at::IntArrayRef layouts,
+                                       const c10::List<std::optional<at::Tensor>>& biases,
+                                       at::IntArrayRef sizes);
 
 /// `_grouped_mm`: each matrix of the stack multiplies the next rows, up to its entry in `ends`.
 at::Tensor packed_grouped_matmul(const at::Tensor& rows, const at::Tensor& panels,

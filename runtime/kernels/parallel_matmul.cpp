@@ -1,5 +1,7 @@
 #include "runtime/kernels/parallel_matmul.h"
 
+#include <c10/util/SmallVector.h>
+
 #include <algorithm>
 #include <concepts>
 #include <variant>
@@ -30,15 +32,18 @@ struct GridOf {
   AxisSplit columns;
   void (*kernel)(const Matmul&);
 
+  int64_t blocks() const { return rows.parts * columns.parts; }
+
+  void run_block(const Matmul& matmul, int64_t index) const {
+    const int64_t i = index % rows.parts;
+    const int64_t j = index / rows.parts;
+    kernel(matmul.part(rows.begin(i), rows.size(i), columns.begin(j), columns.size(j)));
+  }
+
   /// Each block is computed for all the matmuls, in order.
   void run(const std::same_as<Matmul> auto&... matmuls) const {
-    const int64_t blocks = rows.parts * columns.parts;
-    if (blocks == 1) return (kernel(matmuls), ...);
-    parallel_for(blocks, [&](int64_t index) {
-      const int64_t i = index % rows.parts;
-      const int64_t j = index / rows.parts;
-      (kernel(matmuls.part(rows.begin(i), rows.size(i), columns.begin(j), columns.size(j))), ...);
-    });
+    if (blocks() == 1) return (kernel(matmuls), ...);
+    parallel_for(blocks(), [&](int64_t index) { (run_block(matmuls, index), ...); });
   }
 };
 using MatmulGrid = GridOf<cpu::Matmul>;
@@ -89,6 +94,20 @@ void parallel_matmul(const cpu::Matmul& matmul) {
 
 void parallel_matmul(const cpu::Matmul& first, const cpu::Matmul& second) {
   std::visit([&](const auto& weight) { grid_for(first, weight).run(first, second); }, first.right);
+}
+
+void parallel_matmuls(std::span<const cpu::Matmul> matmuls) {
+  c10::SmallVector<MatmulGrid, 3> grids;
+  int64_t blocks = 0;
+  for (const cpu::Matmul& m : matmuls) {
+    grids.push_back(std::visit([&](const auto& weight) { return grid_for(m, weight); }, m.right));
+    blocks += grids.back().blocks();
+  }
+  parallel_for(blocks, [&](int64_t index) {
+    size_t i = 0;
+    while (index >= grids[i].blocks()) index -= grids[i++].blocks();
+    grids[i].run_block(matmuls[i], index);
+  });
 }
 
 void parallel_matmul(const cpu::HalfMatmul& matmul) {

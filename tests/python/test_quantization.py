@@ -35,9 +35,13 @@ def llama():
     """No group divides its sizes, and half of its MLP is an odd number."""
     sizes = {"hidden_size": 40, "intermediate_size": 74, "num_attention_heads": 4}
     config = transformers.LlamaConfig(
-        vocab_size=61, num_hidden_layers=2, tie_word_embeddings=True, **sizes
+        vocab_size=61, num_hidden_layers=2, tie_word_embeddings=True, attention_bias=True, **sizes
     )
-    return transformers.LlamaForCausalLM(config)
+    model = transformers.LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            nn.init.normal_(parameter, std=0.05)
+    return model
 
 
 ONE_LAYER = {"num_hidden_layers": 1}
@@ -45,8 +49,11 @@ ONE_LAYER = {"num_hidden_layers": 1}
 
 def check_generation(served, reference):
     tokens = [9, 4, 30]
-    for token in served.generate(list(tokens), max_new_tokens=4, end_token=[]):
-        assert token == reference(input_ids=torch.tensor([tokens])).logits[0, -1].argmax()
+    stream = served.generate(list(tokens), max_new_tokens=4, end_token=[], logprobs=1)
+    for index, token in enumerate(stream):
+        expected = reference(input_ids=torch.tensor([tokens])).logits[0, -1].log_softmax(0)
+        assert token == expected.argmax()
+        assert stream.logprobs[index][0] == pytest.approx(expected.max().item(), abs=1e-5)
         tokens.append(token)
     assert len(tokens) == 7
 

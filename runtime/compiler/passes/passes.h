@@ -110,6 +110,10 @@ MatmulKernel matmul_for_this_cpu();
 /// Makes the float32 matmuls use that kernel, and the 16-bit ones that are already our op.
 void choose_matmul(ir::MutableGraph& graph, MatmulKernel kernel);
 
+/// Makes one op of the packed matmuls that read the same rows, as queries, keys and values do, so
+/// that the threads meet once. It is for programs that do not run in lockstep.
+void merge_matmuls(ir::MutableGraph& graph);
+
 /// Has the executor call an op once for each row, if a row's bits would depend on the others.
 void keep_rows_apart(ir::MutableGraph& graph);
 

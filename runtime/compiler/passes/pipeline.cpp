@@ -92,6 +92,7 @@ constexpr Pass kPasses[] = {
   {"fuse_elementwise",      kOptimize, when<fast, trainable, can_fuse_elementwise>, on_each_graph<fuse_elementwise>},
 
   {"choose_matmul",         kLower,    when<fast, on_cpu, any_order>,       choose_matmul_for_this_cpu},
+  {"merge_matmuls",         kLower,    when<batch_invariant, on_cpu>,       on_each_graph<merge_matmuls>},
   {"keep_rows_apart",       kLower,    when<batch_invariant, on_cpu>,       on_each_graph<keep_rows_apart>},
   {"retarget",              kLower,    on_gpu,                              retarget},
   {"fuse_optimizer_ops",    kLower,    on_gpu,                              fuse_optimizer_ops},

@@ -1,6 +1,7 @@
 """Quantised and 16-bit weights, against PyTorch in float32 with the weights that the files hold."""
 
 import copy
+import re
 import shutil
 
 import pytest
@@ -237,3 +238,19 @@ def test_a_table_that_does_not_fit_the_weights_is_refused(linear, table, complai
 def test_the_plan_counts_the_stored_width(linear):
     (stage,) = core.estimate_serving(bytes(linear[0]), 1, 1)["stages"]
     assert stage["weight_bytes"] == pytest.approx(50 * 40 * 4.5 / 8 + 50 * 4, abs=2)
+
+
+@pytest.mark.parametrize(("build", "merged"), [(llama, 2), (mixtral, 1)])
+@pytest.mark.first(1)
+def test_a_16_bit_decoder_is_packed_and_fused_like_a_float32_one(
+    build, merged, tmp_path, monkeypatch
+):
+    tugline.export(build().bfloat16(), {"input_ids": IDS}, tmp_path / "model")
+    monkeypatch.setenv("TUGLINE_DUMP_PASSES", str(tmp_path))
+    with serve(tmp_path / "model"):
+        (listing,) = (file.read_text() for file in tmp_path.glob("*-merge_matmuls.txt"))
+    assert listing.count("packed_matmuls") == merged
+    assert listing.count("rms_norm") == 2 * merged + 1
+    assert not re.search(r"\b(mm|addmm|_grouped_mm)\(", listing)
+    # Only an embedding that is not tied is left unpacked.
+    assert listing.count("dequantize") == (build is mixtral)

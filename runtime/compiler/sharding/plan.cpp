@@ -26,6 +26,10 @@ struct Payoffs {
       if (analysis.is_weight(i)) weight_bytes += byte_count(graph[i]);
     }
     for (const int feed : analysis.program.feeds()) depends_on_values[feed] = true;
+    // A paged decoder is fed its positions, whose table must be placed as in the other programs.
+    const bool is_paged = std::ranges::count(graph.ops(), ir::kPagedAttentionOp, &pb::Op::type) > 0;
+    if (is_paged && analysis.program.feeds_size() > 1)
+      depends_on_values[analysis.program.feeds(1)] = false;
     const auto depends = [&](int v) -> bool { return depends_on_values[v]; };
     for (const pb::Op& op : graph.ops()) {
       const bool reads_values =

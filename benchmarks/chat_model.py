@@ -73,7 +73,7 @@ class Cache:
 
             print(f"exporting {path}", file=sys.stderr)
             quantize: Any = form if form.startswith("int") else None
-            model = load("bfloat16" if quantize else form)
+            model = load("float32" if quantize else form)
             tugline.export(model, {"input_ids": torch.tensor([[1, 9, 4]])}, path, quantize=quantize)
         return path
 

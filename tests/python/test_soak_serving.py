@@ -22,7 +22,7 @@ from http_servers import Server, make_llama, make_tokenizer, until
 IS_FULL = bool(os.environ.get("TUGLINE_SOAK"))
 SECONDS = float(os.environ.get("TUGLINE_SOAK_SECONDS", 600 if IS_FULL else 3))
 CLIENTS = 32
-REQUESTS, KILLS = (300, 5) if IS_FULL else (24, 1)
+REQUESTS, KILLS = max(int(SECONDS / 2), 24), 5 if IS_FULL else 1
 # The allocators' noise. A short run has too little time to warm up.
 SLACK_KIB = 4096 if SECONDS >= 120 else 32768
 COMPLETIONS = "/v1/completions"
@@ -141,7 +141,8 @@ def test_clients_that_hang_up_and_ranks_that_die(tmp_path):
     tugline.export(model, {"input_ids": torch.tensor([[3, 4, 5]])}, tmp_path / "model")
     tokenizer.save_pretrained(tmp_path / "model")
     flags = "--pp", 2, "--kv-cache-mb", 1, "--max-batch-tokens", 64
-    with Server(tmp_path, tmp_path / "model", *flags) as server:
+    # The tests' own sitecustomize would let far more garbage gather than a user's Python does.
+    with Server(tmp_path, tmp_path / "model", *flags, PYTHONPATH="") as server:
         load, pid = Load(server), server.process.pid
         load.run_with_kills(0.2 * SECONDS, KILLS // 2 + 1)
         before = [footprint(pid)]

@@ -145,19 +145,19 @@ def test_clients_that_hang_up_and_ranks_that_die(tmp_path):
     with Server(tmp_path, tmp_path / "model", *flags, PYTHONPATH="") as server:
         load, pid = Load(server), server.process.pid
         load.run_with_kills(0.2 * SECONDS, KILLS // 2 + 1)
-        before = [footprint(pid)]
-        # Rank 0 must not grow with restarts either. The last rank 1 needs a warm-up of its own.
+        before_restarts = footprint(pid)
         if KILLS > 1:
             load.run_with_kills(0.2 * SECONDS, KILLS // 2)
         load.run_for(0.1 * SECONDS)
         (rank,) = server.children()
-        before.append(footprint(rank.pid))
+        before = [footprint(pid), footprint(rank.pid)]
         load.run_for(0.5 * SECONDS)
         after = [footprint(pid), footprint(rank.pid)]
         since_restart = {n: server.metric(f"{n}_total") for n in ("cached_tokens", "preemptions")}
         assert "Traceback" not in server.log
 
     print(f"\n{SECONDS:.0f} s: {dict(load.counts)}; since the last restart: {since_restart}")
+    print(f"rank 0, {KILLS // 2} restarts earlier: {before_restarts}")
     for rank, (then, now) in enumerate(zip(before, after, strict=True)):
         print(f"rank {rank}: {then} -> {now}")
     assert since_restart["cached_tokens"] > 0
@@ -166,3 +166,6 @@ def test_clients_that_hang_up_and_ranks_that_die(tmp_path):
     for then, now in zip(before, after, strict=True):
         assert now.kibibytes <= then.kibibytes + SLACK_KIB
         assert now.descriptors <= then.descriptors + 2
+    # A restart's new threads take other arenas of malloc, which then keep some free memory.
+    assert before[0].kibibytes <= before_restarts.kibibytes + SLACK_KIB * max(KILLS // 2, 1)
+    assert before[0].descriptors <= before_restarts.descriptors + 2

@@ -39,12 +39,17 @@ bool is_consistent(const pb::Decoder& decoder, int encoded) {
   return true;
 }
 
+/// Without the version, one changed bit would turn it into another that is valid.
+uint64_t checksum_with_version(const pb::ExportFile& file) {
+  return checksum_of(file.model()) + (file.version() > 2 ? file.version() : 0);
+}
+
 /// Every byte counts: a field that the format lacks is damage too.
 bool is_intact(pb::ExportFile& file, size_t file_bytes) {
   file.DiscardUnknownFields();
   if (file.ByteSizeLong() != file_bytes || file.model().empty()) return false;
   if (file.version() == 1) return file.has_crc32() && file.crc32() == crc32_of(file.model());
-  return file.version() > 1 && file.xxh3() == checksum_of(file.model());
+  return file.version() > 1 && file.xxh3() == checksum_with_version(file);
 }
 
 /// A rank's passes emit these ops, and trust their arguments.
@@ -122,7 +127,7 @@ std::string to_export_file(pb::ExportedModel model) {
   file.set_format(std::string(kExportFormat));
   file.set_version(kExportVersion);
   file.set_model(model.SerializeAsString());
-  file.set_xxh3(checksum_of(file.model()));
+  file.set_xxh3(checksum_with_version(file));
   return file.SerializeAsString();
 }
 

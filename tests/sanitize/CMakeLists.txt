@@ -38,7 +38,7 @@ unit(actors actors/*_shard.cpp actors/*_store.cpp actors/scheduler.cpp actors/wo
      actors/system/service_host.cpp tests/cpp/actors/stepped_rank.cpp)
 unit(services runtime/rpc/*.cpp runtime/sparse/*.cpp runtime/ctr/dense_*.cpp runtime/ctr/pass_cache.cpp
      runtime/ctr/prefetcher.cpp runtime/ctr/worker*.cpp runtime/rank/snapshot_store.cpp
-     runtime/serving/b*.cpp runtime/serving/call.cpp runtime/serving/remote_requests.cpp runtime/serving/scheduler.cpp)
+     runtime/serving/b*.cpp runtime/serving/*call*.cpp runtime/serving/remote_requests.cpp runtime/serving/scheduler.cpp)
 unit(actor_tests tests/cpp/actors/*_test.cpp)
 
 set(target sanitized_tests)

@@ -1,72 +1,16 @@
-#include "runtime/serving/call.h"
-
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/ones.h>
-#include <ATen/ops/tensor.h>
 
 #include <deque>
 
 #include "runtime/base/error.h"
+#include "runtime/serving/call_feeds.h"
 #include "runtime/serving/signature.h"
 #include "runtime/tensor/dtype.h"
 
 namespace tugline {
 namespace {
-
-constexpr std::string_view kMask = "attention_mask";
-
-/// Each token id counts as a row, and so do about a thousand numbers of any other input.
-int64_t rows_of(const std::vector<at::Tensor>& feeds) {
-  int64_t rows = 1;
-  for (const at::Tensor& feed : feeds) {
-    const int64_t numbers_in_a_row = feed.is_floating_point() ? 1024 : 1;
-    rows = std::max({rows, feed.dim() > 0 ? feed.size(0) : 1, feed.numel() / numbers_in_a_row});
-  }
-  return rows;
-}
-
-std::vector<at::Tensor> copies_of(std::vector<at::Tensor> tensors) {
-  for (at::Tensor& tensor : tensors) tensor = tensor.clone();
-  return tensors;
-}
-
-class PlainCall final : public Call {
- public:
-  explicit PlainCall(BoundInputs bound) : bound_(std::move(bound)), rows_(rows_of(bound_.feeds)) {}
-
-  NextStep step() const override { return {.part = bound_.variant, .rows = rows_}; }
-
-  std::vector<at::Tensor> describe(pb::BatchMember& /*member*/, bool may_repeat) override {
-    return may_repeat ? copies_of(bound_.feeds) : std::move(bound_.feeds);
-  }
-
-  void take(const pb::BatchMember& /*member*/, std::vector<at::Tensor> results) override {
-    answer.outputs = make_bundle(std::move(results));
-    answer.outputs->metas = std::move(bound_.output_labels);
-    answer.is_done = true;
-  }
-
- private:
-  BoundInputs bound_;
-  int64_t rows_;
-};
-
-at::Tensor as_row(std::span<const int64_t> tokens) {
-  return at::tensor(c10::IntArrayRef(tokens.data(), tokens.size()), at::kLong).unsqueeze(0);
-}
-
-/// The cached and the new tokens, with which the feeds of a decoder that is not paged begin.
-std::vector<at::Tensor> decoder_feeds(std::span<const int64_t> tokens,
-                                      const pb::BatchMember& member) {
-  return {as_row(tokens.first(member.past())),
-          as_row(tokens.subspan(member.past(), member.count()))};
-}
-
-bool takes_token_ids(const pb::ExportedModel& model) {
-  const pb::TensorSpec& ids = model.inputs(0);
-  return ids.sizes_size() == 2 && ids.sizes(1).has_free() && ids.dtype().starts_with("int");
-}
 
 /// The output of a model without a decoder that holds its logits.
 int logits_output(const pb::ExportedModel& model) {
@@ -107,10 +51,10 @@ BoundInputs bind_with_ids(const pb::ExportedModel& model, TensorBundle inputs,
   for (pb::TensorMeta& label : inputs.metas) {
     if (label.name().empty()) label.set_name(first.name());
   }
-  const auto mask = std::ranges::find(model.inputs(), kMask, &pb::TensorSpec::name);
+  const auto mask = std::ranges::find(model.inputs(), kMaskInput, &pb::TensorSpec::name);
   const auto given = std::ranges::find(inputs.metas, first.name(), &pb::TensorMeta::name);
   if (mask != model.inputs().end() && given != inputs.metas.end() &&
-      std::ranges::count(inputs.metas, kMask, &pb::TensorMeta::name) == 0) {
+      std::ranges::count(inputs.metas, kMaskInput, &pb::TensorMeta::name) == 0) {
     inputs.tensors.push_back(full_mask(model, *mask, inputs.tensors[given - inputs.metas.begin()]));
     inputs.metas.emplace_back().set_name(mask->name());
   }
@@ -126,69 +70,6 @@ TensorBundle item_of(const TensorBundle& inputs, int64_t index) {
   }
   return item;
 }
-
-/// Computes a forward pass for sizes that no variant admits, one row and one token at a time.
-class RunByDecoder final : public Call {
- public:
-  RunByDecoder(const pb::ExportedModel& model, const TensorBundle& inputs, int64_t cache_tokens)
-      : model_(model) {
-    pb::ExportedModel signature;
-    *signature.mutable_inputs() = model.inputs();
-    *signature.mutable_outputs() = model.outputs();
-    signature.add_variants();
-    BoundInputs bound = bind_inputs(signature, inputs);
-    ids_ = bound.feeds[0].to(at::kLong).contiguous();
-    labels_ = std::move(bound.output_labels);
-    if (bound.feeds.size() > 1 && !bound.feeds[1].all().item<bool>()) {
-      throw Error(pb::Failure::CONFIG, "at a length other than its example's, this recurrent model",
-                  " takes no padding, and '", kMask, "' has zeros; run each row by itself");
-    }
-    for (const auto& [most, what] : {std::pair(max_length_of(model), "the model takes"),
-                                     std::pair(cache_tokens, "the KV cache holds")}) {
-      if (most > 0 && ids_.size(1) > most)
-        throw Error(pb::Failure::CONFIG, what, " at most ", most, " tokens, not ", ids_.size(1));
-    }
-  }
-
-  NextStep step() const override {
-    const std::span row(ids_.const_data_ptr<int64_t>() + row_ * ids_.size(1), ids_.size(1));
-    return {model_.variants_size(), &model_.decoders(0), row, ids_.size(1)};
-  }
-
-  std::vector<at::Tensor> describe(pb::BatchMember& member, bool /*may_repeat*/) override {
-    // The scheduler counts on from row to row, and begins again if it has dropped the cache.
-    if (member.past() == 0) position_ = 0;
-    member.set_past(position_);
-    std::vector feeds = decoder_feeds(step().tokens, member);
-    // The logits then come back as a forward pass's outputs do.
-    member.clear_count();
-    return feeds;
-  }
-
-  void take(const pb::BatchMember& /*member*/, std::vector<at::Tensor> results) override {
-    const at::Tensor logits = results.at(0).flatten();
-    if (!logits_.defined())
-      logits_ = at::empty({ids_.size(0), ids_.size(1), logits.numel()}, logits.scalar_type());
-    logits_[row_][position_].copy_(logits);
-    if (++position_ < ids_.size(1)) return;
-    position_ = 0;
-    if (row_ + 1 < ids_.size(0)) {
-      ++row_;
-      return;
-    }
-    answer.outputs = make_bundle({logits_});
-    answer.outputs->metas = std::move(labels_);
-    answer.is_done = true;
-  }
-
- private:
-  const pb::ExportedModel& model_;
-  at::Tensor ids_;
-  std::vector<pb::TensorMeta> labels_;
-  int64_t row_ = 0;
-  int64_t position_ = 0;
-  at::Tensor logits_;
-};
 
 /// An encoder runs first, if there is one. A decoder then computes the prompt, and each new token.
 /// Without a decoder, each step is a forward pass over the whole sequence.
@@ -340,30 +221,6 @@ class Sequence final : public Call {
 };
 
 }  // namespace
-
-int64_t max_length_of(const pb::ExportedModel& model) {
-  if (!model.decoders().empty()) return model.decoders().rbegin()->max_length();
-  if (!takes_token_ids(model)) return 0;
-  int64_t most = 0;
-  for (const pb::Variant& variant : model.variants()) {
-    const auto& ranges = variant.ranges();
-    const auto range =
-        std::ranges::find(ranges, model.inputs(0).sizes(1).free(), &pb::SizeRange::free);
-    if (range == ranges.end() || !range->has_most()) return 0;
-    most = std::max(most, range->most());
-  }
-  return most;
-}
-
-std::unique_ptr<Call> make_run(const pb::ExportedModel& model, const TensorBundle& inputs,
-                               int64_t cache_tokens) {
-  try {
-    return std::make_unique<PlainCall>(bind_inputs(model, inputs));
-  } catch (const Error&) {
-    if (!model.runs_by_decoder() || model.decoders().empty()) throw;
-  }
-  return std::make_unique<RunByDecoder>(model, inputs, cache_tokens);
-}
 
 std::unique_ptr<Call> make_sequence(const pb::ExportedModel& model, pb::Generation generation,
                                     const TensorBundle& inputs, int64_t cache_tokens) {

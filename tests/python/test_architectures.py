@@ -35,7 +35,7 @@ SAMPLE = [
 ]
 
 
-@pytest.mark.first(6)
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", SAMPLE)
 def test_an_architecture_trains_as_in_plain_pytorch(name):
     *_, result = trial(ARCHITECTURES[name])

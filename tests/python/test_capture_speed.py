@@ -77,6 +77,7 @@ def words(*lengths):
     return [(torch.randint(20, (4, n)), torch.randint(20, (4, n))) for n in lengths]
 
 
+@pytest.mark.long
 @pytest.mark.first(1)
 @pytest.mark.parametrize("name", sorted(CASES, key=lambda name: name != "llama"))
 def test_a_library_model_has_the_same_program(name, programs, monkeypatch):
@@ -189,6 +190,7 @@ def conjugates(y):
     return (z.t().t() * z.conj().t().t()).real + z.conj().imag + z.imag
 
 
+@pytest.mark.first(5)
 @pytest.mark.parametrize(
     "tail",
     [

@@ -149,6 +149,7 @@ def check(folder, *words):
     return done.returncode, done.stdout + done.stderr
 
 
+@pytest.mark.long
 def test_a_bundle_installs_once_and_only_what_the_host_lacks(folder, monkeypatch):
     script = "import tugline, psutil; print(tugline.__file__, psutil.__file__)"
     monkeypatch.setenv("SCRIPT", f"ls .venv/torch/lib/libc10.so && .venv/bin/python -c '{script}'")

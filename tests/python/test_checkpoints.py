@@ -47,6 +47,7 @@ def assert_same_run(actual, expected):
     assert_same_bits(actual[1], expected[1])
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("case", "make_optimizer"),
     [

@@ -43,6 +43,7 @@ def run(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.long
 def test_the_demo_learns_a_users_text(tmp_path):
     job = (DEMO / "job.toml").read_text().replace("\nsteps = 400", "\nsteps = 80")
     (tmp_path / "job.toml").write_text(job.replace("train.py", str(DEMO / "train.py")))

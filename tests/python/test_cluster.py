@@ -40,6 +40,7 @@ def await_line(capfd, text):
     return seen
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("schedule", "tls"), [("1f1b", False), ("interleaved", False), ("zero_bubble", True)]
 )

@@ -143,6 +143,7 @@ def test_a_partition_within_a_collective_names_one_of_its_sides(network, process
     network.hosts[0].call(ask_across_the_partition)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("hosts", "tls", "uses_nccl"),
     [(["b"] * 3, False, True), (["b"] * 3, True, False), ([None] * 3, True, True)],
@@ -164,6 +165,7 @@ def test_one_nodes_wish_for_tls_keeps_all_from_nccl(simulated_gpu, processes):
     assert simulated_gpu.counts().nccl_collectives == 0
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(("hosts", "uses_nccl"), [([None, "b", "b"], True), ("bcd", False)])
 def test_with_tls_a_stage_uses_nccl_if_it_has_one_host(
     simulated_gpu, processes, split_model, hosts, uses_nccl
@@ -192,6 +194,7 @@ print(json.dumps([each.laddr.ip for each in sockets if each.status == "LISTEN"])
 """
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("case", ["one host", "two hosts", "the user's choice"])
 def test_where_the_real_nccl_listens(network, processes, simulated_gpu, split_model, case):
     library = Path(torch.__file__).parents[1] / "nvidia/nccl/lib/libnccl.so.2"

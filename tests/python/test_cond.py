@@ -86,6 +86,7 @@ def constant_predicate(m, x):
     return torch.cond(x.shape[0] > 1, torch.sin, torch.cos, (x,))
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "wiring",
     [
@@ -162,6 +163,7 @@ def counts_without_gradients(m, x):
     return x
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_micro_batches_in_flight_take_different_branches(schedule, plain_if):
     wirings = [

@@ -50,6 +50,7 @@ show()
 """
 
 
+@pytest.mark.long
 def test_default_threads_obey_a_quota_and_omp_num_threads(processes, tmp_path):
     apart = ["unshare", "--map-root-user", "--mount"]
     if not shutil.which("unshare") or subprocess.run([*apart, "true"], check=False).returncode:

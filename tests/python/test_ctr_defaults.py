@@ -82,6 +82,7 @@ def test_a_column_may_begin_on_a_later_day(at_first, normalize):
     assert report["test"]["auc"] > BEST - 0.015
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("users", [0, 10**6])
 def test_the_predicted_rate_is_right_for_any_seed(users):
     rows, (new, _) = log(60_000, users=users)[0], log(30_000, 1, users)

@@ -59,6 +59,7 @@ def assert_trains_as_on_the_cpu(train, **changes):
     assert_alike(trained(train=train | CUDA, **changes), trained(train=train, **changes))
 
 
+@pytest.mark.first(6)
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(
     ("optimizer", "model"),

@@ -483,6 +483,7 @@ def mushroom():
     return files | {"format": "libsvm"}
 
 
+@pytest.mark.first(2)
 @pytest.mark.skipif(not SHARED.is_dir(), reason="../shared/data is absent")
 @pytest.mark.parametrize("epochs", [1, 5])
 @pytest.mark.parametrize(("data", "baseline"), [(adult, 0.9054), (bank, 0.7672), (mushroom, 1.0)])

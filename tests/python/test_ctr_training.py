@@ -153,6 +153,7 @@ def test_sync_equals_plain_pytorch(pooling, workers, processes):
     assert report["train"]["examples"] == report["test"]["examples"] == ROWS
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("optimizer", ["adagrad", "show_click"])
 def test_sync_repeats_its_bits_whatever_the_shards_and_passes(optimizer):
     settings = {"optimizer": optimizer, "epochs": 2, "shuffle_window": 200}

@@ -105,11 +105,13 @@ WIRINGS = {
 }
 
 
+@pytest.mark.first(4)
 @pytest.mark.parametrize("name", WIRINGS)
 def test_it_equals_the_plain_loop(name):
     assert_exact(WIRINGS[name])
 
 
+@pytest.mark.long
 def test_they_run_on_every_stage():
     assert_exact_on_both_stages(WIRINGS.values(), schedule="zero_bubble", micro_batches=6)
 
@@ -161,6 +163,7 @@ TORCH_LIBRARY(tugline_cpp_tests, library) {
 """
 
 
+@pytest.mark.long
 def test_a_node_loads_a_library_of_cpp_operators(tmp_path):
     root, built = Path(torch.__file__).parent, tmp_path / "cube.so"
     (tmp_path / "cube.cpp").write_text(CPP_OPERATOR)

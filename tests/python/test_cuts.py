@@ -204,6 +204,7 @@ def test_what_mixes_rows_gives_the_whole_batchs_step(wiring):
 @pytest.mark.covering
 @pytest.mark.parametrize("wiring", WIRINGS)
 # These stray furthest from the order of the plain loop.
+@pytest.mark.first(8)
 @pytest.mark.parametrize("schedule", ["gpipe", "zero_bubble", "interleaved"])
 def test_with_a_stage_for_each_layer(wiring, schedule):
     assert_trains_like_the_plain_loop(
@@ -215,7 +216,7 @@ def test_with_a_stage_for_each_layer(wiring, schedule):
     )
 
 
-@pytest.mark.first(6)
+@pytest.mark.first(3)
 @pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_at_random_cuts(seed):
     chance = random.Random(seed)

@@ -602,6 +602,7 @@ def test_an_object_that_varies_takes_the_caller_along_only_if_that_uses_it(is_us
     assert in_python(pipe) == ["middle" if is_used else "with_a_cache"]
 
 
+@pytest.mark.long
 def test_the_values_of_a_capture_do_not_outlast_it():
     def count_alive():
         alive = (each for each in gc.get_objects() if type(each) is torch.Tensor)

@@ -28,6 +28,7 @@ def test_models(name, stages, schedule):
     assert_trains_like_the_plain_loop(CASES[name], stages=stages, schedule=schedule)
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.skipif(not WORKLOADS.exists(), reason="the reference workloads are not beside us")
 @pytest.mark.parametrize("stages", [1, 2, 3])
@@ -47,6 +48,7 @@ def test_reference_workloads(name, stages, monkeypatch):
     )
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("stages", "micro_batches"),
     [(8, 12), (8, 2), (4, 1), (2, 5), (2, 100)],
@@ -62,6 +64,7 @@ def test_more_stages_than_ops():
     assert_trains_like_the_plain_loop(models.regression(lambda: nn.Linear(16, 16)), stages=8)
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("split", [["1"], ["2"], ["4", "5.relu"], ["4.norm1", "6.shrink"], ["0"]])
 def test_named_splits(split):
     assert_trains_like_the_plain_loop(RESNET, split=split)
@@ -78,6 +81,7 @@ def test_two_threads_for_each_stage():
     assert_trains_like_the_plain_loop(RESNET, stages=2)
 
 
+@pytest.mark.long
 def test_batches_that_change_size():
     batches = [batch for rows in (12, 7, 2, 12, 30, 7) for batch in RESNET.batches(1, rows)]
     assert_trains_like_the_plain_loop(RESNET, batches, stages=3)

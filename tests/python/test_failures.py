@@ -20,6 +20,7 @@ from reference import Twins, assert_same_bits, pipeline, sgd
 pytestmark = pytest.mark.timeout(60)
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "interleaved", "zero_bubble"])
 @pytest.mark.parametrize("row", [0, 11])
@@ -140,6 +141,7 @@ class Slow(nn.Module):
         return x + (big @ big)[0, 0] * 1e-6
 
 
+@pytest.mark.long
 def test_a_kernel_that_outlasts_the_timeout_is_no_failure():
     model = Slow()
     keywords = {"split": ["second"], "micro_batches": 1, "timeout": 1}

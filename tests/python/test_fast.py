@@ -38,6 +38,7 @@ def train_fast(case, **keywords):
     return train_in_a_pipeline(case, numerics="fast", **keywords)
 
 
+@pytest.mark.first(6)
 @pytest.mark.parametrize("matmul", ["", "blas", "onednn"])
 @pytest.mark.parametrize("name", CASES)
 def test_its_error_is_at_most_twice_that_of_plain_float32(name, matmul, monkeypatch):

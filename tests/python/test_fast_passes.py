@@ -266,6 +266,7 @@ def test_random_graphs_with_shared_weights_and_writes_keep_their_result(seed):
     assert_keeps_the_result(regression(lambda: RandomGraph(seed)), stages=2, schedule=schedule)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble", "interleaved"])
 def test_a_tied_weights_gradient_crosses_once_a_step(schedule):
     model = TIED.model()

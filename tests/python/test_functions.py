@@ -312,6 +312,7 @@ class Picky(Reverse):
         return torch.from_numpy(picky(x.numpy().copy()))
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("layout", [ON_THE_CALLER, ON_A_NODE], ids=["caller", "node"])
 def test_an_exception_names_the_line_and_the_next_step_works(layout):
     case = around(lambda m, x: Picky.apply(x))
@@ -354,6 +355,7 @@ def test_a_change_to_what_a_callback_closes_over_takes_effect():
             twins.step(batch)
 
 
+@pytest.mark.long
 def test_torchs_random_numbers_in_a_callback_are_the_same_under_every_split():
     class Noisy(Function):
         @staticmethod

@@ -45,6 +45,7 @@ def test_every_schedule_with_attention_and_a_tied_weight(gpu, schedule):
     train_both(TIED, stages=3, schedule=schedule, numerics="fast")
 
 
+@pytest.mark.first(4)
 @pytest.mark.parametrize(
     ("case", "keywords"),
     [
@@ -108,6 +109,7 @@ def test_sizes_that_change_stay_on_the_host(simulated_gpu):
     train_both(TIED, batches, pieces=2, stages=2)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("gpus", [1, 4], ids=["shared", "one each"])
 def test_replicas_that_clip_reduce_by_nccl_only_with_a_gpu_each(simulated_gpu, gpus):
     simulated_gpu.set_count(gpus)
@@ -190,6 +192,7 @@ def test_a_steady_step_is_replayed_and_waits_only_for_its_checks_and_losses(
     assert steps["1"].host_syncs <= 6
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("gpus", "keywords"),
     [

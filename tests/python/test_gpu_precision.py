@@ -16,6 +16,7 @@ from models import Wired, regression
 pytestmark = pytest.mark.timeout(120, method="thread")
 
 
+@pytest.mark.first(1)
 @pytest.mark.covering
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 @pytest.mark.parametrize("optimizer", ["sgd", "adamw", "python"])

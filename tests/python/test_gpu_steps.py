@@ -59,6 +59,7 @@ def test_graphs_take_little_more_memory_than_launches(simulated_gpu, monkeypatch
     assert peaks[1] < 1.5 * peaks[0]
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("case", [TALL, WIDE_AT_FIRST], ids=["peak early", "peak late"])
 def test_what_fits_without_graphs_fits_with_them(simulated_gpu, monkeypatch, case):
     monkeypatch.setenv("TUGLINE_CUDA_GRAPHS", "0")

@@ -13,6 +13,7 @@ from test_programs import assert_holds, captured, run_in_parts, trained_plainly
 pytestmark = test_cond.pytestmark
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize(
     "wiring",
     [

@@ -58,6 +58,7 @@ def wired(wiring):
     )
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize(
     "wiring",
     [
@@ -92,6 +93,7 @@ def count(m, x):
     return m.c(m.b(m.norm(m.a(x)))) * (1 + (x > 50).sum().item())
 
 
+@pytest.mark.long
 def test_another_value_in_the_last_piece_undoes_the_attempt():
     first, odd, last = MLP.batches(3)
     odd[0][-1, 0] = 100
@@ -115,6 +117,7 @@ def any_row(m, x):
     return m.c(m.b(m.a(x))) * (2 if (x[:, 0] > 1.4).any() else 1)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(("wiring", "programs"), [(two_branches, 4), (integer, 3), (any_row, 2)])
 def test_each_branch_keeps_its_program(wiring, programs):
     case = regression(lambda: Wired(wiring))

@@ -77,6 +77,7 @@ class Logging(transformers.Trainer):
         return (loss, outputs) if return_outputs else loss
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("accumulation", [1, 3])
 def test_bookkeeping_runs_for_each_batch_with_one_capture(tmp_path, capsys, accumulation):
     changes = {"gradient_accumulation_steps": accumulation, "eval_strategy": "epoch"}
@@ -90,6 +91,7 @@ def test_bookkeeping_runs_for_each_batch_with_one_capture(tmp_path, capsys, accu
     assert lines[:12] == lines[12:]
 
 
+@pytest.mark.long
 def test_a_list_outside_the_trainer_gets_each_value(tmp_path):
     seen = []
 
@@ -103,6 +105,7 @@ def test_a_list_outside_the_trainer_gets_each_value(tmp_path):
     assert seen[:8] == pytest.approx(seen[8:], rel=1e-4)
 
 
+@pytest.mark.long
 def test_the_step_count_needs_a_capture_only_for_each_branch(tmp_path):
     class Annealing(transformers.Trainer):
         def compute_loss(self, model, inputs, **_):
@@ -117,6 +120,7 @@ def test_the_step_count_needs_a_capture_only_for_each_branch(tmp_path):
     assert compared(Annealing, tmp_path)[2] == [1, 2, 4]
 
 
+@pytest.mark.long
 def test_a_change_to_what_the_loss_reads_takes_effect(tmp_path):
     def weighted(trainer, loss):
         return loss * trainer.scale * trainer.weights.sum()
@@ -147,6 +151,7 @@ class Counting(transformers.Trainer):
         return model(**inputs)["loss"] * min(1, self.calls / 3)
 
 
+@pytest.mark.long
 def test_a_loss_may_depend_on_its_own_counter(tmp_path):
     assert compared(Counting, tmp_path)[2] == [1, 3]
 
@@ -188,7 +193,7 @@ class BranchesOnTheLoss(transformers.Trainer):
         return loss / 2 if self.kept > 30 else loss
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("kind", "accumulation"),
     [
@@ -206,6 +211,7 @@ def test_python_that_cannot_wait_for_the_step_runs_too(tmp_path, kind, accumulat
     torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.long
 def test_a_shorter_last_step_needs_no_capture(tmp_path):
     class Dividing(transformers.Trainer):
         loss_is_scaled_for_ga = True

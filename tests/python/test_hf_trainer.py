@@ -96,7 +96,7 @@ def test_batches_of_several_lengths_give_transformers_losses(
     assert ours.model.is_activation_checkpointing == theirs.model.is_activation_checkpointing
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "changes",
     [
@@ -208,6 +208,7 @@ def test_early_stopping_ends_with_the_best_model(tmp_path):
 SAVING = {"optim": "adamw_torch", "save_strategy": "steps", "save_steps": 2}
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("kinds", [BOTH, BOTH[::-1]], ids=["from ours", "from theirs"])
 def test_each_trainer_resumes_from_the_others_checkpoint(tmp_path, kinds):
     first = trained(regression(kinds[0], tmp_path, **SAVING))
@@ -227,6 +228,7 @@ def test_a_resumed_run_draws_the_same_dropout(tmp_path):
     torch.testing.assert_close(second.model.state_dict(), first.model.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_neftune_adds_noise_of_transformers_size(tmp_path):
     class Noise(torch.nn.Module):
         def __init__(self):

@@ -18,6 +18,7 @@ def cluster_on(network, processes, ip=None, **keywords):
     return Cluster(address, 60, **keywords), nodes
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(("delay", "ip6"), [(0, False), (0, True), (0.02, False)])
 def test_three_hosts_give_the_bits_of_one(network, processes, delay, ip6):
     first = network.hosts[0]
@@ -55,6 +56,7 @@ def test_what_a_listener_on_the_network_hears(network, processes, tls):
     assert (weights in heard, b"aten::embedding" in heard or b"aten::mm" in heard) == (not tls,) * 2
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("cuts", "blamed", "tls"),
     [([(0, 2), (1, 2)], {2}, False), ([(1, 2)], {1, 2}, False), ([(1, 2)], {1, 2}, True)],

@@ -289,6 +289,7 @@ def test_a_jobs_output_is_merged_if_it_can_be(config, file, tmp_path, monkeypatc
     assert Path("saved", file).exists()
 
 
+@pytest.mark.first(8)
 @pytest.mark.parametrize("name", ADAPTED)
 def test_an_adapted_model_opens_merged_and_as_an_adapter(name, tmp_path):
     build, adapt = ADAPTED[name]

@@ -125,6 +125,7 @@ exec "$@"
 """
 
 
+@pytest.mark.long
 def test_two_torchruns_whose_restart_counts_differ_run_a_job_file(processes, folder):
     place = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     place += ["--local-addr=127.0.0.1", "--max-restarts=1", "--no-python"]
@@ -155,6 +156,7 @@ def test_a_rank_never_takes_the_port_of_an_earlier_attempt():
             assert port.result(30) == 2222
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("variables", [slurm, paddle])
 def test_the_variables_of_other_launchers(processes, folder, variables):
     ranks, (leader, node) = on_two_ranks(processes, folder, variables, "job.toml")
@@ -164,6 +166,7 @@ def test_the_variables_of_other_launchers(processes, folder, variables):
     assert "trained" not in node[1]
 
 
+@pytest.mark.long
 def test_when_rank_0_cannot_start_the_others_exit_with_1(processes, folder):
     (folder / "job.toml").write_text(JOB + "stages = 3\n")
     _, (leader, node) = on_two_ranks(processes, folder, slurm, "job.toml")
@@ -172,6 +175,7 @@ def test_when_rank_0_cannot_start_the_others_exit_with_1(processes, folder):
     assert "has failed" in node[1]
 
 
+@pytest.mark.long
 def test_a_job_file_waits_for_its_cluster(processes, folder):
     address = f"127.0.0.1:{free_port()}"
     (folder / "job.toml").write_text(f'{JOB}[cluster]\nlisten = "{address}"\ntls = true\n')
@@ -191,6 +195,7 @@ def test_a_script_without_a_launcher(processes, folder):
     assert "forward.0" in str(json.loads((folder / "trace.json").read_text()))
 
 
+@pytest.mark.long
 def test_a_scripts_error_shows_its_own_lines(processes, folder):
     (folder / "script.py").write_text("1 / 0\n")
     status, output = ending(processes.start(TUGLINE, "run", "script.py", cwd=folder))

@@ -64,12 +64,13 @@ def train(build, loss_fn, batches, **keywords):
             twins.step(batch)
 
 
+@pytest.mark.long
 def test_two_hundred_lengths(traces):
     train(tagger, class_loss, (words(2 + 77 * index % 200) for index in range(200)))
     assert traces == TWO_CAPTURES
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "t5"])
 def test_language_models(name, captures):
     def padded(length):
@@ -351,6 +352,7 @@ def test_a_free_length_beside_a_size_that_depends_on_the_data(captures):
     assert len(captures) < len(LENGTHS)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "scale",
     [
@@ -380,6 +382,7 @@ def branching_loss(model, batch):
     return class_loss(model, batch) * (2 if (batch[1] >= 0).any(1).all() else 3)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("row", [0, -1])
 def test_a_guard_on_the_batch(row, captures):
     bad = words(20)
@@ -465,6 +468,7 @@ PRODUCTS = {
 }
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_each_way_to_a_matmul(name, captures):
     train(lambda: Products(PRODUCTS[name]), class_loss, map(words, LENGTHS[:6]))
@@ -504,6 +508,7 @@ class Convolutional(nn.Module):
         return self.head(self.body(self.embed(ids).mT).mT)
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize(
@@ -533,6 +538,7 @@ def test_lstms_and_batch_norm_fast_and_in_eval_mode(build, captures):
     assert len(captures) == 2 * 2
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize("keywords", [{"kind": nn.GRU}, {"proj_size": 4}])
 def test_an_rnn_that_loops_over_the_length_gets_a_capture_for_each(keywords, captures):
@@ -559,6 +565,7 @@ def test_images_of_changing_size(upsample, captures):
     assert len(captures) == 2
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "build",
     [

@@ -17,6 +17,7 @@ from reference import (
 from whole_batch import assert_gives_the_whole_batchs_step, how_it_ran
 
 
+@pytest.mark.first(4)
 @pytest.mark.covering
 @pytest.mark.parametrize("stages", [2, 3])
 @pytest.mark.parametrize("name", CASES)
@@ -27,6 +28,7 @@ def test_exact_gives_the_bits_of_the_plain_loop(name, stages):
     assert_trains_like_the_plain_loop(case, case.batches(2, 8), stages=stages, **keywords)
 
 
+@pytest.mark.first(4)
 @pytest.mark.parametrize("name", CASES)
 def test_by_default_a_step_is_the_whole_batchs(name):
     case = CASES[name]
@@ -34,6 +36,7 @@ def test_by_default_a_step_is_the_whole_batchs(name):
     assert how_it_ran(pipe) == ("uncut" if "resnet" in name else "one pass"), pipe.plan
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(("balances", "how"), [(False, "one pass"), (True, "tail")])
 def test_a_mixture_of_experts_is_cut(balances, how):
     options = {"router_aux_loss_coef": 1.0, "output_router_logits": balances}
@@ -63,6 +66,7 @@ def test_clip_keeps_its_encoders_in_micro_batches():
     assert how_it_ran(assert_gives_the_whole_batchs_step(case, case.batches(2, 8))) == "tail"
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_the_default_attention_is_within_rounding_and_the_same_under_every_split(name):
     case = language_model(getattr(library_models, name))
@@ -71,6 +75,7 @@ def test_the_default_attention_is_within_rounding_and_the_same_under_every_split
     torch.testing.assert_close(trained, train_plain(case, torch.float32, 1))
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "opt", "lora"])
 def test_fast_is_within_rounding_with_the_default_attention(name):
     case = language_model(getattr(library_models, name))
@@ -78,6 +83,7 @@ def test_fast_is_within_rounding_with_the_default_attention(name):
     torch.testing.assert_close(trained, train_plain(case, torch.float32, 1))
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", ["gpt2", "t5", "timm vit", "unet", "lstm"])
 def test_the_error_of_fast_is_at_most_twice_that_of_plain_float32(name):
     case = CASES[name]

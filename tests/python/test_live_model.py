@@ -39,6 +39,7 @@ READERS = {
 }
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", READERS)
 def test_reading(name):
     with Twins(RESNET, stages=3) as twins:
@@ -75,6 +76,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", WRITERS)
 def test_writing(name):
     with Twins(RESNET, stages=3) as twins:
@@ -163,6 +165,7 @@ def test_rank_0_trains_the_callers_own_tensors():
         assert held.data_ptr() == twins.model[0].weight.data_ptr()
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("make", [sgd, torch.optim.AdamW, torch.optim.RMSprop])
 def test_the_optimizers_state(make):
     with Twins(MLP, make_optimizer=make, stages=3) as twins:

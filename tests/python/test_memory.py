@@ -42,7 +42,7 @@ def many_rows():
     return nn.Sequential(*layers), torch.randn(1 << 16, 8)
 
 
-@pytest.mark.first(3)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("make", "optimizer", "keywords"),
     [
@@ -109,6 +109,7 @@ def trained(**keywords):
     return model.state_dict(), peaks, ran
 
 
+@pytest.mark.long
 def test_a_budget_recomputes_cheap_ops_first_and_keeps_every_bit():
     weights, [most], plain = trained(recompute=False)
     _, [least], everything = trained(recompute=True)

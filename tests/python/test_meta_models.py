@@ -411,7 +411,7 @@ def adapted_mixture(model):
     return peft.get_peft_model(model, config)
 
 
-@pytest.mark.first(2)
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("build", "builder", "adapt"),
     [

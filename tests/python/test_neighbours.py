@@ -46,6 +46,7 @@ def test_a_data_loader_forks_its_workers_beside_a_pipeline(persistent):
     assert twins.pipe.steps_done == 12
 
 
+@pytest.mark.long
 def test_a_dev_shm_of_one_page():
     mount = 'mount -t tmpfs -o size=4k tmpfs /dev/shm && exec "$@"'
     apart = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]

@@ -33,6 +33,7 @@ def assert_skips(case, bad, **keywords):
     assert {int(state["step"]) for state in optimizer.state.values()} == {2}
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "layout",
     [
@@ -47,6 +48,7 @@ def test_it_is_skipped_on_all_ranks_with_its_buffers(layout):
     assert_skips(RESNET, spoiled, **layout)
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.parametrize("layout", [{"split": ["b", "c"]}, {"replicas": 2}], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])

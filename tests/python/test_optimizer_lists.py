@@ -73,6 +73,7 @@ class Loop:
         torch.testing.assert_close(contents(self), contents(other), **tolerances)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("make", "case"), [(one_of_each, MLP), (muon_and_adamw, TIED)])
 @pytest.mark.first(1)
 def test_with_schedulers_clipping_and_state_that_is_read_and_written(make, case):
@@ -155,6 +156,7 @@ def recovery_of(loop, folder, count=2):
     return tugline.Recovery(folder, every=2, state=state)
 
 
+@pytest.mark.long
 def test_recovery_survives_a_node_and_resumes_every_schedule(tmp_path):
     first, forgetful, last = (Loop(native_pair) for _ in range(3))
     batches = MLP.batches(7)

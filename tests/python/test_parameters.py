@@ -34,6 +34,7 @@ def test_weight_decay_leaves_an_unused_parameter_alone(stages):
     assert_left_alone(twins, "spare.weight", "spare.bias")
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble"])
 @pytest.mark.parametrize("frozen", ["a", "b", "c", "ab"])
 def test_wholly_frozen_stages(frozen, schedule):

@@ -88,6 +88,7 @@ def test_two_processes_train_1f1b(cluster, tmp_path):
     assert (tmp_path / "tugline" / "secret").stat().st_mode & 0o777 == 0o600
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("how", "message"), [(signal.SIGKILL, "is gone"), (signal.SIGSTOP, "silent")]
 )

@@ -65,6 +65,7 @@ def test_exact_numerics_give_the_bits_of_the_script(dtype, optimizer, keywords):
     } == {FLOAT32}
 
 
+@pytest.mark.first(1)
 @pytest.mark.covering
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 @pytest.mark.parametrize("shard_weights", [False, True])
@@ -79,6 +80,7 @@ def test_replicas_give_the_same_bits(dtype, shard_weights, optimizer):
     assert_same_bits(masters_of(model, ours), script.masters)
 
 
+@pytest.mark.first(1)
 @pytest.mark.covering
 @pytest.mark.parametrize("dtype", [FLOAT32, BFLOAT16], ids=str)
 @pytest.mark.parametrize(
@@ -165,6 +167,7 @@ def test_batch_norm_and_max_pooling_keep_their_statistics_and_dtypes(dtype):
     torch.testing.assert_close(actual, expected, rtol=2e-2, atol=1e-3)
 
 
+@pytest.mark.long
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it limits the CPU to AVX2")
 def test_a_cpu_without_16_bit_instructions_multiplies_in_float32(tmp_path):
     variables = os.environ | WITHOUT_BFLOAT16 | {"TUGLINE_DUMP_PASSES": str(tmp_path)}

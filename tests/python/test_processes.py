@@ -64,6 +64,7 @@ def test_the_readmes_script_has_no_main_guard_and_runs_quietly():
     assert without_progress(done.stderr) == ""
 
 
+@pytest.mark.long
 def test_python_dash_c_that_never_closes_with_logs_on():
     done = python("-c", OPEN, TUGLINE_LOG="debug")
     assert wait_until_gone([int(pid) for pid in done.stdout.split()])
@@ -72,6 +73,7 @@ def test_python_dash_c_that_never_closes_with_logs_on():
     assert {line.groups() for line in lines} >= {("0", "coordinator"), ("2", "carrier")}
 
 
+@pytest.mark.long
 def test_a_notebook_survives_its_stop_button():
     manager, client = start_new_kernel(startup_timeout=60)
     try:
@@ -87,6 +89,7 @@ def test_a_notebook_survives_its_stop_button():
         manager.shutdown_kernel(now=True)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
 def test_the_end_of_the_caller_leaves_nothing_behind(ending):
     files_before = set(Path("/dev/shm").iterdir())
@@ -127,6 +130,7 @@ def test_an_idle_job_sleeps_and_listens_nowhere():
         assert secret not in " ".join(processes[1].cmdline())
 
 
+@pytest.mark.long
 def test_closed_pipelines_leave_no_threads_descriptors_or_mappings():
     def footprint():
         model = MLP.model()
@@ -152,6 +156,7 @@ def middle_stage_peak_mebibytes(schedule, micro_batches):
         return peak_mebibytes(pipe.nodes[1].pid)
 
 
+@pytest.mark.long
 def test_activation_memory_under_1f1b_does_not_grow_with_the_pieces():
     few = middle_stage_peak_mebibytes("1f1b", 4)
     assert middle_stage_peak_mebibytes("1f1b", 32) < few + 20

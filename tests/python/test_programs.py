@@ -49,6 +49,7 @@ def assert_holds(scope, expected):
     assert_same_bits({key: scope[key] for key in expected}, expected)
 
 
+@pytest.mark.long
 def test_resnet18_cut_inside_its_backward_pass():
     case = Case(
         models.resnet18,

@@ -137,6 +137,7 @@ TRACED = [
 ]
 
 
+@pytest.mark.first(5)
 @pytest.mark.parametrize("wiring", [*TRACED, in_numpy, backward_in_numpy])
 def test_captured_equals_eager(wiring):
     assert_exact(wiring)

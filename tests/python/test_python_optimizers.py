@@ -45,6 +45,7 @@ def test_those_of_torch(kind):
     assert_same_bits(*map(flat_state, twins.optimizers))
 
 
+@pytest.mark.long
 def test_on_nodes_with_groups_a_scheduler_and_state_carried_in(tmp_path):
     def rmsprop(parameters):
         listed = list(parameters)
@@ -63,6 +64,7 @@ def test_on_nodes_with_groups_a_scheduler_and_state_carried_in(tmp_path):
     torch.save(twins.optimizers[0].state_dict(), tmp_path / "optimizer.pt")
 
 
+@pytest.mark.long
 def test_one_of_the_users_own_keeps_what_it_changes():
     with Twins(MLP, Signed, stages=2) as twins:
         for batch in MLP.batches(3):

@@ -117,6 +117,7 @@ def test_a_failed_capture_changes_nothing():
     assert model.notes == {}
 
 
+@pytest.mark.long
 def test_dynamic_rope_stretches_and_comes_back():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
     options = {"max_position_embeddings": 16, "initializer_range": 0.2}

@@ -69,6 +69,7 @@ def growth_during(work):
     return peak_mebibytes() - before
 
 
+@pytest.mark.long
 @pytest.mark.first(1)
 @pytest.mark.parametrize("layout", [{"stages": 1, "replicas": 2}, {"stages": 2}])
 def test_rank_0_holds_nothing_twice(tmp_path, layout):
@@ -255,6 +256,7 @@ torch.testing.assert_close(model.state_dict(), plain.state_dict())
 """
 
 
+@pytest.mark.long
 @pytest.mark.first(1)
 @pytest.mark.parametrize("replicas", [8, 16])
 def test_rank_0_talks_to_four_ranks_in_a_step_however_many_there_are(tmp_path, processes, replicas):

@@ -22,6 +22,7 @@ def test_models(case, schedule):
     assert_trains_like_the_plain_loop(case, case.batches(2), recompute=True, schedule=schedule)
 
 
+@pytest.mark.first(8)
 @pytest.mark.parametrize("wiring", test_cuts.WIRINGS)
 def test_odd_wirings(wiring):
     case = test_cuts.wired(wiring)
@@ -50,6 +51,7 @@ def test_dropout_is_repeated_with_the_same_masks():
     assert_same_bits(trained(case, recompute=True), trained(case, stages=1))
 
 
+@pytest.mark.long
 def test_the_second_of_two_stages_needs_under_half_the_memory():
     def growth(**keywords):
         layers = (nn.TransformerEncoderLayer(64, 4, 256, 0.0, batch_first=True) for _ in range(12))

@@ -30,6 +30,7 @@ def kill_a_node(choose=lambda nodes: nodes[-1]):
     return False
 
 
+@pytest.mark.long
 def test_twenty_kills_at_random_moments_change_no_bit(tmp_path, caplog):
     """The batch is overwritten, and the rate and a number in the loss change, between steps."""
     settings = {"weight": 1.0, "scale": torch.ones(())}
@@ -75,6 +76,7 @@ def test_twenty_kills_at_random_moments_change_no_bit(tmp_path, caplog):
     assert len(names_in(tmp_path)) == 2
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("make_optimizer", "disturbed"), [(sgd, (0, 2)), (torch.optim.RMSprop, ())]
 )
@@ -217,6 +219,7 @@ log = "log.txt"
 """
 
 
+@pytest.mark.long
 def test_a_job_saves_on_sigterm_resumes_at_its_place_and_minds_its_data(tmp_path, processes):
     def start(name, *flags):
         folder = tmp_path / name

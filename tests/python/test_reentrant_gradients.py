@@ -42,12 +42,14 @@ class AssignsGradients(Function):
         return dy @ weight.T, None
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("reads_in", [None, "forward", "backward"])
 def test_a_parameter_gets_its_gradient(reads_in):
     case = around(lambda m, x: Recomputes.apply(x, m.inner, reads_in))
     assert_gives_the_whole_batchs_step(case, stages=1)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("reads_in", [None, "forward", "backward"])
 def test_an_activation_in_a_closure_gets_its_gradient(reads_in):
     def wiring(m, x):

@@ -69,6 +69,7 @@ class Pair:
             assert_close(dict(self.model.named_parameters()), dict(self.plain.named_parameters()))
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "keywords",
     [
@@ -172,6 +173,7 @@ def mean_square(model, batch):
     return model(batch[0]).square().mean()
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "make_optimizer",
     [sgd, lambda p: torch.optim.Adagrad(p, lr=0.1, eps=1e-3)],
@@ -253,6 +255,7 @@ def test_a_node_that_is_killed_while_the_others_wait_for_it_is_named(rank):
         pipe.close()
 
 
+@pytest.mark.long
 def test_a_replica_may_lag_by_more_than_the_timeout():
     def slow_if_long(model, batch):
         big = batch[0].mean().expand(5000, 5000).contiguous() if len(batch[0]) > 2 else batch[0].T

@@ -279,6 +279,7 @@ def by_epochs(folder, workers, epochs=4, stop_at=None):
     return seen, model.state_dict()
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(("workers", "steps"), [(0, range(1, 12)), (2, (3, 4))])
 def test_schedulers_and_a_loader_go_on_from_each_checkpoint(tmp_path, workers, steps):
     seen, weights = by_epochs(None, workers)
@@ -348,6 +349,7 @@ def by_steps(folder, steps, kind, catches_up=False, **keywords):
     return rates
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_forgotten_scheduler_is_refused_and_one_that_catches_up_is_not(tmp_path, kind):
     rates = by_steps(tmp_path, 4, kind)

@@ -18,6 +18,7 @@ def open_pipeline(case, **keywords):
     return pipeline(model, case.loss_fn, sgd(model.parameters()), **keywords)
 
 
+@pytest.mark.long
 def test_with_dropout_and_tied_weights_all_give_the_same_bits():
     case = Case(lambda: models.Transformer(tied=True, dropout=0.2), TIED.batch, TIED.loss_fn)
     results = []
@@ -66,6 +67,7 @@ def weightless_layers():
     return nn.Sequential(*layers)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("case", "rows", "micro_batches", "chosen"),
     [

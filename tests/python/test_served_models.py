@@ -153,6 +153,7 @@ def test_a_cancelled_sequence_gives_up_its_place(exported):
             assert list(served.generate([7, 8], 4, end_token=[])) == greedy(model, [7, 8], 4)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("options", "kept"), [({}, WORDS), ({"top_k": 3}, 3), ({"top_p": 0.5}, None)]
 )

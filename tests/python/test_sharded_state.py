@@ -75,6 +75,7 @@ def fast_pipeline(model, case, optimizer, **keywords):
     return pipeline(model, case.loss_fn, optimizer, **defaults | keywords)
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("shard_weights", [True, False])
@@ -110,6 +111,7 @@ def test_every_layout_gives_the_scripts_weights_gradients_and_moments(
     assert_close(optimizer.state_dict()["state"], plain_optimizer.state_dict()["state"])
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("shard_weights", [False, True])
 def test_each_replica_holds_a_share(shard_weights):
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(24)))
@@ -178,6 +180,7 @@ EXACT_CASES = {
 }
 
 
+@pytest.mark.first(3)
 @pytest.mark.covering
 @pytest.mark.parametrize("name", EXACT_CASES)
 @pytest.mark.parametrize(
@@ -321,6 +324,7 @@ class FailsLate(torch.optim.Optimizer):
             raise ValueError("too tall")
 
 
+@pytest.mark.long
 def test_an_update_that_fails_in_one_replica_ends_the_job():
     model = WIDE_MLP.model()
     pipe = fast_pipeline(model, WIDE_MLP, FailsLate(model.parameters()))

@@ -74,12 +74,14 @@ WIRINGS = [
 ]
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize("wiring", WIRINGS)
 def test_one_capture_gives_the_bits_of_the_plain_loop(wiring):
     twins = assert_trains_like_the_plain_loop(wired(wiring), accumulates=True, split=["b", "c"])
     assert len(twins.pipe._programs._programs) == 1
 
 
+@pytest.mark.first(3)
 @pytest.mark.parametrize("wiring", WIRINGS)
 def test_the_whole_batch(wiring):
     assert count_captures(assert_gives_the_whole_batchs_step(wired(wiring), stages=2)) == 1
@@ -113,6 +115,7 @@ def squeeze_of_a_size(m, x):
     return m.c(m.b(m.a(x))) + x[x[:, 0] > 50].squeeze().sum(0)
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("wiring", [branch_on_a_size, squeeze_of_a_size])
 def test_what_depends_on_such_a_size_is_guarded(wiring):
     first, odd, last = MLP.batches(3)

@@ -61,6 +61,7 @@ def exported(tmp_path_factory):
 
 
 # A link adds a block whenever more bundles are in flight than ever before, up to its credits.
+@pytest.mark.first(1)
 @pytest.mark.parametrize("link", ["shared memory", "TCP"])
 def test_steps(processes, link):
     cluster = tugline.Cluster(f"127.0.0.1:{free_port()}") if link == "TCP" else None
@@ -71,12 +72,14 @@ def test_steps(processes, link):
         assert_no_growth(f"steps by {link}", lambda i: pipe.step(batch_at(i)), CALLS, pids, 8)
 
 
+@pytest.mark.long
 def test_served_calls(exported):
     with serve(exported, pp=2) as served:
         pids = [node.pid for node in served.nodes]
         assert_no_growth("calls", lambda i: ask(served, input=batch_at(i)[0]), CALLS, pids, 8)
 
 
+@pytest.mark.long
 def test_pipelines():
     def open_and_close(_):
         with open_mlp() as pipe:
@@ -85,6 +88,7 @@ def test_pipelines():
     assert_no_growth("pipelines", open_and_close, OPENINGS, [os.getpid()])
 
 
+@pytest.mark.long
 def test_served_models(exported):
     def open_and_close(_):
         with serve(exported, pp=2) as served:

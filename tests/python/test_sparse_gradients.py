@@ -41,6 +41,7 @@ class Reused(nn.Module):
         return x @ self.table.weight.T if self.tied else x
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
 def test_the_bits_of_the_plain_loop(kind, optimizer):
@@ -89,6 +90,7 @@ def test_sparse_adam_names_a_parameter_whose_gradient_is_dense():
         pipe.step(case.batches(1)[0])
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     ("make_optimizer", "keywords"),
     [(torch.optim.Adam, {}), (torch.optim.RMSprop, {}), (torch.optim.SGD, {"clip_grad_norm": 0.1})],

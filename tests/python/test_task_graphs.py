@@ -142,6 +142,7 @@ def test_a_loop_within_a_loop(executor, ranks):
     assert items(executor.run("graph", numbers("n", [5, 0, 8]), ["sum"])) == expected
 
 
+@pytest.mark.first(5)
 @pytest.mark.parametrize("seed", range(10))
 def test_random_graphs_compute_what_python_does(executor, seed):
     chance = random.Random(seed)
@@ -199,6 +200,7 @@ def test_1f1b_wired_by_hand_trains_like_plain_pytorch(executor):
     assert executor.nodes[0].pid == os.getpid() != executor.nodes[1].pid
 
 
+@pytest.mark.first(4)
 @pytest.mark.parametrize("seed", range(8))
 def test_the_parts_of_a_split_program_on_any_ranks(executor, seed):
     chance = random.Random(seed)

@@ -88,6 +88,7 @@ class Plan:
         self.share = held / sum(weight["bytes"] for weight in estimate["weights"])
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("build", "attention", "mp", "pp"),
     [
@@ -135,6 +136,7 @@ def test_a_tied_table_is_held_once_and_refuses_ids_that_it_lacks(tmp_path):
             assert_agrees(served, model, tokens(2, 3))
 
 
+@pytest.mark.long
 def test_blocks_are_split_however_they_are_written(tmp_path):
     blocks = splittable()
     model = SideBySide({name: block for name, (block, _) in blocks.items()})

@@ -129,6 +129,7 @@ def collectives_in(calls):
     return {call: count for call, count in calls.items() if call.endswith(names)}
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     ("name", "forward", "backward"),
     # Each block has two each way. Each large table adds one forward, and the head one backward.
@@ -160,6 +161,7 @@ LAYOUTS = {
 FIRST = [("gpt2", "stages"), ("lora", "replicas")]
 
 
+@pytest.mark.first(1)
 @pytest.mark.first(len(FIRST))
 @pytest.mark.parametrize(
     ("name", "layout"),
@@ -311,6 +313,7 @@ class Witness(torch.autograd.Function):
         return gradient, None, None
 
 
+@pytest.mark.long
 def test_python_ops_and_optimizers_get_whole_tensors_that_are_equal_on_all_ranks(tmp_path):
     def build():
         def forward(m, x):

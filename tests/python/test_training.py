@@ -62,6 +62,7 @@ def plain_step(model, loss_fn, optimizer, pieces, clip=None):
     return loss, metrics
 
 
+@pytest.mark.first(2)
 @pytest.mark.covering
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 @pytest.mark.parametrize(
@@ -105,6 +106,7 @@ def test_a_failed_step_leaves_no_count_behind():
     assert_same_bits(model.state_dict(), plain.state_dict())
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize("loss_fn", [token_loss, mean_loss])
 def test_pieces_of_different_lengths(loss_fn):
     model, plain = TRANSFORMER.model(), TRANSFORMER.model()

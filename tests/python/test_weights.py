@@ -75,6 +75,7 @@ def hooked():
     return model
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize(
     "case",
     [
@@ -133,6 +134,7 @@ def test_a_branch_on_a_weight_sees_its_stored_value(file):
     assert_trains_like(case.model(), on_meta(case.build), file, case.loss_fn, case.batches(2))
 
 
+@pytest.mark.long
 def test_an_optimizer_that_made_its_state_on_the_meta_device_starts_afresh(mlp_file):
     def adagrad(parameters):
         return torch.optim.Adagrad(parameters, initial_accumulator_value=0.5)
@@ -415,6 +417,7 @@ def test_a_job_file_plans_trains_and_saves_a_meta_model(mlp_file, tmp_path, monk
         assert_same_bits(saved_in(Path("saved").rename(f"from {job}")), plain.state_dict())
 
 
+@pytest.mark.long
 def test_no_process_holds_more_than_its_stage_and_the_shard_it_writes():
     script = Path(__file__).parents[2] / "benchmarks" / "memory.py"
     command = [sys.executable, script, "--layers=24", "--width=2048"]

@@ -191,6 +191,7 @@ def test_a_mean_over_rows_has_the_bits_of_weighing_by_rows(loss):
     assert_trains_like_the_plain_loop(of_mlp(loss), micro_batches=7)
 
 
+@pytest.mark.first(2)
 @pytest.mark.parametrize("name", ["ignored labels", "metrics", "rmse", "contrastive", "halves"])
 def test_evaluation(name):
     case = of_mlp((ONE_PASS | TAIL)[name])
@@ -405,6 +406,7 @@ def test_a_graph_runs_uncut():
     )
 
 
+@pytest.mark.first(1)
 @pytest.mark.parametrize(
     "loss",
     [

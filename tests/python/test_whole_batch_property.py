@@ -74,7 +74,7 @@ class RandomModel(nn.Module):
         return loss + 0.01 * self.layers[0].weight.square().sum()
 
 
-@pytest.mark.first(20)
+@pytest.mark.first(7)
 @pytest.mark.parametrize("seed", range(40))
 def test_a_step_is_that_of_the_whole_batch(seed):
     chance = random.Random(-seed)

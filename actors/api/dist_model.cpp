@@ -1,6 +1,7 @@
 #include "actors/dist_model.h"
 
 #include <c10/core/InferenceMode.h>
+#include <malloc.h>
 
 #include <iomanip>
 
@@ -202,9 +203,12 @@ void DistModel::close() {
   const std::scoped_lock lifecycle(lifecycle_mutex_);
   std::unique_lock lock(mutex_);
   is_closed_ = true;
-  const std::shared_ptr<ServingRank> last = std::move(rank_);
+  std::shared_ptr<ServingRank> last = std::move(rank_);
   lock.unlock();
-  if (last) last->close();
+  if (!last) return;
+  std::exchange(last, nullptr)->close();
+  // The threads of a model that is opened next may take other arenas, and leave these unused.
+  ::malloc_trim(0);
 }
 
 }  // namespace tugline

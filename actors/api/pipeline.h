@@ -94,11 +94,13 @@ class Pipeline {
   std::vector<Reply<ReplyOf<Request>>> call_snapshot_stores(
       const std::vector<std::pair<int, Request>>& requests) {
     std::vector<ReplyFuture<Request>> pending;
+    pending.reserve(requests.size());
     for (const auto& [rank, request] : requests)
       pending.push_back(rpc().call(actor_address(pb::ActorAddress::SNAPSHOT_STORE, rank), request));
     // Even after a failure, the state must not change while another rank still reads it.
     for (const auto& reply : pending) reply.wait();
     std::vector<Reply<ReplyOf<Request>>> replies;
+    replies.reserve(pending.size());
     for (auto& reply : pending) replies.push_back(reply.get());
     return replies;
   }

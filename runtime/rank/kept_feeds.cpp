@@ -22,13 +22,13 @@ BundlePtr KeptFeeds::load(const pb::LoadFeeds& command, const TensorBundle& argu
   torch::jit::Stack stack{request, request, request, rest};
   dispatcher.findSchemaOrThrow(callback.name.c_str(), "").callBoxed(stack);
   const std::vector<at::Tensor> results = stack.at(0).toTensorVector();
-  const BundlePtr reply = make_bundle({results.at(0)});
+  BundlePtr reply = make_bundle({results.at(0)});
   kept_ = make_bundle({results.begin() + 1, results.end()});
   return reply;
 }
 
 BundlePtr KeptFeeds::fill(const TensorBundle& feeds) const {
-  const BundlePtr filled = make_bundle(feeds.tensors);
+  BundlePtr filled = make_bundle(feeds.tensors);
   size_t taken = 0;
   for (at::Tensor& feed : filled->tensors) {
     if (feed.defined()) continue;

@@ -166,6 +166,5 @@ def test_clients_that_hang_up_and_ranks_that_die(tmp_path):
     for then, now in zip(before, after, strict=True):
         assert now.kibibytes <= then.kibibytes + SLACK_KIB
         assert now.descriptors <= then.descriptors + 2
-    # A restart's new threads take other arenas of malloc, which then keep some free memory.
-    assert before[0].kibibytes <= before_restarts.kibibytes + SLACK_KIB * max(KILLS // 2, 1)
+    assert before[0].kibibytes <= before_restarts.kibibytes + SLACK_KIB
     assert before[0].descriptors <= before_restarts.descriptors + 2

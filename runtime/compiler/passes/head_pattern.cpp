@@ -92,7 +92,8 @@ class HeadMatcher {
     if (at < 0 || !match_matmul(at)) return false;
     int dim = 1;
     for (const int index : chain | std::views::reverse) {
-      if ((dim = follow_forward(index, dim)) < 0) return false;
+      dim = follow_forward(index, dim);
+      if (dim < 0) return false;
     }
     found_.ops.insert(chain.begin(), chain.end());
     found_.ops.insert({at, found_.loss});

@@ -10,6 +10,7 @@ from torch import nn
 
 import tugline
 from served import ask, assert_close, serve
+from tugline._base.native import core
 
 WORDS = 96
 SIZES = {
@@ -187,3 +188,13 @@ def test_concurrent_runs_share_batches_and_keep_their_own_bits(tmp_path):
         assert served.stats["batches"] < 3 * len(inputs)
     assert all(map(torch.equal, together, alone * 2))
     assert_close(alone[7], model(inputs[7]))
+
+
+def test_a_weak_convolution_over_the_tokens_keeps_a_16_bit_model_from_being_paged(tmp_path):
+    torch.manual_seed(0)
+    sizes = SIZES | {"layer_types": ["conv", "full_attention"], "initializer_range": 0.02}
+    config = transformers.AutoConfig.for_model("lfm2", **sizes)
+    model = transformers.AutoModelForCausalLM.from_config(config).bfloat16()
+    tugline.export(model, {"input_ids": torch.randint(3, WORDS, (2, 6))}, tmp_path)
+    stored = core.from_export_file((tmp_path / "program.pb").read_bytes())
+    assert [decoder["is_paged"] for decoder in stored["decoders"]] == [False]

@@ -25,6 +25,8 @@ from tugline._serve.export.trace import Trace, trace
 
 _NAME = "tugline_paged"
 _INPUTS = {"input_ids", "attention_mask", "position_ids"}
+# These baked arguments do not change the logits.
+_HARMLESS = ("use_cache", "return_dict", "logits_to_keep", "output_")
 # A mask is probed this far if the model has no limit of its own.
 _PROBED_LENGTH = 1 << 20
 # The sequence, the cached tokens and the new tokens of each chunk of the batch that is checked.
@@ -42,6 +44,7 @@ def paged_decoder_of(forward: Forward, max_length: int) -> tuple[Message, Trace]
         or not isinstance(model, transformers.GenerationMixin)
         or model.config.is_encoder_decoder
         or not {"input_ids"} <= forward.example.keys() <= _INPUTS
+        or not all(v is None or k.startswith(_HARMLESS) for k, v in forward.baked.items())
         or "position_ids" not in inspect.signature(model.forward).parameters
         or model.get_output_embeddings() is None
     ):
@@ -169,9 +172,21 @@ def _capture(forward: Forward, max_length: int) -> tuple[Message, Trace]:
     chunks = [(past, count, [sequence]) for sequence, past, count in _CHECKED_CHUNKS]
     feeds = [tensor.contiguous() for tensor in inputs.values()]
     first = [feeds[0][:, :1].clone(), feeds[1][:, :1].clone(), torch.tensor([0])]
-    for given, batch in ((feeds, chunks), (first, [(0, 1, [0])])):
-        (logits,) = run_trace(traced, forward.weights, given, batch)
-        if not agree(traced, logits, expected[given[2]]):
-            raise CaptureError("its logits are not the model's")
+    (logits,) = run_trace(traced, forward.weights, feeds, chunks)
+    (alone,) = run_trace(traced, forward.weights, first, [(0, 1, [0])])
+    if not (agree(traced, logits, expected[feeds[2]]) and agree(traced, alone, expected[:1])):
+        raise CaptureError("its logits are not the model's")
+    # The tolerance for 16 bits could hide a weak path from one sequence to another.
+    changed = torch.where(which == 1, (feeds[0] + 1) % vocabulary, feeds[0])
+    (again,) = run_trace(traced, forward.weights, [changed, *feeds[1:]], chunks)
+    is_own = which[feeds[2]] == 0
+    if not (torch.equal(logits[is_own], again[is_own]) or _only_routes_tokens(traced)):
+        raise CaptureError("a sequence depends on the others in its batch")
     decoder = {"program": traced.program, "max_length": max_length, "is_paged": True}
     return decoder | {"vocabulary": vocabulary}, traced
+
+
+def _only_routes_tokens(traced: Trace) -> bool:
+    """An expert's rounding follows the number of its tokens. Hybrids mix them by a convolution."""
+    types = {op["type"] for op in traced.program["ops"]}
+    return "aten::topk" in types and "aten::convolution" not in types

@@ -102,6 +102,9 @@ def test_the_docs_list_the_parts_which_end_within_eight_minutes():
 
 def test_python_tests_are_found_by_name_and_parted_by_their_marker(tmp_path):
     (tmp_path / "tests/python").mkdir(parents=True)
+    (tmp_path / "tests/python/conftest.py").write_text(
+        "def pytest_addoption(parser): parser.addoption('--long', action='store_true')"
+    )
     (tmp_path / "tests/python/test_other.py").write_text("def test_not_run(): assert False")
     (tmp_path / "tests/python/test_new_gpu_file.py").write_text(
         "import pytest\n"

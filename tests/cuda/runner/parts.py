@@ -51,7 +51,7 @@ def all_parts(root: Path, python: Path, workers: int) -> list[Part]:
             "models",
             "the Python tests on real GPUs",
             LONGEST_SECONDS,
-            # A test's first cases are the simulated ones, and only --long keeps the rest.
+            # A GPU is seldom at hand, so it gets every case.
             [*pytest, "--long", "-m", "cuda"],
             some_passed,
         ),

@@ -72,6 +72,8 @@ def serve(options: Options) -> None:
         listener.drain()
         supervisor.close()
         listener.join(_LAST_RESPONSES_S)
+        # Some extensions report frozen objects as leaks when Python exits.
+        gc.unfreeze()
 
 
 def _load(

@@ -3,10 +3,10 @@
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
-#include <numeric>
 #include <set>
 
 #include "runtime/base/error.h"
+#include "runtime/serving/call_feeds.h"
 
 namespace tugline {
 namespace {
@@ -211,8 +211,7 @@ void BatchScheduler::describe(std::span<const Pick> picks, Batch& batch) {
   }
   if (!flight.is_paged) return;
   if (sampled.empty()) sampled.push_back(0);
-  batch.tensors = {at::tensor(tokens, at::kLong).unsqueeze(0),
-                   at::tensor(positions, at::kLong).unsqueeze(0), at::tensor(sampled, at::kLong)};
+  batch.tensors = {as_row(tokens), as_row(positions), at::tensor(sampled, at::kLong)};
 }
 
 std::vector<BatchScheduler::CallPtr> BatchScheduler::finish(Batch batch) {

@@ -9,6 +9,7 @@ from tugline._serve.export import rope
 from tugline._serve.export.decoder import NO_LIMIT, decoder_of
 from tugline._serve.export.encoder import encoder_of
 from tugline._serve.export.language_model import DECODER_IDS, LanguageModel, language_model_of
+from tugline._serve.export.lengths import longest_sequence
 from tugline._serve.export.model import Forward, Tensors
 from tugline._serve.export.paged import paged_decoder_of
 from tugline._serve.export.trace import Trace
@@ -19,7 +20,7 @@ def generation_of(forward: Forward, exported: Message) -> tuple[Message, list[Tr
     """Returns further fields of the `ExportedModel`, or warns why the cache cannot be used."""
     try:
         if model := language_model_of(forward):
-            longest = _longest_sequence(model, exported)
+            longest = _context_length(model, exported)
             ranges = rope.length_ranges(forward.model, longest)
             return _paged(forward, ranges) or _for_each_sequence(model, exported, ranges)
     except Error as error:
@@ -94,13 +95,9 @@ def _vocabulary(model: LanguageModel) -> int:
     return logits.shape[2] if is_usable else 0
 
 
-def _longest_sequence(model: LanguageModel, exported: Message) -> int:
+def _context_length(model: LanguageModel, exported: Message) -> int:
     if model.ids_name != DECODER_IDS:
-        limits = [
-            next((r.get("most") for r in variant["ranges"] if r["free"] == "sequence"), None)
-            for variant in exported["variants"]
-        ]
-        return max(limit or NO_LIMIT for limit in limits)
+        return longest_sequence(exported) or NO_LIMIT
     if most := max_positions(model.forward, exported["variants"][-1]["program"]):
         ids, others = _zeros(model, most + 1)
         try:

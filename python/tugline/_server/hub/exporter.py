@@ -40,13 +40,13 @@ def export_pretrained(
             cause = "it needs code of its own, which tugline serve never runs; export it yourself"
         raise ConfigError(f"transformers cannot load {model}: {cause}") from None
     inputs = {"input_ids": torch.tensor([[3, 4, 5]])}
-    keywords: dict[str, Any] = {} if quantize is None else {"quantize": quantize}
+    fn = None
     if loader is transformers.AutoModel:
         loaded = loaded.get_encoder() if config.is_encoder_decoder else loaded
-        keywords["fn"] = _last_hidden_state
+        fn = _last_hidden_state
     elif config.is_encoder_decoder:
         inputs["decoder_input_ids"] = torch.tensor([[3, 4]])
-    export(loaded, inputs, folder, **keywords)
+    export(loaded, inputs, folder, fn=fn, quantize=quantize)
 
 
 def _loader_of(config: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tugline._base.errors import ConfigError
 from tugline._base.native import core
+from tugline._serve.export.lengths import longest_sequence
 from tugline._server.hub.source import read_json
 from tugline._server.language.pooling import MODULES_FILE, Pooling
 from tugline._server.language.requests import Prompt
@@ -45,7 +46,7 @@ class LanguageModel:
                 raise ConfigError(f"{export} gives logits, and no {_HIDDEN_STATE} to embed with")
         elif sizes := outputs.get("logits", next(iter(outputs.values())))["sizes"]:
             self.vocabulary_size = sizes[-1].get("fixed") or tokenizer.size
-        self._longest_input = _longest_input(exported.get("encoder") or exported)
+        self._longest_input = longest_sequence(exported.get("encoder") or exported)
         config = read_json(folder_with("config.json") / "config.json")
         config = config.get("text_config") or config
         self._trained_length = config.get("max_position_embeddings") or config.get("n_positions")
@@ -56,9 +57,9 @@ class LanguageModel:
         ends += listed if isinstance(listed, list) else [listed]
         self.end_tokens = sorted({each for each in ends if each in range(self.vocabulary_size)})
 
-    def limit_length(self, longest_sequence: int) -> None:
+    def limit_length(self, longest_cached: int) -> None:
         """Takes the limit of the open model and its KV cache, or 0 if they have none."""
-        limit = self._longest_input if self.pooling else longest_sequence
+        limit = self._longest_input if self.pooling else longest_cached
         if self._chosen_length and limit and self._chosen_length > limit:
             raise ConfigError(
                 f"--max-length is {self._chosen_length}, and the model and its KV cache "
@@ -107,12 +108,3 @@ def _read_export(folder: Path) -> dict[str, Any]:
     ):
         raise ConfigError(f"{folder} is no model of text: its input {first['name']!r} is not ids")
     return exported
-
-
-def _longest_input(exported: dict[str, Any]) -> int:
-    """Returns the longest sequence that any variant accepts, or 0 if there is no limit."""
-    limits = [
-        next((r.get("most", 0) for r in variant["ranges"] if r["free"] == "sequence"), 0)
-        for variant in exported["variants"]
-    ]
-    return max(limits) if limits and all(limits) else 0
